@@ -1,0 +1,3 @@
+from featkit.cli.main import main
+
+main()

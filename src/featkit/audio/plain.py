@@ -1,0 +1,44 @@
+"""The short cut for a corpus of small, plain WAV files: a whole batch is read in one call."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from featkit.audio import wav
+from featkit.audio.base import Samples
+from featkit.audio.sources import Kind, Source
+from featkit.native.arena import Arena
+from featkit.streams.bulk import read_files
+from featkit.streams.names import to_bytes
+
+_LARGEST = 2**22
+
+
+class Plain:
+    channels = 1
+    holds_file = False
+
+    def __init__(self, samples: NDArray[np.int16], rate: int) -> None:
+        self._samples, self.rate, self.length = samples, rate, len(samples)
+
+    def read(self, first: int, stop: int, channel: int, arena: Arena) -> Samples:
+        return self._samples[first:stop]
+
+
+def read_plain(sources: Sequence[Source], arena: Arena) -> list[Plain | None]:
+    """None for each source that needs the general reader, which also explains any failure."""
+    results: list[Plain | None] = [None] * len(sources)
+    likely = [
+        i
+        for i, source in enumerate(sources)
+        if source.kind is Kind.FILE and source.size < _LARGEST and source.name.endswith(".wav")
+    ]
+    paths = [to_bytes(sources[i].name) for i in likely]
+    for i, contents in zip(
+        likely, read_files(paths, [sources[i].size for i in likely], arena), strict=True
+    ):
+        if found := wav.plain_layout(contents.data):
+            rate, offset = found
+            results[i] = Plain(contents[offset:].view("<i2"), rate)
+    return results

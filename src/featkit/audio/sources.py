@@ -1,0 +1,70 @@
+"""Where a recording comes from, and what can be known about it without reading it."""
+
+import enum
+import os
+import stat
+
+from featkit.audio.base import BadAudio
+from featkit.corpus.extensions import SEEKABLE_EXTENSIONS
+from featkit.streams.inputs import Guard
+from featkit.streams.names import input_command, split_offset, to_bytes
+from featkit.streams.spool import Tape
+
+
+class Kind(enum.Enum):
+    FILE = enum.auto()
+    ENTRY = enum.auto()  # x.ark:offset
+    COMMAND = enum.auto()
+    DEVICE = enum.auto()  # a FIFO or standard input, which can be read only once
+    TAPE = enum.auto()  # taken from an archive that is streaming by
+
+
+class Source:
+    __slots__ = ("kind", "line", "name", "size", "tape")
+
+    def __init__(self, name: str, line: int = 0, tape: Tape | None = None) -> None:
+        self.name = name
+        self.line = line
+        self.tape = tape
+        self.size = tape.size if tape else 0  # in bytes; 0 until known
+        self.kind = Kind.TAPE if tape else Kind.COMMAND if name.endswith("|") else Kind.FILE
+
+    def __str__(self) -> str:
+        return f"`{input_command(self.name)}`" if self.kind is Kind.COMMAND else self.name
+
+    def locate(self, guard: Guard) -> None:
+        """Check that the file is there, and note its kind and size."""
+        if self.kind is not Kind.FILE:
+            return
+        path, offset = split_offset(self.name)
+        try:
+            status = os.stat(0 if path == "-" else to_bytes(path))
+        except OSError as error:
+            raise BadAudio(error.strerror or "", _hint_for_missing(path)) from None
+        guard(status, path)
+        if stat.S_ISDIR(status.st_mode):
+            raise BadAudio("it is a folder", "Name one audio file on each line.")
+        if path == "-" or not stat.S_ISREG(status.st_mode):
+            self.kind = Kind.DEVICE
+        elif offset is not None:
+            self.kind = Kind.ENTRY
+        elif status.st_size:
+            self.size = status.st_size
+        else:
+            raise BadAudio("the file is empty", "Copy or download it again.")
+
+    def is_slow_to_open(self) -> bool:
+        """Whether opening it probably means decoding all of it."""
+        if self.kind is Kind.FILE:
+            return os.path.splitext(self.name)[1].lower() not in SEEKABLE_EXTENSIONS
+        return self.kind in (Kind.COMMAND, Kind.DEVICE)
+
+
+def _hint_for_missing(path: str) -> str:
+    if path[0] in "\"'~$" or "\\" in path:
+        return "A path in a list is taken as it stands: no quotes, backslashes, ~ or variables."
+    if " -" in path:
+        return "If this is a command, end it with |."
+    if not os.path.isabs(path):
+        return "A relative path starts from the current folder. A list has no header row."
+    return ""

@@ -1,0 +1,1 @@
+"""The command line: flags, progress and messages. A module for each command."""

@@ -1,0 +1,82 @@
+"""The `featkit` command: the group, and how every ending becomes an exit status."""
+
+import logging
+import os
+import signal
+import sys
+from typing import NoReturn
+
+import click
+
+import featkit
+from featkit.cli import report
+from featkit.cli.fbank import fbank
+from featkit.errors import FeatkitError, UsageError
+
+
+@click.group(
+    commands=[fbank],
+    context_settings={"help_option_names": ["--help", "-h"], "max_content_width": 100},
+)
+@click.version_option(featkit.__version__, message="featkit %(version)s")
+def cli() -> None:
+    """Kaldi's speech features, fast, with no utterance lost in silence.
+
+    \b
+    Example:
+      featkit fbank wav.scp out.ark out.scp
+    """
+
+
+class _Signalled(BaseException):
+    """Unwinds the job, so that its children and its unfinished files go too."""
+
+
+def _on_signal(number: int, frame: object) -> None:
+    raise _Signalled(number)
+
+
+def main() -> NoReturn:
+    log = logging.getLogger("featkit")
+    log.addHandler(report.LogHandler())
+    log.setLevel(logging.INFO)
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) is not signal.SIG_IGN:  # as under nohup
+            signal.signal(number, _on_signal)
+    sys.exit(_run())
+
+
+def _run() -> int:
+    try:
+        if "_FEATKIT_COMPLETE" in os.environ:
+            cli.main(prog_name="featkit")
+        # Not cli.main(), which would make a closed standard output exit status 1.
+        with cli.make_context("featkit", sys.argv[1:]) as context:
+            cli.invoke(context)
+        sys.stdout.flush()
+    except click.exceptions.Exit as ending:
+        return ending.exit_code
+    except click.exceptions.NoArgsIsHelpError as error:
+        error.show()
+        return 2
+    except click.UsageError as error:
+        command = error.ctx.command_path if error.ctx else "featkit"
+        report.say("error", "red", f"{error.format_message()}\n  See `{command} --help`.")
+        return 2
+    except FeatkitError as error:
+        report.say("error", "red", str(error))
+        return 2 if isinstance(error, UsageError) else 1
+    except BrokenPipeError:
+        # Python flushes standard output once more on its way out.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+        return 128 + signal.SIGPIPE
+    except MemoryError:
+        report.say("error", "red", "out of memory\n  Use fewer --jobs, or shorter --segments.")
+        return 1
+    except OSError as error:
+        report.say("error", "red", str(error))
+        return 1
+    except _Signalled as signalled:
+        report.say("error", "red", "interrupted")
+        return 128 + int(signalled.args[0])
+    return 0

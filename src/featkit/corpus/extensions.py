@@ -1,0 +1,9 @@
+"""The extensions by which a file counts as audio. What it holds is told by its content."""
+
+# Those that are, as a rule, read by range and need no decoding first.
+SEEKABLE_EXTENSIONS = frozenset({".wav", ".wave", ".rf64", ".sph", ".nist", ".flac"})
+AUDIO_EXTENSIONS = SEEKABLE_EXTENSIONS | {
+    *(".mp3", ".ogg", ".oga", ".opus", ".aif", ".aiff", ".aifc", ".au", ".caf", ".w64"),
+    *(".wv1", ".wv2", ".m4a", ".aac", ".amr", ".wma"),
+    *(".mp4", ".mkv", ".mka", ".webm", ".mov", ".avi"),
+}

@@ -1,0 +1,1 @@
+"""Samples to matrices. No input or output happens here."""

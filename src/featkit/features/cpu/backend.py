@@ -1,0 +1,144 @@
+"""Run clips through the compiled kernel."""
+
+import functools
+import threading
+from array import array
+from collections.abc import Sequence
+from itertools import groupby
+
+import numpy as np
+from numpy.typing import NDArray
+
+from featkit.features.cpu.layout import HEAD, QUAD, Factor, Job, Region, Setting, Shape
+from featkit.features.dither import utterance_seed
+from featkit.features.options import INT16_SCALE
+from featkit.features.plan import Clip, Matrix, Plan, Samples
+from featkit.features.resample import resampling
+from featkit.native import loader
+from featkit.native.arena import Arena, address, aligned
+from featkit.native.target import current_target
+
+_INT16 = np.dtype(np.int16)
+_per_thread = threading.local()
+
+
+def compute(clips: Sequence[Clip], arena: Arena) -> list[Matrix]:
+    """The clips' features, in memory from `arena`. Neighbours with one plan share a kernel call."""
+    matrices: list[Matrix] = []
+    for (plan, _), group in groupby(clips, lambda clip: (clip.plan, clip.samples.dtype)):
+        run = list(group)
+        frames = sum(clip.frames for clip in run)
+        rows = arena.take(4 * frames * plan.columns).view(np.float32)
+        matrices += compute_into(run, rows.reshape(frames, -1))
+    return matrices
+
+
+def compute_into(clips: Sequence[Clip], rows: Matrix) -> list[Matrix]:
+    """Fill `rows` with the features of clips that share a plan and a sample type."""
+    plan = clips[0].plan
+    options = plan.options
+    if plan.rate != plan.input_rate:
+        clips = [clip._replace(samples=resample(clip.samples, plan)) for clip in clips]
+    jobs, matrices = array("q"), []
+    origin, row_bytes, row = address(rows), 4 * plan.columns, 0
+    for key, samples, _, frames in clips:
+        seed = utterance_seed(options.seed, key) if options.dither else 0
+        jobs.extend((address(samples), len(samples), frames, origin + row * row_bytes, seed))
+        matrices.append(rows[row : row + frames])
+        row += frames
+    assert row == len(rows)
+    _prepare(plan, clips[0].samples.dtype == _INT16).run(jobs)
+    if options.subtract_mean:
+        for matrix in matrices:
+            matrix -= matrix.mean(axis=0, dtype=np.float64)
+    return matrices
+
+
+def resample(samples: Samples, plan: Plan) -> NDArray[np.float32]:
+    stride, starts, weights = resampling(plan.input_rate, plan.rate)
+    phases, taps = weights.shape
+    padded = np.zeros(len(samples) + 2 * taps, np.float32)
+    scale = np.float32(1 / INT16_SCALE if samples.dtype == _INT16 else 1)
+    np.multiply(samples, scale, out=padded[taps:-taps])
+    result = np.empty(plan.resampled_count(len(samples)), np.float32)
+    kernel = loader.load("featkit.features.cpu.resampler", None, 8)
+    tables = address(weights), address(starts)
+    kernel(address(padded[taps:]), address(result), len(result), *tables, phases, taps, stride)
+    return result
+
+
+class _Prepared:
+    """A kernel, and a plan in the form in which the kernel reads it."""
+
+    def __init__(self, plan: Plan, int16: bool) -> None:
+        options = plan.options
+        shape = Shape(
+            length=plan.length,
+            fft_length=plan.fft_length,
+            mel_bins=options.num_mel_bins,
+            int16=int16,
+            dither=options.dither > 0,
+            energy=("raw" if options.raw_energy else "windowed") if options.use_energy else "none",
+            power=options.use_power,
+            log=options.use_log_fbank,
+        )
+        target = current_target()
+        self._kernel = loader.load("featkit.features.cpu.kernel", shape, 4, target)
+        self._scratch_bytes = (HEAD + len(Region) * shape.region) * 4 * target.lanes
+
+        # The samples are never scaled: the window and the other factors are.
+        scale = options.sample_scale / shape.unit / (INT16_SCALE if int16 else 1)
+        factors = {
+            Factor.PREEMPHASIS: options.preemphasis_coefficient,
+            Factor.REMOVE_DC: options.remove_dc_offset,
+            Factor.DITHER: options.dither / scale,
+            Factor.ENERGY_SCALE: scale**2 if options.raw_energy else 1,
+            Factor.ENERGY_FLOOR: plan.energy_floor,
+        }
+        window = np.zeros(plan.fft_length, np.float32)
+        window[: plan.length] = plan.window * scale
+        spans, weights = _interleave_filters(plan)
+        self._arrays: dict[Setting, NDArray[np.generic]] = {
+            Setting.FACTORS: np.array([factors[name] for name in Factor], np.float32),
+            Setting.WINDOW: window,
+            Setting.MEL_SPANS: spans,
+            Setting.MEL_WEIGHTS: weights,
+        }
+        settings = {
+            Setting.SHIFT: plan.shift,
+            Setting.FIRST_SAMPLE: plan.first_sample,
+            Setting.ROW_BYTES: 4 * plan.columns,
+            Setting.MEL_COLUMN: plan.mel_column,
+            Setting.ENERGY_COLUMN: plan.energy_column,
+        } | {name: address(table) for name, table in self._arrays.items()}
+        self._settings = array("q", [settings[name] for name in Setting])
+
+    def run(self, jobs: "array[int]") -> None:
+        settings = self._settings.buffer_info()[0]
+        table, entries = jobs.buffer_info()
+        self._kernel(settings, _scratch(self._scratch_bytes), table, entries // len(Job))
+
+
+_prepare = functools.lru_cache(maxsize=256)(_Prepared)
+
+
+def _scratch(size: int) -> int:
+    if len(getattr(_per_thread, "scratch", ())) < size:
+        _per_thread.scratch = aligned(size)
+        _per_thread.address = address(_per_thread.scratch)
+    return int(_per_thread.address)
+
+
+def _interleave_filters(plan: Plan) -> tuple[NDArray[np.int64], NDArray[np.float32]]:
+    """The MEL_SPANS and MEL_WEIGHTS tables. The filters of a group are padded to one length."""
+    spans, blocks = [], []
+    for first in range(0, len(plan.filters), QUAD):
+        group = plan.filters[first : first + QUAD]
+        taps = max(len(filter.weights) for filter in group)
+        starts, block = [0] * QUAD, np.zeros((taps, QUAD), np.float32)
+        for i, (first_bin, weights) in enumerate(group):
+            starts[i] = min(first_bin, plan.fft_length // 2 - taps)  # Stay inside the spectrum.
+            block[first_bin - starts[i] :, i][: len(weights)] = weights
+        spans.append([taps, *starts])
+        blocks.append(block)
+    return np.array(spans, np.int64), np.concatenate(blocks)

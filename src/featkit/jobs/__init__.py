@@ -1,0 +1,1 @@
+"""Whole jobs. Each command is a thin shell around one function of this package."""

@@ -1,0 +1,150 @@
+"""From a batch of utterances to clips of samples, or to the reasons why not."""
+
+import dataclasses
+import logging
+import threading
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from featkit import limits
+from featkit.audio.base import Audio, BadAudio
+from featkit.audio.library import Library
+from featkit.audio.opening import blaming_audio
+from featkit.audio.plain import read_plain
+from featkit.audio.sources import Kind, Source
+from featkit.corpus.declare import OptionError
+from featkit.corpus.segments import TO_THE_END
+from featkit.errors import DataError
+from featkit.features.options import INT16_SCALE
+from featkit.features.plan import Clip, Plan, make_plan
+from featkit.jobs.settings import Settings
+from featkit.jobs.utterances import Corpus, Utterance
+from featkit.native.arena import Arena
+
+_log = logging.getLogger(__name__)
+
+# Batches are weighed in bytes of 16-bit samples, guessed before any file is opened.
+_BYTES_A_SECOND = 32_000
+_OVERHEAD = 4096
+
+
+class Filtered(NamedTuple):
+    reason: str
+
+
+Outcome = Clip | Filtered | DataError
+
+
+class _Unfit(DataError):
+    """The recording is sound, but this utterance cannot be made from it."""
+
+
+def weigh(utterance: Utterance, unknown: int) -> int:
+    source, segment = utterance.source, utterance.segment
+    if segment and segment.end != TO_THE_END:
+        return _OVERHEAD + int((segment.end - segment.start) * _BYTES_A_SECOND)
+    if not source.size:
+        return unknown
+    compressed = source.kind is Kind.FILE and not source.name.endswith((".wav", ".WAV"))
+    return _OVERHEAD + source.size * (2 if compressed else 1)
+
+
+class Cutter:
+    def __init__(self, corpus: Corpus, library: Library, settings: Settings) -> None:
+        self._corpus, self._library = corpus, library
+        self._features, self._options = settings.features, settings.inputs
+        self._plans: dict[tuple[int, float | None], Plan] = {}
+        self._warned: set[str] = set()
+        self._lock = threading.Lock()
+
+    def clips(self, batch: Sequence[Utterance], arena: Arena) -> list[Outcome]:
+        """One outcome for each utterance, in order. Each source is opened once."""
+        outcomes: dict[int, Outcome] = {}
+        whole = [i for i, utterance in enumerate(batch) if utterance.segment is None]
+        for i, plain in zip(
+            whole, read_plain([batch[i].source for i in whole], arena), strict=True
+        ):
+            if plain:
+                outcomes[i] = self._outcome(batch[i], plain, arena)
+        by_source: dict[Source, list[int]] = defaultdict(list)
+        for i, utterance in enumerate(batch):
+            if i not in outcomes:
+                by_source[utterance.source].append(i)
+        for source, places in by_source.items():
+            try:
+                with self._library.open(source, len(places)) as audio, blaming_audio():
+                    for i in places:
+                        outcomes[i] = self._outcome(batch[i], audio, arena)
+            except BadAudio as error:
+                for i in places:
+                    outcomes.setdefault(i, self._corpus.fault(batch[i], error))
+        return [outcomes[i] for i in range(len(batch))]
+
+    def _outcome(self, utterance: Utterance, audio: Audio, arena: Arena) -> Outcome:
+        try:
+            return self._cut(utterance, audio, arena)
+        except _Unfit as error:
+            if utterance.segment:
+                return self._corpus.segment_fault(utterance.segment, error.message, error.hint)
+            return self._corpus.fault(utterance, DataError(f"it {error.message}", error.hint))
+        except (BadAudio, OptionError) as error:
+            return self._corpus.fault(utterance, DataError(error.message, error.hint))
+
+    def _cut(self, utterance: Utterance, audio: Audio, arena: Arena) -> Clip | Filtered:
+        key, _, segment, warp = utterance
+        options, rate = self._options, audio.rate
+        plan = self._plans.get((rate, warp)) or self._plan(rate, warp)
+        first, stop, channel = 0, audio.length, options.channel
+        if segment:
+            duration = audio.length / rate
+            if misfit := segment.misfit(duration):
+                raise _Unfit(misfit)
+            end = duration if segment.end == TO_THE_END else min(segment.end, duration)
+            if end - segment.start < options.min_segment_length:
+                return Filtered(f"{end - segment.start:.3f} s is less than --min-segment-length")
+            first, stop = segment.samples(rate, audio.length, options.segment_rounding)
+            channel = channel if segment.channel is None else segment.channel
+        count = stop - first
+        if count / rate < options.min_duration:
+            return Filtered(f"{count / rate:.3f} s is less than --min-duration")
+        frames = plan.frame_count(count)
+        if not count or not frames:
+            raise _Unfit(
+                f"has {count} samples, too few for one frame of {plan.options.frame_length:g} ms",
+                "To leave out short utterances without counting them as bad, use --min-duration.",
+            )
+        longest = max(count, plan.resampled_count(count))
+        if longest > limits.UTTERANCE_SAMPLES or 4 * frames * plan.columns > limits.MATRIX_BYTES:
+            raise _Unfit(f"is too long for one matrix: {count / rate:.0f} s", "Use --segments.")
+        if channel >= audio.channels:
+            raise _Unfit(f"has no channel {channel}, of {audio.channels}", "They count from 0.")
+        if channel < 0 and audio.channels > 1:
+            self._warn_once(
+                "channels",
+                f"{key} has {audio.channels} channels. The first is used, for it and for any "
+                "others like it; choose with --channel.",
+            )
+        samples = audio.read(first, stop, max(channel, 0), arena)
+        if samples.itemsize > 2:
+            peak = max(-float(samples.min()), float(samples.max()))
+            if not peak * INT16_SCALE <= limits.SAMPLE_PEAK:
+                raise BadAudio("its samples include NaN, infinity or absurdly large numbers")
+        return Clip(key, samples, plan, frames)
+
+    def _plan(self, rate: int, warp: float | None) -> Plan:
+        features = self._features
+        if warp is not None:
+            features = dataclasses.replace(features, vtln_warp=warp)
+        plan = make_plan(features, rate)
+        if warning := plan.warning():
+            self._warn_once("filters", warning)
+        if len(self._plans) < 256:
+            self._plans[rate, warp] = plan
+        return plan
+
+    def _warn_once(self, topic: str, message: str) -> None:
+        with self._lock:
+            if topic not in self._warned:
+                self._warned.add(topic)
+                _log.warning("%s", message)

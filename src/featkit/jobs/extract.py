@@ -1,0 +1,113 @@
+"""Audio to a table of features."""
+
+import contextlib
+import os
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from featkit.audio.library import Library
+from featkit.jobs.batch import Progress, Results, Worker
+from featkit.jobs.clips import Cutter, weigh
+from featkit.jobs.cores import checked_jobs
+from featkit.jobs.ledger import Ledger
+from featkit.jobs.pool import batched, in_order
+from featkit.jobs.settings import resolve
+from featkit.jobs.utterances import Corpus
+from featkit.streams.commands import Commands
+from featkit.streams.inputs import Inputs
+from featkit.streams.names import parse_read
+from featkit.streams.outputs import Outputs
+from featkit.streams.spool import Spool
+from featkit.tables.writing import Name, open_writer
+
+# Samples and features of this many bytes stay in the cache on their way through.
+_BATCH_BYTES = 2**20
+
+
+@dataclass(frozen=True, kw_only=True)
+class Summary:
+    utterances: int
+    frames: int
+    audio_seconds: float
+    skipped: int
+    filtered: int
+    elapsed_seconds: float
+    device: str
+    jobs: int
+    preset: str
+
+
+def extract_fbank(
+    audio: Name,
+    output: Name,
+    index: Name | None = None,
+    *,
+    segments: Name | None = None,
+    preset: str | None = None,
+    config: Name | Sequence[Name] = (),
+    jobs: int | None = None,
+    skip_bad: int | str | None = None,
+    rejects: Name | None = None,
+    allow_commands: bool = False,
+    progress: Progress | None = None,
+    **options: Any,
+) -> Summary:
+    """Do what `featkit fbank` does. The arguments are its own, with underscores.
+
+    Commands in a wav.scp or a config run only with `allow_commands`. `progress` is called with the
+    utterances done and their total, if that is known. Warnings go to the logger `featkit`.
+
+    >>> import featkit
+    >>> featkit.extract_fbank("clips", "out.ark", "out.scp", num_mel_bins=40).utterances
+    4
+    """
+    started = time.perf_counter()
+    with Outputs() as outputs, Commands() as commands, Spool() as spool:
+        # The archive is opened first, so that any refusal reaches a reader on a pipe.
+        writer = open_writer(outputs, os.fspath(output), _text(index))
+        jobs = checked_jobs(jobs)
+        inputs = Inputs(commands, outputs.guard)
+        configs = [config] if isinstance(config, str | os.PathLike) else config
+        settings = resolve(
+            preset, [os.fspath(c) for c in configs], options, inputs, allow_commands=allow_commands
+        )
+        specifier = parse_read(os.fspath(audio))
+        ledger = Ledger(
+            "all" if skip_bad is None and specifier.permissive else skip_bad,
+            outputs.listing(os.fspath(rejects)) if rejects else None,
+            verbose=settings.run.verbose > 0,
+        )
+        results = Results(writer, outputs, settings.run, ledger, progress)
+        inputs.check_again()
+        corpus = Corpus(
+            specifier, _text(segments), settings.inputs, inputs, spool, ledger, allow_commands
+        )
+        with Library(commands, spool, corpus.shared, jobs) as library:
+            worker = Worker(Cutter(corpus, library, settings))
+            batches = batched(corpus, lambda item: weigh(item, _BATCH_BYTES), _BATCH_BYTES)
+            done = in_order(
+                worker.run, batches, jobs, _BATCH_BYTES, lambda: commands.stop(kill=True)
+            )
+            results.report_progress()
+            with contextlib.closing(done):
+                for batch in done:
+                    results.add(batch)
+                    worker.recycle(batch)
+        results.close(resampled=settings.features.sample_frequency is not None)
+    return Summary(
+        utterances=results.utterances,
+        frames=results.frames,
+        audio_seconds=results.seconds,
+        skipped=ledger.skipped,
+        filtered=ledger.filtered,
+        elapsed_seconds=time.perf_counter() - started,
+        device="cpu",
+        jobs=jobs,
+        preset=settings.base,
+    )
+
+
+def _text(name: Name | None) -> str | None:
+    return None if name is None else os.fspath(name)

@@ -1,0 +1,192 @@
+"""From the AUDIO argument and its lists to utterances, checked as far as can be before any work."""
+
+import contextlib
+import os
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from featkit.audio.archive import read_archive
+from featkit.audio.base import BadAudio
+from featkit.audio.opening import STREAM_MAGIC
+from featkit.audio.sources import Kind, Source
+from featkit.corpus.extensions import AUDIO_EXTENSIONS
+from featkit.corpus.folders import find_audio, keyed_by_stem
+from featkit.corpus.lines import KeyedList, Problems
+from featkit.corpus.segments import SEGMENT_FORM, Segment, read_segments
+from featkit.corpus.warps import Warps
+from featkit.errors import DataError
+from featkit.jobs.ledger import Ledger
+from featkit.jobs.settings import NO_COMMANDS, InputOptions
+from featkit.streams.framing import key_problem
+from featkit.streams.inputs import Inputs, display_name
+from featkit.streams.names import ReadSpecifier, from_bytes
+from featkit.streams.spool import Spool
+
+
+class Utterance(NamedTuple):
+    key: str
+    source: Source
+    segment: Segment | None = None
+    warp: float | None = None
+
+
+class Corpus:
+    """Iterates over the utterances to do. The rest are in the ledger."""
+
+    def __init__(
+        self,
+        audio: ReadSpecifier,
+        segments: str | None,
+        options: InputOptions,
+        inputs: Inputs,
+        spool: Spool,
+        ledger: Ledger,
+        allow_commands: bool,
+    ) -> None:
+        self._inputs, self._spool, self._ledger = inputs, spool, ledger
+        self._allow_commands = allow_commands
+        self._name, self._segments_name = display_name(audio.name), ""
+        self._problems = Problems()
+        self._warps = Warps(options.vtln_map, options.utt2spk, inputs, self._problems)
+        self._missing: dict[Source, BadAudio | None] = {}
+        self.shared: dict[Source, int] = {}  # sources with several utterances, and how many
+        self._utterances: Iterable[Utterance]
+
+        cuts = self._read_segments(segments) if segments else None
+        form = audio.kind or _form_of(audio.name)
+        if form == "ark" and cuts is None:
+            self._problems.refuse_any()
+            self._utterances = self._stream(audio.name)
+            return
+        sources = self._read_sources(form, audio.name, cuts)
+        if cuts is None:
+            listed = [Utterance(key, source) for key, source in sources.items()]
+        else:
+            listed = [Utterance(cut.key, sources.get(cut.recording, _UNKNOWN), cut) for cut in cuts]
+        ledger.total = len(listed)
+        self._utterances = self._screen(listed)
+        if cuts is not None:
+            uses = Counter(utterance.source for utterance in self._utterances)
+            self.shared = {source: count for source, count in uses.items() if count > 1}
+
+    def __iter__(self) -> Iterator[Utterance]:
+        return iter(self._utterances)
+
+    def fault(self, utterance: Utterance, error: DataError) -> DataError:
+        """The error of a recording, with its place in front."""
+        source = utterance.source
+        place = f"{self._name}:{source.line}: " if source.line else ""
+        within = f" in {utterance.segment.recording}" if utterance.segment else ""
+        return DataError(f"{place}{utterance.key}{within}: {source}: {error.message}", error.hint)
+
+    def segment_fault(self, segment: Segment, cause: str, hint: str = "") -> DataError:
+        return DataError(f"{self._segments_name}:{segment.line}: {segment.key} {cause}", hint)
+
+    def _read_segments(self, name: str) -> list[Segment]:
+        file = KeyedList(name, SEGMENT_FORM, self._inputs, self._problems)
+        self._segments_name = file.name
+        return list(read_segments(file))
+
+    def _read_sources(self, form: str, name: str, cuts: list[Segment] | None) -> dict[str, Source]:
+        if form == "scp":
+            file = KeyedList(f"scp:{name}", "KEY AUDIO", self._inputs, self._problems)
+            return {key: Source(rest, line) for line, key, rest in file}
+        if form == "ark":
+            wanted = {cut.recording for cut in cuts or ()}
+            sources = {}
+            for key, source in self._entries(name):
+                if key in wanted:
+                    sources[key] = source
+                elif source.tape:
+                    source.tape.close()
+            return sources
+        paths = [from_bytes(os.fsencode(name))] if form == "file" else list(find_audio(name))
+        if not paths:
+            listed = os.path.join(name, "wav.scp")
+            hint = f"Did you mean {listed}?" if os.path.exists(listed) else ""
+            raise DataError(f"there are no audio files in {name}", hint)
+        return {key: Source(path) for key, path in keyed_by_stem(paths, self._problems)}
+
+    def _entries(self, name: str) -> Iterator[tuple[str, Source]]:
+        seen = set()
+        with self._inputs.open(name) as stream:
+            for key, tape in read_archive(stream, self._name, self._spool):
+                if problem := key_problem(key) or (f"{key} comes twice" if key in seen else ""):
+                    raise DataError(f"{self._name}: {problem}", "Keys must be unique words.")
+                seen.add(key)
+                yield key, Source(self._name, tape=tape)
+            if not seen:
+                hint = "Look for an error in the program that wrote it."
+                raise DataError(f"{self._name} is empty", hint)
+
+    def _stream(self, name: str) -> Iterator[Utterance]:
+        for key, source in self._entries(name):
+            checked = self._check(Utterance(key, source))
+            if isinstance(checked, Utterance):
+                yield checked
+            else:
+                self._ledger.bad([(key, checked)])
+
+    def _screen(self, listed: list[Utterance]) -> list[Utterance]:
+        good, bad = [], []
+        for utterance in listed:
+            checked = self._check(utterance)
+            if isinstance(checked, Utterance):
+                good.append(checked)
+            else:
+                bad.append((utterance.key, checked))
+        if self._problems.count and len(bad) > self._ledger.allowance():
+            for _, error in bad:
+                self._problems.add(error.message, error.hint)
+        self._problems.refuse_any()
+        self._ledger.bad(bad)
+        return good
+
+    def _check(self, utterance: Utterance) -> Utterance | DataError:
+        key, source, segment, _ = utterance
+        if segment and source is _UNKNOWN:
+            return self.segment_fault(
+                segment, f"is cut from {segment.recording}, not in {self._name}"
+            )
+        if segment and source not in self._missing:
+            self._missing[source] = self._locate(source)
+        if missing := self._missing[source] if segment else self._locate(source):
+            return self.fault(utterance, missing)
+        if not self._warps.in_use:
+            return utterance
+        try:
+            return utterance._replace(warp=self._warps.factor(key))
+        except DataError as error:
+            return error
+
+    def _locate(self, source: Source) -> BadAudio | None:
+        if source.kind is Kind.COMMAND and not self._allow_commands:
+            self._problems.add(f"{self._name}:{source.line}: {source} is a command", NO_COMMANDS)
+        if source.name == "-":
+            self._inputs.take_stdin()
+        try:
+            source.locate(self._inputs.guard)
+        except BadAudio as error:
+            return error.with_traceback(None)
+        return None
+
+
+_UNKNOWN = Source("")
+
+
+def _form_of(name: str) -> str:
+    """What a name with no specifier is: a folder, a file of audio, an ark or an scp."""
+    if os.path.isdir(name):
+        return "folder"
+    extension = os.path.splitext(name)[1].lower()
+    if extension in AUDIO_EXTENSIONS:
+        return "file"
+    if extension == ".ark":
+        return "ark"
+    if extension != ".scp" and os.path.isfile(name):
+        with contextlib.suppress(OSError), open(name, "rb") as file:
+            head = file.read(1024)
+            if head.startswith(STREAM_MAGIC) and (b"\0" in head or head.startswith(b"NIST_1A\n")):
+                return "file"
+    return "scp"

@@ -1,0 +1,16 @@
+"""Sizes beyond which input is refused. docs/input.md lists them; a test keeps it current."""
+
+LINE_CHARACTERS = 65_536
+KEY_BYTES = 4_096
+FRAME_SAMPLES = 32_768
+MEL_BINS = 2_048
+LOWEST_RATE = 100
+HIGHEST_RATE = 1_000_000
+CHANNELS = 1_024
+# Kaldi counts samples in 32 bits. At 16 kHz this is 37 hours.
+UTTERANCE_SAMPLES = 2**31 - 1
+MATRIX_BYTES = 8 * 2**30
+COMMAND_BYTES = 32 * 2**30  # of audio from one command
+# On the int16 scale. Far larger samples would overflow the float32 power spectrum.
+SAMPLE_PEAK = 1e12
+JOBS = 1_024

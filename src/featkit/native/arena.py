@@ -1,0 +1,36 @@
+"""Memory that is used again from one batch to the next: page faults cost as much as the kernel."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+_ALIGNMENT = 64
+_LARGEST = 16 * 2**20
+
+
+def address(array: NDArray[np.generic]) -> int:
+    return array.ctypes.data
+
+
+def aligned(size: int) -> NDArray[np.uint8]:
+    memory = np.empty(size + _ALIGNMENT, np.uint8)
+    return memory[-address(memory) % _ALIGNMENT :][:size]
+
+
+class Arena:
+    """Hands out bytes, which stay valid until `clear`. For one thread at a time."""
+
+    def __init__(self) -> None:
+        self._memory = np.empty(0, np.uint8)
+        self._used = 0
+
+    def take(self, size: int) -> NDArray[np.uint8]:
+        start = self._used
+        self._used += size + -size % _ALIGNMENT
+        if self._used > len(self._memory):
+            return np.empty(size, np.uint8)
+        return self._memory[start : start + size]
+
+    def clear(self) -> None:
+        if len(self._memory) < self._used <= _LARGEST:
+            self._memory = aligned(self._used * 3 // 2)
+        self._used = 0

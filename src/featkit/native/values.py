@@ -1,0 +1,177 @@
+"""Numbers, vectors and addresses of a program that is being written.
+
+Their operators compute nothing: each appends one LLVM instruction. A Python number on either side
+becomes a constant of the other side's type, and nothing else is converted unasked. Floating-point
+arithmetic is strict, so results depend on the order written here and not on the optimiser.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from llvmlite import ir
+
+Type = Any
+I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
+F32 = ir.FloatType()
+
+
+def vector(element: Type, count: int) -> Type:
+    return ir.VectorType(element, count)
+
+
+def _element(kind: Type) -> Type:
+    return kind.element if isinstance(kind, ir.VectorType) else kind
+
+
+def _operator(on_integers: str, on_floats: str = "", *, swap: bool = False) -> "_Operator":
+    def apply(self: "Value", other: "Value | float") -> "Value":
+        operands = self.raw, self.like(other).raw
+        emit = getattr(self.builder, on_floats if self.is_float else on_integers)
+        return Value(self.builder, emit(*operands[:: -1 if swap else 1]))
+
+    return apply
+
+
+def _comparison(relation: str) -> "_Operator":
+    def apply(self: "Value", other: "Value | float") -> "Value":
+        emit = self.builder.fcmp_ordered if self.is_float else self.builder.icmp_signed
+        return Value(self.builder, emit(relation, self.raw, self.like(other).raw))
+
+    return apply
+
+
+_Operator = Callable[["Value", "Value | float"], "Value"]
+
+
+class Value:
+    """A scalar or a vector, of signed integers or of floats."""
+
+    def __init__(self, builder: Any, raw: Any) -> None:
+        self.builder = builder
+        self.raw = raw
+        self.is_float = _element(raw.type) == F32
+
+    __add__ = __radd__ = _operator("add", "fadd")
+    __sub__ = _operator("sub", "fsub")
+    __rsub__ = _operator("sub", "fsub", swap=True)
+    __mul__ = __rmul__ = _operator("mul", "fmul")
+    __truediv__ = _operator("", "fdiv")
+    __floordiv__ = _operator("sdiv")  # Rounds towards zero, as in C.
+    __mod__ = _operator("srem")
+    __and__ = _operator("and_")
+    __or__ = _operator("or_")
+    __xor__ = _operator("xor")
+    __lshift__ = _operator("shl")
+    __rshift__ = _operator("ashr")
+    shift_in_zeros = _operator("lshr")
+    __lt__ = _comparison("<")
+    __le__ = _comparison("<=")
+    __gt__ = _comparison(">")
+    __ge__ = _comparison(">=")
+    equals = _comparison("==")
+
+    def __bool__(self) -> bool:
+        raise TypeError("a Value is not known until the kernel runs: use Function.when")
+
+    def __neg__(self) -> "Value":
+        return Value(self.builder, self.builder.fneg(self.raw))
+
+    def like(self, other: "Value | float") -> "Value":
+        if isinstance(other, Value):
+            return other
+        return constant(self.builder, self.raw.type, other)
+
+    def mul_add(self, factor: "Value | float", addend: "Value | float") -> "Value":
+        """self * factor + addend, rounded once where the processor can."""
+        return self._intrinsic("fmuladd", self.like(factor), self.like(addend))
+
+    def sqrt(self) -> "Value":
+        return self._intrinsic("sqrt")
+
+    def choose(self, if_true: "Value", if_false: "Value | float") -> "Value":
+        chosen = self.builder.select(self.raw, if_true.raw, if_true.like(if_false).raw)
+        return Value(self.builder, chosen)
+
+    def at_least(self, other: "Value | float") -> "Value":
+        return (self > other).choose(self, other)
+
+    def at_most(self, other: "Value | float") -> "Value":
+        return (self < other).choose(self, other)
+
+    def to(self, element: Type) -> "Value":
+        """Convert an integer to a float, or to an integer of another width."""
+        if element == F32:
+            emit = self.builder.sitofp
+        else:
+            narrower = element.width < _element(self.raw.type).width
+            emit = self.builder.trunc if narrower else self.builder.sext
+        return Value(self.builder, emit(self.raw, self._shaped(element)))
+
+    def bits_as(self, element: Type) -> "Value":
+        return Value(self.builder, self.builder.bitcast(self.raw, self._shaped(element)))
+
+    def pointer_to(self, element: Type) -> "Pointer":
+        return Pointer(self.builder, self.builder.inttoptr(self.raw, element.as_pointer()), element)
+
+    def spread(self, count: int) -> "Value":
+        """A vector of `count` copies of this scalar."""
+        empty = vector(self.raw.type, 1)(ir.Undefined)
+        single = Value(self.builder, self.builder.insert_element(empty, self.raw, I32(0)))
+        return single.pick([0] * count)
+
+    def lane(self, index: int) -> "Value":
+        return Value(self.builder, self.builder.extract_element(self.raw, I32(index)))
+
+    def pick(self, lanes: Sequence[int], other: "Value | None" = None) -> "Value":
+        """The chosen lanes of this vector followed by `other`."""
+        mask = vector(I32, len(lanes))(list(lanes))
+        second = self if other is None else other
+        return Value(self.builder, self.builder.shuffle_vector(self.raw, second.raw, mask))
+
+    def _shaped(self, element: Type) -> Type:
+        kind = self.raw.type
+        return vector(element, kind.count) if isinstance(kind, ir.VectorType) else element
+
+    def _intrinsic(self, name: str, *others: "Value") -> "Value":
+        kind, module = self.raw.type, self.builder.module
+        suffix = f"v{kind.count}f32" if isinstance(kind, ir.VectorType) else "f32"
+        name = f"llvm.{name}.{suffix}"
+        signature = ir.FunctionType(kind, [kind] * (1 + len(others)))
+        function = module.globals.get(name) or ir.Function(module, signature, name)
+        operands = [self.raw, *(other.raw for other in others)]
+        return Value(self.builder, self.builder.call(function, operands))
+
+
+def constant(builder: Any, kind: Type, number: float) -> Value:
+    element = _element(kind)
+    scalar = element(float(number) if element == F32 else int(number))
+    return Value(builder, scalar if kind == element else kind([scalar] * kind.count))
+
+
+class Pointer:
+    """The address of an array. Nothing checks the bounds."""
+
+    def __init__(self, builder: Any, raw: Any, element: Type, alignment: int = 1) -> None:
+        self.builder = builder
+        self.raw = raw
+        self.element = element
+        self.alignment = alignment
+
+    def __add__(self, index: Value | int) -> "Pointer":
+        offset = index.raw if isinstance(index, Value) else I64(index)
+        moved = self.builder.gep(self.raw, [offset], inbounds=True)
+        return Pointer(self.builder, moved, self.element, self.alignment)
+
+    def __getitem__(self, index: Value | int) -> Value:
+        return Value(self.builder, self.builder.load((self + index).raw, align=self.alignment))
+
+    def __setitem__(self, index: Value | int, value: Value | float) -> None:
+        if not isinstance(value, Value):
+            value = constant(self.builder, self.element, value)
+        self.builder.store(value.raw, (self + index).raw, align=self.alignment)
+
+    def view(self, element: Type) -> "Pointer":
+        return Pointer(self.builder, self.builder.bitcast(self.raw, element.as_pointer()), element)
+
+    def address(self) -> Value:
+        return Value(self.builder, self.builder.ptrtoint(self.raw, I64))

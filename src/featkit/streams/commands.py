@@ -1,0 +1,113 @@
+"""Child processes that never outlive featkit, even if it is killed."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import tempfile
+import threading
+from collections.abc import Iterator, Sequence
+from typing import IO, Any, Self
+
+from featkit.errors import DataError
+from featkit.streams.names import from_bytes, to_bytes
+
+_STDERR_BYTES = 600
+_STDERR_LINES = 4
+
+
+class CommandFailed(DataError):
+    pass
+
+
+def shell(command: str) -> list[bytes]:
+    return [b"/bin/sh", b"-c", to_bytes(command)]
+
+
+def describe_status(status: int) -> str:
+    if not status:
+        return "stopped"
+    if status > 0:
+        return f"exited with status {status}"
+    return f"was stopped by signal {-status} ({signal.strsignal(-status)})"
+
+
+class Commands:
+    """Starts children in one process group, which ends with the `with` block or with featkit."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._guard: subprocess.Popen[bytes] | None = None
+        self._stopped = False
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
+        self.stop(kill=failure is not None)
+
+    def start(self, arguments: Sequence[bytes], **streams: Any) -> "subprocess.Popen[bytes]":
+        with self._lock:
+            if self._stopped:
+                raise DataError("the job has stopped")
+            if self._guard is None:
+                # The group's leader waits on a pipe from this process. If the pipe closes
+                # without a word, as it does after SIGKILL, the leader kills its group.
+                self._guard = subprocess.Popen(
+                    shell("read word || kill -9 0"),
+                    stdin=subprocess.PIPE,
+                    stdout=subprocess.DEVNULL,
+                    stderr=subprocess.DEVNULL,
+                    process_group=0,
+                )
+            group = self._guard.pid
+            # Python's own descriptors close by themselves. Inherited ones stay, for `<(...)`.
+            return subprocess.Popen(arguments, process_group=group, close_fds=False, **streams)
+
+    def stop(self, *, kill: bool) -> None:
+        with self._lock:
+            self._stopped = True
+            guard, self._guard = self._guard, None
+        if guard:
+            if kill:
+                os.killpg(guard.pid, signal.SIGKILL)
+            guard.communicate(None if kill else b"done\n")
+
+    @contextlib.contextmanager
+    def output_of(
+        self,
+        arguments: Sequence[bytes],
+        label: str,
+        *,
+        keep_stdin: bool = False,
+        strict: bool = False,
+    ) -> Iterator[IO[bytes]]:
+        """The command's standard output. If the command fails, that is the error that is raised,
+        even where its reader has already tripped over what it wrote. If `strict`, anything on its
+        standard error is a failure too."""
+        with tempfile.TemporaryFile() as errors:
+            stdin = None if keep_stdin else subprocess.DEVNULL
+            child = self.start(arguments, stdin=stdin, stdout=subprocess.PIPE, stderr=errors)
+            assert child.stdout
+            try:
+                with child.stdout:
+                    yield child.stdout
+            except DataError:
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    # Closing the pipe is what causes SIGPIPE, so that is no failure of its own.
+                    if child.wait(1) not in (0, -signal.SIGPIPE, 128 + signal.SIGPIPE):
+                        raise _failure(label, child.returncode, errors) from None
+                raise
+            else:
+                if child.wait() or (strict and os.fstat(errors.fileno()).st_size):
+                    raise _failure(label, child.returncode, errors)
+            finally:
+                child.kill()
+                child.wait()
+
+
+def _failure(label: str, status: int, errors: IO[bytes]) -> CommandFailed:
+    errors.seek(max(0, errors.seek(0, os.SEEK_END) - _STDERR_BYTES))
+    lines = [line.strip() for line in from_bytes(errors.read()).splitlines() if line.strip()]
+    said = "".join(f"\n  | {line}" for line in lines[-_STDERR_LINES:])
+    return CommandFailed(f"{label} {describe_status(status)}{said}", "Run it by hand to see more.")

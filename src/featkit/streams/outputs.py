@@ -1,0 +1,133 @@
+"""All the outputs of one job, which are published together or not at all."""
+
+import contextlib
+import os
+import re
+import stat
+from collections.abc import Sequence
+from typing import Self
+
+from featkit.errors import DataError, UsageError
+from featkit.streams.framing import FAILED_ENTRY
+from featkit.streams.names import input_command, output_command
+from featkit.streams.sinks import Bytes, FileSink, StreamSink, reporting
+
+_LISTING_BUFFER = 2**18
+_OWN_DESCRIPTOR = re.compile(r"/dev/std(out|err)|/(?:dev|proc/self)/fd/([0-9]{1,9})")
+
+
+class Listing:
+    """A small output beside the data, such as an index.
+
+    A stream gets none of it until the data is in place, since its reader may open that at once.
+    """
+
+    def __init__(self, sink: FileSink | StreamSink) -> None:
+        self.sink = sink
+        self._pending = bytearray()
+
+    def write(self, pieces: Sequence[Bytes]) -> None:
+        self._pending += b"".join(pieces)
+        if len(self._pending) > _LISTING_BUFFER and isinstance(self.sink, FileSink):
+            self._flush()
+
+    def finish(self) -> None:
+        self._flush()
+        self.sink.finish()
+
+    def _flush(self) -> None:
+        self.sink.write([self._pending])
+        self._pending = bytearray()
+
+
+class Outputs:
+    """Leaving the `with` block publishes everything; leaving it by an exception, nothing.
+
+    Files cannot be renamed together. So the old index goes first and the new one comes last:
+    whenever the job is killed, there are the old files, the new ones, or no index.
+    """
+
+    def __init__(self) -> None:
+        self._data: list[FileSink | StreamSink] = []
+        self._listings: list[Listing] = []
+        self._indexes: list[Listing] = []
+        self._places: set[str | int] = set()
+        self._replaced: dict[tuple[int, int], str] = {}
+        self._cleanup = contextlib.ExitStack()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
+        with self._cleanup:
+            if failure is None:
+                self._commit()
+
+    def archive(self, name: str, *, flush: bool = False) -> FileSink | StreamSink:
+        # Two bytes, because a text entry ends in "]\n".
+        self._data.append(self._open(name, 0 if flush else 2, FAILED_ENTRY))
+        return self._data[-1]
+
+    def listing(self, name: str, *, is_index: bool = False) -> Listing:
+        listing = Listing(self._open(name, 0, b""))
+        (self._indexes if is_index else self._listings).append(listing)
+        return listing
+
+    def guard(self, status: os.stat_result, name: str) -> None:
+        """Refuse to go on if this input file is one that would be replaced."""
+        if self._replaced and (output := self._replaced.get((status.st_dev, status.st_ino))):
+            also = "an input" if output == name else f"the input {name}"
+            raise DataError(f"the output {output} is also {also}", "Choose another name for it.")
+
+    def _open(self, name: str, hold_back: int, on_failure: bytes) -> FileSink | StreamSink:
+        if not name or input_command(name) is not None:
+            raise UsageError(f"cannot write to '{name}'", "An output command starts with |.")
+        descriptor = _own_descriptor(name)
+        is_file = descriptor is None and output_command(name) is None
+        with reporting(name), contextlib.suppress(FileNotFoundError):
+            if is_file or descriptor is not None:
+                status = os.stat(name if descriptor is None else descriptor)
+                if stat.S_ISREG(status.st_mode):
+                    self._replaced[status.st_dev, status.st_ino] = name
+                else:
+                    is_file = False
+        if is_file and name.endswith("/"):
+            raise DataError(f"cannot write {name}: it names a folder", "Add a file name.")
+        if is_file or descriptor is not None:
+            place = os.path.realpath(name) if descriptor is None else descriptor
+            if place in self._places:
+                raise UsageError(f"{name} is named for two outputs", "Give each its own name.")
+            self._places.add(place)
+        sink = FileSink(name) if is_file else StreamSink(name, descriptor, hold_back, on_failure)
+        self._cleanup.callback(sink.abandon)
+        return sink
+
+    def _commit(self) -> None:
+        listings = self._listings + self._indexes
+        on_disk = [listing for listing in listings if isinstance(listing.sink, FileSink)]
+        for listing in on_disk:
+            listing.finish()
+        for sink in self._data:
+            sink.finish()
+        indexes = _files([index.sink for index in self._indexes])
+        for index in indexes:
+            index.withdraw_old()
+        for file in _files([listing.sink for listing in self._listings] + self._data) + indexes:
+            file.publish()
+        for listing in listings:
+            if listing not in on_disk:
+                listing.finish()
+
+
+def _files(sinks: list[FileSink | StreamSink]) -> list[FileSink]:
+    return [sink for sink in sinks if isinstance(sink, FileSink)]
+
+
+def _own_descriptor(name: str) -> int | None:
+    """`/dev/stdout` may lead to a file that the shell opened, which must not be replaced."""
+    if name == "-":
+        return 1
+    for path in (name, *([os.readlink(name)] if os.path.islink(name) else [])):
+        if match := _OWN_DESCRIPTOR.fullmatch(path):
+            return {"out": 1, "err": 2}[match[1]] if match[1] else int(match[2])
+    return None

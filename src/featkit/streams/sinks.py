@@ -1,0 +1,198 @@
+"""One destination of bytes: a file that appears whole or not at all, or a stream."""
+
+import contextlib
+import errno
+import fcntl
+import os
+import stat
+import subprocess
+from collections.abc import Iterator, Sequence
+
+from featkit.errors import DataError
+from featkit.streams.commands import Commands, describe_status, shell
+from featkit.streams.names import output_command
+
+Bytes = bytes | bytearray | memoryview  # of single bytes, so that len() is the size
+
+_IOV_MAX = 1024
+_PIPE_BYTES = 2**20
+_SECONDS_TO_NOTICE_FAILURE = 5
+
+
+def _write_all(descriptor: int, pieces: Sequence[Bytes]) -> None:
+    for first in range(0, len(pieces), _IOV_MAX):
+        group = pieces[first : first + _IOV_MAX]
+        written = os.writev(descriptor, group)
+        if written < sum(map(len, group)):
+            for piece in group:
+                rest, written = memoryview(piece)[written:], max(0, written - len(piece))
+                while rest:
+                    rest = rest[os.write(descriptor, rest) :]
+
+
+@contextlib.contextmanager
+def reporting(name: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        hints = {
+            errno.ENOENT: "Create its folder first.",
+            errno.ENOSPC: "Free some space and run it again.",
+        }
+        hint = hints.get(error.errno or 0, "")
+        raise DataError(f"cannot write {name}: {error.strerror}", hint) from error
+
+
+class FileSink:
+    """Writes beside its file under a hidden name, and takes the file's place when published.
+
+    The hidden name is fixed, so that the next run clears what a killed one left. A lock on it
+    keeps two runs apart.
+    """
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.path = os.path.realpath(name)  # Write through a symbolic link.
+        folder, base = os.path.split(os.fsencode(self.path))
+        self._draft = os.path.join(folder, b".%s.featkit-tmp" % base[-240:])
+        with reporting(name):
+            if os.path.exists(self.path) and not os.access(self.path, os.W_OK):
+                raise PermissionError(errno.EACCES, "the file is write-protected")
+            self._descriptor: int | None = self._claim_draft()
+
+    def _claim_draft(self) -> int:
+        descriptor = os.open(self._draft, os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW, 0o666)
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            # The run that held the lock may have published this very file in the meantime.
+            taken = not os.path.samestat(os.fstat(descriptor), os.stat(self._draft))
+        except (BlockingIOError, FileNotFoundError):
+            taken = True
+        except OSError:
+            taken = False  # Some cluster file systems have no locks.
+        if taken:
+            os.close(descriptor)
+            raise DataError(
+                f"another featkit is writing {self.name}", "Wait for it, or choose another name."
+            )
+        if os.fstat(descriptor).st_size:
+            os.ftruncate(descriptor, 0)
+        return descriptor
+
+    def write(self, pieces: Sequence[Bytes]) -> None:
+        assert self._descriptor is not None
+        with reporting(self.name):
+            _write_all(self._descriptor, pieces)
+
+    def finish(self) -> None:
+        assert self._descriptor is not None
+        with reporting(self.name):
+            os.close(os.dup(self._descriptor))  # NFS reports a full disk only on closing.
+            with contextlib.suppress(OSError):
+                os.fchmod(self._descriptor, stat.S_IMODE(os.stat(self.path).st_mode))
+
+    def withdraw_old(self) -> None:
+        with reporting(self.name), contextlib.suppress(FileNotFoundError):
+            os.unlink(self.path)
+
+    def publish(self) -> None:
+        with reporting(self.name):
+            os.replace(self._draft, self.path)
+        self._close()
+
+    def abandon(self) -> None:
+        if self._descriptor is not None:
+            with contextlib.suppress(OSError):
+                os.unlink(self._draft)
+            self._close()
+
+    def _close(self) -> None:
+        descriptor, self._descriptor = self._descriptor, None
+        assert descriptor is not None
+        with contextlib.suppress(OSError):
+            os.close(descriptor)
+
+
+class StreamSink:
+    """Standard output, a device, a FIFO or a command.
+
+    What has been written cannot be taken back, so a failure must show in the stream itself. The
+    last `hold_back` bytes always wait for the next write: a killed job then leaves a value that is
+    cut short. A job that can still act ends the stream with `on_failure`.
+    """
+
+    def __init__(self, name: str, descriptor: int | None, hold_back: int, on_failure: bytes):
+        self.name = "standard output" if name == "-" else name
+        self._is_stdout = descriptor == 1
+        self._hold_back, self._on_failure = hold_back, on_failure
+        self._held, self._mid_write = b"", False
+        self._command = output_command(name)
+        self._commands = Commands()
+        self._child: subprocess.Popen[bytes] | None = None
+        self._descriptor: int | None = None
+        # A command starts with the first write, so that a refused job does not run `> file`.
+        with reporting(self.name):
+            if descriptor is not None:
+                self._use(os.dup(descriptor))
+            elif self._command is None:
+                self._use(os.open(name, os.O_WRONLY))
+
+    def _use(self, descriptor: int) -> None:
+        self._descriptor = descriptor
+        with contextlib.suppress(OSError, AttributeError):
+            fcntl.fcntl(descriptor, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
+
+    def write(self, pieces: Sequence[Bytes]) -> None:
+        last = memoryview(pieces[-1])
+        cut = max(0, len(last) - self._hold_back)
+        self._send([self._held, *pieces[:-1], last[:cut]])
+        self._held = bytes(last[cut:])
+
+    def _send(self, pieces: Sequence[Bytes]) -> None:
+        if self._command is not None and self._child is None:
+            reading, writing = os.pipe()
+            self._use(writing)
+            self._child = self._commands.start(shell(self._command), stdin=reading)
+            os.close(reading)
+        assert self._descriptor is not None
+        self._mid_write = True
+        try:
+            _write_all(self._descriptor, pieces)
+        except OSError as error:
+            if isinstance(error, BrokenPipeError) and self._is_stdout:
+                raise
+            if self._child:
+                self._close()
+                ending = describe_status(self._child.wait())
+                raise DataError(f"`{self._command}` {ending} before it had read all") from error
+            with reporting(self.name):
+                raise
+        self._mid_write = False
+
+    def finish(self) -> None:
+        self._send([self._held])
+        self._close()
+        if self._child and self._child.wait():
+            raise DataError(f"`{self._command}` {describe_status(self._child.returncode)}")
+        self._commands.stop(kill=False)
+
+    def abandon(self) -> None:
+        try:
+            # A write that was interrupted has cut its entry short already.
+            if self._descriptor is not None and not self._mid_write:
+                with contextlib.suppress(OSError):
+                    if not os.isatty(self._descriptor):
+                        _write_all(self._descriptor, [self._held, self._on_failure])
+            self._close()
+            if self._child:
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    self._child.wait(_SECONDS_TO_NOTICE_FAILURE)
+        finally:
+            self._commands.stop(kill=True)
+            if self._child:
+                self._child.wait()
+
+    def _close(self) -> None:
+        descriptor, self._descriptor = self._descriptor, None
+        if descriptor is not None:
+            os.close(descriptor)

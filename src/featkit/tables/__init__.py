@@ -1,0 +1,1 @@
+"""Key to matrix, on disk. A format is one module."""
