@@ -3,13 +3,21 @@
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TypeVar
+from dataclasses import dataclass
+from typing import Generic, TypeVar
 
 T = TypeVar("T")
 R = TypeVar("R")
 
 # Batches that may wait for each thread, so that one slow batch does not idle the others.
-_DEPTH = 3
+_DEPTH = 4
+
+
+@dataclass
+class _Task(Generic[T, R]):
+    batch: T
+    weight: int
+    future: Future[R]
 
 
 def batched(
@@ -35,29 +43,39 @@ def in_order(
 ) -> Generator[R, None, None]:
     """`work(batch)` for each (batch, weight). Batches far above the usual weight do not queue.
 
+    The calling thread is one of the `threads`: it takes a batch whenever it has no result to hand
+    back. One thread more than cores would leave a quarter of them idle.
     `on_failure` must unblock any `work` in progress: the threads are waited for after it.
     """
     if threads == 1:
         for batch, _ in batches:
             yield work(batch)
         return
-    pending: deque[tuple[Future[R], int]] = deque()
+    pending: deque[_Task[T, R]] = deque()
     waiting, budget = 0, threads * _DEPTH * usual_weight
-    pool = ThreadPoolExecutor(threads)
+    pool = ThreadPoolExecutor(threads - 1)
+    source = iter(batches)
     try:
-        for batch, weight in batches:
-            pending.append((pool.submit(work, batch), weight))
-            waiting += weight
-            while pending and (
-                pending[0][0].done() or (len(pending) > threads and waiting > budget)
-            ):
-                future, weight = pending.popleft()
-                waiting -= weight
-                yield future.result()
-        while pending:
-            yield pending.popleft()[0].result()
+        while True:
+            while (len(pending) <= threads or waiting < budget) and (item := next(source, None)):
+                pending.append(_Task(*item, pool.submit(work, item[0])))
+                waiting += item[1]
+            if not pending:
+                return
+            if pending[0].future.done() or not _take_one(work, pending):
+                waiting -= pending[0].weight
+                yield pending.popleft().future.result()
     except BaseException:
         on_failure()
         raise
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+def _take_one(work: Callable[[T], R], pending: Iterable[_Task[T, R]]) -> bool:
+    for task in pending:
+        if task.future.cancel():
+            task.future = Future()
+            task.future.set_result(work(task.batch))
+            return True
+    return False
