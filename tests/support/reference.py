@@ -1,6 +1,18 @@
-"""Kaldi's fbank in plain float64, written apart from featkit's plan. No dither, no VTLN."""
+"""Kaldi's fbank in plain float64, written apart from featkit's plan. No VTLN."""
 
 import numpy as np
+
+from featkit.features import dither
+
+
+def documented_noise(seed, frames, length):
+    """The noise that features/dither.py defines, with NumPy's logarithm and sine."""
+    low, high = np.array([seed], "<i8").view("<i4")[:, None]
+    state = dither.frame_state(low, high, np.arange(frames, dtype=np.int32)[:, None])
+    radius, angle, sign = dither.draw(state, np.arange((length + 1) // 2, dtype=np.int32))
+    radius = np.sqrt(-2 * np.log((radius + 0.5) * dither.RADIUS_STEP)) * np.where(sign < 0, -1, 1)
+    pairs = radius * np.exp(1j * (angle - 1023.5) * dither.ANGLE_STEP)
+    return pairs.view(np.float64)[:, :length]
 
 
 def reference_fbank(
@@ -12,7 +24,7 @@ def reference_fbank(
     shift=160,
     fft_length=512,
     snip_edges=True,
-    window="povey",
+    noise=0,
 ):
     """`samples` are on the int16 scale."""
     samples = np.asarray(samples, np.float64)
@@ -21,10 +33,10 @@ def reference_fbank(
     else:
         starts = np.arange((len(samples) + shift // 2) // shift) * shift + shift // 2 - length // 2
     there_and_back = np.concatenate([samples, samples[::-1]])
-    frames = there_and_back.take(starts[:, None] + np.arange(length), mode="wrap")
+    frames = there_and_back.take(starts[:, None] + np.arange(length), mode="wrap") + noise
     frames -= frames.mean(axis=1, keepdims=True)
     frames -= 0.97 * np.concatenate([frames[:, :1], frames[:, :-1]], axis=1)
-    frames *= np.hanning(length) ** 0.85 if window == "povey" else np.hamming(length)
+    frames *= np.hanning(length) ** 0.85
     power = np.abs(np.fft.rfft(frames, fft_length))[:, :-1] ** 2
 
     def mel(hertz):

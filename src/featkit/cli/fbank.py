@@ -7,6 +7,7 @@ import click
 
 from featkit.cli import report
 from featkit.cli.flags import Flag, KaldiCommand, flags_of
+from featkit.cli.startup import import_numpy
 from featkit.features.options import PRESETS, ColumnOptions, FrameOptions, MelOptions
 from featkit.jobs.settings import FIELDS, InputOptions, RunOptions, resolve
 from featkit.streams.commands import Commands
@@ -111,6 +112,7 @@ def fbank(
     if audio is None or output is None:
         raise click.UsageError("both AUDIO and OUT are needed", click.get_current_context())
 
+    import_numpy()
     from featkit.jobs.extract import extract_fbank
 
     with report.progress("fbank") as progress:

@@ -23,7 +23,7 @@ from featkit.streams.spool import Spool
 from featkit.tables.writing import Name, open_writer
 
 # Samples and features of this many bytes stay in the cache on their way through.
-_BATCH_BYTES = 2**20
+_BATCH_BYTES = 2**21
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -29,9 +29,10 @@ class Term:
         ratio = rest.factor / base.factor
         if math.isclose(abs(ratio), 1):
             total = base.value + rest.value if ratio > 0 else base.value - rest.value
-        else:
-            total = rest.value.mul_add(ratio, base.value)
-        return Term(total, base.factor)
+            return Term(total, base.factor)
+        # A fused multiply-add takes its addend's sign for free; a negation later would cost.
+        addend = base.value if base.factor > 0 else -base.value
+        return Term(rest.value.mul_add(rest.factor / abs(base.factor), addend), abs(base.factor))
 
     def _rank(self) -> tuple[bool, float, bool]:
         """A sum keeps the factor 1 if it can, and else the larger one, which rounds less."""

@@ -1,0 +1,57 @@
+# Every target sets up what it needs in .venv.
+
+PYTHON ?= python3
+VENV ?= .venv
+# A folder of 16 kHz speech. `make test` uses it if given; `make bench` needs it.
+SPEECH ?=
+# A folder of files from other tools, for `make test`.
+SAMPLES ?=
+# Kaldi's programs. Without them, the tests that need them are skipped.
+KALDI_BIN ?= $(CURDIR)/.tools/kaldi/bin
+
+BIN := $(VENV)/bin
+export KALDI_BIN
+
+.PHONY: demo test lint bench kaldi docs clean
+
+demo: $(VENV)/.base
+	PATH="$$(cd $(BIN) && pwd):$$PATH" recipes/demo/run.sh build/demo
+
+test: $(VENV)/.dev
+	FEATKIT_SPEECH="$(SPEECH)" FEATKIT_SAMPLES="$(SAMPLES)" $(BIN)/pytest -n auto --maxprocesses 8 $(ARGS)
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: $(VENV)/.bench
+	@test -n "$(SPEECH)" || { echo "Name a folder of 16 kHz speech: make bench SPEECH=DIR" >&2; exit 2; }
+	@test -x "$(KALDI_BIN)/compute-fbank-feats" || $(MAKE) kaldi
+	$(BIN)/python -m tests.bench --speech "$(SPEECH)" $(ARGS)
+
+kaldi:
+	test -x .tools/kaldi/bin/compute-fbank-feats || \
+	  micromamba create -y -q -p "$(CURDIR)/.tools/kaldi" -c conda-forge 'kaldi=5.5.1172=cpu*'
+
+docs: $(VENV)/.dev
+	$(BIN)/python -m tests.support.reference_page
+
+clean:
+	rm -rf build $(VENV) .tools
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.base: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install -q -e .
+	touch $@
+
+$(VENV)/.dev: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install -q -e '.[torch,dev]'
+	touch $@
+
+$(VENV)/.bench: $(VENV)/.dev
+	$(BIN)/pip install -q -e '.[bench]'
+	touch $@

@@ -1,0 +1,202 @@
+import os
+import subprocess
+import threading
+from pathlib import Path
+
+import numpy as np
+import pytest
+import soundfile
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+import featkit
+from tests.support.files import chunk, extract, features_of, refusal_of, wav_bytes, write
+from tests.support.kaldi import program
+from tests.support.reference import reference_fbank
+from tests.support.tolerance import assert_close
+
+ENCODINGS = [
+    *(("WAV", kind) for kind in ("PCM_U8", "PCM_16", "PCM_24", "PCM_32", "FLOAT", "DOUBLE")),
+    *(("WAV", kind) for kind in ("ULAW", "ALAW", "IMA_ADPCM")),
+    *(("WAVEX", "PCM_24"), ("WAVEX", "FLOAT"), ("RF64", "PCM_16")),
+    *(("NIST", kind) for kind in ("PCM_S8", "PCM_16", "PCM_24", "ULAW", "ALAW")),
+    *(("FLAC", kind) for kind in ("PCM_S8", "PCM_16", "PCM_24")),
+    *(("MP3", "MPEG_LAYER_III"), ("OGG", "VORBIS"), ("OGG", "OPUS")),
+    *(("AIFF", "PCM_24"), ("AU", "PCM_16"), ("W64", "PCM_16")),
+]
+
+
+def decoded(name):
+    with soundfile.SoundFile(name) as file:
+        return file.read(file.frames) * 32768
+
+
+def ffmpeg(*arguments):
+    subprocess.run([program("ffmpeg"), "-v", "error", "-y", *arguments], check=True)
+
+
+@pytest.mark.parametrize(("container", "kind"), ENCODINGS)
+def test_every_encoding_is_read_whatever_its_name(voice, container, kind):
+    stereo = np.stack([voice[::-1], voice], axis=1) / 40000
+    for samples, channel in [(stereo[:, 1], -1), (stereo, 1)]:
+        soundfile.write("audio.WAV", samples, 16000, kind, format=container)
+        expected = decoded("audio.WAV").reshape(-1, samples.ndim)[:, channel]
+        for source in ("audio.WAV", "cat audio.WAV |"):
+            assert_close(features_of(source, channel=channel), reference_fbank(expected))
+
+
+@pytest.mark.parametrize("container", ["WAV", "FLAC"])
+def test_bits_below_the_sixteenth_are_kept(voice, container):
+    soundfile.write("quiet", voice.astype(np.int32) << 8, 16000, "PCM_24", format=container)
+    assert_close(features_of("quiet"), reference_fbank(voice / 256))
+
+
+@pytest.mark.parametrize("kind", ["PCM_16", "PCM_24"])
+def test_big_endian_sphere(voice, kind):
+    soundfile.write("big.sph", voice, 16000, kind, endian="BIG", format="NIST")
+    assert_close(features_of("big.sph"), reference_fbank(voice))
+
+
+@pytest.mark.parametrize(("container", "kind"), ENCODINGS)
+@pytest.mark.parametrize("segments", [None, "segments"])
+def test_a_truncated_file_is_refused(voice, container, kind, segments):
+    soundfile.write("audio", np.tile(voice, 4), 16000, kind, format=container)
+    os.truncate("audio", os.path.getsize("audio") * 3 // 4)
+    write("segments", "start utt 0 0.5\n")
+    message = refusal_of("audio", segments=segments)
+    assert "one.scp:1:" in message and "audio: truncated" in message
+
+
+@pytest.mark.parametrize(
+    "oddity",
+    [
+        {"size": 0},
+        {"size": 0x7FFFF000},
+        {"size": 0xFFFFFFFF},
+        {"before": chunk(b"LIST", b"odd")},
+        {"before": chunk(b"JUNK", b"odd")[:-1]},
+        {"before": chunk(b"bext", bytes(603)), "after": chunk(b"LIST", b"x" * 9001)},
+        {"after": chunk(b"cue ", bytes(4000)) + chunk(b"id3 ", b"x" * 4000)},
+        {"after": b"TAG" + bytes(125)},
+    ],
+)
+@pytest.mark.parametrize("source", ["odd.wav", "cat odd.wav |"])
+def test_odd_but_whole_wav_files_give_all_samples_and_no_more(voice, oddity, source):
+    write("odd.wav", wav_bytes(voice, **oddity))
+    ours = features_of(source, snip_edges=False, write_utt2dur="utt2dur")
+    assert_close(ours, reference_fbank(voice, snip_edges=False))
+    assert round(float(Path("utt2dur").read_text().split()[1]) * 16000) == len(voice)
+
+
+@pytest.mark.parametrize("size", [1000, 10**6])
+def test_a_wrong_length_is_an_estimate_from_a_command_and_an_error_in_a_file(voice, size):
+    write("wrong.wav", wav_bytes(voice, size=size))
+    assert_close(features_of("cat wrong.wav |"), reference_fbank(voice))
+    assert f"{size} bytes of samples" in refusal_of("wrong.wav")
+
+
+@pytest.mark.parametrize(
+    ("contents", "cause"),
+    [
+        (b"", "empty"),
+        (b"<html>not found</html>" * 100, "not in an audio format"),
+        (b"RIFF\0\0", "truncated"),
+        (wav_bytes([]), "0 samples"),
+        (wav_bytes([1] * 399), "399 samples, too few for one frame"),
+        (wav_bytes([1] * 999, rate=0), "sample rate is 0"),
+        (
+            b"NIST_1A\n   1024\nsample_coding -s26 pcm,embedded-shorten-v2.00\nend_head\n",
+            "KEY sph2pipe -f wav -p bad.wav |",
+        ),
+    ],
+)
+def test_what_is_not_usable_audio_is_refused(contents, cause):
+    assert cause in refusal_of(write("bad.wav", contents))
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf, 1e30])
+def test_samples_that_would_spoil_the_features_are_refused(voice, value):
+    soundfile.write("bad.wav", np.append(voice / 32768, value), 16000, "FLOAT")
+    assert "NaN, infinity" in refusal_of("bad.wav")
+
+
+@pytest.mark.parametrize("name", ["hole.flac", "hole.ogg"])
+def test_damage_in_the_middle_is_refused(voice, name):
+    soundfile.write(name, np.tile(voice, 8), 16000)
+    with open(name, "r+b") as file:
+        file.seek(os.path.getsize(name) // 2)
+        file.write(bytes(300))
+    assert "damaged" in refusal_of(name)
+
+
+def test_a_failed_command_is_refused_with_its_last_words(voice):
+    write("a.wav", wav_bytes(voice))
+    message = refusal_of("cat a.wav; echo out of $((2 + 2)) tapes >&2; exit 3 |")
+    assert "exited with status 3" in message and "| out of 4 tapes" in message
+    assert "status 127" in refusal_of("no-such-program a.wav |")
+    assert "not audio" in refusal_of("yes |")
+    assert "its output is empty" in refusal_of("true |")
+
+
+def test_chained_commands_with_nested_quotes(voice):
+    write("it's here.wav", wav_bytes(voice))
+    sox = program("sox")
+    source = f"""sh -c "{sox} \\"it's here.wav\\" -t flac -" | {sox} -t flac - -t wav - |"""
+    assert_close(features_of(source), reference_fbank(voice))
+
+
+def test_a_fifo_is_read_to_its_end(voice):
+    os.mkfifo("fifo")
+    threading.Thread(target=write, args=("fifo", wav_bytes(voice, size=0)), daemon=True).start()
+    assert_close(features_of("fifo"), reference_fbank(voice))
+
+
+@pytest.mark.parametrize(
+    ("name", "flags"),
+    [("a.m4a", []), ("a.mkv", []), ("no-length.mp3", ["-q:a", "4", "-write_xing", "0"])],
+)
+def test_ffmpeg_reads_what_libsndfile_cannot(voice, name, flags, monkeypatch):
+    # A loud start makes libsndfile guess too short a length for the MP3.
+    loud = np.random.default_rng(0).normal(0, 5000, 8000)
+    ffmpeg("-i", write("a.wav", wav_bytes(np.concatenate([loud, voice, voice * 0]))), *flags, name)
+    ffmpeg("-i", name, "-c:a", "pcm_f32le", "decoded.wav")
+    assert_close(features_of(name), reference_fbank(decoded("decoded.wav")))
+    monkeypatch.setenv("PATH", "")
+    assert "install ffmpeg" in refusal_of(name)
+
+
+def test_a_chain_of_ogg_streams_is_read_whole(voice):
+    for name in ("1.ogg", "2.ogg"):
+        soundfile.write(name, voice, 16000)
+    program("ffmpeg")
+    write("chain.ogg", Path("1.ogg").read_bytes() + Path("2.ogg").read_bytes())
+    assert len(features_of("chain.ogg")) >= 2 * len(features_of("1.ogg"))
+
+
+def test_files_from_other_tools(samples_folder):
+    ours = extract(samples_folder)
+    paths = [p for p in samples_folder.iterdir() if p.suffix in (".wav", ".mp3", ".flac")]
+    assert len(ours) == len(paths) > 0
+    for path in paths:
+        info = soundfile.info(path)
+        rate, length = info.samplerate, info.samplerate // 40
+        first = decoded(path).reshape(-1, info.channels)[:, 0]
+        sizes = {"length": length, "shift": rate // 100, "fft_length": 1 << length.bit_length()}
+        assert_close(ours[path.stem], reference_fbank(first, rate, **sizes))
+
+
+@settings(suppress_health_check=[HealthCheck.function_scoped_fixture], max_examples=300)
+@given(
+    container=st.sampled_from(["WAV", "WAVEX", "RF64", "NIST", "FLAC"]),
+    changes=st.dictionaries(st.integers(4, 200), st.integers(0, 255), min_size=1, max_size=4),
+)
+def test_a_damaged_header_gives_features_or_our_own_error(voice, monkeypatch, container, changes):
+    monkeypatch.setenv("PATH", "")
+    soundfile.write("a.wav", voice[:2000], 16000, format=container)
+    contents = bytearray(Path("a.wav").read_bytes())
+    for place, byte in changes.items():
+        contents[place] = byte
+    try:
+        assert np.isfinite(features_of(write("a.wav", contents), sample_frequency=16000)).all()
+    except featkit.DataError as error:
+        assert "one.scp:1: utt: a.wav: " in str(error)

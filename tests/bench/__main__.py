@@ -1,0 +1,41 @@
+"""`make bench`: featkit and its peers in turn, on two cores, as a table for docs/performance.md."""
+
+import argparse
+import os
+import platform
+import sys
+import tempfile
+from importlib.metadata import version
+
+from featkit.native.target import current_target
+from tests.bench import fbank
+from tests.bench.corpora import Corpora
+from tests.bench.measure import HEADER
+
+BENCHMARKS = {benchmark.__name__: benchmark for benchmark in fbank.BENCHMARKS}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", help=f"some of: {', '.join(BENCHMARKS)}")
+    parser.add_argument("--speech", required=True, help="a folder of 16 kHz WAV or FLAC files")
+    parser.add_argument("--scale", type=float, default=1, help="shrinks or grows the corpora")
+    parser.add_argument("--storage", default="/dev/shm", help="needs 12 GB at scale 1")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.names) - BENCHMARKS.keys():
+        parser.error(f"no such benchmark: {', '.join(unknown)}")
+
+    cores = sorted(os.sched_getaffinity(0))[:2]
+    os.sched_setaffinity(0, cores)
+    target = current_target()
+    peers = ", ".join(f"{name} {version(name)}" for name in ("asrfront", "soundfile", "torchaudio"))
+    print(f"{len(cores)} cores of {target.cpu}, {target.lanes} lanes; ", end="")
+    print(f"Python {platform.python_version()}, {peers}\n\n{HEADER}")
+    with tempfile.TemporaryDirectory(dir=arguments.storage, prefix="featkit-bench-") as folder:
+        corpora = Corpora(arguments.speech, folder, arguments.scale)
+        for name in arguments.names or BENCHMARKS:
+            for row in BENCHMARKS[name](corpora):
+                print(row, flush=True)
+
+
+sys.exit(main())

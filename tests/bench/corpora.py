@@ -1,0 +1,63 @@
+"""Corpora of any size, cut at seeded places from a folder of speech."""
+
+import functools
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import soundfile
+
+RATE = 16000
+
+
+class Corpora:
+    def __init__(self, speech, folder, scale):
+        self.folder, self.scale = Path(folder), scale
+        paths = sorted(path for path in Path(speech).rglob("*") if path.suffix in (".flac", ".wav"))
+        clips = [soundfile.read(path, dtype="int16") for path in paths]
+        clips = [samples for samples, rate in clips if rate == RATE and samples.ndim == 1]
+        if not clips:
+            raise SystemExit(f"{speech} has no mono 16 kHz WAV or FLAC files")
+        speech = np.concatenate(clips)
+        self.speech = np.resize(speech, max(len(speech), 60 * RATE))
+
+    def _cuts(self, hours, shortest, longest):
+        rng, left = np.random.default_rng(0), hours * self.scale * 3600 * RATE
+        while left > 0:
+            length = int(rng.uniform(shortest, longest) * RATE)
+            start = rng.integers(len(self.speech) - length)
+            yield self.speech[start : start + length]
+            left -= length
+
+    @functools.cache  # noqa: B019
+    def files(self, hours, extension, shortest=2, longest=22):
+        """The path of a wav.scp."""
+        folder = self.folder / f"{hours}h-{shortest}-{longest}-{extension}"
+        folder.mkdir()
+
+        def save(numbered):
+            number, samples = numbered
+            path = folder / f"utt{number:06d}.{extension}"
+            soundfile.write(path, samples, RATE)
+            return f"{path.stem} {path}\n"
+
+        with ThreadPoolExecutor(2) as pool:
+            lines = pool.map(save, enumerate(self._cuts(hours, shortest, longest)))
+            (folder / "wav.scp").write_text("".join(lines))
+        return folder / "wav.scp"
+
+    @functools.cache  # noqa: B019
+    def recording(self, hours):
+        """The paths of a wav.scp with one long WAV file, and of its segments."""
+        folder = self.folder / f"{hours}h-recording"
+        folder.mkdir()
+        lines, start = [], 0
+        with soundfile.SoundFile(folder / "long.wav", "w", RATE, 1) as file:
+            for number, samples in enumerate(self._cuts(hours, 2, 22)):
+                file.write(samples)
+                end = start + len(samples)
+                lines.append(f"utt{number:06d} long {start / RATE:.2f} {end / RATE:.2f}\n")
+                start = end
+        (folder / "wav.scp").write_text(f"long {folder / 'long.wav'}\n")
+        (folder / "segments").write_text("".join(lines))
+        return folder / "wav.scp", folder / "segments"

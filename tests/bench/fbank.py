@@ -1,0 +1,147 @@
+"""The benchmarks of `featkit fbank` on the CPU. Each yields rows of the table."""
+
+import shutil
+import sys
+from pathlib import Path
+
+import soundfile
+from asrfront.sensevoice import fbank_raw
+
+import featkit
+from tests.bench.corpora import RATE
+from tests.bench.measure import (
+    FEATKIT,
+    Contestant,
+    Row,
+    at_most,
+    check_agreement,
+    faster,
+    interleaved,
+    peak_megabytes,
+    race,
+)
+from tests.support.kaldi import kaldi_program
+from tests.support.tolerance import assert_close
+
+HAMMING = "--window-type=hamming"  # asrfront's only window
+
+
+def _command(wav_scp, *flags):
+    return [FEATKIT, "fbank", *flags, wav_scp, "out.ark", "out.scp"]
+
+
+def _ours(corpora, wav_scp, *flags):
+    return Contestant(corpora.folder / "featkit", _command(wav_scp, *flags))
+
+
+def _peer(corpora, name, threads, wav_scp):
+    script = Path(__file__).with_name("peers.py")
+    command = [sys.executable, "-P", script, name, str(threads), wav_scp, "."]
+    return Contestant(corpora.folder / f"{name}-{threads}", command)
+
+
+def _hours(corpora, hours):
+    return f"{hours * corpora.scale:g} h"
+
+
+def kernel(corpora):
+    clip = corpora.speech[: 12 * RATE]
+    assert_close(featkit.fbank(clip, window_type="hamming"), fbank_raw(clip))
+    ours, theirs, dithered = interleaved(
+        [
+            lambda: featkit.fbank(clip, window_type="hamming"),
+            lambda: fbank_raw(clip),
+            lambda: featkit.fbank(clip, window_type="hamming", dither=1),
+        ]
+    )
+    yield faster("`featkit.fbank`, one thread, 12 s", "asrfront", ours, theirs, 3.5)
+    yield at_most("the same with dither 1", "itself without", dithered, ours, 2)
+
+
+def kaldi(corpora):
+    wav_scp = corpora.files(20, "wav")
+    lines, jobs = wav_scp.read_text().splitlines(keepends=True), []
+    for job in range(2):
+        share = wav_scp.with_name(f"wav.{job}.scp")
+        share.write_text("".join(lines[job::2]))
+        flags = ["--num-mel-bins=80", "--dither=0", f"scp:{share}", f"ark,scp:{job}.ark,{job}.scp"]
+        jobs.append([kaldi_program("compute-fbank-feats"), *flags])
+    ours = _ours(corpora, wav_scp)
+    theirs = Contestant(corpora.folder / "kaldi", *jobs, env={"OPENBLAS_NUM_THREADS": "1"})
+    with race(3, ours, theirs):
+        check_agreement(ours, theirs)
+    work = f"{_hours(corpora, 20)} of WAV, 2 to 22 s each"
+    yield faster(work, "two Kaldi jobs", ours.seconds, theirs.seconds, 10)
+
+
+def torchaudio(corpora):
+    wav_scp = corpora.files(20, "wav")
+    ours, theirs = _ours(corpora, wav_scp), _peer(corpora, "torchaudio", 1, wav_scp)
+    with race(3, ours, theirs):
+        check_agreement(ours, theirs)
+    work = f"{_hours(corpora, 20)} of WAV"
+    yield faster(work, "a loop over torchaudio", ours.seconds, theirs.seconds, 20)
+
+
+def wav(corpora):
+    wav_scp = corpora.files(20, "wav")
+    ours, theirs = _ours(corpora, wav_scp, HAMMING), _peer(corpora, "asrfront", 2, wav_scp)
+    with race(5, ours, theirs):
+        check_agreement(ours, theirs)
+    work = f"{_hours(corpora, 20)} of WAV"
+    yield faster(work, "asrfront and soundfile, two threads", ours.seconds, theirs.seconds, 2)
+
+
+def flac(corpora):
+    wav_scp = corpora.files(10, "flac")
+    ours, theirs = _ours(corpora, wav_scp), _peer(corpora, "decoding", 2, wav_scp)
+    with race(5, ours, theirs):
+        assert len(ours.table()) == len(wav_scp.read_text().splitlines())
+    work = f"{_hours(corpora, 10)} of FLAC"
+    yield at_most(work, "only decoding, two threads", ours.seconds, theirs.seconds, 1.35)
+
+
+def short(corpora):
+    wav_scp = corpora.files(10, "wav", 1, 1)
+    ours = _ours(corpora, wav_scp, HAMMING)
+    peers = {threads: _peer(corpora, "asrfront", threads, wav_scp) for threads in (1, 2, 4)}
+    with race(5, ours, *peers.values()):
+        best = min(peers, key=lambda threads: peers[threads].seconds)
+        check_agreement(ours, peers[best])
+    work = f"{_hours(corpora, 10)} of one-second WAV"
+    beside = f"asrfront and soundfile, threads: {best} (best of 1, 2, 4)"
+    yield faster(work, beside, ours.seconds, peers[best].seconds, 3)
+
+
+def memory(corpora):
+    long_scp, segments = corpora.recording(10)
+    for work, command in [
+        (f"{_hours(corpora, 20)} of WAV", _command(corpora.files(20, "wav"))),
+        (f"one {_hours(corpora, 10)} WAV, segments", _command(long_scp, "--segments", segments)),
+    ]:
+        peak = peak_megabytes(command, corpora.folder / "featkit")
+        yield Row(f"peak memory, {work}", "", f"{peak:.0f} MB", "", "", "< 400 MB", peak < 400)
+
+
+def startup(corpora):
+    clip = corpora.folder / "clip.wav"
+    soundfile.write(clip, corpora.speech[: 2 * RATE], RATE)
+    for work, command, imports, target in [
+        ("`featkit --help`", [FEATKIT, "--help"], "import numpy, click", 1.5),
+        ("one short file", _command(clip), "import numba", 2.5),
+    ]:
+        ours = Contestant(corpora.folder / "featkit", command)
+        theirs = Contestant(corpora.folder / "python", [sys.executable, "-c", imports])
+        with race(15, ours, theirs):
+            yield at_most(work, f"`{imports}`", ours.seconds, theirs.seconds, target)
+    cache = corpora.folder / "empty-cache"
+    first = Contestant(corpora.folder / "first", _command(clip), env={"FEATKIT_CACHE_DIR": cache})
+    first.run()
+    shutil.rmtree(cache)
+    seconds = first.seconds
+    yield Row(
+        "the first run, which compiles", "", f"{seconds:.2f} s", "", "", "< 15 s", seconds < 15
+    )
+
+
+BENCHMARKS = [kernel, kaldi, torchaudio, wav, flac, short, memory, startup]

@@ -1,0 +1,64 @@
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+import soundfile
+from hypothesis import settings
+
+from tests.support.files import CLIPS
+from tests.support.kaldi import missing
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")
+
+_STARTED_IN = Path.cwd()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_kernel_cache(tmp_path_factory):
+    os.environ["FEATKIT_CACHE_DIR"] = str(tmp_path_factory.mktemp("kernels"))
+
+
+@pytest.fixture(autouse=True)
+def _in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def _folder(variable):
+    name = os.environ.get(variable) or missing(f"the folder {variable}")
+    assert (_STARTED_IN / name).is_dir(), f"{variable}={name} is not a folder"
+    return (_STARTED_IN / name).resolve()
+
+
+@pytest.fixture(scope="session")
+def speech_folder():
+    return _folder("FEATKIT_SPEECH")
+
+
+@pytest.fixture(scope="session")
+def samples_folder():
+    return _folder("FEATKIT_SAMPLES")
+
+
+@pytest.fixture(scope="session")
+def speech(speech_folder):
+    """Real speech at 16 kHz, by key."""
+    paths = sorted(path for path in speech_folder.rglob("*") if path.suffix in (".flac", ".wav"))
+    return {path.stem: soundfile.read(path, dtype="int16")[0] for path in paths[:100]}
+
+
+@pytest.fixture(scope="session")
+def voice():
+    """The samples of one of the committed clips."""
+    samples = soundfile.read(CLIPS / "spk1-utt1.wav", dtype="int16")[0]
+    samples.flags.writeable = False
+    return samples
+
+
+@pytest.fixture
+def clips():
+    """Copies the committed clips here, lists them in wav.scp, and gives their samples by key."""
+    paths = sorted(Path(shutil.copytree(CLIPS, "clips")).iterdir())
+    Path("wav.scp").write_text("".join(f"{path.stem} {path}\n" for path in paths))
+    return {path.stem: soundfile.read(path, dtype="int16")[0] for path in paths}

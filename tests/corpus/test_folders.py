@@ -1,0 +1,36 @@
+import os
+from pathlib import Path
+
+from tests.support.files import extract, refusal, wav_bytes, write
+
+
+def fill(voice, *names):
+    for name in names:
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        write(name, wav_bytes(voice))
+
+
+def test_a_folder_is_searched_and_sorted_in_the_c_locale(voice):
+    fill(voice, "in/x/b.wav", "in/a.1.WAV", "in/y/z/Z.wav", "in/é.wav", "far/c.wav")
+    write("in/._a.wav", "attributes")
+    write("in/notes.txt", "not audio")
+    os.symlink("../far", "in/link")
+    os.symlink("..", "in/x/loop")
+    assert list(extract("in")) == ["Z", "a.1", "b", "c", "é"]
+
+
+def test_one_file_is_keyed_by_its_stem_with_any_extension(voice):
+    fill(voice, "in/a.wav", "in/b.bin")
+    assert [*extract("in/a.wav"), *extract("in/b.bin")] == ["a", "b"]
+
+
+def test_names_that_make_bad_keys_are_refused(voice):
+    fill(voice, "in/x/a.wav", "in/y/a.wav", "in/two words.wav")
+    message = refusal("in")
+    assert "in/x/a.wav and in/y/a.wav" in message and "'two words' contains white space" in message
+
+
+def test_a_data_directory_points_to_its_list():
+    os.mkdir("train")
+    write("train/wav.scp", "")
+    assert "Did you mean train/wav.scp?" in refusal("train")

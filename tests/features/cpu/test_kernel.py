@@ -1,0 +1,144 @@
+"""The kernel for each kind of processor, against float64, between pages that cannot be touched."""
+
+import ctypes
+import mmap
+import platform
+
+import numpy as np
+import pytest
+
+import featkit
+from featkit.features import dither
+from featkit.features.cpu import backend, kernel
+from featkit.features.cpu.layout import Shape
+from featkit.features.options import FbankOptions
+from featkit.features.plan import Clip, make_plan
+from featkit.native import target
+from featkit.native.arena import Arena
+from featkit.native.program import Program
+from tests.support import stored
+from tests.support.kaldi import read_ark
+from tests.support.reference import documented_noise, reference_fbank
+from tests.support.tolerance import assert_close, assert_features_close
+
+x86_only = pytest.mark.skipif(platform.machine() != "x86_64", reason="not an x86 processor")
+
+
+@pytest.fixture(params=["", pytest.param("avx2", marks=x86_only), "generic", "16 lanes"])
+def processor(request, monkeypatch):
+    def forget():
+        target.current_target.cache_clear()
+        backend._prepare.cache_clear()
+
+    # AVX-512's layout, in whatever registers there are.
+    monkeypatch.setitem(target.BASELINES, "16 lanes", (target.Target("generic", "", 16), None))
+    monkeypatch.setenv("FEATKIT_CPU", request.param)
+    forget()
+    yield
+    forget()
+
+
+def fenced(count, dtype, at_end):
+    """An array that starts or ends at a page which kills the process when it is touched."""
+    size, page = count * np.dtype(dtype).itemsize, mmap.PAGESIZE
+    inside = size + -size % page
+    memory = np.frombuffer(mmap.mmap(-1, inside + 2 * page), np.uint8)
+    for fence in (memory[:page], memory[-page:]):
+        assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(fence.ctypes.data), page, 0) == 0
+    start = page + (inside - size if at_end else 0)
+    return memory[start : start + size].view(dtype)
+
+
+def fenced_features(samples, plan, at_end, monkeypatch):
+    kept = []
+
+    def scratch(size):
+        kept.append(fenced(size, np.uint8, at_end))
+        kept[-1][:] = 0xFF  # NaN, which spoils the result if it is read before it is written
+        return kept[-1].ctypes.data
+
+    monkeypatch.setattr(backend, "_scratch", scratch)
+    frames = plan.frame_count(len(samples))
+    rows = fenced(frames * plan.columns, np.float32, at_end).reshape(frames, -1)
+    copy = fenced(len(samples), samples.dtype, at_end)
+    copy[:] = samples
+    backend.compute_into([Clip("", copy, plan, frames)], rows)
+    return rows
+
+
+@pytest.mark.usefixtures("processor")
+@pytest.mark.parametrize("dtype", [np.int16, np.float32])
+@pytest.mark.parametrize("snip_edges", [True, False])
+def test_every_clip_length_stays_in_bounds(voice, dtype, snip_edges, monkeypatch):
+    # 403 samples are no whole number of tiles, and 23 bins no whole number of quads.
+    options = FbankOptions(frame_length=25.2, num_mel_bins=23, snip_edges=snip_edges)
+    plan = make_plan(options, 16000)
+    for count in [*range(80, 100), *range(395, 420), *range(420, 6000, 53)]:
+        if plan.frame_count(count):
+            samples = voice[3000 : 3000 + count]
+            given = samples if dtype is np.int16 else samples / np.float32(32768)
+            expected = reference_fbank(samples, bins=23, length=403, snip_edges=snip_edges)
+            for at_end in (False, True):
+                assert_close(fenced_features(given, plan, at_end, monkeypatch), expected)
+
+
+def check_frame_length(voice, length, padded, monkeypatch):
+    options = FbankOptions(
+        frame_length=(length + 0.5) / 16, num_mel_bins=5, round_to_power_of_two=padded
+    )
+    samples = np.resize(voice[3000:], length + 3000)
+    size = 1 << (length - 1).bit_length() if padded else length
+    expected = reference_fbank(samples, bins=5, length=length, fft_length=size)
+    assert_close(fenced_features(samples, make_plan(options, 16000), True, monkeypatch), expected)
+
+
+@pytest.mark.parametrize("length", [2, 3, 7, 9, 17, 33, 100, 200, 513, 1025, 4096, 32768])
+def test_frames_padded_to_a_power_of_two(voice, length, monkeypatch):
+    check_frame_length(voice, length, True, monkeypatch)
+
+
+@pytest.mark.parametrize("length", [6, 18, 22, 30, 34, 54, 98, 250, 286, 400, 1102, 1200, 2018])
+def test_any_even_fft_length(voice, length, monkeypatch):
+    check_frame_length(voice, length, False, monkeypatch)
+
+
+@pytest.mark.usefixtures("processor")
+@pytest.mark.parametrize("name", stored.CASES)
+def test_equals_stored_kaldi_output(name, monkeypatch):
+    options = {"num_mel_bins": 23} | stored.CASES[name]
+    samples = np.frombuffer(stored.CLIP.read_bytes()[44:], np.int16)
+    ours = fenced_features(samples, make_plan(FbankOptions(**options), 16000), True, monkeypatch)
+    assert_features_close(ours, read_ark(stored.FOLDER / f"{name}.ark")["clip"], options)
+
+
+@pytest.mark.usefixtures("processor")
+def test_dither_is_the_documented_noise(voice, monkeypatch):
+    plan = make_plan(FbankOptions(dither=30, seed=7), 16000)
+    ours = fenced_features(voice, plan, True, monkeypatch)
+    noise = 30 * documented_noise(dither.utterance_seed(7, ""), len(ours), 400)
+    assert_close(ours, reference_fbank(voice, noise=noise))
+
+
+@pytest.mark.usefixtures("processor")
+def test_a_clips_neighbours_do_not_change_a_bit_of_it(voice):
+    plan = make_plan(FbankOptions(dither=1), 16000)
+    cuts = {f"utt{i}": voice[100 * i : 400 + 477 * i] for i in range(20)}
+    clips = [Clip(key, cut, plan, plan.frame_count(len(cut))) for key, cut in cuts.items()]
+    for clip, together in zip(clips, backend.compute(clips, Arena()), strict=True):
+        np.testing.assert_array_equal(together, featkit.fbank(clip.samples, dither=1, key=clip.key))
+
+
+def test_full_scale_samples_do_not_overflow():
+    square = np.tile(np.repeat(np.int16([-32768, 32767]), 40), 50)
+    assert_close(featkit.fbank(square), reference_fbank(square))
+
+
+@x86_only
+@pytest.mark.parametrize(
+    ("name", "widest"), [("generic", "xmm"), ("avx2", "ymm"), ("avx512", "zmm")]
+)
+def test_each_baseline_uses_its_widest_registers_and_no_wider(name, widest):
+    program = Program(target.BASELINES[name][0])
+    kernel.generate(program, Shape(400, 512, 80, True, False, "none", True, True))
+    code = program.target.machine().emit_assembly(program.optimised())
+    assert next(register for register in ("zmm", "ymm", "xmm") if register in code) == widest

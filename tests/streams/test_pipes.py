@@ -1,0 +1,89 @@
+"""A failure reaches whoever reads the stream."""
+
+import os
+import subprocess
+from pathlib import Path
+
+import kaldiio
+import pytest
+
+from tests.support.files import FEATKIT, bash, run, wait_until, write
+from tests.support.kaldi import kaldi
+
+pytestmark = pytest.mark.usefixtures("clips")
+
+GOOD = "".join(f"utt{i} cat clips/spk1-utt1.wav |\n" for i in range(5))
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        "featkit fbank wav.scp - > got",
+        "featkit fbank - ark:- < wav.scp | cat > got",
+        "featkit fbank <(cat wav.scp) ark,f:- > got",
+        "featkit fbank 'scp:cat wav.scp |' 'ark:| gzip | gunzip > got'",
+        "mkfifo fifo; cat fifo > got & featkit fbank wav.scp fifo; wait",
+        "(echo x; featkit fbank wav.scp /dev/stdout) > both; tail -c +3 both > got",
+    ],
+)
+def test_streams_carry_the_bytes_of_the_file(script):
+    run("fbank", "wav.scp", "out.ark")
+    assert bash(f"set -eo pipefail; {script}").returncode == 0
+    assert Path("got").read_bytes() == Path("out.ark").read_bytes()
+
+
+@pytest.mark.parametrize("output", ["ark:-", "ark,t:-", "ark,f:-"])
+@pytest.mark.parametrize("last", ["late false |\n", "early gone.wav\n"])
+def test_a_failed_job_fails_its_reader(output, last):
+    write("wav.scp", GOOD + last)
+    stream = run("fbank", "wav.scp", output, status=1).stdout
+    assert (b"utt4 " in stream) == last.startswith("late")
+    with pytest.raises(Exception):  # noqa: B017
+        list(kaldiio.load_ark(write("got.ark", stream)))
+    reader = kaldi("copy-feats", "ark:-", "ark:/dev/null", input=stream, check=False)
+    assert reader.returncode != 0
+
+
+@pytest.mark.parametrize("output", ["ark:-", "ark,t:-"])
+def test_a_killed_job_fails_its_reader(output):
+    write("wav.scp", GOOD + "stuck touch waiting; sleep 300 |\n")
+    with open("got.ark", "wb") as file:
+        job = subprocess.Popen([FEATKIT, "fbank", "--jobs=1", "wav.scp", output], stdout=file)
+    wait_until(Path("waiting").exists)
+    job.kill()
+    job.wait()
+    assert b"utt4 " in Path("got.ark").read_bytes()
+    assert kaldi("copy-feats", "ark:got.ark", "ark:/dev/null", check=False).returncode != 0
+
+
+def test_an_output_command_sees_a_late_failure_and_never_starts_for_an_early_one():
+    write("wav.scp", GOOD + "early gone.wav\n")
+    run("fbank", "wav.scp", "ark:| cat > got", status=1)
+    assert not Path("got").exists()
+    write("wav.scp", GOOD + "late false |\n")
+    run("fbank", "wav.scp", "ark:| cat > got", status=1)
+    assert Path("got").read_bytes().endswith(b"featkit-failed \0BFM \4")
+
+
+@pytest.mark.parametrize("command", ["cat > /dev/null; exit 3", "exit 3"])
+def test_a_failed_output_command_fails_the_job(command):
+    result = run("fbank", "--write-utt2dur=dur", "wav.scp", f"ark:| {command}", status=1)
+    assert "exited with status 3" in result.stderr and not Path("dur").exists()
+
+
+@pytest.mark.parametrize("arguments", [["wav.scp", "-"], ["--print-config"], ["--help"]])
+def test_a_closed_standard_output_is_a_quiet_141(arguments):
+    run("fbank", "wav.scp", "out.ark")
+    reading, writing = os.pipe()
+    os.close(reading)
+    assert run("fbank", *arguments, stdout=writing, status=141).stderr == ""
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="no /dev/full")
+def test_a_full_device_is_an_error():
+    assert "No space left" in run("fbank", "wav.scp", "/dev/full", status=1).stderr
+
+
+def test_an_index_on_a_pipe_comes_when_its_archive_is_in_place():
+    run("fbank", "wav.scp", "ark,scp:out.ark,| cat > /dev/null; cp out.ark seen.ark")
+    assert Path("seen.ark").read_bytes() == Path("out.ark").read_bytes()

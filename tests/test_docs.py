@@ -1,0 +1,37 @@
+import doctest
+import re
+import shutil
+
+import pytest
+
+import featkit
+from featkit import limits
+from tests.support import reference_page
+from tests.support.files import CLIPS, ROOT, bash
+from tests.support.kaldi import read_ark
+
+
+def test_the_command_reference_is_current():
+    assert reference_page.PAGE.read_text() == reference_page.render(), "run `make docs`"
+
+
+@pytest.mark.parametrize("name", [name for name in featkit.__all__ if name.islower()])
+def test_each_public_function_has_an_example_that_runs(name):
+    shutil.copytree(CLIPS, "clips")
+    example = doctest.DocTestParser().get_doctest(getattr(featkit, name).__doc__, {}, name, None, 0)
+    result = doctest.DocTestRunner().run(example)
+    assert result.attempted and not result.failed
+    assert f"featkit.{name}" in (ROOT / "docs/python.md").read_text()
+
+
+def test_every_limit_is_stated():
+    page = (ROOT / "docs/input.md").read_text()
+    for name, value in vars(limits).items():
+        if name.isupper():
+            spellings = f"{value:,.0f}", f"{value / 2**30:g} GiB"
+            assert any(re.search(rf" {spelling}\b", page) for spelling in spellings), name
+
+
+def test_the_demo_extracts_every_clip():
+    assert bash(f"'{ROOT}/recipes/demo/run.sh' demo").returncode == 0
+    assert list(read_ark("demo/feats.ark")) == sorted(path.stem for path in CLIPS.iterdir())
