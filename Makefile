@@ -12,9 +12,9 @@ KALDI_BIN ?= $(CURDIR)/.tools/kaldi/bin
 BIN := $(VENV)/bin
 export KALDI_BIN
 
-.PHONY: demo test lint bench kaldi docs clean
+.PHONY: demo test lint bench gpu-check kaldi docs clean
 
-demo: $(VENV)/.base
+demo: $(VENV)/$(if $(shell command -v nvidia-smi),.torch,.base)
 	PATH="$$(cd $(BIN) && pwd):$$PATH" recipes/demo/run.sh build/demo
 
 test: $(VENV)/.dev
@@ -31,6 +31,15 @@ bench: $(VENV)/.bench
 	@test -x "$(KALDI_BIN)/compute-fbank-feats" || $(MAKE) kaldi
 	$(BIN)/python -m tests.bench --speech "$(SPEECH)" $(ARGS)
 
+# Installs nothing: it runs from the source tree, on a Python that has torch already.
+gpu-check: GPU_PYTHON ?= $(if $(wildcard $(VENV)/.dev),$(BIN)/python,$(PYTHON))
+gpu-check: export PYTHONPATH := $(CURDIR)/src
+gpu-check:
+	$(GPU_PYTHON) -c "import sys, torch; torch.cuda.is_available() or sys.exit('torch finds no GPU')"
+	CI=true $(GPU_PYTHON) -m pytest -q -n auto --maxprocesses 6 tests/features/gpu
+	mkdir -p build
+	$(GPU_PYTHON) -m tests.bench.gpu $(ARGS) > build/gpu.md; status=$$?; cat build/gpu.md; exit $$status
+
 kaldi:
 	test -x .tools/kaldi/bin/compute-fbank-feats || \
 	  micromamba create -y -q -p "$(CURDIR)/.tools/kaldi" -c conda-forge 'kaldi=5.5.1172=cpu*'
@@ -46,6 +55,10 @@ $(BIN)/python:
 
 $(VENV)/.base: pyproject.toml | $(BIN)/python
 	$(BIN)/pip install -q -e .
+	touch $@
+
+$(VENV)/.torch: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install -q -e '.[torch]'
 	touch $@
 
 $(VENV)/.dev: pyproject.toml | $(BIN)/python

@@ -3,10 +3,9 @@ import shutil
 from pathlib import Path
 
 import pytest
-import soundfile
 from hypothesis import settings
 
-from tests.support.files import CLIPS
+from tests.support.files import CLIPS, clip_samples
 from tests.support.kaldi import missing
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
@@ -23,6 +22,14 @@ def _own_kernel_cache(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def _in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(autouse=True)
+def _no_silent_fallback(request, caplog):
+    """A broken Triton kernel must not pass its tests on the torch back end."""
+    yield
+    if "fallback" not in request.node.name:
+        assert not any("self-check" in record.getMessage() for record in caplog.get_records("call"))
 
 
 def _folder(variable):
@@ -44,6 +51,8 @@ def samples_folder():
 @pytest.fixture(scope="session")
 def speech(speech_folder):
     """Real speech at 16 kHz, by key."""
+    import soundfile  # Not at the top: `make gpu-check` does without it.
+
     paths = sorted(path for path in speech_folder.rglob("*") if path.suffix in (".flac", ".wav"))
     return {path.stem: soundfile.read(path, dtype="int16")[0] for path in paths[:100]}
 
@@ -51,9 +60,7 @@ def speech(speech_folder):
 @pytest.fixture(scope="session")
 def voice():
     """The samples of one of the committed clips."""
-    samples = soundfile.read(CLIPS / "spk1-utt1.wav", dtype="int16")[0]
-    samples.flags.writeable = False
-    return samples
+    return clip_samples(CLIPS / "spk1-utt1.wav")
 
 
 @pytest.fixture
@@ -61,4 +68,4 @@ def clips():
     """Copies the committed clips here, lists them in wav.scp, and gives their samples by key."""
     paths = sorted(Path(shutil.copytree(CLIPS, "clips")).iterdir())
     Path("wav.scp").write_text("".join(f"{path.stem} {path}\n" for path in paths))
-    return {path.stem: soundfile.read(path, dtype="int16")[0] for path in paths}
+    return {path.stem: clip_samples(path) for path in paths}

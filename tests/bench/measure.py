@@ -10,8 +10,7 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
-import kaldiio
-
+from tests.support.kaldi import matrix_at
 from tests.support.tolerance import assert_close
 
 FEATKIT = Path(sys.executable).with_name("featkit")
@@ -95,7 +94,7 @@ def check_agreement(ours, theirs):
     ours, theirs = ours.table(), theirs.table()
     assert ours and ours.keys() == theirs.keys(), "the outputs have different keys"
     for key in sorted(ours)[:: max(1, len(ours) // 200)]:
-        assert_close(kaldiio.load_mat(ours[key]), kaldiio.load_mat(theirs[key]))
+        assert_close(matrix_at(*ours[key].rsplit(":", 1)), matrix_at(*theirs[key].rsplit(":", 1)))
 
 
 def peak_megabytes(command, folder):

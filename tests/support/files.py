@@ -5,6 +5,7 @@ import struct
 import subprocess
 import sys
 import time
+import wave
 from pathlib import Path
 
 import numpy as np
@@ -32,6 +33,11 @@ def bash(script):
     path = [os.path.dirname(FEATKIT), os.environ.get("KALDI_BIN", "."), os.environ["PATH"]]
     env = os.environ | {"PATH": os.pathsep.join(path)}
     return subprocess.run(["bash", "-c", script], env=env, capture_output=True, timeout=120)
+
+
+def clip_samples(path):
+    with wave.open(str(path)) as file:
+        return np.frombuffer(file.readframes(file.getnframes()), "<i2")
 
 
 def extract(audio="wav.scp", **options):

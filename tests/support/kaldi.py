@@ -2,9 +2,11 @@
 
 import os
 import shutil
+import struct
 import subprocess
+from pathlib import Path
 
-import kaldiio
+import numpy as np
 import pytest
 
 
@@ -30,5 +32,19 @@ def kaldi(name, *arguments, check=True, **settings):
     return result
 
 
+def matrix_at(path, offset):
+    """A binary float matrix, read without featkit, and also where kaldiio is not installed."""
+    with open(path, "rb") as file:
+        file.seek(int(offset))
+        token, rows, columns = struct.unpack("<6sixi", file.read(15))
+        assert token == b"\0BFM \4"
+        return np.frombuffer(file.read(4 * rows * columns), "<f4").reshape(rows, columns)
+
+
 def read_ark(path):
-    return dict(kaldiio.load_ark(str(path)))
+    data, offset, table = Path(path).read_bytes(), 0, {}
+    while offset < len(data):
+        space = data.index(b" ", offset)
+        table[os.fsdecode(data[offset:space])] = matrix = matrix_at(path, space + 1)
+        offset = space + 16 + matrix.nbytes
+    return table

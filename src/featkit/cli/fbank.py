@@ -73,6 +73,20 @@ _PARAMETERS: list[click.Parameter] = [
         type=int,
         help="Threads. The output does not depend on it.  [default: the usable cores]",
     ),
+    Flag(
+        "--device",
+        heading="Running",
+        metavar="NAME",
+        help="cpu, cuda or cuda:N. auto takes a GPU for a job that repays starting it.  "
+        "[default: auto]",
+    ),
+    Flag(
+        "--backend",
+        heading="Running",
+        metavar="NAME",
+        help="numba (the CPU kernel), triton (fused GPU kernel), torch, or torchaudio (a slow "
+        "reference).  [default: auto]",
+    ),
 ]
 
 
@@ -127,7 +141,8 @@ def fbank(
         f"{summary.audio_seconds / 3600:.{2 if summary.audio_seconds >= 360 else 4}f} hours, "
         f"{summary.skipped:,} skipped{too_short}; {report.duration(summary.elapsed_seconds)}, "
         f"{summary.audio_seconds / summary.elapsed_seconds:,.0f} times real time on "
-        f"{summary.device} with {report.plural(summary.jobs, 'job')}; preset {summary.preset}",
+        f"{summary.device} with {report.plural(summary.jobs, 'job')}; "
+        f"backend {summary.backend}, preset {summary.preset}",
     )
 
 

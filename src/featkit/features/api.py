@@ -1,52 +1,89 @@
 """`featkit.fbank`: features of samples that are already in memory."""
 
 import functools
+import sys
 import warnings
-from typing import Any
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, overload
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
-from featkit import limits
-from featkit.errors import DataError, UsageError
-from featkit.features.cpu import backend
-from featkit.features.options import INT16_SCALE, fbank_options
-from featkit.features.plan import Clip, Matrix, Plan, Samples, make_plan
+from featkit.errors import UsageError
+from featkit.features import arguments
+from featkit.features.cpu.backend import fill
+from featkit.features.options import fbank_options
+from featkit.features.plan import Clip, Matrix, Plan, make_plan
+from featkit.features.runs import compute_into
 
-# Real float audio overshoots ±1 a little, and audio on the int16 scale by far more than this.
-_PLAUSIBLE_PEAK = 16
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
+class _Request(NamedTuple):
+    plan: Plan
+    keys: Sequence[str]
+    plausible_peak: float
+    backend: str
+
+
+@overload
 def fbank(
-    samples: ArrayLike,
+    samples: "Tensor", sample_rate: int = ..., *, lengths: None = ..., **options: Any
+) -> "Tensor": ...
+@overload
+def fbank(
+    samples: "Tensor", sample_rate: int = ..., *, lengths: ArrayLike, **options: Any
+) -> "tuple[Tensor, Tensor]": ...
+@overload
+def fbank(
+    samples: ArrayLike, sample_rate: int = ..., *, lengths: None = ..., **options: Any
+) -> Matrix: ...
+@overload
+def fbank(
+    samples: ArrayLike, sample_rate: int = ..., *, lengths: ArrayLike, **options: Any
+) -> tuple[Matrix, NDArray[np.int64]]: ...
+def fbank(
+    samples: Any,
     sample_rate: int = 16000,
     *,
+    lengths: Any = None,
     preset: str = "featkit",
-    key: str = "",
+    key: str | Sequence[str] = "",
+    backend: str = "auto",
     **options: Any,
-) -> Matrix:
+) -> Any:
     """Kaldi's log-mel filterbank features of one channel, as float32 (frames, columns).
 
-    `samples` are int16, or floats within ±1. `options` are those of `featkit fbank`, with
-    underscores, and they beat the `preset`. `key` joins `seed` in seeding the dither.
+    `samples` are int16, or floats within ±1: an array, or a torch tensor, whose features stay on
+    its device. With `lengths` they are a padded batch (clips, samples), and the result is a pair:
+    features (clips, frames, columns), padded with zeros, and the frames of each clip.
+
+    `options` are those of `featkit fbank`, with underscores, and they beat the `preset`. `key`,
+    one for each clip, joins `seed` in seeding the dither.
 
     >>> import numpy as np, featkit
     >>> featkit.fbank(np.zeros(16000, np.int16), sample_rate=16000, num_mel_bins=40).shape
     (98, 40)
+    >>> featkit.fbank(np.zeros((2, 16000)), lengths=[16000, 8000])[1].tolist()
+    [98, 48]
     """
-    plan = _plan(sample_rate, preset, **options)
-    checked = _checked(np.asarray(samples), plan)
-    frames = plan.frame_count(len(checked))
-    if not frames:
-        raise DataError(f"{len(checked)} samples at {sample_rate} Hz are too few for one frame")
-    rows = np.empty((frames, plan.columns), np.float32)
-    backend.compute_into([Clip(key, checked, plan, frames)], rows)
-    return rows
+    plan = _plan(float(sample_rate), preset, **options)
+    is_tensor = (torch := sys.modules.get("torch")) and isinstance(samples, torch.Tensor)
+    batch = arguments.as_batch(samples if is_tensor else np.asarray(samples), lengths, plan)
+    keys = arguments.clip_keys(key, len(batch), numbered=lengths is not None)
+    if not is_tensor and backend not in ("auto", "numba"):
+        raise UsageError(f"an array takes the backend auto or numba, not '{backend}'")
+    request = _Request(
+        plan, keys, arguments.plausible_peak(plan, "sample_scale" in options), backend
+    )
+    features, frames = (_of_tensor if is_tensor else _of_array)(batch, lengths, request)
+    return features[0] if lengths is None else (features, frames)
 
 
 @functools.lru_cache(maxsize=256)
-def _plan(sample_rate: int, preset: str, **options: object) -> Plan:
-    if sample_rate != int(sample_rate):
+def _plan(sample_rate: float, preset: str, **options: object) -> Plan:
+    if not sample_rate.is_integer():
         raise UsageError(f"sample_rate must be a whole number of Hz, not {sample_rate!r}")
     plan = make_plan(fbank_options(preset, options), int(sample_rate))
     if warning := plan.warning():
@@ -54,28 +91,49 @@ def _plan(sample_rate: int, preset: str, **options: object) -> Plan:
     return plan
 
 
-def _checked(samples: np.ndarray[Any, Any], plan: Plan) -> Samples:
-    if samples.ndim == 2 and 1 in samples.shape:
-        samples = samples.reshape(-1)
-    if samples.ndim != 1:
-        raise UsageError(
-            f"samples must be one channel, but their shape is {samples.shape}",
-            "Choose a channel, such as samples[:, 0].",
-        )
-    if samples.dtype.kind == "i" and samples.itemsize == 2:
-        return np.ascontiguousarray(samples, np.int16)
-    if samples.dtype.kind != "f":
-        raise UsageError(
-            f"samples must be int16 or float, not {samples.dtype}, whose scale is not known",
-            "Divide them by their full scale, to get floats within ±1.",
-        )
-    peak = max(-float(samples.min(initial=0)), float(samples.max(initial=0)))
-    if not peak <= limits.SAMPLE_PEAK:
-        raise DataError("the samples include NaN, infinity or numbers far too large for audio")
-    scale = plan.options.sample_scale
-    if peak > _PLAUSIBLE_PEAK * max(1, INT16_SCALE / scale):
-        raise UsageError(
-            f"float samples must be within ±1, but these reach {peak:g}",
-            "If they are on the int16 scale already, pass sample_scale=1.",
-        )
-    return np.ascontiguousarray(samples, np.float32)
+def _of_array(
+    batch: NDArray[Any], lengths: Any, request: _Request
+) -> tuple[Matrix, NDArray[np.int64]]:
+    (plan, keys, peak, _), (clips, width) = request, batch.shape
+    counts = [width] if lengths is None else arguments.checked_lengths(np.asarray(lengths), width)
+    frames = [plan.frame_count(count) for count in counts]
+    features = np.empty((clips, plan.frame_count(width), plan.columns), np.float32)
+    for row, count in enumerate(frames):
+        samples = arguments.checked_samples(batch[row, : counts[row]], peak)
+        if count:
+            compute_into([Clip(keys[row], samples, plan, count)], features[row, :count], fill)
+        if lengths is not None:
+            features[row, count:] = 0
+    return features, np.array(frames, np.int64)
+
+
+def _of_tensor(batch: "Tensor", lengths: Any, request: _Request) -> "tuple[Tensor, Tensor]":
+    import torch
+
+    plan, keys, peak, backend = request
+    on_cpu, learning = batch.is_cpu, batch.requires_grad and torch.is_grad_enabled()
+    allowed = ["auto", "torch"]
+    if not learning:
+        allowed += ["triton", "numba"] if on_cpu else ["triton"]
+    if backend not in allowed:
+        raise UsageError(f"this tensor takes the backend {' or '.join(allowed)}, not '{backend}'")
+    if batch.dtype != torch.int16 and not batch.is_floating_point():
+        raise arguments.unknown_scale(batch.dtype)
+    if lengths is not None:
+        lengths = lengths if torch.is_tensor(lengths) else torch.tensor(lengths, device="cpu")
+        if lengths.is_floating_point():
+            raise arguments.not_counts()
+        if lengths.is_cpu:
+            arguments.checked_lengths(lengths.numpy(), batch.shape[1])
+    if on_cpu:
+        array = (batch.float() if batch.is_floating_point() else batch).detach().numpy()
+        counts = None if lengths is None else lengths.cpu().numpy()
+        if backend in ("auto", "numba") and not learning:
+            features, frames = _of_array(array, counts, request)
+            return torch.from_numpy(features), torch.from_numpy(frames)
+        for row, samples in enumerate(array):
+            arguments.checked_samples(samples if counts is None else samples[: counts[row]], peak)
+
+    from featkit.features.gpu.tensors import padded_fbank
+
+    return padded_fbank(batch, lengths, keys, plan, "torch" if learning else backend)

@@ -8,6 +8,7 @@ from featkit.corpus.declare import OptionError, Options, option, unknown_option
 from featkit.corpus.warps import HIGHEST_WARP, LOWEST_WARP
 
 INT16_SCALE = 32768.0
+BACKENDS = ("auto", "numba", "triton", "torch", "torchaudio")
 WINDOWS = ("povey", "hamming", "hanning", "rectangular", "sine", "blackman")
 
 

@@ -1,7 +1,7 @@
 """Everything that follows from the options and a sample rate. All back ends share it."""
 
 import functools
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,10 +11,14 @@ from featkit.corpus.declare import OptionError
 from featkit.features.mel import mel_filters
 from featkit.features.options import FbankOptions, FrameOptions
 
+if TYPE_CHECKING:
+    from torch import Tensor
+
 EPSILON = 2.0**-23  # Kaldi's floor under every logarithm
 
 Samples = NDArray[np.int16] | NDArray[np.float32]
 Matrix = NDArray[np.float32]
+Count = TypeVar("Count", int, "Tensor")
 
 
 class Plan:
@@ -33,14 +37,17 @@ class Plan:
         self.mel_column = int(options.use_energy and not options.htk_compat)
         self.energy_column = options.num_mel_bins if options.htk_compat else 0
 
-    def resampled_count(self, input_samples: int) -> int:
+    def resampled_count(self, input_samples: Count) -> Count:
         return -(-input_samples * self.rate // self.input_rate)
 
     def frame_count(self, input_samples: int) -> int:
+        return max(0, self.unclipped_frame_count(input_samples))
+
+    def unclipped_frame_count(self, input_samples: Count) -> Count:
         count = self.resampled_count(input_samples)
-        if not self.options.snip_edges:
-            return (count + self.shift // 2) // self.shift
-        return 0 if count < self.length else 1 + (count - self.length) // self.shift
+        if self.options.snip_edges:
+            return (count - self.length) // self.shift + 1
+        return (count + self.shift // 2) // self.shift
 
     def warning(self) -> str:
         """What is legal about these options but probably not meant, if anything."""

@@ -1,4 +1,4 @@
-"""The filter that Kaldi resamples with: a sinc under a Hann window."""
+"""Resampling as Kaldi does it, with a sinc under a Hann window."""
 
 import functools
 import math
@@ -6,6 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+
+from featkit.features.options import INT16_SCALE
+from featkit.features.plan import Plan, Samples
+from featkit.native import loader
+from featkit.native.arena import address
 
 _ZERO_CROSSINGS = 6
 _CUTOFF = 0.99  # of the lower Nyquist frequency
@@ -35,3 +40,16 @@ def resampling(old_rate: int, new_rate: int) -> Resampling:
     window = np.where(abs(distance) < reach, 0.5 + 0.5 * np.cos(np.pi * distance / reach), 0)
     weights = 2 * cutoff * np.sinc(2 * cutoff * distance) * window
     return Resampling(old_rate // common, starts, weights.astype(np.float32))
+
+
+def resample(samples: Samples, plan: Plan) -> NDArray[np.float32]:
+    stride, starts, weights = resampling(plan.input_rate, plan.rate)
+    phases, taps = weights.shape
+    padded = np.zeros(len(samples) + 2 * taps, np.float32)
+    scale = np.float32(1 / INT16_SCALE if samples.dtype == np.int16 else 1)
+    np.multiply(samples, scale, out=padded[taps:-taps])
+    result = np.empty(plan.resampled_count(len(samples)), np.float32)
+    kernel = loader.load("featkit.features.cpu.resampler", None, 8)
+    tables = address(weights), address(starts)
+    kernel(address(padded[taps:]), address(result), len(result), *tables, phases, taps, stride)
+    return result

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from featkit.errors import DataError
-from featkit.features.cpu import backend
+from featkit.features.backends import Backend
 from featkit.features.plan import Clip, Matrix
 from featkit.jobs.clips import Cutter, Filtered
 from featkit.jobs.ledger import Ledger
@@ -35,8 +35,8 @@ class Computed(NamedTuple):
 class Worker:
     """Its `run` is called from many threads."""
 
-    def __init__(self, cutter: Cutter) -> None:
-        self._cutter = cutter
+    def __init__(self, cutter: Cutter, backend: Backend) -> None:
+        self._cutter, self._backend = cutter, backend
         self._spare: deque[Arena] = deque()
         self._per_thread = threading.local()
 
@@ -52,10 +52,10 @@ class Worker:
         try:
             memory = self._spare.pop()
         except IndexError:
-            memory = Arena()
+            memory = self._backend.new_arena()
         return Computed(
             [clip.key for clip in clips],
-            backend.compute(clips, memory),
+            self._backend.compute(clips, memory),
             [len(clip.samples) / clip.plan.input_rate for clip in clips],
             [clip.plan.input_rate for clip in clips],
             left_out,

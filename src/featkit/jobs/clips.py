@@ -12,7 +12,7 @@ from featkit.audio.base import Audio, BadAudio
 from featkit.audio.library import Library
 from featkit.audio.opening import blaming_audio
 from featkit.audio.plain import read_plain
-from featkit.audio.sources import Kind, Source
+from featkit.audio.sources import Source
 from featkit.corpus.declare import OptionError
 from featkit.corpus.segments import TO_THE_END
 from featkit.errors import DataError
@@ -24,10 +24,6 @@ from featkit.native.arena import Arena
 
 _log = logging.getLogger(__name__)
 
-# Batches are weighed in bytes of 16-bit samples, guessed before any file is opened.
-_BYTES_A_SECOND = 32_000
-_OVERHEAD = 4096
-
 
 class Filtered(NamedTuple):
     reason: str
@@ -38,16 +34,6 @@ Outcome = Clip | Filtered | DataError
 
 class _Unfit(DataError):
     """The recording is sound, but this utterance cannot be made from it."""
-
-
-def weigh(utterance: Utterance, unknown: int) -> int:
-    source, segment = utterance.source, utterance.segment
-    if segment and segment.end != TO_THE_END:
-        return _OVERHEAD + int((segment.end - segment.start) * _BYTES_A_SECOND)
-    if not source.size:
-        return unknown
-    compressed = source.kind is Kind.FILE and not source.name.endswith((".wav", ".WAV"))
-    return _OVERHEAD + source.size * (2 if compressed else 1)
 
 
 class Cutter:

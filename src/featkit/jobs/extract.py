@@ -8,22 +8,21 @@ from dataclasses import dataclass
 from typing import Any
 
 from featkit.audio.library import Library
+from featkit.features.backends import check_names, choose
 from featkit.jobs.batch import Progress, Results, Worker
-from featkit.jobs.clips import Cutter, weigh
+from featkit.jobs.clips import Cutter
 from featkit.jobs.cores import checked_jobs
 from featkit.jobs.ledger import Ledger
 from featkit.jobs.pool import batched, in_order
 from featkit.jobs.settings import resolve
 from featkit.jobs.utterances import Corpus
+from featkit.jobs.weights import guess_seconds, weigh
 from featkit.streams.commands import Commands
 from featkit.streams.inputs import Inputs
 from featkit.streams.names import parse_read
 from featkit.streams.outputs import Outputs
 from featkit.streams.spool import Spool
 from featkit.tables.writing import Name, open_writer
-
-# Samples and features of this many bytes stay in the cache on their way through.
-_BATCH_BYTES = 2**21
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,6 +34,7 @@ class Summary:
     filtered: int
     elapsed_seconds: float
     device: str
+    backend: str
     jobs: int
     preset: str
 
@@ -48,6 +48,8 @@ def extract_fbank(
     preset: str | None = None,
     config: Name | Sequence[Name] = (),
     jobs: int | None = None,
+    device: str = "auto",
+    backend: str = "auto",
     skip_bad: int | str | None = None,
     rejects: Name | None = None,
     allow_commands: bool = False,
@@ -68,6 +70,7 @@ def extract_fbank(
         # The archive is opened first, so that any refusal reaches a reader on a pipe.
         writer = open_writer(outputs, os.fspath(output), _text(index))
         jobs = checked_jobs(jobs)
+        check_names(device, backend)
         inputs = Inputs(commands, outputs.guard)
         configs = [config] if isinstance(config, str | os.PathLike) else config
         settings = resolve(
@@ -84,12 +87,11 @@ def extract_fbank(
         corpus = Corpus(
             specifier, _text(segments), settings.inputs, inputs, spool, ledger, allow_commands
         )
+        chosen = choose(device, backend, settings.features, lambda: guess_seconds(corpus), jobs)
         with Library(commands, spool, corpus.shared, jobs) as library:
-            worker = Worker(Cutter(corpus, library, settings))
-            batches = batched(corpus, lambda item: weigh(item, _BATCH_BYTES), _BATCH_BYTES)
-            done = in_order(
-                worker.run, batches, jobs, _BATCH_BYTES, lambda: commands.stop(kill=True)
-            )
+            worker, size = Worker(Cutter(corpus, library, settings), chosen), chosen.batch_bytes
+            batches = batched(corpus, lambda utterance: weigh(utterance, size), size)
+            done = in_order(worker.run, batches, jobs, size, lambda: commands.stop(kill=True))
             results.report_progress()
             with contextlib.closing(done):
                 for batch in done:
@@ -103,7 +105,8 @@ def extract_fbank(
         skipped=ledger.skipped,
         filtered=ledger.filtered,
         elapsed_seconds=time.perf_counter() - started,
-        device="cpu",
+        device=chosen.device,
+        backend=chosen.name,
         jobs=jobs,
         preset=settings.base,
     )

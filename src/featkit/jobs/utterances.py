@@ -51,13 +51,14 @@ class Corpus:
         self._warps = Warps(options.vtln_map, options.utt2spk, inputs, self._problems)
         self._missing: dict[Source, BadAudio | None] = {}
         self.shared: dict[Source, int] = {}  # sources with several utterances, and how many
-        self._utterances: Iterable[Utterance]
+        self.listed: list[Utterance] = []
+        self._streamed: Iterable[Utterance] = ()
 
         cuts = self._read_segments(segments) if segments else None
         form = audio.kind or _form_of(audio.name)
         if form == "ark" and cuts is None:
             self._problems.refuse_any()
-            self._utterances = self._stream(audio.name)
+            self._streamed = self._stream(audio.name)
             return
         sources = self._read_sources(form, audio.name, cuts)
         if cuts is None:
@@ -65,13 +66,13 @@ class Corpus:
         else:
             listed = [Utterance(cut.key, sources.get(cut.recording, _UNKNOWN), cut) for cut in cuts]
         ledger.total = len(listed)
-        self._utterances = self._screen(listed)
+        self.listed = self._screen(listed)
         if cuts is not None:
-            uses = Counter(utterance.source for utterance in self._utterances)
+            uses = Counter(utterance.source for utterance in self.listed)
             self.shared = {source: count for source, count in uses.items() if count > 1}
 
     def __iter__(self) -> Iterator[Utterance]:
-        return iter(self._utterances)
+        return iter(self.listed or self._streamed)
 
     def fault(self, utterance: Utterance, error: DataError) -> DataError:
         """The error of a recording, with its place in front."""

@@ -1,10 +1,12 @@
 """Memory that is used again from one batch to the next: page faults cost as much as the kernel."""
 
+from collections.abc import Callable
+
 import numpy as np
 from numpy.typing import NDArray
 
 _ALIGNMENT = 64
-_LARGEST = 16 * 2**20
+_LARGEST = 32 * 2**20
 
 
 def address(array: NDArray[np.generic]) -> int:
@@ -19,7 +21,8 @@ def aligned(size: int) -> NDArray[np.uint8]:
 class Arena:
     """Hands out bytes, which stay valid until `clear`. For one thread at a time."""
 
-    def __init__(self) -> None:
+    def __init__(self, allocate: Callable[[int], NDArray[np.uint8]] = aligned) -> None:
+        self._allocate = allocate
         self._memory = np.empty(0, np.uint8)
         self._used = 0
 
@@ -32,5 +35,5 @@ class Arena:
 
     def clear(self) -> None:
         if len(self._memory) < self._used <= _LARGEST:
-            self._memory = aligned(self._used * 3 // 2)
+            self._memory = self._allocate(self._used * 3 // 2)
         self._used = 0

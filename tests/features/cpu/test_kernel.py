@@ -13,10 +13,12 @@ from featkit.features.cpu import backend, kernel
 from featkit.features.cpu.layout import Shape
 from featkit.features.options import FbankOptions
 from featkit.features.plan import Clip, make_plan
+from featkit.features.runs import compute_into
 from featkit.native import target
 from featkit.native.arena import Arena
 from featkit.native.program import Program
 from tests.support import stored
+from tests.support.files import clip_samples
 from tests.support.kaldi import read_ark
 from tests.support.reference import documented_noise, reference_fbank
 from tests.support.tolerance import assert_close, assert_features_close
@@ -62,7 +64,7 @@ def fenced_features(samples, plan, at_end, monkeypatch):
     rows = fenced(frames * plan.columns, np.float32, at_end).reshape(frames, -1)
     copy = fenced(len(samples), samples.dtype, at_end)
     copy[:] = samples
-    backend.compute_into([Clip("", copy, plan, frames)], rows)
+    compute_into([Clip("", copy, plan, frames)], rows, backend.fill)
     return rows
 
 
@@ -106,7 +108,7 @@ def test_any_even_fft_length(voice, length, monkeypatch):
 @pytest.mark.parametrize("name", stored.CASES)
 def test_equals_stored_kaldi_output(name, monkeypatch):
     options = {"num_mel_bins": 23} | stored.CASES[name]
-    samples = np.frombuffer(stored.CLIP.read_bytes()[44:], np.int16)
+    samples = clip_samples(stored.CLIP)
     ours = fenced_features(samples, make_plan(FbankOptions(**options), 16000), True, monkeypatch)
     assert_features_close(ours, read_ark(stored.FOLDER / f"{name}.ark")["clip"], options)
 
@@ -124,7 +126,7 @@ def test_a_clips_neighbours_do_not_change_a_bit_of_it(voice):
     plan = make_plan(FbankOptions(dither=1), 16000)
     cuts = {f"utt{i}": voice[100 * i : 400 + 477 * i] for i in range(20)}
     clips = [Clip(key, cut, plan, plan.frame_count(len(cut))) for key, cut in cuts.items()]
-    for clip, together in zip(clips, backend.compute(clips, Arena()), strict=True):
+    for clip, together in zip(clips, backend.CpuBackend().compute(clips, Arena()), strict=True):
         np.testing.assert_array_equal(together, featkit.fbank(clip.samples, dither=1, key=clip.key))
 
 

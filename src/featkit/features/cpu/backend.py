@@ -4,7 +4,6 @@ import functools
 import threading
 from array import array
 from collections.abc import Sequence
-from itertools import groupby
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,8 +11,8 @@ from numpy.typing import NDArray
 from featkit.features.cpu.layout import HEAD, QUAD, Factor, Job, Region, Setting, Shape
 from featkit.features.dither import utterance_seed
 from featkit.features.options import INT16_SCALE
-from featkit.features.plan import Clip, Matrix, Plan, Samples
-from featkit.features.resample import resampling
+from featkit.features.plan import Clip, Matrix, Plan
+from featkit.features.runs import compute_runs
 from featkit.native import loader
 from featkit.native.arena import Arena, address, aligned
 from featkit.native.target import current_target
@@ -22,49 +21,28 @@ _INT16 = np.dtype(np.int16)
 _per_thread = threading.local()
 
 
-def compute(clips: Sequence[Clip], arena: Arena) -> list[Matrix]:
-    """The clips' features, in memory from `arena`. Neighbours with one plan share a kernel call."""
-    matrices: list[Matrix] = []
-    for (plan, _), group in groupby(clips, lambda clip: (clip.plan, clip.samples.dtype)):
-        run = list(group)
-        frames = sum(clip.frames for clip in run)
-        rows = arena.take(4 * frames * plan.columns).view(np.float32)
-        matrices += compute_into(run, rows.reshape(frames, -1))
-    return matrices
+class CpuBackend:
+    name = "numba"
+    device = "cpu"
+    # Samples and features of this size stay in the cache on their way through.
+    batch_bytes = 2**21
+
+    def new_arena(self) -> Arena:
+        return Arena()
+
+    def compute(self, clips: Sequence[Clip], arena: Arena) -> list[Matrix]:
+        return compute_runs(clips, arena, fill)
 
 
-def compute_into(clips: Sequence[Clip], rows: Matrix) -> list[Matrix]:
-    """Fill `rows` with the features of clips that share a plan and a sample type."""
-    plan = clips[0].plan
-    options = plan.options
-    if plan.rate != plan.input_rate:
-        clips = [clip._replace(samples=resample(clip.samples, plan)) for clip in clips]
-    jobs, matrices = array("q"), []
-    origin, row_bytes, row = address(rows), 4 * plan.columns, 0
+def fill(clips: Sequence[Clip], rows: Matrix) -> None:
+    options, jobs = clips[0].plan.options, array("q")
+    place, row_bytes = address(rows), 4 * clips[0].plan.columns
+    assert sum(clip.frames for clip in clips) * row_bytes == rows.nbytes
     for key, samples, _, frames in clips:
         seed = utterance_seed(options.seed, key) if options.dither else 0
-        jobs.extend((address(samples), len(samples), frames, origin + row * row_bytes, seed))
-        matrices.append(rows[row : row + frames])
-        row += frames
-    assert row == len(rows)
-    _prepare(plan, clips[0].samples.dtype == _INT16).run(jobs)
-    if options.subtract_mean:
-        for matrix in matrices:
-            matrix -= matrix.mean(axis=0, dtype=np.float64)
-    return matrices
-
-
-def resample(samples: Samples, plan: Plan) -> NDArray[np.float32]:
-    stride, starts, weights = resampling(plan.input_rate, plan.rate)
-    phases, taps = weights.shape
-    padded = np.zeros(len(samples) + 2 * taps, np.float32)
-    scale = np.float32(1 / INT16_SCALE if samples.dtype == _INT16 else 1)
-    np.multiply(samples, scale, out=padded[taps:-taps])
-    result = np.empty(plan.resampled_count(len(samples)), np.float32)
-    kernel = loader.load("featkit.features.cpu.resampler", None, 8)
-    tables = address(weights), address(starts)
-    kernel(address(padded[taps:]), address(result), len(result), *tables, phases, taps, stride)
-    return result
+        jobs.extend((address(samples), len(samples), frames, place, seed))
+        place += frames * row_bytes
+    _prepare(clips[0].plan, clips[0].samples.dtype == _INT16).run(jobs)
 
 
 class _Prepared:

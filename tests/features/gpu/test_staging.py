@@ -1,0 +1,107 @@
+import logging
+
+import numpy as np
+import pytest
+import torch
+
+import featkit
+from featkit.features.gpu import staging, trust
+from tests.support.backends import where
+from tests.support.files import assert_same, extract, refusal, wav_bytes, write
+from tests.support.tolerance import assert_close
+
+
+@pytest.fixture
+def ragged(voice):
+    """Utterances of one frame to several seconds, at two rates."""
+    cuts = {}
+    for i, count in enumerate([400, 559, 560, 30000, 401, 7000, 90000, 880, 12345] * 2):
+        cuts[f"utt{i}"] = np.resize(voice[37 * i :], count), 8000 if i in (4, 5) else 16000
+    lines = [f"{key} {write(f'{key}.wav', wav_bytes(*cut))}\n" for key, cut in cuts.items()]
+    write("wav.scp", "".join(lines))
+    return cuts
+
+
+@pytest.fixture
+def watch(monkeypatch):
+    """Calls a function with each batch, before an engine that has passed its check gets it."""
+
+    def install(look):
+        get = trust.Engines.get
+
+        def watched(self, plan, dtype):
+            engine = get(self, plan, dtype)
+            return lambda batch: (look(batch), engine(batch))[1]
+
+        monkeypatch.setattr(trust.Engines, "get", watched)
+
+    return install
+
+
+def test_a_ragged_batch_keeps_its_clips_apart_and_in_order(ragged, place):
+    ours = extract(snip_edges=False, **place)
+    assert list(ours) == list(ragged)
+    for key, (samples, rate) in ragged.items():
+        assert_close(ours[key], featkit.fbank(samples, rate, snip_edges=False))
+
+
+@pytest.mark.parametrize("backend", ["torch", "triton", "torchaudio"])
+def test_batch_boundaries_and_jobs_do_not_change_a_bit(ragged, backend, monkeypatch):
+    options = {"dither": 1, "use_energy": True, **where(backend)}
+    together = extract(jobs=1, **options)
+    monkeypatch.setattr(staging.StagedBackend, "batch_bytes", 20_000)
+    assert_same(extract(jobs=5, **options), together)
+    write("alone.scp", "utt8 utt8.wav\n")
+    np.testing.assert_array_equal(extract("alone.scp", **options)["utt8"], together["utt8"])
+
+
+@pytest.mark.parametrize(
+    "options", [{"dither": 1}, {"snip_edges": False, "subtract_mean": True}, {"frame_shift": 40}]
+)
+def test_chunk_seams_do_not_change_a_bit(ragged, place, options, watch, monkeypatch):
+    whole, sizes = extract(**place, **options), []
+    monkeypatch.setattr(staging, "CHUNK_VALUES", 15_000)
+    watch(lambda batch: sizes.append(len(batch.samples)))
+    assert_same(extract(**place, **options), whole)
+    assert max(sizes) < 25_000 and len(sizes) > 15  # Two of the clips have 90,000 samples.
+
+
+def test_running_out_of_memory_halves_the_batch_and_goes_on(ragged, place, watch, caplog):
+    expected, tried = extract(dither=1, **place), []
+
+    def small_card(batch):
+        tried.append(len(batch.owners))
+        if tried[-1] > 60:
+            raise torch.OutOfMemoryError("CUDA out of memory.")
+
+    watch(small_card)
+    with caplog.at_level(logging.INFO):
+        assert_same(extract(dither=1, jobs=1, **place), expected)
+    first = sum(len(expected[f"utt{i}"]) for i in range(4))  # Those before the rate changes.
+    assert (
+        tried[:3] == [first, first // 2, first // 4] and caplog.text.count("ran out of memory") == 1
+    )
+
+
+@pytest.mark.parametrize(
+    "error", [torch.OutOfMemoryError("CUDA out of memory."), RuntimeError("CUDA error: ECC")]
+)
+def test_a_device_that_cannot_go_on_fails_the_job_even_when_skipping(ragged, place, watch, error):
+    def broken(batch):
+        raise error
+
+    watch(broken)
+    assert str(error) in refusal(skip_bad="all", **place)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
+def test_a_long_recording_fits_a_small_share_of_a_real_gpu(voice, place):
+    samples = np.resize(voice, 3600 * 16000)
+    write("hour.wav", wav_bytes(samples))
+    torch.cuda.empty_cache()
+    torch.cuda.set_per_process_memory_fraction(30e6 / torch.cuda.mem_get_info()[1])
+    try:
+        ours = extract("hour.wav", **place)["hour"]
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    assert_close(ours, featkit.fbank(samples))

@@ -1,0 +1,30 @@
+"""Where the back ends on torch are tested: on the GPU if there is one, and else on the CPU."""
+
+import importlib.util
+import os
+
+from tests.support.kaldi import missing
+
+BACKENDS = ["torch", "triton", "torchaudio"]
+
+
+def need(name):
+    if not importlib.util.find_spec(name):
+        missing(name)
+
+
+def device():
+    need("torch")
+    import torch
+
+    if torch.cuda.is_available():
+        return "cuda"
+    os.environ["TRITON_INTERPRET"] = "1"  # It must be set before Triton is first imported.
+    return "cpu"
+
+
+def where(backend):
+    if backend == "numba":
+        return {"backend": backend, "device": "cpu"}
+    need(backend)
+    return {"backend": backend, "device": device()}
