@@ -121,12 +121,45 @@ def test_samples_that_would_spoil_the_features_are_refused(voice, value):
 
 
 @pytest.mark.parametrize("name", ["hole.flac", "hole.ogg"])
-def test_damage_in_the_middle_is_refused(voice, name):
+@pytest.mark.parametrize("place", [0.08, 0.5, 0.99])
+def test_damage_anywhere_is_refused(voice, name, place):
     soundfile.write(name, np.tile(voice, 8), 16000)
     with open(name, "r+b") as file:
-        file.seek(os.path.getsize(name) // 2)
-        file.write(bytes(300))
+        file.seek(int(os.path.getsize(name) * place))
+        file.write(b"damage")
     assert "damaged" in refusal_of(name)
+
+
+def test_damage_in_a_flac_costs_only_the_segments_that_it_touches(voice):
+    soundfile.write("rec.flac", np.resize(voice, 11 * 16000), 16000)
+    write("wav.scp", "rec rec.flac\n")
+    write("segments", "".join(f"utt{i} rec {i} {i}.9\n" for i in range(11)))
+    whole = extract(segments="segments")
+    with open("rec.flac", "r+b") as file:
+        file.seek(os.path.getsize("rec.flac") // 2)
+        file.write(b"damage")
+    left = extract(segments="segments", skip_bad=2)
+    assert len(left) < 11 and all((left[key] == whole[key]).all() for key in left)
+
+
+@pytest.mark.parametrize("container", ["WAV", "FLAC", "NIST"])
+def test_files_joined_with_cat_are_refused(voice, container):
+    for name, repeats in [("a", 1), ("b", 3)]:
+        soundfile.write(name, np.tile(voice, repeats), 16000, format=container)
+    assert "joined: " in refusal_of(
+        write("joined", Path("a").read_bytes() + Path("b").read_bytes())
+    )
+
+
+@pytest.mark.parametrize("count", [4096, 4097, 300 * 4096])
+def test_a_flac_of_any_length_with_a_tag_at_its_end_is_whole(voice, count):
+    soundfile.write("a.flac", np.resize(voice, count), 16000)
+    write("a.flac", Path("a.flac").read_bytes() + b"TAG" + bytes(125))
+    assert len(features_of("a.flac")) == 1 + (count - 400) // 160
+
+
+def test_a_killed_command_is_not_bad_audio():
+    assert "utt: `kill -9 $$`: the command was killed" in refusal_of("kill -9 $$ |", skip_bad="all")
 
 
 def test_a_failed_command_is_refused_with_its_last_words(voice):
@@ -134,6 +167,7 @@ def test_a_failed_command_is_refused_with_its_last_words(voice):
     message = refusal_of("cat a.wav; echo out of $((2 + 2)) tapes >&2; exit 3 |")
     assert "exited with status 3" in message and "| out of 4 tapes" in message
     assert "status 127" in refusal_of("no-such-program a.wav |")
+    assert "gone.wav: No such file" in refusal_of("cat gone.wav | cat |")
     assert "not audio" in refusal_of("yes |")
     assert "its output is empty" in refusal_of("true |")
 

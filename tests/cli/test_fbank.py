@@ -52,7 +52,13 @@ def test_every_spelling_of_the_flags_means_the_same(line):
         ("wav.scp a.ark a.scp more", "unexpected extra argument"),
         ("--jobs=0 wav.scp out.ark", "--jobs must be"),
         ("--preset=espnet wav.scp out.ark", "featkit, kaldi, wenet, lhotse"),
-        ("--frame-shift=0 wav.scp out.ark", "more than 0"),
+        ("--frame-shift=0 wav.scp out.ark", "in milliseconds"),
+        ("--frame_length 0.025 wav.scp out.ark", "in milliseconds"),
+        ("wav.scp out.ark --use-energy 0", "write --use-energy=0"),
+        ("--segments= wav.scp out.ark", "empty name"),
+        ("scp:wav.scp segments ark:-", "goes in --segments"),
+        ("wav.scp segments out.ark", "goes in --segments"),
+        ("wav.scp /dev/stdout out.scp", "cannot point into a pipe"),
     ],
 )
 def test_bad_usage_is_status_2(line, cause):

@@ -34,3 +34,9 @@ def test_a_data_directory_points_to_its_list():
     os.mkdir("train")
     write("train/wav.scp", "")
     assert "Did you mean train/wav.scp?" in refusal("train")
+
+
+def test_a_link_to_a_disk_that_is_not_there_is_refused(voice):
+    fill(voice, "in/a.wav")
+    os.symlink("../unmounted/speaker2", "in/speaker2")
+    assert "in/speaker2 is a link to nothing" in refusal("in")

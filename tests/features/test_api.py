@@ -26,6 +26,8 @@ def test_every_form_of_samples_gives_the_reference(voice, convert):
 def test_floats_on_the_int16_scale_need_sample_scale(voice):
     with pytest.raises(featkit.UsageError, match="sample_scale=1"):
         featkit.fbank(voice.astype(np.float32))
+    with pytest.raises(featkit.UsageError, match="within ±1"):
+        featkit.fbank(voice.astype(np.float32), preset="lhotse")
     assert_close(featkit.fbank(voice.astype(np.float32), sample_scale=1), reference_fbank(voice))
 
 

@@ -113,3 +113,10 @@ def test_a_segment_that_does_not_fit_is_refused_or_skipped(voice, times, cause):
     write("segments", f"good rec 0 0.03\nbad rec {times}\n")
     assert f"segments:2: bad {cause}" in refusal(segments="segments")
     assert list(extract(segments="segments", skip_bad=1)) == ["good"]
+
+
+def test_the_least_segment_length_drops_what_kaldi_drops(clips):
+    lines = [f"utt{i} spk1-utt1 {i / 100} {(i + 9 + i % 3) / 100}\n" for i in range(60)]
+    write("segments", "".join(lines))
+    kaldi("extract-segments", "scp:wav.scp", "segments", "ark:cut.ark")
+    assert list(extract(segments="segments", min_segment_length=0.1)) == list(extract("cut.ark"))

@@ -1,6 +1,7 @@
 """A failure reaches whoever reads the stream."""
 
 import os
+import shutil
 import subprocess
 from pathlib import Path
 
@@ -87,3 +88,27 @@ def test_a_full_device_is_an_error():
 def test_an_index_on_a_pipe_comes_when_its_archive_is_in_place():
     run("fbank", "wav.scp", "ark,scp:out.ark,| cat > /dev/null; cp out.ark seen.ark")
     assert Path("seen.ark").read_bytes() == Path("out.ark").read_bytes()
+
+
+def test_a_command_line_that_cannot_be_parsed_fails_its_reader_too():
+    assert run("fbank", "--num-mel-binz=4", "wav.scp", "ark:-", status=2).stdout.endswith(b"FM \4")
+
+
+def test_a_failed_side_output_keeps_the_index_from_appearing():
+    run("fbank", "--write-utt2dur=ark,t:| cat; false", "wav.scp", "out.ark", "out.scp", status=1)
+    assert not Path("out.scp").exists()
+
+
+def test_closed_standard_streams_neither_spoil_nor_swallow_the_output():
+    assert bash("featkit fbank wav.scp closed.ark <&- >&- 2>&-").returncode == 0
+    assert Path("closed.ark").read_bytes() == run("fbank", "wav.scp", "-").stdout
+    assert bash("featkit fbank wav.scp - >&-").returncode == 1
+
+
+@pytest.mark.skipif(not shutil.which("timeout"), reason="no timeout program")
+def test_a_child_that_leaves_our_group_does_not_delay_stopping():
+    write("wav.scp", "".join(f"u{i} timeout 9 sh -c 'touch {i}; sleep 9'; : |\n" for i in range(2)))
+    job = subprocess.Popen([FEATKIT, "fbank", "--jobs=2", "wav.scp", "out.ark"])
+    wait_until(lambda: Path("0").exists() and Path("1").exists())
+    job.terminate()
+    assert job.wait(7) == 143

@@ -1,3 +1,4 @@
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import kaldiio
@@ -75,10 +76,20 @@ def test_an_entry_that_would_spoil_the_archive_is_refused(key, value, cause):
         (["ark:cat > a.ark |"], "starts with |"),
         (["ark,scp:a.ark,a.scp", "b.scp"], "two indexes"),
         (["ark:| cat > a.ark", "a.scp"], "cannot point into a pipe"),
-        (["a.ark", "./a.ark"], "two outputs"),
+        (["a", "./a"], "two outputs"),
     ],
 )
 def test_outputs_that_make_no_sense_are_refused(names, cause):
     with pytest.raises(featkit.UsageError) as caught, featkit.write(*names):
         pass
     assert cause in str(caught.value) and not snapshot()
+
+
+def test_threads_may_share_a_table_until_it_is_closed():
+    table = {f"utt{i}": np.full((i + 1, 80), i, np.float32) for i in range(500)}
+    with featkit.write("a.ark", "a.scp") as out, ThreadPoolExecutor(4) as pool:
+        list(pool.map(out.__setitem__, table, table.values()))
+    back = kaldiio.load_scp("a.scp")
+    assert_same({key: back[key] for key in table}, table)
+    with pytest.raises(featkit.UsageError, match="closed"):
+        out["late"] = np.ones((1, 1))

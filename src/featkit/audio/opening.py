@@ -21,7 +21,7 @@ from featkit.streams.spool import BLOCK, Spool, Tape
 STREAM_MAGIC = (
     *wav.MAGIC,
     *(sphere.MAGIC, b"fLaC", b"OggS", b"ID3", b"\xff\xe2", b"\xff\xe3", b"\xff\xf2", b"\xff\xf3"),
-    *(b"\xff\xfa", b"\xff\xfb", b"RIFX", b"riff\x2e", b"FORM\0", b".snd", b"caff\0"),
+    *(b"\xff\xfa", b"\xff\xfb", b"RIFX", b"riff\x2e", b"FORM", b".snd", b"caff\0"),
 )
 # These are the machine's trouble. Skipping the utterance would lose a good one.
 _EXHAUSTED = {errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.EAGAIN, errno.ENOSPC}

@@ -1,10 +1,13 @@
-"""Walk the packets of MP3 and Ogg files, to learn what libsndfile would leave out in silence.
+"""Walk the packets of MP3, Ogg and FLAC files, to learn what libsndfile would leave out in silence.
 
 It stops an MP3 at the length that it guessed from the first frame, which for a variable bit rate
-can be half the file. It stops a chained Ogg after the first link, and takes a cut one as whole.
+can be half the file. It stops a chained Ogg after the first link, and takes one that is cut or
+damaged near an end as whole. It stops a FLAC where its header says.
 """
 
+import re
 import struct
+import zlib
 
 from featkit.audio.base import FETCH_AGAIN, BadAudio, Data, NeedsFfmpeg, read_bytes
 
@@ -14,8 +17,11 @@ _MPEG2_KILOBITS = (0, 8, 16, 24, 32, 40, 48, 56, 64, 80, 96, 112, 128, 144, 160,
 _RATES = (44100, 48000, 32000, 0)
 _RATE_DIVISORS = (4, 0, 2, 1)  # by the header's version bits
 
-_OGG_PAGE = struct.Struct("<4sxB20xB")
+_OGG_PAGE = struct.Struct("<4sxB16xIB")
 _FIRST_PAGE, _LAST_PAGE = 2, 4
+_REVERSED_BITS = bytes(int(f"{byte:08b}"[::-1], 2) for byte in range(256))
+
+_FLAC_INFO = struct.Struct(">4s4xHH3x3s")
 
 
 def mp3_length(data: Data) -> tuple[int, bool]:
@@ -54,12 +60,38 @@ def _mp3_frame(contents: bytes, offset: int) -> tuple[int, int]:
 def check_ogg(data: Data) -> None:
     offset, ended = 0, False
     while len(head := read_bytes(data, offset, _OGG_PAGE.size + 255)) >= _OGG_PAGE.size:
-        magic, flags, segments = _OGG_PAGE.unpack_from(head)
-        if magic != b"OggS":
+        magic, flags, checksum, segments = _OGG_PAGE.unpack_from(head)
+        size = _OGG_PAGE.size + segments + sum(head[_OGG_PAGE.size :][:segments])
+        if magic != b"OggS" or offset + size > data.size:
+            ended = ended and magic != b"OggS"
             break
         if ended and flags & _FIRST_PAGE:
             raise NeedsFfmpeg("it is a chain of Ogg streams, of which libsndfile reads only one")
-        offset += _OGG_PAGE.size + segments + sum(head[_OGG_PAGE.size :][:segments])
-        ended = bool(flags & _LAST_PAGE) and offset <= data.size
+        if _ogg_checksum(read_bytes(data, offset, size)) != checksum:
+            raise BadAudio(
+                f"damaged: its Ogg page at byte {offset} fails its checksum", FETCH_AGAIN
+            )
+        offset, ended = offset + size, bool(flags & _LAST_PAGE)
     if not ended:
         raise BadAudio("truncated or damaged: its Ogg stream has no end", FETCH_AGAIN)
+
+
+def _ogg_checksum(page: bytes) -> int:
+    """zlib's CRC with the bits in the other order and none inverted, with its own field as zero."""
+    mirrored = (page[:22] + bytes(4) + page[26:]).translate(_REVERSED_BITS)
+    return int(f"{zlib.crc32(mirrored, 0xFFFFFFFF) ^ 0xFFFFFFFF:032b}"[::-1], 2)
+
+
+def check_flac_end(data: Data, length: int) -> None:
+    """The frame that should be the last must start within one frame's size of the file's end."""
+    magic, least, block, largest = _FLAC_INFO.unpack(read_bytes(data, 0, _FLAC_INFO.size))
+    reach = int.from_bytes(largest)
+    if magic != b"fLaC" or least != block or not (block and reach):
+        return  # Its frames are not numbered, or their size is not known.
+    tail = read_bytes(data, max(0, data.size - reach - 4096), reach + 4096)
+    # Frame numbers are coded as UTF-8 is, which Python follows only so far.
+    if (number := (length - 1) // block) > 0x10FFFF or b"APETAGEX" in tail:
+        return
+    coded = chr(number).encode(errors="surrogatepass")
+    if not any(tail.startswith(coded, sync.start() + 4) for sync in re.finditer(b"\xff\xf8", tail)):
+        raise BadAudio("truncated, or joined to another: it ends at the wrong frame", FETCH_AGAIN)

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from featkit.audio.base import FETCH_AGAIN, BadAudio, Data, FileData, Samples
 from featkit.native.arena import Arena
 
+HARMLESS_TAIL = 4096  # bytes of padding or tags that some writers leave after the samples
 _BLOCK_BYTES = 2**22
 
 
@@ -21,6 +22,18 @@ class Layout(NamedTuple):
     @property
     def width(self) -> int:
         return int(self.coding[-1])
+
+
+def shortfall(claimed: int, present: int) -> BadAudio:
+    cause = f"truncated: its header promises {claimed} bytes of samples, but it holds {present}"
+    return BadAudio(cause, FETCH_AGAIN)
+
+
+def surplus(claimed: int, present: int) -> BadAudio:
+    return BadAudio(
+        f"its header counts {claimed} bytes of samples, but {present - claimed} more follow",
+        "If they are audio, repair it with `sox --ignore-length`; if not, with plain `sox`.",
+    )
 
 
 def _g711() -> dict[str, NDArray[np.int16]]:

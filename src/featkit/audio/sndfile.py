@@ -4,7 +4,7 @@ import contextlib
 import io
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -54,18 +54,26 @@ def _decoding() -> Iterator[None]:
         raise BadAudio(f"truncated or damaged: {cause}", FETCH_AGAIN) from None
 
 
-def open_audio(data: Data, spool: Spool, stack: contextlib.ExitStack, *, streamed: bool) -> Audio:
-    """FLAC is left to be read by range. Anything else is decoded now, in order, into the spool."""
-    descriptor = data.descriptor if isinstance(data, FileData) and not data.start else None
+def _open(data: Data) -> _Decoder:
     try:
+        if not isinstance(data, FileData) or data.start:
+            return _Decoder(_AsFile(data))
         # libsndfile closes a descriptor that it fails to open, so it gets one of its own.
-        file = _Decoder(_AsFile(data) if descriptor is None else os.dup(descriptor))
+        os.lseek(data.descriptor, 0, os.SEEK_SET)
+        return _Decoder(os.dup(data.descriptor))
     except soundfile.LibsndfileError as error:
         if error.code == _UNRECOGNISED:
             raise NeedsFfmpeg("it is not in an audio format that libsndfile knows") from None
         raise NeedsFfmpeg(f"libsndfile says: {error.error_string.rstrip('.')}") from None
-    if file.format == "FLAC" and file.frames != _UNKNOWN_LENGTH and descriptor is not None:
-        return _Flac(stack.enter_context(file))
+
+
+def open_audio(data: Data, spool: Spool, stack: contextlib.ExitStack, *, streamed: bool) -> Audio:
+    """FLAC is left to be read by range. Anything else is decoded now, in order, into the spool."""
+    file = _open(data)
+    if file.format == "FLAC" and file.frames != _UNKNOWN_LENGTH:
+        packets.check_flac_end(data, stack.enter_context(file).frames)
+        if isinstance(data, FileData):
+            return _Flac(file, lambda: _open(data), stack)
     with file, _decoding():
         least = _least_length(file, data, streamed)
         kind = _sample_type(file)
@@ -111,26 +119,27 @@ def _too_short(present: int, promised: int, rate: int) -> BadAudio:
 class _Flac:
     holds_file = True
 
-    def __init__(self, file: _Decoder) -> None:
-        self._file, self._position, self._end_seen = file, 0, False
-        self._damage: BadAudio | None = None
+    def __init__(
+        self, file: _Decoder, reopen: Callable[[], _Decoder], stack: contextlib.ExitStack
+    ) -> None:
+        self._file, self._reopen, self._position, self._end_seen = file, reopen, 0, False
         self.rate, self.channels, self.length = file.samplerate, file.channels, file.frames
+        stack.callback(lambda: self._file.close())
 
     def read(self, first: int, stop: int, channel: int, arena: Arena) -> Samples:
-        if self._damage:  # The decoder does not recover from an error.
-            raise self._damage
         kind = _sample_type(self._file)
         samples = arena.take((stop - first) * kind.itemsize).view(kind)
         try:
             with _decoding():
-                if stop < self.length and not self._end_seen:
+                if stop - first < self.length and not self._end_seen:
                     self._fill(self.length - 1, np.empty(1, kind), 0)  # Finds a truncated file.
-                if len(samples):
-                    self._fill(first, samples, channel)
-        except BadAudio as error:
-            self._damage = error
+                    self._end_seen = True
+                self._fill(first, samples, channel)
+        except BadAudio:
+            # The decoder does not recover from an error, but the other segments may be sound.
+            self._file.close()
+            self._file, self._position = self._reopen(), 0
             raise
-        self._end_seen = True
         return samples
 
     def _fill(self, first: int, samples: np.ndarray[Any, Any], channel: int) -> None:

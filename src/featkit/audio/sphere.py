@@ -1,7 +1,7 @@
 """NIST SPHERE headers: `NIST_1A`, the header's size, then lines of `name -type value`."""
 
 from featkit.audio.base import FETCH_AGAIN, BadAudio, Data, read_bytes
-from featkit.audio.pcm import Layout
+from featkit.audio.pcm import HARMLESS_TAIL, Layout, shortfall, surplus
 
 MAGIC = b"NIST"
 
@@ -37,8 +37,7 @@ def layout(data: Data, name: str, *, streamed: bool) -> Layout:
 
     claimed, present = count * channels * width, max(0, data.size - offset)
     if claimed > present and not streamed:
-        raise BadAudio(
-            f"truncated: its header promises {claimed} bytes of samples, but it holds {present}",
-            FETCH_AGAIN,
-        )
+        raise shortfall(claimed, present)
+    if count and not streamed and present - claimed > HARMLESS_TAIL:
+        raise surplus(claimed, present)
     return Layout(rate, channels, coding, offset, present if streamed or not count else claimed)

@@ -8,7 +8,7 @@ import re
 import struct
 
 from featkit.audio.base import FETCH_AGAIN, BadAudio, Data, read_bytes
-from featkit.audio.pcm import Layout
+from featkit.audio.pcm import HARMLESS_TAIL, Layout, shortfall, surplus
 
 MAGIC = (b"RIFF", b"RF64", b"BW64")
 
@@ -29,7 +29,6 @@ _CODINGS = {
 }
 _CHUNK_NAME = re.compile(rb"[A-Za-z_][\w ]{3}")
 _MOST_CHUNKS = 10_000
-_HARMLESS_TAIL = 4096  # bytes of padding or tags that some writers leave after the last chunk
 
 
 def plain_layout(contents: memoryview) -> tuple[int, int] | None:
@@ -90,19 +89,15 @@ def _true_size(data: Data, offset: int, claimed: int, streamed: bool, *, exact: 
     if claimed > present:
         if unknown:
             return present
-        raise BadAudio(
-            f"truncated: its header promises {claimed} bytes of samples, but it holds {present}",
-            FETCH_AGAIN,
-        )
+        raise shortfall(claimed, present)
     if _is_trailer(data, offset + claimed + claimed % 2) or _is_trailer(data, offset + claimed):
         return claimed
+    if read_bytes(data, offset + claimed, 4) in MAGIC:
+        raise BadAudio("another WAV file follows its samples", "Join files with sox, not cat.")
     if unknown:
         return present
-    if present - claimed > _HARMLESS_TAIL:
-        raise BadAudio(
-            f"its header counts {claimed} bytes of samples, but {present - claimed} more follow",
-            "If they are audio, repair it with `sox --ignore-length`; if not, with plain `sox`.",
-        )
+    if present - claimed > HARMLESS_TAIL:
+        raise surplus(claimed, present)
     return claimed
 
 

@@ -1,11 +1,12 @@
 """Flags that read as Kaldi's do, made from the option classes."""
 
+import os
 from collections.abc import Iterator
 from typing import Any
 
 import click
 
-from featkit.corpus.declare import Option, Options, flag, spell
+from featkit.corpus.declare import BOOLEANS, Option, Options, flag, spell
 
 
 class Flag(click.Option):
@@ -61,7 +62,7 @@ class KaldiCommand(click.Command):
             param = flags.get(normalise(name))
             if param and param.boolean and not value:
                 following = words[position + 1] if position + 1 < len(words) else ""
-                if following.lower() in ("true", "false"):
+                if following.lower() in BOOLEANS and not os.path.exists(following):
                     raise click.UsageError(f"write {name}={following}, with an equals sign", ctx)
                 words[position] = f"{name}=true"
             elif param and not param.is_flag and not equals:

@@ -1,7 +1,9 @@
 """The `featkit` command: the group, and how every ending becomes an exit status."""
 
+import contextlib
 import logging
 import os
+import re
 import signal
 import sys
 from typing import NoReturn
@@ -12,6 +14,7 @@ import featkit
 from featkit.cli import report
 from featkit.cli.fbank import fbank
 from featkit.errors import FeatkitError, UsageError
+from featkit.streams.framing import FAILED_ENTRY
 
 
 @click.group(
@@ -36,7 +39,27 @@ def _on_signal(number: int, frame: object) -> None:
     raise _Signalled(number)
 
 
+def _fill_closed_streams() -> None:
+    """Otherwise an output file would get the descriptor, and with it what libraries print."""
+    for descriptor, name in enumerate(("stdin", "stdout", "stderr")):
+        if getattr(sys, name) is None:
+            # Features that are sent to a closed standard output must still fail to arrive.
+            os.set_inheritable(
+                os.open(os.devnull, os.O_RDWR if descriptor == 2 else os.O_RDONLY), True
+            )
+            setattr(sys, name, open(descriptor, "w" if descriptor else "r"))  # noqa: SIM115
+
+
+def _fail_reader(arguments: list[str]) -> None:
+    """A command line that cannot be parsed still ends the stream that it seems to ask for."""
+    names = [word for word in arguments if not word.startswith("--")]
+    if len(names) > 2 and re.fullmatch("(ark[a-z,]*:)?-", names[-1]) and not os.isatty(1):
+        with contextlib.suppress(OSError):
+            os.write(1, FAILED_ENTRY)
+
+
 def main() -> NoReturn:
+    _fill_closed_streams()
     log = logging.getLogger("featkit")
     log.addHandler(report.LogHandler())
     log.setLevel(logging.INFO)
@@ -60,6 +83,7 @@ def _run() -> int:
         error.show()
         return 2
     except click.UsageError as error:
+        _fail_reader(sys.argv[1:])
         command = error.ctx.command_path if error.ctx else "featkit"
         report.say("error", "red", f"{error.format_message()}\n  See `{command} --help`.")
         return 2

@@ -4,6 +4,6 @@
 SEEKABLE_EXTENSIONS = frozenset({".wav", ".wave", ".rf64", ".sph", ".nist", ".flac"})
 AUDIO_EXTENSIONS = SEEKABLE_EXTENSIONS | {
     *(".mp3", ".ogg", ".oga", ".opus", ".aif", ".aiff", ".aifc", ".au", ".caf", ".w64"),
-    *(".wv1", ".wv2", ".m4a", ".aac", ".amr", ".wma"),
-    *(".mp4", ".mkv", ".mka", ".webm", ".mov", ".avi"),
+    *(".wv1", ".wv2", ".m4a", ".m4b", ".mp2", ".ac3", ".wv", ".ape", ".aac", ".amr", ".wma"),
+    *(".mp4", ".mkv", ".mka", ".webm", ".mov", ".avi", ".flv", ".mpg", ".mpeg"),
 }

@@ -37,7 +37,11 @@ def find_audio(folder: str) -> Iterator[str]:
             continue
         visited.add((status.st_dev, status.st_ino))
         for name in files:
+            path = os.path.join(parent, name)
             extension = from_bytes(os.path.splitext(name)[1]).lower()
             # macOS leaves a ._name file of attributes beside each file that it copies.
             if extension in AUDIO_EXTENSIONS and not name.startswith(b"._"):
-                yield from_bytes(os.path.join(parent, name))
+                yield from_bytes(path)
+            elif not extension and not os.path.exists(path):
+                cause = f"{from_bytes(path)} is a link to nothing, and may be a folder of audio"
+                raise DataError(cause, "Mount its disk, or remove the link.")

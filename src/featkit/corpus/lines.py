@@ -48,6 +48,11 @@ def read_lines(name: str, inputs: Inputs) -> Iterator[tuple[int, str]]:
         number = 0
         while line := text.readline(limits.LINE_CHARACTERS + 1):
             number += 1
+            if number == 1 and line.startswith("RIFF") and "\0" in line:
+                raise DataError(
+                    f"{display_name(name)} holds one WAV file where a list should be",
+                    "Give it a key in a wav.scp: `utt1 command |`, or `utt1 -` for standard input.",
+                )
             if "\0" in line:
                 raise DataError(
                     f"{display_name(name)}:{number}: NUL bytes: this is UTF-16, or is not text",

@@ -7,6 +7,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from featkit import limits
 from featkit.audio.base import Audio, BadAudio
 from featkit.audio.library import Library
@@ -21,6 +23,7 @@ from featkit.features.plan import Clip, Plan, make_plan
 from featkit.jobs.settings import Settings
 from featkit.jobs.utterances import Corpus, Utterance
 from featkit.native.arena import Arena
+from featkit.streams.commands import CommandKilled
 
 _log = logging.getLogger(__name__)
 
@@ -40,6 +43,8 @@ class Cutter:
     def __init__(self, corpus: Corpus, library: Library, settings: Settings) -> None:
         self._corpus, self._library = corpus, library
         self._features, self._options = settings.features, settings.inputs
+        # Kaldi compares with a float32, so that at 0.1 it drops every segment of just 0.10 s.
+        self._shortest_segment = float(np.float32(min(self._options.min_segment_length, 1e30)))
         self._plans: dict[tuple[int, float | None], Plan] = {}
         self._warned: set[str] = set()
         self._lock = threading.Lock()
@@ -65,6 +70,8 @@ class Cutter:
             except BadAudio as error:
                 for i in places:
                     outcomes.setdefault(i, self._corpus.fault(batch[i], error))
+            except CommandKilled as error:
+                raise self._corpus.fault(batch[places[0]], error) from None
         return [outcomes[i] for i in range(len(batch))]
 
     def _outcome(self, utterance: Utterance, audio: Audio, arena: Arena) -> Outcome:
@@ -87,7 +94,7 @@ class Cutter:
             if misfit := segment.misfit(duration):
                 raise _Unfit(misfit)
             end = duration if segment.end == TO_THE_END else min(segment.end, duration)
-            if end - segment.start < options.min_segment_length:
+            if end - segment.start < self._shortest_segment:
                 return Filtered(f"{end - segment.start:.3f} s is less than --min-segment-length")
             first, stop = segment.samples(rate, audio.length, options.segment_rounding)
             channel = channel if segment.channel is None else segment.channel

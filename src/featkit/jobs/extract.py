@@ -46,7 +46,7 @@ def extract_fbank(
     *,
     segments: Name | None = None,
     preset: str | None = None,
-    config: Name | Sequence[Name] = (),
+    config: Name | Sequence[Name] | None = None,
     jobs: int | None = None,
     device: str = "auto",
     backend: str = "auto",
@@ -72,7 +72,7 @@ def extract_fbank(
         jobs = checked_jobs(jobs)
         check_names(device, backend)
         inputs = Inputs(commands, outputs.guard)
-        configs = [config] if isinstance(config, str | os.PathLike) else config
+        configs = [config] if isinstance(config, str | os.PathLike) else config or ()
         settings = resolve(
             preset, [os.fspath(c) for c in configs], options, inputs, allow_commands=allow_commands
         )

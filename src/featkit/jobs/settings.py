@@ -122,6 +122,8 @@ def _read_configs(
     for config in configs:
         for name, text, place in read_config(config, inputs, problems):
             try:
+                if name == "config":
+                    raise UsageError("a config cannot name another", "Give --config twice.")
                 if name not in FIELDS:
                     raise unknown_option(name, FIELDS)
                 if not text and FIELDS[name].type is bool:
@@ -162,5 +164,7 @@ def _check_together(settings: Settings) -> None:
         make_plan(features, features.sample_frequency)
     elif 0 < features.high_freq <= features.low_freq:
         raise OptionError("--high-freq must be above --low-freq", "", ["high_freq", "low_freq"])
-    elif short := [name for name in ("frame_length", "frame_shift") if not getattr(features, name)]:
-        raise OptionError(f"{flag(short[0])} must be more than 0", "", short)
+    else:
+        for name in ("frame_length", "frame_shift"):
+            if getattr(features, name) < 0.125:  # Two samples at 16 kHz: seconds were meant.
+                raise OptionError(f"{flag(name)} is too small", "It is in milliseconds.", [name])

@@ -15,7 +15,7 @@ from featkit.corpus.folders import find_audio, keyed_by_stem
 from featkit.corpus.lines import KeyedList, Problems
 from featkit.corpus.segments import SEGMENT_FORM, Segment, read_segments
 from featkit.corpus.warps import Warps
-from featkit.errors import DataError
+from featkit.errors import DataError, UsageError
 from featkit.jobs.ledger import Ledger
 from featkit.jobs.settings import NO_COMMANDS, InputOptions
 from featkit.streams.framing import key_problem
@@ -54,6 +54,8 @@ class Corpus:
         self.listed: list[Utterance] = []
         self._streamed: Iterable[Utterance] = ()
 
+        if "" in (audio.name, segments):
+            raise UsageError("AUDIO or --segments is an empty name", "Is a variable not set?")
         cuts = self._read_segments(segments) if segments else None
         form = audio.kind or _form_of(audio.name)
         if form == "ark" and cuts is None:

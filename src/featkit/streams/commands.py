@@ -1,12 +1,14 @@
 """Child processes that never outlive featkit, even if it is killed."""
 
 import contextlib
+import io
 import os
+import select
 import signal
 import subprocess
 import tempfile
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import IO, Any, Self
 
 from featkit.errors import DataError
@@ -20,8 +22,13 @@ class CommandFailed(DataError):
     pass
 
 
+class CommandKilled(DataError):
+    """Says nothing about the command's input, so it is no reason to skip an utterance."""
+
+
 def shell(command: str) -> list[bytes]:
-    return [b"/bin/sh", b"-c", to_bytes(command)]
+    # Children are not in the terminal's foreground, where touching it would stop them for good.
+    return [b"/bin/sh", b"-c", b"trap '' TTIN TTOU; " + to_bytes(command)]
 
 
 def describe_status(status: int) -> str:
@@ -30,6 +37,23 @@ def describe_status(status: int) -> str:
     if status > 0:
         return f"exited with status {status}"
     return f"was stopped by signal {-status} ({signal.strsignal(-status)})"
+
+
+class _Pipe(io.RawIOBase):
+    """Gives up when the job stops: a child under `timeout` leaves our group and keeps it open."""
+
+    def __init__(self, descriptor: int, stopped: Callable[[], bool]) -> None:
+        self._descriptor, self._stopped, self._poll = descriptor, stopped, select.poll()
+        self._poll.register(descriptor, select.POLLIN)
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        while not self._poll.poll(200):
+            if self._stopped():
+                raise DataError("the job has stopped")
+        return os.readv(self._descriptor, [buffer])
 
 
 class Commands:
@@ -86,17 +110,18 @@ class Commands:
         even where its reader has already tripped over what it wrote. If `strict`, anything on its
         standard error is a failure too."""
         with tempfile.TemporaryFile() as errors:
-            stdin = None if keep_stdin else subprocess.DEVNULL
+            stdin = None if keep_stdin and not os.isatty(0) else subprocess.DEVNULL
             child = self.start(arguments, stdin=stdin, stdout=subprocess.PIPE, stderr=errors)
             assert child.stdout
             try:
                 with child.stdout:
-                    yield child.stdout
-            except DataError:
+                    yield io.BufferedReader(_Pipe(child.stdout.fileno(), lambda: self._stopped))
+            except DataError as error:
                 with contextlib.suppress(subprocess.TimeoutExpired):
                     # Closing the pipe is what causes SIGPIPE, so that is no failure of its own.
                     if child.wait(1) not in (0, -signal.SIGPIPE, 128 + signal.SIGPIPE):
                         raise _failure(label, child.returncode, errors) from None
+                error.message += _last_words(errors)  # In `a | b`, only b's status is seen.
                 raise
             else:
                 if child.wait() or (strict and os.fstat(errors.fileno()).st_size):
@@ -106,8 +131,14 @@ class Commands:
                 child.wait()
 
 
-def _failure(label: str, status: int, errors: IO[bytes]) -> CommandFailed:
+def _last_words(errors: IO[bytes]) -> str:
     errors.seek(max(0, errors.seek(0, os.SEEK_END) - _STDERR_BYTES))
     lines = [line.strip() for line in from_bytes(errors.read()).splitlines() if line.strip()]
-    said = "".join(f"\n  | {line}" for line in lines[-_STDERR_LINES:])
-    return CommandFailed(f"{label} {describe_status(status)}{said}", "Run it by hand to see more.")
+    return "".join(f"\n  | {line}" for line in lines[-_STDERR_LINES:])
+
+
+def _failure(label: str, status: int, errors: IO[bytes]) -> DataError:
+    if status in (-signal.SIGKILL, 128 + signal.SIGKILL):
+        return CommandKilled(f"{label} was killed", "The machine may be out of memory.")
+    message = f"{label} {describe_status(status)}{_last_words(errors)}"
+    return CommandFailed(message, "Run it by hand to see more.")

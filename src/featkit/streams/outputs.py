@@ -9,7 +9,7 @@ from typing import Self
 
 from featkit.errors import DataError, UsageError
 from featkit.streams.framing import FAILED_ENTRY
-from featkit.streams.names import input_command, output_command
+from featkit.streams.names import input_command, output_command, parse_read
 from featkit.streams.sinks import Bytes, FileSink, StreamSink, reporting
 
 _LISTING_BUFFER = 2**18
@@ -17,10 +17,7 @@ _OWN_DESCRIPTOR = re.compile(r"/dev/std(out|err)|/(?:dev|proc/self)/fd/([0-9]{1,
 
 
 class Listing:
-    """A small output beside the data, such as an index.
-
-    A stream gets none of it until the data is in place, since its reader may open that at once.
-    """
+    """A small output beside the data, such as an index. A stream gets it whole or not at all."""
 
     def __init__(self, sink: FileSink | StreamSink) -> None:
         self.sink = sink
@@ -69,6 +66,12 @@ class Outputs:
         return self._data[-1]
 
     def listing(self, name: str, *, is_index: bool = False) -> Listing:
+        is_archive = name.lower().endswith(".ark") and output_command(name) is None
+        if parse_read(name).kind or (is_index and is_archive):
+            raise UsageError(
+                f"{name} is no name for {'an index' if is_index else 'a list'}",
+                "Give a plain file name. A segments file goes in --segments, not among the names.",
+            )
         listing = Listing(self._open(name, 0, b""))
         (self._indexes if is_index else self._listings).append(listing)
         return listing
@@ -103,20 +106,19 @@ class Outputs:
         return sink
 
     def _commit(self) -> None:
-        listings = self._listings + self._indexes
-        on_disk = [listing for listing in listings if isinstance(listing.sink, FileSink)]
-        for listing in on_disk:
-            listing.finish()
+        late = [index for index in self._indexes if isinstance(index.sink, StreamSink)]
+        for listing in self._listings + self._indexes:
+            if listing not in late:
+                listing.finish()
         for sink in self._data:
             sink.finish()
         indexes = _files([index.sink for index in self._indexes])
-        for index in indexes:
-            index.withdraw_old()
+        for file in indexes:
+            file.withdraw_old()
         for file in _files([listing.sink for listing in self._listings] + self._data) + indexes:
             file.publish()
-        for listing in listings:
-            if listing not in on_disk:
-                listing.finish()
+        for index in late:  # Its reader may open the data at once.
+            index.finish()
 
 
 def _files(sinks: list[FileSink | StreamSink]) -> list[FileSink]:

@@ -15,9 +15,9 @@ from numpy.typing import NDArray
 
 from featkit.errors import UsageError
 from featkit.streams.framing import BINARY
-from featkit.streams.names import SPACE, WriteSpecifier, output_command, to_bytes
+from featkit.streams.names import SPACE, WriteSpecifier, to_bytes
 from featkit.streams.outputs import Outputs
-from featkit.streams.sinks import Bytes
+from featkit.streams.sinks import Bytes, FileSink
 
 _HEADER = struct.Struct("<5sbibi")
 _TOKENS = {4: BINARY + b"FM ", 8: BINARY + b"DM "}
@@ -48,7 +48,7 @@ class ArkWriter:
         self._path = os.fsencode(name)
         self._index = None
         if specifier.scp is not None:
-            if name == "-" or output_command(name) is not None:
+            if not isinstance(self._sink, FileSink) and name != os.devnull:
                 raise UsageError(
                     "an index cannot point into a pipe", "Write the archive to a file, or no index."
                 )

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import threading
 from collections.abc import Iterable, Iterator
 from typing import Any, Protocol
 
@@ -54,10 +55,12 @@ def _extension(name: str) -> str:
 
 
 class Table:
-    """Takes `table[key] = matrix`."""
+    """Takes `table[key] = matrix`, from any thread."""
 
     def __init__(self, writer: Writer) -> None:
-        self._writer = writer
+        self._writer: Writer | None = writer
+        self._lock = threading.Lock()
+        self._failure: BaseException | None = None
         self._keys: set[str] = set()
 
     def __setitem__(self, key: str, matrix: ArrayLike) -> None:
@@ -65,14 +68,27 @@ class Table:
             raise TypeError(f"a key must be a str, not {type(key).__name__}")
         if problem := key_problem(key):
             raise DataError(problem)
-        if key in self._keys:
-            raise DataError(f"the key {key} was written already")
         array = np.asarray(matrix)
         if array.ndim != 2 or array.dtype.kind != "f":
             raise DataError(f"{key}: expected a matrix of floats, not {array.dtype} {array.shape}")
         stored = np.ascontiguousarray(array, "<f8" if array.itemsize > 4 else "<f4")
-        self._writer.write([(key, stored)])
-        self._keys.add(key)
+        with self._lock:
+            if self._writer is None:
+                raise UsageError("the table is closed: its `with` block has ended")
+            if key in self._keys:
+                raise DataError(f"the key {key} was written already")
+            try:
+                self._writer.write([(key, stored)])
+            except BaseException as error:
+                self._failure = error
+                raise
+            self._keys.add(key)
+
+    def _close(self) -> None:
+        with self._lock:
+            self._writer = None
+        if self._failure:  # Even if the caller caught it, half an entry may have been written.
+            raise self._failure
 
 
 @contextlib.contextmanager
@@ -89,4 +105,8 @@ def write(output: Name, index: Name | None = None) -> Iterator[Table]:
     """
     with Outputs() as outputs:
         index_name = None if index is None else os.fspath(index)
-        yield Table(open_writer(outputs, os.fspath(output), index_name))
+        table = Table(open_writer(outputs, os.fspath(output), index_name))
+        try:
+            yield table
+        finally:
+            table._close()
