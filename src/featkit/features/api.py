@@ -70,13 +70,17 @@ def fbank(
     """
     plan = _plan(float(sample_rate), preset, **options)
     is_tensor = (torch := sys.modules.get("torch")) and isinstance(samples, torch.Tensor)
-    batch = arguments.as_batch(samples if is_tensor else np.asarray(samples), lengths, plan)
-    keys = arguments.clip_keys(key, len(batch), numbered=lengths is not None)
     if not is_tensor and backend not in ("auto", "numba"):
         raise UsageError(f"an array takes the backend auto or numba, not '{backend}'")
-    request = _Request(
-        plan, keys, arguments.plausible_peak(plan, "sample_scale" in options), backend
-    )
+    peak = arguments.plausible_peak(plan, "sample_scale" in options)
+    batch = arguments.as_batch(samples if is_tensor else np.asarray(samples), lengths, plan)
+    keys = arguments.clip_keys(key, len(batch), numbered=lengths is not None)
+    if lengths is None and not is_tensor:  # The commonest call, without a batch's bookkeeping.
+        clip = arguments.checked_samples(batch[0], peak)
+        rows = np.empty((plan.frame_count(len(clip)), plan.columns), np.float32)
+        compute_into([Clip(keys[0], clip, plan, len(rows))], rows, fill)
+        return rows
+    request = _Request(plan, keys, peak, backend)
     features, frames = (_of_tensor if is_tensor else _of_array)(batch, lengths, request)
     return features[0] if lengths is None else (features, frames)
 

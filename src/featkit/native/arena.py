@@ -1,5 +1,6 @@
 """Memory that is used again from one batch to the next: page faults cost as much as the kernel."""
 
+import ctypes
 from collections.abc import Callable
 
 import numpy as np
@@ -10,7 +11,9 @@ _LARGEST = 32 * 2**20
 
 
 def address(array: NDArray[np.generic]) -> int:
-    return array.ctypes.data
+    # The data pointer is an array's first field, which NumPy's C interface guarantees.
+    # array.ctypes.data takes six times as long, and this runs for every utterance.
+    return ctypes.c_size_t.from_address(id(array) + object.__basicsize__).value
 
 
 def aligned(size: int) -> NDArray[np.uint8]:

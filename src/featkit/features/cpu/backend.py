@@ -18,6 +18,7 @@ from featkit.native.arena import Arena, address, aligned
 from featkit.native.target import current_target
 
 _INT16 = np.dtype(np.int16)
+_JOB_COLUMNS = len(Job)
 _per_thread = threading.local()
 
 
@@ -37,11 +38,12 @@ class CpuBackend:
 def fill(clips: Sequence[Clip], rows: Matrix) -> None:
     options, jobs = clips[0].plan.options, array("q")
     place, row_bytes = address(rows), 4 * clips[0].plan.columns
-    assert sum(clip.frames for clip in clips) * row_bytes == rows.nbytes
+    end = place + rows.nbytes
     for key, samples, _, frames in clips:
         seed = utterance_seed(options.seed, key) if options.dither else 0
         jobs.extend((address(samples), len(samples), frames, place, seed))
         place += frames * row_bytes
+    assert place == end
     _prepare(clips[0].plan, clips[0].samples.dtype == _INT16).run(jobs)
 
 
@@ -94,7 +96,7 @@ class _Prepared:
     def run(self, jobs: "array[int]") -> None:
         settings = self._settings.buffer_info()[0]
         table, entries = jobs.buffer_info()
-        self._kernel(settings, _scratch(self._scratch_bytes), table, entries // len(Job))
+        self._kernel(settings, _scratch(self._scratch_bytes), table, entries // _JOB_COLUMNS)
 
 
 _prepare = functools.lru_cache(maxsize=256)(_Prepared)
