@@ -5,8 +5,9 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
+import featkit
 from tests.support.files import CLIPS, clip_samples
-from tests.support.kaldi import missing
+from tests.support.kaldi import missing, read_ark
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
@@ -69,3 +70,10 @@ def clips():
     paths = sorted(Path(shutil.copytree(CLIPS, "clips")).iterdir())
     Path("wav.scp").write_text("".join(f"{path.stem} {path}\n" for path in paths))
     return {path.stem: clip_samples(path) for path in paths}
+
+
+@pytest.fixture
+def feats(clips):
+    """Writes the clips' features to feats.ark and feats.scp, and gives them by key."""
+    featkit.extract_fbank("wav.scp", "feats.ark", "feats.scp", device="cpu")
+    return read_ark("feats.ark")

@@ -10,17 +10,39 @@ from featkit.errors import DataError, FeatkitError, UsageError
 
 if TYPE_CHECKING:
     from featkit.features.api import fbank
+    from featkit.jobs.cmvn import compute_cmvn
+    from featkit.jobs.convert import convert
     from featkit.jobs.extract import extract_fbank
-    from featkit.tables.writing import write
+    from featkit.jobs.inspection import inspect
+    from featkit.jobs.slicing import slice_features
+    from featkit.tables.api import load, open_table, read, write
 
 __version__ = "0.1.0"
-__all__ = ["DataError", "FeatkitError", "UsageError", "extract_fbank", "fbank", "write"]
+__all__ = [
+    "DataError",
+    "FeatkitError",
+    "UsageError",
+    "compute_cmvn",
+    "convert",
+    "extract_fbank",
+    "fbank",
+    "inspect",
+    "load",
+    "open_table",
+    "read",
+    "slice_features",
+    "write",
+]
 
 # Imported on first use, so that `featkit --help` does not wait for NumPy and LLVM.
 _HOMES = {
+    "compute_cmvn": "featkit.jobs.cmvn",
+    "convert": "featkit.jobs.convert",
     "extract_fbank": "featkit.jobs.extract",
     "fbank": "featkit.features.api",
-    "write": "featkit.tables.writing",
+    "inspect": "featkit.jobs.inspection",
+    "slice_features": "featkit.jobs.slicing",
+    **dict.fromkeys(("load", "open_table", "read", "write"), "featkit.tables.api"),
 }
 
 

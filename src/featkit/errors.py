@@ -19,3 +19,30 @@ class DataError(FeatkitError):
 
 class UsageError(FeatkitError, ValueError):
     """An impossible option or argument. The command exits with status 2."""
+
+
+class JobError(DataError):
+    """Not the fault of one utterance, so no reason to skip it."""
+
+
+class EntryError(DataError):
+    """Damage in an archive, which hides where the next entry starts. `key` may be unknown."""
+
+    def __init__(self, message: str, hint: str = "", key: str = "") -> None:
+        super().__init__(message, hint)
+        self.key = key
+
+
+def in_archive(error: DataError, place: str, key: str | None) -> DataError:
+    if isinstance(error, JobError):
+        return located(error, place)
+    return EntryError(f"{place}: {error.message}", error.hint, key or "")
+
+
+def located(error: DataError, place: str) -> DataError:
+    return type(error)(f"{place}: {error.message}", error.hint)
+
+
+def install_hint(extra: str) -> str:
+    # Never by name: `featkit` on PyPI is another project.
+    return f"Install it from featkit's folder, with: pip install '.[{extra}]'"

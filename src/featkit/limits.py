@@ -10,6 +10,8 @@ CHANNELS = 1_024
 # Kaldi counts samples in 32 bits. At 16 kHz this is 37 hours.
 UTTERANCE_SAMPLES = 2**31 - 1
 MATRIX_BYTES = 8 * 2**30
+TEXT_VECTOR_BYTES = 2**26
+PICKLED_NUMBERS = 2**24  # in plain lists, as opposed to arrays
 COMMAND_BYTES = 32 * 2**30  # of audio from one command
 # On the int16 scale. Far larger samples would overflow the float32 power spectrum.
 SAMPLE_PEAK = 1e12

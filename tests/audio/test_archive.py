@@ -1,5 +1,6 @@
 from pathlib import Path
 
+import kaldiio
 import pytest
 
 from tests.support.files import assert_same, extract, refusal, run, wav_bytes, write
@@ -39,7 +40,7 @@ def test_a_stale_offset_is_refused(archive):
         (lambda data: data + b"spk3", "middle of a key"),
         (lambda data: data + data, "spk1-utt1 comes twice"),
         (lambda data: b"", "is empty"),
-        (lambda data: b"utt \0BFM \4\1\0\0\0", "archive of audio"),
+        (lambda data: b"utt \0BFM \4\1\0\0\0" + bytes(9), "archive of audio"),
         (lambda data: b"x" * 10000, "no key"),
     ],
 )
@@ -49,3 +50,13 @@ def test_a_damaged_archive_is_refused_even_when_skipping(archive, spoil, cause):
 
 def test_a_producer_that_fails_after_whole_entries_is_refused(archive):
     assert "exited with status 1" in refusal("ark:cat wav.ark; false |")
+
+
+@pytest.mark.parametrize("form", ["wav", "flac"])
+def test_audio_entries_as_espnet_writes_them(clips, form):
+    table = {key: (16000, samples) for key, samples in clips.items()}
+    arguments = {"write_function": "soundfile", "write_kwargs": {"format": form}}
+    kaldiio.save_ark("audio.ark", table, scp="audio.scp", **arguments)
+    expected = extract()
+    assert_same(extract("audio.ark"), expected)
+    assert_same(extract("audio.scp"), expected)

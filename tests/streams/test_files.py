@@ -47,8 +47,8 @@ def stuck_job():
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_a_stopped_job_leaves_the_old_outputs_and_no_child(stuck_job, number, jobs):
     run("fbank", "wav.scp", "out.ark", "out.scp")
-    before = snapshot()
     job, child = stuck_job(jobs)
+    before = {name: data for name, data in snapshot().items() if not name.startswith(".")}
     assert is_running(child)
     job.send_signal(number)
     assert b"Traceback" not in job.communicate(timeout=20)[1]

@@ -52,12 +52,8 @@ def features_of(source, **options):
 
 
 def refusal(audio="wav.scp", error=featkit.DataError, **options):
-    """The message that the job is refused with. No file may change."""
-    before = snapshot()
-    with pytest.raises(error) as caught:
-        featkit.extract_fbank(audio, "out.ark", "out.scp", **{"allow_commands": True} | options)
-    assert snapshot() == before
-    return str(caught.value)
+    options = {"allow_commands": True} | options
+    return refused(featkit.extract_fbank, audio, "out.ark", "out.scp", error=error, **options)
 
 
 def refusal_of(source, **options):
@@ -66,7 +62,7 @@ def refusal_of(source, **options):
 
 
 def snapshot():
-    return {path.name: path.read_bytes() for path in Path().iterdir() if path.is_file()}
+    return {str(path): path.read_bytes() for path in Path().rglob("*") if path.is_file()}
 
 
 def write(name, contents):
@@ -103,3 +99,23 @@ def wait_until(condition, seconds=30):
     while not condition():
         assert time.monotonic() < deadline, "waited in vain"
         time.sleep(0.01)
+
+
+def store(output, table, index=None):
+    with featkit.write(output, index) as out:
+        for key, array in table.items():
+            out[key] = array
+    return output
+
+
+def table_of(source, **options):
+    return dict(featkit.read(source, **options))
+
+
+def refused(function, *arguments, error=featkit.DataError, **options):
+    """The message that a call is refused with. No file may change."""
+    before = snapshot()
+    with pytest.raises(error) as caught:
+        function(*arguments, **options)
+    assert snapshot() == before
+    return str(caught.value)

@@ -54,7 +54,7 @@ def test_kaldi_reads_an_empty_matrix(form):
         ("two words", np.ones((1, 1)), "white space"),
         ("", np.ones((1, 1)), "empty"),
         ("first", np.ones((1, 1)), "written already"),
-        ("cube", np.ones((1, 1, 1)), "matrix"),
+        ("cube", np.ones((1, 1, 1)), "matrix or vector"),
     ],
 )
 def test_an_entry_that_would_spoil_the_archive_is_refused(key, value, cause):

@@ -1,6 +1,5 @@
 """What the readers of audio share: where bytes are kept, and what a reader offers."""
 
-import os
 from typing import Protocol
 
 import numpy as np
@@ -8,6 +7,7 @@ from numpy.typing import NDArray
 
 from featkit.errors import DataError
 from featkit.native.arena import Arena
+from featkit.streams.stores import pread_into
 
 Samples = NDArray[np.int16] | NDArray[np.float32]
 
@@ -26,22 +26,11 @@ class Audio(Protocol):
     rate: int
     channels: int
     length: int  # in samples of one channel
+    encoding: str
     holds_file: bool  # False if it reads from the spool
 
     def read(self, first: int, stop: int, channel: int, arena: Arena) -> Samples:
         """Contiguous samples: int16 if they are stored so, else float32 with full scale at ±1."""
-
-
-class Data(Protocol):
-    size: int
-
-    def read_into(self, offset: int, target: memoryview) -> int:
-        """Fill `target`, unless the data ends first. Returns the number of bytes."""
-
-
-def read_bytes(data: Data, offset: int, count: int) -> bytes:
-    buffer = memoryview(bytearray(count))
-    return bytes(buffer[: data.read_into(offset, buffer)])
 
 
 class FileData:
@@ -51,11 +40,6 @@ class FileData:
         self.descriptor, self.start, self.size = descriptor, start, size
 
     def read_into(self, offset: int, target: memoryview) -> int:
-        target, done = target[: max(0, self.size - offset)], 0
-        while done < len(target):
-            if not (
-                count := os.preadv(self.descriptor, [target[done:]], self.start + offset + done)
-            ):
-                break
-            done += count
-        return done
+        return pread_into(
+            self.descriptor, self.start + offset, target[: max(0, self.size - offset)]
+        )

@@ -1,6 +1,5 @@
 """From a source to a reader, by what the bytes are and never by their name."""
 
-import errno
 import os
 import shutil
 from collections.abc import Iterator, Sequence
@@ -9,13 +8,14 @@ from typing import IO
 
 from featkit import limits
 from featkit.audio import archive, sphere, wav
-from featkit.audio.base import Audio, BadAudio, Data, FileData, NeedsFfmpeg, read_bytes
+from featkit.audio.base import Audio, BadAudio, FileData, NeedsFfmpeg
 from featkit.audio.pcm import Pcm
 from featkit.audio.sources import Kind, Source
-from featkit.errors import DataError
+from featkit.errors import JobError
 from featkit.streams.commands import CommandFailed, Commands, shell
 from featkit.streams.names import split_offset, to_bytes
 from featkit.streams.spool import BLOCK, Spool, Tape
+from featkit.streams.stores import EXHAUSTED, Store, read_bytes
 
 # How the formats start that a command may send. 0xFF opens an MP3 frame.
 STREAM_MAGIC = (
@@ -23,8 +23,6 @@ STREAM_MAGIC = (
     *(sphere.MAGIC, b"fLaC", b"OggS", b"ID3", b"\xff\xe2", b"\xff\xe3", b"\xff\xf2", b"\xff\xf3"),
     *(b"\xff\xfa", b"\xff\xfb", b"RIFX", b"riff\x2e", b"FORM", b".snd", b"caff\0"),
 )
-# These are the machine's trouble. Skipping the utterance would lose a good one.
-_EXHAUSTED = {errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.EAGAIN, errno.ENOSPC}
 
 
 @contextmanager
@@ -35,8 +33,8 @@ def blaming_audio() -> Iterator[None]:
     except CommandFailed as error:
         raise BadAudio(error.message, error.hint) from None
     except OSError as error:
-        if error.errno in _EXHAUSTED:
-            raise DataError(f"cannot read audio: {error.strerror}", "Try fewer --jobs.") from error
+        if error.errno in EXHAUSTED:
+            raise JobError(f"cannot read audio: {error.strerror}", "Try fewer --jobs.") from error
         raise BadAudio(error.strerror or str(error)) from None
 
 
@@ -63,7 +61,7 @@ class Opener:
             raise BadAudio(f"it has {audio.channels} channels; the most is {limits.CHANNELS}")
         return audio
 
-    def _data(self, source: Source, stack: ExitStack, files: ExitStack) -> Data:
+    def _data(self, source: Source, stack: ExitStack, files: ExitStack) -> Store:
         if source.tape:
             stack.callback(source.tape.close)
             return source.tape
@@ -77,10 +75,11 @@ class Opener:
         files.callback(os.close, descriptor)
         data = FileData(descriptor, offset or 0, os.fstat(descriptor).st_size - (offset or 0))
         if source.kind is Kind.ENTRY:
-            data.size = min(data.size, archive.entry_size(read_bytes(data, 0, archive.HEAD_BYTES)))
+            skipped, size = archive.entry_extent(read_bytes(data, 0, archive.HEAD_BYTES))
+            data = FileData(descriptor, data.start + skipped, min(data.size - skipped, size))
         return data
 
-    def _reader(self, data: Data, source: Source, stack: ExitStack, streamed: bool) -> Audio:
+    def _reader(self, data: Store, source: Source, stack: ExitStack, streamed: bool) -> Audio:
         head = read_bytes(data, 0, 12)
         if head.startswith(sphere.MAGIC):
             return Pcm(data, sphere.layout(data, source.name, streamed=streamed))

@@ -9,7 +9,8 @@ import re
 import struct
 import zlib
 
-from featkit.audio.base import FETCH_AGAIN, BadAudio, Data, NeedsFfmpeg, read_bytes
+from featkit.audio.base import FETCH_AGAIN, BadAudio, NeedsFfmpeg
+from featkit.streams.stores import Store, read_bytes
 
 # Layer III bit rates in kbit/s, for MPEG-1 and for the later, lower sample rates.
 _MPEG1_KILOBITS = (0, 32, 40, 48, 56, 64, 80, 96, 112, 128, 160, 192, 224, 256, 320, 0)
@@ -24,7 +25,7 @@ _REVERSED_BITS = bytes(int(f"{byte:08b}"[::-1], 2) for byte in range(256))
 _FLAC_INFO = struct.Struct(">4s4xHH3x3s")
 
 
-def mp3_length(data: Data) -> tuple[int, bool]:
+def mp3_length(data: Store) -> tuple[int, bool]:
     """The samples in all frames, and whether a first frame states the file's length."""
     contents = read_bytes(data, 0, data.size)
     offset, samples, stated, in_step = 0, 0, False, False
@@ -57,7 +58,7 @@ def _mp3_frame(contents: bytes, offset: int) -> tuple[int, int]:
     return count * 125 * kilobits * divisor // rate + (header >> 9 & 1), count
 
 
-def check_ogg(data: Data) -> None:
+def check_ogg(data: Store) -> None:
     offset, ended = 0, False
     while len(head := read_bytes(data, offset, _OGG_PAGE.size + 255)) >= _OGG_PAGE.size:
         magic, flags, checksum, segments = _OGG_PAGE.unpack_from(head)
@@ -82,7 +83,7 @@ def _ogg_checksum(page: bytes) -> int:
     return int(f"{zlib.crc32(mirrored, 0xFFFFFFFF) ^ 0xFFFFFFFF:032b}"[::-1], 2)
 
 
-def check_flac_end(data: Data, length: int) -> None:
+def check_flac_end(data: Store, length: int) -> None:
     """The frame that should be the last must start within one frame's size of the file's end."""
     magic, least, block, largest = _FLAC_INFO.unpack(read_bytes(data, 0, _FLAC_INFO.size))
     reach = int.from_bytes(largest)

@@ -5,10 +5,12 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from featkit.audio.base import FETCH_AGAIN, BadAudio, Data, FileData, Samples
+from featkit.audio.base import FETCH_AGAIN, BadAudio, FileData, Samples
 from featkit.native.arena import Arena
+from featkit.streams.stores import Store
 
 HARMLESS_TAIL = 4096  # bytes of padding or tags that some writers leave after the samples
+_NAMES = {"<f4": "FLOAT", "<f8": "DOUBLE", "ulaw1": "ULAW", "alaw1": "ALAW"}
 _BLOCK_BYTES = 2**22
 
 
@@ -54,7 +56,8 @@ _BYTE_TABLES = _g711() | {
 
 
 class Pcm:
-    def __init__(self, data: Data, layout: Layout) -> None:
+    def __init__(self, data: Store, layout: Layout, encoding: str = "") -> None:
+        self.encoding = encoding or _NAMES.get(layout.coding, f"PCM_{8 * layout.width}")
         self._data, self._layout = data, layout
         self.rate, self.channels = layout.rate, layout.channels
         self._stride = layout.width * layout.channels

@@ -17,6 +17,7 @@ _LARGEST = 2**22
 
 class Plain:
     channels = 1
+    encoding = "PCM_16"
     holds_file = False
 
     def __init__(self, samples: NDArray[np.int16], rate: int) -> None:

@@ -1,7 +1,6 @@
 """FLAC, MP3, Ogg and the rarer formats, through libsndfile, with their lengths checked."""
 
 import contextlib
-import io
 import os
 import re
 from collections.abc import Callable, Iterator
@@ -11,10 +10,11 @@ import numpy as np
 import soundfile
 
 from featkit.audio import packets
-from featkit.audio.base import FETCH_AGAIN, Audio, BadAudio, Data, FileData, NeedsFfmpeg, Samples
+from featkit.audio.base import FETCH_AGAIN, Audio, BadAudio, FileData, NeedsFfmpeg, Samples
 from featkit.audio.pcm import Layout, Pcm
 from featkit.native.arena import Arena
 from featkit.streams.spool import BLOCK, Spool
+from featkit.streams.stores import AsFile, Store
 
 _UNKNOWN_LENGTH = 2**63 - 1
 _UNRECOGNISED = 1  # libsndfile's error code
@@ -31,20 +31,6 @@ class _Decoder(soundfile.SoundFile):  # type: ignore[misc]
         return False
 
 
-class _AsFile(io.RawIOBase):
-    def __init__(self, data: Data) -> None:
-        self._data, self._offset = data, 0
-
-    def readinto(self, buffer: Any) -> int:
-        count = self._data.read_into(self._offset, memoryview(buffer))
-        self._offset += count
-        return count
-
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self._offset = max(0, offset + (0, self._offset, self._data.size)[whence])
-        return self._offset
-
-
 @contextlib.contextmanager
 def _decoding() -> Iterator[None]:
     try:
@@ -54,10 +40,10 @@ def _decoding() -> Iterator[None]:
         raise BadAudio(f"truncated or damaged: {cause}", FETCH_AGAIN) from None
 
 
-def _open(data: Data) -> _Decoder:
+def _open(data: Store) -> _Decoder:
     try:
         if not isinstance(data, FileData) or data.start:
-            return _Decoder(_AsFile(data))
+            return _Decoder(AsFile(data))
         # libsndfile closes a descriptor that it fails to open, so it gets one of its own.
         os.lseek(data.descriptor, 0, os.SEEK_SET)
         return _Decoder(os.dup(data.descriptor))
@@ -67,7 +53,7 @@ def _open(data: Data) -> _Decoder:
         raise NeedsFfmpeg(f"libsndfile says: {error.error_string.rstrip('.')}") from None
 
 
-def open_audio(data: Data, spool: Spool, stack: contextlib.ExitStack, *, streamed: bool) -> Audio:
+def open_audio(data: Store, spool: Spool, stack: contextlib.ExitStack, *, streamed: bool) -> Audio:
     """FLAC is left to be read by range. Anything else is decoded now, in order, into the spool."""
     file = _open(data)
     if file.format == "FLAC" and file.frames != _UNKNOWN_LENGTH:
@@ -80,13 +66,14 @@ def open_audio(data: Data, spool: Spool, stack: contextlib.ExitStack, *, streame
         step = max(1, BLOCK // (kind.itemsize * file.channels))
         tape = spool.record(iter(lambda: file.read(step, kind.name).tobytes(), b""))
         stack.callback(tape.close)
-        audio = Pcm(tape, Layout(file.samplerate, file.channels, kind.str, 0, tape.size))
+        layout = Layout(file.samplerate, file.channels, kind.str, 0, tape.size)
+        audio = Pcm(tape, layout, f"{file.format} {file.subtype}")
     if audio.length < least:
         raise _too_short(audio.length, least, audio.rate)
     return audio
 
 
-def _least_length(file: _Decoder, data: Data, streamed: bool) -> int:
+def _least_length(file: _Decoder, data: Store, streamed: bool) -> int:
     """The number of samples below which some are missing."""
     if file.format == "OGG":
         packets.check_ogg(data)
@@ -124,6 +111,7 @@ class _Flac:
     ) -> None:
         self._file, self._reopen, self._position, self._end_seen = file, reopen, 0, False
         self.rate, self.channels, self.length = file.samplerate, file.channels, file.frames
+        self.encoding = f"FLAC {file.subtype}"
         stack.callback(lambda: self._file.close())
 
     def read(self, first: int, stop: int, channel: int, arena: Arena) -> Samples:

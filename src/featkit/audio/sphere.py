@@ -1,14 +1,15 @@
 """NIST SPHERE headers: `NIST_1A`, the header's size, then lines of `name -type value`."""
 
-from featkit.audio.base import FETCH_AGAIN, BadAudio, Data, read_bytes
+from featkit.audio.base import FETCH_AGAIN, BadAudio
 from featkit.audio.pcm import HARMLESS_TAIL, Layout, shortfall, surplus
+from featkit.streams.stores import Store, read_bytes
 
 MAGIC = b"NIST"
 
 _LARGEST_HEADER = 2**16
 
 
-def layout(data: Data, name: str, *, streamed: bool) -> Layout:
+def layout(data: Store, name: str, *, streamed: bool) -> Layout:
     lines = read_bytes(data, 0, _LARGEST_HEADER).partition(b"end_head")[0].decode("latin-1")
     fields = {words[0]: words[2] for line in lines.split("\n") if len(words := line.split()) > 2}
     coding = fields.get("sample_coding", "pcm").lower()

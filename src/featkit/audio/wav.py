@@ -7,8 +7,9 @@ silence, and because opening a file with it costs more than the features of a sh
 import re
 import struct
 
-from featkit.audio.base import FETCH_AGAIN, BadAudio, Data, read_bytes
+from featkit.audio.base import FETCH_AGAIN, BadAudio
 from featkit.audio.pcm import HARMLESS_TAIL, Layout, shortfall, surplus
+from featkit.streams.stores import Store, read_bytes
 
 MAGIC = (b"RIFF", b"RF64", b"BW64")
 
@@ -45,7 +46,7 @@ def plain_layout(contents: memoryview) -> tuple[int, int] | None:
     return (rate, offset) if found == expected else None
 
 
-def layout(data: Data, *, streamed: bool) -> Layout | None:
+def layout(data: Store, *, streamed: bool) -> Layout | None:
     """Where the samples are, or None if they are whole but in a compressed coding.
 
     `streamed` data came from a command, whose header's length is only an estimate.
@@ -83,7 +84,7 @@ def layout(data: Data, *, streamed: bool) -> Layout | None:
     return Layout(rate, channels, _CODINGS[tag, width], offset, size)
 
 
-def _true_size(data: Data, offset: int, claimed: int, streamed: bool, *, exact: bool) -> int:
+def _true_size(data: Store, offset: int, claimed: int, streamed: bool, *, exact: bool) -> int:
     present = data.size - offset
     unknown = streamed or (not exact and (claimed == 0 or claimed >= UNKNOWN_FROM))
     if claimed > present:
@@ -101,7 +102,7 @@ def _true_size(data: Data, offset: int, claimed: int, streamed: bool, *, exact: 
     return claimed
 
 
-def _is_trailer(data: Data, offset: int) -> bool:
+def _is_trailer(data: Store, offset: int) -> bool:
     """Whether what follows is nothing, a chunk or a tag, and so not more samples."""
     if offset >= data.size:
         return True

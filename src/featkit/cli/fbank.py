@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from featkit.cli import report
+from featkit.cli import report, shared
 from featkit.cli.flags import Flag, KaldiCommand, flags_of
 from featkit.cli.startup import import_numpy
 from featkit.features.options import PRESETS, ColumnOptions, FrameOptions, MelOptions
@@ -43,36 +43,13 @@ _PARAMETERS: list[click.Parameter] = [
         help="Cut utterances from the recordings: lines of KEY RECORDING START END [CHANNEL].",
     ),
     *flags_of(InputOptions),
-    Flag(
-        "--no-commands",
-        heading="Input",
-        boolean=True,
-        type=bool,
-        help="Refuse to run commands that a wav.scp or a config holds.",
-    ),
+    shared.no_commands(),
     *flags_of(FrameOptions),
     *flags_of(MelOptions),
     *flags_of(ColumnOptions),
-    Flag(
-        "--skip-bad",
-        heading="Output",
-        metavar="LIMIT",
-        help="Go on past so many bad utterances: a count, a percentage such as 1%, or all.",
-    ),
-    Flag(
-        "--rejects",
-        heading="Output",
-        metavar="FILE",
-        help="List what was left out here: key, tab, reason.",
-    ),
+    *shared.leaving_out(),
     *flags_of(RunOptions),
-    Flag(
-        "--jobs",
-        heading="Running",
-        metavar="N",
-        type=int,
-        help="Threads. The output does not depend on it.  [default: the usable cores]",
-    ),
+    shared.jobs(),
     Flag(
         "--device",
         heading="Running",
@@ -90,12 +67,7 @@ _PARAMETERS: list[click.Parameter] = [
 ]
 
 
-class _Fbank(KaldiCommand):
-    def collect_usage_pieces(self, ctx: click.Context) -> list[str]:
-        return ["[OPTIONS]", "AUDIO", "OUT", "[OUT_SCP]"]
-
-
-@click.command(cls=_Fbank, params=_PARAMETERS)
+@click.command(cls=KaldiCommand, usage="AUDIO OUT [OUT_SCP]", params=_PARAMETERS)
 def fbank(
     audio: str | None,
     output: str | None,
@@ -107,8 +79,8 @@ def fbank(
     """Compute Kaldi's log-mel filterbank features.
 
     AUDIO is a wav.scp (also scp:FILE, or - for standard input), a WAV archive (ark:FILE), one audio
-    file, or a folder of them. OUT is an archive's name, - for standard output, or a Kaldi specifier
-    such as ark,t:- or ark,scp:a.ark,a.scp. OUT_SCP gets an index of the archive.
+    file, or a folder of them. OUT is an archive's name, - for standard output, a Kaldi specifier
+    such as ark,t:-, or any other OUT of convert. OUT_SCP gets an index of it.
 
     Exit status 0 means that every utterance was written, apart from those that you allowed to be
     left out. Option names ignore case, and _ equals -.
@@ -119,7 +91,7 @@ def fbank(
       featkit fbank --segments segments --skip-bad 1% wav.scp out.ark out.scp
       featkit fbank --config=conf/fbank.conf scp:wav.scp ark:- | copy-feats ark:- ark,t:-
     """
-    given = {name: value for name, value in flags.items() if value is not None}
+    given = shared.given(flags)
     if print_config:
         _print_config(given, allow_commands=not no_commands)
         return

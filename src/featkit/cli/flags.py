@@ -6,7 +6,11 @@ from typing import Any
 
 import click
 
-from featkit.corpus.declare import BOOLEANS, Option, Options, flag, spell
+from featkit.corpus.config import read_config
+from featkit.corpus.declare import BOOLEANS, Option, Options, flag, spell, unknown_option
+from featkit.corpus.lines import Problems
+from featkit.streams.commands import Commands
+from featkit.streams.inputs import Inputs
 
 
 class Flag(click.Option):
@@ -53,6 +57,13 @@ def normalise(name: str) -> str:
 class KaldiCommand(click.Command):
     """Names ignore case, `_` equals `-`, and a boolean is bare or has `=true` or `=false`."""
 
+    def __init__(self, *arguments: Any, usage: str, **settings: Any) -> None:
+        super().__init__(*arguments, **settings)
+        self._usage = usage
+
+    def collect_usage_pieces(self, ctx: click.Context) -> list[str]:
+        return ["[OPTIONS]", self._usage]
+
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         ctx.token_normalize_func = normalise
         flags = {param.opts[0]: param for param in self.params if isinstance(param, Flag)}
@@ -78,3 +89,21 @@ class KaldiCommand(click.Command):
         for heading, records in sections.items():
             with formatter.section(heading):
                 formatter.write_dl(records)
+
+
+def apply_configs(ctx: click.Context, _: click.Parameter, names: tuple[str, ...]) -> None:
+    """Make the options in Kaldi configs the defaults of the other flags."""
+    known = {param.name or "": param for param in ctx.command.params if isinstance(param, Flag)}
+    defaults, problems = {}, Problems()
+    with Commands() as commands:
+        for config in filter(None, names):
+            for name, text, place in read_config(config, Inputs(commands), problems):
+                if name not in known or known[name].multiple:
+                    error = unknown_option(name, known.keys() - {name})
+                    problems.add(f"{place}: {error.message}", error.hint)
+                elif "|" in (text or ""):
+                    problems.add(f"{place}: {flag(name)} names a command", "Give it as a flag.")
+                else:
+                    defaults[name] = "true" if known[name].boolean and not text else text
+    problems.refuse_any()
+    ctx.default_map = defaults

@@ -12,13 +12,17 @@ import click
 
 import featkit
 from featkit.cli import report
+from featkit.cli.cmvn import cmvn
+from featkit.cli.convert import convert
 from featkit.cli.fbank import fbank
+from featkit.cli.inspect import inspect
+from featkit.cli.slice import slice_
 from featkit.errors import FeatkitError, UsageError
 from featkit.streams.framing import FAILED_ENTRY
 
 
 @click.group(
-    commands=[fbank],
+    commands=[fbank, convert, slice_, inspect, cmvn],
     context_settings={"help_option_names": ["--help", "-h"], "max_content_width": 100},
 )
 @click.version_option(featkit.__version__, message="featkit %(version)s")
@@ -28,6 +32,7 @@ def cli() -> None:
     \b
     Example:
       featkit fbank wav.scp out.ark out.scp
+      featkit inspect out.scp
     """
 
 

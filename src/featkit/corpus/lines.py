@@ -3,6 +3,7 @@
 import io
 import re
 from collections.abc import Iterator
+from typing import IO
 
 from featkit import limits
 from featkit.errors import DataError
@@ -23,7 +24,7 @@ class Problems:
         self._messages: list[str] = []
         self._hints: dict[str, None] = {}
 
-    def add(self, message: str, hint: str = "") -> None:
+    def add(self, message: str, hint: str = "", key: str = "") -> None:
         self.count += 1
         if self.count <= _SHOWN:
             self._messages.append(message)
@@ -39,10 +40,12 @@ class Problems:
         raise DataError("\n  ".join([f"{self.count} problems{some}:", *self._messages]), hint)
 
 
-def read_lines(name: str, inputs: Inputs) -> Iterator[tuple[int, str]]:
+def read_lines(
+    name: str, inputs: Inputs, opened: IO[bytes] | None = None
+) -> Iterator[tuple[int, str]]:
     """The number and the trimmed text of each line that is not blank."""
     with (
-        inputs.open(name) as stream,
+        opened or inputs.open(name) as stream,
         io.TextIOWrapper(stream, "utf-8-sig", "surrogateescape") as text,
     ):
         number = 0
@@ -72,7 +75,17 @@ def read_lines(name: str, inputs: Inputs) -> Iterator[tuple[int, str]]:
 class KeyedList:
     """A file whose lines each start with a key that no other line has."""
 
-    def __init__(self, specifier: str, form: str, inputs: Inputs, problems: Problems) -> None:
+    value_is_optional = False
+
+    def __init__(
+        self,
+        specifier: str,
+        form: str,
+        inputs: Inputs,
+        problems: Problems,
+        opened: IO[bytes] | None = None,
+    ) -> None:
+        self._opened = opened
         self._source = parse_read(specifier).name
         self.name = display_name(self._source)
         self._form, self._inputs, self._problems = form, inputs, problems
@@ -80,26 +93,38 @@ class KeyedList:
     def __iter__(self) -> Iterator[tuple[int, str, str]]:
         """Each good line's number, its key and the rest of it."""
         seen: dict[str, int] = {}
-        number = 0
-        for number, line in read_lines(self._source, self._inputs):
+        for number, line in self.lines():
             key, *rest = split_fields(line, 1)
-            if not rest or key[-1] in ",;":
+            if not (rest or self.value_is_optional) or key[-1] in ",;":
                 self.malformed(number, line)
             elif problem := key_problem(key):
                 self.refuse(number, problem, "Rename it.")
             elif seen.setdefault(key, number) != number:
-                self.refuse(number, f"{key} is on line {seen[key]} too", "Keys must be unique.")
+                self.refuse(
+                    number, f"{key} is on line {seen[key]} too", "Keys must be unique.", key
+                )
             else:
-                yield number, key, rest[0]
+                yield number, key, "".join(rest)
+
+    def lines(self) -> Iterator[tuple[int, str]]:
+        number = 0
+        for number, line in read_lines(self._source, self._inputs, self._opened):
+            yield number, line
         if not number:
             self._problems.add(f"{self.name} is empty", f"Each line should be `{self._form}`.")
 
-    def refuse(self, number: int, cause: str, hint: str = "") -> None:
-        self._problems.add(f"{self.name}:{number}: {cause}", hint)
+    def first_words(self) -> dict[str, int]:
+        """The first word of each line, and its line. Whatever follows it is ignored."""
+        return {split_fields(line, 1)[0]: number for number, line in self.lines()}
+
+    def refuse(self, number: int, cause: str, hint: str = "", key: str = "") -> None:
+        self._problems.add(f"{self.name}:{number}: {cause}", hint, key)
 
     def malformed(self, number: int, line: str) -> None:
         hint = "Fix the line, or remove it."
-        if "," in line or ";" in line:
+        if "<tab>" in self._form:
+            hint = "Separate the columns with tabs."
+        elif "," in line or ";" in line:
             hint = "Separate columns with spaces or tabs, not commas or semicolons."
         shown = line if len(line) < 100 else line[:100] + "..."
         self.refuse(number, f"expected `{self._form}`, but found `{shown}`", hint)

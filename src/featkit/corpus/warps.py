@@ -1,6 +1,7 @@
 """VTLN warp factors by utterance or by speaker."""
 
 from featkit.corpus.lines import KeyedList, Problems
+from featkit.corpus.speakers import Speakers
 from featkit.errors import DataError
 from featkit.streams.inputs import Inputs
 
@@ -11,7 +12,7 @@ class Warps:
     def __init__(self, vtln_map: str, utt2spk: str, inputs: Inputs, problems: Problems) -> None:
         self.in_use = bool(vtln_map)
         self._factors: dict[str, float] = {}
-        self._speakers: dict[str, str] | None = None
+        self._speakers: Speakers | None = None
         if vtln_map:
             self._map = KeyedList(vtln_map, "KEY FACTOR", inputs, problems)
             for line, key, rest in self._map:
@@ -21,13 +22,10 @@ class Warps:
                     self._map.refuse(line, f"the warp of {key} is {rest}", "Warps are close to 1.")
                 self._factors[key] = factor
         if utt2spk:
-            self._utt2spk = KeyedList(utt2spk, "KEY SPEAKER", inputs, problems)
-            self._speakers = {key: speaker for _, key, speaker in self._utt2spk}
+            self._speakers = Speakers(utt2spk, inputs, problems)
 
     def factor(self, key: str) -> float:
-        if self._speakers is not None and key not in self._speakers:
-            raise DataError(f"{self._utt2spk.name} has no speaker for {key}")
-        owner = key if self._speakers is None else self._speakers[key]
+        owner = self._speakers.of(key) if self._speakers else key
         if owner not in self._factors:
             who = key if owner == key else f"{owner}, the speaker of {key}"
             raise DataError(f"{self._map.name} has no warp for {who}")

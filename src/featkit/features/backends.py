@@ -8,7 +8,7 @@ import shutil
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
-from featkit.errors import UsageError
+from featkit.errors import UsageError, install_hint
 from featkit.features.cpu.backend import CpuBackend
 from featkit.features.options import BACKENDS, FbankOptions
 from featkit.features.plan import Clip, Matrix
@@ -16,7 +16,7 @@ from featkit.native.arena import Arena
 
 _log = logging.getLogger(__name__)
 
-INSTALL_TORCH = "Install it from featkit's folder, with: pip install '.[torch]'"
+INSTALL_TORCH = install_hint("torch")
 
 # A GPU saves at most the CPU kernel's time, which is shared among the jobs. It first costs the
 # time to import torch, start CUDA and load Triton, of which the second is an estimate.

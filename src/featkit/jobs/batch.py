@@ -10,22 +10,20 @@ from featkit.errors import DataError
 from featkit.features.backends import Backend
 from featkit.features.plan import Clip, Matrix
 from featkit.jobs.clips import Cutter, Filtered
-from featkit.jobs.ledger import Ledger
+from featkit.jobs.ledger import Ledger, Progress
 from featkit.jobs.settings import RunOptions
 from featkit.jobs.utterances import Utterance
 from featkit.native.arena import Arena
 from featkit.streams.outputs import Outputs
 from featkit.tables.numbers import NumberWriter
-from featkit.tables.writing import Writer
+from featkit.tables.writing import Value, Writer
 
 _log = logging.getLogger(__name__)
-
-Progress = Callable[[int, int | None], None]
 
 
 class Computed(NamedTuple):
     keys: list[str]
-    matrices: list[Matrix]  # in `memory`
+    matrices: Sequence[Value]  # in `memory`
     seconds: list[float]
     rates: list[int]
     left_out: list[tuple[str, Filtered | DataError]]
@@ -35,8 +33,10 @@ class Computed(NamedTuple):
 class Worker:
     """Its `run` is called from many threads."""
 
-    def __init__(self, cutter: Cutter, backend: Backend) -> None:
-        self._cutter, self._backend = cutter, backend
+    def __init__(
+        self, cutter: Cutter, backend: Backend, pack: Callable[[Matrix], Value] | None
+    ) -> None:
+        self._cutter, self._backend, self._pack = cutter, backend, pack
         self._spare: deque[Arena] = deque()
         self._per_thread = threading.local()
 
@@ -53,9 +53,10 @@ class Worker:
             memory = self._spare.pop()
         except IndexError:
             memory = self._backend.new_arena()
+        matrices = self._backend.compute(clips, memory)
         return Computed(
             [clip.key for clip in clips],
-            self._backend.compute(clips, memory),
+            list(map(self._pack, matrices)) if self._pack else matrices,
             [len(clip.samples) / clip.plan.input_rate for clip in clips],
             [clip.plan.input_rate for clip in clips],
             left_out,
@@ -90,7 +91,7 @@ class Results:
                 self._ledger.filter(key, why.reason)
         self._ledger.bad([(key, why) for key, why in batch.left_out if isinstance(why, DataError)])
         self._writer.write(zip(batch.keys, batch.matrices, strict=True))
-        frame_counts = list(map(len, batch.matrices))
+        frame_counts = [matrix.shape[0] for matrix in batch.matrices]
         if self._durations:
             self._durations.write(zip(batch.keys, batch.seconds, strict=True))
         if self._frame_counts:
@@ -103,8 +104,7 @@ class Results:
 
     def report_progress(self) -> None:
         if self._progress:
-            ledger = self._ledger
-            self._progress(self.utterances + ledger.skipped + ledger.filtered, ledger.total)
+            self._progress(self.utterances + self._ledger.left_out, self._ledger.total)
 
     def close(self, *, resampled: bool) -> None:
         self._ledger.close(self.utterances)

@@ -17,13 +17,12 @@ from featkit.audio.plain import read_plain
 from featkit.audio.sources import Source
 from featkit.corpus.declare import OptionError
 from featkit.corpus.segments import TO_THE_END
-from featkit.errors import DataError
+from featkit.errors import DataError, JobError
 from featkit.features.options import INT16_SCALE
 from featkit.features.plan import Clip, Plan, make_plan
 from featkit.jobs.settings import Settings
 from featkit.jobs.utterances import Corpus, Utterance
 from featkit.native.arena import Arena
-from featkit.streams.commands import CommandKilled
 
 _log = logging.getLogger(__name__)
 
@@ -70,7 +69,7 @@ class Cutter:
             except BadAudio as error:
                 for i in places:
                     outcomes.setdefault(i, self._corpus.fault(batch[i], error))
-            except CommandKilled as error:
+            except JobError as error:
                 raise self._corpus.fault(batch[places[0]], error) from None
         return [outcomes[i] for i in range(len(batch))]
 

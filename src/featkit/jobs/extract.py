@@ -9,20 +9,20 @@ from typing import Any
 
 from featkit.audio.library import Library
 from featkit.features.backends import check_names, choose
-from featkit.jobs.batch import Progress, Results, Worker
+from featkit.jobs.batch import Results, Worker
 from featkit.jobs.clips import Cutter
 from featkit.jobs.cores import checked_jobs
-from featkit.jobs.ledger import Ledger
+from featkit.jobs.ledger import Ledger, Progress
 from featkit.jobs.pool import batched, in_order
 from featkit.jobs.settings import resolve
 from featkit.jobs.utterances import Corpus
 from featkit.jobs.weights import guess_seconds, weigh
 from featkit.streams.commands import Commands
 from featkit.streams.inputs import Inputs
-from featkit.streams.names import parse_read
+from featkit.streams.names import Name, optional_name, parse_read
 from featkit.streams.outputs import Outputs
 from featkit.streams.spool import Spool
-from featkit.tables.writing import Name, open_writer
+from featkit.tables.writing import compressor, open_writer, set_frame_shift
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,7 +68,7 @@ def extract_fbank(
     started = time.perf_counter()
     with Outputs() as outputs, Commands() as commands, Spool() as spool:
         # The archive is opened first, so that any refusal reaches a reader on a pipe.
-        writer = open_writer(outputs, os.fspath(output), _text(index))
+        writer = open_writer(outputs, os.fspath(output), optional_name(index))
         jobs = checked_jobs(jobs)
         check_names(device, backend)
         inputs = Inputs(commands, outputs.guard)
@@ -77,19 +77,29 @@ def extract_fbank(
             preset, [os.fspath(c) for c in configs], options, inputs, allow_commands=allow_commands
         )
         specifier = parse_read(os.fspath(audio))
-        ledger = Ledger(
-            "all" if skip_bad is None and specifier.permissive else skip_bad,
-            outputs.listing(os.fspath(rejects)) if rejects else None,
-            verbose=settings.run.verbose > 0,
+        verbose = settings.run.verbose > 0
+        ledger = Ledger.opened(outputs, skip_bad, specifier.permissive, rejects, verbose)
+        set_frame_shift(writer, settings.features.frame_shift / 1000)
+        pack = (
+            compressor(writer, settings.run.compression_method) if settings.run.compress else None
         )
         results = Results(writer, outputs, settings.run, ledger, progress)
         inputs.check_again()
         corpus = Corpus(
-            specifier, _text(segments), settings.inputs, inputs, spool, ledger, allow_commands
+            specifier,
+            optional_name(segments),
+            settings.inputs,
+            inputs,
+            spool,
+            ledger,
+            allow_commands,
         )
         chosen = choose(device, backend, settings.features, lambda: guess_seconds(corpus), jobs)
         with Library(commands, spool, corpus.shared, jobs) as library:
-            worker, size = Worker(Cutter(corpus, library, settings), chosen), chosen.batch_bytes
+            worker, size = (
+                Worker(Cutter(corpus, library, settings), chosen, pack),
+                chosen.batch_bytes,
+            )
             batches = batched(corpus, lambda utterance: weigh(utterance, size), size)
             done = in_order(worker.run, batches, jobs, size, lambda: commands.stop(kill=True))
             results.report_progress()
@@ -110,7 +120,3 @@ def extract_fbank(
         jobs=jobs,
         preset=settings.base,
     )
-
-
-def _text(name: Name | None) -> str | None:
-    return None if name is None else os.fspath(name)

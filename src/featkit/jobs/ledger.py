@@ -2,14 +2,18 @@
 
 import logging
 import math
+import os
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from fractions import Fraction
+from typing import Self
 
 from featkit.corpus.lines import Problems
 from featkit.errors import DataError, UsageError
-from featkit.streams.names import to_bytes
-from featkit.streams.outputs import Listing
+from featkit.streams.names import Name, to_bytes
+from featkit.streams.outputs import Listing, Outputs
+
+Progress = Callable[[int, int | None], None]
 
 _log = logging.getLogger(__name__)
 _NAMED = 20
@@ -29,6 +33,23 @@ class Ledger:
                 f"--skip-bad must be a count, a percentage or 'all', not '{limit}'",
                 "For example: --skip-bad 10, --skip-bad 0.5% or --skip-bad all.",
             )
+
+    @classmethod
+    def opened(
+        cls,
+        outputs: Outputs,
+        skip_bad: int | str | None,
+        permissive: bool,
+        rejects: Name | None,
+        verbose: bool = False,
+    ) -> Self:
+        """`permissive` is Kaldi's `,p`, which holds only without a limit of the user's."""
+        listing = outputs.listing(os.fspath(rejects)) if rejects else None
+        return cls("all" if skip_bad is None and permissive else skip_bad, listing, verbose)
+
+    @property
+    def left_out(self) -> int:
+        return self.skipped + self.filtered
 
     def allowance(self) -> float:
         if not self._limit:
@@ -70,9 +91,12 @@ class Ledger:
         self._check()
         if not written:
             self._problems.refuse_any("No utterance is left to write.")
-            cause = f"all {self.filtered} utterances are too short" if self.total else "no input"
-            hint = "Lower --min-duration or --min-segment-length." if self.total else ""
-            raise DataError(f"nothing to write: {cause}", hint)
+            cause = (
+                f"all {self.filtered} utterances are too short"
+                if self.total
+                else "the input is empty"
+            )
+            raise DataError(f"nothing to write: {cause}")
 
     def _reject(self, key: str, reason: str) -> None:
         if self._rejects:

@@ -18,8 +18,12 @@ from featkit.corpus.lines import Problems
 from featkit.corpus.segments import ROUNDINGS
 from featkit.errors import DataError, UsageError
 from featkit.features.options import FbankOptions, fbank_options
-from featkit.streams.inputs import Inputs
+from featkit.streams.inputs import NO_COMMANDS, Inputs
 from featkit.streams.names import input_command, output_command, parse_read, parse_write
+
+COMPRESSION_HELP = (
+    "Kaldi's methods: 1 automatic, 2 CM (a byte a value), 3 and 4 CM2 (two bytes), 5 to 7 CM3."
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,6 +51,8 @@ class RunOptions(Options):
 
     write_utt2dur: str = option("", "Also write each utterance's duration in seconds here.")
     write_num_frames: str = option("", "Also write each utterance's number of frames here.")
+    compress: bool = option(False, "Compress the archive's matrices, as copy-feats does.")
+    compression_method: int = option(1, COMPRESSION_HELP, low=1, high=7)
     verbose: int = option(0, "From 1 up, name every skipped utterance and not only the first 20.")
     output_format: str = option("kaldi", "", choices=("kaldi", "htk"), hidden=True)
     debug_mel: bool = option(False, "", hidden=True)
@@ -139,9 +145,6 @@ def _read_configs(
     return values, places
 
 
-NO_COMMANDS = "Commands in files are off. Drop --no-commands, or pass allow_commands=True."
-
-
 def _runs_command(name: str, text: str) -> bool:
     if name.startswith("write_"):
         return output_command(parse_write(text).name) is not None
@@ -154,7 +157,7 @@ def _check_together(settings: Settings) -> None:
     if settings.run.output_format == "htk":
         raise OptionError(
             "--output-format=htk is not supported: HTK features do not go in an archive",
-            "Drop the option. The output for a folder of HTK files is spelled htk:DIR.",
+            "Drop the option, and name the output htk:DIR.",
             ["output_format"],
         )
     if settings.inputs.utt2spk and not settings.inputs.vtln_map:

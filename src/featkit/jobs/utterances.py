@@ -15,11 +15,10 @@ from featkit.corpus.folders import find_audio, keyed_by_stem
 from featkit.corpus.lines import KeyedList, Problems
 from featkit.corpus.segments import SEGMENT_FORM, Segment, read_segments
 from featkit.corpus.warps import Warps
-from featkit.errors import DataError, UsageError
+from featkit.errors import DataError, JobError, UsageError
 from featkit.jobs.ledger import Ledger
-from featkit.jobs.settings import NO_COMMANDS, InputOptions
-from featkit.streams.framing import key_problem
-from featkit.streams.inputs import Inputs, display_name
+from featkit.jobs.settings import InputOptions
+from featkit.streams.inputs import NO_COMMANDS, Inputs, display_name
 from featkit.streams.names import ReadSpecifier, from_bytes
 from featkit.streams.spool import Spool
 
@@ -43,11 +42,12 @@ class Corpus:
         spool: Spool,
         ledger: Ledger,
         allow_commands: bool,
+        problems: Problems | None = None,
     ) -> None:
         self._inputs, self._spool, self._ledger = inputs, spool, ledger
         self._allow_commands = allow_commands
         self._name, self._segments_name = display_name(audio.name), ""
-        self._problems = Problems()
+        self._problems = problems or Problems()
         self._warps = Warps(options.vtln_map, options.utt2spk, inputs, self._problems)
         self._missing: dict[Source, BadAudio | None] = {}
         self.shared: dict[Source, int] = {}  # sources with several utterances, and how many
@@ -115,8 +115,12 @@ class Corpus:
         seen = set()
         with self._inputs.open(name) as stream:
             for key, tape in read_archive(stream, self._name, self._spool):
-                if problem := key_problem(key) or (f"{key} comes twice" if key in seen else ""):
-                    raise DataError(f"{self._name}: {problem}", "Keys must be unique words.")
+                if key in seen:
+                    self._problems.add(
+                        f"{self._name}: {key} comes twice", "Keys must be unique.", key
+                    )
+                    self._problems.refuse_any()
+                    continue
                 seen.add(key)
                 yield key, Source(self._name, tape=tape)
             if not seen:
@@ -165,7 +169,7 @@ class Corpus:
 
     def _locate(self, source: Source) -> BadAudio | None:
         if source.kind is Kind.COMMAND and not self._allow_commands:
-            self._problems.add(f"{self._name}:{source.line}: {source} is a command", NO_COMMANDS)
+            raise JobError(f"{self._name}:{source.line}: {source} is a command", NO_COMMANDS)
         if source.name == "-":
             self._inputs.take_stdin()
         try:

@@ -77,10 +77,12 @@ class Function:
         stored.global_constant, stored.linkage = True, "private"
         return Pointer(self._builder, stored, kind).view(element)
 
-    def variable(self, initial: Value) -> Variable:
-        kind = initial.raw.type
+    def local_array(self, element: Type, count: int) -> Pointer:
         with self._builder.goto_entry_block():
-            slot = Pointer(self._builder, self._builder.alloca(kind), kind)
+            return Pointer(self._builder, self._builder.alloca(element, count), element)
+
+    def variable(self, initial: Value) -> Variable:
+        slot = self.local_array(initial.raw.type, 1)
         slot[0] = initial
         return Variable(slot)
 

@@ -12,7 +12,7 @@ from llvmlite import ir
 
 Type = Any
 I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
-F32 = ir.FloatType()
+F32, F64 = ir.FloatType(), ir.DoubleType()
 
 
 def vector(element: Type, count: int) -> Type:
@@ -49,7 +49,7 @@ class Value:
     def __init__(self, builder: Any, raw: Any) -> None:
         self.builder = builder
         self.raw = raw
-        self.is_float = _element(raw.type) == F32
+        self.is_float = _element(raw.type) in (F32, F64)
 
     __add__ = __radd__ = _operator("add", "fadd")
     __sub__ = _operator("sub", "fsub")
@@ -99,12 +99,15 @@ class Value:
         return (self < other).choose(self, other)
 
     def to(self, element: Type) -> "Value":
-        """Convert an integer to a float, or to an integer of another width."""
-        if element == F32:
-            emit = self.builder.sitofp
-        else:
-            narrower = element.width < _element(self.raw.type).width
+        """Convert to another type. A float becomes an integer by truncation, and must fit."""
+        if element not in (F32, F64):
+            narrower = self.is_float or element.width < _element(self.raw.type).width
             emit = self.builder.trunc if narrower else self.builder.sext
+            emit = self.builder.fptosi if self.is_float else emit
+        elif self.is_float:
+            emit = self.builder.fpext if element == F64 else self.builder.fptrunc
+        else:
+            emit = self.builder.sitofp
         return Value(self.builder, emit(self.raw, self._shaped(element)))
 
     def bits_as(self, element: Type) -> "Value":
@@ -144,7 +147,7 @@ class Value:
 
 def constant(builder: Any, kind: Type, number: float) -> Value:
     element = _element(kind)
-    scalar = element(float(number) if element == F32 else int(number))
+    scalar = element(float(number) if element in (F32, F64) else int(number))
     return Value(builder, scalar if kind == element else kind([scalar] * kind.count))
 
 

@@ -11,7 +11,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import IO, Any, Self
 
-from featkit.errors import DataError
+from featkit.errors import DataError, JobError
 from featkit.streams.names import from_bytes, to_bytes
 
 _STDERR_BYTES = 600
@@ -20,10 +20,6 @@ _STDERR_LINES = 4
 
 class CommandFailed(DataError):
     pass
-
-
-class CommandKilled(DataError):
-    """Says nothing about the command's input, so it is no reason to skip an utterance."""
 
 
 def shell(command: str) -> list[bytes]:
@@ -139,6 +135,6 @@ def _last_words(errors: IO[bytes]) -> str:
 
 def _failure(label: str, status: int, errors: IO[bytes]) -> DataError:
     if status in (-signal.SIGKILL, 128 + signal.SIGKILL):
-        return CommandKilled(f"{label} was killed", "The machine may be out of memory.")
+        return JobError(f"{label} was killed", "The machine may be out of memory.")
     message = f"{label} {describe_status(status)}{_last_words(errors)}"
     return CommandFailed(message, "Run it by hand to see more.")

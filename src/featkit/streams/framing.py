@@ -1,10 +1,10 @@
 """An archive is entries in a row: a key, one space, then a value that tells its own length."""
 
 import re
-from typing import IO
 
 from featkit import limits
 from featkit.errors import DataError
+from featkit.streams.cursor import Cursor
 from featkit.streams.names import SPACE, from_bytes, to_bytes
 
 BINARY = b"\0B"  # opens a value in Kaldi's binary form
@@ -29,17 +29,18 @@ def key_problem(key: str) -> str:
     return ""
 
 
-def read_key(stream: IO[bytes]) -> tuple[str | None, int]:
-    """The next key, or None at the end; and how many bytes were read, with the space after it."""
-    key, count = bytearray(), 0
-    while byte := stream.read(1):
-        count += 1
-        if byte == b" " and key:
-            return from_bytes(bytes(key)), count
-        if key or not byte.isspace():
-            key += byte
-            if byte < b" " or len(key) > limits.KEY_BYTES:
-                raise DataError("there is no key where one should start")
-    if key:
+def next_key(cursor: Cursor) -> str | None:
+    """Read a key and the space after it. None at the end of the archive."""
+    while (first := cursor.peek(1)).isspace():
+        cursor.read(1)
+    if not first:
+        return None
+    word = cursor.until(b" ", limits.KEY_BYTES)
+    key = from_bytes(word[:-1]).removeprefix("\ufeff")
+    if key_problem(key):
+        raise DataError("there is no key where one should start", "Check that this is an archive.")
+    if not word.endswith(b" "):
         raise DataError("the archive ends in the middle of a key")
-    return None, count
+    if key == FAILED_KEY:
+        raise DataError("the featkit that wrote this stream failed", "See its own message.")
+    return key

@@ -12,6 +12,8 @@ from featkit.streams.names import input_command
 # Called with every file that a job reads, and its name; raises if the job would overwrite it.
 Guard = Callable[[os.stat_result, str], None]
 
+NO_COMMANDS = "Commands in files are off. Drop --no-commands, or pass allow_commands=True."
+
 
 def display_name(name: str) -> str:
     return "standard input" if name == "-" else name

@@ -1,9 +1,12 @@
 """Kaldi's specifiers (`ark,t:-`) and extended file names (`command |`, `x.ark:123`)."""
 
+import os
 import re
 from typing import NamedTuple
 
 from featkit.errors import UsageError
+
+Name = str | os.PathLike[str]
 
 # Only these separate fields. str.split() would also cut at a no-break or an ideographic space.
 SPACE = " \t\n\r\f\v"
@@ -13,6 +16,10 @@ _OFFSET = re.compile(r"(.+):([0-9]{1,18})", re.DOTALL)
 # Apart from p, these are promises and hints that change nothing for a reader that goes in order.
 _READ_FLAGS = {"b", "t", "p", "np", "o", "no", "s", "ns", "cs", "ncs", "bg"}
 _WRITE_FLAGS = {"b", "t", "f", "nf", "p"}
+
+
+def optional_name(name: Name | None) -> str | None:
+    return None if name is None else os.fspath(name)
 
 
 def to_bytes(text: str) -> bytes:

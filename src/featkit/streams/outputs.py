@@ -4,10 +4,11 @@ import contextlib
 import os
 import re
 import stat
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Self
 
-from featkit.errors import DataError, UsageError
+from featkit.errors import DataError, JobError, UsageError
+from featkit.streams.folder_sink import FolderSink
 from featkit.streams.framing import FAILED_ENTRY
 from featkit.streams.names import input_command, output_command, parse_read
 from featkit.streams.sinks import Bytes, FileSink, StreamSink, reporting
@@ -45,7 +46,8 @@ class Outputs:
     """
 
     def __init__(self) -> None:
-        self._data: list[FileSink | StreamSink] = []
+        self._data: list[FileSink | StreamSink | FolderSink] = []
+        self._closers: list[Callable[[], None]] = []
         self._listings: list[Listing] = []
         self._indexes: list[Listing] = []
         self._places: set[str | int] = set()
@@ -62,8 +64,22 @@ class Outputs:
 
     def archive(self, name: str, *, flush: bool = False) -> FileSink | StreamSink:
         # Two bytes, because a text entry ends in "]\n".
-        self._data.append(self._open(name, 0 if flush else 2, FAILED_ENTRY))
-        return self._data[-1]
+        self._data.append(sink := self._open(name, 0 if flush else 2, FAILED_ENTRY))
+        return sink
+
+    def folder(self, name: str, extension: str) -> FolderSink:
+        self._data.append(sink := FolderSink(name, extension))
+        self._cleanup.callback(sink.abandon)
+        self._places.add(sink.path)
+        for old in sink.old_files():
+            with contextlib.suppress(OSError):
+                status = os.stat(os.path.join(sink.path, old))
+                self._replaced[status.st_dev, status.st_ino] = os.path.join(name, old)
+        return sink
+
+    def on_success(self, close: Callable[[], None]) -> None:
+        """Have a writer finish its format before anything is published."""
+        self._closers.append(close)
 
     def listing(self, name: str, *, is_index: bool = False) -> Listing:
         is_archive = name.lower().endswith(".ark") and output_command(name) is None
@@ -80,7 +96,7 @@ class Outputs:
         """Refuse to go on if this input file is one that would be replaced."""
         if self._replaced and (output := self._replaced.get((status.st_dev, status.st_ino))):
             also = "an input" if output == name else f"the input {name}"
-            raise DataError(f"the output {output} is also {also}", "Choose another name for it.")
+            raise JobError(f"the output {output} is also {also}", "Choose another name for it.")
 
     def _open(self, name: str, hold_back: int, on_failure: bytes) -> FileSink | StreamSink:
         if not name or input_command(name) is not None:
@@ -100,29 +116,30 @@ class Outputs:
             place = os.path.realpath(name) if descriptor is None else descriptor
             if place in self._places:
                 raise UsageError(f"{name} is named for two outputs", "Give each its own name.")
+            if isinstance(place, str) and os.path.dirname(place) in self._places:
+                raise UsageError(f"{name} is inside the output folder", "Put it beside the folder.")
             self._places.add(place)
         sink = FileSink(name) if is_file else StreamSink(name, descriptor, hold_back, on_failure)
         self._cleanup.callback(sink.abandon)
         return sink
 
     def _commit(self) -> None:
+        for close in self._closers:
+            close()
         late = [index for index in self._indexes if isinstance(index.sink, StreamSink)]
         for listing in self._listings + self._indexes:
             if listing not in late:
                 listing.finish()
         for sink in self._data:
             sink.finish()
-        indexes = _files([index.sink for index in self._indexes])
+        indexes = [index.sink for index in self._indexes if isinstance(index.sink, FileSink)]
         for file in indexes:
             file.withdraw_old()
-        for file in _files([listing.sink for listing in self._listings] + self._data) + indexes:
-            file.publish()
+        for sink in [*(listing.sink for listing in self._listings), *self._data, *indexes]:
+            if not isinstance(sink, StreamSink):
+                sink.publish()
         for index in late:  # Its reader may open the data at once.
             index.finish()
-
-
-def _files(sinks: list[FileSink | StreamSink]) -> list[FileSink]:
-    return [sink for sink in sinks if isinstance(sink, FileSink)]
 
 
 def _own_descriptor(name: str) -> int | None:

@@ -3,12 +3,14 @@
 import contextlib
 import errno
 import fcntl
+import io
 import os
 import stat
 import subprocess
 from collections.abc import Iterator, Sequence
+from typing import Any
 
-from featkit.errors import DataError
+from featkit.errors import DataError, JobError
 from featkit.streams.commands import Commands, describe_status, shell
 from featkit.streams.names import output_command
 
@@ -19,7 +21,7 @@ _PIPE_BYTES = 2**20
 _SECONDS_TO_NOTICE_FAILURE = 5
 
 
-def _write_all(descriptor: int, pieces: Sequence[Bytes]) -> None:
+def write_all(descriptor: int, pieces: Sequence[Bytes]) -> None:
     for first in range(0, len(pieces), _IOV_MAX):
         group = pieces[first : first + _IOV_MAX]
         written = os.writev(descriptor, group)
@@ -40,7 +42,30 @@ def reporting(name: str) -> Iterator[None]:
             errno.ENOSPC: "Free some space and run it again.",
         }
         hint = hints.get(error.errno or 0, "")
-        raise DataError(f"cannot write {name}: {error.strerror}", hint) from error
+        raise JobError(f"cannot write {name}: {error.strerror}", hint) from error
+
+
+def hidden_beside(path: str, ending: bytes = b"tmp") -> bytes:
+    folder, base = os.path.split(os.fsencode(path))
+    return os.path.join(folder, b".%s.featkit-%s" % (base[-240:], ending))
+
+
+def claim(descriptor: int, draft: bytes, name: str) -> int:
+    """Lock the draft of the output `name`, which `descriptor` has open."""
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        # The run that held the lock may have published this very file in the meantime.
+        taken = not os.path.samestat(os.fstat(descriptor), os.stat(draft))
+    except (BlockingIOError, FileNotFoundError):
+        taken = True
+    except OSError:
+        taken = False  # Some cluster file systems have no locks.
+    if taken:
+        os.close(descriptor)
+        raise DataError(
+            f"another featkit is writing {name}", "Wait for it, or choose another name."
+        )
+    return descriptor
 
 
 class FileSink:
@@ -53,36 +78,23 @@ class FileSink:
     def __init__(self, name: str) -> None:
         self.name = name
         self.path = os.path.realpath(name)  # Write through a symbolic link.
-        folder, base = os.path.split(os.fsencode(self.path))
-        self._draft = os.path.join(folder, b".%s.featkit-tmp" % base[-240:])
+        self._draft = hidden_beside(self.path)
         with reporting(name):
             if os.path.exists(self.path) and not os.access(self.path, os.W_OK):
                 raise PermissionError(errno.EACCES, "the file is write-protected")
-            self._descriptor: int | None = self._claim_draft()
+            descriptor = os.open(self._draft, os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW, 0o666)
+            self._descriptor: int | None = claim(descriptor, self._draft, name)
+            if os.fstat(descriptor).st_size:
+                os.ftruncate(descriptor, 0)
 
-    def _claim_draft(self) -> int:
-        descriptor = os.open(self._draft, os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW, 0o666)
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            # The run that held the lock may have published this very file in the meantime.
-            taken = not os.path.samestat(os.fstat(descriptor), os.stat(self._draft))
-        except (BlockingIOError, FileNotFoundError):
-            taken = True
-        except OSError:
-            taken = False  # Some cluster file systems have no locks.
-        if taken:
-            os.close(descriptor)
-            raise DataError(
-                f"another featkit is writing {self.name}", "Wait for it, or choose another name."
-            )
-        if os.fstat(descriptor).st_size:
-            os.ftruncate(descriptor, 0)
-        return descriptor
+    @property
+    def is_open(self) -> bool:
+        return self._descriptor is not None
 
     def write(self, pieces: Sequence[Bytes]) -> None:
         assert self._descriptor is not None
         with reporting(self.name):
-            _write_all(self._descriptor, pieces)
+            write_all(self._descriptor, pieces)
 
     def finish(self) -> None:
         assert self._descriptor is not None
@@ -142,6 +154,10 @@ class StreamSink:
         with contextlib.suppress(OSError, AttributeError):
             fcntl.fcntl(descriptor, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
 
+    @property
+    def is_open(self) -> bool:
+        return self._descriptor is not None or (self._command is not None and self._child is None)
+
     def write(self, pieces: Sequence[Bytes]) -> None:
         last = memoryview(pieces[-1])
         cut = max(0, len(last) - self._hold_back)
@@ -157,14 +173,14 @@ class StreamSink:
         assert self._descriptor is not None
         self._mid_write = True
         try:
-            _write_all(self._descriptor, pieces)
+            write_all(self._descriptor, pieces)
         except OSError as error:
             if isinstance(error, BrokenPipeError) and self._is_stdout:
                 raise
             if self._child:
                 self._close()
                 ending = describe_status(self._child.wait())
-                raise DataError(f"`{self._command}` {ending} before it had read all") from error
+                raise JobError(f"`{self._command}` {ending} before it had read all") from error
             with reporting(self.name):
                 raise
         self._mid_write = False
@@ -182,7 +198,7 @@ class StreamSink:
             if self._descriptor is not None and not self._mid_write:
                 with contextlib.suppress(OSError):
                     if not os.isatty(self._descriptor):
-                        _write_all(self._descriptor, [self._held, self._on_failure])
+                        write_all(self._descriptor, [self._held, self._on_failure])
             self._close()
             if self._child:
                 with contextlib.suppress(subprocess.TimeoutExpired):
@@ -196,3 +212,24 @@ class StreamSink:
         descriptor, self._descriptor = self._descriptor, None
         if descriptor is not None:
             os.close(descriptor)
+
+
+class SinkFile(io.RawIOBase):
+    """For libraries that want a file object. Once the job has ended, it drops what they write."""
+
+    def __init__(self, sink: FileSink | StreamSink) -> None:
+        self._sink = sink
+        self.failure: DataError | None = None
+
+    def writable(self) -> bool:
+        return True
+
+    def write(self, data: Any) -> int:
+        view = memoryview(data).cast("B")
+        try:
+            if self._sink.is_open:
+                self._sink.write([view])
+        except DataError as error:
+            self.failure = error
+            raise
+        return len(view)

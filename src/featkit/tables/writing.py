@@ -1,31 +1,76 @@
-"""Choose a format by the output's name, and `featkit.write`."""
+"""Choose a writer by the output's name."""
 
-import contextlib
 import os
-import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any, Protocol
-
-import numpy as np
-from numpy.typing import ArrayLike, NDArray
 
 from featkit.corpus.extensions import AUDIO_EXTENSIONS
 from featkit.errors import DataError, UsageError
-from featkit.streams.framing import key_problem
+from featkit.streams.cursor import Cursor
 from featkit.streams.names import output_command, parse_write
 from featkit.streams.outputs import Outputs
+from featkit.streams.sinks import Bytes, FileSink, StreamSink
+from featkit.streams.stores import Memory
+from featkit.tables import htk, kaldi_values, npy, npz, pickles, torch_files
 from featkit.tables.ark import ArkWriter
+from featkit.tables.compressed import Packed, compress
+from featkit.tables.filenames import FOLDER_FORM
+from featkit.tables.folders import FolderWriter
+from featkit.tables.stored import Array
 
-Name = str | os.PathLike[str]
-
-# An archive under one of these names would mislead whoever opens it.
-_OTHER_PREFIXES = ("npy:", "pickle:", "htk:")
-_OTHER_EXTENSIONS = {".npy", ".npz", ".pkl", ".pt", ".pth"}
+Value = Array | Packed
 
 
 class Writer(Protocol):
-    def write(self, entries: Iterable[tuple[str, NDArray[Any]]]) -> None:
-        """Store matrices under keys that are valid and new. Their memory is reused afterwards."""
+    def write(self, entries: Iterable[tuple[str, Any]]) -> None:
+        """Store arrays under keys that are new. Their memory is reused afterwards.
+
+        Only a binary archive takes a Packed matrix.
+        """
+
+
+class _LoneNpy:
+    def __init__(self, sink: FileSink | StreamSink) -> None:
+        self._sink, self._count = sink, 0
+
+    def write(self, entries: Iterable[tuple[str, Array]]) -> None:
+        for _, array in entries:
+            self._count += 1
+            self.close()
+            self._sink.write(npy.encode(array))
+
+    def close(self) -> None:
+        if self._count != 1:
+            raise DataError(
+                f"{self._sink.name} holds exactly one matrix", "Write npy:DIR or x.npz."
+            )
+
+
+class _FileWriter(Writer, Protocol):
+    def close(self) -> None: ...
+
+
+_FILE_WRITERS: dict[str, Callable[[FileSink | StreamSink], _FileWriter]] = {
+    ".npy": _LoneNpy,
+    ".npz": npz.NpzWriter,
+    ".pkl": pickles.PickleWriter,
+    ".pt": torch_files.TorchWriter,
+    ".pth": torch_files.TorchWriter,
+}
+
+
+def is_index_only(output: str) -> bool:
+    return (
+        not parse_write(output).kind
+        and not FOLDER_FORM.match(output)
+        and _extension(output) == ".scp"
+    )
+
+
+def as_text(output: str) -> str:
+    """What `--binary=false` makes of an output. As in Kaldi, a specifier has its own say."""
+    other = FOLDER_FORM.match(output) or _extension(output) in (*_FILE_WRITERS, ".scp")
+    return output if other or parse_write(output).kind else f"ark,t:{output}"
 
 
 def open_writer(outputs: Outputs, output: str, index: str | None) -> Writer:
@@ -40,73 +85,52 @@ def open_writer(outputs: Outputs, output: str, index: str | None) -> Writer:
                 f"the output {name} has the name of an audio file",
                 "To read several audio files, give their folder or a wav.scp.",
             )
-    if not specifier.kind:
-        if output.startswith(_OTHER_PREFIXES) or _extension(output) in _OTHER_EXTENSIONS:
-            raise UsageError(f"cannot write {output}: not a Kaldi archive", "Write x.ark.")
-        if _extension(output) == ".scp":
+    if specifier.kind:
+        return ArkWriter(outputs, specifier)
+    if form := FOLDER_FORM.fullmatch(output):
+        encoders: dict[str, tuple[str, Callable[[Array], list[Bytes]]]] = {
+            "npy": (".npy", npy.encode),
+            "pickle": (".pkl", lambda array: [pickles.encode(array)]),
+            "htk": (".htk", htk.Encoder()),
+        }
+        return FolderWriter(outputs, form[2], index, *encoders[form[1]])
+    if make := _FILE_WRITERS.get(_extension(output)):
+        if index is not None:
             raise UsageError(
-                f"{output} would be an index with no archive", "Name both: out.ark out.scp."
+                f"an index cannot point into {output}", "Write an archive, or npy:DIR."
             )
+        writer = make(outputs.archive(output))
+        outputs.on_success(writer.close)
+        return writer
+    if is_index_only(output):
+        raise UsageError(
+            f"{output} would be an index with no archive", "Name both: out.ark out.scp."
+        )
     return ArkWriter(outputs, specifier)
+
+
+def set_frame_shift(writer: Writer, seconds: float) -> None:
+    """For HTK, the only format that records it."""
+    if isinstance(writer, FolderWriter) and isinstance(writer.encode, htk.Encoder):
+        writer.encode.frame_seconds = seconds
+
+
+def compressor(writer: Writer, method: int) -> Callable[[Array], Value]:
+    """What turns an array into its compressed value for this writer. Any thread may call it."""
+    if not isinstance(writer, ArkWriter):
+        raise UsageError("only an archive holds compressed matrices", "Drop --compress.")
+
+    def pack(array: Array) -> Value:
+        if array.ndim != 2 or not array.size:
+            return array
+        packed = compress(array, method)
+        if writer.is_binary:
+            return packed
+        # As in Kaldi, text shows the values that compression would leave.
+        return kaldi_values.read_binary(Cursor(Memory(packed.head + packed.body.data))).read()
+
+    return pack
 
 
 def _extension(name: str) -> str:
     return "" if output_command(name) is not None else os.path.splitext(name)[1].lower()
-
-
-class Table:
-    """Takes `table[key] = matrix`, from any thread."""
-
-    def __init__(self, writer: Writer) -> None:
-        self._writer: Writer | None = writer
-        self._lock = threading.Lock()
-        self._failure: BaseException | None = None
-        self._keys: set[str] = set()
-
-    def __setitem__(self, key: str, matrix: ArrayLike) -> None:
-        if not isinstance(key, str):
-            raise TypeError(f"a key must be a str, not {type(key).__name__}")
-        if problem := key_problem(key):
-            raise DataError(problem)
-        array = np.asarray(matrix)
-        if array.ndim != 2 or array.dtype.kind != "f":
-            raise DataError(f"{key}: expected a matrix of floats, not {array.dtype} {array.shape}")
-        stored = np.ascontiguousarray(array, "<f8" if array.itemsize > 4 else "<f4")
-        with self._lock:
-            if self._writer is None:
-                raise UsageError("the table is closed: its `with` block has ended")
-            if key in self._keys:
-                raise DataError(f"the key {key} was written already")
-            try:
-                self._writer.write([(key, stored)])
-            except BaseException as error:
-                self._failure = error
-                raise
-            self._keys.add(key)
-
-    def _close(self) -> None:
-        with self._lock:
-            self._writer = None
-        if self._failure:  # Even if the caller caught it, half an entry may have been written.
-            raise self._failure
-
-
-@contextlib.contextmanager
-def write(output: Name, index: Name | None = None) -> Iterator[Table]:
-    """Write matrices by key. The files appear when the block ends, and only if it ends well.
-
-    `output` is a file name or a Kaldi write specifier, and `index` names an scp for it.
-
-    >>> import numpy as np, featkit
-    >>> with featkit.write("out.ark", index="out.scp") as out:
-    ...     out["utt1"] = np.zeros((98, 80), np.float32)
-    >>> open("out.scp").read()
-    'utt1 out.ark:5\\n'
-    """
-    with Outputs() as outputs:
-        index_name = None if index is None else os.fspath(index)
-        table = Table(open_writer(outputs, os.fspath(output), index_name))
-        try:
-            yield table
-        finally:
-            table._close()

@@ -1,0 +1,23 @@
+"""utt2spk."""
+
+from featkit.corpus.lines import KeyedList, Problems, split_fields
+from featkit.errors import DataError
+from featkit.streams.inputs import Inputs
+
+
+class Speakers:
+    def __init__(self, name: str, inputs: Inputs, problems: Problems) -> None:
+        file = KeyedList(name, "KEY SPEAKER", inputs, problems)
+        self._name = file.name
+        self._speakers: dict[str, str] = {}
+        for line, key, speaker in file:
+            if len(split_fields(speaker)) > 1:
+                file.refuse(
+                    line, f"{key} has several speakers", "Is this spk2utt, not utt2spk?", key
+                )
+            self._speakers[key] = speaker
+
+    def of(self, key: str) -> str:
+        if key not in self._speakers:
+            raise DataError(f"{self._name} has no speaker for {key}")
+        return self._speakers[key]

@@ -1,0 +1,143 @@
+"""Gathering CMVN statistics, and finding the ones to apply."""
+
+import functools
+import os
+
+import numpy as np
+
+from featkit.corpus.speakers import Speakers
+from featkit.errors import DataError, UsageError, located
+from featkit.jobs.ledger import Progress
+from featkit.jobs.rewriting import Change
+from featkit.jobs.table_job import TableJob, TableSummary, skippable, table_job
+from featkit.streams.names import Name, optional_name, parse_write, to_bytes
+from featkit.tables.access import Access
+from featkit.tables.catalogs import Arrays, Entry, open_catalog
+from featkit.tables.statistics import Normaliser, Statistics, accumulate, encode_global
+from featkit.tables.stored import Stored
+from featkit.tables.values import Policy
+from featkit.tables.writing import as_text, open_writer
+
+_GLOBAL = ""
+
+
+def compute_cmvn(
+    source: Name,
+    output: Name,
+    index: Name | None = None,
+    *,
+    utt2spk: Name | None = None,
+    binary: bool = True,
+    skip_bad: int | str | None = None,
+    rejects: Name | None = None,
+    trust_pickle: bool = False,
+    allow_commands: bool = False,
+    progress: Progress | None = None,
+) -> TableSummary:
+    """Do what `featkit cmvn` does.
+
+    >>> import featkit
+    >>> _ = featkit.extract_fbank("clips", "feats.ark")
+    >>> _ = featkit.compute_cmvn("feats.ark", "global_cmvn")
+    >>> featkit.load("global_cmvn").shape
+    (2, 81)
+    """
+    name = os.fspath(output)
+    is_json = name.lower().endswith(".json")
+    # As in compute-cmvn-stats, a specifier asks for a table: without speakers, by utterance.
+    is_table = utt2spk is not None or bool(parse_write(name).kind)
+    with table_job(source, Policy(trust_pickle, allow_commands), progress) as job:
+        if is_json if is_table else index is not None:
+            what = (
+                "WeNet's JSON holds only global statistics"
+                if is_json
+                else "global statistics have no index"
+            )
+            raise UsageError(what, "Statistics by speaker take --utt2spk, and go in an archive.")
+        if is_table:
+            writer = open_writer(
+                job.outputs, name if binary else as_text(name), optional_name(index)
+            )
+        else:
+            sink = job.outputs.archive(name)
+        catalog = job.open(skip_bad, rejects)
+        job.ledger.total = catalog.known_length()
+        speakers = (
+            None if utt2spk is None else Speakers(os.fspath(utt2spk), job.inputs, job.problems)
+        )
+        job.problems.refuse_any()
+        totals: dict[str, Statistics] = {}
+        columns = None
+        for entry, stored in job.sound_entries(catalog):
+            try:
+                owner = speakers.of(entry.key) if speakers else entry.key if is_table else _GLOBAL
+                statistics = _statistics(entry, stored, columns)
+            except DataError as error:
+                job.ledger.bad([(entry.key, skippable(error))])
+                continue
+            columns = stored.shape[1]
+            job.count(1, stored.shape[0])
+            if is_table and not speakers:
+                writer.write([(owner, statistics)])
+            else:
+                totals[owner] = totals.get(owner, 0) + statistics
+        if speakers:
+            writer.write(sorted(totals.items(), key=lambda item: to_bytes(item[0])))
+        elif totals:
+            form = "json" if is_json else "binary" if binary else "text"
+            sink.write(encode_global(totals[_GLOBAL], form))
+    return job.summary()
+
+
+def _statistics(entry: Entry, stored: Stored, columns: int | None) -> Statistics:
+    if len(stored.shape) != 2 or not stored.size or stored.dtype.kind == "c":
+        raise DataError(
+            f"{entry.where}: it is {stored.dtype} {stored.shape}, not a matrix with frames"
+        )
+    if columns not in (None, stored.shape[1]):
+        raise DataError(
+            f"{entry.where}: it has {stored.shape[1]} columns, and those before it {columns}"
+        )
+    statistics = accumulate(entry.read(stored))
+    if not np.isfinite(statistics).all():
+        raise DataError(
+            f"{entry.where}: it holds NaN or infinity, which would spoil the statistics"
+        )
+    return statistics
+
+
+def normaliser(name: str, utt2spk: str | None, norm_vars: bool, job: TableJob) -> Change:
+    """Applies global statistics, or those of each key's speaker, or else of the key itself."""
+    access = Access(
+        Policy(job.access.policy.trust_pickle, job.access.policy.allow_commands),
+        job.inputs,
+        job.problems,
+    )
+    catalog = open_catalog(name, access)
+    if isinstance(catalog, Arrays) and not catalog.has_keys:
+        if utt2spk is not None:
+            raise UsageError(f"{name} holds global statistics", "Drop --utt2spk.")
+        entry = next(catalog.scan())
+        normalise = _checked(entry, norm_vars)
+        return lambda key, matrix: normalise(matrix)
+    speakers = None if utt2spk is None else Speakers(utt2spk, job.inputs, job.problems)
+    job.problems.refuse_any()
+    len(catalog)  # Reads an archive's keys now, and not in several threads at once.
+
+    @functools.lru_cache(maxsize=4096)
+    def of_owner(owner: str) -> Normaliser:
+        try:
+            return _checked(catalog.entry(owner), norm_vars)
+        except KeyError:
+            hint = "" if speakers else "If they are by speaker, give --utt2spk."
+            raise DataError(f"{catalog.name} has no statistics for {owner}", hint) from None
+
+    return lambda key, matrix: of_owner(speakers.of(key) if speakers else key)(matrix)
+
+
+def _checked(entry: Entry, norm_vars: bool) -> Normaliser:
+    statistics = entry.read()
+    try:
+        return Normaliser(statistics, variances=norm_vars)
+    except DataError as error:
+        raise located(error, entry.where) from None

@@ -1,0 +1,64 @@
+"""Whether the files of a Kaldi data directory agree on their keys."""
+
+import os
+
+from featkit.corpus.lines import KeyedList, split_fields
+from featkit.corpus.segments import SEGMENT_FORM
+from featkit.errors import DataError
+from featkit.jobs.inspection.findings import Findings
+from featkit.streams.inputs import Inputs
+
+_BY_UTTERANCE = ("utt2spk", "segments", "wav.scp", "feats.scp", "text", "utt2dur", "utt2num_frames")
+_BY_SPEAKER = ("spk2utt", "cmvn.scp", "spk2gender")
+
+
+def lists_in(folder: str) -> dict[str, str]:
+    """The paths of a data directory's files by name, or nothing if this is not one."""
+    paths = {name: os.path.join(folder, name) for name in _BY_UTTERANCE + _BY_SPEAKER}
+    paths = {name: path for name, path in paths.items() if os.path.isfile(path)}
+    return paths if paths.keys() & {"wav.scp", "feats.scp"} else {}
+
+
+def cross_check(paths: dict[str, str], inputs: Inputs, findings: Findings) -> None:
+    lists = {name: _read(path, inputs, findings) for name, path in paths.items()}
+    by_utterance = {name: lists[name] for name in _BY_UTTERANCE if name in lists}
+    if "segments" in lists:
+        by_utterance.pop("wav.scp", None)  # Its keys are recordings.
+    speakers = lists.get("utt2spk", {})
+    by_speaker = {name: lists[name] for name in _BY_SPEAKER if name in lists}
+    if "utt2spk" in lists:
+        by_speaker["utt2spk"] = dict.fromkeys(speakers.values(), "")
+    for group in (by_utterance, by_speaker):
+        for key in dict.fromkeys(key for keys in group.values() for key in keys):
+            if absent := [name for name, keys in group.items() if key not in keys]:
+                present = next(name for name in group if name not in absent)
+                findings.add(f"{key} is in {present}, but not in {', '.join(absent)}", key=key)
+
+    if {"segments", "wav.scp", "feats.scp"} <= lists.keys():  # Else the audio's survey has seen it.
+        for key, rest in lists["segments"].items():
+            if (recording := split_fields(rest)[0]) not in lists["wav.scp"]:
+                findings.add(f"{key} is cut from {recording}, not in wav.scp", key=key)
+    if {"utt2spk", "spk2utt"} <= lists.keys():
+        listed = {
+            key: owner for owner, keys in lists["spk2utt"].items() for key in split_fields(keys)
+        }
+        for key in listed | speakers:
+            if listed.get(key) != speakers.get(key):
+                findings.add(f"utt2spk and spk2utt disagree on the speaker of {key}", key=key)
+    for key, count in lists.get("utt2num_frames", {}).items():
+        if key in findings.frames and count != str(findings.frames[key]):
+            findings.add(
+                f"{key} has {findings.frames[key]} frames, but utt2num_frames says {count}", key=key
+            )
+
+
+def _read(path: str, inputs: Inputs, findings: Findings) -> dict[str, str]:
+    forms = {"wav.scp": "KEY AUDIO", "feats.scp": "KEY PLACE", "segments": SEGMENT_FORM}
+    name = os.path.basename(path)
+    file = KeyedList(f"scp:{path}", forms.get(name, "KEY VALUE"), inputs, findings)
+    file.value_is_optional = name == "text"  # A key alone is an empty transcript.
+    try:
+        return {key: rest for _, key, rest in file}
+    except DataError as error:
+        findings.note("", error)
+        return {}

@@ -1,0 +1,74 @@
+"""A folder of files that appears whole or not at all."""
+
+import contextlib
+import os
+import shutil
+
+from featkit.errors import DataError
+from featkit.streams.sinks import Bytes, claim, hidden_beside, reporting, write_all
+
+
+class FolderSink:
+    """Fills a hidden folder, which takes the named one's place when published.
+
+    An older folder is replaced only if each of its files is, so that nothing else is ever deleted.
+    """
+
+    def __init__(self, name: str, extension: str) -> None:
+        self.name = name
+        self.path = os.path.realpath(name)
+        self._draft, self._old = hidden_beside(self.path), hidden_beside(self.path, b"old")
+        self._lock: int | None = None
+        with reporting(name):
+            self._refuse_to_delete([n for n in self.old_files() if not n.endswith(extension)])
+            with contextlib.suppress(FileExistsError):
+                os.mkdir(self._draft)
+            self._lock = claim(os.open(self._draft, os.O_RDONLY | os.O_NOFOLLOW), self._draft, name)
+            for left in os.listdir(self._draft):
+                os.unlink(os.path.join(self._draft, left))
+            if os.path.isdir(self._old) and not os.path.exists(self.path):
+                os.rename(self._old, self.path)  # A run was killed between its two renames.
+            shutil.rmtree(self._old, ignore_errors=True)
+
+    def old_files(self) -> list[str]:
+        return os.listdir(self.path) if os.path.exists(self.path) else []
+
+    def _refuse_to_delete(self, names: list[str]) -> None:
+        if names:
+            raise DataError(
+                f"{self.name} holds {min(names)}, which this output would not replace",
+                "Name a new folder, or remove this one first.",
+            )
+
+    def add(self, file_name: bytes, pieces: list[Bytes]) -> None:
+        with reporting(os.path.join(self.name, os.fsdecode(file_name))):
+            flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
+            descriptor = os.open(os.path.join(self._draft, file_name), flags, 0o666)
+            try:
+                write_all(descriptor, pieces)
+            finally:
+                os.close(descriptor)
+
+    def finish(self) -> None:
+        with reporting(self.name):
+            new = set(map(os.fsdecode, os.listdir(self._draft)))
+            self._refuse_to_delete([name for name in self.old_files() if name not in new])
+
+    def publish(self) -> None:
+        with reporting(self.name):
+            if os.path.exists(self.path):
+                shutil.copymode(self.path, self._draft)
+                os.rename(self.path, self._old)
+            os.rename(self._draft, self.path)
+        shutil.rmtree(self._old, ignore_errors=True)
+        self._unlock()
+
+    def abandon(self) -> None:
+        if self._lock is not None:
+            shutil.rmtree(self._draft, ignore_errors=True)
+            self._unlock()
+
+    def _unlock(self) -> None:
+        lock, self._lock = self._lock, None
+        assert lock is not None
+        os.close(lock)

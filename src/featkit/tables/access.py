@@ -1,0 +1,67 @@
+"""What one reader may do, the files that it has open, and the way from a place to its value."""
+
+import re
+
+from featkit import limits
+from featkit.corpus.lines import Problems
+from featkit.errors import DataError, JobError
+from featkit.streams.commands import Commands, shell
+from featkit.streams.cursor import Cursor, check_size
+from featkit.streams.framing import BINARY
+from featkit.streams.inputs import NO_COMMANDS, Inputs
+from featkit.streams.names import input_command, split_offset
+from featkit.streams.stores import File, Files, Memory, Store, read_bytes
+from featkit.tables import values
+from featkit.tables.ranges import apply_range, split_range
+from featkit.tables.stored import Stored
+from featkit.tables.values import Policy
+
+_KEY_REACH = limits.KEY_BYTES + 2
+_STALE = "The archive may have been written again since its index. Make a new one with convert."
+
+
+class Access:
+    def __init__(self, policy: Policy, inputs: Inputs, problems: Problems) -> None:
+        self.policy, self.inputs, self.problems = policy, inputs, problems
+        self.files = Files(inputs.guard)
+
+    def at(self, place: str) -> Stored:
+        """What an scp line points to."""
+        name, span = split_range(place)
+        if (command := input_command(name)) is not None:
+            stored = values.only(values.read_file(self._run(command), "", self.policy))
+        else:
+            path, offset = split_offset(name)
+            stored = self.whole_file(path) if offset is None else self._at_offset(path, offset)
+        stored.place = name
+        return stored if span is None else apply_range(stored, span)
+
+    def whole_file(self, path: str) -> Stored:
+        stored = values.only(values.read_file(File(self.files, path), path, self.policy))
+        stored.place = path
+        return stored
+
+    def _at_offset(self, path: str, offset: int) -> Stored:
+        file = File(self.files, path)
+        cursor = Cursor(file, max(0, offset - 1))
+        before = cursor.read(1) if 0 < offset < file.size else b""
+        is_binary = cursor.peek(2) == BINARY
+        if offset and not (before and (is_binary or before in b" \t")):
+            raise DataError("no entry starts at this offset", _STALE)
+        stored = values.read_entry(cursor, self.policy)
+        # A line of numbers has no mark of its own, and could be the rest of a matrix's row.
+        if stored.encoding == "text" and len(stored.shape) == 1:
+            key = read_bytes(file, max(0, offset - _KEY_REACH), min(offset, _KEY_REACH))
+            if re.search(rb"[ \t]", key.rpartition(b"\n")[2][:-1]):
+                raise DataError("no entry starts at this offset", _STALE)
+        return stored
+
+    def _run(self, command: str) -> Store:
+        if not self.policy.allow_commands:
+            raise JobError("it is a command", NO_COMMANDS)
+        with Commands() as commands, commands.output_of(shell(command), "the command") as pipe:
+            output = bytearray()
+            while block := pipe.read(2**20):
+                output += block
+                check_size(len(output))
+        return Memory(output)

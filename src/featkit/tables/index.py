@@ -1,0 +1,89 @@
+"""An scp in memory: its text and two arrays, with no Python object for each line.
+
+That is less than half the size of a dictionary, and forked workers share it, since reading it
+changes no reference counts.
+"""
+
+import io
+import re
+import zlib
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+
+from featkit import limits
+from featkit.corpus.lines import KeyedList, Problems
+from featkit.streams.inputs import Inputs, display_name
+from featkit.streams.names import from_bytes, to_bytes
+
+_BLOCK = 2**20
+_TIDY_LINE = re.compile(rb"^([^\0- \x7f,;]{1,%d}) [^\0- ].*[^\0- ]\n" % limits.KEY_BYTES, re.M)
+_UNTIDY = (b"\0", b"\r", b"\xef\xbb\xbf")
+
+
+class Index(Mapping[str, str]):
+    """From keys to places, in the order of the file."""
+
+    def __init__(self, name: str, inputs: Inputs, problems: Problems) -> None:
+        self.name = display_name(name)
+        with inputs.open(name) as stream:
+            self._text = stream.read()
+        self._numbers = None  # of the lines, where they are not simply 1, 2, 3...
+        if any(mark in self._text for mark in _UNTIDY) or not self._locate_lines():
+            # The general reader tidies it, or says what is wrong with it.
+            file = KeyedList(f"scp:{name}", "KEY PLACE", inputs, problems, io.BytesIO(self._text))
+            tidy, numbers = bytearray(), []
+            for number, key, place in file:
+                tidy += to_bytes(f"{key} {place}\n")
+                numbers.append(number)
+            self._text, self._numbers = bytes(tidy), np.array(numbers)
+            self._locate_lines(re.compile(rb"^([^ ]+) .*\n", re.M))
+
+    def _locate_lines(self, line: re.Pattern[bytes] = _TIDY_LINE) -> bool:
+        """Whether all lines are tidy and their keys distinct."""
+        text, start = self._text, 0
+        ends, hashes = [np.zeros(1, np.int64)], [np.zeros(0, np.uint32)]
+        while (
+            stop := text.find(b"\n", min(start + _BLOCK, len(text) - 1)) + 1
+            if start < len(text)
+            else 0
+        ):
+            block = np.frombuffer(text, np.uint8, stop - start, start)
+            ends.append(np.flatnonzero(block == ord("\n")) + (start + 1))
+            hashes.append(np.fromiter(map(zlib.crc32, line.findall(text, start, stop)), np.uint32))
+            start = stop
+        self._starts, unsorted = np.concatenate(ends), np.concatenate(hashes)
+        self._order = np.argsort(unsorted)
+        self._hashes = unsorted[self._order]
+        if not text or start < len(text) or len(unsorted) != len(self._starts) - 1:
+            return False
+        same = np.flatnonzero(self._hashes[1:] == self._hashes[:-1])
+        suspects = self._order[np.union1d(same, same + 1)].tolist()
+        distinct = len({self.entry(row)[0] for row in suspects}) == len(suspects)
+        return distinct and np.diff(self._starts).max() <= limits.LINE_CHARACTERS
+
+    def entry(self, row: int) -> tuple[str, str]:
+        line = self._text[self._starts.item(row) : self._starts.item(row + 1) - 1]
+        key, _, place = from_bytes(line).partition(" ")
+        return key, place
+
+    def line_number(self, row: int) -> int:
+        return row + 1 if self._numbers is None else int(self._numbers[row])
+
+    def row_of(self, key: str) -> int:
+        wanted = zlib.crc32(to_bytes(key))
+        position = int(self._hashes.searchsorted(np.uint32(wanted)))
+        while position < len(self._hashes) and self._hashes.item(position) == wanted:
+            if self.entry(row := self._order.item(position))[0] == key:
+                return int(row)
+            position += 1
+        raise KeyError(key)
+
+    def __getitem__(self, key: str) -> str:
+        return self.entry(self.row_of(key))[1]
+
+    def __iter__(self) -> Iterator[str]:
+        return (self.entry(row)[0] for row in range(len(self)))
+
+    def __len__(self) -> int:
+        return len(self._hashes)

@@ -1,0 +1,51 @@
+"""NumPy's .npy: a magic string, a header that spells a Python dictionary, and the values."""
+
+import io
+import re
+
+import numpy as np
+
+from featkit.errors import DataError
+from featkit.streams.cursor import Cursor
+from featkit.streams.sinks import Bytes
+from featkit.tables import pickles
+from featkit.tables.stored import Array, Dense, Loaded, Stored
+
+MAGIC = b"\x93NUMPY"
+LONGEST_HEADER = 2**16
+
+_TYPE = re.compile(rb"'descr': *'([<>|=]?(?:[fiuc](?:1|2|4|8|16)|b1|O[48]?))'")
+_SHAPE = re.compile(rb"'shape': *\(((?: *[0-9]{1,18}L? *(?:,|(?=\))))*) *\)")
+_ORDER = re.compile(rb"'fortran_order': *(True|False)")
+
+
+def read(cursor: Cursor, *, trust_pickle: bool) -> dict[str, Stored]:
+    """One array under the key "", or what `np.save` was given a dictionary of."""
+    start = cursor.read(len(MAGIC) + 2)
+    size = int.from_bytes(cursor.read(2 if start[-2] == 1 else 4), "little")
+    if not start.startswith(MAGIC) or size > LONGEST_HEADER:
+        raise DataError("its .npy header is damaged")
+    header = cursor.read(size)
+    kind, shape, order = (pattern.search(header) for pattern in (_TYPE, _SHAPE, _ORDER))
+    if kind and b"O" in kind[1]:
+        return pickles.read(cursor, trust=trust_pickle)
+    try:
+        if not (kind and shape and order):
+            raise TypeError
+        dtype = np.dtype(kind[1].decode())
+    except TypeError:
+        raise DataError("it is not a plain array of numbers, or its header is damaged") from None
+    sizes = tuple(map(int, re.findall(rb"[0-9]+", shape[1])))
+    stored: Stored
+    if order[1] == b"True":
+        stored = Loaded(Dense(cursor, sizes[::-1], dtype, "").read().T, "npy")
+    else:
+        stored = Dense(cursor, sizes, dtype, "npy")
+    stored.is_pcm = True
+    return {"": stored}
+
+
+def encode(array: Array) -> list[Bytes]:
+    array, header = np.asarray(array, order="C"), io.BytesIO()
+    np.lib.format.write_array_header_1_0(header, np.lib.format.header_data_from_array_1_0(array))
+    return [header.getvalue(), array.reshape(-1).view(np.uint8).data]
