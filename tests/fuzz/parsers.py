@@ -88,8 +88,9 @@ def main():
     os.chdir(tempfile.mkdtemp(dir=corpus.parent))
     for number, (name, data) in enumerate(seeds()):
         (corpus / f"seed{number}").write_bytes(bytes([NAMES.index(name)]) + data)
+    # libFuzzer's own limit would count the memory of the process that started this one.
     resource.setrlimit(resource.RLIMIT_DATA, (2**30, 2**30))
-    flags = ["-max_len=2048", "-timeout=5", "-rss_limit_mb=600", f"-artifact_prefix={corpus}/"]
+    flags = ["-max_len=2048", "-timeout=5", "-rss_limit_mb=0", f"-artifact_prefix={corpus}/"]
     atheris.Setup([sys.argv[0], str(corpus), *flags, *sys.argv[2:]], parse)
     atheris.Fuzz()
 

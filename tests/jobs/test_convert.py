@@ -21,7 +21,7 @@ def speakers(feats):
     "line",
     [
         "--compress=true --write-num-frames=ark,t:frames scp:feats.scp ark,scp:out.ark,out.scp",
-        "--verbose=2 --print-args=false --config=copy.conf --binary=false ark,s,cs:feats.ark ark:out.ark",
+        "--verbose=2 --config=copy.conf --binary=false ark,s,cs:feats.ark ark:out.ark",
         "--htk-in=true ark:htk.ark ark,t,scp:out.ark,out.scp",
         "--sphinx-in ark:sphinx.ark ark:out.ark",
     ],
@@ -29,7 +29,7 @@ def speakers(feats):
 def test_copy_feats_command_lines_give_the_same_files(feats, line):
     write("copy.conf", "--compress\n--compression_method=3\n")
     kaldi("compute-fbank-feats", "--output-format=htk", "scp:wav.scp", "ark:htk.ark")
-    write("sphinx.ark", b"utt " + np.int32(26).tobytes() + np.arange(26, dtype="f4").tobytes())
+    write("sphinx.ark", b"utt " + (26).to_bytes(4) + np.arange(26, dtype=">f4").tobytes())
 
     def outputs():
         return [

@@ -80,7 +80,7 @@ class Rewriter:
                 if stored.place is None:
                     raise DataError(
                         f"{entry.where}: an scp cannot point to this",
-                        "It can name one range of an archive's entry or of a file. Write an archive.",
+                        "It can name only one range of an entry or a file. Write an archive.",
                     )
                 self._index.write([label(entry.key), to_bytes(stored.place), b"\n"])
                 self._count([(entry.key, stored)])

@@ -52,7 +52,7 @@ class Access:
         # A line of numbers has no mark of its own, and could be the rest of a matrix's row.
         if stored.encoding == "text" and len(stored.shape) == 1:
             key = read_bytes(file, max(0, offset - _KEY_REACH), min(offset, _KEY_REACH))
-            if re.search(rb"[ \t]", key.rpartition(b"\n")[2][:-1]):
+            if not re.fullmatch(rb"\S+[ \t]", key.rpartition(b"\n")[2]):
                 raise DataError("no entry starts at this offset", _STALE)
         return stored
 
