@@ -1,5 +1,6 @@
 """What one reader may do, the files that it has open, and the way from a place to its value."""
 
+import os
 import re
 
 from featkit import limits
@@ -11,9 +12,9 @@ from featkit.streams.framing import BINARY
 from featkit.streams.inputs import NO_COMMANDS, Inputs
 from featkit.streams.names import input_command, split_offset
 from featkit.streams.stores import File, Files, Memory, Store, read_bytes
-from featkit.tables import values
+from featkit.tables import quick, values
 from featkit.tables.ranges import apply_range, split_range
-from featkit.tables.stored import Stored
+from featkit.tables.stored import Array, Stored
 from featkit.tables.values import Policy
 
 _KEY_REACH = limits.KEY_BYTES + 2
@@ -35,6 +36,17 @@ class Access:
             stored = self.whole_file(path) if offset is None else self._at_offset(path, offset)
         stored.place = name
         return stored if span is None else apply_range(stored, span)
+
+    def quickly(self, path: str, offset: int) -> Array | None:
+        """The matrix there, or None if that takes the general reader."""
+        try:
+            file = self.files.handle(path)
+            found = quick.matrix_at(
+                file, offset, os.pread(file.descriptor, quick.HEAD_BYTES, offset)
+            )
+        except (DataError, OSError):
+            return None
+        return found[0] if found else None
 
     def whole_file(self, path: str) -> Stored:
         stored = values.only(values.read_file(File(self.files, path), path, self.policy))

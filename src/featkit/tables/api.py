@@ -41,8 +41,7 @@ def read(
     [('spk1-utt1', (156, 80)), ('spk1-utt2', (192, 80))]
     """
     with _access(Policy(trust_pickle, allow_commands)) as access:
-        for entry in open_catalog(os.fspath(source), access).scan():
-            yield entry.key, entry.read()
+        yield from open_catalog(os.fspath(source), access).arrays()
 
 
 class Table(Mapping[str, Array]):
@@ -70,7 +69,9 @@ class Table(Mapping[str, Array]):
             return False
 
     def __getitem__(self, key: str) -> Array:
-        return self._entry(key).read()
+        if not isinstance(key, str):
+            raise KeyError(key)
+        return self._catalog.array(key)
 
     def shape(self, key: str) -> tuple[int, ...]:
         """The shape, from the header alone where the format has one."""

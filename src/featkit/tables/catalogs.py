@@ -1,7 +1,9 @@
 """The kinds of table that can be read: an archive, an scp, a folder, and a file of arrays."""
 
+import contextlib
 import functools
 import os
+import re
 import shutil
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
@@ -14,7 +16,7 @@ from featkit.streams.inputs import NO_COMMANDS, display_name
 from featkit.streams.names import from_bytes, parse_read, split_offset, to_bytes
 from featkit.streams.sinks import reporting
 from featkit.streams.stores import File, Handle, Store, read_bytes, unreadable
-from featkit.tables import values
+from featkit.tables import quick, values
 from featkit.tables.access import Access
 from featkit.tables.filenames import FOLDER_FORM, key_of_stem
 from featkit.tables.index import Index
@@ -25,6 +27,8 @@ FILE_EXTENSIONS = (".npy", ".npz", ".pt", ".pth", *values.PICKLE_EXTENSIONS, *va
 # What people keep beside features in a folder. Any other file is tried, and fails if it is not one.
 _COMPANIONS = (".txt", ".md", ".json", ".scp", ".log", ".csv", ".tsv", ".yaml", "frame_shift")
 
+_PLAIN_KEY = re.compile(rb"([!-~]+) ")
+_OFFSET = re.compile("[0-9]{1,18}").fullmatch
 _MOVED = "If the archives have moved, see convert --relocate."
 
 
@@ -63,6 +67,12 @@ class Catalog:
         """In order. An entry may fail to open, and the next can still be read."""
         return map(self.entry, self.keys())
 
+    def arrays(self) -> Iterator[tuple[str, Array]]:
+        return ((key, self.array(key)) for key in self.keys())
+
+    def array(self, key: str) -> Array:
+        return self.entry(key).read()
+
     def known_length(self) -> int | None:
         return len(self)
 
@@ -88,8 +98,30 @@ class Archive(Catalog):
         with self._access.inputs.open(self._source) as stream:
             yield from (entry for entry, _ in self._walk(StreamCursor(stream)))
 
-    def _walk(self, cursor: Cursor) -> Iterator[tuple[Entry, int]]:
-        seen: set[str] = set()
+    def arrays(self) -> Iterator[tuple[str, Array]]:
+        if not self._path or self._access.policy.headerless:
+            yield from ((entry.key, entry.read()) for entry in self.scan())
+            return
+        file, offset, seen = self._access.files.handle(self._path), 0, set[str]()
+        with contextlib.suppress(OSError):
+            while label := _PLAIN_KEY.match(head := os.pread(file.descriptor, 256, offset)):
+                key, start = label[1].decode(), label.end()
+                if key in seen or not (
+                    found := quick.matrix_at(file, offset + start, head[start:])
+                ):
+                    break
+                seen.add(key)
+                yield key, found[0]
+                offset = found[1]
+        for entry, _ in self._walk(Cursor(file, offset), seen):
+            yield entry.key, entry.read()
+
+    def array(self, key: str) -> Array:
+        found = self._access.quickly(self._path, self._offsets[key]) if self._path else None
+        return self.entry(key).read() if found is None else found
+
+    def _walk(self, cursor: Cursor, seen: set[str] | None = None) -> Iterator[tuple[Entry, int]]:
+        seen = seen or set()
         while True:
             key, where = None, f"{self.name}: at byte {cursor.position}"
             try:
@@ -162,10 +194,15 @@ class Script(Catalog):
         return len(self._index)
 
     def entry(self, key: str) -> Entry:
-        return self._entry(self._index.row_of(key))
+        return self._entry(self._index.find(key)[0])
 
     def scan(self) -> Iterator[Entry]:
         return map(self._entry, range(len(self)))
+
+    def array(self, key: str) -> Array:
+        path, _, offset = self._index[key].rpartition(":")
+        found = self._access.quickly(path, int(offset)) if _OFFSET(offset) else None
+        return self.entry(key).read() if found is None else found
 
     def _entry(self, row: int) -> Entry:
         key, place = self._index.entry(row)

@@ -1,9 +1,10 @@
 """An scp in memory: its text and two arrays, with no Python object for each line.
 
-That is less than half the size of a dictionary, and forked workers share it, since reading it
+That is smaller than a dictionary, and forked workers share it, since reading it
 changes no reference counts.
 """
 
+import bisect
 import io
 import re
 import zlib
@@ -52,35 +53,40 @@ class Index(Mapping[str, str]):
             ends.append(np.flatnonzero(block == ord("\n")) + (start + 1))
             hashes.append(np.fromiter(map(zlib.crc32, line.findall(text, start, stop)), np.uint32))
             start = stop
-        self._starts, unsorted = np.concatenate(ends), np.concatenate(hashes)
-        self._order = np.argsort(unsorted)
-        self._hashes = unsorted[self._order]
-        if not text or start < len(text) or len(unsorted) != len(self._starts) - 1:
+        starts, unsorted = np.concatenate(ends), np.concatenate(hashes)
+        order = np.argsort(unsorted)
+        rising = unsorted[order]
+        # Views give single numbers several times faster than arrays do.
+        self._starts, self._order, self._hashes = starts.data, order.data, rising.data
+        if not text or start < len(text) or len(unsorted) != len(starts) - 1:
             return False
-        same = np.flatnonzero(self._hashes[1:] == self._hashes[:-1])
-        suspects = self._order[np.union1d(same, same + 1)].tolist()
+        same = np.flatnonzero(rising[1:] == rising[:-1])
+        suspects = order[np.union1d(same, same + 1)].tolist()
         distinct = len({self.entry(row)[0] for row in suspects}) == len(suspects)
-        return distinct and np.diff(self._starts).max() <= limits.LINE_CHARACTERS
+        return distinct and np.diff(starts).max() <= limits.LINE_CHARACTERS
 
     def entry(self, row: int) -> tuple[str, str]:
-        line = self._text[self._starts.item(row) : self._starts.item(row + 1) - 1]
-        key, _, place = from_bytes(line).partition(" ")
+        key, _, place = from_bytes(
+            self._text[self._starts[row] : self._starts[row + 1] - 1]
+        ).partition(" ")
         return key, place
 
     def line_number(self, row: int) -> int:
         return row + 1 if self._numbers is None else int(self._numbers[row])
 
-    def row_of(self, key: str) -> int:
+    def find(self, key: str) -> tuple[int, str]:
+        """The key's row and its place."""
         wanted = zlib.crc32(to_bytes(key))
-        position = int(self._hashes.searchsorted(np.uint32(wanted)))
-        while position < len(self._hashes) and self._hashes.item(position) == wanted:
-            if self.entry(row := self._order.item(position))[0] == key:
-                return int(row)
+        position = bisect.bisect_left(self._hashes, wanted)
+        while position < len(self._hashes) and self._hashes[position] == wanted:
+            found, place = self.entry(row := self._order[position])
+            if found == key:
+                return row, place
             position += 1
         raise KeyError(key)
 
     def __getitem__(self, key: str) -> str:
-        return self.entry(self.row_of(key))[1]
+        return self.find(key)[1]
 
     def __iter__(self) -> Iterator[str]:
         return (self.entry(row)[0] for row in range(len(self)))

@@ -6,6 +6,7 @@ holds four 16-bit fractions for each column (its least, its quartiles, its large
 for each value, column by column: 0 to 64, 64 to 192 and 192 to 255 span the three intervals.
 """
 
+import functools
 import struct
 from typing import NamedTuple
 
@@ -19,7 +20,7 @@ from featkit.streams.framing import BINARY
 from featkit.tables.stored import Array, Stored, checked_shape, fetch
 
 GROUP = 16  # columns that the encoder takes at once
-_HEADER = struct.Struct("<ffii")
+HEADER = struct.Struct("<ffii")
 _FLOAT32 = np.dtype(np.float32)
 _LEVELS = {"CM2": 65535, "CM3": 255}
 # For --compression-method 2 to 7: the token, and the least value and the range if they are fixed.
@@ -45,8 +46,13 @@ def _method(method: int, rows: int) -> tuple[str, tuple[float, float] | None]:
     return _METHODS[method if method > 1 else 2 if rows > 8 else 3]
 
 
-def _body_size(token: str, rows: int, columns: int) -> int:
-    return columns * {"CM": 8 + rows, "CM2": 2 * rows, "CM3": rows}[token]
+def body_size(token: str, rows: int, columns: int) -> int:
+    return columns * (8 + rows if token == "CM" else 2 * rows if token == "CM2" else rows)
+
+
+@functools.cache
+def decoder(token: str) -> loader.Kernel:
+    return loader.load("featkit.tables.compressed.decoding", token, 5)
 
 
 def _head(token: str, header: bytes) -> bytes:
@@ -57,19 +63,19 @@ class Compressed(Stored):
     dtype = _FLOAT32
 
     def __init__(self, cursor: Cursor, token: str) -> None:
-        self.encoding, self._header = token, cursor.read(_HEADER.size)
-        self._least, self._range, rows, columns = _HEADER.unpack(self._header)
+        self.encoding, self._header = token, cursor.read(HEADER.size)
+        self._least, self._range, rows, columns = HEADER.unpack(self._header)
         self.shape = checked_shape((rows, columns))
         if not columns and cursor.peek(4) == bytes(4):
             cursor.read(4)  # Kaldi writes an empty one with four bytes too many.
-        self._store, self._offset = cursor.take(_body_size(token, rows, columns))
+        self._store, self._offset = cursor.take(body_size(token, rows, columns))
 
     def is_result_of(self, method: int) -> bool:
         token, fixed = _method(method, self.shape[0])
         return token == self.encoding and fixed in (None, (self._least, self._range))
 
     def packed(self) -> Packed:
-        body = np.empty(_body_size(self.encoding, *self.shape), np.uint8)
+        body = np.empty(body_size(self.encoding, *self.shape), np.uint8)
         head = _head(self.encoding, self._header)
         return Packed(head, fetch(self._store, self._offset, body), self.shape)
 
@@ -78,9 +84,9 @@ class Compressed(Stored):
         values = np.empty((count, columns), np.float32)
         if not values.size:
             return values
-        body = np.empty(_body_size(self.encoding, count, columns), np.uint8)
+        body = np.empty(body_size(self.encoding, count, columns), np.uint8)
         if self.encoding != "CM":
-            fetch(self._store, self._offset + _body_size(self.encoding, first, columns), body)
+            fetch(self._store, self._offset + body_size(self.encoding, first, columns), body)
         elif count == total:
             fetch(self._store, self._offset, body)
         else:
@@ -88,8 +94,7 @@ class Compressed(Stored):
             for column, target in enumerate(body[8 * columns :].reshape(columns, count)):
                 fetch(self._store, self._offset + 8 * columns + column * total + first, target)
         header = np.frombuffer(self._header, np.uint8)
-        kernel = loader.load("featkit.tables.compressed.decoder", self.encoding, 5)
-        kernel(address(header), address(body), address(values), count, columns)
+        decoder(self.encoding)(address(header), address(body), address(values), count, columns)
         return values
 
 
@@ -105,7 +110,7 @@ def compress(matrix: Array, method: int) -> Packed:
         raise DataError("it holds NaN or infinity, which compression would hide")
     rows, columns = matrix.shape
     token, fixed = _method(method, rows)
-    header = _HEADER.pack(*(fixed or (least, span)), rows, columns)
+    header = HEADER.pack(*(fixed or (least, span)), rows, columns)
     if token == "CM":
         return Packed(_head(token, header), _by_quartiles(matrix, header), matrix.shape)
     least, span = np.array(fixed or (least, span), np.float32)
@@ -123,6 +128,8 @@ def _by_quartiles(matrix: Array, header: bytes) -> Array:
     body = np.empty(8 * columns + rows * matrix.shape[1], np.uint8)
     scratch, numbers = np.empty((rows, GROUP), np.int32), np.frombuffer(header, np.uint8)
     arrays = numbers, matrix, scratch, marks, body[8 * columns :]
-    loader.load("featkit.tables.compressed.encoder", GROUP, 7)(*map(address, arrays), *matrix.shape)
+    loader.load("featkit.tables.compressed.encoding", GROUP, 7)(
+        *map(address, arrays), *matrix.shape
+    )
     body[: 8 * columns] = marks[:columns].reshape(-1).view(np.uint8)
-    return body[: _body_size("CM", rows, columns)]
+    return body[: body_size("CM", rows, columns)]

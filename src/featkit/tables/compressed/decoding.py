@@ -32,8 +32,10 @@ def _evenly(
 ) -> None:
     largest, element = 2**bits - 1, I16 if bits == 16 else I8
     least, step = header[0], (header[1].to(F64) * (1 / largest)).to(F32)
-    whole = count - count % f.lanes
-    for start, stop, lanes in ((0, whole, f.lanes), (whole, count, 1)):
+    # Single values first, up to a place where no vector that is stored straddles two cache lines.
+    head = ((0 - values.address()) // 4 & (f.lanes - 1)).at_most(count)
+    tail = count - (count - head) % f.lanes
+    for start, stop, lanes in ((0, head, 1), (head, tail, f.lanes), (tail, count, 1)):
         with f.loop(start, stop, lanes) as i:
             codes = (body.view(element) + i).view(vector(element, lanes))[0].to(I32) & largest
             decoded = least.spread(lanes) + codes.to(F32) * step.spread(lanes)

@@ -2,7 +2,7 @@
 
 from featkit.native.program import Function, Program
 from featkit.native.values import F32, F64, I8, I16, I32, Pointer, Value, vector
-from featkit.tables.compressed.decoder import STEPS, mark_value
+from featkit.tables.compressed.decoding import STEPS, mark_value
 
 
 def generate(program: Program, lanes: int) -> None:
