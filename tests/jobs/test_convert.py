@@ -203,3 +203,26 @@ def test_what_would_spoil_statistics_or_has_none_is_bad(speakers, feats):
     featkit.compute_cmvn("feats.ark", "cmvn.ark", utt2spk="utt2spk")
     assert "give --utt2spk" in refused(featkit.convert, "feats.ark", "out.ark", cmvn="cmvn.ark")
     assert "never have" in refused(featkit.convert, "feats.ark", "out.ark", cmvn="feats.ark")
+
+
+def test_global_statistics_go_through_a_pipe_or_an_npy_but_in_no_table(feats):
+    piped = run("cmvn", "feats.ark", "-").stdout
+    run("cmvn", "feats.ark", "stats.npy")
+    applied = run("convert", "--cmvn=-", "feats.ark", "-", input=piped).stdout
+    assert applied == run("convert", "--cmvn=stats.npy", "feats.ark", "-").stdout
+    assert np.load("stats.npy").shape == (2, 81)
+    assert "no key" in run("cmvn", "feats.ark", "stats.npz", status=2).stderr
+
+
+def test_one_place_is_an_input(feats):
+    featkit.convert("feats.ark:10[0:9]", "part.npy")
+    np.testing.assert_array_equal(np.load("part.npy"), feats["spk1-utt1"][:10])
+
+
+def test_htks_frame_period_is_kept_and_believed(clips):
+    featkit.extract_fbank("wav.scp", "htk:first", frame_shift=20)
+    featkit.convert("first", "htk:second")
+    assert Path("second/spk1-utt1.htk").read_bytes() == Path("first/spk1-utt1.htk").read_bytes()
+    assert featkit.inspect("second")["frame_rate"] == 50
+    write("segments", "a spk1-utt1 0 1\n")
+    assert "--frame-shift" in refused(featkit.slice_features, "second", "segments", "a.npz")

@@ -176,3 +176,10 @@ def test_a_tolerance_and_keys_on_one_side_only(feats):
     found = problems("feats.ark", "--against", store("other.npz", shifted), "--tolerance=0.011")
     assert_problems(found, {"spk1-utt1": "not in other.npz", "extra": "only in other.npz"})
     assert len(problems("feats.ark", "--against", "other.npz", "--tolerance=0.009")) == 5
+
+
+def test_columns_of_another_kind_cannot_hide_beside_loud_bins(feats):
+    rng, loud = np.random.default_rng(0), feats["spk1-utt1"] + 20
+    for name in ("a.ark", "b.ark"):
+        store(name, {"utt": np.hstack([loud, rng.normal(0, 0.5, (len(loud), 3))])})
+    assert featkit.inspect("a.ark", against="b.ark")["comparison"]["worst"]["bin"] >= 80

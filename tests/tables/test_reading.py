@@ -199,3 +199,32 @@ def test_load_takes_a_key_where_there_are_several(feats):
     assert "no key nobody" in refused(featkit.load, "feats.scp", "nobody")
     for source in ("feats.ark", "scp:feats.scp", ".", "ark:cat feats.ark |"):
         np.testing.assert_array_equal(featkit.load(source, "spk2-utt1"), feats["spk2-utt1"])
+
+
+def test_an_index_of_an_archive_that_was_written_again_in_another_order_is_refused():
+    table = {"utt-a": np.ones((5, 3), "f4"), "utt-b": np.zeros((5, 3), "f4")}
+    store("a.ark", table, "a.scp")
+    first, second = Path("a.scp").read_text().split()[1::2]
+    write("renamed.scp", f"utt-a {first}\ncopy {first}\nnew {second}\n")
+    assert list(table_of("renamed.scp")) == ["utt-a", "copy", "new"]
+    store("a.ark", dict(reversed(table.items())))
+    assert "the archive has utt-b at this offset" in refused(table_of, "a.scp")
+
+
+def test_nothing_beside_or_below_the_first_array_is_passed_over():
+    write("two.pkl", pickle.dumps(np.ones(2)) * 2)
+    assert "more follows its first value" in refused(table_of, "two.pkl")
+    store("npy:top", {"a": np.ones(2)})
+    store("npy:top/speaker", {"b": np.ones(2)})
+    assert "top/speaker holds arrays too" in refused(table_of, "top")
+
+
+@pytest.mark.parametrize("name", ["a.fea", "a.json", "a.pickle", "a.p"])
+def test_what_is_written_under_any_name_reads_back(feats, name):
+    assert_same(table_of(store(name, feats)), feats)
+
+
+def test_a_table_outlives_a_change_of_folder(feats):
+    table = featkit.open_table("feats.scp")
+    os.chdir("clips")
+    assert_same(table, feats)

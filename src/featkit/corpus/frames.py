@@ -26,6 +26,7 @@ class FrameRate:
     milliseconds: float
     seconds: float
     origin: str
+    is_assumed: bool = False
 
 
 def find_frame_rate(
@@ -56,7 +57,7 @@ def find_frame_rate(
         raise UsageError(
             "the frame rate of captioned features is never assumed", "Give --frame-rate."
         )
-    return FrameRate(100, 10, 0.01, "the default")
+    return FrameRate(100, 10, 0.01, "the default", is_assumed=True)
 
 
 @dataclass(frozen=True)

@@ -59,7 +59,7 @@ def read_lines(
             if "\0" in line:
                 raise DataError(
                     f"{display_name(name)}:{number}: NUL bytes: this is UTF-16, or is not text",
-                    "Save it as UTF-8. For an archive of audio, write ark: before its name.",
+                    "Save it as UTF-8. For an archive, write ark: before its name.",
                 )
             if len(line) > limits.LINE_CHARACTERS and not line.endswith("\n"):
                 raise DataError(

@@ -17,6 +17,9 @@ class Speakers:
                 )
             self._speakers[key] = speaker
 
+    def all(self) -> set[str]:
+        return set(self._speakers.values())
+
     def of(self, key: str) -> str:
         if key not in self._speakers:
             raise DataError(f"{self._name} has no speaker for {key}")

@@ -1,7 +1,9 @@
 """Gathering CMVN statistics, and finding the ones to apply."""
 
 import functools
+import logging
 import os
+from collections.abc import Callable
 
 import numpy as np
 
@@ -11,14 +13,19 @@ from featkit.jobs.ledger import Progress
 from featkit.jobs.rewriting import Change
 from featkit.jobs.table_job import TableJob, TableSummary, skippable, table_job
 from featkit.streams.names import Name, optional_name, parse_write, to_bytes
+from featkit.streams.outputs import Outputs
 from featkit.tables.access import Access
-from featkit.tables.catalogs import Arrays, Entry, open_catalog
+from featkit.tables.catalogs import open_catalog
+from featkit.tables.catalogs.archive import Archive
+from featkit.tables.catalogs.base import Entry
+from featkit.tables.catalogs.files import Arrays
 from featkit.tables.statistics import Normaliser, Statistics, accumulate, encode_global
 from featkit.tables.stored import Stored
 from featkit.tables.values import Policy
-from featkit.tables.writing import as_text, open_writer
+from featkit.tables.writing import as_text, is_plain_archive, open_writer
 
-_GLOBAL = ""
+_log = logging.getLogger(__name__)
+_Write = Callable[[list[tuple[str, Statistics]]], None]
 
 
 def compute_cmvn(
@@ -42,24 +49,11 @@ def compute_cmvn(
     >>> featkit.load("global_cmvn").shape
     (2, 81)
     """
-    name = os.fspath(output)
-    is_json = name.lower().endswith(".json")
-    # As in compute-cmvn-stats, a specifier asks for a table: without speakers, by utterance.
-    is_table = utt2spk is not None or bool(parse_write(name).kind)
     with table_job(source, Policy(trust_pickle, allow_commands), progress) as job:
-        if is_json if is_table else index is not None:
-            what = (
-                "WeNet's JSON holds only global statistics"
-                if is_json
-                else "global statistics have no index"
-            )
-            raise UsageError(what, "Statistics by speaker take --utt2spk, and go in an archive.")
-        if is_table:
-            writer = open_writer(
-                job.outputs, name if binary else as_text(name), optional_name(index)
-            )
-        else:
-            sink = job.outputs.archive(name)
+        name, index = os.fspath(output), optional_name(index)
+        # As in compute-cmvn-stats, a specifier asks for a table: without speakers, by utterance.
+        is_table = utt2spk is not None or bool(parse_write(name).kind)
+        write = (_table_writer if is_table else _global_writer)(job.outputs, name, index, binary)
         catalog = job.open(skip_bad, rejects)
         job.ledger.total = catalog.known_length()
         speakers = (
@@ -70,7 +64,7 @@ def compute_cmvn(
         columns = None
         for entry, stored in job.sound_entries(catalog):
             try:
-                owner = speakers.of(entry.key) if speakers else entry.key if is_table else _GLOBAL
+                owner = speakers.of(entry.key) if speakers else entry.key if is_table else "global"
                 statistics = _statistics(entry, stored, columns)
             except DataError as error:
                 job.ledger.bad([(entry.key, skippable(error))])
@@ -78,15 +72,33 @@ def compute_cmvn(
             columns = stored.shape[1]
             job.count(1, stored.shape[0])
             if is_table and not speakers:
-                writer.write([(owner, statistics)])
+                write([(owner, statistics)])
             else:
                 totals[owner] = totals.get(owner, 0) + statistics
-        if speakers:
-            writer.write(sorted(totals.items(), key=lambda item: to_bytes(item[0])))
-        elif totals:
-            form = "json" if is_json else "binary" if binary else "text"
-            sink.write(encode_global(totals[_GLOBAL], form))
+        if speakers and totals and (idle := speakers.all() - totals.keys()):
+            _log.warning("%d speakers, such as %s, have no features to count", len(idle), min(idle))
+        if totals:
+            write(sorted(totals.items(), key=lambda item: to_bytes(item[0])))
     return job.summary()
+
+
+def _table_writer(outputs: Outputs, name: str, index: str | None, binary: bool) -> _Write:
+    if name.lower().endswith(".json"):
+        raise UsageError("WeNet's JSON holds only global statistics", "Name an archive.")
+    return open_writer(outputs, name if binary else as_text(name), index).write
+
+
+def _global_writer(outputs: Outputs, name: str, index: str | None, binary: bool) -> _Write:
+    if name.lower().endswith(".npy"):
+        return open_writer(outputs, name, index).write
+    if index is not None or not is_plain_archive(name):
+        raise UsageError(
+            "global statistics are one matrix with no key, so they go in no table or index",
+            "Name a plain file, x.json or x.npy, or give --utt2spk.",
+        )
+    sink = outputs.archive(name)
+    form = "json" if name.lower().endswith(".json") else "binary" if binary else "text"
+    return lambda totals: sink.write(encode_global(totals[0][1], form))
 
 
 def _statistics(entry: Entry, stored: Stored, columns: int | None) -> Statistics:
@@ -114,6 +126,7 @@ def normaliser(name: str, utt2spk: str | None, norm_vars: bool, job: TableJob) -
         job.problems,
     )
     catalog = open_catalog(name, access)
+    catalog = catalog.or_arrays() if isinstance(catalog, Archive) else catalog
     if isinstance(catalog, Arrays) and not catalog.has_keys:
         if utt2spk is not None:
             raise UsageError(f"{name} holds global statistics", "Drop --utt2spk.")

@@ -10,7 +10,8 @@ from featkit.jobs.ledger import Progress
 from featkit.jobs.rewriting import Encoding, Item, Rewriter
 from featkit.jobs.table_job import TableJob, TableSummary, table_job
 from featkit.streams.names import Name, from_bytes, optional_name
-from featkit.tables.catalogs import Catalog, Script
+from featkit.tables.catalogs.base import Catalog
+from featkit.tables.catalogs.script import Script
 from featkit.tables.values import Policy
 from featkit.tables.writing import as_text
 

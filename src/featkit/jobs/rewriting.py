@@ -2,10 +2,8 @@
 
 import contextlib
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
-
-import numpy as np
 
 from featkit.errors import DataError, UsageError, located
 from featkit.jobs.cores import checked_jobs
@@ -13,11 +11,18 @@ from featkit.jobs.pool import batched, in_order
 from featkit.jobs.table_job import TableJob, skippable
 from featkit.streams.names import Name, optional_name, to_bytes
 from featkit.tables.ark import ArkWriter, label
-from featkit.tables.catalogs import Entry
+from featkit.tables.catalogs.base import Entry
 from featkit.tables.compressed import Compressed
 from featkit.tables.numbers import NumberWriter
-from featkit.tables.stored import Array, Stored
-from featkit.tables.writing import Value, compressor, is_index_only, open_writer, set_frame_shift
+from featkit.tables.stored import Array, Stored, cast
+from featkit.tables.writing import (
+    Value,
+    compressor,
+    is_index_only,
+    open_writer,
+    records_frame_shift,
+    set_frame_shift,
+)
 
 DTYPES = ("float16", "float32", "float64")
 _BATCH_BYTES = 2**22
@@ -47,7 +52,7 @@ class Rewriter:
         self._index, self._writer, self._pack = None, None, None
         if not is_index_only(output):
             self._writer = open_writer(job.outputs, output, optional_name(index))
-        elif index is not None or changes_values or encoding.compress or encoding.dtype:
+        elif index is not None or changes_values or encoding.compress is not None or encoding.dtype:
             raise UsageError(
                 f"{output} would only point into the input, so it can change no value",
                 "For new values name an archive too: out.ark out.scp.",
@@ -89,6 +94,8 @@ class Rewriter:
         def work(batch: list[Item]) -> list[tuple[str, Value | DataError]]:
             return [(entry.key, self._outcome(entry, stored, change)) for entry, stored in batch]
 
+        if self._writer and records_frame_shift(self._writer):
+            items = self._keeping_frame_shift(items)
         assert self._writer
         batches = batched(items, lambda item: 4096 + 4 * item[1].size, _BATCH_BYTES)
         done = in_order(work, batches, checked_jobs(jobs), _BATCH_BYTES, lambda: None)
@@ -98,6 +105,18 @@ class Rewriter:
                 values = [(key, x) for key, x in batch if not isinstance(x, DataError)]
                 self._writer.write(values)
                 self._count(values)
+
+    def _keeping_frame_shift(self, items: Iterable[Item]) -> Iterator[Item]:
+        first = None
+        for entry, stored in items:
+            if stored.frame_seconds and first is None:
+                self.set_frame_shift(first := stored.frame_seconds)
+            elif stored.frame_seconds and stored.frame_seconds != first:
+                cause = (
+                    f"its frames are {stored.frame_seconds:g} s apart, and earlier ones {first:g} s"
+                )
+                raise DataError(f"{entry.where}: {cause}", "Convert each kind on its own.")
+            yield entry, stored
 
     def _count(self, written: Sequence[tuple[str, Stored | Value]]) -> None:
         counts = [(key, value.shape[0] if value.shape else 1) for key, value in written]
@@ -125,15 +144,5 @@ class Rewriter:
         if change:
             array = change(key, array)
         if dtype:
-            array = _cast(array, dtype)
+            array = cast(array, dtype)
         return self._pack(array) if self._pack else array
-
-
-def _cast(array: Array, dtype: str) -> Array:
-    if array.dtype.kind == "c":
-        raise DataError(f"it is complex, and {dtype} is not")
-    try:
-        with np.errstate(over="raise"):
-            return array.astype(dtype, copy=False)
-    except FloatingPointError:
-        raise DataError(f"it holds values too large for {dtype}") from None

@@ -10,14 +10,15 @@ from featkit.corpus.captions import CAPTION_FORM, read_captions
 from featkit.corpus.frames import RULES, Cutting, find_frame_rate
 from featkit.corpus.lines import KeyedList
 from featkit.corpus.segments import SEGMENT_FORM, Segment, read_segments
-from featkit.errors import DataError, UsageError, located
+from featkit.errors import DataError, JobError, UsageError, located
 from featkit.jobs.ledger import Progress
 from featkit.jobs.rewriting import Encoding, Item, Rewriter
 from featkit.jobs.table_job import TableJob, TableSummary, skippable, table_job
 from featkit.streams.cursor import Cursor
 from featkit.streams.names import Name
 from featkit.streams.spool import Spool
-from featkit.tables.catalogs import Catalog, Entry, already_open
+from featkit.tables.catalogs.base import Catalog, Entry, already_open
+from featkit.tables.catalogs.files import Folder, key_of_file
 from featkit.tables.ranges import Part
 from featkit.tables.stored import Dense, Loaded, Stored
 from featkit.tables.values import Policy
@@ -65,7 +66,7 @@ def slice_features(
     48
     """
     with table_job(source, Policy(trust_pickle, allow_commands), progress) as job, Spool() as spool:
-        encoding = Encoding(compress, compression_method, dtype)
+        encoding = Encoding(compress or None, compression_method, dtype)
         rewriter = Rewriter(job, output, index, encoding, write_num_frames)
         if rule not in RULES:
             raise UsageError(f"--rule must be one of {', '.join(RULES)}, not '{rule}'")
@@ -143,7 +144,9 @@ class _Slicer:
         faults, sources = dict(catalog.missing()), {}
         for name in {segment.recording for segment in listed} - faults.keys():
             try:
-                sources[name] = catalog.entry(name)
+                # An id may name its file with the extension.
+                in_folder = isinstance(catalog, Folder) and name not in catalog.keys()  # noqa: SIM118
+                sources[name] = catalog.entry(key_of_file(name) if in_folder else name)
             except KeyError:
                 faults[name] = DataError(f"{name} is not in {catalog.name}")
         lost = [segment for segment in listed if segment.recording in faults]
@@ -178,6 +181,10 @@ class _Slicer:
         whole = entry.open()
         if not whole.shape:
             raise DataError(f"{entry.where}: it is a single number, with no frames")
+        rate = self._cutting.rate
+        if rate.is_assumed and whole.frame_seconds not in (None, rate.seconds):
+            cause = f"{entry.where}: its frames are {whole.frame_seconds} s apart, not 0.01 s"
+            raise JobError(cause, "Give --frame-shift, in milliseconds.")
         if self._columns and (len(whole.shape) != 2 or max(self._columns) >= whole.shape[1]):
             raise DataError(f"{entry.where}: {whole.shape} has no column {max(self._columns)}")
         return whole

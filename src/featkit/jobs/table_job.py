@@ -14,7 +14,8 @@ from featkit.streams.inputs import Inputs
 from featkit.streams.names import Name, parse_read
 from featkit.streams.outputs import Outputs
 from featkit.tables.access import Access
-from featkit.tables.catalogs import Catalog, Entry, open_catalog
+from featkit.tables.catalogs import open_catalog
+from featkit.tables.catalogs.base import Catalog, Entry
 from featkit.tables.stored import Stored
 from featkit.tables.values import Policy
 

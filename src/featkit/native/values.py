@@ -176,5 +176,13 @@ class Pointer:
     def view(self, element: Type) -> "Pointer":
         return Pointer(self.builder, self.builder.bitcast(self.raw, element.as_pointer()), element)
 
+    def prefetch(self) -> None:
+        """Ask for this line of memory, which need not exist, in the second-level cache."""
+        module, line = self.builder.module, self.view(I8).raw
+        signature = ir.FunctionType(ir.VoidType(), [line.type, I32, I32, I32])
+        name = "llvm.prefetch.p0"
+        function = module.globals.get(name) or ir.Function(module, signature, name)
+        self.builder.call(function, [line, I32(0), I32(2), I32(1)])
+
     def address(self) -> Value:
         return Value(self.builder, self.builder.ptrtoint(self.raw, I64))

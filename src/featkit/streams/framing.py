@@ -38,7 +38,10 @@ def next_key(cursor: Cursor) -> str | None:
     word = cursor.until(b" ", limits.KEY_BYTES)
     key = from_bytes(word[:-1]).removeprefix("\ufeff")
     if key_problem(key):
-        raise DataError("there is no key where one should start", "Check that this is an archive.")
+        raise DataError(
+            "there is no key where one should start",
+            "Is this an archive? Read a gzipped one as 'ark:gunzip -c FILE |'.",
+        )
     if not word.endswith(b" "):
         raise DataError("the archive ends in the middle of a key")
     if key == FAILED_KEY:

@@ -221,6 +221,9 @@ class SinkFile(io.RawIOBase):
         self._sink = sink
         self.failure: DataError | None = None
 
+    def close(self) -> None:
+        pass  # zipfile writes its directory when it is collected, perhaps after this is.
+
     def writable(self) -> bool:
         return True
 

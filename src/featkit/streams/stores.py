@@ -66,13 +66,16 @@ class Files:
     """Opens files by name, and keeps only the few that were used last open."""
 
     def __init__(self, guard: Guard) -> None:
-        self.handle = functools.lru_cache(maxsize=OPEN_FILES)(functools.partial(_open, guard))
+        folder = os.getcwdb()  # A table outlives changes of the working folder.
+        self.handle = functools.lru_cache(maxsize=OPEN_FILES)(
+            functools.partial(_open, guard, folder)
+        )
 
 
-def _open(guard: Guard, path: str) -> Handle:
+def _open(guard: Guard, folder: bytes, path: str) -> Handle:
     try:
         # Without O_NONBLOCK, a FIFO would wait here for a writer.
-        handle = Handle(os.open(to_bytes(path), os.O_RDONLY | os.O_NONBLOCK))
+        handle = Handle(os.open(os.path.join(folder, to_bytes(path)), os.O_RDONLY | os.O_NONBLOCK))
     except OSError as error:
         raise unreadable(path, error) from None
     if not stat.S_ISREG(handle.status.st_mode):

@@ -10,7 +10,7 @@ from featkit.streams.commands import Commands, shell
 from featkit.streams.cursor import Cursor, check_size
 from featkit.streams.framing import BINARY
 from featkit.streams.inputs import NO_COMMANDS, Inputs
-from featkit.streams.names import input_command, split_offset
+from featkit.streams.names import input_command, split_offset, to_bytes
 from featkit.streams.stores import File, Files, Memory, Store, read_bytes
 from featkit.tables import quick, values
 from featkit.tables.ranges import apply_range, split_range
@@ -18,7 +18,7 @@ from featkit.tables.stored import Array, Stored
 from featkit.tables.values import Policy
 
 _KEY_REACH = limits.KEY_BYTES + 2
-_STALE = "The archive may have been written again since its index. Make a new one with convert."
+STALE = "The archive may have been written again since its index. Make a new one with convert."
 
 
 class Access:
@@ -37,16 +37,22 @@ class Access:
         stored.place = name
         return stored if span is None else apply_range(stored, span)
 
-    def quickly(self, path: str, offset: int) -> Array | None:
-        """The matrix there, or None if that takes the general reader."""
+    def quickly(self, path: str, offset: int, key: str) -> Array | None:
+        """The matrix there, if it has this key. None leaves it to the general reader."""
+        label = to_bytes(key) + b" "
         try:
             file = self.files.handle(path)
-            found = quick.matrix_at(
-                file, offset, os.pread(file.descriptor, quick.HEAD_BYTES, offset)
-            )
+            head = os.pread(file.descriptor, len(label) + quick.HEAD_BYTES, offset - len(label))
+            if head.startswith(label) and (
+                found := quick.matrix_at(file, offset, head[len(label) :])
+            ):
+                return found[0]
         except (DataError, OSError):
-            return None
-        return found[0] if found else None
+            pass
+        return None
+
+    def before(self, path: str, offset: int, count: int) -> bytes:
+        return read_bytes(File(self.files, path), max(0, offset - count), min(offset, count))
 
     def whole_file(self, path: str) -> Stored:
         stored = values.only(values.read_file(File(self.files, path), path, self.policy))
@@ -59,13 +65,13 @@ class Access:
         before = cursor.read(1) if 0 < offset < file.size else b""
         is_binary = cursor.peek(2) == BINARY
         if offset and not (before and (is_binary or before in b" \t")):
-            raise DataError("no entry starts at this offset", _STALE)
+            raise DataError("no entry starts at this offset", STALE)
         stored = values.read_entry(cursor, self.policy)
         # A line of numbers has no mark of its own, and could be the rest of a matrix's row.
         if stored.encoding == "text" and len(stored.shape) == 1:
-            key = read_bytes(file, max(0, offset - _KEY_REACH), min(offset, _KEY_REACH))
+            key = self.before(path, offset, _KEY_REACH)
             if not re.fullmatch(rb"\S+[ \t]", key.rpartition(b"\n")[2]):
-                raise DataError("no entry starts at this offset", _STALE)
+                raise DataError("no entry starts at this offset", STALE)
         return stored
 
     def _run(self, command: str) -> Store:

@@ -17,7 +17,8 @@ from featkit.streams.inputs import Inputs
 from featkit.streams.names import Name, from_bytes, optional_name, parse_read, split_offset
 from featkit.streams.outputs import Outputs
 from featkit.tables.access import Access
-from featkit.tables.catalogs import Entry, open_catalog
+from featkit.tables.catalogs import open_catalog
+from featkit.tables.catalogs.base import Entry
 from featkit.tables.ranges import Part, split_range
 from featkit.tables.stored import NUMERIC_KINDS, Array
 from featkit.tables.values import Policy

@@ -11,7 +11,7 @@ import numpy as np
 from featkit.errors import DataError
 from featkit.streams.cursor import Cursor
 from featkit.streams.sinks import Bytes
-from featkit.tables.stored import Array, Dense, Loaded, Stored
+from featkit.tables.stored import Array, Dense, Loaded, Stored, cast
 
 HEADER = struct.Struct(">iihH")
 _WAVEFORM, _USER, _DISCRETE = 0, 9, 10
@@ -29,7 +29,7 @@ def fits(head: bytes, size: int) -> bool:
 
 
 def read(cursor: Cursor) -> Stored:
-    rows, _, row_bytes, kind = HEADER.unpack(cursor.read(HEADER.size))
+    rows, period, row_bytes, kind = HEADER.unpack(cursor.read(HEADER.size))
     if (
         row_bytes <= 0
         or row_bytes % (2 if kind & _COMPRESSED else 4)
@@ -45,6 +45,7 @@ def read(cursor: Cursor) -> Stored:
             stored = Loaded((codes + offset) / scale, "htk")
     else:
         stored = Dense(cursor, (rows, row_bytes // 4), np.dtype(">f4"), "htk")
+    stored.frame_seconds = period / 1e7 if period > 0 else None
     cursor.take(2 if kind & _CHECKSUM else 0)
     return stored
 
@@ -64,4 +65,4 @@ class Encoder:
             raise DataError(f"HTK holds matrices of floats, not {array.dtype} {array.shape}")
         period = min(round(self.frame_seconds * 1e7), 2**31 - 1)
         header = HEADER.pack(len(array), period, 4 * array.shape[1], _USER)
-        return [header, array.astype(">f4").tobytes()]
+        return [header, cast(array, ">f4").tobytes()]

@@ -77,7 +77,10 @@ def _numbers(lines: list[bytes], kind: str) -> Array:
     try:
         return np.loadtxt(lines, kind, comments=None, ndmin=2, encoding="latin-1")
     except (ValueError, OverflowError) as error:
-        raise DataError(f"its text is not rows of numbers: {str(error)[:100]}") from None
+        raise DataError(
+            f"its text is not rows of numbers: {str(error)[:100]}",
+            "If this is an index, write scp: before its name.",
+        ) from None
 
 
 class _TextMatrix(Stored):

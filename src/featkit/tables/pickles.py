@@ -128,7 +128,7 @@ def arrays_in(value: Any, encoding: str, *, is_pcm: bool) -> dict[str, Stored]:
         name = name.decode(errors="surrogateescape") if isinstance(name, bytes) else name
         if not isinstance(name, str | int) or str(name) in found:
             raise DataError(
-                f"its keys must be distinct strings, but one is a {type(name).__name__}"
+                f"its keys must be distinct strings or integers, and a {type(name).__name__} is not"
             )
         array = _as_array(_settled(item))
         if array is None:

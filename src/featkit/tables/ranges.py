@@ -25,6 +25,7 @@ class Part(Stored):
         self._columns: Sequence[int] | None = columns
         self.shape = (len(rows), *(whole.shape[1:] if columns is None else [len(columns)]))
         self.dtype, self.encoding, self.is_pcm = whole.dtype, whole.encoding, whole.is_pcm
+        self.frame_seconds = whole.frame_seconds
         spans = f"{rows.start}:{rows.stop - 1}"
         if columns is not None:
             spans += f",{columns[0]}:{columns[-1]}"

@@ -20,6 +20,7 @@ class Stored:
     dtype: np.dtype[Any]
     encoding: str
     place: str | None = None  # how an scp would name it, if one can
+    frame_seconds: float | None = None  # if the format records it
     is_pcm = False  # whether `load` takes signed integers for samples, and scales them to ±1
 
     def rows(self, first: int, stop: int) -> Array:
@@ -40,6 +41,16 @@ def fetch(store: Store, offset: int, target: Array) -> Array:
         if count < target.nbytes:
             raise cut_short(target.nbytes, count)
     return target
+
+
+def cast(array: Array, dtype: str) -> Array:
+    if array.dtype.kind == "c":
+        raise DataError(f"it is complex, and {np.dtype(dtype).name} is not")
+    try:
+        with np.errstate(over="raise"):
+            return array.astype(dtype, copy=False)
+    except FloatingPointError:
+        raise DataError(f"it holds values too large for {np.dtype(dtype).name}") from None
 
 
 def checked_shape(shape: tuple[int, ...]) -> tuple[int, ...]:

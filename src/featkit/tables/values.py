@@ -43,7 +43,17 @@ def read_entry(cursor: Cursor, policy: Policy) -> Stored:
 
 def read_file(store: Store, name: str, policy: Policy) -> Mapping[str, Stored]:
     """The arrays of a file that is no archive, by key. One that has no key is under ""."""
-    cursor, name = Cursor(store), name.lower()
+    cursor = Cursor(store)
+    arrays = _parse_file(store, cursor, name.lower(), policy)
+    if name and cursor.position and cursor.peek(64).strip():
+        raise DataError(
+            f"more follows its first value, at byte {cursor.position}",
+            "Save each array in a file of its own, or all of them in one dictionary.",
+        )
+    return arrays
+
+
+def _parse_file(store: Store, cursor: Cursor, name: str, policy: Policy) -> Mapping[str, Stored]:
     head = cursor.peek(16)
     if not head:
         raise DataError("the file is empty")

@@ -16,7 +16,7 @@ from featkit.tables.ark import ArkWriter
 from featkit.tables.compressed import Packed, compress
 from featkit.tables.filenames import FOLDER_FORM
 from featkit.tables.folders import FolderWriter
-from featkit.tables.stored import Array
+from featkit.tables.stored import Array, cast
 
 Value = Array | Packed
 
@@ -54,6 +54,7 @@ _FILE_WRITERS: dict[str, Callable[[FileSink | StreamSink], _FileWriter]] = {
     ".npy": _LoneNpy,
     ".npz": npz.NpzWriter,
     ".pkl": pickles.PickleWriter,
+    ".pickle": pickles.PickleWriter,
     ".pt": torch_files.TorchWriter,
     ".pth": torch_files.TorchWriter,
 }
@@ -67,10 +68,15 @@ def is_index_only(output: str) -> bool:
     )
 
 
+def is_plain_archive(output: str) -> bool:
+    """Whether this is a name that says nothing of its format."""
+    other = FOLDER_FORM.match(output) or _extension(output) in (*_FILE_WRITERS, ".scp")
+    return not other and not parse_write(output).kind
+
+
 def as_text(output: str) -> str:
     """What `--binary=false` makes of an output. As in Kaldi, a specifier has its own say."""
-    other = FOLDER_FORM.match(output) or _extension(output) in (*_FILE_WRITERS, ".scp")
-    return output if other or parse_write(output).kind else f"ark,t:{output}"
+    return f"ark,t:{output}" if is_plain_archive(output) else output
 
 
 def open_writer(outputs: Outputs, output: str, index: str | None) -> Writer:
@@ -85,6 +91,8 @@ def open_writer(outputs: Outputs, output: str, index: str | None) -> Writer:
                 f"the output {name} has the name of an audio file",
                 "To read several audio files, give their folder or a wav.scp.",
             )
+    if _extension(specifier.name) == ".gz":
+        raise UsageError(f"{output} would not be gzipped", "Write 'ark:| gzip > x.ark.gz'.")
     if specifier.kind:
         return ArkWriter(outputs, specifier)
     if form := FOLDER_FORM.fullmatch(output):
@@ -109,6 +117,10 @@ def open_writer(outputs: Outputs, output: str, index: str | None) -> Writer:
     return ArkWriter(outputs, specifier)
 
 
+def records_frame_shift(writer: Writer) -> bool:
+    return isinstance(writer, FolderWriter) and isinstance(writer.encode, htk.Encoder)
+
+
 def set_frame_shift(writer: Writer, seconds: float) -> None:
     """For HTK, the only format that records it."""
     if isinstance(writer, FolderWriter) and isinstance(writer.encode, htk.Encoder):
@@ -123,7 +135,7 @@ def compressor(writer: Writer, method: int) -> Callable[[Array], Value]:
     def pack(array: Array) -> Value:
         if array.ndim != 2 or not array.size:
             return array
-        packed = compress(array, method)
+        packed = compress(cast(array, "float32"), method)
         if writer.is_binary:
             return packed
         # As in Kaldi, text shows the values that compression would leave.

@@ -3,7 +3,7 @@
 from featkit.features.cpu.block import Block, Memory
 from featkit.features.cpu.layout import Job, Lane, Region, Setting, Shape
 from featkit.native.program import Function, Program
-from featkit.native.values import I32, I64, Pointer, Value
+from featkit.native.values import I8, I32, I64, Pointer, Value
 
 
 def generate(program: Program, shape: Shape) -> None:
@@ -18,6 +18,7 @@ def generate(program: Program, shape: Shape) -> None:
     shift, first_sample, row_bytes = (
         memory.settings[name] for name in (Setting.SHIFT, Setting.FIRST_SAMPLE, Setting.ROW_BYTES)
     )
+    width = 2 if shape.int16 else 4
     filled = f.variable(f.constant(I64, 0))
     with f.loop(0, job_count) as index:
         job = jobs.pointer_to(I64) + index * len(Job)
@@ -25,12 +26,15 @@ def generate(program: Program, shape: Shape) -> None:
         count, result, seed = job[Job.COUNT], job[Job.RESULT], job[Job.SEED]
         with f.loop(0, job[Job.FRAMES]) as frame:
             lane, start = filled.value, first_sample + frame * shift
-            tables[Lane.SOURCE][lane] = samples.address() + start * (2 if shape.int16 else 4)
+            tables[Lane.SOURCE][lane] = samples.address() + start * width
             with f.when((start < 0) | (start + shape.reach > count)):
                 copy = memory.region(Region.EDGES).view(memory.sample) + lane * shape.reach
                 _copy_mirrored(f, samples, count, start, shape.reach, copy)
                 tables[Lane.SOURCE][lane] = copy.address()
             tables[Lane.ROW][lane] = result + frame * row_bytes
+            _prefetch(tables[Lane.ROW][lane], 4 * shape.mel_bins)
+            ahead = start + f.lanes * shift + shape.length // 2
+            _prefetch(samples.address() + ahead * width, shape.length // 2 * width)
             if shape.dither:
                 tables[Lane.NUMBER][lane] = frame.to(I32)
                 tables[Lane.SEED_LOW][lane] = seed.to(I32)
@@ -45,6 +49,12 @@ def generate(program: Program, shape: Shape) -> None:
                 table[lane] = table[0]
         f.call(block, settings, scratch)
     f.finish()
+
+
+def _prefetch(address: Value, size: int) -> None:
+    """A block's rows, and the next block's new samples, arrive while its FFT runs."""
+    for offset in range(0, min(size, 1024), 64):
+        (address + offset).pointer_to(I8).prefetch()
 
 
 def _copy_mirrored(

@@ -60,5 +60,5 @@ def inspect(
                 other = Comparison(open_catalog(os.fspath(against), access), tolerance, findings)
             report = survey_features(open_catalog(name, access), key, rate, other, findings)
         if lists and key is None:
-            directory.cross_check(lists, inputs, findings)
+            directory.cross_check(lists, access, findings)
     return {"source": os.fspath(source), **report, "problems": findings.problems}

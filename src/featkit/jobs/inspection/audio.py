@@ -30,7 +30,7 @@ from featkit.streams import espnet
 from featkit.streams.names import parse_read, split_offset
 from featkit.streams.spool import Spool
 from featkit.tables.access import Access
-from featkit.tables.catalogs import FILE_EXTENSIONS
+from featkit.tables.catalogs.files import FILE_EXTENSIONS
 
 _BATCH_BYTES = 2**21
 _AUDIO_WORDS = (b"sox", b"sph2pipe", b"ffmpeg", b"flac", b"wav")

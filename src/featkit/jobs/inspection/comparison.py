@@ -10,7 +10,7 @@ from featkit.features.compare import AMPLITUDE_TOLERANCE, amplitude_errors
 from featkit.jobs.inspection.causes import cause_of_shapes, cause_of_values
 from featkit.jobs.inspection.findings import Findings
 from featkit.jobs.table_job import skippable
-from featkit.tables.catalogs import Catalog
+from featkit.tables.catalogs.base import Catalog
 from featkit.tables.stored import Array
 
 # What correct programs keep to for MFCC.
@@ -85,6 +85,13 @@ class Comparison:
             errors = amplitude_errors(ours, theirs, log=kind == "log-mel", power=True)
             scores = np.nan_to_num(np.where(same, 0, errors), nan=1e38, posinf=1e38)
             fails = scores.max() > AMPLITUDE_TOLERANCE
+            # A column of another kind, such as pitch, would vanish beside the loud bins.
+            if (
+                not fails
+                and kind == "log-mel"
+                and difference.mean(axis=0).max() > _LARGEST_TOLERANCE
+            ):
+                scores, fails = difference, True
         frame, column = map(int, np.unravel_index(scores.argmax(), scores.shape))
         here, there = ours[frame, column].item(), theirs[frame, column].item()
         if scores.max() > self._worst_score:

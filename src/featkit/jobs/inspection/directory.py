@@ -7,6 +7,7 @@ from featkit.corpus.segments import SEGMENT_FORM
 from featkit.errors import DataError
 from featkit.jobs.inspection.findings import Findings
 from featkit.streams.inputs import Inputs
+from featkit.tables.access import Access
 
 _BY_UTTERANCE = ("utt2spk", "segments", "wav.scp", "feats.scp", "text", "utt2dur", "utt2num_frames")
 _BY_SPEAKER = ("spk2utt", "cmvn.scp", "spk2gender")
@@ -19,8 +20,13 @@ def lists_in(folder: str) -> dict[str, str]:
     return paths if paths.keys() & {"wav.scp", "feats.scp"} else {}
 
 
-def cross_check(paths: dict[str, str], inputs: Inputs, findings: Findings) -> None:
-    lists = {name: _read(path, inputs, findings) for name, path in paths.items()}
+def cross_check(paths: dict[str, str], access: Access, findings: Findings) -> None:
+    lists = {name: _read(path, access.inputs, findings) for name, path in paths.items()}
+    for speaker, place in lists.get("cmvn.scp", {}).items():
+        try:
+            access.at(place).read()
+        except DataError as error:
+            findings.add(f"{paths['cmvn.scp']}: {speaker}: {error.message}", key=speaker)
     by_utterance = {name: lists[name] for name in _BY_UTTERANCE if name in lists}
     if "segments" in lists:
         by_utterance.pop("wav.scp", None)  # Its keys are recordings.

@@ -11,7 +11,7 @@ from featkit.errors import DataError, EntryError
 from featkit.jobs.inspection.comparison import Comparison
 from featkit.jobs.inspection.findings import Findings, Values, by_frequency
 from featkit.jobs.table_job import skippable
-from featkit.tables.catalogs import Catalog, Entry
+from featkit.tables.catalogs.base import Catalog, Entry
 
 
 def survey_features(
@@ -33,6 +33,8 @@ def survey_features(
                 other.pass_over(entry.key)
             continue
         findings.frames[entry.key] = len(array) if array.ndim else 1
+        if rate.is_assumed and (seconds := stored.frame_seconds):
+            rate = FrameRate(1 / seconds, seconds * 1000, seconds, "the first header")
         findings.measure(findings.frames[entry.key] * rate.seconds)
         encodings[stored.encoding] += 1
         dtypes[array.dtype.name] += 1

@@ -1,0 +1,59 @@
+"""The kinds of table that can be read, and which one a name means."""
+
+import os
+import re
+from collections.abc import Mapping
+
+from featkit.errors import DataError, UsageError
+from featkit.streams.names import from_bytes, parse_read, split_offset
+from featkit.streams.stores import File, read_bytes
+from featkit.tables import values
+from featkit.tables.access import Access
+from featkit.tables.catalogs.archive import Archive
+from featkit.tables.catalogs.base import Catalog
+from featkit.tables.catalogs.files import FILE_EXTENSIONS, Arrays, Folder
+from featkit.tables.catalogs.script import Script
+from featkit.tables.filenames import FOLDER_FORM
+from featkit.tables.ranges import split_range
+from featkit.tables.stored import Stored
+
+_FIRST_ENTRY = re.compile(rb"[^\0- ]+ (\0B| \[)")
+
+
+def open_catalog(source: str, access: Access) -> Catalog:
+    """The table that an IN argument names."""
+    kind, name, _ = parse_read(source)
+    if not name:
+        raise UsageError("the input is an empty name", "Is a variable not set?")
+    if not kind and (form := FOLDER_FORM.fullmatch(name)):
+        return Folder(form[2], access)
+    if kind == "scp" or (not kind and name.lower().endswith(".scp")):
+        return Script(name, access)
+    if not kind and os.path.isdir(name):
+        listed = os.path.join(name, "feats.scp")
+        if not os.path.exists(listed) and os.path.exists(os.path.join(name, "wav.scp")):
+            raise DataError(
+                f"the data directory {name} has no feats.scp", "Run featkit fbank first."
+            )
+        return Script(listed, access) if os.path.exists(listed) else Folder(name, access)
+    path = from_bytes(os.fsencode(name))
+    if not kind and name != "-" and os.path.isfile(name):
+        file = File(access.files, path)
+        if _is_no_archive(name, read_bytes(file, 0, 512), file.size, access):
+            return Arrays(name, lambda: _placed(values.read_file(file, path, access.policy), path))
+    elif not kind and not os.path.exists(name) and split_offset(split_range(name)[0])[0] != name:
+        return Arrays(name, lambda: {"": access.at(path)})
+    return Archive(name, access)
+
+
+def _is_no_archive(name: str, head: bytes, size: int, access: Access) -> bool:
+    if access.policy.headerless:
+        return not name.lower().endswith(".ark")
+    named_so = name.lower().endswith((*FILE_EXTENSIONS, ".json"))
+    return values.has_no_keys(head, size) or (named_so and not _FIRST_ENTRY.match(head))
+
+
+def _placed(arrays: Mapping[str, Stored], path: str) -> Mapping[str, Stored]:
+    if "" in arrays:
+        arrays[""].place = path
+    return arrays
