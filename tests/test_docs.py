@@ -5,10 +5,18 @@ import shutil
 import pytest
 
 import featkit
-from featkit import limits
+from featkit import limits, training
 from tests.support import reference_page
+from tests.support.backends import need
 from tests.support.files import CLIPS, ROOT, bash
 from tests.support.kaldi import read_ark
+
+
+def run_examples(subject):
+    shutil.copytree(CLIPS, "clips")
+    examples = doctest.DocTestParser().get_doctest(subject.__doc__, {}, subject.__name__, None, 0)
+    result = doctest.DocTestRunner().run(examples)
+    assert result.attempted and not result.failed
 
 
 def test_the_command_reference_is_current():
@@ -17,11 +25,15 @@ def test_the_command_reference_is_current():
 
 @pytest.mark.parametrize("name", [name for name in featkit.__all__ if name.islower()])
 def test_each_public_function_has_an_example_that_runs(name):
-    shutil.copytree(CLIPS, "clips")
-    example = doctest.DocTestParser().get_doctest(getattr(featkit, name).__doc__, {}, name, None, 0)
-    result = doctest.DocTestRunner().run(example)
-    assert result.attempted and not result.failed
+    run_examples(getattr(featkit, name))
     assert f"featkit.{name}" in (ROOT / "docs/python.md").read_text()
+
+
+@pytest.mark.parametrize("name", sorted(set(training.__all__) - {"PaddedData"}))
+def test_each_name_for_training_has_an_example_that_runs(name):
+    need("torch")
+    run_examples(getattr(training, name))
+    assert name in (ROOT / "docs/training.md").read_text()
 
 
 def test_every_limit_is_stated():

@@ -1,6 +1,6 @@
 """Kaldi's speech features, fast, with no utterance lost in silence.
 
-The names in `__all__` are the whole public interface. Every submodule is private.
+The public interface is `__all__`, here and in `featkit.training`. Every other module is private.
 """
 
 from importlib import import_module
@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from featkit.jobs.convert import convert
     from featkit.jobs.extract import extract_fbank
     from featkit.jobs.inspection import inspect
+    from featkit.jobs.packing import pack
     from featkit.jobs.slicing import slice_features
     from featkit.tables.api import load, open_table, read, write
 
@@ -29,6 +30,7 @@ __all__ = [
     "inspect",
     "load",
     "open_table",
+    "pack",
     "read",
     "slice_features",
     "write",
@@ -41,6 +43,7 @@ _HOMES = {
     "extract_fbank": "featkit.jobs.extract",
     "fbank": "featkit.features.api",
     "inspect": "featkit.jobs.inspection",
+    "pack": "featkit.jobs.packing",
     "slice_features": "featkit.jobs.slicing",
     **dict.fromkeys(("load", "open_table", "read", "write"), "featkit.tables.api"),
 }

@@ -8,11 +8,14 @@ import tempfile
 from importlib.metadata import version
 
 from featkit.native.target import current_target
-from tests.bench import fbank, tables
+from tests.bench import fbank, tables, training
 from tests.bench.corpora import Corpora
 from tests.bench.measure import HEADER
 
-BENCHMARKS = {benchmark.__name__: benchmark for benchmark in fbank.BENCHMARKS + tables.BENCHMARKS}
+BENCHMARKS = {
+    benchmark.__name__: benchmark
+    for benchmark in fbank.BENCHMARKS + tables.BENCHMARKS + training.BENCHMARKS
+}
 
 
 def main():

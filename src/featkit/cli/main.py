@@ -16,13 +16,14 @@ from featkit.cli.cmvn import cmvn
 from featkit.cli.convert import convert
 from featkit.cli.fbank import fbank
 from featkit.cli.inspect import inspect
+from featkit.cli.pack import pack
 from featkit.cli.slice import slice_
 from featkit.errors import FeatkitError, UsageError
 from featkit.streams.framing import FAILED_ENTRY
 
 
 @click.group(
-    commands=[fbank, convert, slice_, inspect, cmvn],
+    commands=[fbank, convert, slice_, inspect, cmvn, pack],
     context_settings={"help_option_names": ["--help", "-h"], "max_content_width": 100},
 )
 @click.version_option(featkit.__version__, message="featkit %(version)s")

@@ -40,10 +40,9 @@ def reading() -> list[Flag]:
     return [switch("--trust-pickle", "Input", trust), no_commands()]
 
 
-def frame_rate() -> list[Flag]:
-    default = "[default: from a frame_shift file beside IN, else 100]"
+def frame_rate(default: str = "from a frame_shift file beside IN, else 100") -> list[Flag]:
     return [
-        number("--frame-rate", "Input", "HZ", f"Frames in a second.  {default}"),
+        number("--frame-rate", "Input", "HZ", f"Frames in a second.  [default: {default}]"),
         number("--frame-shift", "Input", "MS", "The same, as milliseconds between frames."),
     ]
 

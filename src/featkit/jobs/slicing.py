@@ -18,7 +18,6 @@ from featkit.streams.cursor import Cursor
 from featkit.streams.names import Name
 from featkit.streams.spool import Spool
 from featkit.tables.catalogs.base import Catalog, Entry, already_open
-from featkit.tables.catalogs.files import Folder, key_of_file
 from featkit.tables.ranges import Part
 from featkit.tables.stored import Dense, Loaded, Stored
 from featkit.tables.values import Policy
@@ -144,9 +143,7 @@ class _Slicer:
         faults, sources = dict(catalog.missing()), {}
         for name in {segment.recording for segment in listed} - faults.keys():
             try:
-                # An id may name its file with the extension.
-                in_folder = isinstance(catalog, Folder) and name not in catalog.keys()  # noqa: SIM118
-                sources[name] = catalog.entry(key_of_file(name) if in_folder else name)
+                sources[name] = catalog.source_entry(name)
             except KeyError:
                 faults[name] = DataError(f"{name} is not in {catalog.name}")
         lost = [segment for segment in listed if segment.recording in faults]

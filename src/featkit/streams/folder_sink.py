@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import shutil
 
 from featkit.errors import DataError
@@ -11,16 +12,18 @@ from featkit.streams.sinks import Bytes, claim, hidden_beside, reporting, write_
 class FolderSink:
     """Fills a hidden folder, which takes the named one's place when published.
 
-    An older folder is replaced only if each of its files is, so that nothing else is ever deleted.
+    So that nothing else is ever deleted, an older folder is replaced only if all its files match
+    `own`, and then only if each is replaced, or the file `marker` shows them to be one whole.
     """
 
-    def __init__(self, name: str, extension: str) -> None:
+    def __init__(self, name: str, own: re.Pattern[str], marker: str | None) -> None:
+        self._marker = marker
         self.name = name
         self.path = os.path.realpath(name)
         self._draft, self._old = hidden_beside(self.path), hidden_beside(self.path, b"old")
         self._lock: int | None = None
         with reporting(name):
-            self._refuse_to_delete([n for n in self.old_files() if not n.endswith(extension)])
+            self._refuse_to_delete([n for n in self.old_files() if not own.fullmatch(n)])
             with contextlib.suppress(FileExistsError):
                 os.mkdir(self._draft)
             self._lock = claim(os.open(self._draft, os.O_RDONLY | os.O_NOFOLLOW), self._draft, name)
@@ -40,9 +43,9 @@ class FolderSink:
                 "Name a new folder, or remove this one first.",
             )
 
-    def add(self, file_name: bytes, pieces: list[Bytes]) -> None:
+    def add(self, file_name: bytes, pieces: list[Bytes], *, append: bool = False) -> None:
         with reporting(os.path.join(self.name, os.fsdecode(file_name))):
-            flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
+            flags = os.O_WRONLY | os.O_CREAT | (os.O_APPEND if append else os.O_EXCL)
             descriptor = os.open(os.path.join(self._draft, file_name), flags, 0o666)
             try:
                 write_all(descriptor, pieces)
@@ -52,7 +55,8 @@ class FolderSink:
     def finish(self) -> None:
         with reporting(self.name):
             new = set(map(os.fsdecode, os.listdir(self._draft)))
-            self._refuse_to_delete([name for name in self.old_files() if name not in new])
+            if self._marker not in (old := self.old_files()):
+                self._refuse_to_delete([name for name in old if name not in new])
 
     def publish(self) -> None:
         with reporting(self.name):

@@ -67,8 +67,8 @@ class Outputs:
         self._data.append(sink := self._open(name, 0 if flush else 2, FAILED_ENTRY))
         return sink
 
-    def folder(self, name: str, extension: str) -> FolderSink:
-        self._data.append(sink := FolderSink(name, extension))
+    def folder(self, name: str, own: re.Pattern[str], *, marker: str | None = None) -> FolderSink:
+        self._data.append(sink := FolderSink(name, own, marker))
         self._cleanup.callback(sink.abandon)
         self._places.add(sink.path)
         for old in sink.old_files():

@@ -20,7 +20,7 @@ from featkit.tables.access import Access
 from featkit.tables.catalogs import open_catalog
 from featkit.tables.catalogs.base import Entry
 from featkit.tables.ranges import Part, split_range
-from featkit.tables.stored import NUMERIC_KINDS, Array
+from featkit.tables.stored import NUMERIC_KINDS, Array, as_float32
 from featkit.tables.values import Policy
 from featkit.tables.writing import Writer, open_writer
 
@@ -125,11 +125,7 @@ def load(
         entry = _one_entry(name, key, access)
         stored = entry.open()
         array = entry.read(stored)
-    if array.dtype.kind == "i" and stored.is_pcm:
-        return np.asarray(array / 2 ** (8 * array.itemsize - 1), np.float32)
-    if array.dtype.kind != "f" and (stored.is_pcm or array.dtype.kind not in "iu"):
-        raise TypeError(f"{entry.where} holds {array.dtype}, which has no one meaning as float32")
-    return array.astype(np.float32, copy=False)
+    return as_float32(array, stored.is_pcm, entry.where)
 
 
 def _one_entry(name: str, key: str | None, access: Access) -> Entry:

@@ -1,6 +1,7 @@
 """Writing a file for each key."""
 
 import os
+import re
 from collections.abc import Callable, Iterable
 
 from featkit.errors import DataError, located
@@ -21,7 +22,7 @@ class FolderWriter:
         extension: str,
         encode: Callable[[Array], list[Bytes]],
     ) -> None:
-        self._sink = outputs.folder(folder, extension)
+        self._sink = outputs.folder(folder, re.compile(f".*{re.escape(extension)}"))
         self._index = None if index is None else open_index(outputs, index, folder)
         self._folder, self._extension, self.encode = os.fsencode(folder), extension, encode
 

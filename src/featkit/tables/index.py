@@ -11,6 +11,7 @@ import zlib
 from collections.abc import Iterator, Mapping
 
 import numpy as np
+from numpy.typing import NDArray
 
 from featkit import limits
 from featkit.corpus.lines import KeyedList, Problems
@@ -23,16 +24,19 @@ _UNTIDY = (b"\0", b"\r", b"\xef\xbb\xbf")
 
 
 class Index(Mapping[str, str]):
-    """From keys to places, in the order of the file."""
+    """From keys to the rest of their lines, in the order of the file."""
 
-    def __init__(self, name: str, inputs: Inputs, problems: Problems) -> None:
+    def __init__(
+        self, name: str, inputs: Inputs, problems: Problems, form: str = "KEY PLACE"
+    ) -> None:
         self.name = display_name(name)
         with inputs.open(name) as stream:
             self._text = stream.read()
         self._numbers = None  # of the lines, where they are not simply 1, 2, 3...
         if any(mark in self._text for mark in _UNTIDY) or not self._locate_lines():
             # The general reader tidies it, or says what is wrong with it.
-            file = KeyedList(f"scp:{name}", "KEY PLACE", inputs, problems, io.BytesIO(self._text))
+            file = KeyedList(f"scp:{name}", form, inputs, problems, io.BytesIO(self._text))
+            file.value_is_optional = form.endswith("]")
             tidy, numbers = bytearray(), []
             for number, key, place in file:
                 tidy += to_bytes(f"{key} {place}\n")
@@ -70,6 +74,14 @@ class Index(Mapping[str, str]):
             self._text[self._starts[row] : self._starts[row + 1] - 1]
         ).partition(" ")
         return key, place
+
+    def crc32(self) -> int:
+        return zlib.crc32(self._text)
+
+    def numbers(self, pattern: bytes) -> NDArray[np.int64]:
+        """The number that the pattern finds on each line."""
+        found = re.finditer(pattern, self._text, re.M)
+        return np.fromiter((int(match[1]) for match in found), np.int64, len(self))
 
     def line_number(self, row: int) -> int:
         return row + 1 if self._numbers is None else int(self._numbers[row])

@@ -7,8 +7,8 @@ the array is then built from its bytes. That covers Python 2 and NumPy 1 as well
 import pickle
 import struct
 from collections import OrderedDict
-from collections.abc import Iterable
-from typing import Any, ClassVar
+from collections.abc import Callable, Iterable
+from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 
@@ -18,6 +18,8 @@ from featkit.streams.cursor import Cursor
 from featkit.streams.sinks import FileSink, StreamSink
 from featkit.streams.stores import read_bytes
 from featkit.tables.stored import NUMERIC_KINDS, Array, Loaded, Stored, checked_shape
+
+T = TypeVar("T")
 
 TRUST = "Loading it would run code. If you trust the file, pass --trust-pickle (trust_pickle=True)."
 
@@ -106,20 +108,41 @@ def _settled(value: Any) -> Any:
     return value.as_array() if isinstance(value, _Pending) else value
 
 
-def read(cursor: Cursor, *, trust: bool) -> dict[str, Stored]:
-    """One array under the key "", or a dictionary of them."""
+def _settled_throughout(value: Any, seen: dict[int, Any]) -> Any:
+    if id(value) not in seen:
+        settled = _settled(value)
+        if isinstance(settled, dict):
+            settled = {key: _settled_throughout(item, seen) for key, item in settled.items()}
+        elif isinstance(settled, list | tuple):
+            items = [_settled_throughout(item, seen) for item in settled]
+            settled = tuple(items) if isinstance(settled, tuple) else items
+        seen[id(value)] = settled
+    return seen[id(value)]
+
+
+def _read(cursor: Cursor, trust: bool, finish: Callable[[Any], T]) -> T:
     try:
         unpickler = pickle._Unpickler if trust else _SafeUnpickler
         value = _settled(unpickler(_Reader(cursor), encoding="latin-1").load())
         if isinstance(value, np.ndarray) and value.dtype.kind == "O" and value.shape == ():
             value = value.item()
-        return arrays_in(value, "pickle", is_pcm=True)
+        return finish(value)
     except (DataError, MemoryError):
         raise
     except Exception as error:  # The pickle module documents that it may raise anything.
         raise DataError(
             f"it is not a readable pickle: {type(error).__name__}: {error!s:.100}"
         ) from None
+
+
+def read(cursor: Cursor, *, trust: bool) -> dict[str, Stored]:
+    """One array under the key "", or a dictionary of them."""
+    return _read(cursor, trust, lambda value: arrays_in(value, "pickle", is_pcm=True))
+
+
+def read_plain(cursor: Cursor, *, trust: bool) -> Any:
+    """Containers of any depth, with arrays in them."""
+    return _read(cursor, trust, lambda value: _settled_throughout(value, {}))
 
 
 def arrays_in(value: Any, encoding: str, *, is_pcm: bool) -> dict[str, Stored]:

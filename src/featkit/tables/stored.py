@@ -53,6 +53,14 @@ def cast(array: Array, dtype: str) -> Array:
         raise DataError(f"it holds values too large for {np.dtype(dtype).name}") from None
 
 
+def as_float32(array: Array, is_pcm: bool, where: str) -> NDArray[np.float32]:
+    if array.dtype.kind == "i" and is_pcm:
+        return np.asarray(array / 2 ** (8 * array.itemsize - 1), np.float32)
+    if array.dtype.kind != "f" and (is_pcm or array.dtype.kind not in "iu"):
+        raise TypeError(f"{where} holds {array.dtype}, which has no one meaning as float32")
+    return array.astype(np.float32, copy=False)
+
+
 def checked_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
     # An empty array takes no bytes, so nothing else would catch an absurd second axis.
     if len(shape) > 32 or min(shape, default=0) < 0 or math.prod(filter(None, shape)) > 2**48:

@@ -54,6 +54,8 @@ def survey_features(
         usual = dimensions.most_common(1)[0][0]
         for odd in by_dimension[name]:
             findings.add(f"{odd}: its dimension is {name}, where most are {usual}", key=odd)
+    for fault in catalog.faults() if key is None else ():
+        findings.note("", fault)
     if not findings.frames and not findings.problems:
         findings.add(f"{catalog.name} is empty")
     return {

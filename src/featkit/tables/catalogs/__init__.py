@@ -12,8 +12,10 @@ from featkit.tables.access import Access
 from featkit.tables.catalogs.archive import Archive
 from featkit.tables.catalogs.base import Catalog
 from featkit.tables.catalogs.files import FILE_EXTENSIONS, Arrays, Folder
+from featkit.tables.catalogs.pack import Pack
 from featkit.tables.catalogs.script import Script
 from featkit.tables.filenames import FOLDER_FORM
+from featkit.tables.packs import MANIFEST, RECORDS
 from featkit.tables.ranges import split_range
 from featkit.tables.stored import Stored
 
@@ -30,6 +32,8 @@ def open_catalog(source: str, access: Access) -> Catalog:
     if kind == "scp" or (not kind and name.lower().endswith(".scp")):
         return Script(name, access)
     if not kind and os.path.isdir(name):
+        if any(os.path.exists(os.path.join(name, file)) for file in (MANIFEST, RECORDS)):
+            return Pack(name, access)
         listed = os.path.join(name, "feats.scp")
         if not os.path.exists(listed) and os.path.exists(os.path.join(name, "wav.scp")):
             raise DataError(

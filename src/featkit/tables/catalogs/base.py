@@ -1,5 +1,6 @@
 """What every kind of table offers."""
 
+import functools
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
@@ -37,6 +38,21 @@ class Catalog:
 
     def __len__(self) -> int:
         raise NotImplementedError
+
+    def key_at(self, row: int) -> str:
+        return self._listed[row]
+
+    @functools.cached_property
+    def _listed(self) -> list[str]:
+        return list(self.keys())
+
+    def source_entry(self, name: str) -> Entry:
+        """The entry that a segment or a caption names."""
+        return self.entry(name)
+
+    def faults(self) -> Iterator[DataError]:
+        """What is wrong with the table as a whole, which no entry would show."""
+        return iter(())
 
     def scan(self) -> Iterator[Entry]:
         """In order. An entry may fail to open, and the next can still be read."""

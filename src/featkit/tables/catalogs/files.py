@@ -54,6 +54,9 @@ class Folder(Catalog):
         path = os.path.join(from_bytes(os.fsencode(self.name)), self._files[key])
         return Entry(key, path, functools.partial(self._access.whole_file, path))
 
+    def source_entry(self, name: str) -> Entry:
+        return self.entry(name if name in self._files else key_of_file(name))
+
 
 def key_of_file(name: str) -> str:
     stem, extension = os.path.splitext(os.path.basename(name))

@@ -37,6 +37,9 @@ class Script(Catalog):
     def entry(self, key: str) -> Entry:
         return self._entry(self._index.find(key)[0])
 
+    def key_at(self, row: int) -> str:
+        return self._index.entry(row)[0]
+
     def scan(self) -> Iterator[Entry]:
         return map(self._entry, range(len(self)))
 

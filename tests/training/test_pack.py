@@ -1,0 +1,169 @@
+import io
+import json
+import os
+import pickle
+import shutil
+import subprocess
+import tarfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import featkit
+from featkit.training import FeatureDataset
+from tests.support.backends import need
+from tests.support.files import ROOT, assert_same, refused, run, store, table_of, write
+
+
+def shards(folder="pack"):
+    return sorted(map(str, Path(folder).glob("*.tar")))
+
+
+def files(folder):
+    return {path.name: path.read_bytes() for path in Path(folder).iterdir()}
+
+
+def test_a_pack_can_be_moved_and_is_an_input_like_any_other(table):
+    os.rename("pack", "moved")
+    assert_same(table_of("moved"), table)
+    assert run("convert", "moved", "-").stdout == Path("a.ark").read_bytes()
+    assert featkit.inspect("moved")["problems"] == []
+    assert len(shards("moved")) > 3 and all(os.path.getsize(x) <= 20_000 for x in shards("moved"))
+
+
+def test_a_pack_of_version_1_opens():
+    dataset = FeatureDataset(ROOT / "tests/data/pack-v1")
+    assert [item["key"] for item in dataset] == ["sp0.9-a", "b/发"]
+    assert dataset[1]["feats"].tolist() == [[0, 1], [2, 3], [4, 5]] and dataset[1]["label"] == 0
+    assert dataset[0]["text"] == "to be" and dataset[0]["word_ids"].tolist() == [0, 4, 3]
+    assert dataset.label_ids == {"x": 0, "y": 1}
+
+
+def test_tar_and_webdataset_read_the_shards(table):
+    need("webdataset")
+    import webdataset
+
+    awkward = {key: np.ones((2, 8), "f4") for key in ("../up", "发音", "long" * 40, "a%2Eb")}
+    everything = table | awkward
+    write("text", "".join(f"{key} said {key}\n" for key in everything))
+    featkit.pack(store("all.ark", everything), "pack", text="text", shard_size="20k")
+    samples = list(webdataset.WebDataset(shards(), shardshuffle=False).decode())
+    found = {sample["json"]["key"]: sample for sample in samples}
+    assert list(found) != list(everything) and len(samples) == len(everything)
+    assert_same({key: found[key]["npy"] for key in everything}, everything)
+    assert all(sample["txt"] == f"said {key}" for key, sample in found.items())
+    os.mkdir("unpacked")
+    for shard in shards():
+        subprocess.run(["tar", "-xf", shard, "-C", "unpacked"], check=True)
+    assert len(os.listdir("unpacked")) == 3 * len(everything)
+
+
+def test_the_manifest_is_as_documented(table):
+    for line in Path("pack/manifest.records").read_text().splitlines():
+        key, shard, offset, size, values_at, _, checksum, shape = line.split()
+        record = Path(shards()[int(shard)]).read_bytes()[int(offset) :][: int(size)]
+        words = np.frombuffer(record, "<u8")
+        assert checksum == f"{words.sum():016x}{words.cumsum().sum():016x}"
+        assert record[int(values_at) :].startswith(table[key].tobytes())
+        assert shape == f"{len(table[key])},8"
+        with tarfile.open(fileobj=io.BytesIO(record)) as members:
+            assert record.startswith(members.getmembers()[0].tobuf(tarfile.USTAR_FORMAT))
+
+
+def test_the_bytes_depend_on_the_seed_and_on_nothing_else(table):
+    flags = "pack", "--text=text", "--labels=ark:utt2spk", "--shard-size=20k"
+    run(*flags, "--jobs=5", "-", "again", input=Path("a.ark").read_bytes())
+    assert files("again") == files("pack")
+    featkit.pack("pack", "repacked", shard_size="20k")
+    assert files("repacked") == files("pack")
+    run(*flags, "--seed=1", "a.scp", "again")
+    assert files("again") != files("pack")
+    run(*flags[:-1], "--shuffle=false", "--dtype=float16", "a.scp", "again")
+    with tarfile.open(*shards("again")) as shard:
+        assert shard.getnames()[::3] == [f"{key.replace('.', '%2E')}.npy" for key in table]
+    assert_same(table_of("again"), {key: x.astype("f2") for key, x in table.items()})
+
+
+def test_a_key_without_its_text_or_label_is_refused_or_skipped(table):
+    write("text", Path("text").read_text().replace("utt03", "other"))
+    write("utt2spk", Path("utt2spk").read_text().replace("utt04", "other"))
+    lists = {"text": "text", "labels": "utt2spk"}
+    message = refused(featkit.pack, "a.scp", "pack", **lists)
+    assert "no text for sp0.9-utt03" in message and "no label for sp0.9-utt04" in message
+    assert "no text for" in refused(FeatureDataset, "a.scp", **lists)
+    assert featkit.pack("a.scp", "pack", skip_bad=2, **lists).skipped == 2
+    assert [key for key in table if key not in table_of("pack")] == ["sp0.9-utt03", "sp0.9-utt04"]
+
+
+def test_only_a_pack_is_ever_replaced(table):
+    write("pack/notes.txt", "mine")
+    assert "holds notes.txt" in refused(featkit.pack, "a.scp", "pack")
+    os.remove("pack/notes.txt")
+    assert "is also" in refused(featkit.pack, "pack", "pack")
+
+
+def test_the_vocabulary_is_built_by_word_or_by_character_or_given(table):
+    assert list(FeatureDataset("pack").token_ids) == ["<s>", "</s>", "<unk>", "be", "to"]
+    featkit.pack("a.scp", "pack", text="text", unit="char")
+    dataset = FeatureDataset("pack")
+    tokens = list(dataset.token_ids)
+    assert [tokens[i] for i in dataset[1]["word_ids_next"]] == [*"to", "<space>", *"be", "</s>"]
+    write("vocab", "<unk> 0\nbe 1\n<sos/eos> 2\n")
+    ends = "--start-token=<sos/eos>", "--end-token=<sos/eos>"
+    run("pack", "--text=text", "--vocab=vocab", *ends, "a.scp", "pack")
+    assert FeatureDataset("pack")[1]["word_ids"].tolist() == [2, 0, 1]
+    assert "no token <s>" in refused(featkit.pack, "a.scp", "pack", text="text", vocab="vocab")
+
+
+def test_captions_are_cut_as_slice_cuts_them(table):
+    os.mkdir("videos")
+    write("videos/cat", pickle.dumps(table["sp0.9-utt03"]))
+    write("captions", "cat\t1.1\t2.5\tA cat.\ncat\t99\t100\tGone.\ncat\t0\t0.7\tIt sits.\n")
+    assert featkit.pack("videos", "pack", captions="captions", frame_rate=5).filtered == 1
+    featkit.slice_features("videos", "captions", "sliced.ark", rule="captions", frame_rate=5)
+    assert_same(table_of("pack"), table_of("sliced.ark"))
+    direct = FeatureDataset("videos", captions="captions", frame_rate=5, mode="test")
+    for dataset in (direct, FeatureDataset("pack", mode="test")):
+        assert_same({item["key"]: item["feats"] for item in dataset}, table_of("pack"))
+        assert [dataset[1][name] for name in ("id", "start", "end", "text")] == [
+            "cat",
+            0,
+            0.7,
+            "It sits.",
+        ]
+
+
+def damage(how):
+    shard = Path(shards()[1])
+    contents = bytearray(shard.read_bytes())
+    contents[700] ^= 4
+    {
+        "flip": lambda: shard.write_bytes(contents),
+        "cut": lambda: os.truncate(shard, 900),
+        "lose": shard.unlink,
+    }[how]()
+    lines = map(str.split, Path("pack/manifest.records").read_text().splitlines())
+    return next(key for key, number, offset, *_ in lines if (number, offset) == ("1", "0"))
+
+
+@pytest.mark.parametrize("how", ["flip", "cut", "lose"])
+def test_damage_is_an_error_that_names_the_key(table, how):
+    key = damage(how)
+    assert key in refused(lambda: FeatureDataset("pack")[list(table).index(key)])
+    report = json.loads(run("inspect", "--json", "pack", status=1).stdout)
+    assert key in [problem["key"] for problem in report["problems"]]
+
+
+def test_a_manifest_that_is_cut_or_from_the_future_is_refused(table):
+    shutil.copytree("pack", "future")
+    write(
+        "future/manifest.json",
+        Path("pack/manifest.json").read_text().replace('"version": 1', '"version": 2'),
+    )
+    assert "newer featkit" in refused(FeatureDataset, "future")
+    write(
+        "pack/manifest.records",
+        "".join(Path("pack/manifest.records").read_text().splitlines(True)[:-1]),
+    )
+    assert "cut short" in refused(FeatureDataset, "pack")
