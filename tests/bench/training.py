@@ -74,7 +74,11 @@ def loading(corpora):
 
     def epoch_of(loader, pick=lambda batch: batch):
         def run():
-            assert sum(int(pick(batch)[1].sum()) for batch in loader) == frames
+            total = 0
+            for data, lengths in map(pick, loader):
+                data[:, ::8, 0].sum()  # Touches every page, as a training step would.
+                total += int(lengths.sum())
+            assert total == frames
 
         return run
 

@@ -150,3 +150,23 @@ data = FeatureDataset("pack", augmentor=lambda x: x, mixup_epochs=1)
 print(sum(len(PaddedBatch([data[i] for i in rows])) for rows in BatchSampler(data, max_frames=99)))
 """
     assert subprocess.check_output([sys.executable, "-c", code]).strip() == b"23"
+
+
+def test_ids_of_a_stored_map_follow_a_given_one():
+    store("npy:files", {"a": np.ones(2)})
+    records = [
+        {"id": i, "path": "files/a.npy", "label": label} for i, label in enumerate([1, 0, 9])
+    ]
+    write("list.pkl", pickle.dumps((records, {"cat": 0, "dog": 1})))
+    training = FeatureDataset("list.pkl", background=True)
+    for dataset in (training, FeatureDataset("list.pkl", label_ids=training.label_ids)):
+        assert [dataset[0]["label"], dataset[1]["label"]] == [2, 1]
+        assert "the label 9" in refused(dataset.__getitem__, 2)
+
+
+def test_a_packed_data_directory_keeps_its_lists_and_tells_its_paths(table):
+    shutil.copy("a.scp", "feats.scp")
+    featkit.pack(".", "whole")
+    dataset = FeatureDataset("whole")
+    assert (dataset[1]["text"], dataset[1]["label"]) == ("to be", 0)
+    assert dataset.paths["sp0.9-utt01"].startswith("whole/shard-000000.tar:")

@@ -5,11 +5,12 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import featkit
-from featkit.training import FeatureDataset, PaddedBatch, SpecAugment, make_loader
-from tests.support.files import ROOT, refused, write
+from featkit.training import FeatureDataset, PaddedBatch, SpecAugment, make_loader, ring
+from tests.support.files import ROOT, refused, store, write
 
 torch = pytest.importorskip("torch") if not os.environ.get("CI") else __import__("torch")
 pytestmark = pytest.mark.filterwarnings("ignore:.*(fork|worker processes).*")
@@ -207,3 +208,45 @@ print(json.dumps(keys))
     shares = [json.loads(rank.communicate(timeout=120)[0].splitlines()[-1]) for rank in ranks]
     assert len(shares[0]) == len(shares[1]) == 3
     assert sorted(key for share in shares for batch in share for key in batch) == list(table)
+
+
+def test_the_epoch_reaches_a_dataset_inside_torchs_wrappers(table):
+    data = torch.utils.data
+    loader = make_loader(data.ConcatDataset([data.Subset(dataset(), range(4))]), 4)
+    assert ["mixup" in batch for _ in range(3) for batch in loader] == [True, True, False]
+
+
+def test_a_sampler_with_its_own_randomness_resumes(table):
+    class Shuffling:
+        def __init__(self):
+            self.rng = np.random.default_rng(0)
+
+        def __iter__(self):
+            return iter(self.rng.permutation(23).tolist())
+
+    unbroken = run_to_epoch(make_loader(dataset(), 8, sampler=Shuffling()), 3)
+    resumed = make_loader(dataset(), 8, sampler=Shuffling())
+    resumed.load_state_dict(unbroken[6][1])
+    assert run_to_epoch(resumed, 3) == unbroken[7:]
+
+
+def test_stop_iteration_in_an_augmentor_does_not_end_the_epoch(table):
+    loader = make_loader(FeatureDataset("pack", augmentor=lambda x: next(iter(()))), 4)
+    with pytest.raises(RuntimeError, match="StopIteration"):
+        list(loader)
+
+
+def test_the_same_keys_with_other_values_are_other_data(table):
+    state = make_loader(FeatureDataset("a.scp"), 4).state_dict()
+    store("a.ark", {key: matrix + 1 for key, matrix in table.items()}, "a.scp")
+    with pytest.raises(ValueError, match="other data"):
+        make_loader(FeatureDataset("a.scp"), 4).load_state_dict(state)
+
+
+@pytest.mark.parametrize("slot_bytes", [2**20, 1500])
+def test_batches_that_are_kept_are_never_overwritten(table, slot_bytes, monkeypatch):
+    monkeypatch.setattr(ring, "_SLOT_BYTES", slot_bytes)  # Only some fit the smaller.
+    kept = list(make_loader(dataset(), 1, num_workers=2, prefetch_factor=1))
+    kept[0]["feats"].data.mul_(1)
+    assert list(map(facts, kept)) == list(map(facts, make_loader(dataset(), 1)))
+    assert all(torch.is_tensor(batch["label"]) for batch in kept)

@@ -16,7 +16,7 @@ from featkit.jobs.table_job import TableJob, TableSummary, skippable, table_job
 from featkit.streams.names import Name, optional_name, to_bytes
 from featkit.tables.ark import label
 from featkit.tables.catalogs.pack import Pack
-from featkit.tables.joined import Joined
+from featkit.tables.joined import Joined, lists_of_directory
 from featkit.tables.packs.writing import PackWriter, Record, encode_record
 from featkit.tables.stored import cast
 from featkit.tables.values import Policy
@@ -69,6 +69,8 @@ def pack(
             None if vocab is None else Vocabulary.read(os.fspath(vocab), spelling, job.inputs)
         )
         catalog = job.open(skip_bad, rejects)
+        own = {} if captions else lists_of_directory(job.source)
+        text, labels = text or own.get("text"), labels or own.get("labels")
         lists = {"text": text, "labels": labels, "captions": captions}
         rows = Joined(
             catalog, job.access, rate=rate, **{n: optional_name(x) for n, x in lists.items()}

@@ -1,6 +1,7 @@
 """A table by row, joined with its transcripts and labels, or cut by a caption list."""
 
 import functools
+import os
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -25,6 +26,13 @@ class _Caption(NamedTuple):
     segment: Segment
     sentence: str
     rows: range
+
+
+def lists_of_directory(name: str) -> dict[str, str]:
+    """The text and the labels that a data directory brings along, if this is one."""
+    paths = {"text": os.path.join(name, "text"), "labels": os.path.join(name, "utt2spk")}
+    is_one = os.path.exists(os.path.join(name, "feats.scp"))
+    return {kind: path for kind, path in paths.items() if is_one and os.path.exists(path)}
 
 
 class Joined:

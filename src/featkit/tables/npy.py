@@ -1,6 +1,5 @@
 """NumPy's .npy: a magic string, a header that spells a Python dictionary, and the values."""
 
-import io
 import re
 
 import numpy as np
@@ -46,6 +45,10 @@ def read(cursor: Cursor, *, trust_pickle: bool) -> dict[str, Stored]:
 
 
 def encode(array: Array) -> list[Bytes]:
-    array, header = np.asarray(array, order="C"), io.BytesIO()
-    np.lib.format.write_array_header_1_0(header, np.lib.format.header_data_from_array_1_0(array))
-    return [header.getvalue(), array.reshape(-1).view(np.uint8).data]
+    array = np.asarray(array, order="C")
+    facts = f"{{'descr': '{array.dtype.str}', 'fortran_order': False, 'shape': {array.shape}, }}"
+    facts += " " * (-(len(facts) + 11) % 64) + "\n"  # The values start at a multiple of 64.
+    return [
+        MAGIC + b"\1\0" + len(facts).to_bytes(2, "little") + facts.encode(),
+        array.reshape(-1).view(np.uint8).data,
+    ]

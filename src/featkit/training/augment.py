@@ -34,7 +34,7 @@ class Augmenting:
         else:
             with seeded_globals(*purpose):
                 result = self._call(features)
-        return features if result is None else result
+        return result if np.ndim(result) else features
 
 
 @dataclass(frozen=True, kw_only=True)

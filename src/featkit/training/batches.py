@@ -1,5 +1,6 @@
 """Collating examples into padded batches, of arrays or of tensors."""
 
+import functools
 import math
 import sys
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
@@ -69,24 +70,27 @@ class PaddedBatch:
         for row in rows:
             if odd := row.keys() ^ rows[0].keys():
                 raise UsageError(f"only some examples of this batch have the field {odd.pop()}")
+        for key in set(padded_keys or ()) - rows[0].keys():
+            raise UsageError(f"there is no field {key} to pad")
         tensors = tensors or any(map(_is_tensor, rows[0].values()))
         self._fields: dict[Hashable, Any] = {}
         for key in rows[0]:
             values = [row[key] for row in rows]
             is_array = (_is_tensor(values[0]) or _is_numeric(values[0])) and values[0].ndim > 0
             if isinstance(values[0], Mapping):  # Such as the record under "mixup".
-                same = {
+                same: dict[str, Any] = {
                     "padding_value": padding_value,
                     "padding_func": padding_func,
                     "stack": stack,
                 }
-                result: Any = PaddedBatch(values, padded_keys=padded_keys, tensors=tensors, **same)  # type: ignore[arg-type]
-            elif is_array if padded_keys is None else key in padded_keys:
-                pair = (
-                    padding_func(values)
-                    if padding_func
-                    else _pad(key, values, padding_value, tensors)
+                result: Any = PaddedBatch(
+                    values,
+                    padded_keys=padded_keys and values[0].keys() & padded_keys,
+                    tensors=tensors,
+                    **same,
                 )
+            elif is_array if padded_keys is None else key in padded_keys:
+                pair = padding_func(values) if padding_func else _pad(key, values, padding_value)
                 result = PaddedData(*(_converted(part, tensors) for part in pair))
             else:
                 result = _converted(_stacked(values), tensors) if stack else values
@@ -118,6 +122,9 @@ class PaddedBatch:
 
     def pin_memory(self) -> Self:
         return self._change(lambda tensor: tensor.pin_memory(), None)
+
+    def _as_tensors(self) -> Self:
+        return self._change(lambda tensor: tensor, None)
 
     def _change(self, change: Callable[[Any], Any], keys: Collection[Hashable] | None) -> Self:
         def changed(value: Any) -> Any:
@@ -155,37 +162,23 @@ def _stacked(values: list[Any]) -> Any:
     return values
 
 
-def _pad(key: Hashable, values: list[Any], fill: float, tensors: bool) -> tuple[Any, Any]:
+def _pad(key: Hashable, values: list[Any], fill: float) -> tuple[Any, Any]:
     values = [value if _is_tensor(value) else np.asarray(value) for value in values]
     if len({value.ndim for value in values}) > 1 or not values[0].ndim:
         raise UsageError(f"{key} cannot be padded: its values need one rank, of at least 1")
     shape = (len(values), *map(max, zip(*(value.shape for value in values), strict=True)))
     if _is_tensor(values[0]):
-        result = data = values[0].new_full(shape, fill)
-        is_filled = True
+        kind = functools.reduce(import_torch().promote_types, {value.dtype for value in values})
+        fill = fill if kind.is_floating_point or math.isfinite(fill) else 0
+        data = values[0].new_empty(shape, dtype=kind)
     else:
         # An empty list has no type of its own.
         dtype = np.result_type(
             *{value.dtype for value in values if value.size} or {values[0].dtype}
         )
-        result, data, is_filled = _allocate(shape, dtype, fill, tensors)
+        fill = fill if dtype.kind == "f" or math.isfinite(fill) else 0
+        data = np.empty(shape, dtype)
     for row, value in zip(data, values, strict=True):
-        if not is_filled:
-            row[len(value) if value.shape[1:] == shape[2:] else 0 :] = fill
+        row[len(value) if value.shape[1:] == shape[2:] else 0 :] = fill
         row[tuple(map(slice, value.shape))] = value
-    return result, np.array([len(value) for value in values], np.int64)
-
-
-def _allocate(
-    shape: tuple[int, ...], dtype: np.dtype[Any], fill: float, tensors: bool
-) -> tuple[Any, Any, bool]:
-    """The batch, an array over it, and whether it holds the padding already."""
-    if not tensors or not import_torch().utils.data.get_worker_info() or not math.prod(shape):
-        array = np.empty(shape, dtype)
-        return array, array, False
-    # A worker's batch goes to shared memory anyway, as in torch's own collate. Made there, it is
-    # not copied again, and new shared memory is zero without being written.
-    torch = import_torch()
-    storage = torch.UntypedStorage._new_shared(math.prod(shape) * dtype.itemsize)
-    tensor = torch.from_numpy(np.empty(0, dtype)).set_(storage).view(shape)
-    return tensor, tensor.numpy(), fill == 0
+    return data, np.array([len(value) for value in values], np.int64)

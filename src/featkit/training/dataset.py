@@ -16,11 +16,11 @@ from featkit.corpus.vocabulary import Spelling, Vocabulary
 from featkit.errors import DataError, UsageError, located
 from featkit.streams.commands import Commands
 from featkit.streams.inputs import Inputs
-from featkit.streams.names import Name, optional_name, split_offset, to_bytes
+from featkit.streams.names import Name, optional_name, split_offset
 from featkit.streams.stores import File, read_bytes
 from featkit.tables.access import Access
 from featkit.tables.catalogs import open_catalog
-from featkit.tables.joined import Joined
+from featkit.tables.joined import Joined, lists_of_directory
 from featkit.tables.ranges import split_range
 from featkit.tables.values import Policy
 from featkit.training.augment import Augmenting
@@ -116,34 +116,31 @@ class FeatureDataset:
         self._size = min(len(self._source), limit or len(self._source))
         if not self._size:
             raise DataError(f"{name} has no records")
-        self._background = background and label_ids is None
-        self.label_ids = self._derive_label_ids() if label_ids is None else dict(label_ids)
+        self.label_ids = (
+            self._derive_label_ids(background) if label_ids is None else dict(label_ids)
+        )
 
     def _join(
         self, name: str, text: Name | None, labels: Name | None, captions: Name | None
     ) -> Joined:
-        def own(file: str) -> str | None:
-            path = os.path.join(name, file)
-            is_data_directory = os.path.exists(os.path.join(name, "feats.scp")) and not captions
-            return path if is_data_directory and os.path.exists(path) else None
-
+        own = {} if captions else lists_of_directory(name)
         return Joined(
             open_catalog(name, self._access),
             self._access,
-            text=optional_name(text) or (None if self._keeps_order else own("text")),
-            labels=optional_name(labels) or own("utt2spk"),
+            text=optional_name(text) or (None if self._keeps_order else own.get("text")),
+            labels=optional_name(labels) or own.get("labels"),
             captions=optional_name(captions),
             rate=self._rate,
         )
 
-    def _derive_label_ids(self) -> dict[Any, int]:
+    def _derive_label_ids(self, background: bool) -> dict[Any, int]:
         """From all records, whatever the limit, so that a trial run has the same classes."""
         ids = self._source.stored_label_ids()
         if not ids:
             ranked = sorted(set(self._source.labels()), key=lambda x: (isinstance(x, str), x))
             ids = {label: number for number, label in enumerate(ranked)}
-        self._background = self._background and min(ids.values(), default=1) == 0
-        return {label: number + self._background for label, number in ids.items()}
+        shift = background and min(ids.values(), default=1) == 0
+        return {label: number + shift for label, number in ids.items()}
 
     @property
     def _keeps_order(self) -> bool:
@@ -202,7 +199,7 @@ class FeatureDataset:
                 "init_scores": np.zeros((1, 1), np.float32),
             }
         elif self._vocabulary and ("text" in item or self._arguments["vocab"]):
-            if "text" not in item:
+            if not isinstance(item.get("text"), str):
                 raise DataError(f"{key} has no text", "Give text=, or mode='test'.")
             ids = np.array(self._vocabulary.encode(item["text"]), np.int64)
             item |= {"word_ids": ids[:-1], "word_ids_next": ids[1:].copy()}
@@ -232,6 +229,8 @@ class FeatureDataset:
 
     def _file(self, row: int, key: str) -> str | bytes:
         path = self._source.path(row)
+        if split_offset(split_range(path)[0])[1] is not None and self._payload == "bytes":
+            raise UsageError(f"{key} is at {path}, and has no file of its own")
         if self._payload == "path":
             if not os.path.exists(split_offset(split_range(path)[0])[0]):
                 raise DataError(f"{key}: {path}: there is no such file")
@@ -247,17 +246,11 @@ class FeatureDataset:
             return np.array([self._label_id(one, key) for one in label], np.int64)
         if label in self.label_ids:
             return self.label_ids[label]
-        if isinstance(label, int) and all(isinstance(name, str) for name in self.label_ids):
-            return label + self._background  # It is an id of the stored map already.
         raise DataError(f"{key} has the label {label}, which is not in label_ids")
 
     def _fingerprint(self) -> int:
         """Changes with the records, their order, and what makes their items random."""
-        pack = getattr(self._source, "pack", None)
-        if pack is not None and len(pack) == len(self._source):
-            crc = pack.fingerprint
-        else:
-            crc = zlib.crc32(to_bytes("\n".join(map(self._source.key, range(self._size)))))
+        crc = self._source.fingerprint(self._size)
         return zlib.crc32(
             ascii((self._size, self._seed, self._mixup_epochs, self.mode)).encode(), crc
         )

@@ -46,14 +46,14 @@ def make_loader(
     if not options.get("in_order", True):
         raise UsageError("batches that come in any order could not be resumed", "Drop in_order.")
     # Otherwise each start of an epoch, or of a resumed run, would draw from the model's generator.
-    options.setdefault("generator", torch.Generator().manual_seed(seed))
+    options.setdefault("generator", torch.Generator().manual_seed(int(seed)))
     padded = collate_fn or functools.partial(PaddedBatch, tensors=True)
     foreign = sampler if batch_sampler is None else batch_sampler
 
     if isinstance(dataset, torch.utils.data.IterableDataset):
-        if shuffle or max_frames or foreign is not None:
+        if shuffle or max_frames or rank or world_size or foreign is not None:
             raise UsageError(
-                "an iterable dataset has its own order: no shuffle, max_frames or sampler"
+                "an iterable dataset has its own order: no shuffle, max_frames, rank or sampler"
             )
         collate = padded if batch_size else collate_fn or as_it_is
         options |= {"batch_size": batch_size, "collate_fn": collate, "drop_last": drop_last}
@@ -84,5 +84,5 @@ def make_loader(
     else:
         size = None if batch_sampler is not None else batch_size or 1
         schedule = ForeignSchedule(foreign, size, drop_last, seed)
-    fetcher = Fetcher(dataset, padded, seed)
+    fetcher = Fetcher(dataset, collate_fn, seed)
     return MapLoader(dataset, looped_nominal_epoch, schedule, fetcher, options)

@@ -1,5 +1,6 @@
 """torch's DataLoader, with a place in the data that can be saved and gone back to."""
 
+import copy
 import functools
 import itertools
 from collections.abc import Callable, Iterator, Mapping
@@ -7,10 +8,11 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any, NamedTuple
 
 from featkit.errors import DataError, FeatkitError, UsageError
-from featkit.training.batches import import_torch
+from featkit.training.batches import PaddedBatch, import_torch
 from featkit.training.dataset import FeatureDataset
+from featkit.training.ring import Parcel, Ring
 from featkit.training.schedules import Schedule
-from featkit.training.seeding import seeded_globals
+from featkit.training.seeding import plain, seeded_globals
 
 STATE_VERSION = 1
 
@@ -67,7 +69,7 @@ class Loader:
                 self._go_to(replace(self._place, lap=self._place.lap + 1, offset=0))
                 break
             except BaseException:
-                self._stream = None  # The next iteration tries this batch again.
+                self._stream = None  # Going on opens the data again, at this batch if it can.
                 raise
             self._place = _Place(self.epoch, self.position + 1, lap, offset + 1)
             yield batch
@@ -92,6 +94,7 @@ class Loader:
 
 
 class _Task(NamedTuple):
+    turn: int
     epoch: int
     lap: int
     offset: int
@@ -101,22 +104,46 @@ class _Task(NamedTuple):
 class Fetcher:
     """What the DataLoader sees as its dataset: from a task to a whole batch."""
 
-    def __init__(self, dataset: Any, collate: Callable[[list[Any]], Any], seed: int) -> None:
+    def __init__(self, dataset: Any, collate: Callable[[list[Any]], Any] | None, seed: int) -> None:
         self._dataset, self._collate, self._seed = dataset, collate, seed
+        self.ring: Ring | None = None
+        self.makes_arrays = (
+            not collate and isinstance(dataset, FeatureDataset) and not dataset._tensors
+        )
+
+    def _batch(self, task: _Task, examples: list[Any]) -> Any:
+        if self._collate:
+            return self._collate(examples)
+        if not self.ring:
+            return PaddedBatch(examples, tensors=True)
+        batch = PaddedBatch(examples)
+        return self.ring.put(task.turn, batch) or batch._as_tensors()
 
     def __getitem__(self, task: _Task) -> tuple[int, int, Any]:
         dataset = self._dataset
         try:
-            if hasattr(dataset, "set_epoch"):
-                dataset.set_epoch(task.epoch)
+            _set_epoch(dataset, task.epoch)
             with seeded_globals(self._seed, "batch", task.epoch, task.offset, task.indices[0]):
                 if getattr(dataset, "__getitems__", None):
                     examples = dataset.__getitems__(task.indices)
                 else:
                     examples = [dataset[index] for index in task.indices]
-                return task.lap, task.offset, self._collate(examples)
+                return task.lap, task.offset, self._batch(task, examples)
+        except StopIteration as error:  # It would pass for the end of the epoch.
+            raise RuntimeError("loading a batch raised StopIteration") from error
         except FeatkitError as error:  # torch would wrap it in the worker's traceback.
             return task.lap, task.offset, error
+
+
+def _set_epoch(dataset: Any, epoch: int) -> None:
+    """Also through torch's Subset and ConcatDataset."""
+    if hasattr(dataset, "set_epoch"):
+        dataset.set_epoch(epoch)
+    elif hasattr(dataset, "dataset"):
+        _set_epoch(dataset.dataset, epoch)
+    else:
+        for part in getattr(dataset, "datasets", ()):
+            _set_epoch(part, epoch)
 
 
 def as_it_is(batch: Any) -> Any:
@@ -133,6 +160,7 @@ class MapLoader(Loader):
         options: dict[str, Any],
     ) -> None:
         super().__init__(dataset, nominal_epoch)
+        self._ring_is_free = False
         self._schedule, self._tasks = schedule, _Tasks(schedule, nominal_epoch)
         self._inner = import_torch().utils.data.DataLoader(
             fetcher, batch_size=None, sampler=self._tasks, collate_fn=as_it_is, **options
@@ -143,7 +171,19 @@ class MapLoader(Loader):
 
     def _open(self) -> Iterator[tuple[int, int, Any]]:
         self._tasks.place = self._place
-        return _raising(iter(self._inner))
+        inner, fetcher = self._inner, self._inner.dataset
+        # torch's thread for pinning would get a batch before it is out of its slot.
+        wants_ring = fetcher.makes_arrays and inner.num_workers and not inner.pin_memory
+        # Workers of an abandoned epoch may still be writing to their ring. Persistent ones are
+        # waited for, and could not get a new one anyway.
+        if wants_ring and not self._ring_is_free:
+            try:
+                fetcher.ring = Ring(inner.num_workers * inner.prefetch_factor + 2)
+            except OSError:  # Address space is limited here.
+                fetcher.ring = None
+        self._ring_is_free = inner.persistent_workers
+        yield from _unwrapped(iter(inner), fetcher.ring)
+        self._ring_is_free = True
 
     @functools.cached_property
     def _data(self) -> Any:
@@ -156,13 +196,18 @@ class MapLoader(Loader):
 
     def _identity(self) -> list[Any]:
         size = len(self.dataset) if hasattr(self.dataset, "__len__") else None
-        return [self._data, size, self._nominal, *self._schedule.settings()]
+        facts = [self._data, size, self._nominal, *self._schedule.settings()]
+        return list(map(plain, facts))
 
 
-def _raising(results: Iterator[tuple[int, int, Any]]) -> Iterator[tuple[int, int, Any]]:
+def _unwrapped(
+    results: Iterator[tuple[int, int, Any]], ring: Ring | None
+) -> Iterator[tuple[int, int, Any]]:
     for lap, offset, batch in results:
         if isinstance(batch, FeatkitError):
             raise batch
+        if ring and isinstance(batch, Parcel):
+            batch = ring.take(batch)._as_tensors()
         yield lap, offset, batch
 
 
@@ -178,9 +223,9 @@ class _Tasks:
         for lap in itertools.count(place.lap) if nominal else [place.lap]:
             offset = place.offset if lap == place.lap else 0
             for indices in self._schedule.batches(lap, offset):
-                yield _Task(
-                    place.epoch + (next(served) // nominal if nominal else 0), lap, offset, indices
-                )
+                turn = next(served)
+                epoch = place.epoch + (turn // nominal if nominal else 0)
+                yield _Task(turn, epoch, lap, offset, indices)
                 offset += 1
             if not offset:
                 raise DataError(
@@ -190,8 +235,16 @@ class _Tasks:
 
 class IterableLoader(Loader):
     def __init__(self, dataset: Any, nominal_epoch: int | None, options: dict[str, Any]) -> None:
+        self._start = (
+            copy.deepcopy(dataset.state_dict()) if hasattr(dataset, "state_dict") else None
+        )
         super().__init__(dataset, nominal_epoch)
         self._inner = import_torch().utils.data.DataLoader(dataset, **options)
+
+    def reset(self) -> None:
+        super().reset()
+        if self._start is not None:
+            self.dataset.load_state_dict(copy.deepcopy(self._start))
 
     def __len__(self) -> int:
         return self._nominal or len(self._inner)
@@ -209,11 +262,11 @@ class IterableLoader(Loader):
                 raise DataError("there is not one batch in the data")
 
     def _identity(self) -> list[Any]:
-        if not hasattr(self.dataset, "state_dict") or self._inner.num_workers:
+        if self._start is None or self._inner.num_workers or self._inner.batch_size:
             raise UsageError(
                 "an iterable dataset can be resumed only through a state_dict of its own, "
-                "and with no workers",
-                "Read the pack with FeatureDataset, which needs neither.",
+                "with no workers and no batch_size",
+                "Read the pack with FeatureDataset, which has no such limits.",
             )
         return [type(self.dataset).__name__, self._nominal]
 

@@ -76,9 +76,10 @@ class BatchSampler:
     def _plan(self, epoch: int) -> list[Rows]:
         if self._planned[0] != epoch:
             rng = generator(self._seed, "batches", epoch)
-            batches = self._share_out(self._cut(self._order(rng)))
+            batches = self._cut(self._order(rng))
             if self._shuffle and self._max_frames:
                 batches = [batches[i] for i in rng.permutation(len(batches))]
+            batches = self._share_out(batches)
             self._planned = epoch, batches[self._rank :: self._world_size]
         return self._planned[1]
 
@@ -102,7 +103,9 @@ class BatchSampler:
                     room = max(1, int(np.searchsorted(padded, self._max_frames, "right")))
             batches.append(order[start : start + room])
             start += room
-        return batches[:-1] if self._drop_last and start > self._size else batches
+        # Sorted by length, the last batch would hold the same records in every epoch.
+        is_short = start > self._size and not self._max_frames
+        return batches[:-1] if self._drop_last and is_short else batches
 
     def _share_out(self, batches: list[Rows]) -> list[Rows]:
         """A multiple of the ranks. Halving the largest batches loses and repeats nothing."""

@@ -37,10 +37,10 @@ class ForeignSchedule:
         self._drop_last, self._seed = drop_last, seed
         self._inner = getattr(sampler, "sampler", sampler)  # torch's BatchSampler wraps another.
         # A generator of its own carries on from pass to pass, so it is wound back and forward.
-        self._generator: Any = getattr(self._inner, "generator", None)
-        self._starts = (
-            [self._generator.get_state()] if hasattr(self._generator, "get_state") else []
-        )
+        own = getattr(self._inner, "generator", None)
+        self._generator: Any = own if hasattr(own, "get_state") else None
+        self._starts = [] if self._generator is None else [self._generator.get_state()]
+        self._laps_drawn = 0
 
     def batches(self, lap: int, skip: int) -> Iterator[list[Any]]:
         drawn = self._draw(lap)
@@ -52,8 +52,9 @@ class ForeignSchedule:
         return itertools.islice(kept, skip, None)
 
     def _draw(self, lap: int) -> Iterator[Any]:
-        while 0 < len(self._starts) <= lap:
-            for _ in self._draw(len(self._starts) - 1):
+        knows_epochs = hasattr(self._sampler, "set_epoch") or hasattr(self._inner, "set_epoch")
+        while self._laps_drawn < lap and (self._starts or not knows_epochs):
+            for _ in self._draw(self._laps_drawn):
                 pass
         if self._starts:
             self._generator.set_state(self._starts[lap])
@@ -68,6 +69,7 @@ class ForeignSchedule:
             if not some:
                 break
             yield from some
+        self._laps_drawn = max(self._laps_drawn, lap + 1)
         if len(self._starts) == lap + 1:
             self._starts.append(self._generator.get_state())
 
@@ -76,4 +78,12 @@ class ForeignSchedule:
         return whole + bool(rest and not self._drop_last)
 
     def settings(self) -> list[Any]:
-        return [type(self._inner).__name__, self._batch_size, self._drop_last, self._seed]
+        size = len(self._sampler) if hasattr(self._sampler, "__len__") else None
+        return [
+            type(self._inner).__name__,
+            size,
+            getattr(self._inner, "seed", None),
+            self._batch_size,
+            self._drop_last,
+            self._seed,
+        ]

@@ -9,8 +9,14 @@ from collections.abc import Iterator
 import numpy as np
 
 
+def plain(value: object) -> object:
+    return value.item() if isinstance(value, np.generic) else value
+
+
 def seed_of(*purpose: object) -> int:
-    return int.from_bytes(hashlib.blake2b(ascii(purpose).encode(), digest_size=8).digest())
+    return int.from_bytes(
+        hashlib.blake2b(ascii(tuple(map(plain, purpose))).encode(), digest_size=8).digest()
+    )
 
 
 def generator(*purpose: object) -> np.random.Generator:

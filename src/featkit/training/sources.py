@@ -4,6 +4,7 @@ import copy
 import logging
 import os
 import re
+import zlib
 from collections.abc import Hashable, Iterable, Mapping
 from typing import Any, NamedTuple, Protocol
 
@@ -18,7 +19,7 @@ from featkit.streams.stores import File, read_bytes
 from featkit.tables import pickles
 from featkit.tables.access import Access
 from featkit.tables.catalogs.base import Entry
-from featkit.tables.catalogs.pack import Pack
+from featkit.tables.catalogs.pack import Pack, PackRecord
 from featkit.tables.joined import Joined
 from featkit.tables.stored import Array, as_float32
 from featkit.tables.values import PICKLE_EXTENSIONS
@@ -36,6 +37,7 @@ class Source(Protocol):
     def load(self, row: int) -> tuple[Array, Fields]: ...
     def fields(self, row: int) -> Fields: ...
     def frames(self, count: int) -> NDArray[np.int64]: ...
+    def fingerprint(self, count: int) -> int: ...
     def labels(self) -> Iterable[Hashable]: ...
     def stored_label_ids(self) -> Mapping[Any, int]: ...
 
@@ -63,7 +65,8 @@ class TableSource:
 
     def path(self, row: int) -> str:
         entry = self._rows.entry(row)
-        if (place := entry.open().place) is None:
+        stored = entry.open()
+        if (place := stored.address if isinstance(stored, PackRecord) else stored.place) is None:
             raise UsageError(f"{entry.where}: it has no path of its own")
         return place
 
@@ -76,6 +79,18 @@ class TableSource:
 
     def fields(self, row: int) -> Fields:
         return self._rows.listed_fields(row)
+
+    def fingerprint(self, count: int) -> int:
+        """A pack has checksums of everything. Of another table, three records stand for all."""
+        lists = [
+            index.crc32() for index in (self._rows.text, self._rows.labels) if index is not None
+        ]
+        if self.pack is not None and len(self.pack) == len(self):
+            return zlib.crc32(bytes(f"{lists}" if lists else "", "ascii"), self.pack.fingerprint)
+        crc = zlib.crc32(ascii([*map(self.key, range(count)), *lists]).encode())
+        for row in (0, count // 2, count - 1):
+            crc = zlib.crc32(self.load(row)[0].tobytes(), crc)
+        return crc
 
     def labels(self) -> Iterable[Hashable]:
         return () if self._rows.labels is None else map(self._rows.label, range(len(self)))
@@ -101,6 +116,7 @@ class RecordList:
         self._records: list[Any]
         self._label_ids: Mapping[Any, int]
         self._records, self._label_ids = listed if has_map else (listed, {})
+        self._names_by_id = {number: name for name, number in self._label_ids.items()}
         problems, seen = Problems(), dict[Hashable, int]()
         for row, record in enumerate(self._records):
             where = f"{name}: record {row}"
@@ -142,16 +158,28 @@ class RecordList:
 
     def fields(self, row: int) -> Fields:
         fields: Fields = copy.deepcopy(self._records[row]) | {"id": self.id(row)}
-        if self._names.label in fields:
-            fields["label"] = np.asarray(fields[self._names.label]).tolist()
+        fields.pop("label", None)
+        if (label := self._records[row].get(self._names.label)) is not None:
+            fields["label"] = self._named(np.asarray(label).tolist())
         return fields
+
+    def _named(self, label: Any) -> Any:
+        """Beside a stored map, an integer is an id of that map."""
+        if isinstance(label, list):
+            return list(map(self._named, label))
+        return label if label in self._label_ids else self._names_by_id.get(label, label)
+
+    def fingerprint(self, count: int) -> int:
+        facts = [(self.id(row), self._records[row][self._names.path]) for row in range(count)]
+        return zlib.crc32(ascii([facts, list(self.labels())]).encode())
 
     def frames(self, count: int) -> NDArray[np.int64]:
         return np.array([len(np.atleast_1d(self.load(row)[0])) for row in range(count)], np.int64)
 
     def labels(self) -> Iterable[Hashable]:
         for record in self._records:
-            yield from np.ravel(record.get(self._names.label, [])).tolist()
+            if (label := record.get(self._names.label)) is not None:
+                yield from np.ravel(label).tolist()
 
     def stored_label_ids(self) -> Mapping[Any, int]:
         return dict(self._label_ids)

@@ -108,7 +108,7 @@ class PackRecord(Stored):
     def __init__(self, access: Access, path: str, dtype: np.dtype[Any], *facts: str) -> None:
         self._access, self.path, self.dtype = access, path, dtype
         self._offset, self._size, self._values_at, self._json_at = map(int, facts[:4])
-        self._checksum = facts[4]
+        self._checksum, self.address = facts[4], f"{path}:{self._offset}"
         self.shape = tuple(map(int, facts[5].split(",")))
 
     def load(self) -> tuple[Array, dict[str, Any]]:

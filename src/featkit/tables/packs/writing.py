@@ -67,6 +67,7 @@ class PackWriter:
         self._sink = outputs.folder(folder, packs.OWN_FILES, marker=packs.MANIFEST)
         self._shard_bytes = shard_bytes
         self._sizes: list[int] = []
+        self._pending: list[Bytes] = []
         self._lines: dict[int, bytes] = {}
 
     def write(self, records: Iterable[tuple[int, Record]]) -> None:
@@ -78,14 +79,22 @@ class PackWriter:
             shard = len(self._sizes) - 1
             self._lines[row] = label(key) + f"{shard} {self._sizes[-1]} {facts}\n".encode()
             self._append(members.data)
+        self._flush()
 
     def _append(self, data: Bytes) -> None:
-        self._sink.add(packs.shard_name(len(self._sizes) - 1).encode(), [data], append=True)
+        self._pending.append(data)
         self._sizes[-1] += len(data)
+
+    def _flush(self) -> None:
+        if self._pending:
+            name = packs.shard_name(len(self._sizes) - 1).encode()
+            self._sink.add(name, self._pending, append=True)
+            self._pending = []
 
     def _end_shard(self) -> None:
         if self._sizes:
             self._append(_END)
+            self._flush()
 
     def close(self, dtype: str, labels: Mapping[str, int], vocabulary: Vocabulary | None) -> None:
         self._end_shard()
