@@ -228,3 +228,8 @@ def test_a_table_outlives_a_change_of_folder(feats):
     table = featkit.open_table("feats.scp")
     os.chdir("clips")
     assert_same(table, feats)
+
+
+@pytest.mark.parametrize("value", [b"[ \x1f ]\n", b"\xa0\n", b"[\n 1 2\n 3 ]\n"])
+def test_text_that_is_not_rows_of_numbers_is_refused(value):
+    assert "not rows of numbers" in refused(table_of, write("a.ark", b"utt " + value))

@@ -75,6 +75,8 @@ def _numbers(lines: list[bytes], kind: str) -> Array:
     if not lines or not lines[0].strip():
         return np.empty((0, 0), kind)
     try:
+        if not lines[0].decode("latin-1").strip():  # loadtxt would take it for an empty line.
+            raise ValueError("a line holds only control characters")
         return np.loadtxt(lines, kind, comments=None, ndmin=2, encoding="latin-1")
     except (ValueError, OverflowError) as error:
         raise DataError(
