@@ -183,3 +183,10 @@ def test_columns_of_another_kind_cannot_hide_beside_loud_bins(feats):
     for name in ("a.ark", "b.ark"):
         store(name, {"utt": np.hstack([loud, rng.normal(0, 0.5, (len(loud), 3))])})
     assert featkit.inspect("a.ark", against="b.ark")["comparison"]["worst"]["bin"] >= 80
+
+
+def test_a_plot_never_replaces_its_input(feats):
+    need("matplotlib")
+    shutil.copy("feats.ark", "a.png")
+    assert "is also" in run("inspect", "a.png", "spk1-utt1", "--plot=a.png", status=1).stderr
+    assert Path("a.png").read_bytes() == Path("feats.ark").read_bytes()

@@ -1,6 +1,7 @@
 """One matrix as a spectrogram: in the terminal, or as a PNG."""
 
 import io
+import os
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from rich.text import Text
 
 from featkit.cli.report import printable
 from featkit.errors import UsageError, install_hint
+from featkit.streams.names import parse_read
 from featkit.streams.outputs import Outputs
 
 _LINES = 20
@@ -92,3 +94,5 @@ def save_plot(matrix: NDArray[Any], result: dict[str, Any], name: str) -> None:
     figure.savefig(png, format="png")
     with Outputs() as outputs:
         outputs.listing(name).write([png.getvalue()])
+        if os.path.isfile(source := parse_read(result["source"]).name):
+            outputs.guard(os.stat(source), source)
