@@ -62,7 +62,7 @@ $(VENV)/.torch: pyproject.toml | $(BIN)/python
 	touch $@
 
 $(VENV)/.dev: pyproject.toml | $(BIN)/python
-	$(BIN)/pip install -q -e '.[torch,plot,dev]'
+	$(BIN)/pip install -q -e '.[torch,cluster,plot,dev]'
 	touch $@
 
 $(VENV)/.bench: $(VENV)/.dev

@@ -9,10 +9,11 @@ from typing import TYPE_CHECKING, Any
 from featkit.errors import DataError, FeatkitError, UsageError
 
 if TYPE_CHECKING:
-    from featkit.features.api import fbank
+    from featkit.features.api import fbank, mfcc
     from featkit.jobs.cmvn import compute_cmvn
     from featkit.jobs.convert import convert
-    from featkit.jobs.extract import extract_fbank
+    from featkit.jobs.directory import extract_data_dir
+    from featkit.jobs.extract import extract_fbank, extract_mfcc
     from featkit.jobs.inspection import inspect
     from featkit.jobs.packing import pack
     from featkit.jobs.slicing import slice_features
@@ -25,10 +26,13 @@ __all__ = [
     "UsageError",
     "compute_cmvn",
     "convert",
+    "extract_data_dir",
     "extract_fbank",
+    "extract_mfcc",
     "fbank",
     "inspect",
     "load",
+    "mfcc",
     "open_table",
     "pack",
     "read",
@@ -40,11 +44,12 @@ __all__ = [
 _HOMES = {
     "compute_cmvn": "featkit.jobs.cmvn",
     "convert": "featkit.jobs.convert",
-    "extract_fbank": "featkit.jobs.extract",
-    "fbank": "featkit.features.api",
+    "extract_data_dir": "featkit.jobs.directory",
     "inspect": "featkit.jobs.inspection",
     "pack": "featkit.jobs.packing",
     "slice_features": "featkit.jobs.slicing",
+    **dict.fromkeys(("extract_fbank", "extract_mfcc"), "featkit.jobs.extract"),
+    **dict.fromkeys(("fbank", "mfcc"), "featkit.features.api"),
     **dict.fromkeys(("load", "open_table", "read", "write"), "featkit.tables.api"),
 }
 

@@ -16,3 +16,4 @@ COMMAND_BYTES = 32 * 2**30  # of audio from one command
 # On the int16 scale. Far larger samples would overflow the float32 power spectrum.
 SAMPLE_PEAK = 1e12
 JOBS = 1_024
+PARTS = 10_000

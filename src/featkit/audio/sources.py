@@ -1,7 +1,9 @@
 """Where a recording comes from, and what can be known about it without reading it."""
 
+import contextlib
 import enum
 import os
+import re
 import stat
 
 from featkit.audio.base import BadAudio
@@ -9,6 +11,9 @@ from featkit.corpus.extensions import SEEKABLE_EXTENSIONS
 from featkit.streams.inputs import Guard
 from featkit.streams.names import input_command, split_offset, to_bytes
 from featkit.streams.spool import Tape
+
+# A word in single quotes, in double quotes or in none; or what starts another command.
+_WORD = re.compile(r"""'([^']*)'|"([^"]*)"|([^\s'"|;&()<>]+)|([|;&(])""")
 
 
 class Kind(enum.Enum):
@@ -20,13 +25,14 @@ class Kind(enum.Enum):
 
 
 class Source:
-    __slots__ = ("kind", "line", "name", "size", "tape")
+    __slots__ = ("kind", "line", "modified", "name", "size", "tape")
 
     def __init__(self, name: str, line: int = 0, tape: Tape | None = None) -> None:
         self.name = name
         self.line = line
         self.tape = tape
         self.size = tape.size if tape else 0  # in bytes; 0 until known
+        self.modified = 0  # in nanoseconds
         self.kind = Kind.TAPE if tape else Kind.COMMAND if name.endswith("|") else Kind.FILE
 
     def __str__(self) -> str:
@@ -42,6 +48,7 @@ class Source:
         except OSError as error:
             raise BadAudio(error.strerror or "", _hint_for_missing(path)) from None
         guard(status, path)
+        self.modified = status.st_mtime_ns
         if stat.S_ISDIR(status.st_mode):
             raise BadAudio("it is a folder", "Name one audio file on each line.")
         if path == "-" or not stat.S_ISREG(status.st_mode):
@@ -52,6 +59,22 @@ class Source:
             self.size = status.st_size
         else:
             raise BadAudio("the file is empty", "Copy or download it again.")
+
+    def stamp(self, guard: Guard) -> str:
+        """Changes when the audio does. Of a command it covers the files that the arguments name."""
+        if self.kind is not Kind.COMMAND:
+            return f"{self.name} {self.size} {self.modified}"
+        stamps, is_program = [self.name], True
+        for word in _WORD.finditer(self.name):
+            # Programs differ from one machine of a cluster to the next.
+            if not is_program and (path := word[1] or word[2] or word[3]):
+                with contextlib.suppress(OSError):
+                    status = os.stat(to_bytes(path))
+                    if stat.S_ISREG(status.st_mode):
+                        guard(status, path)
+                        stamps.append(f"{status.st_size} {status.st_mtime_ns}")
+            is_program = bool(word[4])
+        return " ".join(stamps)
 
     def is_slow_to_open(self) -> bool:
         """Whether opening it probably means decoding all of it."""

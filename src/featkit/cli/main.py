@@ -14,7 +14,7 @@ import featkit
 from featkit.cli import report
 from featkit.cli.cmvn import cmvn
 from featkit.cli.convert import convert
-from featkit.cli.fbank import fbank
+from featkit.cli.extract import fbank, mfcc
 from featkit.cli.inspect import inspect
 from featkit.cli.pack import pack
 from featkit.cli.slice import slice_
@@ -23,7 +23,7 @@ from featkit.streams.framing import FAILED_ENTRY
 
 
 @click.group(
-    commands=[fbank, convert, slice_, inspect, cmvn, pack],
+    commands=[fbank, mfcc, convert, slice_, inspect, cmvn, pack],
     context_settings={"help_option_names": ["--help", "-h"], "max_content_width": 100},
 )
 @click.version_option(featkit.__version__, message="featkit %(version)s")

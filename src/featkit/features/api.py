@@ -1,4 +1,4 @@
-"""`featkit.fbank`: features of samples that are already in memory."""
+"""`featkit.fbank` and `featkit.mfcc`: features of samples that are already in memory."""
 
 import functools
 import sys
@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike, NDArray
 from featkit.errors import UsageError
 from featkit.features import arguments
 from featkit.features.cpu.backend import fill
-from featkit.features.options import fbank_options
+from featkit.features.options import feature_options
 from featkit.features.plan import Clip, Matrix, Plan, make_plan
 from featkit.features.runs import compute_into
 
@@ -68,11 +68,55 @@ def fbank(
     >>> featkit.fbank(np.zeros((2, 16000)), lengths=[16000, 8000])[1].tolist()
     [98, 48]
     """
-    plan = _plan(float(sample_rate), preset, **options)
+    plan = _plan("fbank", float(sample_rate), preset, **options)
+    return _features(samples, lengths, plan, key, backend, "sample_scale" in options)
+
+
+@overload
+def mfcc(
+    samples: "Tensor", sample_rate: int = ..., *, lengths: None = ..., **options: Any
+) -> "Tensor": ...
+@overload
+def mfcc(
+    samples: "Tensor", sample_rate: int = ..., *, lengths: ArrayLike, **options: Any
+) -> "tuple[Tensor, Tensor]": ...
+@overload
+def mfcc(
+    samples: ArrayLike, sample_rate: int = ..., *, lengths: None = ..., **options: Any
+) -> Matrix: ...
+@overload
+def mfcc(
+    samples: ArrayLike, sample_rate: int = ..., *, lengths: ArrayLike, **options: Any
+) -> tuple[Matrix, NDArray[np.int64]]: ...
+def mfcc(
+    samples: Any,
+    sample_rate: int = 16000,
+    *,
+    lengths: Any = None,
+    preset: str = "featkit",
+    key: str | Sequence[str] = "",
+    backend: str = "auto",
+    **options: Any,
+) -> Any:
+    """Kaldi's mel-frequency cepstra. The arguments and the result are as for `fbank`.
+
+    `options` are those of `featkit mfcc`, with underscores.
+
+    >>> import numpy as np, featkit
+    >>> featkit.mfcc(np.zeros(16000, np.int16), sample_rate=16000).shape
+    (98, 13)
+    """
+    plan = _plan("mfcc", float(sample_rate), preset, **options)
+    return _features(samples, lengths, plan, key, backend, "sample_scale" in options)
+
+
+def _features(
+    samples: Any, lengths: Any, plan: Plan, key: str | Sequence[str], backend: str, scaled: bool
+) -> Any:
     is_tensor = (torch := sys.modules.get("torch")) and isinstance(samples, torch.Tensor)
     if not is_tensor and backend not in ("auto", "numba"):
         raise UsageError(f"an array takes the backend auto or numba, not '{backend}'")
-    peak = arguments.plausible_peak(plan, "sample_scale" in options)
+    peak = arguments.plausible_peak(plan, scaled)
     batch = arguments.as_batch(samples if is_tensor else np.asarray(samples), lengths, plan)
     keys = arguments.clip_keys(key, len(batch), numbered=lengths is not None)
     if lengths is None and not is_tensor:  # The commonest call, without a batch's bookkeeping.
@@ -86,10 +130,10 @@ def fbank(
 
 
 @functools.lru_cache(maxsize=256)
-def _plan(sample_rate: float, preset: str, **options: object) -> Plan:
+def _plan(kind: str, sample_rate: float, preset: str, **options: object) -> Plan:
     if not sample_rate.is_integer():
         raise UsageError(f"sample_rate must be a whole number of Hz, not {sample_rate!r}")
-    plan = make_plan(fbank_options(preset, options), int(sample_rate))
+    plan = make_plan(feature_options(kind, preset, options), int(sample_rate))
     if warning := plan.warning():
         warnings.warn(warning, stacklevel=3)
     return plan
@@ -138,6 +182,6 @@ def _of_tensor(batch: "Tensor", lengths: Any, request: _Request) -> "tuple[Tenso
         for row, samples in enumerate(array):
             arguments.checked_samples(samples if counts is None else samples[: counts[row]], peak)
 
-    from featkit.features.gpu.tensors import padded_fbank
+    from featkit.features.gpu.tensors import padded_features
 
-    return padded_fbank(batch, lengths, keys, plan, "torch" if learning else backend)
+    return padded_features(batch, lengths, keys, plan, "torch" if learning else backend)

@@ -1,4 +1,4 @@
-"""Checks of what callers hand to `featkit.fbank`."""
+"""Checks of what callers hand to `featkit.fbank` and `featkit.mfcc`."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -10,7 +10,7 @@ from typing import Protocol
 
 from featkit.errors import UsageError, install_hint
 from featkit.features.cpu.backend import CpuBackend
-from featkit.features.options import BACKENDS, FbankOptions
+from featkit.features.options import BACKENDS, FeatureOptions
 from featkit.features.plan import Clip, Matrix
 from featkit.native.arena import Arena
 
@@ -52,7 +52,7 @@ def check_names(device: str, backend: str) -> None:
 
 
 def choose(
-    device: str, backend: str, options: FbankOptions, seconds: Callable[[], float], jobs: int
+    device: str, backend: str, options: FeatureOptions, seconds: Callable[[], float], jobs: int
 ) -> Backend:
     """The back end for about `seconds()` of audio. torch is imported only if it is used."""
     if backend == "numba" or (device, backend) == ("cpu", "auto"):

@@ -10,6 +10,7 @@ Doubles = NDArray[np.float64]
 # Correct float32 programs stay under a third of this; a pre-emphasis of 0.969 is 300 times over.
 AMPLITUDE_TOLERANCE = 1e-4
 LOG_ENERGY_TOLERANCE = 2e-3
+CEPSTRUM_MEAN_TOLERANCE, CEPSTRUM_LARGEST_TOLERANCE = 3e-4, 0.1
 
 
 def amplitude_errors(ours: Doubles, trusted: Doubles, *, log: bool, power: bool) -> Doubles:
@@ -33,6 +34,13 @@ def disagreement(ours: Matrix, trusted: Matrix, plan: Plan) -> str:
         error = np.ptp(both[..., plan.energy_column], axis=0).max()
         if not error <= LOG_ENERGY_TOLERANCE:
             return f"the log energy is off by {error:.2g}"
+    if plan.dct is not None:
+        # A lifter magnifies rounding too, so the errors are those of the cepstra without it.
+        gains = np.roll(np.linalg.norm(plan.dct, axis=1), -options.htk_compat)
+        errors = np.ptp(both, axis=0) / np.maximum(gains, 1)
+        if errors.mean() <= CEPSTRUM_MEAN_TOLERANCE and errors.max() <= CEPSTRUM_LARGEST_TOLERANCE:
+            return ""
+        return f"the cepstra are off by {errors.mean():.2g} on average"
     mel = both[..., plan.mel_column :][..., : options.num_mel_bins]
     error = amplitude_errors(
         mel[0], mel[1], log=options.use_log_fbank, power=options.use_power

@@ -53,11 +53,15 @@ class FrameOptions(Options):
     round_to_power_of_two: bool = option(True, "Pad frames with zeros to a power of two.")
 
 
+def _mel_bins(default: int) -> int:
+    return option(default, "Number of triangular filters.", low=3, high=limits.MEL_BINS)
+
+
 @dataclass(frozen=True, kw_only=True)
 class MelOptions(Options):
     """Mel filters"""
 
-    num_mel_bins: int = option(80, "Number of triangular filters.", low=3, high=limits.MEL_BINS)
+    num_mel_bins: int = _mel_bins(80)
     low_freq: float = option(20.0, "Lower edge of the filters, in Hz.", low=0)
     high_freq: float = option(0.0, "Upper edge, in Hz. Zero or less counts from Nyquist.")
     vtln_warp: float = option(1.0, "VTLN warp factor.", low=LOWEST_WARP, high=HIGHEST_WARP)
@@ -66,22 +70,63 @@ class MelOptions(Options):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ColumnOptions(Options):
-    """Values"""
-
-    use_power: bool = option(True, "Filter the power spectrum. If false, the magnitudes.")
-    use_log_fbank: bool = option(True, "Take the logarithm of the filters' sums.")
-    use_energy: bool = option(False, "Add a first column with the frame's log energy.")
+class _SharedColumns(Options):
     raw_energy: bool = option(True, "Measure energy before pre-emphasis and the window.")
     energy_floor: float = option(0.0, "Least energy, before the logarithm.", high=1e30)
-    htk_compat: bool = option(False, "Put the energy in the last column.")
+    htk_compat: bool = option(False, "Put the energy, or the zeroth cepstrum, in the last column.")
     subtract_mean: bool = option(False, "Subtract each column's mean over the utterance.")
 
 
 @dataclass(frozen=True, kw_only=True)
-class FbankOptions(ColumnOptions, MelOptions, FrameOptions):
-    pass
+class _FbankColumns(_SharedColumns):
+    """Values"""
 
+    use_energy: bool = option(False, "Add a first column with the frame's log energy.")
+    use_power: bool = option(True, "Filter the power spectrum. If false, the magnitudes.")
+    use_log_fbank: bool = option(True, "Take the logarithm of the filters' sums.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class _MfccFilters(MelOptions):
+    """Mel filters"""
+
+    num_mel_bins: int = _mel_bins(23)
+
+
+@dataclass(frozen=True, kw_only=True)
+class _MfccColumns(_SharedColumns):
+    """Values"""
+
+    use_energy: bool = option(True, "Put the frame's log energy in place of the zeroth cepstrum.")
+    num_ceps: int = option(13, "Number of cepstra, the zeroth included.", low=1)
+    cepstral_lifter: float = option(
+        22.0, "How much the higher cepstra are scaled up; 0 for not at all.", low=-1e6, high=1e6
+    )
+
+
+# The bases of these two, from the last to the first, are the headings of --help.
+@dataclass(frozen=True, kw_only=True)
+class FbankOptions(_FbankColumns, MelOptions, FrameOptions):
+    name = "fbank"
+
+
+@dataclass(frozen=True, kw_only=True)
+class MfccOptions(_MfccColumns, _MfccFilters, FrameOptions):
+    name = "mfcc"
+    use_power = use_log_fbank = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.num_ceps > self.num_mel_bins:
+            raise OptionError(
+                f"{self.num_mel_bins} mel bins do not give {self.num_ceps} cepstra",
+                "Lower --num-ceps, or raise --num-mel-bins.",
+                ["num_ceps", "num_mel_bins"],
+            )
+
+
+FeatureOptions = FbankOptions | MfccOptions
+KINDS: dict[str, type[FeatureOptions]] = {"fbank": FbankOptions, "mfcc": MfccOptions}
 
 PRESETS: dict[str, dict[str, object]] = {
     "featkit": {},
@@ -93,15 +138,16 @@ PRESETS: dict[str, dict[str, object]] = {
         "snip_edges": False,
         "high_freq": -400.0,
         "energy_floor": 1e-10,
+        "use_energy": False,
     },
 }
 
 
-def fbank_options(preset: str, values: Mapping[str, object]) -> FbankOptions:
+def feature_options(kind: str, preset: str, values: Mapping[str, object]) -> FeatureOptions:
     """The preset, with `values` on top."""
     if preset not in PRESETS:
         raise OptionError(f"there is no preset '{preset}'", f"Use one of {', '.join(PRESETS)}.")
-    known = FbankOptions.fields()
+    known = KINDS[kind].fields()
     for name in values.keys() - known:
         raise unknown_option(name, known)
-    return FbankOptions(**{**PRESETS[preset], **values})  # type: ignore[arg-type]
+    return KINDS[kind](**{**PRESETS[preset], **values})  # type: ignore[arg-type]

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from featkit import limits
 from featkit.corpus.declare import OptionError
 from featkit.features.mel import mel_filters
-from featkit.features.options import FbankOptions, FrameOptions
+from featkit.features.options import FeatureOptions, FrameOptions, MfccOptions
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -22,7 +22,7 @@ Count = TypeVar("Count", int, "Tensor")
 
 
 class Plan:
-    def __init__(self, options: FbankOptions, input_rate: int) -> None:
+    def __init__(self, options: FeatureOptions, input_rate: int) -> None:
         self.options = options
         self.input_rate = input_rate
         self.rate = _working_rate(options, input_rate)
@@ -33,9 +33,12 @@ class Plan:
         self.window = _window(options, self.length)
         self.filters = mel_filters(options, self.rate, self.fft_length)
         self.energy_floor = max(options.energy_floor, EPSILON)
-        self.columns = options.num_mel_bins + options.use_energy
-        self.mel_column = int(options.use_energy and not options.htk_compat)
-        self.energy_column = options.num_mel_bins if options.htk_compat else 0
+        self.dct = _dct(options) if isinstance(options, MfccOptions) else None
+        # One column may stand apart, first or last: the energy, or else the zeroth cepstrum.
+        apart = options.use_energy or self.dct is not None
+        self.columns = options.num_mel_bins + apart if self.dct is None else len(self.dct)
+        self.mel_column = int(apart and not options.htk_compat)  # where the others start
+        self.energy_column = self.columns - 1 if options.htk_compat else 0
 
     def resampled_count(self, input_samples: Count) -> Count:
         return -(-input_samples * self.rate // self.input_rate)
@@ -117,6 +120,17 @@ def _working_rate(options: FrameOptions, input_rate: int) -> int:
 def _in_samples(milliseconds: float, rate: int) -> int:
     # Kaldi holds the option in float32 and truncates. At 22,050 Hz a minute then has 6,012 frames.
     return int(rate * 0.001 * float(np.float32(milliseconds)))
+
+
+def _dct(options: MfccOptions) -> NDArray[np.float64]:
+    """(cepstra, mel bins), with the lifter."""
+    bins, lifter, order = options.num_mel_bins, options.cepstral_lifter, np.arange(options.num_ceps)
+    scales = np.sqrt(2 / bins) * (1 + lifter / 2 * np.sin(np.pi * order / (lifter or 1)))
+    if not options.htk_compat:  # HTK's transform is not orthonormal.
+        scales[0] /= np.sqrt(2)
+    return np.asarray(
+        scales[:, None] * np.cos(np.pi / bins * np.outer(order, np.arange(bins) + 0.5))
+    )
 
 
 def _window(options: FrameOptions, length: int) -> NDArray[np.float64]:

@@ -1,8 +1,6 @@
 """From a batch of utterances to clips of samples, or to the reasons why not."""
 
 import dataclasses
-import logging
-import threading
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -20,11 +18,10 @@ from featkit.corpus.segments import TO_THE_END
 from featkit.errors import DataError, JobError
 from featkit.features.options import INT16_SCALE
 from featkit.features.plan import Clip, Plan, make_plan
+from featkit.jobs.ledger import Warnings
 from featkit.jobs.settings import Settings
-from featkit.jobs.utterances import Corpus, Utterance
+from featkit.jobs.utterances import Places, Utterance
 from featkit.native.arena import Arena
-
-_log = logging.getLogger(__name__)
 
 
 class Filtered(NamedTuple):
@@ -39,14 +36,14 @@ class _Unfit(DataError):
 
 
 class Cutter:
-    def __init__(self, corpus: Corpus, library: Library, settings: Settings) -> None:
-        self._corpus, self._library = corpus, library
+    def __init__(
+        self, places: Places, library: Library, settings: Settings, warnings: Warnings
+    ) -> None:
+        self._places, self._library, self._warnings = places, library, warnings
         self._features, self._options = settings.features, settings.inputs
         # Kaldi compares with a float32, so that at 0.1 it drops every segment of just 0.10 s.
         self._shortest_segment = float(np.float32(min(self._options.min_segment_length, 1e30)))
         self._plans: dict[tuple[int, float | None], Plan] = {}
-        self._warned: set[str] = set()
-        self._lock = threading.Lock()
 
     def clips(self, batch: Sequence[Utterance], arena: Arena) -> list[Outcome]:
         """One outcome for each utterance, in order. Each source is opened once."""
@@ -61,16 +58,16 @@ class Cutter:
         for i, utterance in enumerate(batch):
             if i not in outcomes:
                 by_source[utterance.source].append(i)
-        for source, places in by_source.items():
+        for source, rows in by_source.items():
             try:
-                with self._library.open(source, len(places)) as audio, blaming_audio():
-                    for i in places:
+                with self._library.open(source, len(rows)) as audio, blaming_audio():
+                    for i in rows:
                         outcomes[i] = self._outcome(batch[i], audio, arena)
             except BadAudio as error:
-                for i in places:
-                    outcomes.setdefault(i, self._corpus.fault(batch[i], error))
+                for i in rows:
+                    outcomes.setdefault(i, self._places.fault(batch[i], error))
             except JobError as error:
-                raise self._corpus.fault(batch[places[0]], error) from None
+                raise self._places.fault(batch[rows[0]], error) from None
         return [outcomes[i] for i in range(len(batch))]
 
     def _outcome(self, utterance: Utterance, audio: Audio, arena: Arena) -> Outcome:
@@ -78,10 +75,10 @@ class Cutter:
             return self._cut(utterance, audio, arena)
         except _Unfit as error:
             if utterance.segment:
-                return self._corpus.segment_fault(utterance.segment, error.message, error.hint)
-            return self._corpus.fault(utterance, DataError(f"it {error.message}", error.hint))
+                return self._places.segment_fault(utterance.segment, error.message, error.hint)
+            return self._places.fault(utterance, DataError(f"it {error.message}", error.hint))
         except (BadAudio, OptionError) as error:
-            return self._corpus.fault(utterance, DataError(error.message, error.hint))
+            return self._places.fault(utterance, DataError(error.message, error.hint))
 
     def _cut(self, utterance: Utterance, audio: Audio, arena: Arena) -> Clip | Filtered:
         key, _, segment, warp = utterance
@@ -112,7 +109,7 @@ class Cutter:
         if channel >= audio.channels:
             raise _Unfit(f"has no channel {channel}, of {audio.channels}", "They count from 0.")
         if channel < 0 and audio.channels > 1:
-            self._warn_once(
+            self._warnings.once(
                 "channels",
                 f"{key} has {audio.channels} channels. The first is used, for it and for any "
                 "others like it; choose with --channel.",
@@ -130,13 +127,7 @@ class Cutter:
             features = dataclasses.replace(features, vtln_warp=warp)
         plan = make_plan(features, rate)
         if warning := plan.warning():
-            self._warn_once("filters", warning)
+            self._warnings.once("filters", warning)
         if len(self._plans) < 256:
             self._plans[rate, warp] = plan
         return plan
-
-    def _warn_once(self, topic: str, message: str) -> None:
-        with self._lock:
-            if topic not in self._warned:
-                self._warned.add(topic)
-                _log.warning("%s", message)

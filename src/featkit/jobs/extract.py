@@ -1,42 +1,23 @@
 """Audio to a table of features."""
 
-import contextlib
 import os
-import time
-from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
-from featkit.audio.library import Library
 from featkit.features.backends import check_names, choose
-from featkit.jobs.batch import Results, Worker
-from featkit.jobs.clips import Cutter
 from featkit.jobs.cores import checked_jobs
-from featkit.jobs.ledger import Ledger, Progress
-from featkit.jobs.pool import batched, in_order
-from featkit.jobs.settings import resolve
-from featkit.jobs.utterances import Corpus
-from featkit.jobs.weights import guess_seconds, weigh
+from featkit.jobs.ledger import Ledger, Warnings
+from featkit.jobs.pipeline import Computed, Pipeline
+from featkit.jobs.request import Request, Summary, Tally
+from featkit.jobs.settings import RunOptions
+from featkit.jobs.utterances import Corpus, shared_sources
+from featkit.jobs.weights import guess_seconds
 from featkit.streams.commands import Commands
 from featkit.streams.inputs import Inputs
 from featkit.streams.names import Name, optional_name, parse_read
 from featkit.streams.outputs import Outputs
 from featkit.streams.spool import Spool
-from featkit.tables.writing import compressor, open_writer, set_frame_shift
-
-
-@dataclass(frozen=True, kw_only=True)
-class Summary:
-    utterances: int
-    frames: int
-    audio_seconds: float
-    skipped: int
-    filtered: int
-    elapsed_seconds: float
-    device: str
-    backend: str
-    jobs: int
-    preset: str
+from featkit.tables.numbers import NumberWriter
+from featkit.tables.writing import Writer, compressor, open_writer, set_frame_shift
 
 
 def extract_fbank(
@@ -45,78 +26,102 @@ def extract_fbank(
     index: Name | None = None,
     *,
     segments: Name | None = None,
-    preset: str | None = None,
-    config: Name | Sequence[Name] | None = None,
-    jobs: int | None = None,
-    device: str = "auto",
-    backend: str = "auto",
-    skip_bad: int | str | None = None,
-    rejects: Name | None = None,
-    allow_commands: bool = False,
-    progress: Progress | None = None,
-    **options: Any,
+    **flags: Any,
 ) -> Summary:
-    """Do what `featkit fbank` does. The arguments are its own, with underscores.
+    """Do what `featkit fbank AUDIO OUT` does. The keywords are its flags, with underscores.
 
-    Commands in a wav.scp or a config run only with `allow_commands`. `progress` is called with the
-    utterances done and their total, if that is known. Warnings go to the logger `featkit`.
+    Commands in a wav.scp or a config run only with `allow_commands=True`. `progress` is called with
+    the utterances done and their total, if that is known. Warnings go to the logger `featkit`.
 
     >>> import featkit
     >>> featkit.extract_fbank("clips", "out.ark", "out.scp", num_mel_bins=40).utterances
     4
     """
-    started = time.perf_counter()
-    with Outputs() as outputs, Commands() as commands, Spool() as spool:
+    return _extract(audio, output, index, segments, Request("fbank", **flags))
+
+
+def extract_mfcc(
+    audio: Name,
+    output: Name,
+    index: Name | None = None,
+    *,
+    segments: Name | None = None,
+    **flags: Any,
+) -> Summary:
+    """Do what `featkit mfcc AUDIO OUT` does. The keywords are as for `extract_fbank`.
+
+    >>> import featkit
+    >>> featkit.extract_mfcc("clips", "out.ark", "out.scp", use_energy=False).utterances
+    4
+    """
+    return _extract(audio, output, index, segments, Request("mfcc", **flags))
+
+
+def _extract(
+    audio: Name, output: Name, index: Name | None, segments: Name | None, request: Request
+) -> Summary:
+    with Outputs() as outputs:
         # The archive is opened first, so that any refusal reaches a reader on a pipe.
         writer = open_writer(outputs, os.fspath(output), optional_name(index))
-        jobs = checked_jobs(jobs)
-        check_names(device, backend)
-        inputs = Inputs(commands, outputs.guard)
-        configs = [config] if isinstance(config, str | os.PathLike) else config or ()
-        settings = resolve(
-            preset, [os.fspath(c) for c in configs], options, inputs, allow_commands=allow_commands
-        )
-        specifier = parse_read(os.fspath(audio))
-        verbose = settings.run.verbose > 0
-        ledger = Ledger.opened(outputs, skip_bad, specifier.permissive, rejects, verbose)
-        set_frame_shift(writer, settings.features.frame_shift / 1000)
-        pack = (
-            compressor(writer, settings.run.compression_method) if settings.run.compress else None
-        )
-        results = Results(writer, outputs, settings.run, ledger, progress)
-        inputs.check_again()
-        corpus = Corpus(
-            specifier,
-            optional_name(segments),
-            settings.inputs,
-            inputs,
-            spool,
-            ledger,
-            allow_commands,
-        )
-        chosen = choose(device, backend, settings.features, lambda: guess_seconds(corpus), jobs)
-        with Library(commands, spool, corpus.shared, jobs) as library:
-            worker, size = (
-                Worker(Cutter(corpus, library, settings), chosen, pack),
-                chosen.batch_bytes,
+        jobs = checked_jobs(request.jobs)
+        check_names(request.device, request.backend)
+        with Commands(request.command_timeout) as commands, Spool() as spool:
+            inputs = Inputs(commands, outputs.guard)
+            settings, source = request.settings(inputs), parse_read(os.fspath(audio))
+            run, features = settings.run, settings.features
+            ledger = Ledger.opened(
+                outputs, request.skip_bad, source.permissive, request.rejects, run.verbose > 0
             )
-            batches = batched(corpus, lambda utterance: weigh(utterance, size), size)
-            done = in_order(worker.run, batches, jobs, size, lambda: commands.stop(kill=True))
-            results.report_progress()
-            with contextlib.closing(done):
-                for batch in done:
-                    results.add(batch)
-                    worker.recycle(batch)
-        results.close(resampled=settings.features.sample_frequency is not None)
-    return Summary(
-        utterances=results.utterances,
-        frames=results.frames,
-        audio_seconds=results.seconds,
-        skipped=ledger.skipped,
-        filtered=ledger.filtered,
-        elapsed_seconds=time.perf_counter() - started,
-        device=chosen.device,
-        backend=chosen.name,
-        jobs=jobs,
-        preset=settings.base,
-    )
+            set_frame_shift(writer, features.frame_shift / 1000)
+            pack = compressor(writer, run.compression_method) if run.compress else None
+            results = _Results(writer, outputs, run, ledger)
+            inputs.check_again()
+            cuts, allowed = optional_name(segments), request.allow_commands
+            corpus = Corpus(source, cuts, settings.inputs, inputs, spool, ledger, allowed)
+            corpus.screen()
+            backend = choose(
+                request.device,
+                request.backend,
+                features,
+                lambda: guess_seconds(corpus.listed),
+                jobs,
+            )
+            pipeline = Pipeline(
+                places=corpus.places,
+                settings=settings,
+                backend=backend,
+                jobs=jobs,
+                warnings=Warnings(),
+                pack=pack,
+            )
+            with pipeline.run([corpus], shared_sources(corpus.listed), commands, spool) as batches:
+                request.progress(ledger.left_out, ledger.total)
+                for batch in batches:
+                    results.store(batch)
+                    request.progress(results.utterances + ledger.left_out, ledger.total)
+            ledger.close(results.utterances)
+            results.warn_of_mixed_rates(settings)
+    fields = results.fields(request, ledger, settings)
+    return Summary(**fields, device=backend.device, backend=backend.name, jobs=jobs)
+
+
+class _Results(Tally):
+    def __init__(self, writer: Writer, outputs: Outputs, options: RunOptions, ledger: Ledger):
+        super().__init__()
+        self._writer, self._ledger = writer, ledger
+        self._durations, self._frame_counts = (
+            NumberWriter(outputs, name) if name else None
+            for name in (options.write_utt2dur, options.write_num_frames)
+        )
+
+    def store(self, batch: Computed) -> None:
+        for key, reason in batch.filtered:
+            self._ledger.filter(key, reason)
+        self._ledger.bad(batch.bad)
+        self._writer.write(zip(batch.keys, batch.matrices, strict=True))
+        frame_counts = [matrix.shape[0] for matrix in batch.matrices]
+        if self._durations:
+            self._durations.write(zip(batch.keys, batch.seconds, strict=True))
+        if self._frame_counts:
+            self._frame_counts.write(zip(batch.keys, frame_counts, strict=True))
+        self.add(frame_counts, batch.seconds, batch.rates)

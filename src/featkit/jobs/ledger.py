@@ -4,6 +4,7 @@ import logging
 import math
 import os
 import re
+import threading
 from collections.abc import Callable, Sequence
 from fractions import Fraction
 from typing import Self
@@ -18,6 +19,20 @@ Progress = Callable[[int, int | None], None]
 _log = logging.getLogger(__name__)
 _NAMED = 20
 _LIMIT = re.compile(r"([0-9]{1,18})|([0-9]{1,3}(?:\.[0-9]{1,9})?|\.[0-9]{1,9})%|all", re.IGNORECASE)
+
+
+class Warnings:
+    """Says one thing on each topic, from any thread."""
+
+    def __init__(self) -> None:
+        self.said: dict[str, str] = {}
+        self._lock = threading.Lock()
+
+    def once(self, topic: str, message: str) -> None:
+        with self._lock:
+            if topic not in self.said:
+                self.said[topic] = message
+                _log.warning("%s", message)
 
 
 class Ledger:

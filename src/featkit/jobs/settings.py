@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from featkit.corpus.config import OURS, read_config
 from featkit.corpus.declare import (
+    Option,
     OptionError,
     Options,
     convert,
@@ -17,7 +18,7 @@ from featkit.corpus.declare import (
 from featkit.corpus.lines import Problems
 from featkit.corpus.segments import ROUNDINGS
 from featkit.errors import DataError, UsageError
-from featkit.features.options import FbankOptions, fbank_options
+from featkit.features.options import KINDS, FeatureOptions, feature_options
 from featkit.streams.inputs import NO_COMMANDS, Inputs
 from featkit.streams.names import input_command, output_command, parse_read, parse_write
 
@@ -60,14 +61,13 @@ class RunOptions(Options):
     print_args: bool = option(True, "", hidden=True)
 
 
-FIELDS = FbankOptions.fields() | InputOptions.fields() | RunOptions.fields()
 _PRESET_INPUTS = {"wenet": {"segment_rounding": "truncate"}}
 
 
 @dataclass(frozen=True)
 class Settings:
     base: str
-    features: FbankOptions
+    features: FeatureOptions
     inputs: InputOptions
     run: RunOptions
 
@@ -86,6 +86,18 @@ class Settings:
         return "".join(f"{line}\n" for line in lines)
 
 
+def fields_of(kind: str) -> dict[str, Option]:
+    return KINDS[kind].fields() | InputOptions.fields() | RunOptions.fields()
+
+
+def _unknown(name: str, fields: Mapping[str, Option]) -> OptionError:
+    error = unknown_option(name, fields)
+    for kind, options in KINDS.items():
+        if name in options.fields():
+            error.hint = f"It is an option of featkit {kind}."
+    return error
+
+
 def resolve(
     preset: str | None,
     configs: Sequence[str],
@@ -93,22 +105,24 @@ def resolve(
     inputs: Inputs,
     *,
     allow_commands: bool,
+    kind: str = "fbank",
 ) -> Settings:
     """`given` beats the configs, which beat the preset. A config alone means Kaldi's defaults."""
-    for name in given.keys() - FIELDS:
-        raise unknown_option(name, FIELDS)
+    fields = fields_of(kind)
+    for name in given.keys() - fields:
+        raise _unknown(name, fields)
     configs = [config for config in configs if config]
     base = preset or ("kaldi" if configs else "featkit")
-    values, places = _read_configs(configs, inputs, allow_commands)
+    values, places = _read_configs(configs, fields, inputs, allow_commands)
     values = _PRESET_INPUTS.get(base, {}) | values | dict(given)
 
-    def pick(kind: type[Options]) -> dict[str, object]:
-        return {name: values[name] for name in values.keys() & kind.fields()}
+    def pick(group: type[Options]) -> dict[str, object]:
+        return {name: values[name] for name in values.keys() & group.fields()}
 
     try:
         settings = Settings(
             base,
-            fbank_options(base, pick(FbankOptions)),
+            feature_options(kind, base, pick(KINDS[kind])),
             InputOptions(**pick(InputOptions)),  # type: ignore[arg-type]
             RunOptions(**pick(RunOptions)),  # type: ignore[arg-type]
         )
@@ -122,7 +136,7 @@ def resolve(
 
 
 def _read_configs(
-    configs: Sequence[str], inputs: Inputs, allow_commands: bool
+    configs: Sequence[str], fields: Mapping[str, Option], inputs: Inputs, allow_commands: bool
 ) -> tuple[dict[str, object], dict[str, str]]:
     values, places, problems = {}, {}, Problems()
     for config in configs:
@@ -130,15 +144,15 @@ def _read_configs(
             try:
                 if name == "config":
                     raise UsageError("a config cannot name another", "Give --config twice.")
-                if name not in FIELDS:
-                    raise unknown_option(name, FIELDS)
-                if not text and FIELDS[name].type is bool:
+                if name not in fields:
+                    raise _unknown(name, fields)
+                if not text and fields[name].type is bool:
                     text = "true"
                 if text is None:
                     raise UsageError(f"{flag(name)} needs a value", f"Write {flag(name)}=VALUE.")
                 if not allow_commands and _runs_command(name, text):
                     raise UsageError(f"{flag(name)} names a command", NO_COMMANDS)
-                values[name], places[name] = convert(FIELDS[name], text), place
+                values[name], places[name] = convert(fields[name], text), place
             except UsageError as error:
                 problems.add(f"{place}: {error.message}", error.hint)
     problems.refuse_any()

@@ -19,8 +19,10 @@ from featkit.errors import DataError, JobError, UsageError
 from featkit.jobs.ledger import Ledger
 from featkit.jobs.settings import InputOptions
 from featkit.streams.inputs import NO_COMMANDS, Inputs, display_name
-from featkit.streams.names import ReadSpecifier, from_bytes
+from featkit.streams.names import ReadSpecifier, from_bytes, parse_read
 from featkit.streams.spool import Spool
+
+UNKNOWN = Source("")  # of a segment whose recording is not listed
 
 
 class Utterance(NamedTuple):
@@ -29,9 +31,39 @@ class Utterance(NamedTuple):
     segment: Segment | None = None
     warp: float | None = None
 
+    @property
+    def recording(self) -> str:
+        return self.segment.recording if self.segment else self.key
+
+
+class Places(NamedTuple):
+    """The names of the lists, for errors."""
+
+    audio: str
+    segments: str
+
+    def fault(self, utterance: Utterance, error: DataError) -> DataError:
+        """The error of a recording, with its place in front."""
+        source = utterance.source
+        place = f"{self.audio}:{source.line}: " if source.line else ""
+        within = f" in {utterance.segment.recording}" if utterance.segment else ""
+        return DataError(f"{place}{utterance.key}{within}: {source}: {error.message}", error.hint)
+
+    def segment_fault(self, segment: Segment, cause: str, hint: str = "") -> DataError:
+        return DataError(f"{self.segments}:{segment.line}: {segment.key} {cause}", hint)
+
+    def unknown_recording(self, segment: Segment) -> DataError:
+        return self.segment_fault(segment, f"is cut from {segment.recording}, not in {self.audio}")
+
+
+def shared_sources(utterances: Iterable[Utterance]) -> dict[Source, int]:
+    """The sources with several utterances, and how many, in the order of their first use."""
+    uses = Counter(utterance.source for utterance in utterances if utterance.segment)
+    return {source: count for source, count in uses.items() if count > 1}
+
 
 class Corpus:
-    """Iterates over the utterances to do. The rest are in the ledger."""
+    """Reads the lists. Once screened, it iterates over the utterances to do."""
 
     def __init__(
         self,
@@ -46,11 +78,11 @@ class Corpus:
     ) -> None:
         self._inputs, self._spool, self._ledger = inputs, spool, ledger
         self._allow_commands = allow_commands
-        self._name, self._segments_name = display_name(audio.name), ""
+        self._name = display_name(audio.name)
+        self.places = Places(self._name, display_name(parse_read(segments or "").name))
         self._problems = problems or Problems()
         self._warps = Warps(options.vtln_map, options.utt2spk, inputs, self._problems)
         self._missing: dict[Source, BadAudio | None] = {}
-        self.shared: dict[Source, int] = {}  # sources with several utterances, and how many
         self.listed: list[Utterance] = []
         self._streamed: Iterable[Utterance] = ()
 
@@ -59,37 +91,20 @@ class Corpus:
         cuts = self._read_segments(segments) if segments else None
         form = audio.kind or _form_of(audio.name)
         if form == "ark" and cuts is None:
-            self._problems.refuse_any()
             self._streamed = self._stream(audio.name)
             return
         sources = self._read_sources(form, audio.name, cuts)
         if cuts is None:
-            listed = [Utterance(key, source) for key, source in sources.items()]
+            self.listed = [Utterance(key, source) for key, source in sources.items()]
         else:
-            listed = [Utterance(cut.key, sources.get(cut.recording, _UNKNOWN), cut) for cut in cuts]
-        ledger.total = len(listed)
-        self.listed = self._screen(listed)
-        if cuts is not None:
-            uses = Counter(utterance.source for utterance in self.listed)
-            self.shared = {source: count for source, count in uses.items() if count > 1}
+            self.listed = [Utterance(c.key, sources.get(c.recording, UNKNOWN), c) for c in cuts]
+        ledger.total = len(self.listed)
 
     def __iter__(self) -> Iterator[Utterance]:
         return iter(self.listed or self._streamed)
 
-    def fault(self, utterance: Utterance, error: DataError) -> DataError:
-        """The error of a recording, with its place in front."""
-        source = utterance.source
-        place = f"{self._name}:{source.line}: " if source.line else ""
-        within = f" in {utterance.segment.recording}" if utterance.segment else ""
-        return DataError(f"{place}{utterance.key}{within}: {source}: {error.message}", error.hint)
-
-    def segment_fault(self, segment: Segment, cause: str, hint: str = "") -> DataError:
-        return DataError(f"{self._segments_name}:{segment.line}: {segment.key} {cause}", hint)
-
     def _read_segments(self, name: str) -> list[Segment]:
-        file = KeyedList(name, SEGMENT_FORM, self._inputs, self._problems)
-        self._segments_name = file.name
-        return list(read_segments(file))
+        return list(read_segments(KeyedList(name, SEGMENT_FORM, self._inputs, self._problems)))
 
     def _read_sources(self, form: str, name: str, cuts: list[Segment] | None) -> dict[str, Source]:
         if form == "scp":
@@ -135,9 +150,10 @@ class Corpus:
             else:
                 self._ledger.bad([(key, checked)])
 
-    def _screen(self, listed: list[Utterance]) -> list[Utterance]:
-        good, bad = [], []
-        for utterance in listed:
+    def screen(self, known: Iterable[tuple[str, DataError]] = ()) -> None:
+        """Move what cannot be done from `listed` to the ledger, with the `known` faults."""
+        good, bad = [], list(known)
+        for utterance in self.listed:
             checked = self._check(utterance)
             if isinstance(checked, Utterance):
                 good.append(checked)
@@ -148,18 +164,16 @@ class Corpus:
                 self._problems.add(error.message, error.hint)
         self._problems.refuse_any()
         self._ledger.bad(bad)
-        return good
+        self.listed = good
 
     def _check(self, utterance: Utterance) -> Utterance | DataError:
         key, source, segment, _ = utterance
-        if segment and source is _UNKNOWN:
-            return self.segment_fault(
-                segment, f"is cut from {segment.recording}, not in {self._name}"
-            )
+        if segment and source is UNKNOWN:
+            return self.places.unknown_recording(segment)
         if segment and source not in self._missing:
             self._missing[source] = self._locate(source)
         if missing := self._missing[source] if segment else self._locate(source):
-            return self.fault(utterance, missing)
+            return self.places.fault(utterance, missing)
         if not self._warps.in_use:
             return utterance
         try:
@@ -177,9 +191,6 @@ class Corpus:
         except BadAudio as error:
             return error.with_traceback(None)
         return None
-
-
-_UNKNOWN = Source("")
 
 
 def _form_of(name: str) -> str:

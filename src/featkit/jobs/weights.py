@@ -1,8 +1,10 @@
 """How much work an utterance is, in bytes of 16-bit samples, guessed before any file is opened."""
 
+from collections.abc import Iterable
+
 from featkit.audio.sources import Kind
 from featkit.corpus.segments import TO_THE_END
-from featkit.jobs.utterances import Corpus, Utterance
+from featkit.jobs.utterances import Utterance
 
 _BYTES_A_SECOND = 32_000
 _OVERHEAD = 4096
@@ -19,7 +21,6 @@ def weigh(utterance: Utterance, unknown: int) -> int:
     return _OVERHEAD + source.size * (2 if compressed else 1)
 
 
-def guess_seconds(corpus: Corpus) -> float:
-    """The audio in the lists. A stream has none."""
+def guess_seconds(utterances: Iterable[Utterance]) -> float:
     unknown = _USUAL_SECONDS * _BYTES_A_SECOND
-    return sum(weigh(utterance, unknown) for utterance in corpus.listed) / _BYTES_A_SECOND
+    return sum(weigh(utterance, unknown) for utterance in utterances) / _BYTES_A_SECOND

@@ -27,13 +27,13 @@ class Listing:
     def write(self, pieces: Sequence[Bytes]) -> None:
         self._pending += b"".join(pieces)
         if len(self._pending) > _LISTING_BUFFER and isinstance(self.sink, FileSink):
-            self._flush()
+            self.flush()
 
     def finish(self) -> None:
-        self._flush()
+        self.flush()
         self.sink.finish()
 
-    def _flush(self) -> None:
+    def flush(self) -> None:
         self.sink.write([self._pending])
         self._pending = bytearray()
 
@@ -53,13 +53,14 @@ class Outputs:
         self._places: set[str | int] = set()
         self._replaced: dict[tuple[int, int], str] = {}
         self._cleanup = contextlib.ExitStack()
+        self._cancelled = False
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
         with self._cleanup:
-            if failure is None:
+            if failure is None and not self._cancelled:
                 self._commit()
 
     def archive(self, name: str, *, flush: bool = False) -> FileSink | StreamSink:
@@ -91,6 +92,18 @@ class Outputs:
         listing = Listing(self._open(name, 0, b""))
         (self._indexes if is_index else self._listings).append(listing)
         return listing
+
+    def changed_files(self) -> list[str]:
+        """The names of the files that would not stay as they are, with what is written so far."""
+        listings = [x for x in self._listings + self._indexes if isinstance(x.sink, FileSink)]
+        for listing in listings:
+            listing.flush()
+        sinks = [*self._data, *(listing.sink for listing in listings)]
+        return [x.name for x in sinks if isinstance(x, FileSink) and x.differs_from_old()]
+
+    def cancel(self) -> None:
+        """Publish nothing after all."""
+        self._cancelled = True
 
     def guard(self, status: os.stat_result, name: str) -> None:
         """Refuse to go on if this input file is one that would be replaced."""

@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import fcntl
+import filecmp
 import io
 import os
 import stat
@@ -62,17 +63,20 @@ def claim(descriptor: int, draft: bytes, name: str) -> int:
         taken = False  # Some cluster file systems have no locks.
     if taken:
         os.close(descriptor)
-        raise DataError(
-            f"another featkit is writing {name}", "Wait for it, or choose another name."
-        )
+        raise _busy(name)
     return descriptor
+
+
+def _busy(name: str) -> DataError:
+    return JobError(f"another featkit is writing {name}", "Wait for it, or choose another name.")
 
 
 class FileSink:
     """Writes beside its file under a hidden name, and takes the file's place when published.
 
     The hidden name is fixed, so that the next run clears what a killed one left. A lock on it
-    keeps two runs apart.
+    keeps two runs apart. Where there are no locks, the later run takes the name for a file of its
+    own, and the earlier one fails.
     """
 
     def __init__(self, name: str) -> None:
@@ -82,10 +86,17 @@ class FileSink:
         with reporting(name):
             if os.path.exists(self.path) and not os.access(self.path, os.W_OK):
                 raise PermissionError(errno.EACCES, "the file is write-protected")
-            descriptor = os.open(self._draft, os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW, 0o666)
+            with contextlib.suppress(FileNotFoundError):
+                left = claim(os.open(self._draft, os.O_WRONLY | os.O_NOFOLLOW), self._draft, name)
+                try:
+                    os.unlink(self._draft)
+                finally:
+                    os.close(left)
+            try:
+                descriptor = os.open(self._draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
+            except FileExistsError:
+                raise _busy(name) from None
             self._descriptor: int | None = claim(descriptor, self._draft, name)
-            if os.fstat(descriptor).st_size:
-                os.ftruncate(descriptor, 0)
 
     @property
     def is_open(self) -> bool:
@@ -98,10 +109,26 @@ class FileSink:
 
     def finish(self) -> None:
         assert self._descriptor is not None
+        if not self._owns_draft():
+            raise _busy(self.name)
         with reporting(self.name):
             os.close(os.dup(self._descriptor))  # NFS reports a full disk only on closing.
             with contextlib.suppress(OSError):
                 os.fchmod(self._descriptor, stat.S_IMODE(os.stat(self.path).st_mode))
+
+    def _owns_draft(self) -> bool:
+        assert self._descriptor is not None
+        try:
+            return os.path.samestat(os.fstat(self._descriptor), os.stat(self._draft))
+        except OSError:
+            return False
+
+    def differs_from_old(self) -> bool:
+        filecmp.clear_cache()
+        with reporting(self.name):
+            return not os.path.exists(self.path) or not filecmp.cmp(
+                os.fsdecode(self._draft), self.path, shallow=False
+            )
 
     def withdraw_old(self) -> None:
         with reporting(self.name), contextlib.suppress(FileNotFoundError):
@@ -114,8 +141,9 @@ class FileSink:
 
     def abandon(self) -> None:
         if self._descriptor is not None:
-            with contextlib.suppress(OSError):
-                os.unlink(self._draft)
+            if self._owns_draft():
+                with contextlib.suppress(OSError):
+                    os.unlink(self._draft)
             self._close()
 
     def _close(self) -> None:

@@ -43,8 +43,12 @@ class ArkWriter:
             self._index = open_index(outputs, specifier.scp, name)
 
     def write(self, entries: Iterable[tuple[str, Array | Packed]]) -> None:
+        self.append(entries)
+
+    def append(self, entries: Iterable[tuple[str, Array | Packed]]) -> list[int]:
+        """Write, and return the offsets of the values."""
         pieces: list[Bytes] = []
-        lines, position = [], self._position
+        lines, offsets, position = [], [], self._position
         for key, value in entries:
             opening = label(key)
             if isinstance(value, Packed):
@@ -54,8 +58,9 @@ class ArkWriter:
                     encoded = self._encode(kaldi_values.storable(value))
                 except DataError as error:
                     raise located(error, key) from None
-            lines.append(b"%s%s:%d\n" % (opening, self._path, position + len(opening)))
-            position += len(opening) + sum(map(len, encoded))
+            offsets.append(position := position + len(opening))
+            lines.append(b"%s%s:%d\n" % (opening, self._path, position))
+            position += sum(map(len, encoded))
             pieces.append(opening)
             pieces += encoded
         self._position = position
@@ -63,3 +68,4 @@ class ArkWriter:
             self._sink.write(pieces)
         if self._index:
             self._index.write(lines)
+        return offsets

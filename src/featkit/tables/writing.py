@@ -6,12 +6,10 @@ from typing import Any, Protocol
 
 from featkit.corpus.extensions import AUDIO_EXTENSIONS
 from featkit.errors import DataError, UsageError
-from featkit.streams.cursor import Cursor
 from featkit.streams.names import output_command, parse_write
 from featkit.streams.outputs import Outputs
 from featkit.streams.sinks import Bytes, FileSink, StreamSink
-from featkit.streams.stores import Memory
-from featkit.tables import htk, kaldi_values, npy, npz, pickles, torch_files
+from featkit.tables import htk, npy, npz, pickles, torch_files
 from featkit.tables.ark import ArkWriter
 from featkit.tables.compressed import Packed, compress
 from featkit.tables.filenames import FOLDER_FORM
@@ -136,10 +134,8 @@ def compressor(writer: Writer, method: int) -> Callable[[Array], Value]:
         if array.ndim != 2 or not array.size:
             return array
         packed = compress(cast(array, "float32"), method)
-        if writer.is_binary:
-            return packed
         # As in Kaldi, text shows the values that compression would leave.
-        return kaldi_values.read_binary(Cursor(Memory(packed.head + packed.body.data))).read()
+        return packed if writer.is_binary else packed.values()
 
     return pack
 

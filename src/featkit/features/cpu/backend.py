@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from featkit.features.cpu.layout import HEAD, QUAD, Factor, Job, Region, Setting, Shape
+from featkit.features.cpu.layout import CEPSTRA, HEAD, QUAD, Factor, Job, Region, Setting, Shape
 from featkit.features.dither import utterance_seed
 from featkit.features.options import INT16_SCALE
 from featkit.features.plan import Clip, Matrix, Plan
@@ -61,6 +61,7 @@ class _Prepared:
             energy=("raw" if options.raw_energy else "windowed") if options.use_energy else "none",
             power=options.use_power,
             log=options.use_log_fbank,
+            cepstra=0 if plan.dct is None else len(plan.dct),
         )
         target = current_target()
         self._kernel = loader.load("featkit.features.cpu.kernel", shape, 4, target)
@@ -83,6 +84,7 @@ class _Prepared:
             Setting.WINDOW: window,
             Setting.MEL_SPANS: spans,
             Setting.MEL_WEIGHTS: weights,
+            Setting.DCT: _interleave_dct(plan),
         }
         settings = {
             Setting.SHIFT: plan.shift,
@@ -122,3 +124,13 @@ def _interleave_filters(plan: Plan) -> tuple[NDArray[np.int64], NDArray[np.float
         spans.append([taps, *starts])
         blocks.append(block)
     return np.array(spans, np.int64), np.concatenate(blocks)
+
+
+def _interleave_dct(plan: Plan) -> NDArray[np.float32]:
+    if plan.dct is None:
+        return np.empty(0, np.float32)
+    cepstra, bins = plan.dct.shape
+    lower = np.pad(plan.dct[:, : -(-bins // 2)], ((0, -cepstra % CEPSTRA), (0, 0)))
+    lower[:, bins // 2 :] /= 2  # A middle bin is its own mirror image, and is added to itself.
+    groups = lower.reshape(-1, CEPSTRA, lower.shape[1])
+    return np.ascontiguousarray(groups.transpose(0, 2, 1), np.float32)

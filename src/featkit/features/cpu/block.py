@@ -6,7 +6,7 @@ from operator import add
 from featkit.features import dither
 from featkit.features.cpu import lanes
 from featkit.features.cpu.fft import Reader, Spectrum, radices
-from featkit.features.cpu.layout import HEAD, QUAD, Factor, Lane, Region, Setting, Shape
+from featkit.features.cpu.layout import CEPSTRA, HEAD, QUAD, Factor, Lane, Region, Setting, Shape
 from featkit.features.plan import EPSILON
 from featkit.native.program import Function, Variable
 from featkit.native.values import F32, I16, I32, I64, Pointer, Value, vector
@@ -62,7 +62,15 @@ class Block:
         spectrum = Spectrum(f, shape.fft_length, self._frames, self._spectrum, power=shape.power)
         spectrum.emit(windowed, shape.length)
         self._apply_filters()
-        self._write_rows()
+        if shape.log:
+            self._take_logarithm()
+        if not shape.cepstra:
+            self._write_columns(self._frames, shape.mel_bins, Setting.MEL_COLUMN)
+        else:
+            self._transform()
+            self._write_columns(self._frames + 1, shape.cepstra - 1, Setting.MEL_COLUMN)
+            if shape.energy == "none":
+                self._write_columns(self._frames, 1, Setting.ENERGY_COLUMN)
         f.finish()
 
     def _factor(self, factor: Factor) -> Value:
@@ -170,26 +178,47 @@ class Block:
                 (self._frames + group * QUAD)[i] = total.value
             used.value += taps * QUAD
 
-    def _write_rows(self) -> None:
+    def _take_logarithm(self) -> None:
+        with self._f.loop(0, self._shape.mel_bins, QUAD) as first:
+            sums = self._frames + first
+            for i in range(QUAD):
+                sums[i] = lanes.log(sums[i].at_least(EPSILON))
+
+    def _transform(self) -> None:
+        """Put cepstra in the place of the mel bins.
+
+        The DCT's even rows are symmetric and its odd rows antisymmetric, so they need only the
+        sums, or the differences, of the lower bins and their mirror images.
+        """
         f, bins = self._f, self._shape.mel_bins
-        column = self._settings[Setting.MEL_COLUMN]
+        half = -(-bins // 2)
+        with f.loop(0, half) as i:
+            low, high = self._frames[i], self._frames[bins - 1 - i]
+            self._spectrum[2 * i], self._spectrum[2 * i + 1] = low + high, low - high
+        weights = self._settings[Setting.DCT].pointer_to(F32)
+        with f.loop(0, self._shape.cepstra, CEPSTRA) as first:
+            totals = [f.variable(self._zero) for _ in range(CEPSTRA)]
+            with f.loop(0, half) as i:
+                folded, own = self._spectrum + 2 * i, weights + (first * half + i * CEPSTRA)
+                for k, total in enumerate(totals):
+                    total.value = folded[k % 2].mul_add(own[k].spread(f.lanes), total.value)
+            for k, total in enumerate(totals):
+                (self._frames + first)[k] = total.value
+
+    def _write_columns(self, values: Pointer, count: int, start: Setting) -> None:
+        f, column = self._f, self._settings[start]
         rows = [row + column for row in self._pointers(Lane.ROW)]
 
-        if self._shape.log:
-            with f.loop(0, bins, QUAD) as first:
-                sums = self._frames + first
-                for i in range(QUAD):
-                    sums[i] = lanes.log(sums[i].at_least(EPSILON))
+        def write(first: Value, width: int) -> None:
+            lanes.scatter(
+                [(values + first)[i] for i in range(width)], [row + first for row in rows]
+            )
 
-        def write(first: Value, count: int) -> None:
-            values = [(self._frames + first)[i] for i in range(count)]
-            lanes.scatter(values, [row + first for row in rows])
-
-        whole = bins - bins % QUAD
+        whole = count - count % QUAD
         with f.loop(0, whole, QUAD) as first:
             write(first, QUAD)
-        if whole < bins:
-            write(f.constant(I64, whole), bins - whole)
+        if whole < count:
+            write(f.constant(I64, whole), count - whole)
 
 
 def _total(variables: list[Variable]) -> Value:

@@ -5,6 +5,8 @@ from typing import Literal, NamedTuple
 
 # Mel filters are summed this many at a time, and samples move in pieces of this many words.
 QUAD = 4
+# Cepstra are summed this many at a time. It must be even.
+CEPSTRA = 8
 
 
 class Shape(NamedTuple):
@@ -18,6 +20,7 @@ class Shape(NamedTuple):
     energy: Literal["none", "raw", "windowed"]
     power: bool
     log: bool
+    cepstra: int = 0  # none for fbank
 
     @property
     def tile(self) -> int:
@@ -84,6 +87,9 @@ class Setting(IntEnum):
     WINDOW = 6  # address of float32, padded with zeros to the FFT's length
     MEL_SPANS = 7  # address of int64: for each QUAD of filters, a tap count and their first bins
     MEL_WEIGHTS = 8  # address of float32: for each QUAD of filters and each tap, QUAD weights
+    DCT = (
+        9  # address of float32: for each CEPSTRA rows and each bin of the lower half, their weights
+    )
 
 
 class Factor(IntEnum):

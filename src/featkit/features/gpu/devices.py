@@ -6,7 +6,7 @@ from featkit.errors import UsageError
 from featkit.features.backends import Backend
 from featkit.features.gpu.staging import StagedBackend
 from featkit.features.gpu.trust import Engines
-from featkit.features.options import FbankOptions
+from featkit.features.options import FeatureOptions
 
 
 def why_no_cuda(index: int) -> str:
@@ -19,7 +19,7 @@ def why_no_cuda(index: int) -> str:
     return ""
 
 
-def open_backend(name: str, backend: str, options: FbankOptions) -> Backend:
+def open_backend(name: str, backend: str, options: FeatureOptions) -> Backend:
     if name == "auto":
         # Triton's interpreter is far too slow to be anyone's silent choice.
         name = "cpu" if why_no_cuda(0) and backend != "triton" else "cuda"

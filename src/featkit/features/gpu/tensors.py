@@ -17,7 +17,7 @@ from featkit.features.resample import resampling
 _engines = functools.cache(Engines)
 
 
-def padded_fbank(
+def padded_features(
     samples: Tensor, lengths: Tensor | None, keys: Sequence[str], plan: Plan, backend: str
 ) -> tuple[Tensor, Tensor]:
     """(clips, frames, columns) with zeros after each clip's end, and the frames of each."""

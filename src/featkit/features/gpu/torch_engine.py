@@ -40,6 +40,9 @@ class TorchEngine:
             torch.from_numpy(table).to(device)
             for table in (bins, weights, plan.window.astype(np.float32), np.arange(plan.length))
         )
+        self._dct = None
+        if plan.dct is not None:
+            self._dct = torch.from_numpy(plan.dct.T.astype(np.float32)).to(device)
 
     def __call__(self, batch: Ragged) -> Tensor:
         step = max(1, _BLOCK_SAMPLES // self._plan.fft_length)
@@ -89,8 +92,15 @@ class TorchEngine:
         mel = _total(power[:, self._bins] * self._weights)
         if options.use_log_fbank:
             mel = mel.clamp(min=EPSILON).log()
-        if not options.use_energy:
+        column = None
+        if self._dct is not None:
+            cepstra = mel[:, :1] * self._dct[0]
+            for row in range(1, len(self._dct)):  # Not a matrix product, for _total's reasons.
+                cepstra = cepstra + mel[:, row : row + 1] * self._dct[row]
+            column, mel = cepstra[:, :1], cepstra[:, 1:]
+        if options.use_energy:
+            energy = _total((frames if options.raw_energy else windowed).square())
+            column = energy.clamp(min=plan.energy_floor).log()[:, None]
+        if column is None:
             return mel
-        energy = _total((frames if options.raw_energy else windowed).square())
-        column = energy.clamp(min=plan.energy_floor).log()[:, None]
         return torch.cat([mel, column] if options.htk_compat else [column, mel], dim=1)

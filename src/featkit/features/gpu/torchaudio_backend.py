@@ -13,7 +13,7 @@ from featkit.features.backends import INSTALL_TORCH
 from featkit.features.dither import utterance_seed
 from featkit.features.gpu.staging import blaming_device, describe
 from featkit.features.gpu.trust import engine_plan, failed_check, first_line, self_check
-from featkit.features.options import INT16_SCALE, FbankOptions
+from featkit.features.options import INT16_SCALE, FeatureOptions
 from featkit.features.plan import Clip, Matrix, Plan, make_plan
 from featkit.features.runs import compute_runs
 from featkit.native.arena import Arena
@@ -23,7 +23,7 @@ _SHARED = (
     *("blackman_coeff", "dither", "high_freq", "htk_compat", "low_freq"),
     *("num_mel_bins", "preemphasis_coefficient", "raw_energy", "remove_dc_offset", "snip_edges"),
     *("round_to_power_of_two", "use_energy", "use_log_fbank", "use_power", "window_type"),
-    *("vtln_high", "vtln_low", "vtln_warp"),
+    *("vtln_high", "vtln_low", "vtln_warp", "num_ceps", "cepstral_lifter"),
 )
 
 
@@ -31,9 +31,9 @@ class TorchaudioBackend:
     name = "torchaudio"
     batch_bytes = 2**21
 
-    def __init__(self, device: torch.device, options: FbankOptions) -> None:
+    def __init__(self, device: torch.device, options: FeatureOptions) -> None:
         try:
-            from torchaudio.compliance.kaldi import fbank
+            from torchaudio.compliance import kaldi
         except (ImportError, OSError) as error:
             raise UsageError(
                 f"cannot import torchaudio: {first_line(error)}", INSTALL_TORCH
@@ -43,7 +43,7 @@ class TorchaudioBackend:
             raise UsageError("torchaudio has no --window-type=sine", hint)
         if options.num_mel_bins < 4:
             raise UsageError("torchaudio has no --num-mel-bins below 4", hint)
-        self._fbank, self._device = fbank, device
+        self._compute, self._device = getattr(kaldi, options.name), device
         self.device = describe(device)
         self._lock = threading.Lock()  # Its dither comes from torch's one generator.
         self._check = functools.lru_cache(maxsize=256)(self._check_now)
@@ -74,7 +74,7 @@ class TorchaudioBackend:
             raise DataError(cause, "Use another --backend.")
         scale = options.sample_scale / (INT16_SCALE if clip.samples.itemsize == 2 else 1)
         waveform = torch.tensor(clip.samples, device=self._device)[None].float() * scale
-        arguments = {name: getattr(options, name) for name in _SHARED} | {
+        arguments = {name: getattr(options, name) for name in options.fields().keys() & _SHARED} | {
             "sample_frequency": plan.rate,
             # Half a sample more, so that it truncates to the sizes that Kaldi would.
             "frame_length": (plan.length + 0.5) * 1000 / plan.rate,
@@ -87,5 +87,5 @@ class TorchaudioBackend:
                 generators = torch.cuda.default_generators
                 generator = generators[self._device.index] if on_gpu else torch.default_generator
                 generator.manual_seed(utterance_seed(options.seed, clip.key))
-            features: Matrix = self._fbank(waveform, **arguments).cpu().numpy()
+            features: Matrix = self._compute(waveform, **arguments).cpu().numpy()
         return features

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from featkit.features.gpu.ragged import Ragged
-from featkit.features.gpu.triton_kernel import RUN_TAPS, fbank_kernel
+from featkit.features.gpu.triton_kernel import DCT_ROWS, RUN_TAPS, fbank_kernel
 from featkit.features.plan import Plan
 
 WARPS = 4
@@ -43,6 +43,7 @@ class TritonEngine:
             "run_bins": order[run_bins],
             "run_weights": run_weights,
             "filter_runs": filter_runs,
+            "dct": _padded_dct(plan, len(filter_runs)),
         }
         self._frames = _INTERPRETED_FRAMES if is_interpreted() else max(1, _POINTS // half)
         self._fixed = {
@@ -60,6 +61,7 @@ class TritonEngine:
             "BINS": filter_runs.shape[0],
             "FILTER_RUNS": filter_runs.shape[1],
             "MEL_BINS": options.num_mel_bins,
+            "CEPSTRA": 0 if plan.dct is None else len(plan.dct),
             "MEL_COLUMN": plan.mel_column,
             "ENERGY_COLUMN": plan.energy_column,
             "ENERGY": int(options.use_energy),
@@ -91,6 +93,11 @@ class TritonEngine:
 
 def _cos_sin(turns: NDArray[np.floating[Any]]) -> NDArray[np.float32]:
     return np.array([np.cos(2 * np.pi * turns), np.sin(2 * np.pi * turns)], np.float32)
+
+
+def _padded_dct(plan: Plan, bins: int) -> NDArray[np.float32]:
+    dct = np.zeros((1, 1)) if plan.dct is None else plan.dct
+    return np.pad(dct, ((0, -len(dct) % DCT_ROWS), (0, bins - dct.shape[1]))).astype(np.float32)
 
 
 def _runs(plan: Plan) -> tuple[NDArray[np.int32], NDArray[np.float32], NDArray[np.int32]]:

@@ -16,8 +16,9 @@ from featkit.features import dither, plan
 from featkit.features.gpu.ragged import Piece
 
 RUN_TAPS = 4  # Filters are summed in runs of so many bins, and then over their runs.
+DCT_ROWS = 8  # Cepstra are summed so many at a time.
 
-_RUN_TAPS = tl.constexpr(RUN_TAPS)
+_RUN_TAPS, _DCT_ROWS = tl.constexpr(RUN_TAPS), tl.constexpr(DCT_ROWS)
 _EPSILON = tl.constexpr(plan.EPSILON)
 _PIECE_COLUMNS = tl.constexpr(len(Piece))
 _STRIDE = tl.constexpr(dither.STRIDE)
@@ -129,6 +130,7 @@ def fbank_kernel(
     run_bins,
     run_weights,
     filter_runs,
+    dct,
     rows,
     shift,
     first_sample,
@@ -143,6 +145,7 @@ def fbank_kernel(
     BINS: tl.constexpr,
     FILTER_RUNS: tl.constexpr,
     MEL_BINS: tl.constexpr,
+    CEPSTRA: tl.constexpr,
     MEL_COLUMN: tl.constexpr,
     ENERGY_COLUMN: tl.constexpr,
     ENERGY: tl.constexpr,
@@ -182,7 +185,7 @@ def fbank_kernel(
     re = ((even - before) + emphasis_rest * before) * tl.load(window + 2 * pair)
     im = ((odd - even) + emphasis_rest * even) * tl.load(window + 2 * pair + 1)
 
-    out = result + row * (MEL_BINS + ENERGY)
+    out = result + row * (CEPSTRA if CEPSTRA else MEL_BINS + ENERGY)
     if ENERGY:
         squares = even * even + odd * odd if RAW_ENERGY else re * re + im * im
         energy = tl.maximum(tl.sum(squares, 1)[:, None], energy_floor, tl.PropagateNan.ALL)
@@ -196,4 +199,13 @@ def fbank_kernel(
     if LOG:
         mel = tl.log(tl.maximum(mel, _EPSILON, tl.PropagateNan.ALL))
     column = tl.arange(0, BINS)[None, :]
-    tl.store(out + MEL_COLUMN + column, mel, wanted & (column < MEL_BINS))
+    if CEPSTRA:
+        for first in range(0, CEPSTRA, _DCT_ROWS):
+            order = first + tl.arange(0, _DCT_ROWS)
+            weights = tl.load(dct + order[:, None] * BINS + column)
+            cepstra = tl.sum(mel[:, None, :] * weights[None, :, :], 2)
+            place = tl.where(order > 0, MEL_COLUMN + order - 1, ENERGY_COLUMN)[None, :]
+            kept = ((order >= ENERGY) & (order < CEPSTRA))[None, :]
+            tl.store(out + place, cepstra, wanted & kept)
+    else:
+        tl.store(out + MEL_COLUMN + column, mel, wanted & (column < MEL_BINS))

@@ -20,10 +20,10 @@ from featkit.jobs.clips import Cutter, Filtered, Outcome
 from featkit.jobs.cores import checked_jobs
 from featkit.jobs.inspection.features import no_such_key
 from featkit.jobs.inspection.findings import Findings, Values, by_frequency
-from featkit.jobs.ledger import Ledger
+from featkit.jobs.ledger import Ledger, Warnings
 from featkit.jobs.pool import batched, in_order
 from featkit.jobs.settings import Settings, resolve
-from featkit.jobs.utterances import Corpus, Utterance
+from featkit.jobs.utterances import Corpus, Utterance, shared_sources
 from featkit.jobs.weights import weigh
 from featkit.native.arena import Arena
 from featkit.streams import espnet
@@ -85,7 +85,7 @@ class _Record(Ledger):
 
 class _Surveyor(Cutter):
     def __init__(self, corpus: Corpus, library: Library, settings: Settings) -> None:
-        super().__init__(corpus, library, settings)
+        super().__init__(corpus.places, library, settings, Warnings())
         self.forms: dict[str, tuple[int, str]] = {}
 
     def _cut(self, utterance: Utterance, audio: Audio, arena: Arena) -> Clip | Filtered:
@@ -112,7 +112,8 @@ def survey_audio(
         corpus = Corpus(
             parse_read(name), segments, settings.inputs, inputs, spool, ledger, allowed, findings
         )
-        shared = corpus.shared if key is None else {}
+        corpus.screen()
+        shared = shared_sources(corpus.listed) if key is None else {}
         with Library(inputs.commands, spool, shared, jobs) as library:
             surveyor = _Surveyor(corpus, library, settings)
 

@@ -41,6 +41,12 @@ class Packed(NamedTuple):
     body: Array  # bytes
     shape: tuple[int, ...]
 
+    def values(self) -> Array:
+        token, _, header = self.head[len(BINARY) :].partition(b" ")
+        values, numbers = np.empty(self.shape, np.float32), np.frombuffer(header, np.uint8)
+        decoder(token.decode())(address(numbers), address(self.body), address(values), *self.shape)
+        return values
+
 
 def _method(method: int, rows: int) -> tuple[str, tuple[float, float] | None]:
     return _METHODS[method if method > 1 else 2 if rows > 8 else 3]

@@ -1,0 +1,206 @@
+"""Features for a whole Kaldi data directory: plan the parts, make those that are due, join them."""
+
+import dataclasses
+import itertools
+import os
+import threading
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from featkit import limits
+from featkit.corpus.data_dir import DataDir
+from featkit.errors import UsageError
+from featkit.features.backends import check_names, choose
+from featkit.features.options import KINDS
+from featkit.jobs.cores import checked_jobs
+from featkit.jobs.directory import cluster
+from featkit.jobs.directory.contents import Contents
+from featkit.jobs.directory.folder import FeatureFolder
+from featkit.jobs.directory.joining import join
+from featkit.jobs.directory.making import Maker, account
+from featkit.jobs.directory.planning import Part
+from featkit.jobs.directory.records import Record
+from featkit.jobs.ledger import Ledger, Warnings
+from featkit.jobs.request import Request, Summary, Tally
+from featkit.jobs.weights import guess_seconds
+from featkit.streams.commands import Commands
+from featkit.streams.inputs import Inputs
+from featkit.streams.names import Name, optional_name
+from featkit.streams.outputs import Outputs
+
+
+@dataclass(frozen=True, kw_only=True)
+class DirectorySummary(Summary):
+    parts: int
+    parts_made: int
+    trimmed: int  # utterances that fix_data_dir left out, since a list lacked them
+    lists_to_fix: tuple[str, ...]
+
+
+def extract_data_dir(
+    data_dir: Name,
+    features: str = "fbank",
+    *,
+    feat_dir: Name | None = None,
+    parts: int | None = None,
+    part: int | None = None,
+    scheduler: str | None = None,
+    fix_data_dir: bool = False,
+    **flags: Any,
+) -> DirectorySummary:
+    """Do what `featkit fbank --data-dir` does, or with `features="mfcc"`, `featkit mfcc`.
+
+    The other keywords are as for `extract_fbank`.
+
+    >>> import featkit, pathlib
+    >>> _ = pathlib.Path("clips/wav.scp").write_text("a-1 clips/spk1-utt1.wav\\n")
+    >>> _ = pathlib.Path("clips/utt2spk").write_text("a-1 a\\n")
+    >>> [featkit.extract_data_dir("clips", "mfcc", parts=2).parts_made for _ in range(2)]
+    [2, 0]
+    """
+    request = Request(features, **flags)
+    _check_arguments(features, data_dir, feat_dir, parts, part, scheduler)
+    check_names(request.device, request.backend)
+    # A scheduler starts many of these on one machine.
+    jobs = checked_jobs(1 if request.jobs is None and (part or scheduler) else request.jobs)
+    if part and request.device == "auto" and request.backend != "triton":
+        request.device = "cpu"
+    with Outputs() as outputs, Commands(request.command_timeout) as commands:
+        newest = _Newest(outputs)
+        inputs = Inputs(commands, newest.guard)
+        settings = request.settings(inputs)
+        if settings.run.write_utt2dur or settings.run.write_num_frames:
+            raise UsageError(
+                "--data-dir writes utt2dur and utt2num_frames itself", "Drop the flag."
+            )
+        rejects = None if part else request.rejects  # The run that joins lists those of all parts.
+        ledger = Ledger.opened(outputs, request.skip_bad, False, rejects, settings.run.verbose > 0)
+        inputs.check_again()
+        directory = DataDir(os.fspath(data_dir))
+        folder = FeatureFolder(directory.path, optional_name(feat_dir), features)
+        contents = Contents(directory, settings, inputs, ledger, request, fixing=fix_data_dir)
+        parts = parts or folder.earlier_parts() or contents.usual_parts(for_cluster=bool(scheduler))
+        planned = contents.plan(parts, part)
+        maker = Maker(
+            folder=folder,
+            places=contents.places,
+            settings=settings,
+            parts=parts,
+            jobs=jobs,
+            command_timeout=request.command_timeout,
+        )
+        folder.prepare()
+        records, made = _finish(planned, maker, request, ledger, scheduler)
+
+        tally, to_fix = Tally(), list[str]()
+        kept = None if part else contents.kept(records)
+        for record in records:
+            rows = [kept is None or key in kept for key in record.keys]
+            lists: Any = record.frames, record.seconds, record.rates
+            tally.add(*(list(itertools.compress(column, rows)) for column in lists))
+        if kept is not None:
+            ledger.close(tally.utterances)
+            tally.warn_of_mixed_rates(settings)
+            mended, to_fix = contents.mend(kept)
+            speakers = {key: owners.speaker for key, owners in kept.items()}
+            rate = tally.rates.most_common(1)[0][0]
+            changed = join(directory, folder, settings, records, speakers, mended, rate)
+            # For make, whose target this is: it is up to date with all that was read.
+            if changed or newest.modified > os.stat(directory.file("feats.scp")).st_mtime_ns:
+                os.utime(directory.file("feats.scp"))
+    fields = tally.fields(request, ledger, settings)
+    fields["filtered"] -= contents.trimmed
+    return DirectorySummary(
+        **fields,
+        device=" and ".join(sorted({record.device for record in made or records})),
+        backend=" and ".join(sorted({record.backend for record in made or records} - {""})),
+        jobs=jobs,
+        parts=parts,
+        parts_made=len(made),
+        trimmed=contents.trimmed,
+        lists_to_fix=tuple(to_fix),
+    )
+
+
+def _check_arguments(
+    features: str,
+    data_dir: Name,
+    feat_dir: Name | None,
+    parts: int | None,
+    part: int | None,
+    scheduler: str | None,
+) -> None:
+    if features not in KINDS:
+        raise UsageError(f"the features must be {' or '.join(KINDS)}, not '{features}'")
+    for flag, name in (("data-dir", data_dir), ("feat-dir", feat_dir), ("scheduler", scheduler)):
+        if name == "":
+            raise UsageError(f"--{flag} is an empty name", "Is a variable not set?")
+    if parts is not None and not 1 <= parts <= limits.PARTS:
+        raise UsageError(f"--parts must be 1 to {limits.PARTS}, not {parts}")
+    if part is not None:
+        if parts is None:
+            raise UsageError("--part needs --parts", "For example: --parts 8 --part 3.")
+        if not 1 <= part <= parts:
+            raise UsageError(f"--part must be 1 to {parts}, not {part}", "Parts count from 1.")
+        if scheduler:
+            raise UsageError("--part and --scheduler are two ways to share the work", "Give one.")
+    if scheduler:
+        cluster.check_installed()
+
+
+def _finish(
+    planned: Sequence[Part], maker: Maker, request: Request, ledger: Ledger, scheduler: str | None
+) -> tuple[list[Record], list[Record]]:
+    """The records of all these parts, and of those among them that had to be made."""
+    found = {part.number: record for part in planned if (record := maker.finished(part))}
+    if ledger.skipped + sum(len(record.bad) for record in found.values()) > ledger.allowance():
+        # They are too many to pass over, and their cause may have been mended since.
+        maker = dataclasses.replace(maker, retries_bad=True)
+        found = {number: record for number, record in found.items() if not record.bad}
+    for record in found.values():
+        account(record, ledger)
+    due = [part for part in planned if part.number not in found]
+    made: list[Record] = []
+    if due:
+        bar = _Bar(request, sum(len(part.utterances) for part in due))
+        if scheduler:
+            made = cluster.make_on_cluster(scheduler, maker, due, request, ledger, bar.advance)
+        else:
+            backend = choose(
+                request.device,
+                request.backend,
+                maker.settings.features,
+                lambda: sum(guess_seconds(part.utterances) for part in due),
+                maker.jobs,
+            )
+            made = maker.make(due, backend, ledger, Warnings(), bar.advance)
+    found |= {part.number: record for part, record in zip(due, made, strict=True)}
+    return [found[part.number] for part in planned], made
+
+
+class _Bar:
+    """One count over all parts. It never goes back, even if a part starts again elsewhere."""
+
+    def __init__(self, request: Request, total: int) -> None:
+        self._progress, self._total = request.progress, total
+        self._by_part: dict[int, int] = {}
+        self._done, self._lock = 0, threading.Lock()
+        self._progress(0, total)
+
+    def advance(self, number: int, done: int) -> None:
+        with self._lock:
+            if (more := done - self._by_part.get(number, 0)) > 0:
+                self._by_part[number], self._done = done, self._done + more
+                self._progress(self._done, self._total)
+
+
+class _Newest:
+    """The guard of the outputs, which also notes when an input last changed."""
+
+    def __init__(self, outputs: Outputs) -> None:
+        self._outputs, self.modified = outputs, 0
+
+    def guard(self, status: os.stat_result, name: str) -> None:
+        self._outputs.guard(status, name)
+        self.modified = max(self.modified, status.st_mtime_ns)
