@@ -38,6 +38,7 @@ def convert(
     rejects: Name | None = None,
     trust_pickle: bool = False,
     allow_commands: bool = False,
+    command_timeout: float | None = None,
     progress: Progress | None = None,
 ) -> TableSummary:
     """Do what `featkit convert` does. `relocate` maps old folders or files to new ones.
@@ -50,7 +51,7 @@ def convert(
     policy = Policy(
         trust_pickle, allow_commands, "htk" if htk_in else "sphinx" if sphinx_in else ""
     )
-    with table_job(source, policy, progress) as job:
+    with table_job(source, policy, progress, command_timeout) as job:
         encoding = Encoding(compress, compression_method, dtype)
         output = output if binary else as_text(os.fspath(output))
         rewriter = Rewriter(

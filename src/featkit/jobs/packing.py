@@ -48,6 +48,7 @@ def pack(
     rejects: Name | None = None,
     trust_pickle: bool = False,
     allow_commands: bool = False,
+    command_timeout: float | None = None,
     progress: Progress | None = None,
 ) -> TableSummary:
     """Do what `featkit pack` does.
@@ -60,7 +61,7 @@ def pack(
     if dtype not in ("float32", "float16"):
         raise UsageError(f"a pack's --dtype must be float32 or float16, not '{dtype}'")
     spelling = Spelling(unit, start_token, end_token, unknown_token).checked()
-    with table_job(source, Policy(trust_pickle, allow_commands), progress) as job:
+    with table_job(source, Policy(trust_pickle, allow_commands), progress, command_timeout) as job:
         writer = PackWriter(job.outputs, os.fspath(output), _bytes_of(shard_size))
         rate = None
         if captions is not None:
@@ -132,7 +133,7 @@ def _write(
         batches,
         jobs,
         _BATCH_RECORDS,
-        lambda: None,
+        lambda: job.inputs.commands.stop(kill=True),
     )
     with contextlib.closing(done):
         for batch in done:

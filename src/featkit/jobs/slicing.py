@@ -54,6 +54,7 @@ def slice_features(
     rejects: Name | None = None,
     trust_pickle: bool = False,
     allow_commands: bool = False,
+    command_timeout: float | None = None,
     progress: Progress | None = None,
 ) -> SliceSummary:
     """Do what `featkit slice` does.
@@ -64,7 +65,8 @@ def slice_features(
     >>> featkit.slice_features("feats.ark", "segments", "word.npy", columns="0-12").frames
     48
     """
-    with table_job(source, Policy(trust_pickle, allow_commands), progress) as job, Spool() as spool:
+    policy = Policy(trust_pickle, allow_commands)
+    with table_job(source, policy, progress, command_timeout) as job, Spool() as spool:
         encoding = Encoding(compress or None, compression_method, dtype)
         rewriter = Rewriter(job, output, index, encoding, write_num_frames)
         if rule not in RULES:

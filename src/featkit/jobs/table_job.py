@@ -91,8 +91,10 @@ def skippable(error: DataError) -> DataError:
 
 
 @contextlib.contextmanager
-def table_job(source: Name, policy: Policy, progress: Progress | None) -> Iterator[TableJob]:
-    with Outputs() as outputs, Commands() as commands:
+def table_job(
+    source: Name, policy: Policy, progress: Progress | None, command_timeout: float | None = None
+) -> Iterator[TableJob]:
+    with Outputs() as outputs, Commands(command_timeout) as commands:
         job = TableJob(outputs, commands, source, policy, progress)
         yield job
         job.ledger.close(job.utterances)

@@ -39,7 +39,9 @@ class Inputs:
     @contextlib.contextmanager
     def open(self, name: str) -> Iterator[IO[bytes]]:
         if (command := input_command(name)) is not None:
-            with self.commands.output_of(shell(command), f"`{command}`", keep_stdin=True) as pipe:
+            with self.commands.output_of(
+                shell(command), f"`{command}`", keep_stdin=True, stream=True
+            ) as pipe:
                 yield pipe
             return
         if name == "-":

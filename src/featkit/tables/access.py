@@ -6,7 +6,7 @@ import re
 from featkit import limits
 from featkit.corpus.lines import Problems
 from featkit.errors import DataError, JobError
-from featkit.streams.commands import Commands, shell
+from featkit.streams.commands import shell
 from featkit.streams.cursor import Cursor, check_size
 from featkit.streams.framing import BINARY
 from featkit.streams.inputs import NO_COMMANDS, Inputs
@@ -77,7 +77,7 @@ class Access:
     def _run(self, command: str) -> Store:
         if not self.policy.allow_commands:
             raise JobError("it is a command", NO_COMMANDS)
-        with Commands() as commands, commands.output_of(shell(command), "the command") as pipe:
+        with self.inputs.commands.output_of(shell(command), "the command") as pipe:
             output = bytearray()
             while block := pipe.read(2**20):
                 output += block

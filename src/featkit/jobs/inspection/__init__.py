@@ -31,6 +31,7 @@ def inspect(
     jobs: int | None = None,
     trust_pickle: bool = False,
     allow_commands: bool = False,
+    command_timeout: float | None = None,
     progress: Progress | None = None,
 ) -> dict[str, Any]:
     """What `featkit inspect --json` prints. With a key, its features are under "matrix" too.
@@ -43,7 +44,7 @@ def inspect(
     name, findings = os.fspath(source), Findings(progress)
     if tolerance is not None and (against is None or not tolerance >= 0):
         raise UsageError("--tolerance is a difference of zero or more, and only for --against")
-    with Commands() as commands:
+    with Commands(command_timeout) as commands:
         inputs = Inputs(commands)
         access = Access(Policy(trust_pickle, allow_commands), inputs, findings)
         lists = directory.lists_in(name)
