@@ -1,3 +1,5 @@
+import re
+
 import numpy as np
 import pytest
 
@@ -8,8 +10,15 @@ from tests.support.files import wav_bytes, write
 from tests.support.kaldi import kaldi, missing, read_ark
 from tests.support.reference import reference_fbank
 from tests.support.stored import as_flags
-from tests.support.sweep import at_rate, draw_options
-from tests.support.tolerance import assert_close, assert_features_close, assert_within_the_table
+from tests.support.sweep import at_rate, draw_mfcc_options, draw_options
+from tests.support.tolerance import (
+    assert_cepstra_close,
+    assert_close,
+    assert_features_close,
+    assert_within_the_table,
+)
+
+HIRES = {"use_energy": False, "num_mel_bins": 40, "num_ceps": 40, "high_freq": -400}
 
 
 @pytest.fixture(params=["numba", *BACKENDS])
@@ -24,11 +33,11 @@ def extract(request):
     return run
 
 
-def from_kaldi(utterances, rate=16000, **options):
+def from_kaldi(utterances, rate=16000, kind="fbank", **options):
     lines = [f"{key} {write(f'{key}.wav', wav_bytes(x, rate))}\n" for key, x in utterances.items()]
     write("wav.scp", "".join(lines))
-    flags = as_flags({"dither": 0, "num_mel_bins": 80} | options)
-    kaldi("compute-fbank-feats", *flags, "scp:wav.scp", "ark:kaldi.ark")
+    flags = as_flags({"dither": 0, "num_mel_bins": 80 if kind == "fbank" else 23} | options)
+    kaldi(f"compute-{kind}-feats", *flags, "scp:wav.scp", "ark:kaldi.ark")
     return read_ark("kaldi.ark")
 
 
@@ -53,6 +62,43 @@ def test_option_sweep_on_real_speech(speech, extract, seed):
     assert list(ours) == list(theirs)
     for key in ours:
         assert_features_close(ours[key], theirs[key], options)
+
+
+@pytest.mark.parametrize("options", [{}, HIRES], ids=["default", "hires"])
+def test_mfcc_of_real_speech_is_within_tolerance(speech, extract, options):
+    chosen = dict(list(speech.items())[:: 1 if extract.backend == "numba" else 10])
+    theirs = from_kaldi(chosen, kind="mfcc", **options)
+    ours = extract(kind="mfcc", **options)
+    assert [x.shape for x in ours.values()] == [x.shape for x in theirs.values()]
+    assert_cepstra_close(*(np.concatenate(list(table.values())) for table in (ours, theirs)))
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_mfcc_option_sweep_on_real_speech(speech, extract, seed):
+    rate, options = draw_mfcc_options(seed)
+    if extract.backend == "torchaudio":
+        options["window_type"] = options["window_type"].replace("sine", "povey")
+        options["num_mel_bins"] = max(4, options["num_mel_bins"])
+    samples = at_rate(list(speech.values())[seed * 7 % len(speech)][:80000], rate)
+    theirs = from_kaldi({"utt": samples}, rate, "mfcc", **options)["utt"]
+    assert_cepstra_close(extract(kind="mfcc", **options)["utt"], theirs)
+
+
+def test_the_mfcc_tolerance_catches_a_slightly_wrong_lifter(voice):
+    theirs = from_kaldi({"utt": voice}, kind="mfcc")["utt"]
+    assert_cepstra_close(featkit.mfcc(voice), theirs)
+    with pytest.raises(AssertionError, match="mean"):
+        assert_cepstra_close(featkit.mfcc(voice, cepstral_lifter=22.01), theirs)
+
+
+def test_mfcc_has_every_option_of_kaldis_program_with_its_default():
+    usage = kaldi("compute-mfcc-feats", "--help").stderr.decode()
+    theirs = dict(re.findall(r"^  --([a-z0-9-]+) .*default = \"?([^\")]*)\"?\)$", usage, re.M))
+    config = files.run("mfcc", "--preset=kaldi", "--print-config").stdout.decode()
+    ours = dict(re.findall("^--(.*)=(.*)$", config, re.M))
+    assert {"num-ceps", "cepstral-lifter"} < ours.keys() and ours.items() <= theirs.items()
+    flags = [f"--{name}={value}" for name, value in theirs.items() if name != "help"]
+    assert files.run("mfcc", "--preset=kaldi", *flags, "--print-config").stdout.decode() == config
 
 
 def test_the_tolerance_catches_a_slightly_wrong_option(voice):
@@ -87,7 +133,7 @@ def test_dither_has_kaldis_statistics(extract):
 
 def test_lhotse_preset_agrees_with_lhotse(speech):
     try:
-        from lhotse import Fbank
+        from lhotse import Fbank, Mfcc
     except ImportError:
         missing("lhotse")
     for samples in list(speech.values())[::10]:
@@ -95,3 +141,4 @@ def test_lhotse_preset_agrees_with_lhotse(speech):
         theirs = Fbank().extract(floats, 16000)
         assert_close(featkit.fbank(samples, preset="lhotse"), theirs)
         assert_close(featkit.fbank(floats, preset="lhotse"), theirs)
+        assert_cepstra_close(featkit.mfcc(floats, preset="lhotse"), Mfcc().extract(floats, 16000))

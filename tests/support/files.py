@@ -28,11 +28,17 @@ def run(*arguments, status=0, **settings):
     return result
 
 
-def bash(script):
+def environment():
     """With featkit and Kaldi on the PATH."""
     path = [os.path.dirname(FEATKIT), os.environ.get("KALDI_BIN", "."), os.environ["PATH"]]
-    env = os.environ | {"PATH": os.pathsep.join(path)}
-    return subprocess.run(["bash", "-c", script], env=env, capture_output=True, timeout=120)
+    outside_make = {k: v for k, v in os.environ.items() if not k.startswith("MAKE")}
+    return outside_make | {"PATH": os.pathsep.join(path)}
+
+
+def bash(script):
+    return subprocess.run(
+        ["bash", "-c", script], env=environment(), capture_output=True, timeout=120
+    )
 
 
 def clip_samples(path):
@@ -40,8 +46,8 @@ def clip_samples(path):
         return np.frombuffer(file.readframes(file.getnframes()), "<i2")
 
 
-def extract(audio="wav.scp", **options):
-    featkit.extract_fbank(audio, "out.ark", **{"allow_commands": True} | options)
+def extract(audio="wav.scp", kind="fbank", **options):
+    getattr(featkit, f"extract_{kind}")(audio, "out.ark", **{"allow_commands": True} | options)
     return read_ark("out.ark")
 
 

@@ -43,6 +43,19 @@ def draw_options(seed):
     }
 
 
+def draw_mfcc_options(seed):
+    """Without upsampling: its empty band is rounding noise, which would enter every cepstrum."""
+    rate, options = draw_options(seed)
+    rng, bins = random.Random(-seed - 1), options["num_mel_bins"]
+    del options["use_log_fbank"], options["use_power"]
+    if options["sample_frequency"] > rate:
+        rate = options["sample_frequency"]
+    return rate, options | {
+        "num_ceps": min(bins, rng.choice([1, 2, 13, 13, 20, 80])),
+        "cepstral_lifter": rng.choice([22, 22, 0, 7.5]),
+    }
+
+
 def at_rate(samples, rate):
     """16 kHz samples at another rate, over a noise floor such as a microphone would leave."""
     count = len(samples) * rate // 16000

@@ -33,6 +33,12 @@ def assert_features_close(ours, theirs, options):
     assert_close(ours, theirs, **form)
 
 
+def assert_cepstra_close(ours, theirs):
+    assert ours.shape == theirs.shape and ours.dtype == np.float32
+    errors = np.abs(ours - theirs)
+    assert errors.mean() <= 3e-4 and errors.max() <= 0.1, f"{errors.mean()=}, {errors.max()=}"
+
+
 def assert_within_the_table(ours, theirs):
     """For 80 log-mel bins of real speech at 16 kHz: lists of matrices."""
     assert [matrix.shape for matrix in ours] == [matrix.shape for matrix in theirs]

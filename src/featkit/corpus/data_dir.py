@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from featkit.corpus.lines import KeyedList, Problems
-from featkit.errors import DataError
+from featkit.errors import DataError, JobError
 from featkit.streams.inputs import Inputs
 from featkit.streams.names import to_bytes
 
@@ -66,8 +66,8 @@ class Lists:
             try:
                 self._lines[name] = {k: to_bytes(f"{k} {rest}") for _, k, rest in file}
                 problems.refuse_any()
-            except DataError:
-                if strict:
+            except DataError as error:
+                if strict or isinstance(error, JobError):
                     raise
                 self._lines[name] = {}
 

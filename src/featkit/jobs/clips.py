@@ -67,7 +67,7 @@ class Cutter:
                 for i in rows:
                     outcomes.setdefault(i, self._places.fault(batch[i], error))
             except JobError as error:
-                raise self._places.fault(batch[rows[0]], error) from None
+                raise JobError(*self._places.fault(batch[rows[0]], error).args) from None
         return [outcomes[i] for i in range(len(batch))]
 
     def _outcome(self, utterance: Utterance, audio: Audio, arena: Arena) -> Outcome:

@@ -9,8 +9,13 @@ from tests.support.backends import BACKENDS, where
 from tests.support.files import extract, refusal, wav_bytes, write
 from tests.support.kaldi import read_ark
 from tests.support.reference import reference_fbank
-from tests.support.sweep import at_rate, draw_options
-from tests.support.tolerance import assert_close, assert_features_close, assert_within_the_table
+from tests.support.sweep import at_rate, draw_mfcc_options, draw_options
+from tests.support.tolerance import (
+    assert_cepstra_close,
+    assert_close,
+    assert_features_close,
+    assert_within_the_table,
+)
 
 
 @pytest.mark.parametrize("backend", ["numba", *BACKENDS])
@@ -38,6 +43,20 @@ def test_option_sweep_with_dither_equals_the_cpu_kernel(voice, place, seed):
     samples = at_rate(voice, rate)
     ours = extract(write("utt.wav", wav_bytes(samples, rate)), **place, **options)["utt"]
     assert_features_close(ours, featkit.fbank(samples, rate, key="utt", **options), options)
+
+
+@pytest.mark.parametrize("seed", range(100, 104))
+def test_mfcc_equals_the_cpu_kernel_in_a_job_and_on_tensors(voice, place, seed):
+    import torch
+
+    rate, options = draw_mfcc_options(seed)
+    samples = at_rate(voice, rate)
+    trusted = featkit.mfcc(samples, rate, **options)
+    name = write("utt.wav", wav_bytes(samples, rate))
+    assert_cepstra_close(extract(name, "mfcc", **place, **options)["utt"], trusted)
+    tensor = torch.tensor(samples, device=place["device"])
+    ours = featkit.mfcc(tensor, rate, backend=place["backend"], **options)
+    assert_cepstra_close(ours.cpu().numpy(), trusted)
 
 
 def test_clips_shorter_than_a_frame_are_mirrored_as_often_as_it_takes(voice, place):

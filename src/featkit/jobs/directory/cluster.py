@@ -73,7 +73,7 @@ def make_on_cluster(
             ): part
             for part in parts
         }
-        for future in as_completed(futures):
+        for future in as_completed(futures, loop=client.loop):
             part = futures[future]
             made[part.number], said = _outcome(future, part)
             for subject, message in said.items():

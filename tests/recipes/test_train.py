@@ -2,7 +2,7 @@ import os
 import subprocess
 
 from tests.support.backends import need
-from tests.support.files import CLIPS, FEATKIT, ROOT
+from tests.support.files import CLIPS, ROOT, environment
 
 
 def test_a_killed_training_run_ends_with_the_weights_of_an_unbroken_one():
@@ -17,8 +17,7 @@ def test_a_killed_training_run_ends_with_the_weights_of_an_unbroken_one():
             "--epochs=40",
             f"--workers={workers}",
         ]
-        env = os.environ | {"PATH": os.pathsep.join([os.path.dirname(FEATKIT), os.environ["PATH"]])}
-        return subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=env)
+        return subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=environment())
 
     assert "held-out accuracy" in start("unbroken", 0).communicate()[0]
     with start("broken", 1) as killed:
