@@ -1,26 +1,27 @@
-"""The short cut for a corpus of small, plain WAV files: a whole batch is read in one call."""
+"""The short cut for a corpus of small, plain WAV or FLAC files: a batch is read in one call."""
 
 from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
-from featkit.audio import wav
+from featkit.audio import flac, wav
 from featkit.audio.base import Samples
 from featkit.audio.sources import Kind, Source
 from featkit.native.arena import Arena
 from featkit.streams.bulk import read_files
 from featkit.streams.names import to_bytes
 
-_LARGEST = 2**22
+_LARGEST = 2**24
+_EXTENSIONS = (".wav", ".flac")
 
 
 class Plain:
     channels = 1
-    encoding = "PCM_16"
     holds_file = False
 
-    def __init__(self, samples: NDArray[np.int16], rate: int) -> None:
+    def __init__(self, samples: NDArray[np.int16], rate: int, encoding: str) -> None:
+        self.encoding = encoding
         self._samples, self.rate, self.length = samples, rate, len(samples)
 
     def read(self, first: int, stop: int, channel: int, arena: Arena) -> Samples:
@@ -33,13 +34,17 @@ def read_plain(sources: Sequence[Source], arena: Arena) -> list[Plain | None]:
     likely = [
         i
         for i, source in enumerate(sources)
-        if source.kind is Kind.FILE and source.size < _LARGEST and source.name.endswith(".wav")
+        if source.kind is Kind.FILE and source.size < _LARGEST and source.name.endswith(_EXTENSIONS)
     ]
     paths = [to_bytes(sources[i].name) for i in likely]
-    for i, contents in zip(
-        likely, read_files(paths, [sources[i].size for i in likely], arena), strict=True
-    ):
+    files, others = read_files(paths, [sources[i].size for i in likely], arena), {}
+    for i, contents in zip(likely, files, strict=True):
         if found := wav.plain_layout(contents.data):
             rate, offset = found
-            results[i] = Plain(contents[offset:].view("<i2"), rate)
+            results[i] = Plain(contents[offset:].view("<i2"), rate, "PCM_16")
+        else:
+            others[i] = contents
+    for i, decoded in zip(others, flac.decode(list(others.values()), arena), strict=True):
+        if decoded:
+            results[i] = Plain(*decoded, "FLAC PCM_16")
     return results

@@ -1,6 +1,6 @@
 """Functions, loops and memory of a program that is being written, and its compilation."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
@@ -90,18 +90,25 @@ class Function:
     def loop(self, start: Value | int, stop: Value | int, step: int = 1) -> Iterator[Value]:
         """`for index in range(start, stop, step)`, when the kernel runs."""
         index = self.variable(self.constant(I64, 0).like(start))
+        with self.repeat(lambda: index.value < stop):
+            yield index.value
+            index.value += step
+
+    @contextmanager
+    def repeat(self, condition: Callable[[], Value]) -> Iterator[None]:
+        """`while condition()`, when the kernel runs."""
         test, body, after = (self._raw.append_basic_block() for _ in range(3))
         self._builder.branch(test)
         self._builder.position_at_end(test)
-        self._builder.cbranch((index.value < stop).raw, body, after)
+        self._builder.cbranch(condition().raw, body, after)
         self._builder.position_at_end(body)
-        yield index.value
-        index.value += step
+        yield
         self._builder.branch(test)
         self._builder.position_at_end(after)
 
-    def when(self, condition: Value) -> AbstractContextManager[None]:
-        block: AbstractContextManager[None] = self._builder.if_then(condition.raw)
+    def when(self, condition: Value, *, rarely: bool = False) -> AbstractContextManager[None]:
+        likely = False if rarely else None
+        block: AbstractContextManager[None] = self._builder.if_then(condition.raw, likely)
         return block
 
     def call(self, function: "Function", *arguments: Value) -> Value:
@@ -113,5 +120,5 @@ class Function:
         function = self._module.globals.get(name) or ir.Function(self._module, signature, name)
         return Value(self._builder, self._builder.call(function, [a.raw for a in arguments]))
 
-    def finish(self) -> None:
-        self._builder.ret(I64(0))
+    def finish(self, result: Value | None = None) -> None:
+        self._builder.ret(I64(0) if result is None else result.raw)

@@ -69,12 +69,13 @@ class Value:
     __gt__ = _comparison(">")
     __ge__ = _comparison(">=")
     equals = _comparison("==")
+    differs = _comparison("!=")
 
     def __bool__(self) -> bool:
         raise TypeError("a Value is not known until the kernel runs: use Function.when")
 
     def __neg__(self) -> "Value":
-        return Value(self.builder, self.builder.fneg(self.raw))
+        return Value(self.builder, self.builder.fneg(self.raw)) if self.is_float else 0 - self
 
     def like(self, other: "Value | float") -> "Value":
         if isinstance(other, Value):
@@ -87,6 +88,12 @@ class Value:
 
     def sqrt(self) -> "Value":
         return self._intrinsic("sqrt")
+
+    def byte_swapped(self) -> "Value":
+        return Value(self.builder, self.builder.bswap(self.raw))
+
+    def leading_zeros(self) -> "Value":
+        return Value(self.builder, self.builder.ctlz(self.raw, ir.IntType(1)(0)))
 
     def choose(self, if_true: "Value", if_false: "Value | float") -> "Value":
         chosen = self.builder.select(self.raw, if_true.raw, if_true.like(if_false).raw)

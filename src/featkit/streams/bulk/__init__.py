@@ -19,11 +19,14 @@ _ALIGNMENT = 64
 def read_files(
     paths: Sequence[bytes], sizes: Sequence[int], arena: Arena
 ) -> list[NDArray[np.uint8]]:
-    """Each file's contents, or nothing for one that cannot be read or does not have that size."""
+    """Each file's contents, or nothing for one that cannot be read or does not have that size.
+
+    Each is followed by at least 64 spare bytes.
+    """
     if not paths:
         return []
     names = array("B", b"\0".join(paths) + b"\0")
-    rooms = [size + _ALIGNMENT - size % _ALIGNMENT for size in sizes]  # A byte more shows growth.
+    rooms = [size + 2 * _ALIGNMENT - size % _ALIGNMENT for size in sizes]  # This shows growth too.
     memory = arena.take(sum(rooms))
     counts = array("q", rooms)
     kernel = loader.load("featkit.streams.bulk.kernel", None, 4)
