@@ -8,13 +8,14 @@ import tempfile
 from importlib.metadata import version
 
 from featkit.native.target import current_target
-from tests.bench import fbank, tables, training
+from tests.bench import directories, fbank, tables, training
 from tests.bench.corpora import Corpora
 from tests.bench.measure import HEADER
 
 BENCHMARKS = {
     benchmark.__name__: benchmark
-    for benchmark in fbank.BENCHMARKS + tables.BENCHMARKS + training.BENCHMARKS
+    for group in (fbank, directories, tables, training)
+    for benchmark in group.BENCHMARKS
 }
 
 

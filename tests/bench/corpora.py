@@ -47,17 +47,20 @@ class Corpora:
         return folder / "wav.scp"
 
     @functools.cache  # noqa: B019
-    def recording(self, hours):
-        """The paths of a wav.scp with one long WAV file, and of its segments."""
-        folder = self.folder / f"{hours}h-recording"
+    def recording(self, hours, count=1):
+        """The paths of a wav.scp with so many long WAV files, and of their segments."""
+        folder = self.folder / f"{hours}h-{count}-recordings"
         folder.mkdir()
-        lines, start = [], 0
-        with soundfile.SoundFile(folder / "long.wav", "w", RATE, 1) as file:
-            for number, samples in enumerate(self._cuts(hours, 2, 22)):
-                file.write(samples)
-                end = start + len(samples)
-                lines.append(f"utt{number:06d} long {start / RATE:.2f} {end / RATE:.2f}\n")
-                start = end
-        (folder / "wav.scp").write_text(f"long {folder / 'long.wav'}\n")
+        cuts, lines, files = list(self._cuts(hours, 2, 22)), [], []
+        for index, numbers in enumerate(np.array_split(range(len(cuts)), count)):
+            name, start = f"long{index:02d}", 0
+            files.append(f"{name} {folder / name}.wav\n")
+            with soundfile.SoundFile(folder / f"{name}.wav", "w", RATE, 1) as file:
+                for number in numbers:
+                    file.write(cuts[number])
+                    end = start + len(cuts[number])
+                    lines.append(f"utt{number:06d} {name} {start / RATE:.2f} {end / RATE:.2f}\n")
+                    start = end
+        (folder / "wav.scp").write_text("".join(files))
         (folder / "segments").write_text("".join(lines))
         return folder / "wav.scp", folder / "segments"

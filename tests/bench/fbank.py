@@ -1,13 +1,21 @@
 """The benchmarks of `featkit fbank` on the CPU. Each yields rows of the table."""
 
+import contextlib
+import functools
+import json
+import os
 import shutil
+import statistics
 import sys
 from pathlib import Path
+from unittest import mock
 
 import soundfile
 from asrfront.sensevoice import fbank_raw
 
 import featkit
+from featkit.features.cpu import backend
+from featkit.native.target import current_target
 from tests.bench.corpora import RATE
 from tests.bench.measure import (
     FEATKIT,
@@ -54,8 +62,39 @@ def kernel(corpora):
             lambda: featkit.fbank(clip, window_type="hamming", dither=1),
         ]
     )
-    yield faster("`featkit.fbank`, one thread, 12 s", "asrfront", ours, theirs, 3.5)
+    target = 5 if current_target().lanes == 16 else 3.5
+    yield faster("`featkit.fbank`, one thread, 12 s", "asrfront", ours, theirs, target)
     yield at_most("the same with dither 1", "itself without", dithered, ours, 2)
+    with _compiled_for("avx2"):
+        times = interleaved(
+            [lambda: featkit.fbank(clip, window_type="hamming"), lambda: fbank_raw(clip)]
+        )
+    yield faster("`featkit.fbank`, compiled for AVX2 only", "asrfront", *times, 2.5)
+
+
+@contextlib.contextmanager
+def _compiled_for(cpu):
+    def forget():
+        current_target.cache_clear()
+        backend._prepare.cache_clear()
+
+    with mock.patch.dict(os.environ, FEATKIT_CPU=cpu):
+        forget()
+        yield
+    forget()
+
+
+def mfcc(corpora):
+    clip = corpora.speech[: 12 * RATE]
+    for bins, cepstra in [(23, 13), (40, 40), (80, 80)]:
+        times = interleaved(
+            [
+                functools.partial(featkit.mfcc, clip, num_mel_bins=bins, num_ceps=cepstra),
+                functools.partial(featkit.fbank, clip, num_mel_bins=bins),
+            ]
+        )
+        work = f"`featkit.mfcc`, {cepstra} cepstra of {bins} bins, with energy"
+        yield at_most(work, "`featkit.fbank` with as many bins", *times, 1.3)
 
 
 def kaldi(corpora):
@@ -92,13 +131,23 @@ def wav(corpora):
     yield faster(work, "asrfront and soundfile, two threads", ours.seconds, theirs.seconds, 2)
 
 
+def moving(corpora):
+    wav_scp = corpora.files(20, "wav")
+    ours, theirs = _ours(corpora, wav_scp), _peer(corpora, "moving", 2, wav_scp)
+    with race(5, ours, theirs):
+        sizes = [sum(ark.stat().st_size for ark in x.folder.glob("*.ark")) for x in (ours, theirs)]
+        assert sizes[0] == sizes[1]
+    work = f"{_hours(corpora, 20)} of WAV"
+    yield at_most(work, "only reading and writing, two threads", ours.seconds, theirs.seconds, 1.3)
+
+
 def flac(corpora):
     wav_scp = corpora.files(10, "flac")
     ours, theirs = _ours(corpora, wav_scp), _peer(corpora, "decoding", 2, wav_scp)
     with race(5, ours, theirs):
         assert len(ours.table()) == len(wav_scp.read_text().splitlines())
     work = f"{_hours(corpora, 10)} of FLAC"
-    yield at_most(work, "only decoding, two threads", ours.seconds, theirs.seconds, 1.35)
+    yield at_most(work, "only decoding, two threads", ours.seconds, theirs.seconds, 1.2)
 
 
 def short(corpora):
@@ -111,6 +160,40 @@ def short(corpora):
     work = f"{_hours(corpora, 10)} of one-second WAV"
     beside = f"asrfront and soundfile, threads: {best} (best of 1, 2, 4)"
     yield faster(work, beside, ours.seconds, peers[best].seconds, 3)
+
+
+def _kinds(corpora):
+    yield f"{_hours(corpora, 10)} of FLAC", corpora.files(10, "flac")
+    yield f"{_hours(corpora, 10)} of one-second WAV", corpora.files(10, "wav", 1, 1)
+
+
+def scaling(corpora):
+    for (work, wav_scp), target in zip(_kinds(corpora), (1.8, 1.5), strict=True):
+        two, one = (
+            Contestant(corpora.folder / f"jobs-{jobs}", _command(wav_scp, f"--jobs={jobs}"))
+            for jobs in (2, 1)
+        )
+        with race(5, two, one):
+            check_agreement(two, one)
+        yield faster(f"{work}, 2 jobs", "1 job", two.seconds, one.seconds, target)
+
+
+def serial(corpora):
+    kinds = [*_kinds(corpora), (f"{_hours(corpora, 20)} of WAV", corpora.files(20, "wav"))]
+    for work, wav_scp in kinds:
+        command = [sys.executable, "-P", Path(__file__).with_name("serial.py"), wav_scp, "16"]
+        job, runs = Contestant(corpora.folder / "serial", command), []
+        for _ in range(5):
+            job.run()
+            runs.append(json.loads((job.folder / "log").read_text().splitlines()[-1]))
+        shutil.rmtree(job.folder)
+        share, writing = (
+            statistics.median(run[name] / run["total"] for run in runs)
+            for name in ("serial", "writing")
+        )
+        result = f"{1 / share:.0f} cores; writing is {writing:.0%}"
+        target = ("< 5%", share < 0.05) if "FLAC" in work else ("", None)
+        yield Row(f"serial share, {work}", "", f"{share:.1%}", "", result, *target)
 
 
 def memory(corpora):
@@ -144,4 +227,17 @@ def startup(corpora):
     )
 
 
-BENCHMARKS = [kernel, kaldi, torchaudio, wav, flac, short, memory, startup]
+BENCHMARKS = [
+    kernel,
+    mfcc,
+    kaldi,
+    torchaudio,
+    wav,
+    moving,
+    flac,
+    short,
+    scaling,
+    serial,
+    memory,
+    startup,
+]

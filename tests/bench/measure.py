@@ -24,10 +24,14 @@ class Row(NamedTuple):
     theirs: str
     result: str
     target: str
-    met: bool
+    met: bool | None
 
     def __str__(self):
-        return "| " + " | ".join([*self[:-1], "yes" if self.met else "**no**"]) + " |"
+        return (
+            "| "
+            + " | ".join([*self[:-1], {True: "yes", False: "**no**", None: ""}[self.met]])
+            + " |"
+        )
 
 
 def _shown(seconds):
@@ -49,13 +53,18 @@ def at_most(work, beside, ours, theirs, target):
 class Contestant:
     """Commands that run side by side, in a folder that is emptied before each run."""
 
-    def __init__(self, folder, *commands, env=None):
+    def __init__(self, folder, *commands, env=None, prepare=Path.mkdir):
+        self._prepare = prepare
         self.folder, self.commands, self.times = Path(folder), commands, []
         self.env = os.environ | (env or {})
 
     def run(self):
         shutil.rmtree(self.folder, ignore_errors=True)
-        self.folder.mkdir()
+        self._prepare(self.folder)
+        self.times.append(self.time())
+
+    def time(self):
+        """The seconds of one more run, in the folder as it is."""
         with open(self.folder / "log", "w") as log:
             started = time.perf_counter()
             children = [
@@ -63,9 +72,10 @@ class Contestant:
                 for command in self.commands
             ]
             statuses = [child.wait() for child in children]
-            self.times.append(time.perf_counter() - started)
+            seconds = time.perf_counter() - started
         if any(statuses):
             raise SystemExit(f"{self.commands} failed:\n{(self.folder / 'log').read_text()}")
+        return seconds
 
     @property
     def seconds(self):
@@ -97,13 +107,13 @@ def check_agreement(ours, theirs):
         assert_close(matrix_at(*ours[key].rsplit(":", 1)), matrix_at(*theirs[key].rsplit(":", 1)))
 
 
-def peak_megabytes(command, folder):
+def peak_megabytes(command, folder, **settings):
     # A child inherits its parent's high-water mark, so a small Python stands in between.
     probe = (
         "import resource, subprocess, sys; subprocess.run(sys.argv[1:], check=True); "
         "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
     )
-    contestant = Contestant(folder, [sys.executable, "-c", probe, *command])
+    contestant = Contestant(folder, [sys.executable, "-c", probe, *command], **settings)
     contestant.run()
     kilobytes = int((contestant.folder / "log").read_text().split()[-1])
     shutil.rmtree(folder)

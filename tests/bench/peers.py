@@ -8,23 +8,41 @@ import struct
 import sys
 import threading
 
-import soundfile
-
 
 def decoding():
+    import soundfile
+
     def only_decode(path):
         soundfile.read(path, dtype="int16")
 
     return only_decode
 
 
+def moving():
+    """Reads the file into memory that is used again, and gives as many bytes as the features."""
+    import numpy as np
+
+    local = threading.local()
+
+    def only_move(path):
+        if not hasattr(local, "memory"):
+            local.memory = np.empty(2**21, np.uint8)
+        with open(path, "rb", buffering=0) as file:
+            frames = ((file.readinto(local.memory) - 44) // 2 - 400) // 160 + 1
+        return local.memory[: frames * 320].reshape(frames, 320)
+
+    return only_move
+
+
 def asrfront():
+    import soundfile
     from asrfront.sensevoice import fbank_raw
 
     return lambda path: fbank_raw(soundfile.read(path, dtype="int16")[0])
 
 
 def torchaudio():
+    import soundfile
     import torch
     from torchaudio.compliance.kaldi import fbank
 
