@@ -88,6 +88,16 @@ def test_odd_but_whole_wav_files_give_all_samples_and_no_more(voice, oddity, sou
     assert round(float(Path("utt2dur").read_text().split()[1]) * 16000) == len(voice)
 
 
+@pytest.mark.parametrize("size", [0, 0xFFFFFFFF])
+@pytest.mark.parametrize("source", ["a.wav", "cat a.wav |"])
+def test_chunks_after_samples_of_unknown_length_are_not_samples(voice, size, source):
+    samples = np.concatenate([voice, np.frombuffer(chunk(b"LIST", b"ab"), "<i2"), voice[:99]])
+    after = chunk(b"LIST", b"INFO" + b"x" * 401) + chunk(b"abcd", b"y" * 9)
+    write("a.wav", wav_bytes(samples, size=size, after=after))
+    features_of(source, write_utt2dur="utt2dur")
+    assert round(float(Path("utt2dur").read_text().split()[1]) * 16000) == len(samples)
+
+
 @pytest.mark.parametrize("size", [1000, 10**6])
 def test_a_wrong_length_is_an_estimate_from_a_command_and_an_error_in_a_file(voice, size):
     write("wrong.wav", wav_bytes(voice, size=size))

@@ -30,6 +30,9 @@ _CODINGS = {
 }
 _CHUNK_NAME = re.compile(rb"[A-Za-z_][\w ]{3}")
 _MOST_CHUNKS = 10_000
+# Only the chunks that writers are known to put last, since here no length tells where to look.
+_TRAILER = re.compile(rb"LIST|id3 |ID3 |cue |smpl|inst|acid|bext|iXML|_PMX|JUNK|PAD |DISP|PEAK")
+_TRAILER_REACH = 2**14
 
 
 def plain_layout(contents: memoryview) -> tuple[int, int] | None:
@@ -89,17 +92,31 @@ def _true_size(data: Store, offset: int, claimed: int, streamed: bool, *, exact:
     unknown = streamed or (not exact and (claimed == 0 or claimed >= UNKNOWN_FROM))
     if claimed > present:
         if unknown:
-            return present
+            return _before_trailer(data, offset)
         raise shortfall(claimed, present)
     if _is_trailer(data, offset + claimed + claimed % 2) or _is_trailer(data, offset + claimed):
         return claimed
     if read_bytes(data, offset + claimed, 4) in MAGIC:
         raise BadAudio("another WAV file follows its samples", "Join files with sox, not cat.")
     if unknown:
-        return present
+        return _before_trailer(data, offset)
     if present - claimed > HARMLESS_TAIL:
         raise surplus(claimed, present)
     return claimed
+
+
+def _before_trailer(data: Store, offset: int) -> int:
+    """The size of samples whose length is unknown: all that follows, but for chunks that end
+    just where the file does."""
+    start = max(offset, data.size - _TRAILER_REACH)
+    tail = read_bytes(data, start, _TRAILER_REACH)
+    for found in _TRAILER.finditer(tail):
+        end = found.start()
+        while _CHUNK_NAME.match(tail, end) and end + 8 <= len(tail):
+            size = _CHUNK.unpack_from(tail, end)[1]
+            if (end := end + 8 + size + size % 2) in (len(tail), len(tail) + size % 2):
+                return start + found.start() - offset
+    return data.size - offset
 
 
 def _is_trailer(data: Store, offset: int) -> bool:
