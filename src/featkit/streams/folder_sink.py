@@ -1,12 +1,21 @@
 """A folder of files that appears whole or not at all."""
 
 import contextlib
+import ctypes
 import os
 import re
 import shutil
 
 from featkit.errors import DataError
 from featkit.streams.sinks import Bytes, claim, hidden_beside, reporting, write_all
+
+_AT_FDCWD, _RENAME_EXCHANGE = -100, 2
+
+
+def _exchange(one: bytes, other: bytes) -> bool:
+    """Swap two names in one step, if Linux can on this file system. On NFS it cannot."""
+    rename = getattr(ctypes.CDLL(None), "renameat2", None)
+    return rename is not None and rename(_AT_FDCWD, one, _AT_FDCWD, other, _RENAME_EXCHANGE) == 0
 
 
 class FolderSink:
@@ -62,10 +71,18 @@ class FolderSink:
         with reporting(self.name):
             if os.path.exists(self.path):
                 shutil.copymode(self.path, self._draft)
-                os.rename(self.path, self._old)
-            os.rename(self._draft, self.path)
+                self._replace_old()
+            else:
+                os.rename(self._draft, self.path)
         shutil.rmtree(self._old, ignore_errors=True)
         self._unlock()
+
+    def _replace_old(self) -> None:
+        if _exchange(self._draft, os.fsencode(self.path)):
+            os.rename(self._draft, self._old)
+        else:
+            os.rename(self.path, self._old)
+            os.rename(self._draft, self.path)
 
     def abandon(self) -> None:
         if self._lock is not None:
