@@ -77,7 +77,8 @@ def test_an_scp_follows_its_archives_when_they_move(feats):
     assert "old.scp:1: a: exp/feats.ark:10[0:9]: No such" in refused(
         featkit.convert, "old.scp", "new.scp"
     )
-    run("convert", "--relocate", "exp/=moved", "old.scp", "new.scp")
+    log = run("convert", "--relocate", "exp/=moved", "--relocate=ex=x", "old.scp", "new.scp").stderr
+    assert log.count("--relocate") == 1 and "no path in old.scp starts with ex\n" in log
     assert Path("new.scp").read_text() == "a moved/feats.ark:10[0:9]\nb exp2/feats.ark:10\n"
 
 

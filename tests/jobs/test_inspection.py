@@ -105,6 +105,14 @@ def test_a_data_directory_after_extraction(feats):
     )
 
 
+def test_a_data_directory_must_be_sorted_by_bytes(clips):
+    write("wav.scp", "".join(f"{key} clips/spk1-utt1.wav\n" for key in ("B", "a", "a-1", "a1")))
+    write("text", "B\na\na-1\na1\n")
+    assert featkit.inspect(".")["problems"] == []
+    write("text", "a\na1\na-1\nB\n")
+    assert_problems(problems("."), {"a-1": "text is not sorted as by `LC_ALL=C sort`"})
+
+
 def test_a_key_is_drawn_with_low_bins_at_the_bottom():
     matrix = np.zeros((300, 40), "f4")
     matrix[150:, :20] = 9

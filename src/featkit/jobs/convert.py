@@ -1,5 +1,6 @@
 """From any table to any other."""
 
+import logging
 import os
 from collections.abc import Callable, Iterator, Mapping
 
@@ -14,6 +15,8 @@ from featkit.tables.catalogs.base import Catalog
 from featkit.tables.catalogs.script import Script
 from featkit.tables.values import Policy
 from featkit.tables.writing import as_text
+
+_log = logging.getLogger(__name__)
 
 
 def convert(
@@ -63,7 +66,7 @@ def convert(
         if relocate:
             if not isinstance(catalog, Script):
                 raise UsageError("--relocate changes the paths in an scp, and the input is not one")
-            catalog.relocate = _relocator(relocate)
+            catalog.relocate = _relocator(relocate, catalog)
         change = None
         if cmvn is not None:
             change = normaliser(os.fspath(cmvn), optional_name(utt2spk), norm_vars, job)
@@ -75,18 +78,25 @@ def convert(
     return job.summary()
 
 
-def _relocator(moves: Mapping[str, str]) -> Callable[[str], str]:
+def _relocator(moves: Mapping[str, str], script: Script) -> Callable[[str], str]:
     """The longest old path that a place starts with, as whole names, gives way to its new one."""
     pairs = [[from_bytes(os.fsencode(path)).rstrip("/") for path in move] for move in moves.items()]
     pairs.sort(key=lambda pair: -len(pair[0]))
+    for old, _ in pairs:
+        if not any(_is_under(old, place) for place in script.places()):
+            _log.warning("--relocate: no path in %s starts with %s", script.name, old)
 
     def relocate(place: str) -> str:
         for old, new in pairs:
-            if place.startswith(old) and place[len(old) :][:1] in ("", "/", ":", "["):
+            if _is_under(old, place):
                 return new + place[len(old) :]
         return place
 
     return relocate
+
+
+def _is_under(path: str, place: str) -> bool:
+    return place.startswith(path) and place[len(path) :][:1] in ("", "/", ":", "[")
 
 
 def _chosen(job: TableJob, catalog: Catalog, keys: str) -> Iterator[Item]:

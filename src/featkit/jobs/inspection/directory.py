@@ -1,12 +1,15 @@
-"""Whether the files of a Kaldi data directory agree on their keys."""
+"""Whether the files of a Kaldi data directory are sorted, and agree on their keys."""
 
+import itertools
 import os
+from collections.abc import Iterable
 
 from featkit.corpus.lines import KeyedList, split_fields
 from featkit.corpus.segments import SEGMENT_FORM
 from featkit.errors import DataError
 from featkit.jobs.inspection.findings import Findings
 from featkit.streams.inputs import Inputs
+from featkit.streams.names import to_bytes
 from featkit.tables.access import Access
 
 _BY_UTTERANCE = ("utt2spk", "segments", "wav.scp", "feats.scp", "text", "utt2dur", "utt2num_frames")
@@ -22,6 +25,8 @@ def lists_in(folder: str) -> dict[str, str]:
 
 def cross_check(paths: dict[str, str], access: Access, findings: Findings) -> None:
     lists = {name: _read(path, access.inputs, findings) for name, path in paths.items()}
+    for name, keys in lists.items():
+        _check_order(paths[name], keys, findings)
     for speaker, place in lists.get("cmvn.scp", {}).items():
         try:
             access.at(place).read()
@@ -56,6 +61,15 @@ def cross_check(paths: dict[str, str], access: Access, findings: Findings) -> No
             findings.add(
                 f"{key} has {findings.frames[key]} frames, but utt2num_frames says {count}", key=key
             )
+
+
+def _check_order(path: str, keys: Iterable[str], findings: Findings) -> None:
+    """Kaldi's programs read these files side by side, and lose what is out of order."""
+    for before, key in itertools.pairwise(keys):
+        if to_bytes(key) < to_bytes(before):
+            cause = f"{path} is not sorted as by `LC_ALL=C sort`: {key} comes after {before}"
+            findings.add(cause, key=key)
+            return
 
 
 def _read(path: str, inputs: Inputs, findings: Findings) -> dict[str, str]:

@@ -31,6 +31,10 @@ class Script(Catalog):
     def keys(self) -> Iterable[str]:
         return self._index
 
+    def places(self) -> Iterator[str]:
+        """As the file has them."""
+        return (self._index.entry(row)[1] for row in range(len(self)))
+
     def __len__(self) -> int:
         return len(self._index)
 
