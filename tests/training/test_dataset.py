@@ -70,6 +70,9 @@ def test_a_detection_list_with_payloads_under_a_root():
         "path_field": "im_file",
         "label_field": "classes",
     }
+    mistyped = names | {"label_field": "class"}
+    assert "no record has the field class" in refused(FeatureDataset, "list.roidb", **mistyped)
+    assert "label" not in FeatureDataset("list.roidb", mode="test", **mistyped)[0]
     dataset = FeatureDataset("list.roidb", background=True, **names)
     assert dataset.paths == {7: "images/one.npy", 9: "images/two.npy"}
     assert dataset.label_ids == {"cat": 1, "dog": 2} and dataset[0]["label"].tolist() == [2, 1]

@@ -190,6 +190,36 @@ def test_an_iterable_with_a_state_of_its_own_resumes():
     assert (list(second), list(second)) == ([4], [1, 2, 3, 4])
 
 
+class FailingOnce(torch.utils.data.IterableDataset):
+    has_failed = False
+
+    def __iter__(self):
+        yield 1
+        if not self.has_failed:
+            self.has_failed = True
+            raise OSError
+        yield 2
+
+
+def test_an_iterable_with_no_state_does_not_start_again_after_an_error():
+    loader = make_loader(FailingOnce())
+    with pytest.raises(OSError):
+        list(loader)
+    with pytest.raises(ValueError, match="its first batches again"):
+        list(loader)
+    loader.reset()
+    assert list(loader) == [1, 2]
+
+
+@pytest.mark.parametrize(
+    "change", [{"identity": None}, {"offset": -1}, {"lap": "1"}, {"position": 3}], ids=str
+)
+def test_a_damaged_state_is_refused(change):
+    loader = make_loader(range(9), 2, looped_nominal_epoch=2)
+    with pytest.raises(ValueError, match="damaged"):
+        loader.load_state_dict(loader.state_dict() | change)
+
+
 def test_two_processes_on_gloo_get_their_own_shares_in_step(table):
     script = """
 import json, os, sys, torch, torch.distributed as group

@@ -5,6 +5,7 @@ import pickle
 import shutil
 import subprocess
 import tarfile
+import zlib
 from pathlib import Path
 
 import numpy as np
@@ -167,3 +168,31 @@ def test_a_manifest_that_is_cut_or_from_the_future_is_refused(table):
         "".join(Path("pack/manifest.records").read_text().splitlines(True)[:-1]),
     )
     assert "cut short" in refused(FeatureDataset, "pack")
+
+
+@pytest.mark.parametrize(
+    "change",
+    [{"dtype": "float16"}, {"vocabulary": {"unit": "word"}}, {"labels": {"a": []}}],
+    ids=str,
+)
+def test_a_changed_manifest_is_refused_and_gives_no_other_values(table, change):
+    manifest = json.loads(Path("pack/manifest.json").read_text())
+    write("pack/manifest.json", json.dumps(manifest | change))
+    assert "manifest" in refused(lambda: FeatureDataset("pack")[0])
+
+
+def test_a_malformed_line_of_records_is_refused_even_with_its_checksum(table):
+    manifest = json.loads(Path("pack/manifest.json").read_text())
+    write("pack/manifest.records", "a x 0\n")
+    write("pack/manifest.json", json.dumps(manifest | {"records_crc32": zlib.crc32(b"a x 0\n")}))
+    assert "the line of a is damaged" in refused(table_of, "pack")
+    assert "is damaged" in refused(lambda: FeatureDataset("pack").frames)
+
+
+def test_repacking_keeps_the_vocabulary_unless_another_spelling_is_asked_for(table):
+    run("pack", "--unit=char", "pack", "chars")
+    assert set(FeatureDataset("chars").token_ids) == {"<s>", "</s>", "<unk>", "<space>", *"tobe"}
+    run("pack", "chars", "kept")
+    assert files("kept") == files("chars")
+    run("pack", "--unit=word", "chars", "words")
+    assert FeatureDataset("words").token_ids == FeatureDataset("pack").token_ids

@@ -35,10 +35,10 @@ def pack(
     frame_rate: float | None = None,
     frame_shift: float | None = None,
     vocab: Name | None = None,
-    unit: str = "word",
-    start_token: str = "<s>",
-    end_token: str = "</s>",
-    unknown_token: str = "<unk>",
+    unit: str | None = None,
+    start_token: str | None = None,
+    end_token: str | None = None,
+    unknown_token: str | None = None,
     dtype: str = "float32",
     shard_size: int | str = "1G",
     shuffle: bool = True,
@@ -60,7 +60,9 @@ def pack(
     """
     if dtype not in ("float32", "float16"):
         raise UsageError(f"a pack's --dtype must be float32 or float16, not '{dtype}'")
-    spelling = Spelling(unit, start_token, end_token, unknown_token).checked()
+    named = zip(Spelling._fields, (unit, start_token, end_token, unknown_token), strict=True)
+    asked = {name: value for name, value in named if value is not None}
+    spelling = Spelling(**asked).checked()
     with table_job(source, Policy(trust_pickle, allow_commands), progress, command_timeout) as job:
         writer = PackWriter(job.outputs, os.fspath(output), _bytes_of(shard_size))
         rate = None
@@ -83,7 +85,9 @@ def pack(
         label_ids = {name: number for number, name in enumerate(sorted(names, key=to_bytes))}
         if isinstance(catalog, Pack):  # Ids that a model may have learned stay as they are.
             label_ids = catalog.labels if labels is None else label_ids
-            vocabulary = vocabulary or (catalog.vocabulary() if text is captions is None else None)
+            if vocab is text is captions is None and (stored := catalog.vocabulary()):
+                spelling = stored.spelling._replace(**asked)
+                vocabulary = stored if spelling == stored.spelling else None
         if texts and not vocabulary:
             vocabulary = Vocabulary.gather(texts, spelling)
         writer.close(dtype, label_ids, vocabulary)

@@ -1,6 +1,7 @@
 """NumPy's .npy: a magic string, a header that spells a Python dictionary, and the values."""
 
 import re
+from typing import Any
 
 import numpy as np
 
@@ -24,8 +25,8 @@ def read(cursor: Cursor, *, trust_pickle: bool) -> dict[str, Stored]:
     size = int.from_bytes(cursor.read(2 if start[-2] == 1 else 4), "little")
     if not start.startswith(MAGIC) or size > LONGEST_HEADER:
         raise DataError("its .npy header is damaged")
-    header = cursor.read(size)
-    kind, shape, order = (pattern.search(header) for pattern in (_TYPE, _SHAPE, _ORDER))
+    facts = cursor.read(size)
+    kind, shape, order = (pattern.search(facts) for pattern in (_TYPE, _SHAPE, _ORDER))
     if kind and b"O" in kind[1]:
         return pickles.read(cursor, trust=trust_pickle)
     try:
@@ -44,11 +45,12 @@ def read(cursor: Cursor, *, trust_pickle: bool) -> dict[str, Stored]:
     return {"": stored}
 
 
+def header(dtype: np.dtype[Any], shape: tuple[int, ...]) -> bytes:
+    facts = f"{{'descr': '{dtype.str}', 'fortran_order': False, 'shape': {shape}, }}"
+    facts += " " * (-(len(facts) + 11) % 64) + "\n"  # The values start at a multiple of 64.
+    return MAGIC + b"\1\0" + len(facts).to_bytes(2, "little") + facts.encode()
+
+
 def encode(array: Array) -> list[Bytes]:
     array = np.asarray(array, order="C")
-    facts = f"{{'descr': '{array.dtype.str}', 'fortran_order': False, 'shape': {array.shape}, }}"
-    facts += " " * (-(len(facts) + 11) % 64) + "\n"  # The values start at a multiple of 64.
-    return [
-        MAGIC + b"\1\0" + len(facts).to_bytes(2, "little") + facts.encode(),
-        array.reshape(-1).view(np.uint8).data,
-    ]
+    return [header(array.dtype, array.shape), array.reshape(-1).view(np.uint8).data]

@@ -103,7 +103,9 @@ class FeatureDataset:
                     )
                 folder = os.path.dirname(name) if root is None else os.fspath(root)
                 names = FieldNames(id_field, path_field, label_field)
-                self._source = RecordList(name, listed, folder, names, self._access)
+                self._source = records = RecordList(name, listed, folder, names, self._access)
+                if label_field != "label" and not self._keeps_order:
+                    records.require_labels()
             elif root is not None:
                 raise UsageError(f"root is for a pickled list of records, and {name} is not one")
             else:

@@ -3,6 +3,8 @@
 import copy
 import functools
 import itertools
+import math
+import operator
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import asdict, dataclass, replace
 from typing import Any, NamedTuple
@@ -83,14 +85,22 @@ class Loader:
         return {"version": STATE_VERSION, "identity": self._identity(), **asdict(self._place)}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        if state.get("version") != STATE_VERSION:
+        if not isinstance(state, Mapping) or state.get("version") != STATE_VERSION:
             raise UsageError(f"this is no state of a loader of version {STATE_VERSION}")
-        if list(state["identity"]) != self._identity():
+        try:
+            identity = list(state["identity"])
+            counts = [operator.index(state[name]) for name in asdict(_Place())]
+        except (KeyError, TypeError) as error:
+            raise UsageError(f"this state is damaged: {type(error).__name__}: {error}") from None
+        if identity != self._identity():
             raise UsageError(
                 "this state is from other data, or from other settings of the batches",
                 "Only the workers and the rank may differ. To start afresh, do not load it.",
             )
-        self._go_to(_Place(*(state[name] for name in asdict(_Place()))))
+        place = _Place(*counts)
+        if not all(0 <= n < 2**63 for n in counts) or place.position > (self._nominal or math.inf):
+            raise UsageError("this state is damaged: no loader comes to such a place")
+        self._go_to(place)
 
 
 class _Task(NamedTuple):
@@ -251,6 +261,11 @@ class IterableLoader(Loader):
 
     def _open(self) -> Iterator[tuple[int, int, Any]]:
         place = self._place
+        if place.offset and not self._keeps_place:
+            raise UsageError(
+                "after an error, this iterable dataset would serve its first batches again",
+                "Call reset(), or read the pack with FeatureDataset, which can go on.",
+            )
         for lap in itertools.count(place.lap) if self._nominal else [place.lap]:
             offset = place.offset if lap == place.lap else 0
             if hasattr(self.dataset, "set_epoch") and not offset:
@@ -261,8 +276,12 @@ class IterableLoader(Loader):
             if not offset:
                 raise DataError("there is not one batch in the data")
 
+    @property
+    def _keeps_place(self) -> bool:
+        return not (self._start is None or self._inner.num_workers or self._inner.batch_size)
+
     def _identity(self) -> list[Any]:
-        if self._start is None or self._inner.num_workers or self._inner.batch_size:
+        if not self._keeps_place:
             raise UsageError(
                 "an iterable dataset can be resumed only through a state_dict of its own, "
                 "with no workers and no batch_size",

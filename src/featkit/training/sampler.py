@@ -1,5 +1,6 @@
 """Which records make up each batch of an epoch. It is planned from lengths alone."""
 
+import logging
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,6 +10,8 @@ from numpy.typing import NDArray
 from featkit.errors import UsageError
 from featkit.training.dataset import FeatureDataset
 from featkit.training.seeding import generator
+
+_log = logging.getLogger(__name__)
 
 # Lengths are blurred by so much before they are sorted, so that batches differ between epochs.
 _JITTER = 0.02
@@ -59,6 +62,8 @@ class BatchSampler:
             self._lengths = np.asarray(dataset.frames if lengths is None else lengths)
             if self._lengths.shape != (self._size,):
                 raise UsageError(f"there are {self._lengths.size} lengths for {self._size} records")
+            if drop_last and world_size == 1:
+                _log.warning("drop_last drops nothing here: with max_frames, no batch is short")
         self._batch_size, self._max_frames = batch_size or self._size, max_frames
         self._shuffle, self._drop_last, self._seed = shuffle, drop_last, seed
         self._rank, self._world_size, self._epoch = rank, world_size, 0

@@ -133,6 +133,13 @@ class RecordList:
                 )
         problems.refuse_any()
 
+    def require_labels(self) -> None:
+        if self._records and not any(self._names.label in record for record in self._records):
+            raise DataError(
+                f"{self._name}: no record has the field {self._names.label}",
+                f"Set label_field. The first has {', '.join(map(str, self._records[0]))}.",
+            )
+
     def __len__(self) -> int:
         return len(self._records)
 

@@ -4,6 +4,7 @@ import functools
 import json
 import math
 import os
+import re
 import zlib
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -16,13 +17,16 @@ from featkit.errors import DataError
 from featkit.streams.cursor import cut_short
 from featkit.streams.names import from_bytes
 from featkit.streams.stores import File, read_bytes
-from featkit.tables import packs
+from featkit.tables import npy, packs
 from featkit.tables.access import Access
 from featkit.tables.catalogs.base import Catalog, Entry
 from featkit.tables.index import Index
 from featkit.tables.stored import Array, Stored, fetch
 
 _COPY_AGAIN = "Copy the pack again, or make it again."
+_NUMBER = "[0-9]{1,18}"
+# What follows a key: shard, offset, size, two offsets within that, checksum and shape.
+_RECORD = re.compile(rf"(?:{_NUMBER} ){{5}}[0-9a-f]{{32}} {_NUMBER}(?:,{_NUMBER}){{0,31}}")
 
 
 class Pack(Catalog):
@@ -39,9 +43,14 @@ class Pack(Catalog):
             self.dtype = np.dtype({"float16": "<f2", "float32": "<f4"}[manifest["dtype"]])
             self.labels: dict[str, int] = dict(manifest["labels"])
             self._shard_bytes: list[int] = list(manifest["shard_bytes"])
-            self._vocabulary = manifest["vocabulary"]
+            self._spelling = None
+            if tokens := manifest["vocabulary"]:
+                self._spelling = Spelling(*(tokens[name] for name in Spelling._fields)).checked()
+                self._vocabulary_crc32 = tokens["crc32"]
             self.fingerprint: int = manifest["records_crc32"]
-        except (ValueError, KeyError, TypeError) as error:
+            if set(map(type, [*self.labels.values(), *self._shard_bytes])) - {int}:
+                raise ValueError("an id or a size is no integer")
+        except (ValueError, KeyError, TypeError, RecursionError) as error:
             cause = f"{self._path(packs.MANIFEST)} is no manifest of a pack: {error!s:.100}"
             raise DataError(cause, _COPY_AGAIN) from None
         self._index = Index(os.path.join(name, packs.RECORDS), access.inputs, access.problems)
@@ -56,13 +65,12 @@ class Pack(Catalog):
         return read_bytes(file, 0, file.size)
 
     def vocabulary(self) -> Vocabulary | None:
-        if not self._vocabulary:
+        if not self._spelling:
             return None
-        if zlib.crc32(self._contents(packs.VOCABULARY)) != self._vocabulary["crc32"]:
+        if zlib.crc32(self._contents(packs.VOCABULARY)) != self._vocabulary_crc32:
             raise DataError(f"{self._path(packs.VOCABULARY)} has been changed", _COPY_AGAIN)
-        spelling = Spelling(*(self._vocabulary[name] for name in Spelling._fields))
         return Vocabulary.read(
-            os.path.join(self.name, packs.VOCABULARY), spelling, self._access.inputs
+            os.path.join(self.name, packs.VOCABULARY), self._spelling, self._access.inputs
         )
 
     def keys(self) -> Iterable[str]:
@@ -75,19 +83,21 @@ class Pack(Catalog):
         return self._index.entry(row)[0]
 
     def frames(self) -> NDArray[np.int64]:
-        return self._index.numbers(rb"^(?:[^ ]+ ){7}([0-9]+)")
+        try:
+            return self._index.numbers(rb"^(?:[^ \n]+ ){7}([0-9]{1,18})")
+        except ValueError:
+            raise DataError(f"{self._index.name} is damaged", _COPY_AGAIN) from None
 
     def record(self, key: str) -> "PackRecord":
-        return self._record(self._index[key])
-
-    def _record(self, line: str) -> "PackRecord":
+        if not _RECORD.fullmatch(line := self._index[key]):
+            raise DataError(f"{self._index.name}: the line of {key} is damaged", _COPY_AGAIN)
         shard, *facts = line.split()
         return PackRecord(self._access, self._path(packs.shard_name(shard)), self.dtype, *facts)
 
     def entry(self, key: str) -> Entry:
-        line = self._index[key]
-        where = f"{self._path(packs.shard_name(line.partition(' ')[0]))}: {key}"
-        return Entry(key, where, functools.partial(self._record, line))
+        shard = self._index[key].partition(" ")[0]
+        file = packs.shard_name(shard) if re.fullmatch(_NUMBER, shard) else packs.RECORDS
+        return Entry(key, f"{self._path(file)}: {key}", functools.partial(self.record, key))
 
     def faults(self) -> Iterator[DataError]:
         for number, size in enumerate(self._shard_bytes):
@@ -120,8 +130,19 @@ class PackRecord(Stored):
         if packs.checksum(members) != self._checksum:
             raise DataError(f"damaged: the checksum at byte {self._offset} is wrong", _COPY_AGAIN)
         values = members[self._values_at :][: math.prod(self.shape) * self.dtype.itemsize]
-        fields = json.loads(members[self._json_at :].tobytes().rstrip(b"\0").decode())
-        return values.view(self.dtype).reshape(self.shape), fields
+        try:
+            # No checksum covers the manifest's dtype, but the record states its own.
+            if (
+                not members[: self._values_at]
+                .tobytes()
+                .endswith(npy.header(self.dtype, self.shape))
+            ):
+                raise ValueError
+            fields = json.loads(members[self._json_at :].tobytes().rstrip(b"\0").decode())
+            return values.view(self.dtype).reshape(self.shape), fields
+        except ValueError:
+            cause = f"damaged: the record at byte {self._offset} is not as the manifest says"
+            raise DataError(cause, _COPY_AGAIN) from None
 
     def read(self) -> Array:
         return self.load()[0]
