@@ -1,98 +1,99 @@
-"""Any bytes give a result or featkit's own error: `python -m tests.fuzz.parsers CORPUS [FLAGS]`.
+"""Fuzz parsers, each alone: `python -m tests.fuzz.parsers DIR [TARGET ...] [FLAG ...]`.
 
-An empty CORPUS is first filled with small files of every format. The flags are libFuzzer's, such
-as -max_total_time=600.
+The targets are those of targets.py, by default all, and the flags are libFuzzer's, such as
+-max_total_time=600. DIR/TARGET gets the corpus, the log and an input for each finding. A line of
+JSON for each target gives its counts.
 """
 
-import contextlib
+import json
+import logging
 import os
-import pickle
+import re
 import resource
 import sys
 import tempfile
+import traceback
+import warnings
 from pathlib import Path
 
 import atheris
-import numpy as np
 
 with atheris.instrument_imports(
-    include=["featkit"], exclude=["featkit.native", "featkit.features"]
+    include=["featkit"], exclude=["featkit.native", "featkit.features.cpu"]
 ):
     import featkit
-    from featkit.audio import packets, sphere, wav
-    from featkit.streams.stores import Memory
-    from featkit.tables import api
+    import featkit.jobs.inspection
+    import featkit.tables.api
+    from tests.fuzz.targets import TARGETS
 
-from tests.support.files import store, wav_bytes
+# libFuzzer's own limit on memory would count that of the process that started this one.
+_FLAGS = ["-max_len=4096", "-timeout=30", "-rss_limit_mb=0", "-print_final_stats=1"]
+_MEMORY = 2**30
 
-NAMES = ["a.ark", "a.scp", "a.npy", "a.npz", "a.pkl", "a.htk", "a.json", "stream", "audio"]
 
+def _fuzz(target, folder, flags):
+    """Goes on after an exception, and keeps the first input for each place that raises one."""
+    places = set()
 
-def seeds():
-    matrix = np.arange(27, dtype="f4").reshape(9, 3)
-    table = {"m": matrix, "d": matrix[:2].astype("f8"), "v": matrix[0], "i": np.arange(3)}
-    for output in ("a.ark", "ark,t:a.ark", "a.npz", "a.pkl"):
-        yield output[-5:], Path(store(output, table)[-5:]).read_bytes()
-    store("data.ark", table, "data.scp")
-    for method in (2, 3, 5):
-        featkit.convert("data.ark", "a.ark", compress=True, compression_method=method)
-        yield from ((name, Path("a.ark").read_bytes()) for name in ("a.ark", "stream"))
-    yield "a.scp", Path("data.scp").read_bytes() + b"r data.ark:2[1:3,0:1]\n"
-    yield "a.npy", Path(store("a.npy", {"m": matrix})).read_bytes()
-    np.savez_compressed("a.npz", m=matrix.T)
-    yield "a.npz", Path("a.npz").read_bytes()
-    yield from (
-        ("a.pkl", pickle.dumps({"m": matrix, "l": [[1.0]]}, protocol)) for protocol in (0, 5)
+    def parse(data):
+        try:
+            target.parse(data)
+        except featkit.FeatkitError:
+            pass
+        except Exception as error:
+            frames = traceback.extract_tb(error.__traceback__)
+            ours = [frame for frame in frames if "featkit" in Path(frame.filename).parts]
+            frame = (ours or frames)[-1]
+            place = f"{type(error).__name__}-{Path(frame.filename).name}-{frame.lineno}"
+            if place not in places:
+                places.add(place)
+                (folder / place).write_bytes(data)
+                print(f"\nfinding: {folder / place}\n{traceback.format_exc()}", file=sys.stderr)
+
+    for number, seed in enumerate(target.seeds()):
+        (folder / f"corpus/seed{number}").write_bytes(seed)
+    warnings.simplefilter("error")
+    resource.setrlimit(resource.RLIMIT_DATA, (_MEMORY, _MEMORY))
+    atheris.Setup(
+        [sys.argv[0], f"{folder}/corpus", *_FLAGS, f"-artifact_prefix={folder}/", *flags], parse
     )
-    yield "a.ark", b"k PKL" + pickle.dumps(matrix)
-    store("htk:htk", {"m": matrix})
-    yield "a.htk", Path("htk/m.htk").read_bytes()
-    yield "a.json", b'{"mean_stat": [1], "var_stat": [2], "frame_num": 3}'
-    yield "audio", wav_bytes(range(9))
-    yield "audio", b"NIST_1A\n 64\nsample_rate -i 8000\nsample_count -i 2\nend_head\n".ljust(68)
+    atheris.Fuzz()
 
 
-def parse(data):
-    name, data = NAMES[data[0] % len(NAMES)] if data else "a.ark", data[1:]
-    if name == "audio":
-        for parser in (
-            lambda stored: wav.layout(stored, streamed=False),
-            lambda stored: wav.plain_layout(memoryview(data)),
-            lambda stored: sphere.layout(stored, "", streamed=False),
-            packets.mp3_length,
-            packets.check_ogg,
-        ):
-            with contextlib.suppress(featkit.FeatkitError):
-                parser(Memory(data))
-        return
-    if name == "stream":
-        name, (reading, writing) = "-", os.pipe()
-        os.write(writing, data)
-        os.close(writing)
-        os.dup2(reading, 0)
-        os.close(reading)
-    else:
-        Path(name).write_bytes(data)
-    with contextlib.suppress(featkit.FeatkitError):
-        table = dict(api.read(name))
-        for key in table if name != "-" else ():
-            if table[key].ndim:
-                api.open_table(name).rows(key, 1, 3)
+def _run(name, folder, flags):
+    """In a child, since libFuzzer ends its process. Forking spares instrumenting featkit again."""
+    (folder / "corpus").mkdir(parents=True, exist_ok=True)
+    with open(folder / "log", "wb") as log, tempfile.TemporaryDirectory(dir=folder) as scratch:
+        if not (child := os.fork()):
+            try:
+                os.dup2(log.fileno(), 2)
+                os.chdir(scratch)
+                _fuzz(TARGETS[name], folder, flags)
+            except Exception:
+                traceback.print_exc()
+            finally:
+                os._exit(1)
+        _, status, usage = os.wait4(child, 0)
+    text = (folder / "log").read_text(errors="replace")
+    findings = re.findall("^finding: (.*)", text, re.M)
+    if status or not re.search("^Done [0-9]+ runs", text, re.M):
+        findings.append(f"it crashed or hung: see {folder}/log")
+    runs = sum(map(int, re.findall("number_of_executed_units: ([0-9]+)", text)))
+    return {"target": name, "runs": runs, "cpu": usage.ru_utime + usage.ru_stime, "found": findings}
 
 
 def main():
-    corpus = Path(sys.argv[1]).resolve()
-    corpus.mkdir(exist_ok=True)
+    folder, *words = sys.argv[1:]
+    flags = [word for word in words if word.startswith("-")]
     # The parsers of torch and kaldiio are not ours, and would only slow the run.
     sys.modules["torch"] = sys.modules["kaldiio"] = None
-    os.chdir(tempfile.mkdtemp(dir=corpus.parent))
-    for number, (name, data) in enumerate(seeds()):
-        (corpus / f"seed{number}").write_bytes(bytes([NAMES.index(name)]) + data)
-    # libFuzzer's own limit would count the memory of the process that started this one.
-    resource.setrlimit(resource.RLIMIT_DATA, (2**30, 2**30))
-    flags = ["-max_len=2048", "-timeout=5", "-rss_limit_mb=0", f"-artifact_prefix={corpus}/"]
-    atheris.Setup([sys.argv[0], str(corpus), *flags, *sys.argv[2:]], parse)
-    atheris.Fuzz()
+    logging.disable()
+    found = False
+    for name in [word for word in words if word not in flags] or TARGETS:
+        counts = _run(name, Path(folder, name).resolve(), flags)
+        print(json.dumps(counts), flush=True)
+        found = found or bool(counts["found"])
+    sys.exit(found)
 
 
 if __name__ == "__main__":

@@ -1,0 +1,30 @@
+"""The table of our own parsers. A new parser is one more row."""
+
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+from tests.fuzz import audio, tables, texts
+
+
+class Target(NamedTuple):
+    """Both run in an empty folder, `seeds` first. `parse` may raise featkit's own errors; any
+    other exception, a warning or a failed assertion is a finding."""
+
+    seeds: Callable[[], Iterable[bytes]]
+    parse: Callable[[bytes], object]
+
+
+TARGETS = {
+    "wav": Target(audio.wav_seeds, audio.parse_wav),
+    "sphere": Target(audio.sphere_seeds, audio.parse_sphere),
+    "packets": Target(audio.packet_seeds, audio.parse_packets),
+    "audio-ark": Target(audio.archive_seeds, audio.parse_archive),
+    "ark": Target(tables.ark_seeds, tables.parse_ark),
+    "scp": Target(tables.scp_seeds, tables.parse_scp),
+    "npy-npz": Target(tables.numpy_seeds, tables.parse_numpy),
+    "pickle": Target(tables.pickle_seeds, tables.parse_pickle),
+    "htk-json": Target(tables.htk_json_seeds, tables.parse_htk_json),
+    "pack": Target(tables.pack_seeds, tables.parse_pack),
+    "lists": Target(texts.list_seeds, texts.parse_list),
+    "loader-state": Target(texts.state_seeds, texts.parse_state),
+}

@@ -1,0 +1,110 @@
+"""Seeds and checks for the parsers of text: lists, configs and a loader's state."""
+
+import itertools
+import json
+
+from featkit.corpus.captions import CAPTION_FORM, read_captions
+from featkit.corpus.frames import RULES, Cutting, find_frame_rate
+from featkit.corpus.lines import KeyedList, Problems
+from featkit.corpus.segments import ROUNDINGS, SEGMENT_FORM, read_segments
+from featkit.corpus.vocabulary import Spelling, Vocabulary
+from featkit.corpus.warps import Warps
+from featkit.jobs.ledger import Ledger
+from featkit.jobs.settings import InputOptions, resolve
+from featkit.jobs.utterances import Corpus
+from featkit.streams.commands import Commands
+from featkit.streams.inputs import Inputs
+from featkit.streams.names import parse_read
+from featkit.streams.spool import Spool
+from featkit.training import BatchSampler
+from featkit.training.resumable import Loader, _Tasks
+from featkit.training.schedules import OwnSchedule
+from tests.support.files import wav_bytes, write
+
+_LIST = "frame_shift"  # the one list that is found by its name
+
+
+def _wav_scp(inputs):
+    ledger = Ledger("all", None, verbose=False)
+    list(Corpus(parse_read(f"scp:{_LIST}"), None, InputOptions(), inputs, Spool(), ledger, False))
+
+
+def _segments(inputs):
+    rate = find_frame_rate(100, None, "", inputs)
+    for segment in read_segments(KeyedList(_LIST, SEGMENT_FORM, inputs, Problems())):
+        for rounding in ROUNDINGS:
+            first, stop = segment.samples(16000, 48000, rounding)
+            assert 0 <= first <= stop <= 48000
+        for rule in RULES:
+            rows = Cutting(rule, rate, 25, snip_edges=True).rows(segment, 300)
+            assert not rows or 0 <= rows.start < rows.stop <= 300
+
+
+def _captions(inputs):
+    cutting = Cutting("captions", find_frame_rate(5, None, "", inputs), 0, snip_edges=False)
+    for segment, _ in read_captions(KeyedList(_LIST, CAPTION_FORM, inputs, Problems())):
+        assert set(cutting.rows(segment, 15)) <= set(range(15))
+
+
+def _vocabulary(inputs):
+    vocabulary = Vocabulary.read(_LIST, Spelling(), inputs)
+    vocabulary.encode("a b")
+    vocabulary.as_file()
+
+
+def _config(inputs):
+    resolve(None, [_LIST], {}, inputs, allow_commands=False).as_config()
+
+
+_LISTS = [
+    (_wav_scp, "\ufeffa a.wav\r\n\nb\ta.wav:3\nc gone.wav\nd cat a.wav |"),
+    (_segments, "a r 0 1.5\nb r .5e1 -1 1\n"),
+    (_captions, "r\t0.1\t2\tone two\nr\t1\t9\n"),
+    (_vocabulary, "<s> 0\n</s> 1\n\n<unk>\na 7\n"),
+    (lambda inputs: Warps(_LIST, _LIST, inputs, Problems()).factor("a"), "a 1\n1 0.9\n"),
+    (lambda inputs: find_frame_rate(None, None, ".", inputs), "0.01\n"),
+    (_config, "--num-mel-bins=23 # a\n--use-energy\n--window-type=hamming\n# featkit: --seed=3\n"),
+    (_config, "--sample-frequency=8000\n--frame-length=20\n--high-freq=-200\n--vtln-warp=0.9\n"),
+    (_config, "--frame-shift=10\n--low-freq=20\n--dither=0.5\n--write-utt2dur=ark,t:a\n"),
+]
+
+
+def list_seeds():
+    write("a.wav", wav_bytes(range(9)))
+    return [bytes([number]) + text.encode() for number, (_, text) in enumerate(_LISTS)]
+
+
+def parse_list(data):
+    """The first byte chooses the kind of list."""
+    write(_LIST, data[1:])
+    _LISTS[sum(data[:1]) % len(_LISTS)][0](Inputs(Commands()))
+
+
+class _Indices(Loader):
+    """A loader of indices alone, which spares the fuzzer torch."""
+
+    def _identity(self):
+        return ["five", 2]
+
+    def _open(self):
+        tasks = _Tasks(OwnSchedule(BatchSampler(range(5), 2, shuffle=True)), self._nominal)
+        tasks.place = self._place
+        return ((task.lap, task.offset, task.indices) for task in tasks)
+
+
+def state_seeds():
+    loader = _Indices(None, 2)
+    for _ in range(3):
+        yield from (json.dumps(loader.state_dict()).encode() for _ in loader)
+
+
+def parse_state(data):
+    try:
+        state = json.loads(data)
+    except (ValueError, RecursionError):
+        return
+    for nominal_epoch in (None, 2):
+        loader = _Indices(None, nominal_epoch)
+        loader.load_state_dict(state)
+        assert len(list(itertools.islice(loader, 4))) <= (nominal_epoch or 3)
+        assert loader.epoch > 0 and loader.drained
