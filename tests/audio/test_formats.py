@@ -1,5 +1,6 @@
 import os
 import subprocess
+import sys
 import threading
 from pathlib import Path
 
@@ -244,3 +245,14 @@ def test_a_damaged_header_gives_features_or_our_own_error(voice, monkeypatch, co
         assert np.isfinite(features_of(write("a.wav", contents), sample_frequency=16000)).all()
     except featkit.DataError as error:
         assert "one.scp:1: utt: a.wav: " in str(error)
+
+
+def test_a_library_that_cannot_be_loaded_is_no_reason_to_skip_a_recording(voice, monkeypatch):
+    soundfile.write("a.flac", voice, 16000)
+    write("wav.scp", f"a a.flac\nb {write('b.wav', wav_bytes(voice))}\n")
+    monkeypatch.delitem(sys.modules, "featkit.audio.sndfile", raising=False)
+    monkeypatch.delitem(sys.modules, "soundfile")
+    monkeypatch.syspath_prepend(".")
+    write("soundfile.py", "raise OSError('no such library')")
+    with pytest.raises(featkit.DataError, match="cannot load libsndfile: no such library"):
+        featkit.extract_fbank("wav.scp", "out.ark", skip_bad="all")

@@ -87,9 +87,12 @@ class Opener:
         if is_wav and (layout := wav.layout(data, streamed=streamed)):
             return Pcm(data, layout)
 
-        from featkit.audio import sndfile  # A corpus of WAV files never waits for this import.
-
-        return sndfile.open_audio(data, self._spool, stack, streamed=streamed)
+        try:  # A corpus of WAV files never waits for this import.
+            from featkit.audio.sndfile import open_audio
+        except (ImportError, OSError) as error:  # No fault of the recording's, so never skipped.
+            hint = "If it is installed, there may be too few open files or too little memory."
+            raise JobError(f"cannot load libsndfile: {error}", hint) from None
+        return open_audio(data, self._spool, stack, streamed=streamed)
 
     def _through_ffmpeg(self, source: Source, why: NeedsFfmpeg, stack: ExitStack) -> Tape:
         if not shutil.which("ffmpeg"):
