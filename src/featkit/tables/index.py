@@ -9,6 +9,7 @@ import io
 import re
 import zlib
 from collections.abc import Iterator, Mapping
+from typing import IO
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,6 +24,15 @@ _TIDY_LINE = re.compile(rb"^([^\0- \x7f,;]{1,%d}) [^\0- ].*[^\0- ]\n" % limits.K
 _UNTIDY = (b"\0", b"\r", b"\xef\xbb\xbf")
 
 
+def _read_text(stream: IO[bytes]) -> bytes:
+    """All of it, or enough to show a line that is far too long and will be refused."""
+    text = io.BytesIO()
+    while text.write(block := stream.read(_BLOCK)):
+        if len(block) == _BLOCK and b"\n" not in block and b"\r" not in block:
+            break
+    return text.getvalue()
+
+
 class Index(Mapping[str, str]):
     """From keys to the rest of their lines, in the order of the file."""
 
@@ -30,19 +40,24 @@ class Index(Mapping[str, str]):
         self, name: str, inputs: Inputs, problems: Problems, form: str = "KEY PLACE"
     ) -> None:
         self.name = display_name(name)
+        self._numbers: NDArray[np.int64] | None = (
+            None  # of the lines, where they are not simply 1, 2, 3...
+        )
         with inputs.open(name) as stream:
-            self._text = stream.read()
-        self._numbers = None  # of the lines, where they are not simply 1, 2, 3...
-        if any(mark in self._text for mark in _UNTIDY) or not self._locate_lines():
-            # The general reader tidies it, or says what is wrong with it.
-            file = KeyedList(f"scp:{name}", form, inputs, problems, io.BytesIO(self._text))
-            file.value_is_optional = form.endswith("]")
-            tidy, numbers = bytearray(), []
-            for number, key, place in file:
-                tidy += to_bytes(f"{key} {place}\n")
-                numbers.append(number)
-            self._text, self._numbers = bytes(tidy), np.array(numbers)
-            self._locate_lines(re.compile(rb"^([^ ]+) .*\n", re.M))
+            self._text = _read_text(stream)
+            if any(mark in self._text for mark in _UNTIDY) or not self._locate_lines():
+                # The general reader tidies it, or says what is wrong with it.
+                file = KeyedList(f"scp:{name}", form, inputs, problems, io.BytesIO(self._text))
+                file.value_is_optional = form.endswith("]")
+                self._tidy(file)
+
+    def _tidy(self, file: KeyedList) -> None:
+        tidy, numbers = bytearray(), []
+        for number, key, place in file:
+            tidy += to_bytes(f"{key} {place}\n")
+            numbers.append(number)
+        self._text, self._numbers = bytes(tidy), np.array(numbers)
+        self._locate_lines(re.compile(rb"^([^ ]+) .*\n", re.M))
 
     def _locate_lines(self, line: re.Pattern[bytes] = _TIDY_LINE) -> bool:
         """Whether all lines are tidy and their keys distinct."""
