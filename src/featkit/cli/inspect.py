@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from featkit.cli import shared
+from featkit.cli import shared, time_limit
 from featkit.cli.flags import KaldiCommand
 from featkit.errors import UsageError
 
@@ -22,6 +22,7 @@ _PARAMETERS: list[click.Parameter] = [
     shared.file("--segments", "Input", "The segments of a wav.scp."),
     *shared.frame_rate(),
     *shared.reading(),
+    time_limit.command_timeout(),
     shared.switch("--json", "Output", "Print JSON, with every problem."),
     shared.file("--plot", "Output", "Save KEY's spectrogram as a PNG."),
     shared.jobs(),
