@@ -30,17 +30,24 @@ class FolderSink:
         self.name = name
         self.path = os.path.realpath(name)
         self._draft, self._old = hidden_beside(self.path), hidden_beside(self.path, b"old")
-        self._lock: int | None = None
-        with reporting(name):
+        self._is_draft = True
+        with reporting(name), contextlib.ExitStack() as held:
             self._refuse_to_delete([n for n in self.old_files() if not own.fullmatch(n)])
             with contextlib.suppress(FileExistsError):
                 os.mkdir(self._draft)
-            self._lock = claim(os.open(self._draft, os.O_RDONLY | os.O_NOFOLLOW), self._draft, name)
-            for left in os.listdir(self._draft):
-                os.unlink(os.path.join(self._draft, left))
+            lock = claim(os.open(self._draft, os.O_RDONLY | os.O_NOFOLLOW), self._draft, name)
+            held.callback(os.close, lock)
+            # So that a job that has run out of descriptors can still list its draft.
+            self._spare = held.enter_context(open(os.devnull, "rb"))
+            self._empty_draft()
             if os.path.isdir(self._old) and not os.path.exists(self.path):
                 os.rename(self._old, self.path)  # A run was killed between its two renames.
             shutil.rmtree(self._old, ignore_errors=True)
+            self._held = held.pop_all()
+
+    def _empty_draft(self) -> None:
+        for left in os.listdir(self._draft):
+            os.unlink(os.path.join(self._draft, left))
 
     def old_files(self) -> list[str]:
         return os.listdir(self.path) if os.path.exists(self.path) else []
@@ -74,8 +81,10 @@ class FolderSink:
                 self._replace_old()
             else:
                 os.rename(self._draft, self.path)
-        shutil.rmtree(self._old, ignore_errors=True)
-        self._unlock()
+        self._is_draft = False
+        self._spare.close()
+        with self._held:
+            shutil.rmtree(self._old, ignore_errors=True)
 
     def _replace_old(self) -> None:
         if _exchange(self._draft, os.fsencode(self.path)):
@@ -85,11 +94,8 @@ class FolderSink:
             os.rename(self._draft, self.path)
 
     def abandon(self) -> None:
-        if self._lock is not None:
-            shutil.rmtree(self._draft, ignore_errors=True)
-            self._unlock()
-
-    def _unlock(self) -> None:
-        lock, self._lock = self._lock, None
-        assert lock is not None
-        os.close(lock)
+        with self._held, contextlib.suppress(OSError):
+            self._spare.close()
+            if self._is_draft:
+                self._empty_draft()
+                os.rmdir(self._draft)

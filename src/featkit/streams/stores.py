@@ -4,6 +4,7 @@ import errno
 import functools
 import io
 import os
+import resource
 import stat
 from collections.abc import Callable
 from typing import Any, Protocol
@@ -67,7 +68,8 @@ class Files:
 
     def __init__(self, guard: Guard) -> None:
         folder = os.getcwdb()  # A table outlives changes of the working folder.
-        self.handle = functools.lru_cache(maxsize=OPEN_FILES)(
+        share = resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4
+        self.handle = functools.lru_cache(maxsize=max(1, min(OPEN_FILES, share)))(
             functools.partial(_open, guard, folder)
         )
 
