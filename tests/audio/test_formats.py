@@ -1,5 +1,6 @@
 import os
 import subprocess
+import sys
 import threading
 from pathlib import Path
 
@@ -86,6 +87,16 @@ def test_odd_but_whole_wav_files_give_all_samples_and_no_more(voice, oddity, sou
     ours = features_of(source, snip_edges=False, write_utt2dur="utt2dur")
     assert_close(ours, reference_fbank(voice, snip_edges=False))
     assert round(float(Path("utt2dur").read_text().split()[1]) * 16000) == len(voice)
+
+
+@pytest.mark.parametrize("size", [0, 0xFFFFFFFF])
+@pytest.mark.parametrize("source", ["a.wav", "cat a.wav |"])
+def test_chunks_after_samples_of_unknown_length_are_not_samples(voice, size, source):
+    samples = np.concatenate([voice, np.frombuffer(chunk(b"LIST", b"ab"), "<i2"), voice[:99]])
+    after = chunk(b"LIST", b"INFO" + b"x" * 401) + chunk(b"abcd", b"y" * 9)
+    write("a.wav", wav_bytes(samples, size=size, after=after))
+    features_of(source, write_utt2dur="utt2dur")
+    assert round(float(Path("utt2dur").read_text().split()[1]) * 16000) == len(samples)
 
 
 @pytest.mark.parametrize("size", [1000, 10**6])
@@ -234,3 +245,14 @@ def test_a_damaged_header_gives_features_or_our_own_error(voice, monkeypatch, co
         assert np.isfinite(features_of(write("a.wav", contents), sample_frequency=16000)).all()
     except featkit.DataError as error:
         assert "one.scp:1: utt: a.wav: " in str(error)
+
+
+def test_a_library_that_cannot_be_loaded_is_no_reason_to_skip_a_recording(voice, monkeypatch):
+    soundfile.write("a.flac", voice, 16000)
+    write("wav.scp", f"a a.flac\nb {write('b.wav', wav_bytes(voice))}\n")
+    monkeypatch.delitem(sys.modules, "featkit.audio.sndfile", raising=False)
+    monkeypatch.delitem(sys.modules, "soundfile")
+    monkeypatch.syspath_prepend(".")
+    write("soundfile.py", "raise OSError('no such library')")
+    with pytest.raises(featkit.DataError, match="cannot load libsndfile: no such library"):
+        featkit.extract_fbank("wav.scp", "out.ark", skip_bad="all")
