@@ -17,7 +17,7 @@ quote = '$(subst ','\'',$1)'
 corpus := $(call quote,$(if $(filter command% environment%,$(origin CORPUS)),$(value CORPUS),$(CORPUS)))
 out := $(call quote,$(OUT))
 extract := featkit $(FEATURES) --data-dir $(out)/data --feat-dir $(out)/feats --parts $(PARTS)
-settings := $(call quote,$(corpus) $(extract))
+settings := $(call quote,$(corpus) $(extract) $(shell featkit $(FEATURES) --print-config | cksum))
 parts := $(addprefix $(OUT)/done/part-,$(shell seq $(PARTS)))
 
 $(OUT)/pack/manifest.json: $(OUT)/data/feats.scp
@@ -37,9 +37,13 @@ $(OUT)/done/lists:
 	$(call quote,$(HERE)prepare.sh) $(corpus) $(out)/data
 	@printf '%s\n' $(settings) > $(out)/done/lists
 
-# The lists are out of date if the settings or anything in the corpus has changed. The corpus's
-# files are no prerequisites, since make cannot name one with a space.
-ifneq ($(shell printf '%s\n' $(settings) | cmp -s - $(out)/done/lists && \
-               find -L $(corpus) -newer $(out)/done/lists 2>&1 | head -n 1 || echo changed),)
+# Everything is looked at again if the settings or the corpus have changed, or an archive has gone.
+# The corpus's files are no prerequisites, since make cannot name one with a space.
+changes := $(shell printf '%s\n' $(settings) | cmp -s - $(out)/done/lists && \
+  find -L $(corpus) -samefile $(out) -prune -o -cnewer $(out)/done/lists -print 2>&1 | head -n 1 \
+  || echo settings)
+lost := $(foreach done,$(wildcard $(parts)),$(if \
+  $(wildcard $(OUT)/feats/raw_*.$(lastword $(subst -, ,$(done))).ark),,$(done)))
+ifneq ($(strip $(changes) $(lost)),)
 .PHONY: $(OUT)/done/lists
 endif

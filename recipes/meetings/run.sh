@@ -11,7 +11,7 @@ mkdir -p -- "$data"
 
 # As in Kaldi's recipes, each channel at each speed is a recording, which a command cuts out.
 for turns in "$meetings"/*.turns; do
-  name=$(basename "$turns" .turns) wav=${turns%.turns}.wav
+  name=$(basename "$turns" .turns | tr ' \t' __) wav=${turns%.turns}.wav
   for speed in 0.9 1.0 1.1; do
     NAME=$name WAV="'${wav//\'/\'\\\'\'}'" awk -v speed=$speed '{ sub(/^\357\273\277/, ""); sub(/\r$/, "") } NF {
       speaker = "sp" speed "-" $2

@@ -95,7 +95,7 @@ def dask(corpora):
 
 def utterances(corpora):
     wav_scp, _ = corpora.recording(10, 20)
-    seconds = int(1700 * corpora.scale)
+    seconds = int(1400 * corpora.scale)
 
     def lists(count):
         cuts = ((i, 20 * i // count, i % (10 * seconds) / 10) for i in range(count))

@@ -85,16 +85,22 @@ def _compiled_for(cpu):
 
 
 def mfcc(corpora):
-    clip = corpora.speech[: 12 * RATE]
+    wav_scp, clip = corpora.files(20, "wav"), corpora.speech[: 12 * RATE]
     for bins, cepstra in [(23, 13), (40, 40), (80, 80)]:
-        times = interleaved(
+        flag = f"--num-mel-bins={bins}"
+        command = [FEATKIT, "mfcc", flag, f"--num-ceps={cepstra}", wav_scp, "out.ark", "out.scp"]
+        ours, theirs = Contestant(corpora.folder / "mfcc", command), _ours(corpora, wav_scp, flag)
+        with race(5, ours, theirs):
+            assert ours.table().keys() == theirs.table().keys()
+        kernels = interleaved(
             [
                 functools.partial(featkit.mfcc, clip, num_mel_bins=bins, num_ceps=cepstra),
                 functools.partial(featkit.fbank, clip, num_mel_bins=bins),
             ]
         )
-        work = f"`featkit.mfcc`, {cepstra} cepstra of {bins} bins, with energy"
-        yield at_most(work, "`featkit.fbank` with as many bins", *times, 1.3)
+        work = f"`mfcc`, {cepstra} cepstra of {bins} bins, {_hours(corpora, 20)} of WAV"
+        row = at_most(work, "`fbank` with as many bins", ours.seconds, theirs.seconds, 1.3)
+        yield row._replace(result=f"{row.result}; the kernel alone {kernels[0] / kernels[1]:.2f}")
 
 
 def kaldi(corpora):

@@ -5,6 +5,7 @@ import enum
 import os
 import re
 import stat
+from collections.abc import Iterator
 
 from featkit.audio.base import BadAudio
 from featkit.corpus.extensions import SEEKABLE_EXTENSIONS
@@ -64,16 +65,13 @@ class Source:
         """Changes when the audio does. Of a command it covers the files that the arguments name."""
         if self.kind is not Kind.COMMAND:
             return f"{self.name} {self.size} {self.modified}"
-        stamps, is_program = [self.name], True
-        for word in _WORD.finditer(self.name):
-            # Programs differ from one machine of a cluster to the next.
-            if not is_program and (path := word[1] or word[2] or word[3]):
-                with contextlib.suppress(OSError):
-                    status = os.stat(to_bytes(path))
-                    if stat.S_ISREG(status.st_mode):
-                        guard(status, path)
-                        stamps.append(f"{status.st_size} {status.st_mtime_ns}")
-            is_program = bool(word[4])
+        stamps = [self.name]
+        for path in _arguments(self.name):
+            with contextlib.suppress(OSError):
+                status = os.stat(to_bytes(path))
+                if stat.S_ISREG(status.st_mode):
+                    guard(status, path)
+                    stamps.append(f"{status.st_size} {status.st_mtime_ns}")
         return " ".join(stamps)
 
     def is_slow_to_open(self) -> bool:
@@ -81,6 +79,17 @@ class Source:
         if self.kind is Kind.FILE:
             return os.path.splitext(self.name)[1].lower() not in SEEKABLE_EXTENSIONS
         return self.kind in (Kind.COMMAND, Kind.DEVICE)
+
+
+def _arguments(command: str) -> Iterator[str]:
+    """What may be the names of its files. Programs are left out: each machine has its own."""
+    is_program = True
+    for word in _WORD.finditer(command):
+        if quoted := word[1] or word[2]:
+            yield from _arguments(quoted)  # wav-reverberate takes commands as arguments.
+        if not is_program and (text := quoted or word[3]):
+            yield from dict.fromkeys([text, split_offset(text.rpartition("=")[2])[0]])
+        is_program = bool(word[4])
 
 
 def _hint_for_missing(path: str) -> str:

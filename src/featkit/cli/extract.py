@@ -206,7 +206,8 @@ def _summarise_directory(kind: str, summary: Any, part: int | None) -> None:
             "warning",
             "yellow",
             f"Kaldi will not accept the directory yet: {', '.join(summary.lists_to_fix)} must be "
-            "sorted, tidied or trimmed to match feats.scp. Run this again with --fix-data-dir.",
+            "sorted, tidied or trimmed to match feats.scp. "
+            "Run featkit again with --fix-data-dir, or Kaldi's fix_data_dir.sh.",
         )
 
 

@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-from featkit.corpus.lines import KeyedList, Problems
+from featkit.corpus.lines import KeyedList, Problems, split_fields
 from featkit.errors import DataError, JobError
 from featkit.streams.inputs import Inputs
 from featkit.streams.names import to_bytes
@@ -26,6 +26,7 @@ _KEYED_BY = {
     **dict.fromkeys(("spk2gender", "spk2warp"), "speaker"),
     **dict.fromkeys(("wav.scp", "reco2dur", "reco2file_and_channel"), "recording"),
 }
+_PRINTING = bytes(range(ord("!"), 256))
 
 
 class DataDir:
@@ -60,16 +61,23 @@ class Lists:
         self._directory, self._inputs = directory, inputs
         self._lines: dict[str, dict[str, bytes]] = {}
         for name in filter(directory.has, _KEYED_BY):
-            problems = Problems()
-            file = KeyedList(directory.table(name), "KEY VALUE", inputs, problems)
-            file.value_is_optional = name == "text"
             try:
-                self._lines[name] = {k: to_bytes(f"{k} {rest}") for _, k, rest in file}
-                problems.refuse_any()
+                self._lines[name] = self._read(name)
             except DataError as error:
                 if strict or isinstance(error, JobError):
                     raise
                 self._lines[name] = {}
+
+    def _read(self, name: str) -> dict[str, bytes]:
+        problems, lines = Problems(), dict[str, bytes]()
+        file = KeyedList(self._directory.table(name), "KEY VALUE", self._inputs, problems)
+        for number, text in file.lines():
+            key, *rest = split_fields(text, 1)
+            # A line that is only repeated says nothing new, and one copy of it is kept.
+            if lines.setdefault(key, line := to_bytes(" ".join([key, *rest]))) != line:
+                file.refuse(number, f"{key} has another line too", "Keys must be unique.")
+        problems.refuse_any()
+        return lines
 
     def lacking(self, owners: Owners) -> str:
         """The name of a list that has no line for this utterance, or nothing."""
@@ -92,17 +100,22 @@ class Lists:
         return {name: lines for name, lines in wanted.items() if not self._holds(name, lines)}
 
     def _holds(self, name: str, lines: list[bytes]) -> bool:
-        """Runs of spaces and tabs are all one to Kaldi; CRLF and blank lines are not."""
+        """Kaldi minds CRLF and blank lines, and in utt2spk, which it sorts, uneven spacing."""
         if not self._directory.has(name):
             return False
+        spacings = set()
         with self._inputs.open(self._directory.file(name)) as file:
-            return all(
-                found.endswith(b"\n")
-                and b"\r" not in found
-                and line
-                and found.split() == line.split()
-                for found, line in itertools.zip_longest(file, lines, fillvalue=b"")
-            )
+            for found, line in itertools.zip_longest(file, lines, fillvalue=b""):
+                if (
+                    not line
+                    or found.split() != line.split()
+                    or found[-1:] != b"\n"
+                    or b"\r" in found
+                ):
+                    return False
+                if name == "utt2spk":
+                    spacings.add(found.translate(None, _PRINTING))
+        return len(spacings) <= 1
 
 
 def by_speaker(speakers: Mapping[str, str]) -> Iterable[tuple[str, list[str]]]:

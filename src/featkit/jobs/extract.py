@@ -16,6 +16,7 @@ from featkit.streams.inputs import Inputs
 from featkit.streams.names import Name, optional_name, parse_read
 from featkit.streams.outputs import Outputs
 from featkit.streams.spool import Spool
+from featkit.tables.ark import ArkWriter
 from featkit.tables.numbers import NumberWriter
 from featkit.tables.writing import Writer, compressor, open_writer, set_frame_shift
 
@@ -118,7 +119,11 @@ class _Results(Tally):
         for key, reason in batch.filtered:
             self._ledger.filter(key, reason)
         self._ledger.bad(batch.bad)
-        self._writer.write(zip(batch.keys, batch.matrices, strict=True))
+        entries = zip(batch.keys, batch.matrices, strict=True)
+        if isinstance(self._writer, ArkWriter):
+            self._writer.append(entries, batch.send)
+        else:
+            self._writer.write(entries)
         frame_counts = [matrix.shape[0] for matrix in batch.matrices]
         if self._durations:
             self._durations.write(zip(batch.keys, batch.seconds, strict=True))

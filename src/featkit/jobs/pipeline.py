@@ -4,8 +4,9 @@ import contextlib
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from featkit.audio.library import Library
 from featkit.audio.sources import Source
@@ -20,14 +21,19 @@ from featkit.jobs.utterances import Places, Utterance
 from featkit.jobs.weights import weigh
 from featkit.native.arena import Arena
 from featkit.streams.commands import Commands
+from featkit.streams.sinks import Bytes, FileSink
 from featkit.streams.spool import Spool
+from featkit.tables.ark import Send
 from featkit.tables.compressed import Packed
 from featkit.tables.statistics import Statistics, accumulate
 from featkit.tables.writing import Value
 
+# One thread's writing would hold up many jobs, so each few of them get a writer.
+_JOBS_FOR_A_WRITER = 4
+
 
 class Computed(NamedTuple):
-    """Valid until the next batch is asked for."""
+    """Valid until the next batch is asked for, and for what goes through `send`."""
 
     keys: list[str]
     matrices: Sequence[Value]  # in `memory`
@@ -37,6 +43,7 @@ class Computed(NamedTuple):
     filtered: list[tuple[str, str]]
     bad: list[tuple[str, DataError]]
     memory: Arena
+    send: Send | None
 
     @property
     def size(self) -> int:
@@ -64,19 +71,60 @@ class Pipeline:
         """The batches of all groups in a row. No batch holds utterances of two."""
         size = self.backend.batch_bytes
         batches = (b for group in groups for b in batched(group, lambda x: weigh(x, size), size))
-        with Library(commands, spool, shared, self.jobs) as library:
-            worker = _Worker(self, Cutter(self.places, library, self.settings, self.warnings))
+        with (
+            Library(commands, spool, shared, self.jobs) as library,
+            _Memory(self.backend, self.jobs // _JOBS_FOR_A_WRITER) as memory,
+        ):
+            cutter = Cutter(self.places, library, self.settings, self.warnings)
+            worker = _Worker(self, cutter, memory)
             done = in_order(worker.run, batches, self.jobs, size, lambda: commands.stop(kill=True))
             with contextlib.closing(done):
-                yield worker.recycling(done)
+                yield memory.recycling(done)
+
+
+class _Memory:
+    """The batches' memory, which is used again as soon as it has been written."""
+
+    def __init__(self, backend: Backend, writers: int) -> None:
+        self._backend, self._most_waiting = backend, 2 * writers
+        self._writers = ThreadPoolExecutor(max(1, writers))
+        self.send = self._send if writers else None
+        self._spare: deque[Arena] = deque()
+        self._last_write: Future[None] | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._writers.shutdown()
+
+    def take(self) -> Arena:
+        try:
+            return self._spare.pop()
+        except IndexError:
+            return self._backend.new_arena()
+
+    def _send(self, sink: FileSink, pieces: Sequence[Bytes]) -> None:
+        self._last_write = sink.write_on(self._writers, pieces)
+
+    def recycling(self, done: Iterable[Computed]) -> Iterator[Computed]:
+        waiting: deque[tuple[Arena, Future[None] | None]] = deque()
+        for batch in done:
+            yield batch
+            waiting.append((batch.memory, self._last_write))
+            if len(waiting) > self._most_waiting:
+                memory, write = waiting.popleft()
+                if write:
+                    write.result()
+                memory.clear()
+                self._spare.append(memory)
 
 
 class _Worker:
     """Its `run` is called from many threads."""
 
-    def __init__(self, pipeline: Pipeline, cutter: Cutter) -> None:
-        self._pipeline, self._cutter = pipeline, cutter
-        self._spare: deque[Arena] = deque()
+    def __init__(self, pipeline: Pipeline, cutter: Cutter, memory: _Memory) -> None:
+        self._pipeline, self._cutter, self._memory = pipeline, cutter, memory
         self._per_thread = threading.local()
 
     def run(self, batch: Sequence[Utterance]) -> Computed:
@@ -91,10 +139,7 @@ class _Worker:
                 filtered.append((utterance.key, outcome.reason))
             else:
                 bad.append((utterance.key, outcome))
-        try:
-            memory = self._spare.pop()
-        except IndexError:
-            memory = backend.new_arena()
+        memory = self._memory.take()
         matrices = backend.compute(clips, memory)
         values: Sequence[Value] = list(map(pack, matrices)) if pack else matrices
         statistics = []
@@ -109,10 +154,5 @@ class _Worker:
             filtered,
             bad,
             memory,
+            self._memory.send,
         )
-
-    def recycling(self, done: Iterable[Computed]) -> Iterator[Computed]:
-        for batch in done:
-            yield batch
-            batch.memory.clear()
-            self._spare.append(batch.memory)

@@ -38,7 +38,7 @@ class Request:
     ) -> None:
         self.started = time.perf_counter()
         self._kind, self._preset, self._options = kind, preset, options
-        self._configs = [config] if isinstance(config, str | os.PathLike) else config or ()
+        self.configs = [config] if isinstance(config, str | os.PathLike) else config or ()
         self.jobs, self.device, self.backend = jobs, device, backend
         self.skip_bad, self.rejects = skip_bad, rejects
         self.allow_commands, self.command_timeout = allow_commands, command_timeout
@@ -47,7 +47,7 @@ class Request:
     def settings(self, inputs: Inputs) -> Settings:
         return resolve(
             self._preset,
-            [os.fspath(config) for config in self._configs],
+            [os.fspath(config) for config in self.configs],
             self._options,
             inputs,
             allow_commands=self.allow_commands,

@@ -13,9 +13,8 @@ from pathlib import Path
 from typing import Any
 
 import llvmlite
-import llvmlite.binding as llvm
 
-from featkit.native.target import Target, current_target
+from featkit.native.target import Target, binding, current_target
 
 Kernel = Callable[..., int]
 
@@ -35,6 +34,7 @@ def load(generator: str, shape: Hashable, arguments: int, target: Target | None 
         target = target or current_target()
         key = (generator, shape, target)
         if key not in _loaded:
+            llvm = binding()
             engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), target.machine())
             engine.add_object_file(llvm.ObjectFileRef.from_data(_object_code(*key)))
             engine.finalize_object()
@@ -84,7 +84,7 @@ def _cache_folder() -> Path:
 
 def _fingerprint(generator: str, shape: Hashable, target: Target) -> str:
     """Changes with anything that changes the code: the generator's package and this one too."""
-    facts = (generator, shape, target, llvm.get_process_triple(), llvmlite.__version__)
+    facts = (generator, shape, target, binding().get_process_triple(), llvmlite.__version__)
     digest = hashlib.sha256(repr(facts).encode())
     spec = importlib.util.find_spec(generator)
     assert spec and spec.origin

@@ -1,12 +1,16 @@
 """The processor that kernels are compiled for."""
 
 import functools
+import importlib
 import os
 from typing import Any, NamedTuple
 
-import llvmlite.binding as llvm
-
 from featkit.errors import UsageError
+
+
+def binding() -> Any:
+    """LLVM, which takes a tenth of a second to load, and which many runs never need."""
+    return importlib.import_module("llvmlite.binding")
 
 
 class Target(NamedTuple):
@@ -15,6 +19,7 @@ class Target(NamedTuple):
     lanes: int  # float32 values in one vector register
 
     def machine(self) -> Any:
+        llvm = binding()
         llvm.initialize_native_target()
         llvm.initialize_native_asmprinter()
         return llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(
@@ -33,11 +38,11 @@ BASELINES = {
 @functools.cache
 def current_target() -> Target:
     """This processor, or the baseline that FEATKIT_CPU names."""
-    features = llvm.get_host_cpu_features()
+    features = binding().get_host_cpu_features()
     name = os.environ.get("FEATKIT_CPU")
     if not name:
         lanes = 16 if features.get("avx512f") else 8 if features.get("avx2") else 4
-        return Target(llvm.get_host_cpu_name(), features.flatten(), lanes)
+        return Target(binding().get_host_cpu_name(), features.flatten(), lanes)
     usable = {
         key: target for key, (target, need) in BASELINES.items() if not need or features.get(need)
     }

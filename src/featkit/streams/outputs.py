@@ -45,7 +45,8 @@ class Outputs:
     whenever the job is killed, there are the old files, the new ones, or no index.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, *, through_links: bool = True) -> None:
+        self._through_links = through_links
         self._data: list[FileSink | StreamSink | FolderSink] = []
         self._closers: list[Callable[[], None]] = []
         self._listings: list[Listing] = []
@@ -132,7 +133,11 @@ class Outputs:
             if isinstance(place, str) and os.path.dirname(place) in self._places:
                 raise UsageError(f"{name} is inside the output folder", "Put it beside the folder.")
             self._places.add(place)
-        sink = FileSink(name) if is_file else StreamSink(name, descriptor, hold_back, on_failure)
+        sink = (
+            FileSink(name, through_link=self._through_links)
+            if is_file
+            else StreamSink(name, descriptor, hold_back, on_failure)
+        )
         self._cleanup.callback(sink.abandon)
         return sink
 

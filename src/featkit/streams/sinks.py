@@ -4,11 +4,14 @@ import contextlib
 import errno
 import fcntl
 import filecmp
+import functools
 import io
 import os
 import stat
 import subprocess
-from collections.abc import Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Executor, Future
 from typing import Any
 
 from featkit.errors import DataError, JobError
@@ -23,14 +26,18 @@ _SECONDS_TO_NOTICE_FAILURE = 5
 
 
 def write_all(descriptor: int, pieces: Sequence[Bytes]) -> None:
+    _write_through(functools.partial(os.writev, descriptor), pieces)
+
+
+def _write_through(write: Callable[[Sequence[Bytes]], int], pieces: Sequence[Bytes]) -> None:
     for first in range(0, len(pieces), _IOV_MAX):
         group = pieces[first : first + _IOV_MAX]
-        written = os.writev(descriptor, group)
+        written = write(group)
         if written < sum(map(len, group)):
             for piece in group:
                 rest, written = memoryview(piece)[written:], max(0, written - len(piece))
                 while rest:
-                    rest = rest[os.write(descriptor, rest) :]
+                    rest = rest[write([rest]) :]
 
 
 @contextlib.contextmanager
@@ -79,12 +86,15 @@ class FileSink:
     own, and the earlier one fails.
     """
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, *, through_link: bool = True) -> None:
         self.name = name
-        self.path = os.path.realpath(name)  # Write through a symbolic link.
+        folder, base = os.path.split(name)
+        self.path = os.path.realpath(name) if through_link else f"{os.path.realpath(folder)}/{base}"
         self._draft = hidden_beside(self.path)
+        self._size, self._writes = 0, deque[Future[None]]()
         with reporting(name):
-            if os.path.exists(self.path) and not os.access(self.path, os.W_OK):
+            is_file = os.path.exists(self.path) and not os.path.islink(self.path)
+            if is_file and not os.access(self.path, os.W_OK):
                 raise PermissionError(errno.EACCES, "the file is write-protected")
             with contextlib.suppress(FileNotFoundError):
                 left = claim(os.open(self._draft, os.O_WRONLY | os.O_NOFOLLOW), self._draft, name)
@@ -103,12 +113,33 @@ class FileSink:
         return self._descriptor is not None
 
     def write(self, pieces: Sequence[Bytes]) -> None:
-        assert self._descriptor is not None
+        self._write_at(self._reserve(pieces), pieces)
+
+    def write_on(self, threads: Executor, pieces: Sequence[Bytes]) -> Future[None]:
+        """As `write`, but on one of these threads. The pieces must last until it is done."""
+        while self._writes and self._writes[0].done():
+            self._writes.popleft().result()
+        self._writes.append(threads.submit(self._write_at, self._reserve(pieces), pieces))
+        return self._writes[-1]
+
+    def _reserve(self, pieces: Sequence[Bytes]) -> int:
+        offset, self._size = self._size, self._size + sum(map(len, pieces))
+        return offset
+
+    def _write_at(self, offset: int, pieces: Sequence[Bytes]) -> None:
+        def write(group: Sequence[Bytes]) -> int:
+            nonlocal offset
+            assert self._descriptor is not None
+            offset += (written := os.pwritev(self._descriptor, group, offset))
+            return written
+
         with reporting(self.name):
-            write_all(self._descriptor, pieces)
+            _write_through(write, pieces)
 
     def finish(self) -> None:
         assert self._descriptor is not None
+        for write in self._writes:
+            write.result()
         if not self._owns_draft():
             raise _busy(self.name)
         with reporting(self.name):
@@ -141,6 +172,9 @@ class FileSink:
 
     def abandon(self) -> None:
         if self._descriptor is not None:
+            for write in self._writes:
+                if not write.cancel():
+                    write.exception()  # Waits, so that it does not outlast the descriptor.
             if self._owns_draft():
                 with contextlib.suppress(OSError):
                     os.unlink(self._draft)

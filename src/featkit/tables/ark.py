@@ -1,7 +1,7 @@
 """Writing Kaldi archives. An index line is `key path:offset`, and points just past `key `."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 
 from featkit.errors import DataError, UsageError, located
 from featkit.streams.framing import key_problem
@@ -11,6 +11,8 @@ from featkit.streams.sinks import Bytes, FileSink
 from featkit.tables import kaldi_values
 from featkit.tables.compressed import Packed
 from featkit.tables.stored import Array
+
+Send = Callable[[FileSink, Sequence[Bytes]], None]
 
 
 def label(key: str) -> bytes:
@@ -45,8 +47,10 @@ class ArkWriter:
     def write(self, entries: Iterable[tuple[str, Array | Packed]]) -> None:
         self.append(entries)
 
-    def append(self, entries: Iterable[tuple[str, Array | Packed]]) -> list[int]:
-        """Write, and return the offsets of the values."""
+    def append(
+        self, entries: Iterable[tuple[str, Array | Packed]], send: Send | None = None
+    ) -> list[int]:
+        """Write, to a file perhaps through `send`, and return the offsets of the values."""
         pieces: list[Bytes] = []
         lines, offsets, position = [], [], self._position
         for key, value in entries:
@@ -64,7 +68,9 @@ class ArkWriter:
             pieces.append(opening)
             pieces += encoded
         self._position = position
-        if pieces:
+        if pieces and send and isinstance(self._sink, FileSink):
+            send(self._sink, pieces)
+        elif pieces:
             self._sink.write(pieces)
         if self._index:
             self._index.write(lines)

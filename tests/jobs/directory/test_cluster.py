@@ -1,8 +1,10 @@
 """A real Dask scheduler and workers, on loopback, started in another folder."""
 
+import os
 import shutil
 import signal
 import socket
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -14,7 +16,7 @@ from featkit.jobs.directory import cluster
 from tests.support.backends import need
 from tests.support.dask import dask_cluster
 from tests.support.data_dirs import assert_valid, edit, make_data_dir, stored_bytes
-from tests.support.files import run, write
+from tests.support.files import FEATKIT, run, wait_until, write
 
 
 @pytest.fixture
@@ -44,6 +46,17 @@ def test_a_cluster_gives_the_bytes_of_one_machine_though_a_worker_is_killed(dask
     assert featkit.extract_data_dir(data, **flags).parts_made == 0
     shutil.rmtree(data / "data")
     featkit.extract_data_dir(data, **flags)
+    assert on_cluster == stored_bytes(data)
+
+    # The task of an interrupted run commits nothing.
+    gate = "mkdir held; until test -d go; do sleep 0.02; done; cat audio/a-001.wav |"
+    edit(data / "wav.scp", "audio/a-001.wav", gate)
+    command = [FEATKIT, "fbank", "--data-dir", data, "--dither=1", "--scheduler", address]
+    with subprocess.Popen(command) as interrupted:
+        wait_until(Path("held").exists)
+        interrupted.terminate()
+    os.mkdir("go")
+    wait_until(lambda: not list(data.rglob("*featkit-tmp")))
     assert on_cluster == stored_bytes(data)
 
     # A worker's complaints reach the user, and the limit is the directory's.

@@ -59,7 +59,7 @@ def test_the_statistics_are_kaldis_of_what_is_stored(compress):
 
 def test_the_bytes_do_not_depend_on_parts_or_jobs():
     data, results = make_data_dir(segments=2), []
-    for parts, jobs in [(1, 1), (5, 3), (40, 2), (2, 1)]:
+    for parts, jobs in [(1, 1), (5, 3), (40, 9), (2, 1)]:
         featkit.extract_data_dir(data, parts=parts, jobs=jobs, dither=1, compress=True)
         results.append(stored_bytes(data))
         assert len(list(data.glob("data/raw*"))) == parts
@@ -90,8 +90,27 @@ def test_an_older_index_and_config_are_backed_up():
     for name, text in old.items():
         write(data / name, text)
     for _ in range(2):
-        featkit.extract_data_dir(data, config=data / "conf/fbank.conf")
+        featkit.extract_data_dir(data)
         assert {name: (data / ".backup" / Path(name).name).read_text() for name in old} == old
+
+
+def test_a_config_in_the_directory_is_not_replaced_if_it_is_the_input():
+    data = make_data_dir()
+    (data / "conf").mkdir()
+    config = write(data / "conf/fbank.conf", "--dither=0 # mine\n")
+    assert "is an input" in refused(featkit.extract_data_dir, data, config=config, low_freq=40)
+    featkit.extract_data_dir(data, config=config)
+    assert config.read_text() == "--dither=0 # mine\n"
+
+
+def test_files_that_link_to_another_directory_leave_that_one_alone():
+    full = make_data_dir()
+    featkit.extract_data_dir(full, feat_dir="feats")
+    before = {path: path.read_bytes() for path in full.rglob("*") if path.is_file()}
+    assert bash("cp -rs $PWD/data/train part && sed -i 5,12d part/utt2spk").returncode == 0
+    assert featkit.extract_data_dir("part", fix_data_dir=True, frame_shift=20).utterances == 4
+    assert_valid("part")
+    assert before == {path: path.read_bytes() for path in before}
 
 
 def test_directories_share_a_feature_folder_unless_they_share_a_name():
@@ -135,7 +154,7 @@ def test_fixing_sorts_tidies_and_trims_every_list_and_keeps_the_old_ones():
     data = make_data_dir(segments=2)
     write(data / "spk2gender", "c m\r\nb f\r\na f\r\nz m\r\n")
     write(data / "reco2dur", "".join(f"{key} 1\n" for key in read_list(data / "wav.scp")))
-    edit(data / "text", "b-004-01 SOME WORDS\n", "\nghost BOO\n")
+    edit(data / "text", "b-004-01 SOME WORDS\n", "\nghost BOO\nghost BOO\n")
     edit(data / "utt2spk", "a-001-00 a\n", "a-999-00 a\n")
     edit(data / "wav.scp", "a-002 audio/a-002.wav\n", "")
     for number in range(8, 12):  # all of one speaker

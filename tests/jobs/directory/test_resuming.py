@@ -84,18 +84,38 @@ def test_a_run_with_nothing_to_do_touches_nothing_but_an_index_older_than_its_in
 def test_no_index_is_left_pointing_into_a_replaced_archive():
     data = make_data_dir()
     featkit.extract_data_dir(data, parts=2)
-    featkit.extract_data_dir(data, parts=2, part=2, num_mel_bins=40)
+    featkit.extract_data_dir(data, parts=2, part=2, num_mel_bins=40, feat_dir="elsewhere")
+    assert (data / "feats.scp").exists()
+    said = run("fbank", "--data-dir", data, "--parts=2", "--part=2", "--num-mel-bins=40").stderr
+    assert "the last run had another --num-mel-bins" in said
     assert not (data / "feats.scp").exists() and (data / ".backup/feats.scp").exists()
 
 
-def test_failed_commands_are_tried_again_only_if_they_are_too_many():
-    data, flags = make_data_dir(), {"allow_commands": True, "parts": 3}
+def test_a_failed_command_is_tried_again_and_its_part_made_again_if_it_works():
+    data, flags = make_data_dir(), {"allow_commands": True, "parts": 3, "skip_bad": 1}
     edit(data / "wav.scp", "audio/b-005.wav", "test -d mended && cat audio/b-005.wav |")
-    assert featkit.extract_data_dir(data, skip_bad=1, **flags).skipped == 1
+    assert featkit.extract_data_dir(data, **flags).skipped == 1
+    assert featkit.extract_data_dir(data, **flags).parts_made == 0
     os.mkdir("mended")
-    assert featkit.extract_data_dir(data, skip_bad=1, **flags).parts_made == 0
     summary = featkit.extract_data_dir(data, **flags)
     assert (summary.parts_made, summary.utterances) == (1, 12)
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "reverb --response=\"sox 'a b.wav' - |\" x - |",
+        "reverb --response=a.wav - |",
+        "cp a.wav:2 - |",
+    ],
+)
+def test_the_files_among_a_commands_arguments_are_watched(command):
+    def stamp(contents):
+        for name in ("a b.wav", "a.wav"):
+            write(name, contents)
+        return Source(command).stamp(lambda status, name: None)
+
+    assert stamp("short") != stamp("longer")
 
 
 def test_a_killed_run_is_finished_by_the_next():

@@ -34,6 +34,9 @@ class Job(IntEnum):
     RATE = 4
 
 
+_JOB_COLUMNS = len(Job)
+
+
 def decode(
     files: Sequence[NDArray[np.uint8]], arena: Arena
 ) -> list[tuple[NDArray[np.int16], int] | None]:
@@ -47,8 +50,8 @@ def decode(
             jobs.extend((origin + start, origin + len(contents), address(samples), length, rate))
     if jobs:
         kernel = loader.load("featkit.audio.flac.kernel", None, 2)
-        kernel(jobs.buffer_info()[0], len(jobs) // len(Job))
-    lengths = iter(jobs[Job.LENGTH :: len(Job)])
+        kernel(jobs.buffer_info()[0], len(jobs) // _JOB_COLUMNS)
+    lengths = iter(jobs[Job.LENGTH :: _JOB_COLUMNS])
     return [result if result and next(lengths) else None for result in results]
 
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import logging
 import os
 import threading
 from collections.abc import Sequence
@@ -10,24 +11,28 @@ from typing import Any
 
 from featkit import limits
 from featkit.corpus.data_dir import DataDir
-from featkit.errors import UsageError
+from featkit.corpus.declare import flag
+from featkit.errors import DataError, UsageError
 from featkit.features.backends import check_names, choose
 from featkit.features.options import KINDS
 from featkit.jobs.cores import checked_jobs
 from featkit.jobs.directory import cluster
 from featkit.jobs.directory.contents import Contents
 from featkit.jobs.directory.folder import FeatureFolder
-from featkit.jobs.directory.joining import join
+from featkit.jobs.directory.joining import config_name, join
 from featkit.jobs.directory.making import Maker, account
 from featkit.jobs.directory.planning import Part
 from featkit.jobs.directory.records import Record
 from featkit.jobs.ledger import Ledger, Warnings
 from featkit.jobs.request import Request, Summary, Tally
+from featkit.jobs.settings import Settings
 from featkit.jobs.weights import guess_seconds
 from featkit.streams.commands import Commands
 from featkit.streams.inputs import Inputs
 from featkit.streams.names import Name, optional_name
 from featkit.streams.outputs import Outputs
+
+_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -78,6 +83,7 @@ def extract_data_dir(
         ledger = Ledger.opened(outputs, request.skip_bad, False, rejects, settings.run.verbose > 0)
         inputs.check_again()
         directory = DataDir(os.fspath(data_dir))
+        keeps_config = _must_keep_config(directory, settings, request, inputs)
         folder = FeatureFolder(directory.path, optional_name(feat_dir), features)
         contents = Contents(directory, settings, inputs, ledger, request, fixing=fix_data_dir)
         parts = parts or folder.earlier_parts() or contents.usual_parts(for_cluster=bool(scheduler))
@@ -105,7 +111,16 @@ def extract_data_dir(
             mended, to_fix = contents.mend(kept)
             speakers = {key: owners.speaker for key, owners in kept.items()}
             rate = tally.rates.most_common(1)[0][0]
-            changed = join(directory, folder, settings, records, speakers, mended, rate)
+            changed = join(
+                directory,
+                folder,
+                settings,
+                records,
+                speakers,
+                mended,
+                rate,
+                keeps_config=keeps_config,
+            )
             # For make, whose target this is: it is up to date with all that was read.
             if changed or newest.modified > os.stat(directory.file("feats.scp")).st_mtime_ns:
                 os.utime(directory.file("feats.scp"))
@@ -133,9 +148,9 @@ def _check_arguments(
 ) -> None:
     if features not in KINDS:
         raise UsageError(f"the features must be {' or '.join(KINDS)}, not '{features}'")
-    for flag, name in (("data-dir", data_dir), ("feat-dir", feat_dir), ("scheduler", scheduler)):
+    for option, name in (("data-dir", data_dir), ("feat-dir", feat_dir), ("scheduler", scheduler)):
         if name == "":
-            raise UsageError(f"--{flag} is an empty name", "Is a variable not set?")
+            raise UsageError(f"--{option} is an empty name", "Is a variable not set?")
     if parts is not None and not 1 <= parts <= limits.PARTS:
         raise UsageError(f"--parts must be 1 to {limits.PARTS}, not {parts}")
     if part is not None:
@@ -149,20 +164,39 @@ def _check_arguments(
         cluster.check_installed()
 
 
+def _must_keep_config(
+    directory: DataDir, settings: Settings, request: Request, inputs: Inputs
+) -> bool:
+    """Whether the directory's config is an input, or shared. It must then be true already."""
+    path = directory.file(config_name(settings))
+    is_input = os.path.realpath(path) in map(os.path.realpath, request.configs)
+    if not os.path.isfile(path) or not (is_input or os.path.islink(os.path.dirname(path))):
+        return False
+    if Request(settings.features.name, config=path).settings(inputs).features != settings.features:
+        raise DataError(
+            f"{path} is {'an input' if is_input else 'in a linked folder'}, "
+            "and would have to be replaced by the options of this run",
+            "Edit it, or keep your own config outside the data directory.",
+        )
+    return True
+
+
 def _finish(
     planned: Sequence[Part], maker: Maker, request: Request, ledger: Ledger, scheduler: str | None
 ) -> tuple[list[Record], list[Record]]:
     """The records of all these parts, and of those among them that had to be made."""
     found = {part.number: record for part in planned if (record := maker.finished(part))}
-    if ledger.skipped + sum(len(record.bad) for record in found.values()) > ledger.allowance():
-        # They are too many to pass over, and their cause may have been mended since.
-        maker = dataclasses.replace(maker, retries_bad=True)
-        found = {number: record for number, record in found.items() if not record.bad}
+    bad = {key: number for number, record in found.items() for key, *_ in record.bad}
+    if failed := [x for part in planned for x in part.utterances if x.key in bad]:
+        maker = dataclasses.replace(maker, redone=frozenset(bad[k] for k in maker.mended(failed)))
+        found = {number: record for number, record in found.items() if number not in maker.redone}
     for record in found.values():
         account(record, ledger)
     due = [part for part in planned if part.number not in found]
     made: list[Record] = []
     if due:
+        if changed := maker.changed_options(due[0]):
+            _log.info("the last run had another %s", ", ".join(map(flag, changed)))
         bar = _Bar(request, sum(len(part.utterances) for part in due))
         if scheduler:
             made = cluster.make_on_cluster(scheduler, maker, due, request, ledger, bar.advance)

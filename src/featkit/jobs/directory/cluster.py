@@ -1,5 +1,6 @@
 """Make parts on the workers of a Dask cluster, which share the file system with this process."""
 
+import contextlib
 import functools
 import importlib.util
 import logging
@@ -9,7 +10,7 @@ import pickle
 import shlex
 import time
 import uuid
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import CancelledError
 from typing import Any, NamedTuple
 
@@ -59,7 +60,7 @@ def make_on_cluster(
 
     topic, warnings, made = f"featkit-{uuid.uuid4().hex}", Warnings(), {}
     shared = request.device, request.backend, request.skip_bad, ledger.total, os.getcwd(), topic
-    with _connect(address) as client:
+    with _quiet("distributed.client"), _connect(address) as client:
         if not client.nthreads():
             _log.info("the scheduler at %s has no workers yet; waiting for them", address)
         client.subscribe_topic(topic, lambda event: progress(*event[1]))
@@ -81,6 +82,17 @@ def make_on_cluster(
             account(made[part.number], ledger)
             progress(part.number, len(part.utterances))
     return [made[part.number] for part in parts]
+
+
+@contextlib.contextmanager
+def _quiet(name: str) -> Iterator[None]:
+    """Dask logs a traceback for a scheduler that has gone, which is then reported as an error."""
+    logger = logging.getLogger(name)
+    was_disabled, logger.disabled = logger.disabled, True
+    try:
+        yield
+    finally:
+        logger.disabled = was_disabled
 
 
 def _connect(address: str) -> Any:
@@ -119,9 +131,13 @@ def make_part(version: str, pickled: bytes) -> tuple[Record, dict[str, str]] | F
         return DataError(f"a worker has featkit {featkit.__version__}, and this run {version}")
     task: _Task = pickle.loads(pickled)
     worker, last = get_worker(), time.monotonic()
+    state = worker.state.tasks[worker.get_current_task()]
 
     def progress(number: int, done: int) -> None:
         nonlocal last
+        # Dask cannot stop a running task, and a later run may be at work in the folder by now.
+        if state.state == "cancelled":
+            raise JobError("the run has ended")
         if time.monotonic() - last > _SECONDS_BETWEEN_REPORTS:
             last = time.monotonic()
             worker.log_event(task.topic, (number, done))

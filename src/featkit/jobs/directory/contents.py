@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 
 from featkit.corpus.data_dir import DataDir, Lists, Owners, spk2utt
 from featkit.corpus.lines import Problems
+from featkit.corpus.segments import TO_THE_END
 from featkit.corpus.speakers import Speakers
 from featkit.errors import DataError
 from featkit.jobs.directory.planning import Part, Recordings, describe
@@ -114,6 +115,13 @@ class Contents:
                 "Kaldi wants each speaker's utterances to sort together, and in the speakers' "
                 "order. To get that, start each key in %s with its speaker.",
                 self._directory.path,
+            )
+        cuts = (utterance.segment for utterance in self._corpus.listed if utterance.segment)
+        if any(cut.end == TO_THE_END or cut.channel is not None for cut in cuts):
+            _log.warning(
+                "%s has a fifth column or an end of -1, which Kaldi's programs take, "
+                "but not its validate_data_dir.sh",
+                self.places.segments,
             )
         mended = self._lists.mended(list(kept.values()))
         if self._fixing:

@@ -69,12 +69,8 @@ class FeatureFolder:
         statuses = map(os.stat, (self.archive(number), self.statistics(number)))
         return [[status.st_size, status.st_mtime_ns] for status in statuses]
 
-    def finished(self, number: int, wanted: Record) -> Record | None:
-        """The part's record, if it was made from what is `wanted` and is still as it was left."""
-        if (found := _read(self.record(number))) is None:
-            return None
-        origins = [(record.parts, record.inputs, record.options) for record in (found, wanted)]
-        return found if origins[0] == origins[1] and self.is_intact(number, found) else None
+    def read_record(self, number: int) -> Record | None:
+        return _read(self.record(number))
 
     def is_intact(self, number: int, record: Record) -> bool:
         try:
@@ -100,12 +96,18 @@ class FeatureFolder:
                 Path(copy).unlink(missing_ok=True)
                 shutil.copyfile(path, copy)
 
-    def withdraw_indexes(self) -> None:
-        """Their offsets would be wrong for an archive that is about to be replaced."""
-        for name in ("feats.scp", "cmvn.scp"):
-            self.back_up(name)
-            with reporting(path := os.path.join(self.data_dir, name)):
-                Path(path).unlink(missing_ok=True)
+    def withdraw_index_of(self, number: int) -> None:
+        """Before an archive is replaced, so that no offset into the old one is taken for true."""
+        archive, index = self.archive(number), os.path.join(self.data_dir, "feats.scp")
+        ending = os.fsencode(os.path.basename(archive)) + b":"
+        with contextlib.suppress(FileNotFoundError), open(index, "rb") as file:
+            named = {x.split(None, 1)[-1].rpartition(ending)[0] for x in file if ending in x}
+            paths = {os.path.realpath(os.fsdecode(folder + ending[:-1])) for folder in named}
+            if os.path.realpath(archive) in paths:
+                for name in ("feats.scp", "cmvn.scp"):
+                    self.back_up(name)
+                    with reporting(path := os.path.join(self.data_dir, name)):
+                        Path(path).unlink(missing_ok=True)
 
     @contextlib.contextmanager
     def writing(self, number: int) -> Iterator[None]:

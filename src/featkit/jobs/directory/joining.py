@@ -28,6 +28,10 @@ class Row(NamedTuple):
     index: int  # type: ignore[assignment]
 
 
+def config_name(settings: Settings) -> str:
+    return f"conf/{settings.features.name}.conf"
+
+
 def join(
     directory: DataDir,
     folder: FeatureFolder,
@@ -36,6 +40,8 @@ def join(
     speakers: Mapping[str, str],
     lists: Mapping[str, list[bytes]],
     rate: int,
+    *,
+    keeps_config: bool,
 ) -> bool:
     """Index the utterances in `speakers`, and replace `lists`. Returns whether a file changed."""
     rows = {
@@ -45,9 +51,9 @@ def join(
         if key in speakers
     }
     kind, columns = settings.features.name, max(record.columns for record in records)
-    plan, config = make_plan(settings.features, rate), f"conf/{kind}.conf"
+    plan, config = make_plan(settings.features, rate), config_name(settings)
     small = {
-        config: settings.as_config(),
+        **({} if keeps_config else {config: settings.as_config()}),
         "frame_shift": f"{plan.shift / plan.rate!r}\n",
         "feats_dim": f"{columns}\n",
         "feats_type": f"{kind}\n",
@@ -61,7 +67,8 @@ def join(
                 )
         with reporting(directory.file("conf")):
             os.makedirs(directory.file("conf"), exist_ok=True)
-        with Outputs() as outputs:
+        # A file that links to another directory's is that one's, and must stay as it is.
+        with Outputs(through_links=False) as outputs:
             for name, lines in lists.items():
                 outputs.listing(directory.file(name)).write([line + b"\n" for line in lines])
             for name, text in small.items():

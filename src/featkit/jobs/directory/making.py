@@ -10,13 +10,14 @@ from pathlib import Path
 import featkit
 from featkit.errors import DataError
 from featkit.features.backends import Backend
+from featkit.features.cpu.backend import CpuBackend
 from featkit.jobs.directory.folder import FeatureFolder
 from featkit.jobs.directory.planning import Part
 from featkit.jobs.directory.records import Record, recorded_options
 from featkit.jobs.ledger import Ledger, Warnings
 from featkit.jobs.pipeline import Computed, Pipeline
 from featkit.jobs.settings import Settings
-from featkit.jobs.utterances import Places, shared_sources
+from featkit.jobs.utterances import Places, Utterance, shared_sources
 from featkit.streams.commands import Commands
 from featkit.streams.names import WriteSpecifier
 from featkit.streams.outputs import Outputs
@@ -38,11 +39,26 @@ class Maker:
     parts: int
     jobs: int
     command_timeout: float | None
-    retries_bad: bool = False  # whether a part with bad utterances counts as unfinished
+    redone: frozenset[int] = frozenset()  # parts that are made again whatever their records say
 
     def finished(self, part: Part) -> Record | None:
-        record = self.folder.finished(part.number, self._new_record(part))
-        return None if record and record.bad and self.retries_bad else record
+        """The part's record, if it was made from what is wanted now and is still as it was left."""
+        found, wanted = self.folder.read_record(part.number), self._new_record(part)
+        if found is None or part.number in self.redone:
+            return None
+        origins = [(record.parts, record.inputs, record.options) for record in (found, wanted)]
+        is_fresh = origins[0] == origins[1] and self.folder.is_intact(part.number, found)
+        return found if is_fresh else None
+
+    def changed_options(self, part: Part) -> list[str]:
+        new, old = self._new_record(part).options, self.folder.read_record(part.number)
+        return sorted({name for name, _ in new.items() ^ old.options.items()}) if old else []
+
+    def mended(self, failed: list[Utterance]) -> set[str]:
+        """Those that can be read now. A command, for one, may have failed for a passing reason."""
+        with self._computing([failed], CpuBackend(), Warnings()) as batches:
+            still_bad = {key for batch in batches for key, _ in batch.bad}
+        return {utterance.key for utterance in failed} - still_bad
 
     def _new_record(self, part: Part) -> Record:
         options, version = recorded_options(self.settings), featkit.__version__
@@ -57,26 +73,8 @@ class Maker:
         progress: PartProgress,
     ) -> list[Record]:
         """The parts flow through one pool of threads, which so has work at the end of each."""
-        run = self.settings.run
-        pipeline = Pipeline(
-            places=self.places,
-            settings=self.settings,
-            backend=backend,
-            jobs=self.jobs,
-            warnings=warnings,
-            pack=functools.partial(compress, method=run.compression_method)
-            if run.compress
-            else None,
-            gathers_statistics=True,
-        )
-        groups = [part.utterances for part in parts]
-        shared = shared_sources(itertools.chain(*groups))
         made = []
-        with (
-            Commands(self.command_timeout) as commands,
-            Spool() as spool,
-            pipeline.run(groups, shared, commands, spool) as batches,
-        ):
+        with self._computing([part.utterances for part in parts], backend, warnings) as batches:
             for part in parts:
                 own = _batches_of(part, batches, progress)
                 with self.folder.writing(part.number):
@@ -88,6 +86,28 @@ class Maker:
                 account(record, ledger)
                 made.append(record)
         return made
+
+    @contextlib.contextmanager
+    def _computing(
+        self, groups: list[list[Utterance]], backend: Backend, warnings: Warnings
+    ) -> Iterator[Iterator[Computed]]:
+        run = self.settings.run
+        pack = functools.partial(compress, method=run.compression_method)
+        pipeline = Pipeline(
+            places=self.places,
+            settings=self.settings,
+            backend=backend,
+            jobs=self.jobs,
+            warnings=warnings,
+            pack=pack if run.compress else None,
+            gathers_statistics=True,
+        )
+        with (
+            Commands(self.command_timeout) as commands,
+            Spool() as spool,
+            pipeline.run(groups, shared_sources(itertools.chain(*groups)), commands, spool) as done,
+        ):
+            yield done
 
     def _write(
         self, part: Part, batches: Iterator[Computed], backend: Backend, ledger: Ledger
@@ -102,7 +122,8 @@ class Maker:
                     record.bad += ([key, error.message, error.hint] for key, error in batch.bad)
                     if ledger.skipped + len(record.bad) > ledger.allowance():
                         account(record, ledger)  # It refuses, and names them.
-                    record.offsets += writer.append(zip(batch.keys, batch.matrices, strict=True))
+                    entries = zip(batch.keys, batch.matrices, strict=True)
+                    record.offsets += writer.append(entries, batch.send)
                     statistics.write(
                         [x.astype("<f8", copy=False).data.cast("B") for x in batch.statistics]
                     )
@@ -112,7 +133,7 @@ class Maker:
                     record.rates += batch.rates
                     record.columns = batch.matrices[0].shape[1] if batch.keys else record.columns
                 held.enter_context(folder.publishing())
-                folder.withdraw_indexes()
+                folder.withdraw_index_of(number)
                 Path(folder.record(number)).unlink(missing_ok=True)
             record.device, record.backend = backend.device, backend.name
             record.files = folder.stamps(number)
