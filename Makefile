@@ -12,7 +12,7 @@ KALDI_BIN ?= $(CURDIR)/.tools/kaldi/bin
 BIN := $(VENV)/bin
 export KALDI_BIN
 
-.PHONY: demo test lint bench gpu-check kaldi docs clean
+.PHONY: demo test lint bench stress install-check gpu-check kaldi docs clean
 
 demo: $(VENV)/$(if $(shell command -v nvidia-smi),.torch,.base)
 	PATH="$$(cd $(BIN) && pwd):$$PATH" recipes/demo/run.sh build/demo
@@ -31,6 +31,12 @@ bench: $(VENV)/.bench
 	@test -x "$(KALDI_BIN)/compute-fbank-feats" || $(MAKE) kaldi
 	$(BIN)/python -m tests.bench --speech "$(SPEECH)" $(ARGS)
 
+stress: $(VENV)/.dev
+	$(BIN)/python -m tests.stress $(ARGS)
+
+install-check: $(VENV)/.dev
+	$(BIN)/pytest tests/install $(ARGS)
+
 # Installs nothing: it runs from the source tree, on a Python that has torch already.
 gpu-check: GPU_PYTHON ?= $(if $(wildcard $(VENV)/.dev),$(BIN)/python,$(PYTHON))
 gpu-check: export PYTHONPATH := $(CURDIR)/src
@@ -46,6 +52,7 @@ kaldi:
 
 docs: $(VENV)/.dev
 	$(BIN)/python -m tests.support.reference_page
+	$(BIN)/python -m tests.support.picture
 
 clean:
 	rm -rf build $(VENV) .tools

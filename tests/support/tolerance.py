@@ -1,4 +1,4 @@
-"""How close two sets of features must be to count as equal. docs/kaldi.md gives the reasons."""
+"""How close two sets of features must be to count as equal. docs/migrating.md gives the reasons."""
 
 import numpy as np
 

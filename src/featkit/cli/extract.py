@@ -7,7 +7,7 @@ import click
 
 from featkit.cli import report, shared
 from featkit.cli.flags import Flag, KaldiCommand, flags_of
-from featkit.features.options import KINDS, PRESETS
+from featkit.features.options import BACKENDS, KINDS, PRESETS
 from featkit.jobs.request import Request
 from featkit.jobs.settings import InputOptions, RunOptions, fields_of
 from featkit.streams.commands import Commands
@@ -62,6 +62,7 @@ def _parameters(kind: str) -> list[click.Parameter]:
             "--preset",
             heading="Base",
             metavar="NAME",
+            words=list(PRESETS),
             help=f"Where the defaults come from: {', '.join(PRESETS)}.  "
             "[default: featkit, or kaldi with --config]",
         ),
@@ -101,6 +102,7 @@ def _parameters(kind: str) -> list[click.Parameter]:
             "--device",
             heading="Running",
             metavar="NAME",
+            words=("auto", "cpu", "cuda"),
             help="cpu, cuda or cuda:N. auto takes a GPU for a job that repays starting it.  "
             "[default: auto]",
         ),
@@ -108,6 +110,7 @@ def _parameters(kind: str) -> list[click.Parameter]:
             "--backend",
             heading="Running",
             metavar="NAME",
+            words=BACKENDS,
             help="numba (the CPU kernel), triton (fused GPU kernel), torch, or torchaudio (a slow "
             "reference).  [default: auto]",
         ),

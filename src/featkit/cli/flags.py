@@ -1,10 +1,11 @@
 """Flags that read as Kaldi's do, made from the option classes."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import click
+from click.shell_completion import CompletionItem
 
 from featkit.corpus.config import read_config
 from featkit.corpus.declare import BOOLEANS, Option, Options, flag, spell, unknown_option
@@ -13,12 +14,28 @@ from featkit.streams.commands import Commands
 from featkit.streams.inputs import Inputs
 
 
-class Flag(click.Option):
-    """An option that is listed under a heading."""
+def complete_file(_: click.Context, __: click.Parameter, incomplete: str) -> list[CompletionItem]:
+    return [CompletionItem(incomplete, type="file")]
 
-    def __init__(self, *names: str, heading: str, boolean: bool = False, **settings: Any) -> None:
+
+class Flag(click.Option):
+    """An option that is listed under a heading. The shell offers its `words` as values."""
+
+    def __init__(
+        self,
+        *names: str,
+        heading: str,
+        boolean: bool = False,
+        words: Sequence[str] = (),
+        **settings: Any,
+    ) -> None:
         super().__init__(names, **settings)
-        self.heading, self.boolean = heading, boolean
+        self.heading, self.boolean, self._words = heading, boolean, words
+
+    def shell_complete(self, ctx: click.Context, incomplete: str) -> list[CompletionItem]:
+        if self.metavar in ("FILE", "DIR") or self.boolean:  # An argument follows a bare one.
+            return complete_file(ctx, self, incomplete)
+        return [CompletionItem(word) for word in self._words if word.startswith(incomplete)]
 
     def get_help_record(self, ctx: click.Context) -> tuple[str, str] | None:
         record = super().get_help_record(ctx)
@@ -33,6 +50,7 @@ def flags_of(kind: type[Options]) -> Iterator[Flag]:
             flag(field.name),
             heading=kind.__doc__ or "",
             boolean=field.type is bool,
+            words=field.metadata["choices"],
             metavar=_metavar(field),
             help=field.metadata["help"] + _choices(field) + default,
             hidden=field.metadata["hidden"],
@@ -93,6 +111,8 @@ class KaldiCommand(click.Command):
 
 def apply_configs(ctx: click.Context, _: click.Parameter, names: tuple[str, ...]) -> None:
     """Make the options in Kaldi configs the defaults of the other flags."""
+    if ctx.resilient_parsing:  # The shell is completing a word.
+        return
     known = {param.name or "": param for param in ctx.command.params if isinstance(param, Flag)}
     defaults, problems = {}, Problems()
     with Commands() as commands:

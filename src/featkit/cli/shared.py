@@ -7,14 +7,21 @@ import click
 
 import featkit
 from featkit.cli import report
-from featkit.cli.flags import Flag
+from featkit.cli.flags import Flag, complete_file
 from featkit.cli.startup import import_numpy
 from featkit.jobs.settings import COMPRESSION_HELP
+
+DTYPES = ("float16", "float32", "float64")
 
 
 def arguments(*names: str) -> list[click.Parameter]:
     """A name that ends in ? is optional."""
-    return [click.Argument([name.rstrip("?")], required=not name.endswith("?")) for name in names]
+    return [
+        click.Argument(
+            [name.rstrip("?")], required=not name.endswith("?"), shell_complete=complete_file
+        )
+        for name in names
+    ]
 
 
 def switch(name: str, heading: str, help: str, *, hidden: bool = False) -> Flag:
@@ -51,7 +58,13 @@ def encoding(compress_help: str) -> list[Flag]:
     return [
         switch("--compress", "Output", compress_help),
         number("--compression-method", "Output", "N", f"{COMPRESSION_HELP}  [default: 1]"),
-        Flag("--dtype", heading="Output", metavar="TYPE", help="float16, float32 or float64."),
+        Flag(
+            "--dtype",
+            heading="Output",
+            metavar="TYPE",
+            words=DTYPES,
+            help="float16, float32 or float64.",
+        ),
         file("--write-num-frames", "Output", "Also write each utterance's number of frames here."),
     ]
 

@@ -1,0 +1,36 @@
+"""Help, and completion in a real bash."""
+
+import re
+
+import click
+import pytest
+
+from featkit.cli.main import cli
+from tests.support.files import bash
+
+COMPLETE = """eval "$(_FEATKIT_COMPLETE=bash_source featkit)"
+compopt() { echo "$*"; }  # The real one works only at a prompt.
+offer() {
+  COMP_WORDS=(featkit "$@") COMP_CWORD=$# COMPREPLY=()
+  echo $(_featkit_completion featkit; echo "${COMPREPLY[@]}")
+}
+"""
+
+
+@pytest.mark.parametrize("name", cli.commands)
+def test_each_help_has_examples_and_groups_its_options(name):
+    text = click.Context(cli.commands[name], info_name=name).get_help()
+    headings = re.findall("^([A-Z][A-Za-z ]+):$", text, re.M)
+    assert f"    featkit {name} " in text and len(headings) >= 3 and "Options" not in headings
+
+
+def test_bash_completes_commands_flags_values_and_files():
+    cases = {
+        "mf": "mfcc",
+        "mfcc --num-c": "--num-ceps",
+        "fbank --window-type ha": "hamming hanning",
+        "fbank --compress wa": "-o default",
+        "convert --config missing.conf feats.scp ou": "-o default",
+    }
+    result = bash(COMPLETE + "".join(f"offer {words}\n" for words in cases))
+    assert result.stdout.decode().splitlines() == list(cases.values()) and not result.stderr

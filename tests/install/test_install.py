@@ -1,0 +1,136 @@
+"""featkit as users get it, in fresh environments outside the checkout. It needs a package index."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+import tomllib
+from pathlib import Path
+
+import pytest
+
+from tests.support.data_dirs import assert_valid, make_data_dir
+from tests.support.files import ROOT
+from tests.support.kaldi import program, read_ark
+from tests.support.reference import reference_fbank
+from tests.support.tolerance import assert_close
+
+PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+OLDEST, *_, NEWEST = re.findall(r"Python :: (3\.[0-9]+)", " ".join(PROJECT["classifiers"]))
+ON_A_CLUSTER = """python -c "
+import distributed, featkit
+local = {'host': '127.0.0.1', 'protocol': 'tcp', 'dashboard_address': '127.0.0.1:0'}
+with distributed.LocalCluster(processes=False, **local) as c:
+    assert featkit.extract_data_dir('data/train', 'mfcc', scheduler=c.scheduler_address).parts_made
+" """
+# For each extra, a command that needs it, and one that uses it.
+USES = {
+    "torch": ["featkit fbank --backend torch wav.scp torch.ark"] * 2,
+    "plot": ["featkit inspect out.scp spk1-utt1 --plot a.png"] * 2,
+    "cluster": ["featkit fbank --data-dir data/train --scheduler 127.0.0.1:1", ON_A_CLUSTER],
+}
+
+
+def check(*command):
+    result = subprocess.run(list(map(str, command)), capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+
+
+def in_environment(script):
+    env = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    env["PATH"] = f"{Path('env/bin').resolve()}:/usr/bin:/bin"
+    return subprocess.run(["bash", "-ec", script], env=env, capture_output=True, text=True)
+
+
+def succeed(script):
+    result = in_environment(script)
+    assert result.returncode == 0, result.stderr
+
+
+@pytest.fixture(scope="session")
+def sources(tmp_path_factory):
+    """The working tree, as a wheel and as a git URL."""
+    folder = tmp_path_factory.mktemp("sources")
+    shutil.copytree(ROOT / "src", folder / "src", ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("pyproject.toml", "README.md"):
+        shutil.copy(ROOT / name, folder)
+    git = "git", "-C", folder, "-c", "user.name=test", "-c", "user.email=test@example.invalid"
+    for step in (["init"], ["add", "."], ["commit", "-m", "All"]):
+        check(*git, *step)
+    check(sys.executable, "-m", "pip", "wheel", "--no-deps", "-w", folder / "dist", folder)
+    return {"wheel": next(folder.glob("dist/*.whl")).as_uri(), "git": f"git+{folder.as_uri()}"}
+
+
+def python(version):
+    if version == "{}.{}".format(*sys.version_info):
+        return sys.executable
+    home = ROOT / f".tools/python{version}"
+    if not (home / "bin/python").exists():
+        check(
+            program("micromamba"),
+            "create",
+            "-y",
+            "-p",
+            home,
+            "-c",
+            "conda-forge",
+            f"python={version}",
+        )
+    return home / "bin/python"
+
+
+@pytest.fixture
+def install(sources, clips):
+    def run(version, source, extras="", pins=()):
+        check(python(version), "-m", "venv", "env")
+        wanted = f"featkit{f'[{extras}]' if extras else ''} @ {sources[source]}"
+        check("env/bin/pip", "install", "--no-compile", wanted, *pins)
+        make_data_dir()
+        run_the_main_job(clips)
+
+    yield run
+    shutil.rmtree("env", ignore_errors=True)  # With torch it is gigabytes.
+
+
+def run_the_main_job(clips):
+    succeed("""featkit fbank wav.scp out.ark out.scp
+        featkit inspect out.scp
+        featkit pack out.scp pack
+        featkit fbank --data-dir data/train --compress""")
+    table = read_ark("out.ark")
+    for key, samples in clips.items():
+        assert_close(table[key], reference_fbank(samples))
+    assert_valid("data/train")
+
+
+def test_the_declared_pythons_start_where_the_requirement_does():
+    assert PROJECT["requires-python"] == f">={OLDEST}"
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.parametrize("version", [OLDEST, NEWEST])
+def test_with_no_extra_and_then_without_kaldiio(install, clips, version, source):
+    install(version, source)
+    for extra, (command, _) in USES.items():
+        result = in_environment(command)
+        assert result.returncode == 2 and len(result.stderr.splitlines()) == 1
+        assert f"pip install '.[{extra}]'" in result.stderr
+    succeed("pip uninstall -y kaldiio; rm -r out.ark data/train/data")
+    run_the_main_job(clips)
+
+
+@pytest.mark.parametrize(
+    ("extra", "version", "source"),
+    [("torch", OLDEST, "wheel"), ("plot", NEWEST, "git"), ("cluster", NEWEST, "wheel")],
+)
+def test_with_one_extra(install, extra, version, source):
+    install(version, source, extra)
+    succeed(USES[extra][1])
+
+
+def test_with_the_oldest_versions_that_are_declared(install):
+    extras = PROJECT["optional-dependencies"]
+    wanted = [*PROJECT["dependencies"], *extras["plot"], *extras["cluster"]]
+    install(OLDEST, "git", "plot,cluster", [line.replace(">=", "==") for line in wanted])
+    succeed(f"{USES['plot'][1]}\n{USES['cluster'][1]}")
