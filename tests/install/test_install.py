@@ -59,7 +59,10 @@ def sources(tmp_path_factory):
     for step in (["init"], ["add", "."], ["commit", "-m", "All"]):
         check(*git, *step)
     check(sys.executable, "-m", "pip", "wheel", "--no-deps", "-w", folder / "dist", folder)
-    return {"wheel": next(folder.glob("dist/*.whl")).as_uri(), "git": f"git+{folder.as_uri()}"}
+    return {
+        "wheel": next(folder.glob("dist/*.whl")).as_uri(),
+        "git": f"git+file://localhost{folder}",
+    }
 
 
 def python(version):

@@ -181,17 +181,10 @@ def _speed(summary: Any) -> str:
     )
 
 
-def _summarise(kind: str, summary: Any, more: str, speed: str) -> None:
-    too_short = f", {summary.filtered:,} too short" if summary.filtered else ""
-    report.say(
-        kind,
-        "yellow" if summary.skipped else "green",
-        f"{report.plural(summary.utterances, 'utterance')}, "
-        f"{summary.audio_seconds / 3600:.{2 if summary.audio_seconds >= 360 else 4}f} hours, "
-        f"{summary.skipped:,} skipped{too_short}{more}; "
-        f"{report.duration(summary.elapsed_seconds)}{speed}; "
-        f"backend {summary.backend}, preset {summary.preset}",
-    )
+def _summarise(kind: str, summary: Any, counts: str, speed: str) -> None:
+    hours = f"{summary.audio_seconds / 3600:.{2 if summary.audio_seconds >= 360 else 4}f} hours"
+    more = f"{speed}; backend {summary.backend}, preset {summary.preset}"
+    shared.summarise(kind, summary, amount=hours, counts=counts, more=more)
 
 
 def _summarise_directory(kind: str, summary: Any, part: int | None) -> None:

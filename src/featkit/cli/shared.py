@@ -9,9 +9,7 @@ import featkit
 from featkit.cli import report
 from featkit.cli.flags import Flag, complete_file
 from featkit.cli.startup import import_numpy
-from featkit.jobs.settings import COMPRESSION_HELP
-
-DTYPES = ("float16", "float32", "float64")
+from featkit.jobs.settings import COMPRESSION_HELP, DTYPES
 
 
 def arguments(*names: str) -> list[click.Parameter]:
@@ -105,12 +103,15 @@ def run_job(label: str, function: str, flags: Mapping[str, Any]) -> Any:
         )
 
 
-def summarise(label: str, summary: Any, more: str = "") -> None:
+def summarise(
+    label: str, summary: Any, *, amount: str = "", counts: str = "", more: str = ""
+) -> None:
     too_short = f", {summary.filtered:,} too short" if summary.filtered else ""
     report.say(
         label,
         "yellow" if summary.skipped else "green",
         f"{report.plural(summary.utterances, 'utterance')}, "
-        f"{report.plural(summary.frames, 'frame')}, "
-        f"{summary.skipped:,} skipped{too_short}; {report.duration(summary.elapsed_seconds)}{more}",
+        f"{amount or report.plural(summary.frames, 'frame')}, "
+        f"{summary.skipped:,} skipped{too_short}{counts}; "
+        f"{report.duration(summary.elapsed_seconds)}{more}",
     )

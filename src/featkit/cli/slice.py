@@ -52,4 +52,4 @@ def slice_(**flags: Any) -> None:
     """
     summary = shared.run_job("slice", "slice_features", flags)
     rate = f"; {summary.frame_rate:g} frames a second, from {summary.frame_rate_origin}"
-    shared.summarise("slice", summary, rate)
+    shared.summarise("slice", summary, more=rate)

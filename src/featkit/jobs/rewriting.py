@@ -8,6 +8,7 @@ from typing import NamedTuple
 from featkit.errors import DataError, UsageError, located
 from featkit.jobs.cores import checked_jobs
 from featkit.jobs.pool import batched, in_order
+from featkit.jobs.settings import DTYPES
 from featkit.jobs.table_job import TableJob, skippable
 from featkit.streams.names import Name, optional_name, to_bytes
 from featkit.tables.ark import ArkWriter, label
@@ -24,7 +25,6 @@ from featkit.tables.writing import (
     set_frame_shift,
 )
 
-DTYPES = ("float16", "float32", "float64")
 _BATCH_BYTES = 2**22
 
 Item = tuple[Entry, Stored]

@@ -22,6 +22,7 @@ from featkit.features.options import KINDS, FeatureOptions, feature_options
 from featkit.streams.inputs import NO_COMMANDS, Inputs
 from featkit.streams.names import input_command, output_command, parse_read, parse_write
 
+DTYPES = ("float16", "float32", "float64")
 COMPRESSION_HELP = (
     "Kaldi's methods: 1 automatic, 2 CM (a byte a value), 3 and 4 CM2 (two bytes), 5 to 7 CM3."
 )

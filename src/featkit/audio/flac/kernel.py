@@ -58,17 +58,30 @@ class _Bits:
         self.position.value += self.window().leading_zeros() + 1
         return self.position.value - start - 1
 
-    def rice(self, low_bits: Value) -> Value:
-        f, window, start = self._f, self.window(), self.position.value
+
+class _Rice:
+    """Reads Rice codes in a row. Each is cut from the bits that were loaded at the start of the one
+    before it, so that it need not wait for a load of its own."""
+
+    def __init__(self, f: Function, bits: _Bits, low_bits: Value) -> None:
+        self._f, self._bits, self._low_bits = f, bits, low_bits
+        self._window, self._used = f.variable(bits.window()), f.variable(low_bits.like(0))
+
+    def next(self) -> Value:
+        f, bits, low_bits = self._f, self._bits, self._low_bits
+        start, window, loaded = bits.position.value, self._window.value, bits.window()
         zeros = window.leading_zeros()
         length = zeros + (low_bits + 1)
-        self.position.value = start + length
+        fits = length + self._used.value <= _SURE_BITS
+        bits.position.value = start + length
+        self._window.value, self._used.value = loaded << (length & 63), length
         # The one that ends the zeros is read along with the low bits, and so counts for one zero.
         folded = f.variable(window.shift_in_zeros(-length & 63) + ((zeros - 1) << low_bits))
-        with f.when(length > _SURE_BITS, rarely=True):
-            self.position.value = start
-            high = self.unary() << low_bits
-            folded.value = high + self.unsigned(low_bits)
+        with f.when(fits.equals(0), rarely=True):
+            bits.position.value = start
+            high = bits.unary() << low_bits
+            folded.value = high + bits.unsigned(low_bits)
+            self._window.value, self._used.value = bits.window(), length.like(0)
         return (folded.value >> 1) ^ -(folded.value & 1)
 
 
@@ -221,8 +234,9 @@ def _predictor(program: Program, width: int) -> Function:
     with f.loop(0, method.like(1) << levels) as partition:
         low_bits = bits.unsigned(4 + method)
         bits.fail_if(low_bits.equals((method.like(16) << method) - 1))  # Not Rice-coded.
+        residuals = _Rice(f, bits, low_bits)
         with f.loop((partition * step).at_least(order), (partition + 1) * step) as i:
-            sample = (bits.rice(low_bits).to(I32) + (sums[0].value >> shift.to(I32))).to(I16)
+            sample = (residuals.next().to(I32) + (sums[0].value >> shift.to(I32))).to(I16)
             samples[i] = sample
             remember(sample.to(I32))
     f.finish(bits.position.value)

@@ -2,10 +2,9 @@
 
 import dataclasses
 import itertools
-import logging
 import os
 import threading
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,6 +17,7 @@ from featkit.features.options import KINDS
 from featkit.jobs.cores import checked_jobs
 from featkit.jobs.directory import cluster
 from featkit.jobs.directory.contents import Contents
+from featkit.jobs.directory.finishing import finish
 from featkit.jobs.directory.folder import FeatureFolder
 from featkit.jobs.directory.joining import config_name, join
 from featkit.jobs.directory.making import Maker, account
@@ -31,8 +31,6 @@ from featkit.streams.commands import Commands
 from featkit.streams.inputs import Inputs
 from featkit.streams.names import Name, optional_name
 from featkit.streams.outputs import Outputs
-
-_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -97,15 +95,13 @@ def extract_data_dir(
             command_timeout=request.command_timeout,
         )
         folder.prepare()
-        records, made = _finish(planned, maker, request, ledger, scheduler)
+        records, made = finish(planned, maker, request, ledger, scheduler)
 
-        tally, to_fix = Tally(), list[str]()
-        kept = None if part else contents.kept(records)
-        for record in records:
-            rows = [kept is None or key in kept for key in record.keys]
-            lists: Any = record.frames, record.seconds, record.rates
-            tally.add(*(list(itertools.compress(column, rows)) for column in lists))
-        if kept is not None:
+        if part:
+            tally, to_fix = _tally(records, None), list[str]()
+        else:
+            kept = contents.kept(records)
+            tally = _tally(records, kept)
             ledger.close(tally.utterances)
             tally.warn_of_mixed_rates(settings)
             mended, to_fix = contents.mend(kept)
@@ -181,52 +177,13 @@ def _must_keep_config(
     return True
 
 
-def _finish(
-    planned: Sequence[Part], maker: Maker, request: Request, ledger: Ledger, scheduler: str | None
-) -> tuple[list[Record], list[Record]]:
-    """The records of all these parts, and of those among them that had to be made."""
-    found = {part.number: record for part in planned if (record := maker.finished(part))}
-    bad = {key: number for number, record in found.items() for key, *_ in record.bad}
-    if failed := [x for part in planned for x in part.utterances if x.key in bad]:
-        maker = dataclasses.replace(maker, redone=frozenset(bad[k] for k in maker.mended(failed)))
-        found = {number: record for number, record in found.items() if number not in maker.redone}
-    for record in found.values():
-        account(record, ledger)
-    due = [part for part in planned if part.number not in found]
-    made: list[Record] = []
-    if due:
-        if changed := maker.changed_options(due[0]):
-            _log.info("the last run had another %s", ", ".join(map(flag, changed)))
-        bar = _Bar(request, sum(len(part.utterances) for part in due))
-        if scheduler:
-            made = cluster.make_on_cluster(scheduler, maker, due, request, ledger, bar.advance)
-        else:
-            backend = choose(
-                request.device,
-                request.backend,
-                maker.settings.features,
-                lambda: sum(guess_seconds(part.utterances) for part in due),
-                maker.jobs,
-            )
-            made = maker.make(due, backend, ledger, Warnings(), bar.advance)
-    found |= {part.number: record for part, record in zip(due, made, strict=True)}
-    return [found[part.number] for part in planned], made
-
-
-class _Bar:
-    """One count over all parts. It never goes back, even if a part starts again elsewhere."""
-
-    def __init__(self, request: Request, total: int) -> None:
-        self._progress, self._total = request.progress, total
-        self._by_part: dict[int, int] = {}
-        self._done, self._lock = 0, threading.Lock()
-        self._progress(0, total)
-
-    def advance(self, number: int, done: int) -> None:
-        with self._lock:
-            if (more := done - self._by_part.get(number, 0)) > 0:
-                self._by_part[number], self._done = done, self._done + more
-                self._progress(self._done, self._total)
+def _tally(records: Sequence[Record], kept: Container[str] | None) -> Tally:
+    tally = Tally()
+    for record in records:
+        rows = [row for row, key in enumerate(record.keys) if kept is None or key in kept]
+        columns: Any = record.frames, record.seconds, record.rates
+        tally.add(*([column[row] for row in rows] for column in columns))
+    return tally
 
 
 class _Newest:

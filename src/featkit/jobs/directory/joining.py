@@ -22,10 +22,10 @@ from featkit.tables.stored import fetch
 
 
 class Row(NamedTuple):
-    """Where an utterance is: `records[part]`, at `index` of its lists."""
+    """Where an utterance is: `records[part]`, at `item` of its lists."""
 
     part: int  # from 0
-    index: int  # type: ignore[assignment]
+    item: int
 
 
 def config_name(settings: Settings) -> str:
@@ -45,9 +45,9 @@ def join(
 ) -> bool:
     """Index the utterances in `speakers`, and replace `lists`. Returns whether a file changed."""
     rows = {
-        key: Row(part, index)
+        key: Row(part, item)
         for part, record in enumerate(records)
-        for index, key in enumerate(record.keys)
+        for item, key in enumerate(record.keys)
         if key in speakers
     }
     kind, columns = settings.features.name, max(record.columns for record in records)
@@ -99,12 +99,12 @@ def _write_indexes(
     )
     places = outputs.listing(directory.file("feats.scp"), is_index=True)  # the last to appear
     archives = [os.fsencode(folder.archive(part + 1)) for part in range(len(records))]
-    for key, (part, index) in sorted((to_bytes(key), row) for key, row in rows.items()):
+    for key, (part, item) in sorted((to_bytes(key), row) for key, row in rows.items()):
         record = records[part]
-        frame_counts.write([b"%s %d\n" % (key, record.frames[index])])
-        durations.write([b"%s %.7g\n" % (key, record.seconds[index])])
-        shapes.write([b"%s %d,%d\n" % (key, record.frames[index], columns)])
-        places.write([b"%s %s:%d\n" % (key, archives[part], record.offsets[index])])
+        frame_counts.write([b"%s %d\n" % (key, record.frames[item])])
+        durations.write([b"%s %.7g\n" % (key, record.seconds[item])])
+        shapes.write([b"%s %d,%d\n" % (key, record.frames[item], columns)])
+        places.write([b"%s %s:%d\n" % (key, archives[part], record.offsets[item])])
 
 
 def _write_statistics(
@@ -126,8 +126,8 @@ def _write_statistics(
     for speaker, keys in by_speaker(speakers):
         total = np.zeros(own.shape)
         for key in keys:
-            part, index = rows[key]
-            total += fetch(stores[part], index * own.nbytes, own)
+            part, item = rows[key]
+            total += fetch(stores[part], item * own.nbytes, own)
         writer.write([(speaker, total)])
         overall += total
     outputs.archive(directory.file("global_cmvn.stats")).write(encode_global(overall, "binary"))
