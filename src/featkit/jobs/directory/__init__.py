@@ -1,18 +1,16 @@
 """Features for a whole Kaldi data directory: plan the parts, make those that are due, join them."""
 
-import dataclasses
-import itertools
 import os
-import threading
 from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from featkit import limits
 from featkit.corpus.data_dir import DataDir
-from featkit.corpus.declare import flag
+from featkit.corpus.declare import flag as flag
 from featkit.errors import DataError, UsageError
-from featkit.features.backends import check_names, choose
+from featkit.features.backends import check_names
+from featkit.features.backends import choose as choose
 from featkit.features.options import KINDS
 from featkit.jobs.cores import checked_jobs
 from featkit.jobs.directory import cluster
@@ -20,13 +18,15 @@ from featkit.jobs.directory.contents import Contents
 from featkit.jobs.directory.finishing import finish
 from featkit.jobs.directory.folder import FeatureFolder
 from featkit.jobs.directory.joining import config_name, join
-from featkit.jobs.directory.making import Maker, account
-from featkit.jobs.directory.planning import Part
+from featkit.jobs.directory.making import Maker
+from featkit.jobs.directory.making import account as account
+from featkit.jobs.directory.planning import Part as Part
 from featkit.jobs.directory.records import Record
-from featkit.jobs.ledger import Ledger, Warnings
+from featkit.jobs.ledger import Ledger
+from featkit.jobs.ledger import Warnings as Warnings
 from featkit.jobs.request import Request, Summary, Tally
 from featkit.jobs.settings import Settings
-from featkit.jobs.weights import guess_seconds
+from featkit.jobs.weights import guess_seconds as guess_seconds
 from featkit.streams.commands import Commands
 from featkit.streams.inputs import Inputs
 from featkit.streams.names import Name, optional_name
