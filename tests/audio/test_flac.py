@@ -90,6 +90,15 @@ def test_no_damage_to_the_frames_goes_unseen(voice, data):
     assert decode(whole) is None
 
 
+def test_errors_in_two_frames_do_not_cancel(voice):
+    whole = encode(np.tile(voice, 4))
+    for bit in range(8 * 1000, 8 * 1000 + 40):
+        damaged = bytearray(whole)
+        for place in (bit, bit + 3 * 32767):  # a multiple of the CRC's period apart
+            damaged[place // 8] ^= 0x80 >> place % 8
+        assert decode(damaged) is None
+
+
 def test_a_damaged_file_is_refused_with_its_cause(voice):
     whole = bytearray(encode(voice))
     whole[len(whole) // 2] ^= 1

@@ -1,11 +1,14 @@
 """Files are all or nothing."""
 
+import contextlib
+import fcntl
 import os
 import resource
 import signal
 import subprocess
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import featkit
@@ -131,3 +134,16 @@ def test_a_link_is_written_through_and_permissions_stay(clips):
 @pytest.mark.parametrize("name", ["nowhere/out.ark", "clips", "new/"])
 def test_a_place_that_cannot_be_written_is_refused(name):
     assert f"cannot write {name}" in run("fbank", "wav.scp", name, status=1).stderr
+
+
+def test_without_locks_the_earlier_of_two_writers_fails_and_the_later_is_whole(monkeypatch):
+    def no_locks(*arguments):
+        raise OSError("not implemented")
+
+    monkeypatch.setattr(fcntl, "flock", no_locks)
+    with contextlib.ExitStack() as later:
+        with pytest.raises(featkit.DataError, match="another"), featkit.write("a.ark") as first:
+            first["one"] = np.ones((9, 9), "f4")
+            later.enter_context(featkit.write("a.ark"))["two"] = np.ones((1, 1), "f4")
+        assert not os.path.exists("a.ark")
+    assert list(read_ark("a.ark")) == ["two"]

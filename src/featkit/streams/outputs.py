@@ -102,6 +102,12 @@ class Outputs:
         sinks = [*self._data, *(listing.sink for listing in listings)]
         return [x.name for x in sinks if isinstance(x, FileSink) and x.differs_from_old()]
 
+    def settle(self) -> None:
+        """Wait until the archives are written, so that a full disk shows now."""
+        for sink in self._data:
+            if isinstance(sink, FileSink):
+                sink.finish()
+
     def cancel(self) -> None:
         """Publish nothing after all."""
         self._cancelled = True
@@ -144,12 +150,14 @@ class Outputs:
     def _commit(self) -> None:
         for close in self._closers:
             close()
+        self.settle()
         late = [index for index in self._indexes if isinstance(index.sink, StreamSink)]
         for listing in self._listings + self._indexes:
             if listing not in late:
                 listing.finish()
         for sink in self._data:
-            sink.finish()
+            if not isinstance(sink, FileSink):
+                sink.finish()
         indexes = [index.sink for index in self._indexes if isinstance(index.sink, FileSink)]
         for file in indexes:
             file.withdraw_old()

@@ -166,6 +166,8 @@ class FileSink:
             os.unlink(self.path)
 
     def publish(self) -> None:
+        if not self._owns_draft():
+            raise _busy(self.name)
         with reporting(self.name):
             os.replace(self._draft, self.path)
         self._close()

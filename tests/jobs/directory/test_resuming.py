@@ -17,7 +17,7 @@ from featkit.jobs.directory import records
 from featkit.jobs.directory.planning import Recordings
 from featkit.jobs.utterances import Utterance
 from tests.support.data_dirs import assert_valid, edit, make_data_dir, stored_bytes
-from tests.support.files import FEATKIT, ROOT, run, table_of, wait_until, wav_bytes, write
+from tests.support.files import FEATKIT, ROOT, bash, run, table_of, wait_until, wav_bytes, write
 
 EDITS = {
     "nothing": (0, lambda: None),
@@ -89,6 +89,16 @@ def test_no_index_is_left_pointing_into_a_replaced_archive():
     said = run("fbank", "--data-dir", data, "--parts=2", "--part=2", "--num-mel-bins=40").stderr
     assert "the last run had another --num-mel-bins" in said
     assert not (data / "feats.scp").exists() and (data / ".backup/feats.scp").exists()
+
+
+@pytest.mark.parametrize("jobs", [1, 8])
+def test_a_full_disk_leaves_the_old_features_indexed(jobs):
+    data = make_data_dir()
+    featkit.extract_data_dir(data)
+    before = stored_bytes(data)
+    result = bash(f"ulimit -f 100; featkit fbank --data-dir {data} --jobs {jobs} --low-freq 40")
+    assert result.returncode == 1 and b"cannot write" in result.stderr
+    assert stored_bytes(data) == before
 
 
 def test_a_failed_command_is_tried_again_and_its_part_made_again_if_it_works():

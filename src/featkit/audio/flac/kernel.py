@@ -88,25 +88,24 @@ class _Rice:
 def generate(program: Program, shape: None) -> None:
     """Write kernel(jobs, job count). The LENGTH of a job that fails becomes 0."""
     subframe = _subframe(program, [_predictor(program, width) for width in _WIDTHS])
-    frames, checksum = _frames(program, subframe), _checksum(program)
+    frames = _frames(program, subframe, _checksum(program))
     f = program.function("kernel", 2)
     with f.loop(0, f.arguments[1]) as index:
         job = f.arguments[0].pointer_to(I64) + index * len(Job)
         start, end, length = job[Job.START], job[Job.END], job[Job.LENGTH]
-        job[Job.LENGTH] = 0
-        decoded = f.call(frames, start * 8, end * 8, job[Job.SAMPLES], length, job[Job.RATE])
-        with f.when(decoded > 0), f.when(f.call(checksum, start, end).equals(0)):
-            job[Job.LENGTH] = length
+        is_sound = f.call(frames, start * 8, end * 8, job[Job.SAMPLES], length, job[Job.RATE])
+        job[Job.LENGTH] = length * is_sound
     f.finish()
 
 
-def _frames(program: Program, subframe: Function) -> Function:
+def _frames(program: Program, subframe: Function, checksum: Function) -> Function:
     """Returns 1 if the frames are in order, give `length` samples and reach just to the end."""
     f = program.function("frames", 5)
     start, end, samples, length, rate = f.arguments
     bits, zero = _Bits(f, start, end), f.constant(I64, 0)
     done, number = f.variable(zero), f.variable(zero)
     with f.repeat(lambda: done.value < length):
+        first = bits.position.value
         bits.fail_if(bits.unsigned(16).differs(0xFFF8))  # 0xFFF9 has blocks of varying size.
         size_code, rate_code = bits.unsigned(4), bits.unsigned(4)
         layout = bits.unsigned(8)  # one channel, of 16 bits or as the stream's header says
@@ -122,6 +121,8 @@ def _frames(program: Program, subframe: Function) -> Function:
         after = f.call(subframe, bits.position.value + 8, end, target, size.value)
         bits.fail_if(after.equals(0))
         bits.position.value = ((after + 7) & -8) + 16
+        bits.fail_if(bits.position.value > end)
+        bits.fail_if(f.call(checksum, first >> 3, bits.position.value >> 3).differs(0))
         done.value += size.value
         number.value += 1
     bits.fail_if(bits.position.value.differs(end))
@@ -179,7 +180,9 @@ def _subframe(program: Program, predictors: list[Function]) -> Function:
         bits.fail_if(after.value.equals(0))
         bits.position.value = after.value
     with f.when(wasted.value > 0), f.loop(0, size) as i:
-        samples[i] = samples[i] << wasted.value.to(I16)
+        whole = samples[i].to(I64) << wasted.value
+        bits.fail_if(whole.differs(whole.to(I16).to(I64)))
+        samples[i] = whole.to(I16)
     f.finish(bits.position.value)
     return f
 
@@ -206,7 +209,7 @@ def _read_predictor(
 def _predictor(program: Program, width: int) -> Function:
     """Adds the residuals to the predictions, and returns the position after them.
 
-    The sums may overflow 32 bits. After a shift of at most 15, their low 16 are still right.
+    A sum that overflows 32 bits is shifted by at most 15, so its sample is seen not to fit in 16.
     """
     f = program.function(f"predictor{width}", 7)
     start, end, target, size, order, address, shift = f.arguments
@@ -236,37 +239,42 @@ def _predictor(program: Program, width: int) -> Function:
         bits.fail_if(low_bits.equals((method.like(16) << method) - 1))  # Not Rice-coded.
         residuals = _Rice(f, bits, low_bits)
         with f.loop((partition * step).at_least(order), (partition + 1) * step) as i:
-            sample = (residuals.next().to(I32) + (sums[0].value >> shift.to(I32))).to(I16)
-            samples[i] = sample
-            remember(sample.to(I32))
+            sample = residuals.next().to(I32) + (sums[0].value >> shift.to(I32))
+            bits.fail_if(sample.differs(sample.to(I16).to(I32)))
+            samples[i] = sample.to(I16)
+            remember(sample)
     f.finish(bits.position.value)
     return f
 
 
 def _checksum(program: Program) -> Function:
-    """Returns 0 if the frames pass their CRC-16. It overwrites them, and 8 bytes after them.
+    """Returns 0 if a frame passes its CRC-16. It overwrites the frame.
 
-    A sound frame is a multiple of (x + 1)(x^15 + x + 1), and so are all frames in a row. The first
-    factor asks for an even number of ones. The second means x^(15 * 64) = x^64 + 1, by which each
-    word can be moved 14 and 15 words on, until few are left.
+    A sound frame is a multiple of (x + 1)(x^15 + x + 1). The first factor asks for an even number
+    of ones. The second means x^15n = x^n + 1 for n a power of two, by which each piece of n bits
+    can be moved 14 and 15 pieces on, until few are left.
     """
     f = program.function("checksum", 2)
     start, end = f.arguments
+    following, stop = end.pointer_to(I64)[0], start + ((end - start + 7) & -8)
     end.pointer_to(I64)[0] = 0
-    words, count = start.pointer_to(I64), (end - start + 7) >> 3
     parity, remainder = f.variable(f.constant(I64, 0)), f.variable(f.constant(I64, 0))
-    with f.loop(0, count) as i:
-        parity.value ^= words[i]
+    with f.loop(start, stop, 8) as address:
+        parity.value ^= address.pointer_to(I64)[0]
     for half in (32, 16, 8, 4, 2, 1):
         parity.value ^= parity.value.shift_in_zeros(half)
-    moved = (count - 15).at_least(0)
-    with f.loop(0, moved) as i:
-        word = words[i]
-        words[i + 14] ^= word
-        words[i + 15] ^= word
-    with f.loop(moved * 64, count * 64) as bit:
-        byte = words.view(I8)[bit >> 3].to(I64)
+    for kind, size in ((I64, 8), (I8, 1)):
+        rest = (stop - 15 * size).at_least(start)
+        with f.loop(start, rest, size) as address:
+            pieces = address.pointer_to(kind)
+            piece = pieces[0]
+            pieces[14] ^= piece
+            pieces[15] ^= piece
+        start = rest
+    with f.loop(start * 8, stop * 8) as bit:
+        byte = (bit >> 3).pointer_to(I8)[0].to(I64)
         longer = (remainder.value << 1) | ((byte >> (7 - (bit & 7))) & 1)
         remainder.value = longer ^ ((longer >> 15) * 0x8003)
+    end.pointer_to(I64)[0] = following
     f.finish(remainder.value | (parity.value & 1))
     return f

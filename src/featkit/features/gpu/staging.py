@@ -29,6 +29,7 @@ STREAMS = 3
 BATCH_BYTES = 2**23
 # The most samples, and the most values of features, in one chunk. A usual batch is one chunk.
 CHUNK_VALUES = 2**23
+_MOST_PINNED_BYTES = 2**31  # The buffers of any more jobs are plain memory, and slower to copy.
 
 
 def describe(device: torch.device) -> str:
@@ -52,7 +53,7 @@ class StagedBackend:
     def __init__(self, engines: Engines) -> None:
         self._engines, self._device = engines, engines.device
         self._on_gpu = self._device.type == "cuda"
-        self._chunk_values = CHUNK_VALUES
+        self._chunk_values, self._pinned_bytes = CHUNK_VALUES, 0
         self._lock = threading.Lock()
         self._per_thread = threading.local()
         self._streams: queue.SimpleQueue[torch.cuda.Stream | None] = queue.SimpleQueue()
@@ -69,6 +70,10 @@ class StagedBackend:
         return Arena(self._pinned if self._on_gpu else aligned)
 
     def _pinned(self, size: int) -> NDArray[np.uint8]:
+        with self._lock:
+            self._pinned_bytes += size
+            if self._pinned_bytes > _MOST_PINNED_BYTES:
+                return aligned(size)
         with blaming_device(self._device), torch.cuda.device(self._device):
             return torch.empty(size, dtype=torch.uint8, pin_memory=True).numpy()
 
@@ -125,7 +130,12 @@ class StagedBackend:
         """Queue work on a free stream, and wait at the end until all of it is done."""
         stream = self._streams.get()
         try:
-            with torch.cuda.stream(stream):  # With None, that is on the CPU, it does nothing.
+            # On the CPU both do nothing. Without the first, leaving the second would go back to
+            # GPU 0, and so open a context there.
+            with (
+                torch.cuda.device(-1 if stream is None else self._device),
+                torch.cuda.stream(stream),
+            ):
                 yield
         finally:
             try:

@@ -132,6 +132,7 @@ class Maker:
                     record.seconds += batch.seconds
                     record.rates += batch.rates
                     record.columns = batch.matrices[0].shape[1] if batch.keys else record.columns
+                outputs.settle()
                 held.enter_context(folder.publishing())
                 folder.withdraw_index_of(number)
                 Path(folder.record(number)).unlink(missing_ok=True)
