@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-from tests.fuzz import audio, tables, texts
+from tests.fuzz import audio, flac, records, tables, texts
 
 
 class Target(NamedTuple):
@@ -18,6 +18,7 @@ TARGETS = {
     "wav": Target(audio.wav_seeds, audio.parse_wav),
     "sphere": Target(audio.sphere_seeds, audio.parse_sphere),
     "packets": Target(audio.packet_seeds, audio.parse_packets),
+    "flac": Target(flac.seeds, flac.parse),
     "audio-ark": Target(audio.archive_seeds, audio.parse_archive),
     "ark": Target(tables.ark_seeds, tables.parse_ark),
     "scp": Target(tables.scp_seeds, tables.parse_scp),
@@ -26,5 +27,6 @@ TARGETS = {
     "htk-json": Target(tables.htk_json_seeds, tables.parse_htk_json),
     "pack": Target(tables.pack_seeds, tables.parse_pack),
     "lists": Target(texts.list_seeds, texts.parse_list),
+    "part-record": Target(records.seeds, records.parse),
     "loader-state": Target(texts.state_seeds, texts.parse_state),
 }

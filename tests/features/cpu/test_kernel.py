@@ -1,7 +1,5 @@
 """The kernel for each kind of processor, against float64, between pages that cannot be touched."""
 
-import ctypes
-import mmap
 import platform
 
 import numpy as np
@@ -11,13 +9,14 @@ import featkit
 from featkit.features import dither
 from featkit.features.cpu import backend, kernel
 from featkit.features.cpu.layout import Shape
-from featkit.features.options import FbankOptions
+from featkit.features.options import FbankOptions, MfccOptions
 from featkit.features.plan import Clip, make_plan
 from featkit.features.runs import compute_into
 from featkit.native import target
 from featkit.native.arena import Arena
 from featkit.native.program import Program
 from tests.support import stored
+from tests.support.fences import fenced
 from tests.support.files import clip_samples
 from tests.support.kaldi import read_ark
 from tests.support.reference import documented_noise, reference_fbank
@@ -38,17 +37,6 @@ def processor(request, monkeypatch):
     forget()
     yield
     forget()
-
-
-def fenced(count, dtype, at_end):
-    """An array that starts or ends at a page which kills the process when it is touched."""
-    size, page = count * np.dtype(dtype).itemsize, mmap.PAGESIZE
-    inside = size + -size % page
-    memory = np.frombuffer(mmap.mmap(-1, inside + 2 * page), np.uint8)
-    for fence in (memory[:page], memory[-page:]):
-        assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(fence.ctypes.data), page, 0) == 0
-    start = page + (inside - size if at_end else 0)
-    return memory[start : start + size].view(dtype)
 
 
 def fenced_features(samples, plan, at_end, monkeypatch):
@@ -144,3 +132,13 @@ def test_each_baseline_uses_its_widest_registers_and_no_wider(name, widest):
     kernel.generate(program, Shape(400, 512, 80, True, False, "none", True, True))
     code = program.target.machine().emit_assembly(program.optimised())
     assert next(register for register in ("zmm", "ymm", "xmm") if register in code) == widest
+
+
+@pytest.mark.usefixtures("processor")
+@pytest.mark.parametrize(("bins", "cepstra"), [(23, 13), (40, 40), (3, 1)])
+def test_cepstra_are_the_dct_of_the_mel_bins_and_stay_in_bounds(voice, bins, cepstra, monkeypatch):
+    options = MfccOptions(num_mel_bins=bins, num_ceps=cepstra, use_energy=False, cepstral_lifter=0)
+    ours = fenced_features(voice[:9000], make_plan(options, 16000), True, monkeypatch)
+    basis = np.cos(np.pi / bins * np.outer(np.arange(bins) + 0.5, np.arange(cepstra)))
+    theirs = reference_fbank(voice[:9000], bins=bins) @ (basis / np.linalg.norm(basis, axis=0))
+    np.testing.assert_allclose(ours, theirs, atol=2e-3)

@@ -44,7 +44,7 @@ def decode(contents: bytes) -> Record | None:
     heading, _, body = contents.partition(b"\n")
     try:
         return Record(**json.loads(body)) if heading == _heading(body) else None
-    except (ValueError, TypeError):
+    except (ValueError, TypeError, RecursionError):
         return None
 
 
