@@ -7,7 +7,7 @@ import click
 
 from featkit.cli import report, shared
 from featkit.cli.flags import Flag, KaldiCommand, flags_of
-from featkit.features.options import KINDS, PRESETS
+from featkit.features.options import BACKENDS, KINDS, PRESETS
 from featkit.jobs.request import Request
 from featkit.jobs.settings import InputOptions, RunOptions, fields_of
 from featkit.streams.commands import Commands
@@ -62,6 +62,7 @@ def _parameters(kind: str) -> list[click.Parameter]:
             "--preset",
             heading="Base",
             metavar="NAME",
+            words=list(PRESETS),
             help=f"Where the defaults come from: {', '.join(PRESETS)}.  "
             "[default: featkit, or kaldi with --config]",
         ),
@@ -101,6 +102,7 @@ def _parameters(kind: str) -> list[click.Parameter]:
             "--device",
             heading="Running",
             metavar="NAME",
+            words=("auto", "cpu", "cuda"),
             help="cpu, cuda or cuda:N. auto takes a GPU for a job that repays starting it.  "
             "[default: auto]",
         ),
@@ -108,6 +110,7 @@ def _parameters(kind: str) -> list[click.Parameter]:
             "--backend",
             heading="Running",
             metavar="NAME",
+            words=BACKENDS,
             help="numba (the CPU kernel), triton (fused GPU kernel), torch, or torchaudio (a slow "
             "reference).  [default: auto]",
         ),
@@ -178,17 +181,10 @@ def _speed(summary: Any) -> str:
     )
 
 
-def _summarise(kind: str, summary: Any, more: str, speed: str) -> None:
-    too_short = f", {summary.filtered:,} too short" if summary.filtered else ""
-    report.say(
-        kind,
-        "yellow" if summary.skipped else "green",
-        f"{report.plural(summary.utterances, 'utterance')}, "
-        f"{summary.audio_seconds / 3600:.{2 if summary.audio_seconds >= 360 else 4}f} hours, "
-        f"{summary.skipped:,} skipped{too_short}{more}; "
-        f"{report.duration(summary.elapsed_seconds)}{speed}; "
-        f"backend {summary.backend}, preset {summary.preset}",
-    )
+def _summarise(kind: str, summary: Any, counts: str, speed: str) -> None:
+    hours = f"{summary.audio_seconds / 3600:.{2 if summary.audio_seconds >= 360 else 4}f} hours"
+    more = f"{speed}; backend {summary.backend}, preset {summary.preset}"
+    shared.summarise(kind, summary, amount=hours, counts=counts, more=more)
 
 
 def _summarise_directory(kind: str, summary: Any, part: int | None) -> None:
