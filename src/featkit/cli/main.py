@@ -6,6 +6,7 @@ import os
 import re
 import signal
 import sys
+from types import FrameType
 from typing import NoReturn
 
 import click
@@ -41,8 +42,23 @@ class _Signalled(BaseException):
     """Unwinds the job, so that its children and its unfinished files go too."""
 
 
-def _on_signal(number: int, frame: object) -> None:
-    raise _Signalled(number)
+def _on_signal(number: int, frame: FrameType | None) -> None:
+    if not _is_delicate(frame):
+        raise _Signalled(number)
+    signal.signal(signal.SIGALRM, lambda _, later: _on_signal(number, later))
+    signal.setitimer(signal.ITIMER_REAL, 0.01)
+
+
+def _is_delicate(frame: FrameType | None) -> bool:
+    """Whether an exception here would be swallowed, or leave a lock held that workers wait for."""
+    if frame and frame.f_code.co_name in ("__enter__", "__exit__"):
+        return True
+    while frame:
+        package = frame.f_globals.get("__name__", "").partition(".")[0]
+        if package in ("importlib", "llvmlite") or frame.f_code.co_name == "__del__":
+            return True
+        frame = frame.f_back
+    return False
 
 
 def _fill_closed_streams() -> None:
@@ -69,10 +85,18 @@ def main() -> NoReturn:
     log = logging.getLogger("featkit")
     log.addHandler(report.LogHandler())
     log.setLevel(logging.INFO)
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(number) is not signal.SIG_IGN:  # as under nohup
+    numbers = signal.SIGINT, signal.SIGTERM, signal.SIGHUP
+    heard = [n for n in numbers if signal.getsignal(n) is not signal.SIG_IGN]  # not under nohup
+    try:
+        for number in heard:
             signal.signal(number, _on_signal)
-    sys.exit(_run())
+        status = _run()
+        for number in (*heard, signal.SIGALRM):  # Nothing is left to unwind.
+            signal.signal(number, signal.SIG_IGN)
+    except _Signalled as signalled:
+        report.say("error", "red", "interrupted")
+        status = 128 + int(signalled.args[0])
+    sys.exit(status)
 
 
 def _run() -> int:
@@ -106,7 +130,4 @@ def _run() -> int:
     except OSError as error:
         report.say("error", "red", str(error))
         return 1
-    except _Signalled as signalled:
-        report.say("error", "red", "interrupted")
-        return 128 + int(signalled.args[0])
     return 0

@@ -39,6 +39,7 @@ def compute_cmvn(
     rejects: Name | None = None,
     trust_pickle: bool = False,
     allow_commands: bool = False,
+    command_timeout: float | None = None,
     progress: Progress | None = None,
 ) -> TableSummary:
     """Do what `featkit cmvn` does.
@@ -49,7 +50,7 @@ def compute_cmvn(
     >>> featkit.load("global_cmvn").shape
     (2, 81)
     """
-    with table_job(source, Policy(trust_pickle, allow_commands), progress) as job:
+    with table_job(source, Policy(trust_pickle, allow_commands), progress, command_timeout) as job:
         name, index = os.fspath(output), optional_name(index)
         # As in compute-cmvn-stats, a specifier asks for a table: without speakers, by utterance.
         is_table = utt2spk is not None or bool(parse_write(name).kind)

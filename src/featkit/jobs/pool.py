@@ -1,5 +1,6 @@
 """Run batches on threads and hand back their results in order, with few of them in memory."""
 
+import contextlib
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -64,12 +65,20 @@ def in_order(
                 return
             if pending[0].future.done() or not _take_one(work, pending):
                 waiting -= pending[0].weight
-                yield pending.popleft().future.result()
+                yield _result(pending.popleft().future)
     except BaseException:
         on_failure()
         raise
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+def _result(future: Future[R]) -> R:
+    """Waits in short spells: a signal that another thread has taken does not wake this one."""
+    while not future.done():
+        with contextlib.suppress(TimeoutError):
+            future.exception(0.2)
+    return future.result()
 
 
 def _take_one(work: Callable[[T], R], pending: Iterable[_Task[T, R]]) -> bool:
