@@ -43,6 +43,6 @@ def located(error: DataError, place: str) -> DataError:
     return type(error)(f"{place}: {error.message}", error.hint)
 
 
-def install_hint(extra: str) -> str:
+def needs_extra(what: str, extra: str) -> str:
     # Never by name: `featkit` on PyPI is another project.
-    return f"Install it from featkit's folder, with: pip install '.[{extra}]'"
+    return f"{what} needs the extra `{extra}`. In featkit's folder, run: pip install '.[{extra}]'"

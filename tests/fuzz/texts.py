@@ -17,7 +17,8 @@ from featkit.streams.inputs import Inputs
 from featkit.streams.names import parse_read
 from featkit.streams.spool import Spool
 from featkit.training import BatchSampler
-from featkit.training.resumable import Loader, _Tasks
+from featkit.training.map_loader import _Tasks
+from featkit.training.resumable import Loader
 from featkit.training.schedules import OwnSchedule
 from tests.support.files import wav_bytes, write
 

@@ -105,12 +105,21 @@ def test_a_data_directory_after_extraction(feats):
     )
 
 
-def test_a_data_directory_must_be_sorted_by_bytes(clips):
+def test_a_data_directory_that_is_not_sorted_by_bytes_gets_a_warning(clips, caplog):
     write("wav.scp", "".join(f"{key} clips/spk1-utt1.wav\n" for key in ("B", "a", "a-1", "a1")))
     write("text", "B\na\na-1\na1\n")
-    assert featkit.inspect(".")["problems"] == []
+    assert featkit.inspect(".")["problems"] == [] and "sorted" not in caplog.text
     write("text", "a\na1\na-1\nB\n")
-    assert_problems(problems("."), {"a-1": "text is not sorted as by `LC_ALL=C sort`"})
+    assert featkit.inspect(".")["problems"] == []
+    assert "text is not sorted as by `LC_ALL=C sort`: a-1 comes after a1" in caplog.text
+
+
+def test_a_line_of_spk2utt_may_be_of_any_length(clips):
+    keys = [f"{number:02d}{'x' * 4000}" for number in range(20)]
+    write("wav.scp", "".join(f"{key} clips/spk1-utt1.wav\n" for key in keys))
+    write("utt2spk", "".join(f"{key} one\n" for key in keys))
+    write("spk2utt", f"one {' '.join(keys)}\n")
+    assert featkit.inspect(".")["problems"] == []
 
 
 def test_a_key_is_drawn_with_low_bins_at_the_bottom():

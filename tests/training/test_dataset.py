@@ -55,7 +55,7 @@ def test_tensors_on_request(table):
     assert (item["feats"].dtype, item["word_ids"].dtype) == (torch.float32, torch.int64)
 
 
-def test_a_detection_list_with_payloads_under_a_root():
+def test_a_detection_list_with_payloads_under_a_root(caplog):
     store("npy:images", {"one": np.full((2, 2), 16384, "i2"), "two": np.ones((3, 2))})
     boxes = np.ones((2, 4), "f4")
     records = [
@@ -71,8 +71,8 @@ def test_a_detection_list_with_payloads_under_a_root():
         "label_field": "classes",
     }
     mistyped = names | {"label_field": "class"}
-    assert "no record has the field class" in refused(FeatureDataset, "list.roidb", **mistyped)
-    assert "label" not in FeatureDataset("list.roidb", mode="test", **mistyped)[0]
+    assert "label" not in FeatureDataset("list.roidb", **mistyped)[0]
+    assert "no record has the label_field class" in caplog.text
     dataset = FeatureDataset("list.roidb", background=True, **names)
     assert dataset.paths == {7: "images/one.npy", 9: "images/two.npy"}
     assert dataset.label_ids == {"cat": 1, "dog": 2} and dataset[0]["label"].tolist() == [2, 1]

@@ -4,14 +4,13 @@ from typing import Any
 
 import click
 
-from featkit.cli import shared, time_limit
+from featkit.cli import shared
 from featkit.cli.flags import KaldiCommand
 
 _PARAMETERS: list[click.Parameter] = [
     *shared.arguments("source", "output", "index?"),
     shared.file("--utt2spk", "Input", "Gather statistics by speaker."),
     *shared.reading(),
-    time_limit.command_timeout(),
     shared.switch("--binary", "Output", "If false, a plain OUT is text."),
     *shared.leaving_out(),
     *shared.kaldis_standard_flags(),

@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from featkit.cli import shared, time_limit
+from featkit.cli import shared
 from featkit.cli.flags import Flag, KaldiCommand, apply_configs
 from featkit.errors import UsageError
 
@@ -23,7 +23,6 @@ _PARAMETERS: list[click.Parameter] = [
     shared.switch("--htk-in", "Input", "Every value is HTK's, also inside an archive."),
     shared.switch("--sphinx-in", "Input", "Every value is Sphinx's."),
     *shared.reading(),
-    time_limit.command_timeout(),
     shared.file("--cmvn", "CMVN", "Subtract the means of these statistics: global, or a table."),
     shared.file("--utt2spk", "CMVN", "The speaker of each utterance, for statistics by speaker."),
     shared.switch("--norm-vars", "CMVN", "Divide by the standard deviations too."),

@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from featkit.cli import shared, time_limit
+from featkit.cli import shared
 from featkit.cli.flags import KaldiCommand
 from featkit.errors import UsageError
 
@@ -22,7 +22,6 @@ _PARAMETERS: list[click.Parameter] = [
     shared.file("--segments", "Input", "The segments of a wav.scp."),
     *shared.frame_rate(),
     *shared.reading(),
-    time_limit.command_timeout(),
     shared.switch("--json", "Output", "Print JSON, with every problem."),
     shared.file("--plot", "Output", "Save KEY's spectrogram as a PNG."),
     shared.jobs(),
@@ -40,7 +39,7 @@ def inspect(context: click.Context, /, plot: str | None, **flags: Any) -> None:
     \b
     Examples:
       featkit inspect data/train
-      featkit inspect feats.scp utt0042 --plot utt0042.png
+      featkit inspect feats.scp spk1-utt1 --plot utt1.png
       featkit inspect ours.ark --against kaldi.ark
     """
     as_json = flags.pop("json")

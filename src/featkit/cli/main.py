@@ -6,13 +6,12 @@ import os
 import re
 import signal
 import sys
-from types import FrameType
 from typing import NoReturn
 
 import click
 
 import featkit
-from featkit.cli import report
+from featkit.cli import report, signals
 from featkit.cli.cmvn import cmvn
 from featkit.cli.convert import convert
 from featkit.cli.extract import fbank, mfcc
@@ -36,29 +35,6 @@ def cli() -> None:
       featkit fbank wav.scp out.ark out.scp
       featkit inspect out.scp
     """
-
-
-class _Signalled(BaseException):
-    """Unwinds the job, so that its children and its unfinished files go too."""
-
-
-def _on_signal(number: int, frame: FrameType | None) -> None:
-    if not _is_delicate(frame):
-        raise _Signalled(number)
-    signal.signal(signal.SIGALRM, lambda _, later: _on_signal(number, later))
-    signal.setitimer(signal.ITIMER_REAL, 0.01)
-
-
-def _is_delicate(frame: FrameType | None) -> bool:
-    """Whether an exception here would be swallowed, or leave a lock held that workers wait for."""
-    if frame and frame.f_code.co_name in ("__enter__", "__exit__"):
-        return True
-    while frame:
-        package = frame.f_globals.get("__name__", "").partition(".")[0]
-        if package in ("importlib", "llvmlite") or frame.f_code.co_name == "__del__":
-            return True
-        frame = frame.f_back
-    return False
 
 
 def _fill_closed_streams() -> None:
@@ -85,15 +61,10 @@ def main() -> NoReturn:
     log = logging.getLogger("featkit")
     log.addHandler(report.LogHandler())
     log.setLevel(logging.INFO)
-    numbers = signal.SIGINT, signal.SIGTERM, signal.SIGHUP
-    heard = [n for n in numbers if signal.getsignal(n) is not signal.SIG_IGN]  # not under nohup
     try:
-        for number in heard:
-            signal.signal(number, _on_signal)
-        status = _run()
-        for number in (*heard, signal.SIGALRM):  # Nothing is left to unwind.
-            signal.signal(number, signal.SIG_IGN)
-    except _Signalled as signalled:
+        with signals.raising():
+            status = _run()
+    except signals.Signalled as signalled:
         report.say("error", "red", "interrupted")
         status = 128 + int(signalled.args[0])
     sys.exit(status)

@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from featkit.cli import shared, time_limit
+from featkit.cli import shared
 from featkit.cli.flags import Flag, KaldiCommand
 
 
@@ -19,7 +19,6 @@ _PARAMETERS: list[click.Parameter] = [
     shared.file("--captions", "Input", "Cut IN by this caption list, as slice does."),
     *shared.frame_rate(default="from a frame_shift file beside IN"),
     *shared.reading(),
-    time_limit.command_timeout(),
     shared.file("--vocab", "Vocabulary", "A token on each line.  [default: built from the text]"),
     _word("--unit", "Vocabulary", "NAME", "word or char.  [default: word]"),
     _word("--start-token", "Vocabulary", "WORD", "[default: <s>]"),

@@ -12,7 +12,7 @@ from rich.style import Style
 from rich.text import Text
 
 from featkit.cli.report import printable
-from featkit.errors import UsageError, install_hint
+from featkit.errors import UsageError, needs_extra
 from featkit.streams.names import parse_read
 from featkit.streams.outputs import Outputs
 
@@ -76,7 +76,7 @@ def save_plot(matrix: NDArray[Any], result: dict[str, Any], name: str) -> None:
     try:
         from matplotlib.figure import Figure
     except ImportError:
-        raise UsageError("--plot needs the extra `plot`", install_hint("plot")) from None
+        raise UsageError(needs_extra("--plot", "plot")) from None
     figure = Figure(figsize=(11, 4), dpi=120, layout="constrained")
     axes = figure.subplots()
     if matrix.size:

@@ -36,13 +36,17 @@ def number(name: str, heading: str, metavar: str, help: str) -> Flag:
     )
 
 
-def no_commands() -> Flag:
-    return switch("--no-commands", "Input", "Refuse to run commands that an scp or a config holds.")
+def commands() -> list[Flag]:
+    limit = "An utterance is bad if its command runs longer."
+    return [
+        switch("--no-commands", "Input", "Refuse to run commands that an scp or a config holds."),
+        number("--command-timeout", "Input", "SECONDS", limit),
+    ]
 
 
 def reading() -> list[Flag]:
     trust = "Load pickles that name more than arrays. This runs whatever code they name."
-    return [switch("--trust-pickle", "Input", trust), no_commands()]
+    return [switch("--trust-pickle", "Input", trust), *commands()]
 
 
 def frame_rate(default: str = "from a frame_shift file beside IN, else 100") -> list[Flag]:

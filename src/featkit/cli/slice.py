@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from featkit.cli import shared, time_limit
+from featkit.cli import shared
 from featkit.cli.flags import Flag, KaldiCommand
 
 _PARAMETERS: list[click.Parameter] = [
@@ -28,7 +28,6 @@ _PARAMETERS: list[click.Parameter] = [
     Flag("--columns", heading="Cutting", metavar="LIST", help="Keep only these, such as 0-12,40."),
     *shared.frame_rate(),
     *shared.reading(),
-    time_limit.command_timeout(),
     *shared.encoding("Compress as copy-feats does."),
     *shared.leaving_out(),
     shared.jobs(),

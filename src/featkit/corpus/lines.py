@@ -41,7 +41,10 @@ class Problems:
 
 
 def read_lines(
-    name: str, inputs: Inputs, opened: IO[bytes] | None = None
+    name: str,
+    inputs: Inputs,
+    opened: IO[bytes] | None = None,
+    longest: int = limits.LINE_CHARACTERS,
 ) -> Iterator[tuple[int, str]]:
     """The number and the trimmed text of each line that is not blank."""
     with (
@@ -49,7 +52,7 @@ def read_lines(
         io.TextIOWrapper(stream, "utf-8-sig", "surrogateescape") as text,
     ):
         number = 0
-        while line := text.readline(limits.LINE_CHARACTERS + 1):
+        while line := text.readline(longest + 1):
             number += 1
             if number == 1 and line.startswith("RIFF") and "\0" in line:
                 raise DataError(
@@ -61,10 +64,9 @@ def read_lines(
                     f"{display_name(name)}:{number}: NUL bytes: this is UTF-16, or is not text",
                     "Save it as UTF-8. For an archive, write ark: before its name.",
                 )
-            if len(line) > limits.LINE_CHARACTERS and not line.endswith("\n"):
+            if len(line) > longest and not line.endswith("\n"):
                 raise DataError(
-                    f"{display_name(name)}:{number}: "
-                    f"the line is longer than {limits.LINE_CHARACTERS} characters",
+                    f"{display_name(name)}:{number}: the line is longer than {longest} characters",
                     "Check that this is the right file.",
                 )
             # `cat a b` leaves the second file's byte-order mark in the middle.
@@ -76,6 +78,7 @@ class KeyedList:
     """A file whose lines each start with a key that no other line has."""
 
     value_is_optional = False
+    longest_line = limits.LINE_CHARACTERS
 
     def __init__(
         self,
@@ -108,7 +111,7 @@ class KeyedList:
 
     def lines(self) -> Iterator[tuple[int, str]]:
         number = 0
-        for number, line in read_lines(self._source, self._inputs, self._opened):
+        for number, line in read_lines(self._source, self._inputs, self._opened, self.longest_line):
             yield number, line
         if not number:
             self._problems.add(f"{self.name} is empty", f"Each line should be `{self._form}`.")

@@ -8,15 +8,13 @@ import shutil
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
-from featkit.errors import UsageError, install_hint
+from featkit.errors import UsageError, needs_extra
 from featkit.features.cpu.backend import CpuBackend
 from featkit.features.options import BACKENDS, FeatureOptions
 from featkit.features.plan import Clip, Matrix
 from featkit.native.arena import Arena
 
 _log = logging.getLogger(__name__)
-
-INSTALL_TORCH = install_hint("torch")
 
 # A GPU saves at most the CPU kernel's time, which is shared among the jobs. It first costs the
 # time to import torch, start CUDA and load Triton, of which the second is an estimate.
@@ -63,14 +61,14 @@ def choose(
         if not _sees_nvidia_driver():
             return CpuBackend()
         if not has_torch:
-            _log.info("there is an NVIDIA driver here, but no torch to use it. %s", INSTALL_TORCH)
+            _log.info("%s", needs_extra("there is an NVIDIA driver here, but using it", "torch"))
             return CpuBackend()
         frames = seconds() * 1000 / options.frame_shift
         if frames * _CPU_SECONDS_A_FRAME / jobs < _GPU_START_SECONDS:
             return CpuBackend()
     elif not has_torch:
         flag = f"--device {device}" if backend == "auto" else f"--backend {backend}"
-        raise UsageError(f"{flag} needs the extra `torch`", INSTALL_TORCH)
+        raise UsageError(needs_extra(flag, "torch"))
 
     from featkit.features.gpu.devices import open_backend, why_no_cuda
 

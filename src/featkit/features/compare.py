@@ -10,7 +10,7 @@ Doubles = NDArray[np.float64]
 # Correct float32 programs stay under a third of this; a pre-emphasis of 0.969 is 300 times over.
 AMPLITUDE_TOLERANCE = 1e-4
 LOG_ENERGY_TOLERANCE = 2e-3
-CEPSTRUM_MEAN_TOLERANCE, CEPSTRUM_LARGEST_TOLERANCE = 3e-4, 0.1
+MEAN_TOLERANCE, LARGEST_TOLERANCE = 3e-4, 0.1  # of cepstra
 
 
 def amplitude_errors(ours: Doubles, trusted: Doubles, *, log: bool, power: bool) -> Doubles:
@@ -38,7 +38,7 @@ def disagreement(ours: Matrix, trusted: Matrix, plan: Plan) -> str:
         # A lifter magnifies rounding too, so the errors are those of the cepstra without it.
         gains = np.roll(np.linalg.norm(plan.dct, axis=1), -options.htk_compat)
         errors = np.ptp(both, axis=0) / np.maximum(gains, 1)
-        if errors.mean() <= CEPSTRUM_MEAN_TOLERANCE and errors.max() <= CEPSTRUM_LARGEST_TOLERANCE:
+        if errors.mean() <= MEAN_TOLERANCE and errors.max() <= LARGEST_TOLERANCE:
             return ""
         return f"the cepstra are off by {errors.mean():.2g} on average"
     mel = both[..., plan.mel_column :][..., : options.num_mel_bins]

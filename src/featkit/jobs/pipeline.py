@@ -21,7 +21,8 @@ from featkit.jobs.utterances import Places, Utterance
 from featkit.jobs.weights import weigh
 from featkit.native.arena import Arena
 from featkit.streams.commands import Commands
-from featkit.streams.sinks import Bytes, FileSink
+from featkit.streams.file_sink import FileSink
+from featkit.streams.sinks import Bytes
 from featkit.streams.spool import Spool
 from featkit.tables.ark import Send
 from featkit.tables.compressed import Packed

@@ -7,7 +7,8 @@ import re
 import shutil
 
 from featkit.errors import DataError
-from featkit.streams.sinks import Bytes, claim, hidden_beside, reporting, write_all
+from featkit.streams.file_sink import claim, hidden_beside
+from featkit.streams.sinks import Bytes, reporting, write_all
 
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 

@@ -8,10 +8,12 @@ from collections.abc import Callable, Sequence
 from typing import Self
 
 from featkit.errors import DataError, JobError, UsageError
+from featkit.streams.file_sink import FileSink
 from featkit.streams.folder_sink import FolderSink
 from featkit.streams.framing import FAILED_ENTRY
 from featkit.streams.names import input_command, output_command, parse_read
-from featkit.streams.sinks import Bytes, FileSink, StreamSink, reporting
+from featkit.streams.sinks import Bytes, reporting
+from featkit.streams.stream_sink import StreamSink
 
 _LISTING_BUFFER = 2**18
 _OWN_DESCRIPTOR = re.compile(r"/dev/std(out|err)|/(?:dev|proc/self)/fd/([0-9]{1,9})")

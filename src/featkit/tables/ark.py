@@ -4,10 +4,11 @@ import os
 from collections.abc import Callable, Iterable, Sequence
 
 from featkit.errors import DataError, UsageError, located
+from featkit.streams.file_sink import FileSink
 from featkit.streams.framing import key_problem
 from featkit.streams.names import SPACE, WriteSpecifier, to_bytes
 from featkit.streams.outputs import Listing, Outputs
-from featkit.streams.sinks import Bytes, FileSink
+from featkit.streams.sinks import Bytes
 from featkit.tables import kaldi_values
 from featkit.tables.compressed import Packed
 from featkit.tables.stored import Array

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping
 
 from featkit.errors import DataError
 from featkit.streams.cursor import Cursor, check_size, cut_short
-from featkit.streams.sinks import FileSink, SinkFile, StreamSink
+from featkit.streams.sinks import Sink, SinkFile
 from featkit.streams.stores import AsFile, Memory, Store, read_bytes
 from featkit.tables import npy
 from featkit.tables.filenames import file_stem, key_of_stem
@@ -117,7 +117,7 @@ class _Member(Stored):
 
 
 class NpzWriter:
-    def __init__(self, sink: FileSink | StreamSink) -> None:
+    def __init__(self, sink: Sink) -> None:
         self._file = SinkFile(sink)
         self._zip = zipfile.ZipFile(self._file, "w")
 

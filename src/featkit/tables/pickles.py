@@ -15,7 +15,7 @@ import numpy as np
 from featkit import limits
 from featkit.errors import DataError
 from featkit.streams.cursor import Cursor
-from featkit.streams.sinks import FileSink, StreamSink
+from featkit.streams.sinks import Sink
 from featkit.streams.stores import read_bytes
 from featkit.tables.stored import NUMERIC_KINDS, Array, Loaded, Stored, checked_shape
 
@@ -186,7 +186,7 @@ def encode(array: Array) -> bytes:
 class PickleWriter:
     """One dictionary from keys to arrays, written an item at a time."""
 
-    def __init__(self, sink: FileSink | StreamSink) -> None:
+    def __init__(self, sink: Sink) -> None:
         self._sink, self._start = sink, [pickle.PROTO + b"\3" + pickle.EMPTY_DICT]
 
     def write(self, entries: Iterable[tuple[str, Array]]) -> None:

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from featkit.errors import DataError, JobError, install_hint
-from featkit.streams.sinks import FileSink, SinkFile, StreamSink
+from featkit.errors import DataError, JobError, needs_extra
+from featkit.streams.sinks import Sink, SinkFile
 from featkit.streams.stores import AsFile, File, Store
 from featkit.tables import pickles
 from featkit.tables.stored import Array, Stored
@@ -21,7 +21,7 @@ def _torch() -> Any:
     try:
         import torch
     except ImportError:
-        raise JobError("a .pt file needs the extra `torch`", install_hint("torch")) from None
+        raise JobError(needs_extra("a .pt file", "torch")) from None
     return torch
 
 
@@ -47,7 +47,7 @@ def read(store: Store, *, is_zip: bool, trust_pickle: bool) -> dict[str, Stored]
 class TorchWriter:
     """A dictionary from keys to tensors. torch can only save it whole, so it waits in memory."""
 
-    def __init__(self, sink: FileSink | StreamSink) -> None:
+    def __init__(self, sink: Sink) -> None:
         self._sink, self._torch = sink, _torch()
         self._tensors: dict[str, Any] = {}
 

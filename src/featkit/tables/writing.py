@@ -8,7 +8,7 @@ from featkit.corpus.extensions import AUDIO_EXTENSIONS
 from featkit.errors import DataError, UsageError
 from featkit.streams.names import output_command, parse_write
 from featkit.streams.outputs import Outputs
-from featkit.streams.sinks import Bytes, FileSink, StreamSink
+from featkit.streams.sinks import Bytes, Sink
 from featkit.tables import htk, npy, npz, pickles, torch_files
 from featkit.tables.ark import ArkWriter
 from featkit.tables.compressed import Packed, compress
@@ -28,7 +28,7 @@ class Writer(Protocol):
 
 
 class _LoneNpy:
-    def __init__(self, sink: FileSink | StreamSink) -> None:
+    def __init__(self, sink: Sink) -> None:
         self._sink, self._count = sink, 0
 
     def write(self, entries: Iterable[tuple[str, Array]]) -> None:
@@ -48,7 +48,7 @@ class _FileWriter(Writer, Protocol):
     def close(self) -> None: ...
 
 
-_FILE_WRITERS: dict[str, Callable[[FileSink | StreamSink], _FileWriter]] = {
+_FILE_WRITERS: dict[str, Callable[[Sink], _FileWriter]] = {
     ".npy": _LoneNpy,
     ".npz": npz.NpzWriter,
     ".pkl": pickles.PickleWriter,

@@ -5,12 +5,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from featkit.errors import UsageError
 from featkit.training.seeding import generator, seeded_globals
-
-Features = NDArray[np.float32]
 
 
 class Augmenting:

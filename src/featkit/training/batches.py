@@ -8,16 +8,14 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from featkit.errors import UsageError, install_hint
+from featkit.errors import UsageError, needs_extra
 
 
 def import_torch() -> Any:
     try:
         import torch
     except ImportError:
-        raise UsageError(
-            "tensors and make_loader need the extra `torch`", install_hint("torch")
-        ) from None
+        raise UsageError(needs_extra("making tensors or a loader", "torch")) from None
     return torch
 
 

@@ -105,7 +105,7 @@ class FeatureDataset:
                 names = FieldNames(id_field, path_field, label_field)
                 self._source = records = RecordList(name, listed, folder, names, self._access)
                 if label_field != "label" and not self._keeps_order:
-                    records.require_labels()
+                    records.warn_if_unlabelled()
             elif root is not None:
                 raise UsageError(f"root is for a pickled list of records, and {name} is not one")
             else:

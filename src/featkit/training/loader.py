@@ -6,7 +6,9 @@ from typing import Any
 
 from featkit.errors import UsageError
 from featkit.training.batches import PaddedBatch, import_torch
-from featkit.training.resumable import Fetcher, IterableLoader, Loader, MapLoader, as_it_is
+from featkit.training.iterable_loader import IterableLoader
+from featkit.training.map_loader import Fetcher, MapLoader, as_it_is
+from featkit.training.resumable import Loader
 from featkit.training.sampler import BatchSampler
 from featkit.training.schedules import ForeignSchedule, OwnSchedule, Schedule
 

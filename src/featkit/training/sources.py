@@ -133,12 +133,11 @@ class RecordList:
                 )
         problems.refuse_any()
 
-    def require_labels(self) -> None:
+    def warn_if_unlabelled(self) -> None:
         if self._records and not any(self._names.label in record for record in self._records):
-            raise DataError(
-                f"{self._name}: no record has the field {self._names.label}",
-                f"Set label_field. The first has {', '.join(map(str, self._records[0]))}.",
-            )
+            fields = ", ".join(map(str, self._records[0]))
+            message = "%s: no record has the label_field %s. The first has %s."
+            _log.warning(message, self._name, self._names.label, fields)
 
     def __len__(self) -> int:
         return len(self._records)

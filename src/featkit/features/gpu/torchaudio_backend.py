@@ -8,8 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from featkit.errors import DataError, UsageError
-from featkit.features.backends import INSTALL_TORCH
+from featkit.errors import DataError, UsageError, needs_extra
 from featkit.features.dither import utterance_seed
 from featkit.features.gpu.staging import blaming_device, describe
 from featkit.features.gpu.trust import engine_plan, failed_check, first_line, self_check
@@ -35,9 +34,7 @@ class TorchaudioBackend:
         try:
             from torchaudio.compliance import kaldi
         except (ImportError, OSError) as error:
-            raise UsageError(
-                f"cannot import torchaudio: {first_line(error)}", INSTALL_TORCH
-            ) from error
+            raise UsageError(needs_extra(f"torchaudio ({first_line(error)})", "torch")) from error
         hint = "Use another --backend."
         if options.window_type == "sine":
             raise UsageError("torchaudio has no --window-type=sine", hint)

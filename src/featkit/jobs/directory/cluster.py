@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 import featkit
 from featkit.audio.sources import Kind
-from featkit.errors import DataError, FeatkitError, JobError, UsageError, install_hint
+from featkit.errors import DataError, FeatkitError, JobError, UsageError, needs_extra
 from featkit.features.backends import Backend, choose
 from featkit.features.options import FeatureOptions
 from featkit.jobs.directory.making import Maker, PartProgress, account
@@ -45,7 +45,7 @@ class _Task(NamedTuple):
 
 def check_installed() -> None:
     if not importlib.util.find_spec("distributed"):
-        raise UsageError(f"--scheduler needs the extra `cluster`. {install_hint('cluster')}")
+        raise UsageError(needs_extra("--scheduler", "cluster"))
 
 
 def make_on_cluster(

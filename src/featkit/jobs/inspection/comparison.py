@@ -6,19 +6,22 @@ from typing import Any
 import numpy as np
 
 from featkit.errors import DataError
-from featkit.features.compare import AMPLITUDE_TOLERANCE, amplitude_errors
+from featkit.features.compare import (
+    AMPLITUDE_TOLERANCE,
+    LARGEST_TOLERANCE,
+    MEAN_TOLERANCE,
+    amplitude_errors,
+)
 from featkit.jobs.inspection.causes import cause_of_shapes, cause_of_values
 from featkit.jobs.inspection.findings import Findings
 from featkit.jobs.table_job import skippable
 from featkit.tables.catalogs.base import Catalog
 from featkit.tables.stored import Array
 
-# What correct programs keep to for MFCC.
-_MEAN_TOLERANCE, _LARGEST_TOLERANCE = 3e-4, 0.1
 _RULES = {
     "log-mel": f"log-mel: amplitudes within {AMPLITUDE_TOLERANCE:g} of the frame's largest",
     "mel": f"mel: amplitudes within {AMPLITUDE_TOLERANCE:g} of the frame's largest",
-    "other": f"a mean difference within {_MEAN_TOLERANCE:g}, and none above {_LARGEST_TOLERANCE:g}",
+    "other": f"a mean difference within {MEAN_TOLERANCE:g}, and none above {LARGEST_TOLERANCE:g}",
 }
 
 
@@ -80,7 +83,7 @@ class Comparison:
             scores, fails = difference, difference.max() > self._tolerance
         elif kind == "other":
             scores = difference
-            fails = difference.max() > _LARGEST_TOLERANCE or difference.mean() > _MEAN_TOLERANCE
+            fails = difference.max() > LARGEST_TOLERANCE or difference.mean() > MEAN_TOLERANCE
         else:
             errors = amplitude_errors(ours, theirs, log=kind == "log-mel", power=True)
             scores = np.nan_to_num(np.where(same, 0, errors), nan=1e38, posinf=1e38)
@@ -89,7 +92,7 @@ class Comparison:
             if (
                 not fails
                 and kind == "log-mel"
-                and difference.mean(axis=0).max() > _LARGEST_TOLERANCE
+                and difference.mean(axis=0).max() > LARGEST_TOLERANCE
             ):
                 scores, fails = difference, True
         frame, column = map(int, np.unravel_index(scores.argmax(), scores.shape))

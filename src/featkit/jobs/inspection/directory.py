@@ -1,6 +1,7 @@
 """Whether the files of a Kaldi data directory are sorted, and agree on their keys."""
 
 import itertools
+import logging
 import os
 from collections.abc import Iterable
 
@@ -11,6 +12,8 @@ from featkit.jobs.inspection.findings import Findings
 from featkit.streams.inputs import Inputs
 from featkit.streams.names import to_bytes
 from featkit.tables.access import Access
+
+_log = logging.getLogger(__name__)
 
 _BY_UTTERANCE = ("utt2spk", "segments", "wav.scp", "feats.scp", "text", "utt2dur", "utt2num_frames")
 _BY_SPEAKER = ("spk2utt", "cmvn.scp", "spk2gender")
@@ -26,7 +29,7 @@ def lists_in(folder: str) -> dict[str, str]:
 def cross_check(paths: dict[str, str], access: Access, findings: Findings) -> None:
     lists = {name: _read(path, access.inputs, findings) for name, path in paths.items()}
     for name, keys in lists.items():
-        _check_order(paths[name], keys, findings)
+        _check_order(paths[name], keys)
     for speaker, place in lists.get("cmvn.scp", {}).items():
         try:
             access.at(place).read()
@@ -63,12 +66,12 @@ def cross_check(paths: dict[str, str], access: Access, findings: Findings) -> No
             )
 
 
-def _check_order(path: str, keys: Iterable[str], findings: Findings) -> None:
+def _check_order(path: str, keys: Iterable[str]) -> None:
     """Kaldi's programs read these files side by side, and lose what is out of order."""
     for before, key in itertools.pairwise(keys):
         if to_bytes(key) < to_bytes(before):
             cause = f"{path} is not sorted as by `LC_ALL=C sort`: {key} comes after {before}"
-            findings.add(cause, key=key)
+            _log.warning("%s, and Kaldi will not accept that", cause)
             return
 
 
@@ -76,6 +79,8 @@ def _read(path: str, inputs: Inputs, findings: Findings) -> dict[str, str]:
     forms = {"wav.scp": "KEY AUDIO", "feats.scp": "KEY PLACE", "segments": SEGMENT_FORM}
     name = os.path.basename(path)
     file = KeyedList(f"scp:{path}", forms.get(name, "KEY VALUE"), inputs, findings)
+    if name == "spk2utt":  # One line holds all of a speaker's keys.
+        file.longest_line = max(file.longest_line, os.path.getsize(path))
     file.value_is_optional = name == "text"  # A key alone is an empty transcript.
     try:
         return {key: rest for _, key, rest in file}
