@@ -12,13 +12,14 @@ KALDI_BIN ?= $(CURDIR)/.tools/kaldi/bin
 BIN := $(VENV)/bin
 export KALDI_BIN
 
-.PHONY: demo test lint bench stress install-check gpu-check kaldi docs clean
+.PHONY: demo test lint bench stress install-check gpu-check kaldi docs bytecode clean
 
 demo: $(VENV)/$(if $(shell command -v nvidia-smi),.torch,.base)
 	PATH="$$(cd $(BIN) && pwd):$$PATH" recipes/demo/run.sh build/demo
 
-test: $(VENV)/.dev
-	FEATKIT_SPEECH="$(SPEECH)" FEATKIT_SAMPLES="$(SAMPLES)" $(BIN)/pytest -n auto --maxprocesses 8 $(ARGS)
+test: $(VENV)/.dev bytecode
+	OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 FEATKIT_SPEECH="$(SPEECH)" FEATKIT_SAMPLES="$(SAMPLES)" \
+	  $(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -26,12 +27,12 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: $(VENV)/.bench
+bench: $(VENV)/.bench bytecode
 	@test -n "$(SPEECH)" || { echo "Name a folder of 16 kHz speech: make bench SPEECH=DIR" >&2; exit 2; }
 	@test -x "$(KALDI_BIN)/compute-fbank-feats" || $(MAKE) kaldi
 	$(BIN)/python -m tests.bench --speech "$(SPEECH)" $(ARGS)
 
-stress: $(VENV)/.dev
+stress: $(VENV)/.dev bytecode
 	$(BIN)/python -m tests.stress $(ARGS)
 
 install-check: $(VENV)/.dev
@@ -45,6 +46,10 @@ gpu-check:
 	CI=true $(GPU_PYTHON) -m pytest -q -n auto --maxprocesses 6 tests/features/gpu
 	mkdir -p build
 	$(GPU_PYTHON) -m tests.bench.gpu $(ARGS) > build/gpu.md; status=$$?; cat build/gpu.md; exit $$status
+
+# As an installed package has it. Under PYTHONDONTWRITEBYTECODE each run would compile the source.
+bytecode: | $(BIN)/python
+	$(BIN)/python -m compileall -q src
 
 kaldi:
 	test -x .tools/kaldi/bin/compute-fbank-feats || \

@@ -17,7 +17,9 @@ _STARTED_IN = Path.cwd()
 
 @pytest.fixture(scope="session", autouse=True)
 def _own_kernel_cache(tmp_path_factory):
-    os.environ["FEATKIT_CACHE_DIR"] = str(tmp_path_factory.mktemp("kernels"))
+    folder = tmp_path_factory.getbasetemp()
+    of_run = folder.parent if "PYTEST_XDIST_WORKER" in os.environ else folder
+    os.environ["FEATKIT_CACHE_DIR"] = str(of_run / "kernels")
 
 
 @pytest.fixture(autouse=True)

@@ -3,21 +3,23 @@
 The public interface is `__all__`, here and in `featkit.training`. Every other module is private.
 """
 
+import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from featkit.errors import DataError, FeatkitError, UsageError
+from featkit import _former
+from featkit._errors import DataError, FeatkitError, UsageError
 
 if TYPE_CHECKING:
-    from featkit.features.api import fbank, mfcc
-    from featkit.jobs.cmvn import compute_cmvn
-    from featkit.jobs.convert import convert
-    from featkit.jobs.directory import extract_data_dir
-    from featkit.jobs.extract import extract_fbank, extract_mfcc
-    from featkit.jobs.inspection import inspect
-    from featkit.jobs.packing import pack
-    from featkit.jobs.slicing import slice_features
-    from featkit.tables.api import load, open_table, read, write
+    from featkit._features.api import fbank, mfcc
+    from featkit._jobs.cmvn import compute_cmvn
+    from featkit._jobs.convert import convert
+    from featkit._jobs.directory import extract_data_dir
+    from featkit._jobs.extract import extract_fbank, extract_mfcc
+    from featkit._jobs.inspection import inspect
+    from featkit._jobs.packing import pack
+    from featkit._jobs.slicing import slice_features
+    from featkit._tables.api import load, open_table, read, write
 
 __version__ = "0.1.0"
 __all__ = [
@@ -42,16 +44,18 @@ __all__ = [
 
 # Imported on first use, so that `featkit --help` does not wait for NumPy and LLVM.
 _HOMES = {
-    "compute_cmvn": "featkit.jobs.cmvn",
-    "convert": "featkit.jobs.convert",
-    "extract_data_dir": "featkit.jobs.directory",
-    "inspect": "featkit.jobs.inspection",
-    "pack": "featkit.jobs.packing",
-    "slice_features": "featkit.jobs.slicing",
-    **dict.fromkeys(("extract_fbank", "extract_mfcc"), "featkit.jobs.extract"),
-    **dict.fromkeys(("fbank", "mfcc"), "featkit.features.api"),
-    **dict.fromkeys(("load", "open_table", "read", "write"), "featkit.tables.api"),
+    "compute_cmvn": "featkit._jobs.cmvn",
+    "convert": "featkit._jobs.convert",
+    "extract_data_dir": "featkit._jobs.directory",
+    "inspect": "featkit._jobs.inspection",
+    "pack": "featkit._jobs.packing",
+    "slice_features": "featkit._jobs.slicing",
+    **dict.fromkeys(("extract_fbank", "extract_mfcc"), "featkit._jobs.extract"),
+    **dict.fromkeys(("fbank", "mfcc"), "featkit._features.api"),
+    **dict.fromkeys(("load", "open_table", "read", "write"), "featkit._tables.api"),
 }
+
+sys.meta_path.insert(0, _former.Importer())
 
 
 def __getattr__(name: str) -> Any:

@@ -1,3 +1,3 @@
-from featkit.cli.main import main
+from featkit._cli.main import main
 
 main()

@@ -9,8 +9,8 @@ import soundfile
 from hypothesis import given
 from hypothesis import strategies as st
 
-from featkit.audio import flac
-from featkit.native.arena import Arena
+from featkit._audio import flac
+from featkit._native.arena import Arena
 from tests.support.files import refusal_of, wav_bytes, write
 from tests.support.kaldi import program
 

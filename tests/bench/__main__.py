@@ -7,7 +7,7 @@ import sys
 import tempfile
 from importlib.metadata import version
 
-from featkit.native.target import current_target
+from featkit._native.target import current_target
 from tests.bench import directories, fbank, tables, training
 from tests.bench.corpora import Corpora
 from tests.bench.measure import HEADER

@@ -14,8 +14,8 @@ import soundfile
 from asrfront.sensevoice import fbank_raw
 
 import featkit
-from featkit.features.cpu import backend
-from featkit.native.target import current_target
+from featkit._features.cpu import backend
+from featkit._native.target import current_target
 from tests.bench.corpora import RATE
 from tests.bench.measure import (
     FEATKIT,

@@ -11,7 +11,7 @@ import threading
 import time
 
 import featkit
-from featkit.native import loader
+from featkit._native import loader
 
 kernels, own_writes, other_writes = [], [], []
 

@@ -10,7 +10,7 @@ import termios
 
 import pytest
 
-from featkit.cli import report
+from featkit._cli import report
 from tests.support.files import FEATKIT, run, write
 
 pytestmark = pytest.mark.usefixtures("clips")

@@ -5,7 +5,7 @@ import re
 import click
 import pytest
 
-from featkit.cli.main import cli
+from featkit._cli.main import cli
 from tests.support.files import bash
 
 COMPLETE = """eval "$(_FEATKIT_COMPLETE=bash_source featkit)"

@@ -5,7 +5,8 @@ import shutil
 import pytest
 
 import featkit
-from featkit import limits, training
+from featkit import _limits as limits
+from featkit import training
 from tests.support import reference_page
 from tests.support.backends import need
 from tests.support.files import CLIPS, ROOT, bash

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from featkit.features import backends
-from featkit.features.options import FbankOptions
+from featkit._features import backends
+from featkit._features.options import FbankOptions
 from tests.support.backends import need
 from tests.support.files import run, write
 
@@ -24,7 +24,7 @@ def driver(monkeypatch):
 
 
 def without_torch(*flags):
-    hide = "import sys; sys.modules['torch'] = None; from featkit.cli.main import main; main()"
+    hide = "import sys; sys.modules['torch'] = None; from featkit._cli.main import main; main()"
     command = [sys.executable, "-c", hide, "fbank", *flags, "wav.scp", "out.ark"]
     return subprocess.run(command, capture_output=True, text=True)
 
@@ -84,7 +84,7 @@ def test_auto_takes_a_gpu_that_repays_its_start(
     driver, monkeypatch, hours, jobs, card, visible, takes_gpu
 ):
     need("torch")
-    from featkit.features.gpu import devices
+    from featkit._features.gpu import devices
 
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
     monkeypatch.setattr(devices, "why_no_cuda", lambda index: "" if card else "it is gone")

@@ -7,12 +7,13 @@ import struct
 import numpy as np
 import soundfile
 
-from featkit import FeatkitError, limits
-from featkit.audio import archive, packets, sphere, wav
-from featkit.audio.pcm import Pcm
-from featkit.native.arena import Arena
-from featkit.streams.spool import Spool
-from featkit.streams.stores import Memory, read_bytes
+from featkit import FeatkitError
+from featkit import _limits as limits
+from featkit._audio import archive, packets, sphere, wav
+from featkit._audio.pcm import Pcm
+from featkit._native.arena import Arena
+from featkit._streams.spool import Spool
+from featkit._streams.stores import Memory, read_bytes
 from tests.support.files import chunk, wav_bytes
 
 _NOTE = chunk(b"LIST", b"INFOabc")

@@ -6,7 +6,7 @@ import io
 import numpy as np
 import soundfile
 
-from featkit.audio import flac
+from featkit._audio import flac
 from tests.support.fences import fenced
 
 _SPARE = 8

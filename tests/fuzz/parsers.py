@@ -19,11 +19,11 @@ from pathlib import Path
 import atheris
 
 with atheris.instrument_imports(
-    include=["featkit"], exclude=["featkit.native", "featkit.features.cpu"]
+    include=["featkit"], exclude=["featkit._native", "featkit._features.cpu"]
 ):
     import featkit
-    import featkit.jobs.inspection
-    import featkit.tables.api
+    import featkit._jobs.inspection
+    import featkit._tables.api
     from tests.fuzz.targets import TARGETS
 
 # libFuzzer's own limit on memory would count that of the process that started this one.

@@ -11,9 +11,9 @@ from pathlib import Path
 import numpy as np
 
 import featkit
-from featkit.streams.cursor import Cursor
-from featkit.streams.stores import Memory
-from featkit.tables import htk, packs, pickles
+from featkit._streams.cursor import Cursor
+from featkit._streams.stores import Memory
+from featkit._tables import htk, packs, pickles
 from featkit.training import FeatureDataset
 from tests.support.files import ROOT, store, write
 

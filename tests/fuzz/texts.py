@@ -3,23 +3,23 @@
 import itertools
 import json
 
-from featkit.corpus.captions import CAPTION_FORM, read_captions
-from featkit.corpus.frames import RULES, Cutting, find_frame_rate
-from featkit.corpus.lines import KeyedList, Problems
-from featkit.corpus.segments import ROUNDINGS, SEGMENT_FORM, read_segments
-from featkit.corpus.vocabulary import Spelling, Vocabulary
-from featkit.corpus.warps import Warps
-from featkit.jobs.ledger import Ledger
-from featkit.jobs.settings import InputOptions, resolve
-from featkit.jobs.utterances import Corpus
-from featkit.streams.commands import Commands
-from featkit.streams.inputs import Inputs
-from featkit.streams.names import parse_read
-from featkit.streams.spool import Spool
+from featkit._corpus.captions import CAPTION_FORM, read_captions
+from featkit._corpus.frames import RULES, Cutting, find_frame_rate
+from featkit._corpus.lines import KeyedList, Problems
+from featkit._corpus.segments import ROUNDINGS, SEGMENT_FORM, read_segments
+from featkit._corpus.vocabulary import Spelling, Vocabulary
+from featkit._corpus.warps import Warps
+from featkit._jobs.ledger import Ledger
+from featkit._jobs.settings import InputOptions, resolve
+from featkit._jobs.utterances import Corpus
+from featkit._streams.commands import Commands
+from featkit._streams.inputs import Inputs
+from featkit._streams.names import parse_read
+from featkit._streams.spool import Spool
 from featkit.training import BatchSampler
-from featkit.training.map_loader import _Tasks
-from featkit.training.resumable import Loader
-from featkit.training.schedules import OwnSchedule
+from featkit.training._map_loader import _Tasks
+from featkit.training._resumable import Loader
+from featkit.training._schedules import OwnSchedule
 from tests.support.files import wav_bytes, write
 
 _LIST = "frame_shift"  # the one list that is found by its name

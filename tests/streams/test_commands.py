@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import featkit
-from featkit.streams.commands import CommandFailed, Commands, shell
+from featkit._streams.commands import CommandFailed, Commands, shell
 from tests.stress.processes import is_running
 from tests.support.files import FEATKIT, refused, store, table_of, wait_until, write
 

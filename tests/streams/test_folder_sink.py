@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import featkit
-from featkit.streams import folder_sink
+from featkit._streams import folder_sink
 from tests.support.files import run, store, table_of
 
 

@@ -4,7 +4,7 @@ import random
 from hypothesis import given
 from hypothesis import strategies as st
 
-from featkit.streams.spool import BLOCK, Spool
+from featkit._streams.spool import BLOCK, Spool
 
 
 @given(st.lists(st.integers(0, 2 * BLOCK), max_size=4), st.integers(0, 3 * BLOCK), st.data())

@@ -9,7 +9,7 @@ import zipfile
 import numpy as np
 import soundfile
 
-from featkit import limits
+from featkit import _limits as limits
 from tests.stress.jobs import empty
 from tests.stress.processes import Run
 from tests.stress.tally import TORN, Tally

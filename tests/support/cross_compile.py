@@ -13,11 +13,11 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from featkit.features.gpu import triton_engine
-from featkit.features.gpu.ragged import Ragged
-from featkit.features.gpu.triton_kernel import fbank_kernel
-from featkit.features.options import KINDS
-from featkit.features.plan import make_plan
+from featkit._features.gpu import triton_engine
+from featkit._features.gpu.ragged import Ragged
+from featkit._features.gpu.triton_kernel import fbank_kernel
+from featkit._features.options import KINDS
+from featkit._features.plan import make_plan
 
 POINTERS = {torch.int16: "*i16", torch.int32: "*i32", torch.int64: "*i64", torch.float32: "*fp32"}
 

@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from featkit.features import dither
+from featkit._features import dither
 
 
 def documented_noise(seed, frames, length):
-    """The noise that features/dither.py defines, with NumPy's logarithm and sine."""
+    """The noise that _features/dither.py defines, with NumPy's logarithm and sine."""
     low, high = np.array([seed], "<i8").view("<i4")[:, None]
     state = dither.frame_state(low, high, np.arange(frames, dtype=np.int32)[:, None])
     radius, angle, sign = dither.draw(state, np.arange((length + 1) // 2, dtype=np.int32))

@@ -2,7 +2,7 @@
 
 import click
 
-from featkit.cli.main import cli
+from featkit._cli.main import cli
 from tests.support.files import ROOT
 
 PAGE = ROOT / "docs/commands.md"

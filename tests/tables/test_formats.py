@@ -197,7 +197,7 @@ def test_audio_entries_come_through_kaldiio_and_all_else_works_without_it(feats,
     for function in (None, "soundfile"):
         kaldiio.save_ark("audio.ark", {"k": (16000, voice)}, write_function=function)
         np.testing.assert_array_equal(featkit.load("audio.ark"), voice / 32768)
-    hide = "import sys; sys.modules['kaldiio'] = None; from featkit.cli.main import main; main()"
+    hide = "import sys; sys.modules['kaldiio'] = None; from featkit._cli.main import main; main()"
     command = [sys.executable, "-c", hide, "convert"]
     assert subprocess.run([*command, "--compress", "feats.scp", "out.ark"]).returncode == 0
     failed = subprocess.run([*command, "audio.ark", "out.npz"], capture_output=True)

@@ -6,15 +6,15 @@ import numpy as np
 import pytest
 
 import featkit
-from featkit.features import dither
-from featkit.features.cpu import backend, kernel
-from featkit.features.cpu.layout import Shape
-from featkit.features.options import FbankOptions, MfccOptions
-from featkit.features.plan import Clip, make_plan
-from featkit.features.runs import compute_into
-from featkit.native import target
-from featkit.native.arena import Arena
-from featkit.native.program import Program
+from featkit._features import dither
+from featkit._features.cpu import backend, kernel
+from featkit._features.cpu.layout import Shape
+from featkit._features.options import FbankOptions, MfccOptions
+from featkit._features.plan import Clip, make_plan
+from featkit._features.runs import compute_into
+from featkit._native import target
+from featkit._native.arena import Arena
+from featkit._native.program import Program
 from tests.support import stored
 from tests.support.fences import fenced
 from tests.support.files import clip_samples

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import featkit
-from featkit.features.gpu import staging, trust
+from featkit._features.gpu import staging, trust
 from tests.support.backends import where
 from tests.support.files import assert_same, extract, refusal, wav_bytes, write
 from tests.support.tolerance import assert_close

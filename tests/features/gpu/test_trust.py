@@ -6,7 +6,7 @@ import sys
 import pytest
 
 import featkit
-from featkit.features.gpu.torch_engine import TorchEngine
+from featkit._features.gpu.torch_engine import TorchEngine
 from tests.support.backends import need, where
 from tests.support.files import ROOT, assert_same, extract, refusal
 from tests.support.kaldi import read_ark
@@ -32,7 +32,7 @@ def spoil(monkeypatch, engine, fault):
 @pytest.mark.parametrize("fault", FAULTS)
 def test_fallback_to_torch_when_triton_fails_its_check(clips, fault, monkeypatch, caplog):
     place = where("triton")
-    from featkit.features.gpu.triton_engine import TritonEngine
+    from featkit._features.gpu.triton_engine import TritonEngine
 
     spoil(monkeypatch, TritonEngine, fault)
     assert featkit.extract_fbank("wav.scp", "got.ark", **place).backend == "torch"

@@ -10,9 +10,9 @@ from pathlib import Path
 import pytest
 
 import featkit
-from featkit.features import backends
-from featkit.features.options import FbankOptions
-from featkit.jobs.directory import cluster
+from featkit._features import backends
+from featkit._features.options import FbankOptions
+from featkit._jobs.directory import cluster
 from tests.support.backends import need
 from tests.support.dask import dask_cluster
 from tests.support.data_dirs import assert_valid, edit, make_data_dir, stored_bytes
@@ -81,7 +81,7 @@ def test_a_scheduler_that_is_not_there_is_one_clear_error(monkeypatch):
 
 def test_a_worker_takes_a_gpu_however_small_its_part(monkeypatch):
     need("torch")
-    from featkit.features.gpu import devices
+    from featkit._features.gpu import devices
 
     monkeypatch.setattr(backends, "_sees_nvidia_driver", lambda: True)
     monkeypatch.setattr(devices, "why_no_cuda", lambda index: "")

@@ -11,11 +11,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import featkit
-from featkit.audio.sources import Source
-from featkit.corpus.segments import Segment
-from featkit.jobs.directory import records
-from featkit.jobs.directory.planning import Recordings
-from featkit.jobs.utterances import Utterance
+from featkit._audio.sources import Source
+from featkit._corpus.segments import Segment
+from featkit._jobs.directory import records
+from featkit._jobs.directory.planning import Recordings
+from featkit._jobs.utterances import Utterance
 from tests.support.data_dirs import assert_valid, edit, make_data_dir, stored_bytes
 from tests.support.files import FEATKIT, ROOT, bash, run, table_of, wait_until, wav_bytes, write
 

@@ -1,0 +1,137 @@
+"""From a source to a reader, by what the bytes are and never by their name."""
+
+import os
+import shutil
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import IO
+
+from featkit import _limits as limits
+from featkit._audio import archive, sphere, wav
+from featkit._audio.base import Audio, BadAudio, FileData, NeedsFfmpeg
+from featkit._audio.pcm import Pcm
+from featkit._audio.sources import Kind, Source
+from featkit._errors import JobError
+from featkit._streams.commands import CommandFailed, Commands, shell
+from featkit._streams.names import split_offset, to_bytes
+from featkit._streams.spool import BLOCK, Spool, Tape
+from featkit._streams.stores import EXHAUSTED, Store, read_bytes
+
+# How the formats start that a command may send. 0xFF opens an MP3 frame.
+STREAM_MAGIC = (
+    *wav.MAGIC,
+    *(sphere.MAGIC, b"fLaC", b"OggS", b"ID3", b"\xff\xe2", b"\xff\xe3", b"\xff\xf2", b"\xff\xf3"),
+    *(b"\xff\xfa", b"\xff\xfb", b"RIFX", b"riff\x2e", b"FORM", b".snd", b"caff\0"),
+)
+
+
+@contextmanager
+def blaming_audio() -> Iterator[None]:
+    """Sort the errors of reading a recording into its faults and the machine's."""
+    try:
+        yield
+    except CommandFailed as error:
+        raise BadAudio(error.message, error.hint) from None
+    except OSError as error:
+        if error.errno in EXHAUSTED:
+            raise JobError(f"cannot read audio: {error.strerror}", "Try fewer --jobs.") from error
+        raise BadAudio(error.strerror or str(error)) from None
+
+
+class Opener:
+    def __init__(self, commands: Commands, spool: Spool) -> None:
+        self._commands, self._spool = commands, spool
+
+    def open(self, source: Source, stack: ExitStack) -> Audio:
+        """The reader, which lives as long as `stack` does."""
+        with blaming_audio(), ExitStack() as files:
+            data = self._data(source, stack, files)
+            try:
+                streamed = source.kind in (Kind.COMMAND, Kind.DEVICE)
+                audio = self._reader(data, source, stack, streamed)
+            except NeedsFfmpeg as error:
+                if source.kind is not Kind.FILE:
+                    raise BadAudio(error.message, "Have it sent as WAV.") from None
+                audio = self._reader(
+                    self._through_ffmpeg(source, error, stack), source, stack, True
+                )
+            if audio.holds_file:  # Thousands of decoded recordings may wait, with no descriptor.
+                stack.push(files.pop_all())
+        if audio.channels > limits.CHANNELS:
+            raise BadAudio(f"it has {audio.channels} channels; the most is {limits.CHANNELS}")
+        return audio
+
+    def _data(self, source: Source, stack: ExitStack, files: ExitStack) -> Store:
+        if source.tape:
+            stack.callback(source.tape.close)
+            return source.tape
+        if source.kind is Kind.COMMAND:
+            return self._record(shell(source.name[:-1]), "the command", stack)
+        if source.kind is Kind.DEVICE:
+            # A thread that waits on a FIFO cannot be stopped, but a child can.
+            return self._record([b"cat", b"--", to_bytes(source.name)], "cat", stack, stdin=True)
+        path, offset = split_offset(source.name) if source.kind is Kind.ENTRY else (source.name, 0)
+        descriptor = os.open(to_bytes(path), os.O_RDONLY)
+        files.callback(os.close, descriptor)
+        data = FileData(descriptor, offset or 0, os.fstat(descriptor).st_size - (offset or 0))
+        if source.kind is Kind.ENTRY:
+            skipped, size = archive.entry_extent(read_bytes(data, 0, archive.HEAD_BYTES))
+            data = FileData(descriptor, data.start + skipped, min(data.size - skipped, size))
+        return data
+
+    def _reader(self, data: Store, source: Source, stack: ExitStack, streamed: bool) -> Audio:
+        head = read_bytes(data, 0, 12)
+        if head.startswith(sphere.MAGIC):
+            return Pcm(data, sphere.layout(data, source.name, streamed=streamed))
+        is_wav = head.startswith(wav.MAGIC) and b"WAVE".startswith(head[8:])
+        if is_wav and (layout := wav.layout(data, streamed=streamed)):
+            return Pcm(data, layout)
+
+        try:  # A corpus of WAV files never waits for this import.
+            from featkit._audio.sndfile import open_audio
+        except (ImportError, OSError) as error:  # No fault of the recording's, so never skipped.
+            hint = "If it is installed, there may be too few open files or too little memory."
+            raise JobError(f"cannot load libsndfile: {error}", hint) from None
+        return open_audio(data, self._spool, stack, streamed=streamed)
+
+    def _through_ffmpeg(self, source: Source, why: NeedsFfmpeg, stack: ExitStack) -> Tape:
+        if not shutil.which("ffmpeg"):
+            raise BadAudio(why.message, "If it is audio or video, install ffmpeg to read it.")
+        # The format list keeps out playlists and the like, which would open other files or URLs.
+        before = (
+            b"ffmpeg -nostdin -v error -xerror -protocol_whitelist file -format_whitelist "
+            b"mov,matroska,avi,asf,aac,amr,mp3,ogg,wav,flac,caf,mpeg,mpegts,flv,wv,ape,ac3 -i"
+        )
+        after = b"-map 0:a:0 -c:a pcm_f32le -f wav -"
+        arguments = [*before.split(), b"file:" + to_bytes(source.name), *after.split()]
+        try:
+            return self._record(arguments, "ffmpeg", stack, strict=True)
+        except CommandFailed as error:
+            hint = "Check that it is audio, and whole."
+            raise BadAudio(f"{why.message}, and {error.message}", hint) from None
+
+    def _record(
+        self,
+        arguments: Sequence[bytes],
+        label: str,
+        stack: ExitStack,
+        *,
+        stdin: bool = False,
+        strict: bool = False,
+    ) -> Tape:
+        with self._commands.output_of(arguments, label, keep_stdin=stdin, strict=strict) as pipe:
+            tape = self._spool.record(_audio_blocks(pipe))
+            stack.callback(tape.close)
+        return tape
+
+
+def _audio_blocks(pipe: IO[bytes]) -> Iterator[bytes]:
+    block, total = pipe.read(BLOCK), 0
+    if not block.startswith(STREAM_MAGIC):
+        sent = f"starts with {block[:12]!r}, which is not audio" if block else "is empty"
+        raise BadAudio(f"its output {sent}", "It should write WAV to standard output.")
+    while block:
+        if (total := total + len(block)) > limits.COMMAND_BYTES:
+            raise BadAudio(f"its output is longer than {limits.COMMAND_BYTES >> 30} GiB")
+        yield block
+        block = pipe.read(BLOCK)

@@ -1,0 +1,136 @@
+"""WAV and RF64 headers.
+
+libsndfile is not asked, because it takes a length of 0 at its word and reads half a file in
+silence, and because opening a file with it costs more than the features of a short one.
+"""
+
+import re
+import struct
+
+from featkit._audio.base import FETCH_AGAIN, BadAudio
+from featkit._audio.pcm import HARMLESS_TAIL, Layout, shortfall, surplus
+from featkit._streams.stores import Store, read_bytes
+
+MAGIC = (b"RIFF", b"RF64", b"BW64")
+
+# Writers that cannot seek back put 0 in a length field, or something from here up.
+UNKNOWN_FROM = 0x7FFF0000
+
+_CHUNK = struct.Struct("<4sI")
+_FORMAT = struct.Struct("<HHIIHH")
+_PLAIN = struct.Struct("<4s4x16sI4x4s4sI")  # the 44 bytes that most writers produce
+_EXTENSIBLE = 0xFFFE
+_CODINGS = {
+    **{(1, width): f"<i{width}" for width in (2, 3, 4)},
+    (1, 1): "<u1",
+    (3, 4): "<f4",
+    (3, 8): "<f8",
+    (6, 1): "alaw1",
+    (7, 1): "ulaw1",
+}
+_CHUNK_NAME = re.compile(rb"[A-Za-z_][\w ]{3}")
+_MOST_CHUNKS = 10_000
+# Only the chunks that writers are known to put last, since here no length tells where to look.
+_TRAILER = re.compile(rb"LIST|id3 |ID3 |cue |smpl|inst|acid|bext|iXML|_PMX|JUNK|PAD |DISP|PEAK")
+_TRAILER_REACH = 2**14
+
+
+def plain_layout(contents: memoryview) -> tuple[int, int] | None:
+    """The rate and the samples' offset, if this whole file is of the commonest kind: the format,
+    perhaps one more chunk as ffmpeg writes, and then nothing but mono 16-bit samples."""
+    if len(contents) <= _PLAIN.size or len(contents) % 2:
+        return None
+    riff, form, rate, widths, name, size = _PLAIN.unpack_from(contents)
+    offset = _PLAIN.size
+    if name == b"LIST" and (offset := offset + size + size % 2 + 8) < len(contents):
+        name, size = _CHUNK.unpack_from(contents, offset - 8)
+    found = riff, form, widths, name, offset + size
+    expected = b"RIFF", b"WAVEfmt \20\0\0\0\1\0\1\0", b"\2\0\20\0", b"data", len(contents)
+    return (rate, offset) if found == expected else None
+
+
+def layout(data: Store, *, streamed: bool) -> Layout | None:
+    """Where the samples are, or None if they are whole but in a compressed coding.
+
+    `streamed` data came from a command, whose header's length is only an estimate.
+    """
+    offset, form, long_size = 12, b"", None
+    for _ in range(_MOST_CHUNKS):
+        head = read_bytes(data, offset, 8 + 40)
+        if len(head) < 8:
+            raise BadAudio("truncated or damaged: the file ends before its samples", FETCH_AGAIN)
+        name, size = _CHUNK.unpack_from(head)
+        offset += 8
+        if name == b"data":
+            break
+        if name == b"fmt ":
+            form = head[8 : 8 + size]
+        elif name == b"ds64":
+            long_size = int.from_bytes(head[16:24], "little")
+        offset += size + size % 2
+        if size % 2 and read_bytes(data, offset - 1, 4) in (b"data", b"fmt "):
+            offset -= 1  # Some writers forget the byte that pads an odd chunk.
+    else:
+        raise BadAudio("the WAV header is damaged: it leads to no samples", FETCH_AGAIN)
+    if len(form) < _FORMAT.size:
+        raise BadAudio("the WAV header is damaged: it gives no format", FETCH_AGAIN)
+
+    tag, channels, rate, _, stride, bits = _FORMAT.unpack_from(form)
+    if tag == _EXTENSIBLE:
+        tag = int.from_bytes(form[24:26], "little")
+    if long_size is not None and size == 0xFFFFFFFF:
+        size = long_size
+    size = _true_size(data, offset, size, streamed, exact=bool(long_size))
+    width = -(-bits // 8)
+    if not channels or stride != channels * width or (tag, width) not in _CODINGS:
+        return None
+    return Layout(rate, channels, _CODINGS[tag, width], offset, size)
+
+
+def _true_size(data: Store, offset: int, claimed: int, streamed: bool, *, exact: bool) -> int:
+    present = data.size - offset
+    unknown = streamed or (not exact and (claimed == 0 or claimed >= UNKNOWN_FROM))
+    if claimed > present:
+        if unknown:
+            return _before_trailer(data, offset)
+        raise shortfall(claimed, present)
+    if _is_trailer(data, offset + claimed + claimed % 2) or _is_trailer(data, offset + claimed):
+        return claimed
+    if read_bytes(data, offset + claimed, 4) in MAGIC:
+        raise BadAudio("another WAV file follows its samples", "Join files with sox, not cat.")
+    if unknown:
+        return _before_trailer(data, offset)
+    if present - claimed > HARMLESS_TAIL:
+        raise surplus(claimed, present)
+    return claimed
+
+
+def _before_trailer(data: Store, offset: int) -> int:
+    """The size of samples whose length is unknown: all that follows, but for chunks that end
+    just where the file does."""
+    start = max(offset, data.size - _TRAILER_REACH)
+    tail = read_bytes(data, start, _TRAILER_REACH)
+    for found in _TRAILER.finditer(tail):
+        end = found.start()
+        while _CHUNK_NAME.match(tail, end) and end + 8 <= len(tail):
+            size = _CHUNK.unpack_from(tail, end)[1]
+            if (end := end + 8 + size + size % 2) in (len(tail), len(tail) + size % 2):
+                return start + found.start() - offset
+    return data.size - offset
+
+
+def _is_trailer(data: Store, offset: int) -> bool:
+    """Whether what follows is nothing, a chunk or a tag, and so not more samples."""
+    if offset >= data.size:
+        return True
+    head = read_bytes(data, offset, 8)
+    if len(head) < 8 or head.startswith(MAGIC):
+        return False
+    name, size = _CHUNK.unpack(head)
+    if name in (b"ID3\2", b"ID3\3", b"ID3\4") or (name[:3] == b"TAG" and data.size - offset == 128):
+        return True
+    if not _CHUNK_NAME.fullmatch(name) or offset + 8 + size > data.size:
+        return False
+    # Samples can look like a chunk by chance, but hardly like one that the end or another follows.
+    after = read_bytes(data, offset + 8 + size + size % 2, 4)
+    return len(after) < 4 or bool(_CHUNK_NAME.fullmatch(after))

@@ -1,0 +1,212 @@
+"""`featkit fbank` and `featkit mfcc`."""
+
+import sys
+from typing import Any
+
+import click
+
+from featkit._cli import report, shared
+from featkit._cli.flags import Flag, KaldiCommand, flags_of
+from featkit._features.options import BACKENDS, KINDS, PRESETS
+from featkit._jobs.request import Request
+from featkit._jobs.settings import InputOptions, RunOptions, fields_of
+from featkit._streams.commands import Commands
+from featkit._streams.inputs import Inputs
+from featkit._streams.names import to_bytes
+
+_USAGE = "(AUDIO OUT [OUT_SCP] | --data-dir DIR)"
+_DIRECTORY = "Data directory"
+_DIRECTORY_FLAGS = [
+    Flag(
+        "--data-dir",
+        heading=_DIRECTORY,
+        metavar="DIR",
+        help="Read a Kaldi data directory, and leave feats.scp, cmvn.scp and the rest in it. "
+        "A second run does only what is missing or stale.",
+    ),
+    Flag(
+        "--feat-dir",
+        heading=_DIRECTORY,
+        metavar="DIR",
+        help="Where the archives go.  [default: data/ in the data directory]",
+    ),
+    shared.switch(
+        "--fix-data-dir", _DIRECTORY, "Back up the lists, then sort and trim them until all agree."
+    ),
+    shared.number(
+        "--parts",
+        _DIRECTORY,
+        "N",
+        "Cut the work into so many archives.  [default: as in the last run, or by the lists' size]",
+    ),
+    shared.number(
+        "--part",
+        _DIRECTORY,
+        "N",
+        "Make only this part, from 1, by default with one job on the CPU. "
+        "A last run without it joins the parts.",
+    ),
+    Flag(
+        "--scheduler",
+        heading=_DIRECTORY,
+        metavar="ADDRESS",
+        help="Make the parts on this Dask cluster, by default with one job each.",
+    ),
+]
+
+
+def _parameters(kind: str) -> list[click.Parameter]:
+    return [
+        *shared.arguments("audio?", "output?", "index?"),
+        Flag(
+            "--preset",
+            heading="Base",
+            metavar="NAME",
+            words=list(PRESETS),
+            help=f"Where the defaults come from: {', '.join(PRESETS)}.  "
+            "[default: featkit, or kaldi with --config]",
+        ),
+        Flag(
+            "--config",
+            heading="Base",
+            metavar="FILE",
+            multiple=True,
+            help="A Kaldi config. It beats the preset, and flags beat it. May be repeated.",
+        ),
+        Flag(
+            "--print-config",
+            heading="Base",
+            is_flag=True,
+            help="Print the resolved options as a config that Kaldi accepts too, and stop.",
+        ),
+        Flag(
+            "--segments",
+            heading="Input",
+            metavar="FILE",
+            help="Cut utterances from the recordings: lines of KEY RECORDING START END [CHANNEL].",
+        ),
+        *flags_of(InputOptions),
+        *shared.commands(),
+        *_DIRECTORY_FLAGS,
+        *(flag for group in reversed(KINDS[kind].__bases__) for flag in flags_of(group)),
+        *shared.leaving_out(),
+        *flags_of(RunOptions),
+        shared.jobs(),
+        Flag(
+            "--device",
+            heading="Running",
+            metavar="NAME",
+            words=("auto", "cpu", "cuda"),
+            help="cpu, cuda or cuda:N. auto takes a GPU for a job that repays starting it.  "
+            "[default: auto]",
+        ),
+        Flag(
+            "--backend",
+            heading="Running",
+            metavar="NAME",
+            words=BACKENDS,
+            help="numba (the CPU kernel), triton (fused GPU kernel), torch, or torchaudio (a slow "
+            "reference).  [default: auto]",
+        ),
+    ]
+
+
+@click.command(cls=KaldiCommand, usage=_USAGE, params=_parameters("fbank"))
+def fbank(**flags: Any) -> None:
+    """Compute Kaldi's log-mel filterbank features.
+
+    AUDIO is a wav.scp (also scp:FILE, or - for standard input), a WAV archive (ark:FILE), one audio
+    file, or a folder of them. OUT is an archive's name, - for standard output, a Kaldi specifier
+    such as ark,t:-, or any other OUT of convert. OUT_SCP gets an index of it.
+
+    Exit status 0 means that every utterance was written, apart from those that you allowed to be
+    left out. Option names ignore case, and _ equals -.
+
+    \b
+    Examples:
+      featkit fbank wav.scp out.ark out.scp
+      featkit fbank --segments segments --skip-bad 1% wav.scp out.ark out.scp
+      featkit fbank --config=conf/fbank.conf scp:wav.scp ark:- | copy-feats ark:- ark,t:-
+      featkit fbank --data-dir data/train --feat-dir fbank --compress
+    """
+    _run("fbank", shared.given(flags))
+
+
+@click.command(cls=KaldiCommand, usage=_USAGE, params=_parameters("mfcc"))
+def mfcc(**flags: Any) -> None:
+    """Compute Kaldi's mel-frequency cepstra.
+
+    AUDIO, OUT and OUT_SCP are as for fbank.
+
+    \b
+    Examples:
+      featkit mfcc wav.scp out.ark out.scp
+      featkit mfcc --config=conf/mfcc_hires.conf --data-dir data/train --feat-dir mfcc
+    """
+    _run("mfcc", shared.given(flags))
+
+
+def _run(kind: str, flags: dict[str, Any]) -> None:
+    of_directory = [flag.opts[0] for flag in _DIRECTORY_FLAGS if flag.name in flags]
+    if flags.pop("print_config", False):
+        _print_config(kind, flags)
+    elif "data_dir" in flags:
+        if flags.keys() & {"audio", "segments"}:
+            raise _misuse("--data-dir takes the place of AUDIO, OUT and --segments")
+        summary = shared.run_job(kind, "extract_data_dir", flags | {"features": kind})
+        _summarise_directory(kind, summary, flags.get("part"))
+    elif of_directory:
+        raise _misuse(f"{of_directory[0]} needs --data-dir")
+    elif "output" not in flags:
+        raise _misuse("both AUDIO and OUT are needed, or else --data-dir")
+    else:
+        summary = shared.run_job(kind, f"extract_{kind}", flags)
+        _summarise(kind, summary, "", _speed(summary))
+
+
+def _misuse(message: str) -> click.UsageError:
+    return click.UsageError(message, click.get_current_context())
+
+
+def _speed(summary: Any) -> str:
+    return (
+        f", {summary.audio_seconds / summary.elapsed_seconds:,.0f} times real time on "
+        f"{summary.device} with {report.plural(summary.jobs, 'job')}"
+    )
+
+
+def _summarise(kind: str, summary: Any, counts: str, speed: str) -> None:
+    hours = f"{summary.audio_seconds / 3600:.{2 if summary.audio_seconds >= 360 else 4}f} hours"
+    more = f"{speed}; backend {summary.backend}, preset {summary.preset}"
+    shared.summarise(kind, summary, amount=hours, counts=counts, more=more)
+
+
+def _summarise_directory(kind: str, summary: Any, part: int | None) -> None:
+    made, parts = summary.parts_made, summary.parts
+    if part:
+        work = f"part {part} of {parts} {'made' if made else 'was up to date'}"
+    else:
+        work = f"{made} of {report.plural(parts, 'part')} made"
+        work += ", the rest up to date" if 0 < made < parts else "" if made else ", all up to date"
+    trimmed = f", {summary.trimmed:,} trimmed" if summary.trimmed else ""
+    is_whole = made == (1 if part else parts)
+    _summarise(kind, summary, f"{trimmed}; {work}", _speed(summary) if is_whole else "")
+    if summary.lists_to_fix:
+        report.say(
+            "warning",
+            "yellow",
+            f"Kaldi will not accept the directory yet: {', '.join(summary.lists_to_fix)} must be "
+            "sorted, tidied or trimmed to match feats.scp. "
+            "Run featkit again with --fix-data-dir, or Kaldi's fix_data_dir.sh.",
+        )
+
+
+def _print_config(kind: str, flags: dict[str, Any]) -> None:
+    names = {"preset", "config", *fields_of(kind)}
+    request = Request(
+        kind,
+        allow_commands=not flags.get("no_commands"),
+        **{name: value for name, value in flags.items() if name in names},
+    )
+    with Commands() as commands:
+        sys.stdout.buffer.write(to_bytes(request.settings(Inputs(commands)).as_config()))

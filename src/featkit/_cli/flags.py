@@ -1,0 +1,129 @@
+"""Flags that read as Kaldi's do, made from the option classes."""
+
+import os
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import click
+from click.shell_completion import CompletionItem
+
+from featkit._corpus.config import read_config
+from featkit._corpus.declare import BOOLEANS, Option, Options, flag, spell, unknown_option
+from featkit._corpus.lines import Problems
+from featkit._streams.commands import Commands
+from featkit._streams.inputs import Inputs
+
+
+def complete_file(_: click.Context, __: click.Parameter, incomplete: str) -> list[CompletionItem]:
+    return [CompletionItem(incomplete, type="file")]
+
+
+class Flag(click.Option):
+    """An option that is listed under a heading. The shell offers its `words` as values."""
+
+    def __init__(
+        self,
+        *names: str,
+        heading: str,
+        boolean: bool = False,
+        words: Sequence[str] = (),
+        **settings: Any,
+    ) -> None:
+        super().__init__(names, **settings)
+        self.heading, self.boolean, self._words = heading, boolean, words
+
+    def shell_complete(self, ctx: click.Context, incomplete: str) -> list[CompletionItem]:
+        if self.metavar in ("FILE", "DIR") or self.boolean:  # An argument follows a bare one.
+            return complete_file(ctx, self, incomplete)
+        return [CompletionItem(word) for word in self._words if word.startswith(incomplete)]
+
+    def get_help_record(self, ctx: click.Context) -> tuple[str, str] | None:
+        record = super().get_help_record(ctx)
+        return (f"{self.opts[0]}[=BOOL]", record[1]) if record and self.boolean else record
+
+
+def flags_of(kind: type[Options]) -> Iterator[Flag]:
+    """Values stay text, and None if not given: the job converts them, as it does a config's."""
+    for field in kind.fields().values():
+        default = f"  [default: {spell(field.default)}]" if field.default != "" else ""
+        yield Flag(
+            flag(field.name),
+            heading=kind.__doc__ or "",
+            boolean=field.type is bool,
+            words=field.metadata["choices"],
+            metavar=_metavar(field),
+            help=field.metadata["help"] + _choices(field) + default,
+            hidden=field.metadata["hidden"],
+        )
+
+
+def _metavar(field: Option) -> str:
+    if field.type is str:
+        return "NAME" if field.metadata["choices"] else "FILE"
+    return "X" if field.type is float else "N"
+
+
+def _choices(field: Option) -> str:
+    choices = field.metadata["choices"]
+    return f" One of {', '.join(choices)}." if len(choices) > 2 else ""
+
+
+def normalise(name: str) -> str:
+    return name.lower().replace("_", "-")
+
+
+class KaldiCommand(click.Command):
+    """Names ignore case, `_` equals `-`, and a boolean is bare or has `=true` or `=false`."""
+
+    def __init__(self, *arguments: Any, usage: str, **settings: Any) -> None:
+        super().__init__(*arguments, **settings)
+        self._usage = usage
+
+    def collect_usage_pieces(self, ctx: click.Context) -> list[str]:
+        return ["[OPTIONS]", self._usage]
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        ctx.token_normalize_func = normalise
+        flags = {param.opts[0]: param for param in self.params if isinstance(param, Flag)}
+        words, position = list(args), 0
+        while position < len(words) and words[position] != "--":
+            name, equals, value = words[position].partition("=")
+            param = flags.get(normalise(name))
+            if param and param.boolean and not value:
+                following = words[position + 1] if position + 1 < len(words) else ""
+                if following.lower() in BOOLEANS and not os.path.exists(following):
+                    raise click.UsageError(f"write {name}={following}, with an equals sign", ctx)
+                words[position] = f"{name}=true"
+            elif param and not param.is_flag and not equals:
+                position += 1
+            position += 1
+        return super().parse_args(ctx, words)
+
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        sections: dict[str, list[tuple[str, str]]] = {}
+        for param in self.get_params(ctx):
+            if isinstance(param, click.Option) and (record := param.get_help_record(ctx)):
+                sections.setdefault(getattr(param, "heading", "Running"), []).append(record)
+        for heading, records in sections.items():
+            with formatter.section(heading):
+                formatter.write_dl(records)
+
+
+def apply_configs(ctx: click.Context, _: click.Parameter, names: tuple[str, ...]) -> None:
+    """Make the options in Kaldi configs the defaults of the other flags."""
+    if ctx.resilient_parsing:  # The shell is completing a word.
+        return
+    known = {param.name or "": param for param in ctx.command.params if isinstance(param, Flag)}
+    defaults, problems = {}, Problems()
+    with Commands() as commands:
+        for config in filter(None, names):
+            for name, text, place in read_config(config, Inputs(commands), problems):
+                if name not in known or known[name].multiple:
+                    error = unknown_option(name, known.keys() - {name})
+                    problems.add(f"{place}: {error.message}", error.hint)
+                elif "|" in (text or ""):
+                    problems.add(f"{place}: {flag(name)} names a command", "Give it as a flag.")
+                else:
+                    defaults[name] = "true" if known[name].boolean and not text else text
+    problems.refuse_any()
+    ctx.default_map = defaults

@@ -1,0 +1,104 @@
+"""The `featkit` command: the group, and how every ending becomes an exit status."""
+
+import contextlib
+import logging
+import os
+import re
+import signal
+import sys
+from typing import NoReturn
+
+import click
+
+import featkit
+from featkit._cli import report, signals
+from featkit._cli.cmvn import cmvn
+from featkit._cli.convert import convert
+from featkit._cli.extract import fbank, mfcc
+from featkit._cli.inspect import inspect
+from featkit._cli.pack import pack
+from featkit._cli.slice import slice_
+from featkit._errors import FeatkitError, UsageError
+from featkit._streams.framing import FAILED_ENTRY
+
+
+@click.group(
+    commands=[fbank, mfcc, convert, slice_, inspect, cmvn, pack],
+    context_settings={"help_option_names": ["--help", "-h"], "max_content_width": 100},
+)
+@click.version_option(featkit.__version__, message="featkit %(version)s")
+def cli() -> None:
+    """Kaldi's speech features, fast, with no utterance lost in silence.
+
+    \b
+    Example:
+      featkit fbank wav.scp out.ark out.scp
+      featkit inspect out.scp
+    """
+
+
+def _fill_closed_streams() -> None:
+    """Otherwise an output file would get the descriptor, and with it what libraries print."""
+    for descriptor, name in enumerate(("stdin", "stdout", "stderr")):
+        if getattr(sys, name) is None:
+            # Features that are sent to a closed standard output must still fail to arrive.
+            os.set_inheritable(
+                os.open(os.devnull, os.O_RDWR if descriptor == 2 else os.O_RDONLY), True
+            )
+            setattr(sys, name, open(descriptor, "w" if descriptor else "r"))  # noqa: SIM115
+
+
+def _fail_reader(arguments: list[str]) -> None:
+    """A command line that cannot be parsed still ends the stream that it seems to ask for."""
+    names = [word for word in arguments if not word.startswith("--")]
+    if len(names) > 2 and re.fullmatch("(ark[a-z,]*:)?-", names[-1]) and not os.isatty(1):
+        with contextlib.suppress(OSError):
+            os.write(1, FAILED_ENTRY)
+
+
+def main() -> NoReturn:
+    _fill_closed_streams()
+    log = logging.getLogger("featkit")
+    log.addHandler(report.LogHandler())
+    log.setLevel(logging.INFO)
+    try:
+        with signals.raising():
+            status = _run()
+    except signals.Signalled as signalled:
+        report.say("error", "red", "interrupted")
+        status = 128 + int(signalled.args[0])
+    sys.exit(status)
+
+
+def _run() -> int:
+    try:
+        if "_FEATKIT_COMPLETE" in os.environ:
+            cli.main(prog_name="featkit")
+        # Not cli.main(), which would make a closed standard output exit status 1.
+        with cli.make_context("featkit", sys.argv[1:]) as context:
+            cli.invoke(context)
+        sys.stdout.flush()
+    except click.exceptions.Exit as ending:
+        return ending.exit_code
+    except click.exceptions.NoArgsIsHelpError as error:
+        error.show()
+        return 2
+    except click.UsageError as error:
+        _fail_reader(sys.argv[1:])
+        command = error.ctx.command_path if error.ctx else "featkit"
+        report.say("error", "red", f"{error.format_message()}\n  See `{command} --help`.")
+        return 2
+    except FeatkitError as error:
+        report.say("error", "red", str(error))
+        return 2 if isinstance(error, UsageError) else 1
+    except BrokenPipeError:
+        # Python flushes standard output once more on its way out.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+        return 128 + signal.SIGPIPE
+    except MemoryError:
+        report.say("error", "red", "out of memory\n  Use fewer --jobs, or shorter --segments.")
+        return 1
+    except OSError as error:
+        report.say("error", "red", str(error))
+        return 1
+    return 0

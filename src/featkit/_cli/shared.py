@@ -1,0 +1,121 @@
+"""The flags and the closing line that several commands have."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import click
+
+import featkit
+from featkit._cli import report
+from featkit._cli.flags import Flag, complete_file
+from featkit._cli.startup import import_numpy
+from featkit._jobs.settings import COMPRESSION_HELP, DTYPES
+
+
+def arguments(*names: str) -> list[click.Parameter]:
+    """A name that ends in ? is optional."""
+    return [
+        click.Argument(
+            [name.rstrip("?")], required=not name.endswith("?"), shell_complete=complete_file
+        )
+        for name in names
+    ]
+
+
+def switch(name: str, heading: str, help: str, *, hidden: bool = False) -> Flag:
+    return Flag(name, heading=heading, boolean=True, type=bool, help=help, hidden=hidden)
+
+
+def file(name: str, heading: str, help: str) -> Flag:
+    return Flag(name, heading=heading, metavar="FILE", help=help)
+
+
+def number(name: str, heading: str, metavar: str, help: str) -> Flag:
+    return Flag(
+        name, heading=heading, metavar=metavar, type=int if metavar == "N" else float, help=help
+    )
+
+
+def commands() -> list[Flag]:
+    limit = "An utterance is bad if its command runs longer."
+    return [
+        switch("--no-commands", "Input", "Refuse to run commands that an scp or a config holds."),
+        number("--command-timeout", "Input", "SECONDS", limit),
+    ]
+
+
+def reading() -> list[Flag]:
+    trust = "Load pickles that name more than arrays. This runs whatever code they name."
+    return [switch("--trust-pickle", "Input", trust), *commands()]
+
+
+def frame_rate(default: str = "from a frame_shift file beside IN, else 100") -> list[Flag]:
+    return [
+        number("--frame-rate", "Input", "HZ", f"Frames in a second.  [default: {default}]"),
+        number("--frame-shift", "Input", "MS", "The same, as milliseconds between frames."),
+    ]
+
+
+def encoding(compress_help: str) -> list[Flag]:
+    return [
+        switch("--compress", "Output", compress_help),
+        number("--compression-method", "Output", "N", f"{COMPRESSION_HELP}  [default: 1]"),
+        Flag(
+            "--dtype",
+            heading="Output",
+            metavar="TYPE",
+            words=DTYPES,
+            help="float16, float32 or float64.",
+        ),
+        file("--write-num-frames", "Output", "Also write each utterance's number of frames here."),
+    ]
+
+
+def leaving_out() -> list[Flag]:
+    limit = "Go on past so many bad utterances: a count, a percentage such as 1%, or all."
+    return [
+        Flag("--skip-bad", heading="Output", metavar="LIMIT", help=limit),
+        file("--rejects", "Output", "List what was left out here: key, tab, reason."),
+    ]
+
+
+def jobs() -> Flag:
+    help = "Threads. The output does not depend on it.  [default: the usable cores]"
+    return number("--jobs", "Running", "N", help)
+
+
+def kaldis_standard_flags() -> list[Flag]:
+    """Accepted and ignored, since recipes pass them to every program."""
+    return [
+        Flag("--verbose", heading="", type=int, hidden=True, expose_value=False),
+        Flag("--print-args", heading="", boolean=True, type=bool, hidden=True, expose_value=False),
+    ]
+
+
+def given(flags: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in flags.items() if value is not None}
+
+
+def run_job(label: str, function: str, flags: Mapping[str, Any]) -> Any:
+    """Call the public function behind a command with its flags, under a progress bar."""
+    import_numpy()
+    options = given(flags)
+    allow_commands = not options.pop("no_commands", False)
+    with report.progress(label) as progress:
+        return getattr(featkit, function)(
+            **options, allow_commands=allow_commands, progress=progress
+        )
+
+
+def summarise(
+    label: str, summary: Any, *, amount: str = "", counts: str = "", more: str = ""
+) -> None:
+    too_short = f", {summary.filtered:,} too short" if summary.filtered else ""
+    report.say(
+        label,
+        "yellow" if summary.skipped else "green",
+        f"{report.plural(summary.utterances, 'utterance')}, "
+        f"{amount or report.plural(summary.frames, 'frame')}, "
+        f"{summary.skipped:,} skipped{too_short}{counts}; "
+        f"{report.duration(summary.elapsed_seconds)}{more}",
+    )

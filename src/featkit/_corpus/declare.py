@@ -1,0 +1,104 @@
+"""An option is declared once, as a dataclass field. That gives its flag, config key and help."""
+
+import dataclasses
+import difflib
+import math
+import numbers
+from collections.abc import Collection, Sequence
+from typing import Any, TypeVar
+
+from featkit._errors import UsageError
+
+T = TypeVar("T")
+Option = dataclasses.Field[Any]
+
+BOOLEANS = {"true": True, "t": True, "1": True, "false": False, "f": False, "0": False}
+AUTO = "auto"
+
+
+class OptionError(UsageError):
+    """`names` are the options at fault, so that a caller can say where they were set."""
+
+    def __init__(self, message: str, hint: str = "", names: Sequence[str] = ()) -> None:
+        super().__init__(message, hint)
+        self.names = names
+
+
+def option(
+    default: T,
+    help: str,
+    *,
+    low: float = -math.inf,
+    high: float = math.inf,
+    choices: Sequence[str] = (),
+    in_kaldi: bool = True,
+    hidden: bool = False,
+) -> T:
+    """A field of type bool, int, float, str or `int | None`, whose None is spelled `auto`."""
+    rules = {"low": low, "high": high, "choices": choices}
+    about = {"help": help, "in_kaldi": in_kaldi, "hidden": hidden}
+    return dataclasses.field(default=default, metadata=rules | about)
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def spell(value: object) -> str:
+    """A value as it is written in a config."""
+    if isinstance(value, bool):
+        return str(value).lower()
+    if isinstance(value, float):
+        return repr(value).removesuffix(".0")
+    return AUTO if value is None else str(value)
+
+
+def unknown_option(name: str, known: Collection[str]) -> OptionError:
+    nearest = difflib.get_close_matches(name, known, n=1, cutoff=0.5)
+    hint = f"Did you mean {flag(nearest[0])}?" if nearest else "See --help for the options."
+    return OptionError(f"there is no option {flag(name)}", hint, [name])
+
+
+def convert(field: Option, given: object) -> object:
+    """Check a value, given as text or as a Python object, and return it in the field's type."""
+
+    def refuse(expected: str, hint: str = "") -> OptionError:
+        message = f"{flag(field.name)} must be {expected}, not '{spell(given)}'"
+        return OptionError(message, hint, [field.name])
+
+    if field.type is bool:
+        if (text := str(given).lower()) not in BOOLEANS:
+            raise refuse("true or false")
+        return BOOLEANS[text]
+    if field.type is str:
+        if (choices := field.metadata["choices"]) and given not in choices:
+            raise refuse(f"one of {', '.join(choices)}")
+        return "" if given is None else str(given)
+    if field.type == int | None and given in (None, AUTO):
+        return None
+    try:
+        number = float(given) if isinstance(given, str | numbers.Real) else math.nan
+    except (ValueError, OverflowError):
+        number = math.nan
+    if not math.isfinite(number):
+        raise refuse("a number", "Write decimals with a point." if "," in str(given) else "")
+    if field.type is not float and not number.is_integer():
+        raise refuse("a whole number")
+    if number < field.metadata["low"]:
+        raise refuse(f"at least {spell(field.metadata['low'])}")
+    if number > field.metadata["high"]:
+        raise refuse(f"at most {spell(field.metadata['high'])}")
+    return number if field.type is float else int(number)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Options:
+    """Base of the option classes. Every value is checked and converted on the way in."""
+
+    def __post_init__(self) -> None:
+        for field in dataclasses.fields(self):
+            object.__setattr__(self, field.name, convert(field, getattr(self, field.name)))
+
+    @classmethod
+    def fields(cls) -> dict[str, Option]:
+        return {field.name: field for field in dataclasses.fields(cls)}

@@ -1,0 +1,84 @@
+"""Checks of what callers hand to `featkit.fbank` and `featkit.mfcc`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from featkit import _limits as limits
+from featkit._errors import DataError, UsageError
+from featkit._features.options import INT16_SCALE
+from featkit._features.plan import Plan, Samples
+
+# Real float audio overshoots ±1 a little, and audio on the int16 scale by far more than this.
+_PLAUSIBLE_PEAK = 16
+
+
+def as_batch(samples: Any, lengths: Any, plan: Plan) -> Any:
+    shape = tuple(samples.shape)
+    if lengths is None:
+        if len(shape) != 1 and not (len(shape) == 2 and 1 in shape):
+            raise UsageError(
+                f"samples must be one channel, but their shape is {shape}",
+                "Choose a channel, such as samples[:, 0]. For a batch, give its lengths.",
+            )
+        samples = samples.reshape(1, -1)
+    elif len(shape) != 2 or not shape[0] or tuple(np.shape(lengths)) != shape[:1]:
+        raise UsageError(
+            "a batch is (clips, samples) with one length for each clip, "
+            f"not {shape} with lengths {tuple(np.shape(lengths))}"
+        )
+    if not plan.frame_count(count := samples.shape[1]):
+        raise DataError(f"{count} samples at {plan.input_rate} Hz are too few for one frame")
+    return samples
+
+
+def clip_keys(key: str | Sequence[str], clips: int, *, numbered: bool) -> Sequence[str]:
+    if isinstance(key, str):
+        return [f"{key} {row}" for row in range(clips)] if numbered else [key]
+    if len(key) != clips:
+        raise UsageError(f"there are {len(key)} keys for {clips} clips")
+    return key
+
+
+def not_counts() -> UsageError:
+    return UsageError("lengths must be whole numbers of samples", "Multiply relative ones out.")
+
+
+def unknown_scale(dtype: object) -> UsageError:
+    return UsageError(
+        f"samples must be int16 or float, not {dtype}, whose scale is not known",
+        "Divide them by their full scale, to get floats within ±1.",
+    )
+
+
+def checked_lengths(lengths: NDArray[Any], width: int) -> list[int]:
+    if lengths.dtype.kind not in "iu":
+        raise not_counts()
+    if lengths.min() < 0 or lengths.max() > width:
+        raise UsageError(f"lengths must be 0 to {width}, not {lengths.min()} to {lengths.max()}")
+    return list(lengths.tolist())
+
+
+def plausible_peak(plan: Plan, scale_was_given: bool) -> float:
+    """A caller who names a smaller scale may have samples that are larger by as much."""
+    return _PLAUSIBLE_PEAK * max(
+        1, INT16_SCALE / plan.options.sample_scale if scale_was_given else 1
+    )
+
+
+def checked_samples(samples: NDArray[Any], plausible: float) -> Samples:
+    if samples.dtype.kind == "i" and samples.itemsize == 2:
+        return np.ascontiguousarray(samples, np.int16)
+    if samples.dtype.kind != "f":
+        raise unknown_scale(samples.dtype)
+    peak = max(-float(samples.min(initial=0)), float(samples.max(initial=0)))
+    if not peak <= limits.SAMPLE_PEAK:
+        raise DataError("the samples include NaN, infinity or numbers far too large for audio")
+    if peak > plausible:
+        raise UsageError(
+            f"float samples must be within ±1, but these reach {peak:g}",
+            "If they are on the int16 scale already, pass sample_scale=1.",
+        )
+    return np.ascontiguousarray(samples, np.float32)

@@ -1,0 +1,84 @@
+"""What a back end is, and which one a job gets."""
+
+import importlib.util
+import logging
+import os
+import re
+import shutil
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+from featkit._errors import UsageError, needs_extra
+from featkit._features.cpu.backend import CpuBackend
+from featkit._features.options import BACKENDS, FeatureOptions
+from featkit._features.plan import Clip, Matrix
+from featkit._native.arena import Arena
+
+_log = logging.getLogger(__name__)
+
+# A GPU saves at most the CPU kernel's time, which is shared among the jobs. It first costs the
+# time to import torch, start CUDA and load Triton, of which the second is an estimate.
+_CPU_SECONDS_A_FRAME = 250e-9
+_GPU_START_SECONDS = 10
+
+
+class Backend(Protocol):
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def device(self) -> str: ...
+
+    @property
+    def batch_bytes(self) -> int:
+        """How many bytes of samples it likes to get at once."""
+
+    def new_arena(self) -> Arena:
+        """Memory of the kind that it likes to put results in."""
+
+    def compute(self, clips: Sequence[Clip], arena: Arena) -> list[Matrix]:
+        """The clips' features. Many threads may call this at once."""
+
+
+def check_names(device: str, backend: str) -> None:
+    if not re.fullmatch("auto|cpu|cuda(:[0-9]{1,2})?", device):
+        raise UsageError(f"--device must be auto, cpu, cuda or cuda:N, not '{device}'")
+    if backend not in BACKENDS:
+        raise UsageError(f"--backend must be one of {', '.join(BACKENDS)}, not '{backend}'")
+    if backend == "numba" and device.startswith("cuda"):
+        raise UsageError("--backend numba runs only on the CPU", "Drop it, or --device.")
+
+
+def choose(
+    device: str, backend: str, options: FeatureOptions, seconds: Callable[[], float], jobs: int
+) -> Backend:
+    """The back end for about `seconds()` of audio. torch is imported only if it is used."""
+    if backend == "numba" or (device, backend) == ("cpu", "auto"):
+        return CpuBackend()
+    has_torch = importlib.util.find_spec("torch") is not None
+    automatic = device == backend == "auto"
+    if automatic:
+        if not _sees_nvidia_driver():
+            return CpuBackend()
+        if not has_torch:
+            _log.info("%s", needs_extra("there is an NVIDIA driver here, but using it", "torch"))
+            return CpuBackend()
+        frames = seconds() * 1000 / options.frame_shift
+        if frames * _CPU_SECONDS_A_FRAME / jobs < _GPU_START_SECONDS:
+            return CpuBackend()
+    elif not has_torch:
+        flag = f"--device {device}" if backend == "auto" else f"--backend {backend}"
+        raise UsageError(needs_extra(flag, "torch"))
+
+    from featkit._features.gpu.devices import open_backend, why_no_cuda
+
+    if automatic and (reason := why_no_cuda(0)):
+        _log.info("staying on the CPU, since %s", reason)
+        return CpuBackend()
+    return open_backend(device, backend, options)
+
+
+def _sees_nvidia_driver() -> bool:
+    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+        return False
+    return os.path.exists("/proc/driver/nvidia") or shutil.which("nvidia-smi") is not None

@@ -1,0 +1,136 @@
+"""Run clips through the compiled kernel."""
+
+import functools
+import threading
+from array import array
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from featkit._features.cpu.layout import CEPSTRA, HEAD, QUAD, Factor, Job, Region, Setting, Shape
+from featkit._features.dither import utterance_seed
+from featkit._features.options import INT16_SCALE
+from featkit._features.plan import Clip, Matrix, Plan
+from featkit._features.runs import compute_runs
+from featkit._native import loader
+from featkit._native.arena import Arena, address, aligned
+from featkit._native.target import current_target
+
+_INT16 = np.dtype(np.int16)
+_JOB_COLUMNS = len(Job)
+_per_thread = threading.local()
+
+
+class CpuBackend:
+    name = "numba"
+    device = "cpu"
+    # Samples and features of this size stay in the cache on their way through.
+    batch_bytes = 2**21
+
+    def new_arena(self) -> Arena:
+        return Arena()
+
+    def compute(self, clips: Sequence[Clip], arena: Arena) -> list[Matrix]:
+        return compute_runs(clips, arena, fill)
+
+
+def fill(clips: Sequence[Clip], rows: Matrix) -> None:
+    options, jobs = clips[0].plan.options, array("q")
+    place, row_bytes = address(rows), 4 * clips[0].plan.columns
+    end = place + rows.nbytes
+    for key, samples, _, frames in clips:
+        seed = utterance_seed(options.seed, key) if options.dither else 0
+        jobs.extend((address(samples), len(samples), frames, place, seed))
+        place += frames * row_bytes
+    assert place == end
+    _prepare(clips[0].plan, clips[0].samples.dtype == _INT16).run(jobs)
+
+
+class _Prepared:
+    """A kernel, and a plan in the form in which the kernel reads it."""
+
+    def __init__(self, plan: Plan, int16: bool) -> None:
+        options = plan.options
+        shape = Shape(
+            length=plan.length,
+            fft_length=plan.fft_length,
+            mel_bins=options.num_mel_bins,
+            int16=int16,
+            dither=options.dither > 0,
+            energy=("raw" if options.raw_energy else "windowed") if options.use_energy else "none",
+            power=options.use_power,
+            log=options.use_log_fbank,
+            cepstra=0 if plan.dct is None else len(plan.dct),
+        )
+        target = current_target()
+        self._kernel = loader.load("featkit._features.cpu.kernel", shape, 4, target)
+        self._scratch_bytes = (HEAD + len(Region) * shape.region) * 4 * target.lanes
+
+        # The samples are never scaled: the window and the other factors are.
+        scale = options.sample_scale / shape.unit / (INT16_SCALE if int16 else 1)
+        factors = {
+            Factor.PREEMPHASIS: options.preemphasis_coefficient,
+            Factor.REMOVE_DC: options.remove_dc_offset,
+            Factor.DITHER: options.dither / scale,
+            Factor.ENERGY_SCALE: scale**2 if options.raw_energy else 1,
+            Factor.ENERGY_FLOOR: plan.energy_floor,
+        }
+        window = np.zeros(plan.fft_length, np.float32)
+        window[: plan.length] = plan.window * scale
+        spans, weights = _interleave_filters(plan)
+        self._arrays: dict[Setting, NDArray[np.generic]] = {
+            Setting.FACTORS: np.array([factors[name] for name in Factor], np.float32),
+            Setting.WINDOW: window,
+            Setting.MEL_SPANS: spans,
+            Setting.MEL_WEIGHTS: weights,
+            Setting.DCT: _interleave_dct(plan),
+        }
+        settings = {
+            Setting.SHIFT: plan.shift,
+            Setting.FIRST_SAMPLE: plan.first_sample,
+            Setting.ROW_BYTES: 4 * plan.columns,
+            Setting.MEL_COLUMN: plan.mel_column,
+            Setting.ENERGY_COLUMN: plan.energy_column,
+        } | {name: address(table) for name, table in self._arrays.items()}
+        self._settings = array("q", [settings[name] for name in Setting])
+
+    def run(self, jobs: "array[int]") -> None:
+        settings = self._settings.buffer_info()[0]
+        table, entries = jobs.buffer_info()
+        self._kernel(settings, _scratch(self._scratch_bytes), table, entries // _JOB_COLUMNS)
+
+
+_prepare = functools.lru_cache(maxsize=256)(_Prepared)
+
+
+def _scratch(size: int) -> int:
+    if len(getattr(_per_thread, "scratch", ())) < size:
+        _per_thread.scratch = aligned(size)
+        _per_thread.address = address(_per_thread.scratch)
+    return int(_per_thread.address)
+
+
+def _interleave_filters(plan: Plan) -> tuple[NDArray[np.int64], NDArray[np.float32]]:
+    """The MEL_SPANS and MEL_WEIGHTS tables. The filters of a group are padded to one length."""
+    spans, blocks = [], []
+    for first in range(0, len(plan.filters), QUAD):
+        group = plan.filters[first : first + QUAD]
+        taps = max(len(filter.weights) for filter in group)
+        starts, block = [0] * QUAD, np.zeros((taps, QUAD), np.float32)
+        for i, (first_bin, weights) in enumerate(group):
+            starts[i] = min(first_bin, plan.fft_length // 2 - taps)  # Stay inside the spectrum.
+            block[first_bin - starts[i] :, i][: len(weights)] = weights
+        spans.append([taps, *starts])
+        blocks.append(block)
+    return np.array(spans, np.int64), np.concatenate(blocks)
+
+
+def _interleave_dct(plan: Plan) -> NDArray[np.float32]:
+    if plan.dct is None:
+        return np.empty(0, np.float32)
+    cepstra, bins = plan.dct.shape
+    lower = np.pad(plan.dct[:, : -(-bins // 2)], ((0, -cepstra % CEPSTRA), (0, 0)))
+    lower[:, bins // 2 :] /= 2  # A middle bin is its own mirror image, and is added to itself.
+    groups = lower.reshape(-1, CEPSTRA, lower.shape[1])
+    return np.ascontiguousarray(groups.transpose(0, 2, 1), np.float32)

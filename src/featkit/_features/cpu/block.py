@@ -1,0 +1,225 @@
+"""The code for one block of frames, one in each lane: from samples to rows of the result."""
+
+from functools import reduce
+from operator import add
+
+from featkit._features import dither
+from featkit._features.cpu import lanes
+from featkit._features.cpu.fft import Reader, Spectrum, radices
+from featkit._features.cpu.layout import CEPSTRA, HEAD, QUAD, Factor, Lane, Region, Setting, Shape
+from featkit._features.plan import EPSILON
+from featkit._native.program import Function, Variable
+from featkit._native.values import F32, I16, I32, I64, Pointer, Value, vector
+
+
+class Memory:
+    """The settings and the scratch memory, as one function sees them."""
+
+    def __init__(self, f: Function, shape: Shape, settings: Value, scratch: Value) -> None:
+        self.settings = settings.pointer_to(I64)
+        self.sample = I16 if shape.int16 else F32
+        self._shape = shape
+        self._vectors = scratch.pointer_to(f.floats)
+        self._vectors.alignment = 4 * f.lanes
+
+    def lane_table(self, table: Lane) -> Pointer:
+        return (self._vectors + 2 * table).view(I64 if table <= Lane.ROW else I32)
+
+    def region(self, region: Region) -> Pointer:
+        return self._vectors + (HEAD + region * self._shape.region)
+
+
+class Block:
+    def __init__(self, f: Function, shape: Shape) -> None:
+        self._f, self._shape = f, shape
+        self._memory = Memory(f, shape, *f.arguments)
+        self._settings = self._memory.settings
+        self._frames = self._memory.region(Region.FRAMES)
+        self._spectrum = self._memory.region(Region.SPECTRUM)
+        self._zero = f.constant(f.floats, 0)
+
+    def emit(self) -> None:
+        f, shape = self._f, self._shape
+        minus_preemphasis = -self._factor(Factor.PREEMPHASIS)
+        if shape.dither:
+            self._draw_noise()
+        mean = self._load_frames(minus_preemphasis) * self._factor(Factor.REMOVE_DC)
+        # Pre-emphasis is linear, so the mean can come off after it. A constant signal gives the
+        # same roundings here as in _load_frames, and so exactly zero, as it does in Kaldi.
+        offset = mean.mul_add(minus_preemphasis, mean)
+        window = self._settings[Setting.WINDOW].pointer_to(F32)
+
+        def windowed(column: Value, more: int = 0) -> Value:
+            weight = (window + column)[more].spread(f.lanes)
+            # Negated, which no magnitude shows: x86 can read only the second operand from memory.
+            return (offset - (self._frames + column)[more]) * weight
+
+        if shape.energy != "none":
+            raw = shape.energy == "raw"
+            self._write_energy(
+                lambda i, j: (self._spectrum + i)[j] - mean if raw else windowed(i, j)
+            )
+        spectrum = Spectrum(f, shape.fft_length, self._frames, self._spectrum, power=shape.power)
+        spectrum.emit(windowed, shape.length)
+        self._apply_filters()
+        if shape.log:
+            self._take_logarithm()
+        if not shape.cepstra:
+            self._write_columns(self._frames, shape.mel_bins, Setting.MEL_COLUMN)
+        else:
+            self._transform()
+            self._write_columns(self._frames + 1, shape.cepstra - 1, Setting.MEL_COLUMN)
+            if shape.energy == "none":
+                self._write_columns(self._frames, 1, Setting.ENERGY_COLUMN)
+        f.finish()
+
+    def _factor(self, factor: Factor) -> Value:
+        return self._settings[Setting.FACTORS].pointer_to(F32)[factor].spread(self._f.lanes)
+
+    def _pointers(self, table: Lane) -> list[Pointer]:
+        addresses = self._memory.lane_table(table)
+        return [addresses[lane].pointer_to(F32) for lane in range(self._f.lanes)]
+
+    def _draw_noise(self) -> None:
+        f = self._f
+        low, high, number = (
+            self._memory.lane_table(table).view(vector(I32, f.lanes))[0]
+            for table in (Lane.SEED_LOW, Lane.SEED_HIGH, Lane.NUMBER)
+        )
+        state = dither.frame_state(low, high, number)
+        amount = self._factor(Factor.DITHER)
+        variance = amount * amount * -2
+        # Three short loops overlap their rounds better than one long one.
+        with f.loop(0, self._shape.reach // 2) as pair:
+            radius, angle, sign = dither.draw(state, pair.to(I32).spread(f.lanes))
+            slots = self._spectrum + 2 * pair
+            slots[0] = radius.to(F32).mul_add(dither.RADIUS_STEP, dither.RADIUS_STEP / 2)
+            slots[1] = (angle | (sign & -(1 << 31))).bits_as(F32)
+        with f.loop(0, self._shape.reach, 2) as i:
+            self._spectrum[i] = (lanes.log(self._spectrum[i]) * variance).sqrt()
+        with f.loop(0, self._shape.reach, 2) as i:
+            slots = self._spectrum + i
+            bits = slots[1].bits_as(I32)
+            radius = (slots[0].bits_as(I32) ^ (bits & -(1 << 31))).bits_as(F32)
+            angle = (bits & 0x7FF).to(F32).mul_add(dither.ANGLE_STEP, -1023.5 * dither.ANGLE_STEP)
+            slots[0], slots[1] = (radius * part for part in lanes.cos_sin(angle))
+
+    def _load_frames(self, minus_preemphasis: Value) -> Value:
+        """Fill the frames with pre-emphasised samples, and return their means before that."""
+        f, shape = self._f, self._shape
+        sources = self._pointers(Lane.SOURCE)
+        totals = [f.variable(self._zero) for _ in range(2)]
+
+        def read_tile(tile: Value) -> list[Value]:
+            samples = lanes.gather([source + tile * QUAD for source in sources])
+            if shape.int16:
+                words = [word.bits_as(I32) for word in samples]
+                samples = [half.to(F32) for word in words for half in (word << 16, word & -65536)]
+            if shape.dither:
+                noise = self._spectrum + tile * shape.tile
+                samples = [sample + noise[i] for i, sample in enumerate(samples)]
+            return samples
+
+        def load_tile(tile: Value, count: int) -> None:
+            for i, sample in enumerate(read_tile(tile)[:count]):
+                (self._frames + tile * shape.tile)[i] = previous.value.mul_add(
+                    minus_preemphasis, sample
+                )
+                if shape.energy == "raw":
+                    (self._spectrum + tile * shape.tile)[i] = sample
+                totals[i % len(totals)].value += sample
+                previous.value = sample
+
+        previous = f.variable(read_tile(f.constant(I64, 0))[0])
+        whole, rest = divmod(shape.length, shape.tile)
+        with f.loop(0, whole) as tile:
+            load_tile(tile, shape.tile)
+        load_tile(f.constant(I64, whole), rest)
+        # The window is zero there, but what the last block left could be infinite.
+        stride = shape.fft_length // radices(shape.fft_length)[0]
+        with f.loop(shape.length, -(-shape.length // stride) * stride) as i:
+            self._frames[i] = 0
+        return _total(totals) / shape.length
+
+    def _write_energy(self, sample: Reader) -> None:
+        f, length = self._f, self._shape.length
+        totals = [f.variable(self._zero) for _ in range(QUAD)]
+
+        def accumulate(start: Value, count: int) -> None:
+            for j, total in enumerate(totals[:count]):
+                value = sample(start, j)
+                total.value = value.mul_add(value, total.value)
+
+        whole = length - length % QUAD
+        with f.loop(0, whole, QUAD) as start:
+            accumulate(start, QUAD)
+        accumulate(f.constant(I64, whole), length - whole)
+        energy = _total(totals) * self._factor(Factor.ENERGY_SCALE)
+        floored = lanes.log(energy.at_least(self._factor(Factor.ENERGY_FLOOR)))
+        column = self._settings[Setting.ENERGY_COLUMN]
+        lanes.scatter([floored], [row + column for row in self._pointers(Lane.ROW)])
+
+    def _apply_filters(self) -> None:
+        """Sum the spectrum into mel bins, which take the place of the frames."""
+        f = self._f
+        spans = self._settings[Setting.MEL_SPANS].pointer_to(I64)
+        weights = self._settings[Setting.MEL_WEIGHTS].pointer_to(F32)
+        used = f.variable(f.constant(I64, 0))
+        with f.loop(0, -(-self._shape.mel_bins // QUAD)) as group:
+            span = spans + group * (1 + QUAD)
+            taps, group_weights = span[0], weights + used.value
+            starts = [self._spectrum + span[1 + i] for i in range(QUAD)]
+            totals = [f.variable(self._zero) for _ in range(QUAD)]
+            with f.loop(0, taps) as tap:
+                for i, (start, total) in enumerate(zip(starts, totals, strict=True)):
+                    weight = (group_weights + tap * QUAD)[i].spread(f.lanes)
+                    total.value = start[tap].mul_add(weight, total.value)
+            for i, total in enumerate(totals):
+                (self._frames + group * QUAD)[i] = total.value
+            used.value += taps * QUAD
+
+    def _take_logarithm(self) -> None:
+        with self._f.loop(0, self._shape.mel_bins, QUAD) as first:
+            sums = self._frames + first
+            for i in range(QUAD):
+                sums[i] = lanes.log(sums[i].at_least(EPSILON))
+
+    def _transform(self) -> None:
+        """Put cepstra in the place of the mel bins.
+
+        The DCT's even rows are symmetric and its odd rows antisymmetric, so they need only the
+        sums, or the differences, of the lower bins and their mirror images.
+        """
+        f, bins = self._f, self._shape.mel_bins
+        half = -(-bins // 2)
+        with f.loop(0, half) as i:
+            low, high = self._frames[i], self._frames[bins - 1 - i]
+            self._spectrum[2 * i], self._spectrum[2 * i + 1] = low + high, low - high
+        weights = self._settings[Setting.DCT].pointer_to(F32)
+        with f.loop(0, self._shape.cepstra, CEPSTRA) as first:
+            totals = [f.variable(self._zero) for _ in range(CEPSTRA)]
+            with f.loop(0, half) as i:
+                folded, own = self._spectrum + 2 * i, weights + (first * half + i * CEPSTRA)
+                for k, total in enumerate(totals):
+                    total.value = folded[k % 2].mul_add(own[k].spread(f.lanes), total.value)
+            for k, total in enumerate(totals):
+                (self._frames + first)[k] = total.value
+
+    def _write_columns(self, values: Pointer, count: int, start: Setting) -> None:
+        f, column = self._f, self._settings[start]
+        rows = [row + column for row in self._pointers(Lane.ROW)]
+
+        def write(first: Value, width: int) -> None:
+            lanes.scatter(
+                [(values + first)[i] for i in range(width)], [row + first for row in rows]
+            )
+
+        whole = count - count % QUAD
+        with f.loop(0, whole, QUAD) as first:
+            write(first, QUAD)
+        if whole < count:
+            write(f.constant(I64, whole), count - whole)
+
+
+def _total(variables: list[Variable]) -> Value:
+    return reduce(add, (variable.value for variable in variables))

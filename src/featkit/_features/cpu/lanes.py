@@ -1,0 +1,92 @@
+"""Moving data between rows in memory and lanes, and the functions that processors lack."""
+
+import math
+from collections.abc import Callable, Sequence
+
+import numpy as np
+from numpy.polynomial import Chebyshev, Polynomial
+from numpy.typing import NDArray
+
+from featkit._features.cpu.layout import QUAD
+from featkit._native.values import F32, I32, Pointer, Value, vector
+
+
+def _transpose_quads(rows: Sequence[Value], lanes: int) -> list[Value]:
+    """Transpose the 4-by-4 block in each 128 bits of four vectors: the cheap kind of shuffle."""
+
+    def mix(left: Value, right: Value, order: Sequence[int]) -> Value:
+        picks = [i if i < QUAD else lanes + i - QUAD for i in order]
+        return left.pick([quad + i for quad in range(0, lanes, QUAD) for i in picks], right)
+
+    halves = [
+        [mix(rows[row], rows[row + 1], order) for row in (0, 2)]
+        for order in ((0, 4, 1, 5), (2, 6, 3, 7))
+    ]
+    return [
+        mix(top, bottom, order) for top, bottom in halves for order in ((0, 1, 4, 5), (2, 3, 6, 7))
+    ]
+
+
+def gather(sources: Sequence[Pointer]) -> list[Value]:
+    """Four vectors: lane l of vector i is `sources[l][i]`."""
+    rows = []
+    for row in range(QUAD):
+        parts = [source.view(vector(F32, QUAD))[0] for source in sources[row::QUAD]]
+        width = QUAD
+        while len(parts) > 1:
+            width *= 2
+            parts = [a.pick(range(width), b) for a, b in zip(parts[::2], parts[1::2], strict=True)]
+        rows.append(parts[0])
+    return _transpose_quads(rows, len(sources))
+
+
+def scatter(values: Sequence[Value], targets: Sequence[Pointer]) -> None:
+    """The reverse of `gather`, for up to four vectors."""
+    count = len(values)
+    rows = _transpose_quads([*values, *[values[0]] * (QUAD - count)], len(targets))
+    for lane, target in enumerate(targets):
+        first = lane - lane % QUAD
+        target.view(vector(F32, count))[0] = rows[lane % QUAD].pick(range(first, first + count))
+
+
+def _horner(coefficients: Sequence[float], x: Value) -> Value:
+    total = x.like(coefficients[-1])
+    for coefficient in coefficients[-2::-1]:
+        total = total.mul_add(x, coefficient)
+    return total
+
+
+def _fit(
+    function: Callable[[NDArray[np.float64]], NDArray[np.float64]],
+    degree: int,
+    domain: tuple[float, float],
+) -> Callable[[Value], Value]:
+    series = Chebyshev.interpolate(function, degree, domain).convert(kind=Polynomial)
+
+    def evaluate(x: Value) -> Value:
+        # Even and odd powers apart: one long chain of multiplications would leave the core idle.
+        even, odd = (_horner(series.coef[first::2].tolist(), x * x) for first in (0, 1))
+        return odd.mul_add(x, even)
+
+    return evaluate
+
+
+_ROOT_HALF = math.sqrt(0.5)
+_log1p_over_x = _fit(lambda x: np.log1p(x) / x, 6, (_ROOT_HALF - 1, 2 * _ROOT_HALF - 1))
+_sin_over_x = _fit(lambda x2: np.sin(np.sqrt(x2)) / np.sqrt(x2), 3, (0, math.pi**2 / 4))
+_cos = _fit(lambda x2: np.cos(np.sqrt(x2)), 3, (0, math.pi**2 / 4))
+
+
+def log(x: Value) -> Value:
+    """The natural logarithm of positive, normal floats, to within 1e-7 before rounding."""
+    bits = x.bits_as(I32)
+    # Split into a power of two and a mantissa between sqrt(1/2) and sqrt(2).
+    exponent = (bits - int(np.float32(_ROOT_HALF).view(np.int32))) & -(1 << 23)
+    near_zero = (bits - exponent).bits_as(F32) - 1
+    return exponent.to(F32).mul_add(math.log(2) / (1 << 23), near_zero * _log1p_over_x(near_zero))
+
+
+def cos_sin(angle: Value) -> tuple[Value, Value]:
+    """For angles within ±π/2, to within 1e-5."""
+    square = angle * angle
+    return _cos(square), angle * _sin_over_x(square)

@@ -1,0 +1,131 @@
+"""No engine computes users' features before it has got a probe signal right."""
+
+import dataclasses
+import functools
+import importlib
+import logging
+import os
+import sys
+import threading
+from collections.abc import Callable
+
+import numpy as np
+import torch
+
+from featkit._errors import DataError
+from featkit._features.compare import disagreement
+from featkit._features.cpu import backend as cpu
+from featkit._features.dither import utterance_seed
+from featkit._features.gpu.ragged import Engine, Ragged
+from featkit._features.gpu.torch_engine import TorchEngine
+from featkit._features.options import INT16_SCALE
+from featkit._features.plan import Clip, Matrix, Plan, make_plan
+
+_log = logging.getLogger(__name__)
+
+TRITON_FFT_LENGTHS = (128, 256, 512, 1024, 2048)
+TRITON_MEL_BINS = 256
+_PROBE_FRAMES = 19
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    signs = ("out of memory", "ALLOC_FAILED", "can't allocate memory")
+    return isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs)
+
+
+def first_line(error: Exception) -> str:
+    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+
+
+def self_check(plan: Plan, dtype: torch.dtype, compute: Callable[[list[Clip]], Matrix]) -> str:
+    """How `compute` differs from the CPU kernel on two clips of a sweep over noise, or nothing."""
+    count = plan.length + min(_PROBE_FRAMES * plan.shift, max(plan.shift, 2**20))
+    sweep = 3000 * np.sin(np.pi / 2 * np.arange(count) ** 2 / count) + 500
+    loud = sweep + np.random.default_rng(0).normal(0, 2000, count)
+    signals = np.array([loud, loud[::-1] / 100])
+    rows = (
+        signals.astype(np.int16) if dtype == torch.int16 else (signals / INT16_SCALE).astype("f4")
+    )
+    frames = plan.frame_count(count)
+    clips = [Clip(f"probe{i}", row, plan, frames) for i, row in enumerate(rows)]
+    trusted = np.empty((2 * frames, plan.columns), np.float32)
+    cpu.fill(clips, trusted)
+    return disagreement(compute(clips), trusted, plan)
+
+
+def engine_plan(plan: Plan) -> Plan:
+    """The part of a plan that is an engine's work: no resampling, and no mean to subtract."""
+    return make_plan(dataclasses.replace(plan.options, subtract_mean=False), plan.rate)
+
+
+class Engines:
+    """The checked engines of one device. `backend` is auto, triton or torch."""
+
+    def __init__(self, device: torch.device, backend: str) -> None:
+        self.device = device
+        self.used: dict[str, None] = {}
+        self._asked_for_triton = backend == "triton"
+        self._try_triton = self._asked_for_triton or (backend == "auto" and device.type == "cuda")
+        self._lock = threading.Lock()
+        self._checked = functools.lru_cache(maxsize=256)(self._build)
+
+    def get(self, plan: Plan, dtype: torch.dtype) -> Engine:
+        with self._lock:
+            return self._checked(plan, dtype)
+
+    def _build(self, plan: Plan, dtype: torch.dtype) -> Engine:
+        # Tables made in inference mode could never take part in a backward pass.
+        with torch.inference_mode(False):
+            plan = engine_plan(plan)
+            engine = self._triton(plan, dtype) or self._torch(plan, dtype)
+        self.used[engine.name] = None
+        return engine
+
+    def _triton(self, plan: Plan, dtype: torch.dtype) -> Engine | None:
+        if not self._try_triton:
+            return None
+        if plan.fft_length not in TRITON_FFT_LENGTHS or len(plan.filters) > TRITON_MEL_BINS:
+            if self._asked_for_triton and "torch" not in self.used:
+                sizes = f"an FFT of {plan.fft_length} points with {len(plan.filters)} mel bins"
+                _log.info("there is no Triton kernel for %s; the torch back end takes it", sizes)
+            return None
+        try:
+            if self.device.type == "cpu" and "triton" not in sys.modules:
+                os.environ.setdefault("TRITON_INTERPRET", "1")
+            module = importlib.import_module("featkit._features.gpu.triton_engine")
+            engine: Engine = module.TritonEngine(plan, self.device)
+            if not (problem := self._probe(engine, plan, dtype)):
+                return engine
+        except Exception as error:  # A compiler, a driver or a missing gcc can raise anything.
+            if is_out_of_memory(error):
+                raise
+            problem = first_line(error)
+        _log.warning("Triton failed its self-check (%s); going on with the torch back end", problem)
+        self._try_triton = False
+        return None
+
+    def _torch(self, plan: Plan, dtype: torch.dtype) -> Engine:
+        engine = TorchEngine(plan, self.device)
+        # Tensors on the meta device have shapes but no values.
+        if self.device.type != "meta" and (problem := self._probe(engine, plan, dtype)):
+            raise failed_check("torch", self.device, problem)
+        return engine
+
+    def _probe(self, engine: Engine, plan: Plan, dtype: torch.dtype) -> str:
+        def compute(clips: list[Clip]) -> Matrix:
+            columns = (
+                np.array([clip.samples for clip in clips]),
+                [len(clip.samples) for clip in clips],
+                [utterance_seed(plan.options.seed, clip.key) for clip in clips],
+            )
+            samples, counts, seeds = (torch.tensor(c, device=self.device) for c in columns)
+            return engine(Ragged.of_rows(samples, counts, seeds, clips[0].frames)).cpu().numpy()
+
+        return self_check(plan, dtype, compute)
+
+
+def failed_check(backend: str, device: torch.device, problem: str) -> DataError:
+    return DataError(
+        f"the {backend} back end failed its self-check on {device}: {problem}",
+        "Check the driver and torch's version, or use --device cpu --backend numba.",
+    )

@@ -1,0 +1,61 @@
+"""Kaldi's triangular mel filters, in float64."""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from featkit._corpus.declare import OptionError
+from featkit._features.options import MelOptions
+
+
+class Filter(NamedTuple):
+    first_bin: int
+    weights: NDArray[np.float64]  # empty if the filter falls between two FFT bins
+
+
+def _mel(hertz: ArrayLike) -> NDArray[np.float64]:
+    return 1127 * np.log1p(np.asarray(hertz, np.float64) / 700)
+
+
+def mel_filters(options: MelOptions, rate: int, fft_length: int) -> list[Filter]:
+    nyquist = rate / 2
+    low = options.low_freq
+    high = options.high_freq if options.high_freq > 0 else nyquist + options.high_freq
+    if not low < high <= nyquist:
+        raise OptionError(
+            f"the filters would span {low:g} to {high:g} Hz, "
+            f"but audio at {rate} Hz holds 0 to {nyquist:g} Hz",
+            "Change --low-freq or --high-freq.",
+            ["high_freq", "low_freq", "sample_frequency"],
+        )
+    edges = np.linspace(_mel(low), _mel(high), options.num_mel_bins + 2)
+    if options.vtln_warp != 1:
+        edges = _mel(_warp(700 * np.expm1(edges / 1127), options, low, high, nyquist))
+
+    # As in Kaldi, the bin at Nyquist is never used.
+    bins = _mel(np.arange(fft_length // 2) * rate / fft_length)
+    # A bin on a filter's very edge has no weight, whichever way the two were rounded.
+    starts = np.searchsorted(bins, edges[:-2] + 1e-9).tolist()
+    stops = np.searchsorted(bins, edges[2:] - 1e-9).tolist()
+    return [
+        Filter(start, np.interp(bins[start:stop], edges[i : i + 3], (0, 1, 0)))
+        for i, (start, stop) in enumerate(zip(starts, stops, strict=True))
+    ]
+
+
+def _warp(
+    hertz: NDArray[np.float64], options: MelOptions, low: float, high: float, nyquist: float
+) -> NDArray[np.float64]:
+    """Three straight lines: the ends of the band stay, and the middle is divided by the factor."""
+    factor = options.vtln_warp
+    vtln_high = options.vtln_high + (nyquist if options.vtln_high < 0 else 0)
+    knees = options.vtln_low * max(1, factor), vtln_high * min(1, factor)
+    if not (low < options.vtln_low and knees[0] < knees[1] and vtln_high < high):
+        raise OptionError(
+            f"a warp of {factor:g} with knees at {options.vtln_low:g} and {vtln_high:g} Hz "
+            f"does not fit between {low:g} and {high:g} Hz",
+            "Put --vtln-low and --vtln-high, in this order, between --low-freq and --high-freq.",
+            ["vtln_low", "vtln_high", "vtln_warp", "low_freq", "high_freq"],
+        )
+    return np.interp(hertz, (low, *knees, high), (low, knees[0] / factor, knees[1] / factor, high))

@@ -1,0 +1,55 @@
+"""Differences between two sets of features that have a known signature."""
+
+import math
+
+import numpy as np
+
+from featkit._features.options import INT16_SCALE
+from featkit._tables.stored import Array
+
+_SCALE = "one was made from samples within ±1 and one on the int16 scale: see --sample-scale"
+
+
+def cause_of_shapes(ours: tuple[int, ...], theirs: tuple[int, ...]) -> str:
+    if len(ours) != 2 or len(theirs) != 2 or 0 in ours + theirs:
+        return ""
+    (few, many), (narrow, wide) = sorted((ours[0], theirs[0])), sorted((ours[1], theirs[1]))
+    if ours == theirs[::-1]:
+        return "one is transposed"
+    if wide - narrow == 1:
+        return "one has an energy column: see --use-energy"
+    if wide == 3 * narrow:
+        return "one has deltas added"
+    if wide != narrow:
+        return f"--num-mel-bins is {ours[1]} and {theirs[1]}. A config that is silent means 23"
+    if many - few <= 2:
+        return "up to two more frames in one: see --snip-edges"
+    return "the frame counts are far apart: see --frame-shift, the sample rate and the segments"
+
+
+def cause_of_values(ours: Array, theirs: Array, storage: set[str]) -> str:
+    """For float64 matrices of one shape, which were stored in these encodings and types."""
+    difference = ours - theirs
+    if not np.isfinite(difference).all():
+        return "one holds NaN or infinity"
+    median, largest = abs(float(np.median(difference))), abs(difference).max()
+    # Power goes with the scale's square, which adds 20.79 to its logarithm; magnitude, half that.
+    if any(abs(median - power * math.log(INT16_SCALE)) < 0.05 for power in (1, 2)):
+        return _SCALE
+    if storage & {"CM", "CM2", "CM3"} and largest < np.ptp(theirs) / 40:
+        return "compression: to allow for it, give --tolerance"
+    if "float16" in storage and largest <= abs(theirs).max() / 1000:
+        return "rounding to float16: to allow for it, give --tolerance"
+    if len(ours) < 3:
+        return ""
+    if np.median(difference.std(axis=0)) < 0.01:
+        return "each column is off by a constant: CMVN, --subtract-mean or a change of gain"
+    centred = [values - values.mean(axis=0) for values in (ours, theirs)]
+    standard = [values / (values.std(axis=0) + 1e-30) for values in centred]
+    if abs(standard[0] - standard[1]).mean() < 1e-3:
+        return "each column is scaled and shifted: CMVN with --norm-vars, or --cepstral-lifter"
+    loud, quiet = theirs >= np.percentile(theirs, 90), theirs <= np.percentile(theirs, 10)
+    loud_error, quiet_error = (np.median(abs(difference[part])) for part in (loud, quiet))
+    if loud_error < 0.02 and quiet_error > 20 * loud_error:
+        return "loud bins agree and quiet ones do not: see --dither, which is 1 in Kaldi"
+    return ""

@@ -1,0 +1,26 @@
+"""How much work an utterance is, in bytes of 16-bit samples, guessed before any file is opened."""
+
+from collections.abc import Iterable
+
+from featkit._audio.sources import Kind
+from featkit._corpus.segments import TO_THE_END
+from featkit._jobs.utterances import Utterance
+
+_BYTES_A_SECOND = 32_000
+_OVERHEAD = 4096
+_USUAL_SECONDS = 10
+
+
+def weigh(utterance: Utterance, unknown: int) -> int:
+    source, segment = utterance.source, utterance.segment
+    if segment and segment.end != TO_THE_END:
+        return _OVERHEAD + int((segment.end - segment.start) * _BYTES_A_SECOND)
+    if not source.size:
+        return unknown
+    compressed = source.kind is Kind.FILE and not source.name.endswith((".wav", ".WAV"))
+    return _OVERHEAD + source.size * (2 if compressed else 1)
+
+
+def guess_seconds(utterances: Iterable[Utterance]) -> float:
+    unknown = _USUAL_SECONDS * _BYTES_A_SECOND
+    return sum(weigh(utterance, unknown) for utterance in utterances) / _BYTES_A_SECOND

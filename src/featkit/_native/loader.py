@@ -1,0 +1,94 @@
+"""Load a kernel: from this process's memory, from the cache on disk, or by compiling it."""
+
+import contextlib
+import ctypes
+import functools
+import hashlib
+import importlib.util
+import logging
+import os
+import threading
+from collections.abc import Callable, Hashable
+from pathlib import Path
+from typing import Any
+
+import llvmlite
+
+from featkit._native.target import Target, binding, current_target
+
+Kernel = Callable[..., int]
+
+_log = logging.getLogger(__name__)
+_lock = threading.Lock()
+_loaded: dict[Hashable, tuple[Kernel, Any]] = {}
+_DIGEST_BYTES = hashlib.sha256().digest_size
+
+
+def load(generator: str, shape: Hashable, arguments: int, target: Target | None = None) -> Kernel:
+    """The function that the module `generator` writes in its `generate(program, shape)`.
+
+    It takes `arguments` integers or addresses, returns an integer, and runs without the GIL.
+    The generator is imported only if there is something to compile.
+    """
+    with _lock:
+        target = target or current_target()
+        key = (generator, shape, target)
+        if key not in _loaded:
+            llvm = binding()
+            engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), target.machine())
+            engine.add_object_file(llvm.ObjectFileRef.from_data(_object_code(*key)))
+            engine.finalize_object()
+            prototype = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_int64] * arguments)
+            # The engine owns the machine code, so it is kept beside the function.
+            _loaded[key] = prototype(engine.get_function_address("kernel")), engine
+        return _loaded[key][0]
+
+
+def _object_code(generator: str, shape: Hashable, target: Target) -> bytes:
+    path = _cache_folder() / f"{_fingerprint(generator, shape, target)}.o"
+    with contextlib.suppress(OSError):
+        stored = path.read_bytes()
+        code = stored[_DIGEST_BYTES:]
+        if hashlib.sha256(code).digest() == stored[:_DIGEST_BYTES]:
+            return code
+
+    from featkit._native.program import Program
+
+    _say_once(logging.INFO, f"compiling for this processor; later runs load it from {path.parent}")
+    program = Program(target)
+    importlib.import_module(generator).generate(program, shape)
+    code = program.compile()
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        # Runs that meet here write the same bytes, and a reader checks the digest: no lock needed.
+        path.write_bytes(hashlib.sha256(code).digest() + code)
+    except OSError as error:
+        _say_once(
+            logging.WARNING,
+            f"cannot keep compiled code in {path.parent} ({error.strerror}), so every run compiles "
+            "it. Set FEATKIT_CACHE_DIR to a folder that you can write to.",
+        )
+    return code
+
+
+@functools.cache
+def _say_once(level: int, message: str) -> None:
+    _log.log(level, "%s", message)
+
+
+def _cache_folder() -> Path:
+    if chosen := os.environ.get("FEATKIT_CACHE_DIR"):
+        return Path(chosen)
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "featkit")
+
+
+def _fingerprint(generator: str, shape: Hashable, target: Target) -> str:
+    """Changes with anything that changes the code: the generator's package and this one too."""
+    facts = (generator, shape, target, binding().get_process_triple(), llvmlite.__version__)
+    digest = hashlib.sha256(repr(facts).encode())
+    spec = importlib.util.find_spec(generator)
+    assert spec and spec.origin
+    for module in (spec.origin, __file__):
+        for source in sorted(Path(module).parent.glob("*.py")):
+            digest.update(source.read_bytes())
+    return digest.hexdigest()[:32]

@@ -1,0 +1,38 @@
+"""Read many small files in one call that releases the GIL once.
+
+With a release around each open, read and close, threads spend more time waking each other than
+they do on one-second files.
+"""
+
+from array import array
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from featkit._native import loader
+from featkit._native.arena import Arena, address
+
+_ALIGNMENT = 64
+
+
+def read_files(
+    paths: Sequence[bytes], sizes: Sequence[int], arena: Arena
+) -> list[NDArray[np.uint8]]:
+    """Each file's contents, or nothing for one that cannot be read or does not have that size.
+
+    Each is followed by at least 64 spare bytes.
+    """
+    if not paths:
+        return []
+    names = array("B", b"\0".join(paths) + b"\0")
+    rooms = [size + 2 * _ALIGNMENT - size % _ALIGNMENT for size in sizes]  # This shows growth too.
+    memory = arena.take(sum(rooms))
+    counts = array("q", rooms)
+    kernel = loader.load("featkit._streams.bulk.kernel", None, 4)
+    kernel(names.buffer_info()[0], address(memory), *counts.buffer_info())
+    contents, start = [], 0
+    for size, room, count in zip(sizes, rooms, counts, strict=True):
+        contents.append(memory[start : start + size if count == size else start])
+        start += room
+    return contents

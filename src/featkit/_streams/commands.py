@@ -1,0 +1,241 @@
+"""Child processes that never outlive featkit, even if it is killed."""
+
+import contextlib
+import io
+import math
+import os
+import select
+import signal
+import subprocess
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import IO, Any, Self
+
+from featkit._errors import DataError, JobError, UsageError
+from featkit._streams.names import from_bytes, to_bytes
+
+_STDERR_BYTES = 600
+_STDERR_LINES = 4
+_GLANCE_SECONDS = 0.2
+_SECONDS_TO_KILL = 5
+
+# A group's leader waits on a pipe from featkit. Unless it hears `done`, as it will not after
+# SIGKILL, it kills its group. A descendant that has left the group, as `timeout` does, is found by
+# a mark in its environment, where there is a /proc. One in another session is a daemon, such as
+# ssh's shared connection, and is spared. The second pass gets what was forked during the first.
+_GUARD = """
+read word; [ "$word" = done ] && exit
+session() { read stat < "$1/stat" && set -- ${stat##*) } && [ "$4" = "${ours:=$4}" ]; }
+ours=; session /proc/$$ && for pass in 1 2; do
+  for file in $(grep -lsF %s= /proc/[0-9]*/environ); do
+    process=${file%%/*}; session $process && kill -9 ${process#/proc/}
+  done
+done
+kill -9 0
+"""
+
+
+class CommandFailed(DataError):
+    pass
+
+
+def shell(command: str) -> list[bytes]:
+    # Children are not in the terminal's foreground, where touching it would stop them for good.
+    return [b"/bin/sh", b"-c", b"trap '' TTIN TTOU; " + to_bytes(command)]
+
+
+def describe_status(status: int) -> str:
+    if not status:
+        return "stopped"
+    if status > 0:
+        return f"exited with status {status}"
+    return f"was stopped by signal {-status} ({signal.strsignal(-status)})"
+
+
+class _Group:
+    """A process group that dies with featkit."""
+
+    def __init__(self) -> None:
+        self.has_failed = False  # What a failed command has left goes, even if it was skipped.
+        # In the name and not the value, so that a featkit within a command keeps the outer mark.
+        self._mark = f"FEATKIT_GROUP_{os.urandom(8).hex()}"
+        self._guard = subprocess.Popen(
+            shell(_GUARD % self._mark),
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            process_group=0,
+        )
+
+    def start(self, arguments: Sequence[bytes], **streams: Any) -> "subprocess.Popen[bytes]":
+        marked = os.environ | {self._mark: "1"}
+        # Python's own descriptors close by themselves. Inherited ones stay, for `<(...)`.
+        return subprocess.Popen(
+            arguments, process_group=self._guard.pid, env=marked, close_fds=False, **streams
+        )
+
+    def end(self, *, kill: bool) -> None:
+        if not (kill or self.has_failed):
+            self._guard.communicate(b"done\n")
+            return
+        try:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self._guard.communicate(b"kill\n", _SECONDS_TO_KILL)
+        finally:
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(self._guard.pid, signal.SIGKILL)  # A command may have ended the guard.
+            self._guard.wait()
+
+
+class _Pipe(io.RawIOBase):
+    """A command's output. Only the time that is spent waiting for it counts against `limit`, and
+    if it is a `stream`, only that since its last bytes."""
+
+    def __init__(
+        self, descriptor: int, killed: Callable[[], bool], limit: float, stream: bool
+    ) -> None:
+        self._descriptor, self._killed, self._poll = descriptor, killed, select.poll()
+        self._poll.register(descriptor, select.POLLIN)
+        self._limit, self._stream, self._waited = limit, stream, 0.0
+        self.is_overdue = False
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        self.wait_for(lambda seconds: bool(self._poll.poll(1000 * seconds)))
+        if self._stream:
+            self._waited = 0
+        return os.readv(self._descriptor, [buffer])
+
+    def wait_for(self, happens_within: Callable[[float], bool]) -> None:
+        happened = happens_within(0)
+        while not happened:
+            self.is_overdue = self._waited >= self._limit
+            if self._killed() or self.is_overdue:
+                raise DataError("the job has stopped")
+            started = time.monotonic()
+            happened = happens_within(_GLANCE_SECONDS)
+            # Any longer than was asked for, featkit itself was suspended.
+            self._waited += min(time.monotonic() - started, _GLANCE_SECONDS)
+
+
+class Commands:
+    """Starts children, which a failed `with` block kills, as does the end of featkit.
+
+    `timeout` is the seconds that a command whose output is read may keep featkit waiting.
+    """
+
+    def __init__(self, timeout: float | None = None) -> None:
+        if timeout is not None and not timeout > 0:
+            raise UsageError(f"--command-timeout must be more than 0 seconds, not {timeout:g}")
+        self._limit = timeout or math.inf
+        self._lock = threading.Lock()
+        self._groups: dict[object, _Group] = {}  # by their owners
+        self._ended = self._killed = False
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
+        self.stop(kill=failure is not None)
+
+    def start(self, arguments: Sequence[bytes], **streams: Any) -> "subprocess.Popen[bytes]":
+        return self._start(self, arguments, **streams)
+
+    def _start(
+        self, owner: object, arguments: Sequence[bytes], **streams: Any
+    ) -> "subprocess.Popen[bytes]":
+        with self._lock:
+            if self._killed or (self._ended and owner is self):
+                raise DataError("the job has stopped")
+            if owner not in self._groups:
+                self._groups[owner] = _Group()
+            return self._groups[owner].start(arguments, **streams)
+
+    def stop(self, *, kill: bool) -> None:
+        with self._lock:
+            self._ended, self._killed = True, self._killed or kill
+            groups, self._groups = self._groups, {}
+        for group in groups.values():
+            group.end(kill=kill)
+
+    @contextlib.contextmanager
+    def _owner(self) -> Iterator[object]:
+        """A command gets a group of its own if it may have to be killed alone, or if the `with`
+        block has ended, as it has for an open table."""
+        owner = self if self._limit == math.inf and not self._ended else object()
+        try:
+            yield owner
+        except BaseException:
+            if group := self._groups.get(owner):
+                group.has_failed = True
+            raise
+        finally:
+            if owner is not self and (group := self._groups.pop(owner, None)):
+                group.end(kill=False)
+
+    @contextlib.contextmanager
+    def output_of(
+        self,
+        arguments: Sequence[bytes],
+        label: str,
+        *,
+        keep_stdin: bool = False,
+        strict: bool = False,
+        stream: bool = False,
+    ) -> Iterator[IO[bytes]]:
+        """The command's standard output. If the command fails, that is the error that is raised,
+        even where its reader has already tripped over what it wrote. If `strict`, anything on its
+        standard error is a failure too. A `stream` may last as long as the job, so the time limit
+        is only on its pauses."""
+        with tempfile.TemporaryFile() as errors, self._owner() as owner:
+            stdin = None if keep_stdin and not os.isatty(0) else subprocess.DEVNULL
+            child = self._start(
+                owner, arguments, stdin=stdin, stdout=subprocess.PIPE, stderr=errors
+            )
+            assert child.stdout
+            pipe = _Pipe(child.stdout.fileno(), lambda: self._killed, self._limit, stream)
+            try:
+                with child.stdout:
+                    yield io.BufferedReader(pipe)
+                if self._limit < math.inf:
+                    pipe.wait_for(lambda seconds: _ends_within(child, seconds))
+            except DataError as error:
+                if pipe.is_overdue:
+                    late = f"{'was silent' if stream else 'ran'} for more than {self._limit:g} s"
+                    message = f"{label} {late}, the --command-timeout{_last_words(errors)}"
+                    raise CommandFailed(message, "Run it by hand, or raise the limit.") from None
+                # Closing the pipe is what causes SIGPIPE, so that is no failure of its own.
+                harmless = (0, -signal.SIGPIPE, 128 + signal.SIGPIPE)
+                if _ends_within(child, 1) and child.returncode not in harmless:
+                    raise _failure(label, child.returncode, errors) from None
+                error.message += _last_words(errors)  # In `a | b`, only b's status is seen.
+                raise
+            else:
+                if child.wait() or (strict and os.fstat(errors.fileno()).st_size):
+                    raise _failure(label, child.returncode, errors)
+            finally:
+                child.kill()
+                child.wait()
+
+
+def _ends_within(child: "subprocess.Popen[bytes]", seconds: float) -> bool:
+    with contextlib.suppress(subprocess.TimeoutExpired):
+        child.wait(seconds)
+    return child.returncode is not None
+
+
+def _last_words(errors: IO[bytes]) -> str:
+    errors.seek(max(0, errors.seek(0, os.SEEK_END) - _STDERR_BYTES))
+    lines = [line.strip() for line in from_bytes(errors.read()).splitlines() if line.strip()]
+    return "".join(f"\n  | {line}" for line in lines[-_STDERR_LINES:])
+
+
+def _failure(label: str, status: int, errors: IO[bytes]) -> DataError:
+    if status in (-signal.SIGKILL, 128 + signal.SIGKILL):
+        return JobError(f"{label} was killed", "The machine may be out of memory.")
+    message = f"{label} {describe_status(status)}{_last_words(errors)}"
+    return CommandFailed(message, "Run it by hand to see more.")

@@ -1,0 +1,95 @@
+"""Walk through an archive in a file or a stream. In a file, values are stepped over, not read."""
+
+from typing import IO
+
+from featkit import _limits as limits
+from featkit._errors import DataError
+from featkit._streams.stores import Memory, Store, read_bytes
+
+_FIRST_LOOK = 256
+_LARGEST_READ = 2**22
+
+
+def cut_short(needed: int, present: int) -> DataError:
+    return DataError(
+        f"truncated: it needs {needed} bytes here, but only {present} are left",
+        "Look for an error in the program that wrote it, or copy it again.",
+    )
+
+
+def check_size(size: int) -> None:
+    if size > limits.MATRIX_BYTES:
+        raise DataError(f"it claims {size} bytes, and the most is {limits.MATRIX_BYTES >> 30} GiB")
+
+
+class Cursor:
+    def __init__(self, store: Store, position: int = 0) -> None:
+        self._store = store
+        self.position = position
+        self._ahead = b""  # the bytes from `position` on that have been fetched
+
+    def _fetch(self, count: int) -> bytes:
+        return read_bytes(self._store, self.position + len(self._ahead), count)
+
+    def peek(self, count: int) -> bytes:
+        """The next bytes; fewer only at the end."""
+        while len(self._ahead) < count and (more := self._fetch(max(count, _FIRST_LOOK))):
+            self._ahead += more
+        return self._ahead[:count]
+
+    def read(self, count: int) -> bytes:
+        if len(data := self.peek(count)) < count:
+            raise cut_short(count, len(data))
+        self._advance(count)
+        return data
+
+    def until(self, mark: bytes, limit: int) -> bytes:
+        """The bytes up to and with the next `mark`; without it at the end, or after `limit`."""
+        pieces, total, step = [], 0, _FIRST_LOOK
+        while (found := self._ahead.find(mark)) < 0 and total <= limit:
+            pieces.append(self._ahead)
+            total += len(self._ahead)
+            self._advance(len(self._ahead))
+            self._ahead, step = self._fetch(step), min(step * 8, max(total, 2**17), _LARGEST_READ)
+            if not self._ahead:
+                break
+        pieces.append(self._ahead[: found + 1])
+        self._advance(found + 1)
+        return b"".join(pieces)
+
+    def take(self, count: int) -> tuple[Store, int]:
+        """Step over a value, and say where it can be read."""
+        start = self.position
+        if count > self._store.size - start:
+            raise cut_short(count, max(0, self._store.size - start))
+        self._advance(count)
+        return self._store, start
+
+    def _advance(self, count: int) -> None:
+        self._ahead = self._ahead[count:]
+        self.position += count
+
+
+class StreamCursor(Cursor):
+    def __init__(self, stream: IO[bytes]) -> None:
+        super().__init__(Memory(b""))
+        self._stream = stream
+
+    def _fetch(self, count: int) -> bytes:
+        return self._stream.read1(count)  # type: ignore[attr-defined, no-any-return]
+
+    def take(self, count: int) -> tuple[Store, int]:
+        return Memory(self.read_large(count)), 0
+
+    def read_large(self, count: int) -> bytes:
+        check_size(count)
+        # Memory grows with what arrives, not with what the header claims.
+        pieces = [self._ahead[:count]]
+        missing = count - len(pieces[0])
+        while missing:
+            pieces.append(self._stream.read(min(missing, _LARGEST_READ)))
+            if not pieces[-1]:
+                raise cut_short(count, count - missing)
+            missing -= len(pieces[-1])
+        self._advance(count)
+        return b"".join(pieces)

@@ -1,0 +1,150 @@
+"""A file that appears whole or not at all."""
+
+import contextlib
+import errno
+import fcntl
+import filecmp
+import os
+import stat
+from collections import deque
+from collections.abc import Sequence
+from concurrent.futures import Executor, Future
+
+from featkit._errors import DataError, JobError
+from featkit._streams.sinks import Bytes, reporting, write_through
+
+
+def hidden_beside(path: str, ending: bytes = b"tmp") -> bytes:
+    folder, base = os.path.split(os.fsencode(path))
+    return os.path.join(folder, b".%s.featkit-%s" % (base[-240:], ending))
+
+
+def claim(descriptor: int, draft: bytes, name: str) -> int:
+    """Lock the draft of the output `name`, which `descriptor` has open."""
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        # The run that held the lock may have published this very file in the meantime.
+        taken = not os.path.samestat(os.fstat(descriptor), os.stat(draft))
+    except (BlockingIOError, FileNotFoundError):
+        taken = True
+    except OSError:
+        taken = False  # Some cluster file systems have no locks.
+    if taken:
+        os.close(descriptor)
+        raise _busy(name)
+    return descriptor
+
+
+def _busy(name: str) -> DataError:
+    return JobError(f"another featkit is writing {name}", "Wait for it, or choose another name.")
+
+
+class FileSink:
+    """Writes beside its file under a hidden name, and takes the file's place when published.
+
+    The hidden name is fixed, so that the next run clears what a killed one left. A lock on it
+    keeps two runs apart. Where there are no locks, the later run takes the name for a file of its
+    own, and the earlier one fails.
+    """
+
+    def __init__(self, name: str, *, through_link: bool = True) -> None:
+        self.name = name
+        folder, base = os.path.split(name)
+        self.path = os.path.realpath(name) if through_link else f"{os.path.realpath(folder)}/{base}"
+        self._draft = hidden_beside(self.path)
+        self._size, self._writes = 0, deque[Future[None]]()
+        with reporting(name):
+            is_file = os.path.exists(self.path) and not os.path.islink(self.path)
+            if is_file and not os.access(self.path, os.W_OK):
+                raise PermissionError(errno.EACCES, "the file is write-protected")
+            with contextlib.suppress(FileNotFoundError):
+                left = claim(os.open(self._draft, os.O_WRONLY | os.O_NOFOLLOW), self._draft, name)
+                try:
+                    os.unlink(self._draft)
+                finally:
+                    os.close(left)
+            try:
+                descriptor = os.open(self._draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
+            except FileExistsError:
+                raise _busy(name) from None
+            self._descriptor: int | None = claim(descriptor, self._draft, name)
+
+    @property
+    def is_open(self) -> bool:
+        return self._descriptor is not None
+
+    def write(self, pieces: Sequence[Bytes]) -> None:
+        self._write_at(self._reserve(pieces), pieces)
+
+    def write_on(self, threads: Executor, pieces: Sequence[Bytes]) -> Future[None]:
+        """As `write`, but on one of these threads. The pieces must last until it is done."""
+        while self._writes and self._writes[0].done():
+            self._writes.popleft().result()
+        self._writes.append(threads.submit(self._write_at, self._reserve(pieces), pieces))
+        return self._writes[-1]
+
+    def _reserve(self, pieces: Sequence[Bytes]) -> int:
+        offset, self._size = self._size, self._size + sum(map(len, pieces))
+        return offset
+
+    def _write_at(self, offset: int, pieces: Sequence[Bytes]) -> None:
+        def write(group: Sequence[Bytes]) -> int:
+            nonlocal offset
+            assert self._descriptor is not None
+            offset += (written := os.pwritev(self._descriptor, group, offset))
+            return written
+
+        with reporting(self.name):
+            write_through(write, pieces)
+
+    def finish(self) -> None:
+        assert self._descriptor is not None
+        for write in self._writes:
+            write.result()
+        if not self._owns_draft():
+            raise _busy(self.name)
+        with reporting(self.name):
+            os.close(os.dup(self._descriptor))  # NFS reports a full disk only on closing.
+            with contextlib.suppress(OSError):
+                os.fchmod(self._descriptor, stat.S_IMODE(os.stat(self.path).st_mode))
+
+    def _owns_draft(self) -> bool:
+        assert self._descriptor is not None
+        try:
+            return os.path.samestat(os.fstat(self._descriptor), os.stat(self._draft))
+        except OSError:
+            return False
+
+    def differs_from_old(self) -> bool:
+        filecmp.clear_cache()
+        with reporting(self.name):
+            return not os.path.exists(self.path) or not filecmp.cmp(
+                os.fsdecode(self._draft), self.path, shallow=False
+            )
+
+    def withdraw_old(self) -> None:
+        with reporting(self.name), contextlib.suppress(FileNotFoundError):
+            os.unlink(self.path)
+
+    def publish(self) -> None:
+        if not self._owns_draft():
+            raise _busy(self.name)
+        with reporting(self.name):
+            os.replace(self._draft, self.path)
+        self._close()
+
+    def abandon(self) -> None:
+        if self._descriptor is not None:
+            for write in self._writes:
+                if not write.cancel():
+                    write.exception()  # Waits, so that it does not outlast the descriptor.
+            if self._owns_draft():
+                with contextlib.suppress(OSError):
+                    os.unlink(self._draft)
+            self._close()
+
+    def _close(self) -> None:
+        descriptor, self._descriptor = self._descriptor, None
+        assert descriptor is not None
+        with contextlib.suppress(OSError):
+            os.close(descriptor)

@@ -1,0 +1,56 @@
+"""Open what an extended file name means: a file, standard input or a command."""
+
+import contextlib
+import os
+from collections.abc import Callable, Iterator
+from typing import IO
+
+from featkit._errors import DataError
+from featkit._streams.commands import Commands, shell
+from featkit._streams.names import input_command
+
+# Called with every file that a job reads, and its name; raises if the job would overwrite it.
+Guard = Callable[[os.stat_result, str], None]
+
+NO_COMMANDS = "Commands in files are off. Drop --no-commands, or pass allow_commands=True."
+
+
+def display_name(name: str) -> str:
+    return "standard input" if name == "-" else name
+
+
+class Inputs:
+    def __init__(self, commands: Commands, guard: Guard = lambda status, name: None) -> None:
+        self.commands = commands
+        self.guard = guard
+        self._stdin_taken = False
+        self._opened: list[tuple[os.stat_result, str]] = []
+
+    def check_again(self) -> None:
+        """For outputs that were opened since: a config can name one."""
+        for status, name in self._opened:
+            self.guard(status, name)
+
+    def take_stdin(self) -> None:
+        if self._stdin_taken:
+            raise DataError("standard input is named twice", "Put one of the inputs in a file.")
+        self._stdin_taken = True
+
+    @contextlib.contextmanager
+    def open(self, name: str) -> Iterator[IO[bytes]]:
+        if (command := input_command(name)) is not None:
+            with self.commands.output_of(
+                shell(command), f"`{command}`", keep_stdin=True, stream=True
+            ) as pipe:
+                yield pipe
+            return
+        if name == "-":
+            self.take_stdin()
+        with contextlib.ExitStack() as stack:
+            try:
+                file = stack.enter_context(open(os.dup(0) if name == "-" else name, "rb"))
+            except OSError as error:
+                raise DataError(f"cannot read {display_name(name)}: {error.strerror}") from error
+            self._opened.append((os.fstat(file.fileno()), display_name(name)))
+            self.guard(*self._opened[-1])
+            yield file

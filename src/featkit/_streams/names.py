@@ -1,0 +1,93 @@
+"""Kaldi's specifiers (`ark,t:-`) and extended file names (`command |`, `x.ark:123`)."""
+
+import os
+import re
+from typing import NamedTuple
+
+from featkit._errors import UsageError
+
+Name = str | os.PathLike[str]
+
+# Only these separate fields. str.split() would also cut at a no-break or an ideographic space.
+SPACE = " \t\n\r\f\v"
+
+_SPECIFIER = re.compile(r"((?:[a-z]* *, *)*(?:ark|scp)(?: *, *[a-z]*)*):(.*)", re.DOTALL)
+_OFFSET = re.compile(r"(.+):([0-9]{1,18})", re.DOTALL)
+# Apart from p, these are promises and hints that change nothing for a reader that goes in order.
+_READ_FLAGS = {"b", "t", "p", "np", "o", "no", "s", "ns", "cs", "ncs", "bg"}
+_WRITE_FLAGS = {"b", "t", "f", "nf", "p"}
+
+
+def optional_name(name: Name | None) -> str | None:
+    return None if name is None else os.fspath(name)
+
+
+def to_bytes(text: str) -> bytes:
+    """The bytes that a key or a path had in its list, whatever their encoding."""
+    return text.encode("utf-8", "surrogateescape")
+
+
+def from_bytes(data: bytes) -> str:
+    return data.decode("utf-8", "surrogateescape")
+
+
+def input_command(name: str) -> str | None:
+    name = name.rstrip(SPACE)
+    return name[:-1].strip(SPACE) if name.endswith("|") else None
+
+
+def output_command(name: str) -> str | None:
+    name = name.lstrip(SPACE)
+    return name[1:].strip(SPACE) if name.startswith("|") else None
+
+
+def split_offset(name: str) -> tuple[str, int | None]:
+    match = _OFFSET.fullmatch(name) if name[-1:].isdigit() else None
+    return (match[1], int(match[2])) if match else (name, None)
+
+
+class ReadSpecifier(NamedTuple):
+    kind: str  # "ark", "scp", or "" for a plain name
+    name: str
+    permissive: bool = False
+
+
+class WriteSpecifier(NamedTuple):
+    kind: str  # "ark", or "" for a plain name
+    name: str
+    scp: str | None = None
+    text: bool = False
+    flush: bool = False
+
+
+def _split(text: str, known: set[str]) -> tuple[list[str], list[str], str]:
+    if not (match := _SPECIFIER.fullmatch(text)):
+        return [], [], text
+    words = [word.strip() for word in match[1].split(",")]
+    for word in set(words) - known - {"ark", "scp"}:
+        raise UsageError(
+            f"{text}: '{word}' is not a flag of this kind of specifier",
+            f"The flags are {', '.join(sorted(known))}.",
+        )
+    if not match[2]:
+        raise UsageError(f"{text} has no name after the colon", "Add a file name, or - for a pipe.")
+    return [word for word in words if word in ("ark", "scp")], words, match[2]
+
+
+def parse_read(text: str) -> ReadSpecifier:
+    kinds, flags, name = _split(text, _READ_FLAGS)
+    if len(kinds) > 1:
+        raise UsageError(f"{text}: an input is either ark: or scp:, not both")
+    return ReadSpecifier("".join(kinds), name, "p" in flags and "np" not in flags)
+
+
+def parse_write(text: str) -> WriteSpecifier:
+    kinds, flags, name = _split(text, _WRITE_FLAGS)
+    index = None
+    if kinds == ["ark", "scp"]:
+        name, _, index = name.partition(",")
+    if kinds not in ([], ["ark"], ["ark", "scp"]) or "" in (name, index):
+        raise UsageError(
+            f"cannot write to '{text}'", "Write ark:x.ark, or ark,scp:x.ark,x.scp for an index too."
+        )
+    return WriteSpecifier("ark" if kinds else "", name, index, "t" in flags, "f" in flags)

@@ -1,0 +1,180 @@
+"""All the outputs of one job, which are published together or not at all."""
+
+import contextlib
+import os
+import re
+import stat
+from collections.abc import Callable, Sequence
+from typing import Self
+
+from featkit._errors import DataError, JobError, UsageError
+from featkit._streams.file_sink import FileSink
+from featkit._streams.folder_sink import FolderSink
+from featkit._streams.framing import FAILED_ENTRY
+from featkit._streams.names import input_command, output_command, parse_read
+from featkit._streams.sinks import Bytes, reporting
+from featkit._streams.stream_sink import StreamSink
+
+_LISTING_BUFFER = 2**18
+_OWN_DESCRIPTOR = re.compile(r"/dev/std(out|err)|/(?:dev|proc/self)/fd/([0-9]{1,9})")
+
+
+class Listing:
+    """A small output beside the data, such as an index. A stream gets it whole or not at all."""
+
+    def __init__(self, sink: FileSink | StreamSink) -> None:
+        self.sink = sink
+        self._pending = bytearray()
+
+    def write(self, pieces: Sequence[Bytes]) -> None:
+        self._pending += b"".join(pieces)
+        if len(self._pending) > _LISTING_BUFFER and isinstance(self.sink, FileSink):
+            self.flush()
+
+    def finish(self) -> None:
+        self.flush()
+        self.sink.finish()
+
+    def flush(self) -> None:
+        self.sink.write([self._pending])
+        self._pending = bytearray()
+
+
+class Outputs:
+    """Leaving the `with` block publishes everything; leaving it by an exception, nothing.
+
+    Files cannot be renamed together. So the old index goes first and the new one comes last:
+    whenever the job is killed, there are the old files, the new ones, or no index.
+    """
+
+    def __init__(self, *, through_links: bool = True) -> None:
+        self._through_links = through_links
+        self._data: list[FileSink | StreamSink | FolderSink] = []
+        self._closers: list[Callable[[], None]] = []
+        self._listings: list[Listing] = []
+        self._indexes: list[Listing] = []
+        self._places: set[str | int] = set()
+        self._replaced: dict[tuple[int, int], str] = {}
+        self._cleanup = contextlib.ExitStack()
+        self._cancelled = False
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
+        with self._cleanup:
+            if failure is None and not self._cancelled:
+                self._commit()
+
+    def archive(self, name: str, *, flush: bool = False) -> FileSink | StreamSink:
+        # Two bytes, because a text entry ends in "]\n".
+        self._data.append(sink := self._open(name, 0 if flush else 2, FAILED_ENTRY))
+        return sink
+
+    def folder(self, name: str, own: re.Pattern[str], *, marker: str | None = None) -> FolderSink:
+        self._data.append(sink := FolderSink(name, own, marker))
+        self._cleanup.callback(sink.abandon)
+        self._places.add(sink.path)
+        for old in sink.old_files():
+            with contextlib.suppress(OSError):
+                status = os.stat(os.path.join(sink.path, old))
+                self._replaced[status.st_dev, status.st_ino] = os.path.join(name, old)
+        return sink
+
+    def on_success(self, close: Callable[[], None]) -> None:
+        """Have a writer finish its format before anything is published."""
+        self._closers.append(close)
+
+    def listing(self, name: str, *, is_index: bool = False) -> Listing:
+        is_archive = name.lower().endswith(".ark") and output_command(name) is None
+        if parse_read(name).kind or (is_index and is_archive):
+            raise UsageError(
+                f"{name} is no name for {'an index' if is_index else 'a list'}",
+                "Give a plain file name. A segments file goes in --segments, not among the names.",
+            )
+        listing = Listing(self._open(name, 0, b""))
+        (self._indexes if is_index else self._listings).append(listing)
+        return listing
+
+    def changed_files(self) -> list[str]:
+        """The names of the files that would not stay as they are, with what is written so far."""
+        listings = [x for x in self._listings + self._indexes if isinstance(x.sink, FileSink)]
+        for listing in listings:
+            listing.flush()
+        sinks = [*self._data, *(listing.sink for listing in listings)]
+        return [x.name for x in sinks if isinstance(x, FileSink) and x.differs_from_old()]
+
+    def settle(self) -> None:
+        """Wait until the archives are written, so that a full disk shows now."""
+        for sink in self._data:
+            if isinstance(sink, FileSink):
+                sink.finish()
+
+    def cancel(self) -> None:
+        """Publish nothing after all."""
+        self._cancelled = True
+
+    def guard(self, status: os.stat_result, name: str) -> None:
+        """Refuse to go on if this input file is one that would be replaced."""
+        if self._replaced and (output := self._replaced.get((status.st_dev, status.st_ino))):
+            also = "an input" if output == name else f"the input {name}"
+            raise JobError(f"the output {output} is also {also}", "Choose another name for it.")
+
+    def _open(self, name: str, hold_back: int, on_failure: bytes) -> FileSink | StreamSink:
+        if not name or input_command(name) is not None:
+            raise UsageError(f"cannot write to '{name}'", "An output command starts with |.")
+        descriptor = _own_descriptor(name)
+        is_file = descriptor is None and output_command(name) is None
+        with reporting(name), contextlib.suppress(FileNotFoundError):
+            if is_file or descriptor is not None:
+                status = os.stat(name if descriptor is None else descriptor)
+                if stat.S_ISREG(status.st_mode):
+                    self._replaced[status.st_dev, status.st_ino] = name
+                else:
+                    is_file = False
+        if is_file and name.endswith("/"):
+            raise DataError(f"cannot write {name}: it names a folder", "Add a file name.")
+        if is_file or descriptor is not None:
+            place = os.path.realpath(name) if descriptor is None else descriptor
+            if place in self._places:
+                raise UsageError(f"{name} is named for two outputs", "Give each its own name.")
+            if isinstance(place, str) and os.path.dirname(place) in self._places:
+                raise UsageError(f"{name} is inside the output folder", "Put it beside the folder.")
+            self._places.add(place)
+        sink = (
+            FileSink(name, through_link=self._through_links)
+            if is_file
+            else StreamSink(name, descriptor, hold_back, on_failure)
+        )
+        self._cleanup.callback(sink.abandon)
+        return sink
+
+    def _commit(self) -> None:
+        for close in self._closers:
+            close()
+        self.settle()
+        late = [index for index in self._indexes if isinstance(index.sink, StreamSink)]
+        for listing in self._listings + self._indexes:
+            if listing not in late:
+                listing.finish()
+        for sink in self._data:
+            if not isinstance(sink, FileSink):
+                sink.finish()
+        indexes = [index.sink for index in self._indexes if isinstance(index.sink, FileSink)]
+        for file in indexes:
+            file.withdraw_old()
+        for sink in [*(listing.sink for listing in self._listings), *self._data, *indexes]:
+            if not isinstance(sink, StreamSink):
+                sink.publish()
+        for index in late:  # Its reader may open the data at once.
+            index.finish()
+
+
+def _own_descriptor(name: str) -> int | None:
+    """`/dev/stdout` may lead to a file that the shell opened, which must not be replaced."""
+    if name == "-":
+        return 1
+    for path in (name, *([os.readlink(name)] if os.path.islink(name) else [])):
+        if match := _OWN_DESCRIPTOR.fullmatch(path):
+            return {"out": 1, "err": 2}[match[1]] if match[1] else int(match[2])
+    return None

@@ -1,0 +1,133 @@
+"""Bytes that can be read at any offset, from any thread and after a fork."""
+
+import errno
+import functools
+import io
+import os
+import resource
+import stat
+from collections.abc import Callable
+from typing import Any, Protocol
+
+from featkit._errors import DataError, JobError
+from featkit._streams.inputs import Guard
+from featkit._streams.names import to_bytes
+
+OPEN_FILES = 32
+# These are the machine's trouble. Skipping the utterance would lose a good one.
+EXHAUSTED = {errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.EAGAIN, errno.ENOSPC}
+
+
+class Store(Protocol):
+    size: int
+
+    def read_into(self, offset: int, target: memoryview) -> int:
+        """Fill `target`, unless the data ends first. Returns the number of bytes."""
+
+
+def read_bytes(store: Store, offset: int, count: int) -> bytes:
+    buffer = memoryview(bytearray(max(0, min(count, store.size - offset))))
+    return bytes(buffer[: store.read_into(offset, buffer)])
+
+
+def pread_into(descriptor: int, offset: int, target: memoryview) -> int:
+    done = 0
+    while done < len(target) and (count := os.preadv(descriptor, [target[done:]], offset + done)):
+        done += count
+    return done
+
+
+class Memory:
+    def __init__(self, data: bytes | bytearray | memoryview) -> None:
+        self._data = memoryview(data)
+        self.size = len(self._data)
+
+    def read_into(self, offset: int, target: memoryview) -> int:
+        piece = self._data[offset : offset + len(target)]
+        target[: len(piece)] = piece
+        return len(piece)
+
+
+class Handle:
+    """An open file. It closes with its last reference, so never under a thread that reads it."""
+
+    def __init__(self, descriptor: int) -> None:
+        self.descriptor = descriptor
+        self.status = os.fstat(descriptor)
+        self.size = self.status.st_size
+
+    def __del__(self, close: Callable[[int], None] = os.close) -> None:
+        close(self.descriptor)
+
+    def read_into(self, offset: int, target: memoryview) -> int:
+        return pread_into(self.descriptor, offset, target)
+
+
+class Files:
+    """Opens files by name, and keeps only the few that were used last open."""
+
+    def __init__(self, guard: Guard) -> None:
+        folder = os.getcwdb()  # A table outlives changes of the working folder.
+        share = resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4
+        self.handle = functools.lru_cache(maxsize=max(1, min(OPEN_FILES, share)))(
+            functools.partial(_open, guard, folder)
+        )
+
+
+def _open(guard: Guard, folder: bytes, path: str) -> Handle:
+    try:
+        # Without O_NONBLOCK, a FIFO would wait here for a writer.
+        handle = Handle(os.open(os.path.join(folder, to_bytes(path)), os.O_RDONLY | os.O_NONBLOCK))
+    except OSError as error:
+        raise unreadable(path, error) from None
+    if not stat.S_ISREG(handle.status.st_mode):
+        raise DataError(f"cannot read {path}: it is not a plain file")
+    guard(handle.status, path)
+    return handle
+
+
+def unreadable(name: str, error: OSError) -> DataError:
+    return (JobError if error.errno in EXHAUSTED else DataError)(
+        f"cannot read {name}: {error.strerror}"
+    )
+
+
+class File:
+    """Holds no descriptor of its own, so any number of these may wait to be read."""
+
+    def __init__(self, files: Files, path: str) -> None:
+        self._files, self.path = files, path
+        self.size = files.handle(path).size
+
+    def read_into(self, offset: int, target: memoryview) -> int:
+        try:
+            return self._files.handle(self.path).read_into(offset, target)
+        except OSError as error:
+            raise unreadable(self.path, error) from None
+
+
+class AsFile(io.RawIOBase):
+    """For libraries that want a file object."""
+
+    def __init__(self, store: Store) -> None:
+        self._store, self._offset = store, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        count = self._store.read_into(self._offset, memoryview(buffer).cast("B"))
+        self._offset += count
+        return count
+
+    def read(self, size: int = -1) -> bytes:
+        data = read_bytes(self._store, self._offset, self._store.size if size < 0 else size)
+        self._offset += len(data)
+        return data
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._offset = max(0, offset + (0, self._offset, self._store.size)[whence])
+        return self._offset

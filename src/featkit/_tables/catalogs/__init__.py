@@ -1,0 +1,63 @@
+"""The kinds of table that can be read, and which one a name means."""
+
+import os
+import re
+from collections.abc import Mapping
+
+from featkit._errors import DataError, UsageError
+from featkit._streams.names import from_bytes, parse_read, split_offset
+from featkit._streams.stores import File, read_bytes
+from featkit._tables import values
+from featkit._tables.access import Access
+from featkit._tables.catalogs.archive import Archive
+from featkit._tables.catalogs.base import Catalog
+from featkit._tables.catalogs.files import FILE_EXTENSIONS, Arrays, Folder
+from featkit._tables.catalogs.pack import Pack
+from featkit._tables.catalogs.script import Script
+from featkit._tables.filenames import FOLDER_FORM
+from featkit._tables.packs import MANIFEST, RECORDS
+from featkit._tables.ranges import split_range
+from featkit._tables.stored import Stored
+
+_FIRST_ENTRY = re.compile(rb"[^\0- ]+ (\0B| \[)")
+
+
+def open_catalog(source: str, access: Access) -> Catalog:
+    """The table that an IN argument names."""
+    kind, name, _ = parse_read(source)
+    if not name:
+        raise UsageError("the input is an empty name", "Is a variable not set?")
+    if not kind and (form := FOLDER_FORM.fullmatch(name)):
+        return Folder(form[2], access)
+    if kind == "scp" or (not kind and name.lower().endswith(".scp")):
+        return Script(name, access)
+    if not kind and os.path.isdir(name):
+        if any(os.path.exists(os.path.join(name, file)) for file in (MANIFEST, RECORDS)):
+            return Pack(name, access)
+        listed = os.path.join(name, "feats.scp")
+        if not os.path.exists(listed) and os.path.exists(os.path.join(name, "wav.scp")):
+            raise DataError(
+                f"the data directory {name} has no feats.scp", "Run featkit fbank first."
+            )
+        return Script(listed, access) if os.path.exists(listed) else Folder(name, access)
+    path = from_bytes(os.fsencode(name))
+    if not kind and name != "-" and os.path.isfile(name):
+        file = File(access.files, path)
+        if _is_no_archive(name, read_bytes(file, 0, 512), file.size, access):
+            return Arrays(name, lambda: _placed(values.read_file(file, path, access.policy), path))
+    elif not kind and not os.path.exists(name) and split_offset(split_range(name)[0])[0] != name:
+        return Arrays(name, lambda: {"": access.at(path)})
+    return Archive(name, access)
+
+
+def _is_no_archive(name: str, head: bytes, size: int, access: Access) -> bool:
+    if access.policy.headerless:
+        return not name.lower().endswith(".ark")
+    named_so = name.lower().endswith((*FILE_EXTENSIONS, ".json"))
+    return values.has_no_keys(head, size) or (named_so and not _FIRST_ENTRY.match(head))
+
+
+def _placed(arrays: Mapping[str, Stored], path: str) -> Mapping[str, Stored]:
+    if "" in arrays:
+        arrays[""].place = path
+    return arrays

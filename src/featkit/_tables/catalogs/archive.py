@@ -1,0 +1,123 @@
+"""An archive, in a file or a stream."""
+
+import contextlib
+import functools
+import os
+import re
+import shutil
+import tempfile
+from collections.abc import Iterable, Iterator
+
+from featkit._errors import DataError, in_archive
+from featkit._streams.cursor import Cursor, StreamCursor
+from featkit._streams.framing import next_key
+from featkit._streams.inputs import display_name
+from featkit._streams.names import from_bytes
+from featkit._streams.sinks import reporting
+from featkit._streams.stores import File, Handle, Store, read_bytes
+from featkit._tables import quick, values
+from featkit._tables.access import Access
+from featkit._tables.catalogs.base import Catalog, Entry, already_open
+from featkit._tables.catalogs.files import Arrays
+from featkit._tables.stored import Array, Stored
+
+_PLAIN_KEY = re.compile(rb"([!-~]+) ")
+
+
+class Archive(Catalog):
+    """Damage hides where the next entry starts, so it ends a scan with an error."""
+
+    def __init__(self, name: str, access: Access) -> None:
+        self.name, self._source, self._access = display_name(name), name, access
+        self._path = from_bytes(os.fsencode(name)) if name != "-" and os.path.isfile(name) else None
+
+    def known_length(self) -> None:
+        return None
+
+    def scan(self) -> Iterator[Entry]:
+        if self._path:
+            yield from (entry for entry, _ in self._walk(Cursor(self._store)))
+            return
+        with self._access.inputs.open(self._source) as stream:
+            yield from (entry for entry, _ in self._walk(StreamCursor(stream)))
+
+    def arrays(self) -> Iterator[tuple[str, Array]]:
+        if not self._path or self._access.policy.headerless:
+            yield from ((entry.key, entry.read()) for entry in self.scan())
+            return
+        file, offset, seen = self._access.files.handle(self._path), 0, set[str]()
+        with contextlib.suppress(OSError):
+            while label := _PLAIN_KEY.match(head := os.pread(file.descriptor, 256, offset)):
+                key, start = label[1].decode(), label.end()
+                if key in seen or not (
+                    found := quick.matrix_at(file, offset + start, head[start:])
+                ):
+                    break
+                seen.add(key)
+                yield key, found[0]
+                offset = found[1]
+        for entry, _ in self._walk(Cursor(file, offset), seen):
+            yield entry.key, entry.read()
+
+    def array(self, key: str) -> Array:
+        found = self._access.quickly(self._path, self._offsets[key], key) if self._path else None
+        return self.entry(key).read() if found is None else found
+
+    def _walk(self, cursor: Cursor, seen: set[str] | None = None) -> Iterator[tuple[Entry, int]]:
+        seen = seen or set()
+        while True:
+            key, where = None, f"{self.name}: at byte {cursor.position}"
+            try:
+                if (key := next_key(cursor)) is None:
+                    break
+                offset = cursor.position
+                where = f"{self.name}: {key} at byte {offset}"
+                stored = self._value(cursor)
+            except DataError as error:
+                raise in_archive(error, where, key) from None
+            if key in seen:
+                self._access.problems.add(
+                    f"{where}: the key comes twice", "Keys must be unique.", key
+                )
+                self._access.problems.refuse_any()
+                continue
+            seen.add(key)
+            yield Entry(key, where, already_open(stored)), offset
+
+    def _value(self, cursor: Cursor) -> Stored:
+        place = self._path and f"{self._path}:{cursor.position}"
+        stored = values.read_entry(cursor, self._access.policy)
+        stored.place = place
+        return stored
+
+    @functools.cached_property
+    def _store(self) -> Store:
+        if self._path:
+            return File(self._access.files, self._path)
+        # A stream that is to be read at random waits in a file with no name.
+        with self._access.inputs.open(self._source) as stream, tempfile.TemporaryFile() as file:
+            with reporting(f"a temporary file in {tempfile.gettempdir()} (TMPDIR)"):
+                shutil.copyfileobj(stream, file, 2**20)
+                file.flush()
+            return Handle(os.dup(file.fileno()))
+
+    @functools.cached_property
+    def _offsets(self) -> dict[str, int]:
+        return {entry.key: offset for entry, offset in self._walk(Cursor(self._store))}
+
+    def or_arrays(self) -> Catalog:
+        """Itself, unless it turns out to be a value with no key. This waits for all of a stream."""
+        if values.has_no_keys(read_bytes(self._store, 0, 16), self._store.size):
+            return Arrays(self.name, lambda: values.read_file(self._store, "", self._access.policy))
+        return self
+
+    def keys(self) -> Iterable[str]:
+        return self._offsets
+
+    def __len__(self) -> int:
+        return len(self._offsets)
+
+    def entry(self, key: str) -> Entry:
+        offset = self._offsets[key]
+        where = f"{self.name}: {key} at byte {offset}"
+        return Entry(key, where, lambda: self._value(Cursor(self._store, offset)))

@@ -1,0 +1,76 @@
+"""What every kind of table offers."""
+
+import functools
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
+
+from featkit._errors import DataError, located
+from featkit._tables.stored import Array, Stored
+
+
+class Entry(NamedTuple):
+    key: str
+    where: str  # for messages
+    opener: Callable[[], Stored]
+
+    def open(self) -> Stored:
+        try:
+            return self.opener()
+        except DataError as error:
+            raise located(error, self.where) from None
+
+    def read(self, stored: Stored | None = None) -> Array:
+        try:
+            return (stored or self.opener()).read()
+        except DataError as error:
+            raise located(error, self.where) from None
+
+
+class Catalog:
+    name: str
+
+    def keys(self) -> Iterable[str]:
+        raise NotImplementedError
+
+    def entry(self, key: str) -> Entry:
+        """Raises KeyError for a key that is not there."""
+        raise NotImplementedError
+
+    def __len__(self) -> int:
+        raise NotImplementedError
+
+    def key_at(self, row: int) -> str:
+        return self._listed[row]
+
+    @functools.cached_property
+    def _listed(self) -> list[str]:
+        return list(self.keys())
+
+    def source_entry(self, name: str) -> Entry:
+        """The entry that a segment or a caption names."""
+        return self.entry(name)
+
+    def faults(self) -> Iterator[DataError]:
+        """What is wrong with the table as a whole, which no entry would show."""
+        return iter(())
+
+    def scan(self) -> Iterator[Entry]:
+        """In order. An entry may fail to open, and the next can still be read."""
+        return map(self.entry, self.keys())
+
+    def arrays(self) -> Iterator[tuple[str, Array]]:
+        return ((key, self.array(key)) for key in self.keys())
+
+    def array(self, key: str) -> Array:
+        return self.entry(key).read()
+
+    def known_length(self) -> int | None:
+        return len(self)
+
+    def missing(self) -> Iterator[tuple[str, DataError]]:
+        """The keys whose files are not there, which is known before any work."""
+        return iter(())
+
+
+def already_open(stored: Stored) -> Callable[[], Stored]:
+    return lambda: stored

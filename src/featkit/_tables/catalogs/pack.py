@@ -1,0 +1,155 @@
+"""A pack, read at random through its manifest."""
+
+import functools
+import json
+import math
+import os
+import re
+import zlib
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from featkit._corpus.vocabulary import Spelling, Vocabulary
+from featkit._errors import DataError
+from featkit._streams.cursor import cut_short
+from featkit._streams.names import from_bytes
+from featkit._streams.stores import File, read_bytes
+from featkit._tables import npy, packs
+from featkit._tables.access import Access
+from featkit._tables.catalogs.base import Catalog, Entry
+from featkit._tables.index import Index
+from featkit._tables.stored import Array, Stored, fetch
+
+_COPY_AGAIN = "Copy the pack again, or make it again."
+_NUMBER = "[0-9]{1,18}"
+# What follows a key: shard, offset, size, two offsets within that, checksum and shape.
+_RECORD = re.compile(rf"(?:{_NUMBER} ){{5}}[0-9a-f]{{32}} {_NUMBER}(?:,{_NUMBER}){{0,31}}")
+
+
+class Pack(Catalog):
+    def __init__(self, name: str, access: Access) -> None:
+        self.name, self._access = name, access
+        self._folder = from_bytes(os.fsencode(name))
+        try:
+            manifest = json.loads(self._contents(packs.MANIFEST))
+            if manifest["format"] != packs.FORMAT:
+                raise ValueError("it is another program's")
+            if manifest["version"] != packs.VERSION:
+                cause = f"{name} is a pack of version {manifest['version']}"
+                raise DataError(cause, "Read it with a newer featkit.")
+            self.dtype = np.dtype({"float16": "<f2", "float32": "<f4"}[manifest["dtype"]])
+            self.labels: dict[str, int] = dict(manifest["labels"])
+            self._shard_bytes: list[int] = list(manifest["shard_bytes"])
+            self._spelling = None
+            if tokens := manifest["vocabulary"]:
+                self._spelling = Spelling(*(tokens[name] for name in Spelling._fields)).checked()
+                self._vocabulary_crc32 = tokens["crc32"]
+            self.fingerprint: int = manifest["records_crc32"]
+            if set(map(type, [*self.labels.values(), *self._shard_bytes])) - {int}:
+                raise ValueError("an id or a size is no integer")
+        except (ValueError, KeyError, TypeError, RecursionError) as error:
+            cause = f"{self._path(packs.MANIFEST)} is no manifest of a pack: {error!s:.100}"
+            raise DataError(cause, _COPY_AGAIN) from None
+        self._index = Index(os.path.join(name, packs.RECORDS), access.inputs, access.problems)
+        if self._index.crc32() != self.fingerprint:
+            raise DataError(f"{self._index.name} is damaged or cut short", _COPY_AGAIN)
+
+    def _path(self, file: str) -> str:
+        return os.path.join(self._folder, file)
+
+    def _contents(self, name: str) -> bytes:
+        file = File(self._access.files, self._path(name))
+        return read_bytes(file, 0, file.size)
+
+    def vocabulary(self) -> Vocabulary | None:
+        if not self._spelling:
+            return None
+        if zlib.crc32(self._contents(packs.VOCABULARY)) != self._vocabulary_crc32:
+            raise DataError(f"{self._path(packs.VOCABULARY)} has been changed", _COPY_AGAIN)
+        return Vocabulary.read(
+            os.path.join(self.name, packs.VOCABULARY), self._spelling, self._access.inputs
+        )
+
+    def keys(self) -> Iterable[str]:
+        return self._index
+
+    def __len__(self) -> int:
+        return len(self._index)
+
+    def key_at(self, row: int) -> str:
+        return self._index.entry(row)[0]
+
+    def frames(self) -> NDArray[np.int64]:
+        try:
+            return self._index.numbers(rb"^(?:[^ \n]+ ){7}([0-9]{1,18})")
+        except ValueError:
+            raise DataError(f"{self._index.name} is damaged", _COPY_AGAIN) from None
+
+    def record(self, key: str) -> "PackRecord":
+        if not _RECORD.fullmatch(line := self._index[key]):
+            raise DataError(f"{self._index.name}: the line of {key} is damaged", _COPY_AGAIN)
+        shard, *facts = line.split()
+        return PackRecord(self._access, self._path(packs.shard_name(shard)), self.dtype, *facts)
+
+    def entry(self, key: str) -> Entry:
+        shard = self._index[key].partition(" ")[0]
+        file = packs.shard_name(shard) if re.fullmatch(_NUMBER, shard) else packs.RECORDS
+        return Entry(key, f"{self._path(file)}: {key}", functools.partial(self.record, key))
+
+    def faults(self) -> Iterator[DataError]:
+        for number, size in enumerate(self._shard_bytes):
+            path = self._path(packs.shard_name(number))
+            if os.path.exists(path) and (found := os.path.getsize(path)) != size:
+                yield DataError(f"{path} has {found} bytes, and should have {size}")
+        try:
+            self.vocabulary()
+        except DataError as error:
+            yield error
+
+
+class PackRecord(Stored):
+    """Every read checks the checksum, so a range of rows costs as much as the whole."""
+
+    encoding = "pack"
+
+    def __init__(self, access: Access, path: str, dtype: np.dtype[Any], *facts: str) -> None:
+        self._access, self.path, self.dtype = access, path, dtype
+        self._offset, self._size, self._values_at, self._json_at = map(int, facts[:4])
+        self._checksum, self.address = facts[4], f"{path}:{self._offset}"
+        self.shape = tuple(map(int, facts[5].split(",")))
+
+    def load(self) -> tuple[Array, dict[str, Any]]:
+        """The array, and what KEY.json says of it."""
+        file = File(self._access.files, self.path)
+        if self._offset + self._size > file.size:
+            raise cut_short(self._size, max(0, file.size - self._offset))
+        members = fetch(file, self._offset, np.empty(self._size, np.uint8))
+        if packs.checksum(members) != self._checksum:
+            raise DataError(f"damaged: the checksum at byte {self._offset} is wrong", _COPY_AGAIN)
+        values = members[self._values_at :][: math.prod(self.shape) * self.dtype.itemsize]
+        try:
+            # No checksum covers the manifest's dtype, but the record states its own.
+            if (
+                not members[: self._values_at]
+                .tobytes()
+                .endswith(npy.header(self.dtype, self.shape))
+            ):
+                raise ValueError
+            fields = json.loads(members[self._json_at :].tobytes().rstrip(b"\0").decode())
+            return values.view(self.dtype).reshape(self.shape), fields
+        except ValueError:
+            cause = f"damaged: the record at byte {self._offset} is not as the manifest says"
+            raise DataError(cause, _COPY_AGAIN) from None
+
+    def read(self) -> Array:
+        return self.load()[0]
+
+    def rows(self, first: int, stop: int) -> Array:
+        return self._whole[first:stop].copy()
+
+    @functools.cached_property
+    def _whole(self) -> Array:
+        return self.read()

@@ -1,0 +1,104 @@
+"""An scp, whose lines point into files of any format."""
+
+import functools
+import os
+import re
+from collections.abc import Callable, Iterable, Iterator
+
+from featkit._errors import DataError, JobError, located
+from featkit._streams.inputs import NO_COMMANDS
+from featkit._streams.names import from_bytes, split_offset, to_bytes
+from featkit._tables.access import STALE, Access
+from featkit._tables.catalogs.base import Catalog, Entry
+from featkit._tables.index import Index
+from featkit._tables.ranges import split_range
+from featkit._tables.stored import Array, Stored
+
+_LAST_WORD = re.compile(rb"([^\0- ]+) $")
+_OFFSET = re.compile("[0-9]{1,18}").fullmatch
+_MOVED = "If the archives have moved, see convert --relocate."
+
+
+class Script(Catalog):
+    """An scp. `relocate` changes each place before it is used."""
+
+    def __init__(self, name: str, access: Access) -> None:
+        self._index, self._access = Index(name, access.inputs, access.problems), access
+        self.name = self._index.name
+        self.relocate: Callable[[str], str] = str
+        access.problems.refuse_any()
+
+    def keys(self) -> Iterable[str]:
+        return self._index
+
+    def places(self) -> Iterator[str]:
+        """As the file has them."""
+        return (self._index.entry(row)[1] for row in range(len(self)))
+
+    def __len__(self) -> int:
+        return len(self._index)
+
+    def entry(self, key: str) -> Entry:
+        return self._entry(self._index.find(key)[0])
+
+    def key_at(self, row: int) -> str:
+        return self._index.entry(row)[0]
+
+    def scan(self) -> Iterator[Entry]:
+        return map(self._entry, range(len(self)))
+
+    def array(self, key: str) -> Array:
+        path, _, offset = self._index[key].rpartition(":")
+        found = self._access.quickly(path, int(offset), key) if _OFFSET(offset) else None
+        return self.entry(key).read() if found is None else found
+
+    def _entry(self, row: int) -> Entry:
+        key, place = self._index.entry(row)
+        place = self.relocate(place)
+        where = f"{self.name}:{self._index.line_number(row)}: {key}: {place}"
+        return Entry(key, where, functools.partial(self._open, key, place))
+
+    def _open(self, key: str, place: str) -> Stored:
+        """Keys are often renamed in an scp. But if the archive has another of its keys here, and
+        the scp has that key elsewhere in the archive, then the scp is out of date."""
+        stored = self._access.at(place)
+        path, offset = split_offset(split_range(place)[0])
+        if offset and not (tail := self._access.before(path, offset, 256)).endswith(
+            to_bytes(f"{key} ")
+        ):
+            # The bytes of the value before it may look like the start of the key.
+            word = _LAST_WORD.search(tail)
+            for start in range(len(word[1]) if word else 0):
+                other = from_bytes(word[1][start:]) if word else ""
+                if other in self._index:
+                    theirs = split_offset(split_range(self.relocate(self._index[other]))[0])
+                    if (
+                        theirs[0] == path
+                        and theirs[1] != offset
+                        and not self._has_key(other, *theirs)
+                    ):
+                        raise DataError(f"the archive has {other} at this offset", STALE)
+                    break
+        return stored
+
+    def _has_key(self, key: str, path: str, offset: int | None) -> bool:
+        label = to_bytes(f"{key} ")
+        return self._access.before(path, offset or 0, len(label)) == label
+
+    def missing(self) -> Iterator[tuple[str, DataError]]:
+        @functools.lru_cache(maxsize=1024)
+        def fault(path: str) -> DataError | None:
+            try:
+                self._access.inputs.guard(os.stat(to_bytes(path)), path)
+            except OSError as error:
+                return DataError(error.strerror or "", _MOVED)
+            return None
+
+        for row in range(len(self)):
+            key, place = self._index.entry(row)
+            name = split_range(self.relocate(place))[0]
+            if name.endswith("|"):
+                if not self._access.policy.allow_commands:
+                    raise JobError(f"{self._entry(row).where}: it is a command", NO_COMMANDS)
+            elif error := fault(split_offset(name)[0]):
+                yield key, located(error, self._entry(row).where)

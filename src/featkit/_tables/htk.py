@@ -1,0 +1,68 @@
+"""HTK's and Sphinx's feature files, which have no magic number.
+
+HTK's big-endian header holds the rows, the frame period in units of 100 ns, the bytes in a row and
+a kind. Sphinx's, also big-endian, is the number of values, which come 13 to a row.
+"""
+
+import struct
+
+import numpy as np
+
+from featkit._errors import DataError
+from featkit._streams.cursor import Cursor
+from featkit._streams.sinks import Bytes
+from featkit._tables.stored import Array, Dense, Loaded, Stored, cast
+
+HEADER = struct.Struct(">iihH")
+_WAVEFORM, _USER, _DISCRETE = 0, 9, 10
+_COMPRESSED, _CHECKSUM = 0o2000, 0o10000
+_SPHINX_COLUMNS = 13
+
+
+def fits(head: bytes, size: int) -> bool:
+    """Whether a file of this size that starts so is HTK's."""
+    if len(head) < HEADER.size:
+        return False
+    rows, period, row_bytes, kind = HEADER.unpack_from(head)
+    expected = HEADER.size + rows * row_bytes + (2 if kind & _CHECKSUM else 0)
+    return bool(period >= 0 and row_bytes > 0 and size == expected)
+
+
+def read(cursor: Cursor) -> Stored:
+    rows, period, row_bytes, kind = HEADER.unpack(cursor.read(HEADER.size))
+    if (
+        row_bytes <= 0
+        or row_bytes % (2 if kind & _COMPRESSED else 4)
+        or kind & 0o77 in (_WAVEFORM, _DISCRETE)
+    ):
+        raise DataError("it is not an HTK file of features")
+    stored: Stored
+    if kind & _COMPRESSED:
+        # Two rows of floats, which count as four, give each column's scale and offset.
+        scale, offset = Dense(cursor, (2, row_bytes // 2), np.dtype(">f4"), "").read()
+        codes = Dense(cursor, (rows - 4, row_bytes // 2), np.dtype(">i2"), "").read()
+        with np.errstate(all="ignore"):
+            stored = Loaded((codes + offset) / scale, "htk")
+    else:
+        stored = Dense(cursor, (rows, row_bytes // 4), np.dtype(">f4"), "htk")
+    stored.frame_seconds = period / 1e7 if period > 0 else None
+    cursor.take(2 if kind & _CHECKSUM else 0)
+    return stored
+
+
+def read_sphinx(cursor: Cursor) -> Stored:
+    rows, rest = divmod(int.from_bytes(cursor.read(4), "big", signed=True), _SPHINX_COLUMNS)
+    if rest:
+        raise DataError(f"it is not a Sphinx file of {_SPHINX_COLUMNS} columns")
+    return Dense(cursor, (rows, _SPHINX_COLUMNS), np.dtype(">f4"), "sphinx")
+
+
+class Encoder:
+    frame_seconds = 0.01
+
+    def __call__(self, array: Array) -> list[Bytes]:
+        if array.ndim != 2 or array.dtype.kind != "f" or not 0 < array.shape[1] < 2**13:
+            raise DataError(f"HTK holds matrices of floats, not {array.dtype} {array.shape}")
+        period = min(round(self.frame_seconds * 1e7), 2**31 - 1)
+        header = HEADER.pack(len(array), period, 4 * array.shape[1], _USER)
+        return [header, cast(array, ">f4").tobytes()]

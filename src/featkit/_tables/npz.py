@@ -1,0 +1,134 @@
+"""NumPy's .npz: a zip file of .npy files."""
+
+import functools
+import struct
+import zipfile
+import zlib
+from collections.abc import Iterable, Iterator, Mapping
+
+from featkit._errors import DataError
+from featkit._streams.cursor import Cursor, check_size, cut_short
+from featkit._streams.sinks import Sink, SinkFile
+from featkit._streams.stores import AsFile, Memory, Store, read_bytes
+from featkit._tables import npy
+from featkit._tables.filenames import file_stem, key_of_stem
+from featkit._tables.stored import Array, Stored
+
+MAGIC = b"PK"
+_LOCAL_HEADER = struct.Struct("<26xHH")
+
+
+def members(store: Store) -> list[zipfile.ZipInfo]:
+    try:
+        with zipfile.ZipFile(AsFile(store)) as file:
+            return [member for member in file.infolist() if not member.filename.endswith("/")]
+    except (zipfile.BadZipFile, ValueError, NotImplementedError, OverflowError) as error:
+        raise DataError(f"its zip directory is missing or damaged: {error}") from None
+
+
+class Npz(Mapping[str, Stored]):
+    """zipfile reads only the directory. Its file position could not be shared after a fork."""
+
+    def __init__(self, store: Store, listed: list[zipfile.ZipInfo], trust_pickle: bool) -> None:
+        self._store, self._trust_pickle = store, trust_pickle
+        self._members: dict[str, zipfile.ZipInfo] = {}
+        for member in listed:
+            key = key_of_stem(member.filename.removesuffix(".npy"))
+            if self._members.setdefault(key, member) is not member:
+                raise DataError(f"{key} comes twice", "Keys must be unique.")
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._members)
+
+    def __len__(self) -> int:
+        return len(self._members)
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._members
+
+    def __getitem__(self, key: str) -> Stored:
+        return _Member(self._store, self._members[key], self._trust_pickle)
+
+
+class _Contents:
+    """The bytes of one member. Deflated ones are inflated only as far as they are read."""
+
+    def __init__(self, store: Store, member: zipfile.ZipInfo) -> None:
+        if member.flag_bits & 1 or member.compress_type not in (0, zipfile.ZIP_DEFLATED):
+            raise DataError("it is encrypted, or compressed in a way that NumPy does not write")
+        check_size(member.file_size)
+        # Deflate shrinks nothing by more than 1,032 times.
+        most = member.compress_size * (1032 if member.compress_type else 1)
+        if not 0 <= member.header_offset < store.size or member.file_size > most:
+            raise DataError("the zip directory is damaged")
+        cursor = Cursor(store, member.header_offset)
+        cursor.take(sum(_LOCAL_HEADER.unpack(cursor.read(_LOCAL_HEADER.size))))
+        self._store, self._start = cursor.take(member.compress_size)
+        self._member, self.size = member, member.file_size
+
+    def read_into(self, offset: int, target: memoryview) -> int:
+        target = target[: max(0, self.size - offset)]
+        if not self._member.compress_type or not len(target):
+            return self._store.read_into(self._start + offset, target)
+        stop = offset + len(target)
+        # Nor does it grow anything by much.
+        deflated = read_bytes(
+            self._store, self._start, min(self._member.compress_size, 2 * stop + 4096)
+        )
+        try:
+            inflated = zlib.decompressobj(-zlib.MAX_WBITS).decompress(deflated, stop)
+        except zlib.error as error:
+            raise DataError(f"it is damaged: {error}") from None
+        return Memory(inflated).read_into(offset, target)
+
+    def checked(self) -> Memory:
+        whole = memoryview(bytearray(self.size))
+        if (count := self.read_into(0, whole)) < self.size:
+            raise cut_short(self.size, count)
+        if zlib.crc32(whole) != self._member.CRC:
+            raise DataError("it is damaged: its checksum is wrong")
+        return Memory(whole)
+
+
+class _Member(Stored):
+    encoding, is_pcm = "npz", True
+
+    def __init__(self, store: Store, member: zipfile.ZipInfo, trust_pickle: bool) -> None:
+        self._contents, self._trust_pickle = _Contents(store, member), trust_pickle
+        self._unchecked = self._parse(self._contents)
+        self._deflated = bool(member.compress_type)
+        self.shape, self.dtype = self._unchecked.shape, self._unchecked.dtype
+
+    def _parse(self, store: Store) -> Stored:
+        found = npy.read(Cursor(store), trust_pickle=self._trust_pickle)
+        if list(found) != [""]:
+            raise DataError("it holds a dictionary, not an array")
+        return found[""]
+
+    @functools.cached_property
+    def _whole(self) -> Stored:
+        return self._parse(self._contents.checked())
+
+    def rows(self, first: int, stop: int) -> Array:
+        return (self._whole if self._deflated else self._unchecked).rows(first, stop)
+
+    def read(self) -> Array:
+        return self._whole.read()
+
+
+class NpzWriter:
+    def __init__(self, sink: Sink) -> None:
+        self._file = SinkFile(sink)
+        self._zip = zipfile.ZipFile(self._file, "w")
+
+    def write(self, entries: Iterable[tuple[str, Array]]) -> None:
+        for key, array in entries:
+            if key.encode(errors="replace").decode() != key or "\0" in key:
+                raise DataError(f"{key}: a key in an .npz must be UTF-8 text", "Write an archive.")
+            # With ZipInfo's fixed date, the same arrays give the same bytes.
+            member = zipfile.ZipInfo(file_stem(key) + ".npy")
+            with self._zip.open(member, "w", force_zip64=True) as file:
+                file.writelines(npy.encode(array))
+
+    def close(self) -> None:
+        self._zip.close()

@@ -1,0 +1,34 @@
+"""Packs: tar shards that WebDataset reads in order, and a manifest for reading them at random.
+
+docs/training.md describes the format. tests/data/pack-v1 must open in every later release.
+"""
+
+import functools
+import re
+
+import numpy as np
+from numpy.typing import NDArray
+
+from featkit._native import loader
+from featkit._native.arena import address
+
+FORMAT, VERSION = "featkit-pack", 1
+MANIFEST, RECORDS, VOCABULARY = "manifest.json", "manifest.records", "vocab.txt"
+OWN_FILES = re.compile(r"manifest\.json|manifest\.records|vocab\.txt|shard-[0-9]{6,}\.tar")
+
+
+def shard_name(number: int | str) -> str:
+    return f"shard-{int(number):06d}.tar"
+
+
+@functools.cache
+def _kernel() -> loader.Kernel:
+    return loader.load("featkit._tables.packs.checksum_kernel", None, 3)
+
+
+def checksum(record: NDArray[np.uint8]) -> str:
+    """Fletcher's two sums over 64-bit words. It is checked on every read, for which CRC-32 would
+    take several times as long as the read itself."""
+    sums = np.empty(2, np.uint64)
+    _kernel()(address(record), len(record) // 8, address(sums))
+    return "{:016x}{:016x}".format(*sums.tolist())

@@ -1,0 +1,49 @@
+"""The short cut for reading a whole binary matrix from a file, which is what training does.
+
+The general reader's layers cost half as much again as copying a usual matrix. Anything unusual
+gives None here and is left to it, since it also explains what is wrong.
+"""
+
+import os
+import struct
+
+import numpy as np
+
+from featkit._native.arena import address
+from featkit._streams.stores import Handle
+from featkit._tables.compressed import HEADER, body_size, decoder
+from featkit._tables.stored import Array
+
+HEAD_BYTES = 6 + HEADER.size
+
+_PLAIN = b"\0BFM \4"
+_SIZES = struct.Struct("<6xibi")
+_COMPRESSED = {b"\0BCM2 ": "CM2", b"\0BCM3 ": "CM3", b"\0BCM ": "CM"}
+_FLOAT32, _BYTE = np.dtype("<f4"), np.dtype("u1")
+
+# glibc hands freed memory back to the system above twice the largest block that it has yet seen
+# freed. Without this one, which is never touched, most matrices would land on fresh pages.
+np.empty(2**23, _BYTE)
+
+
+def matrix_at(file: Handle, offset: int, head: bytes) -> tuple[Array, int] | None:
+    """The matrix at `offset`, which starts with `head`, and the offset after it."""
+    if len(head) < HEAD_BYTES:
+        return None
+    if head.startswith(_PLAIN):
+        rows, width, columns = _SIZES.unpack_from(head)
+        start, size = offset + _SIZES.size, 4 * rows * columns
+        if rows > 0 and columns > 0 and width == 4 and start + size <= file.size:
+            matrix = np.empty((rows, columns), _FLOAT32)
+            if os.preadv(file.descriptor, [matrix.data], start) == size:
+                return matrix, start + size
+    elif token := _COMPRESSED.get(head[:6]) or _COMPRESSED.get(head[:5]):
+        _, _, rows, columns = HEADER.unpack_from(head, len(token) + 3)
+        start, size = offset + len(token) + 3, HEADER.size + body_size(token, rows, columns)
+        if rows > 0 and columns > 0 and start + size <= file.size:
+            stored, matrix = np.empty(size, _BYTE), np.empty((rows, columns), _FLOAT32)
+            if os.preadv(file.descriptor, [stored.data], start) == size:
+                header = address(stored)
+                decoder(token)(header, header + HEADER.size, address(matrix), rows, columns)
+                return matrix, start + size
+    return None

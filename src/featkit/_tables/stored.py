@@ -1,0 +1,106 @@
+"""A stored array: its shape is known, and its rows are read when they are asked for."""
+
+import math
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from featkit._errors import DataError
+from featkit._streams.cursor import Cursor, cut_short
+from featkit._streams.stores import Store
+
+Array = NDArray[Any]
+
+NUMERIC_KINDS = "fiubc"
+
+
+class Stored:
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    encoding: str
+    place: str | None = None  # how an scp would name it, if one can
+    frame_seconds: float | None = None  # if the format records it
+    is_pcm = False  # whether `load` takes signed integers for samples, and scales them to ±1
+
+    def rows(self, first: int, stop: int) -> Array:
+        """A new array. The range is inside the first axis."""
+        raise NotImplementedError
+
+    def read(self) -> Array:
+        return self.rows(0, self.shape[0])
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+
+def fetch(store: Store, offset: int, target: Array) -> Array:
+    if target.size:
+        count = store.read_into(offset, target.reshape(-1).view(np.uint8).data)
+        if count < target.nbytes:
+            raise cut_short(target.nbytes, count)
+    return target
+
+
+def cast(array: Array, dtype: str) -> Array:
+    if array.dtype.kind == "c":
+        raise DataError(f"it is complex, and {np.dtype(dtype).name} is not")
+    try:
+        with np.errstate(over="raise"):
+            return array.astype(dtype, copy=False)
+    except FloatingPointError:
+        raise DataError(f"it holds values too large for {np.dtype(dtype).name}") from None
+
+
+def as_float32(array: Array, is_pcm: bool, where: str) -> NDArray[np.float32]:
+    if array.dtype.kind == "i" and is_pcm:
+        return np.asarray(array / 2 ** (8 * array.itemsize - 1), np.float32)
+    if array.dtype.kind != "f" and (is_pcm or array.dtype.kind not in "iu"):
+        raise TypeError(f"{where} holds {array.dtype}, which has no one meaning as float32")
+    return array.astype(np.float32, copy=False)
+
+
+def checked_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
+    # An empty array takes no bytes, so nothing else would catch an absurd second axis.
+    if len(shape) > 32 or min(shape, default=0) < 0 or math.prod(filter(None, shape)) > 2**48:
+        raise DataError(f"its header gives the impossible shape {shape}")
+    return shape
+
+
+class Dense(Stored):
+    """Values of one type, row after row."""
+
+    def __init__(
+        self, cursor: Cursor, shape: tuple[int, ...], dtype: np.dtype[Any], encoding: str
+    ) -> None:
+        self.shape, self.encoding, self._stored_type = checked_shape(shape), encoding, dtype
+        self.dtype = dtype if dtype.isnative else dtype.newbyteorder("=")
+        self._store, self._offset = cursor.take(math.prod(shape) * dtype.itemsize)
+
+    def rows(self, first: int, stop: int) -> Array:
+        skipped = first * math.prod(self.shape[1:]) * self.dtype.itemsize
+        return self._fetch(skipped, (stop - first, *self.shape[1:]))
+
+    def read(self) -> Array:
+        return self._fetch(0, self.shape)
+
+    def _fetch(self, skipped: int, shape: tuple[int, ...]) -> Array:
+        values = fetch(self._store, self._offset + skipped, np.empty(shape, self._stored_type))
+        return values if self.dtype is self._stored_type else values.astype(self.dtype)
+
+
+class Loaded(Stored):
+    """From a format that cannot be read in part."""
+
+    def __init__(self, array: Array, encoding: str, *, is_pcm: bool = False) -> None:
+        if array.dtype.kind not in NUMERIC_KINDS:
+            raise DataError(f"it holds {array.dtype}, not numbers")
+        self._array, self.encoding, self.is_pcm = array, encoding, is_pcm
+        self.shape, self.dtype = array.shape, array.dtype.newbyteorder("=")
+
+    def rows(self, first: int, stop: int) -> Array:
+        return np.array(self._array[first:stop], self.dtype, order="C")
+
+    def read(self) -> Array:
+        return np.array(self._array, self.dtype, order="C")
