@@ -168,13 +168,11 @@ def short(corpora):
     yield faster(work, beside, ours.seconds, peers[best].seconds, 3)
 
 
-def _kinds(corpora):
-    yield f"{_hours(corpora, 10)} of FLAC", corpora.files(10, "flac")
-    yield f"{_hours(corpora, 10)} of one-second WAV", corpora.files(10, "wav", 1, 1)
-
-
 def scaling(corpora):
-    for (work, wav_scp), target in zip(_kinds(corpora), (1.8, 1.5), strict=True):
+    for work, wav_scp, target in [
+        (f"{_hours(corpora, 10)} of FLAC", corpora.files(10, "flac"), 1.8),
+        (f"{_hours(corpora, 10)} of one-second WAV", corpora.files(10, "wav", 1, 1), 1.5),
+    ]:
         two, one = (
             Contestant(corpora.folder / f"jobs-{jobs}", _command(wav_scp, f"--jobs={jobs}"))
             for jobs in (2, 1)
@@ -185,11 +183,21 @@ def scaling(corpora):
 
 
 def serial(corpora):
-    kinds = [*_kinds(corpora), (f"{_hours(corpora, 20)} of WAV", corpora.files(20, "wav"))]
-    for work, wav_scp in kinds:
-        command = [sys.executable, "-P", Path(__file__).with_name("serial.py"), wav_scp, "16"]
-        job, runs = Contestant(corpora.folder / "serial", command), []
-        for _ in range(5):
+    flac_scp, repeated = corpora.files(10, "flac"), corpora.folder / "repeated.scp"
+    lines = flac_scp.read_text().splitlines(keepends=True)
+    repeated.write_text("".join(f"{copy}{line}" for copy in "abcd" for line in lines))
+    for work, wav_scp in [
+        (f"{_hours(corpora, 40)} of FLAC", repeated),
+        (f"{_hours(corpora, 20)} of WAV", corpora.files(20, "wav")),
+        (f"{_hours(corpora, 10)} of one-second WAV", corpora.files(10, "wav", 1, 1)),
+    ]:
+        # The fewest jobs that get a writer. More, on two cores, would spin on the file's lock.
+        command = [sys.executable, "-P", Path(__file__).with_name("serial.py"), wav_scp, "4"]
+        job, runs = (
+            Contestant(corpora.folder / "serial", command, env={"OPENBLAS_NUM_THREADS": "1"}),
+            [],
+        )
+        for _ in range(3):
             job.run()
             runs.append(json.loads((job.folder / "log").read_text().splitlines()[-1]))
         shutil.rmtree(job.folder)
@@ -197,7 +205,7 @@ def serial(corpora):
             statistics.median(run[name] / run["total"] for run in runs)
             for name in ("serial", "writing")
         )
-        result = f"{1 / share:.0f} cores; writing is {writing:.0%}"
+        result = f"{1 / share:.0f} cores; writing is another {writing:.0%}"
         target = ("< 5%", share < 0.05) if "FLAC" in work else ("", None)
         yield Row(f"serial share, {work}", "", f"{share:.1%}", "", result, *target)
 

@@ -1,6 +1,7 @@
 """The `featkit` command: the group, and how every ending becomes an exit status."""
 
 import contextlib
+import gc
 import logging
 import os
 import re
@@ -57,6 +58,8 @@ def _fail_reader(arguments: list[str]) -> None:
 
 
 def main() -> NoReturn:
+    # Imports and lists make many objects and no garbage. Looking for it is wasted time.
+    gc.set_threshold(100_000)
     _fill_closed_streams()
     log = logging.getLogger("featkit")
     log.addHandler(report.LogHandler())
@@ -67,6 +70,7 @@ def main() -> NoReturn:
     except signals.Signalled as signalled:
         report.say("error", "red", "interrupted")
         status = 128 + int(signalled.args[0])
+    gc.freeze()  # Nor is there any to look for on the way out.
     sys.exit(status)
 
 

@@ -31,6 +31,7 @@ from featkit._tables.writing import Value
 
 # One thread's writing would hold up many jobs, so each few of them get a writer.
 _JOBS_FOR_A_WRITER = 4
+_BATCH_BYTES_FOR_MANY = 2**22
 
 
 class Computed(NamedTuple):
@@ -71,6 +72,8 @@ class Pipeline:
     ) -> Iterator[Iterator[Computed]]:
         """The batches of all groups in a row. No batch holds utterances of two."""
         size = self.backend.batch_bytes
+        if self.jobs >= _JOBS_FOR_A_WRITER:  # Python's work on each batch is not shared.
+            size = max(size, _BATCH_BYTES_FOR_MANY)
         batches = (b for group in groups for b in batched(group, lambda x: weigh(x, size), size))
         with (
             Library(commands, spool, shared, self.jobs) as library,

@@ -1,14 +1,14 @@
-"""How much work an utterance is, in bytes of 16-bit samples, guessed before any file is opened."""
+"""How much work an utterance is, in bytes of audio, guessed before any file is opened."""
 
 from collections.abc import Iterable
 
-from featkit._audio.sources import Kind
 from featkit._corpus.segments import TO_THE_END
 from featkit._jobs.utterances import Utterance
 
 _BYTES_A_SECOND = 32_000
 _OVERHEAD = 4096
 _USUAL_SECONDS = 10
+_LOSSLESS = (".wav", ".WAV", ".flac", ".sph")
 
 
 def weigh(utterance: Utterance, unknown: int) -> int:
@@ -17,8 +17,7 @@ def weigh(utterance: Utterance, unknown: int) -> int:
         return _OVERHEAD + int((segment.end - segment.start) * _BYTES_A_SECOND)
     if not source.size:
         return unknown
-    compressed = source.kind is Kind.FILE and not source.name.endswith((".wav", ".WAV"))
-    return _OVERHEAD + source.size * (2 if compressed else 1)
+    return _OVERHEAD + source.size * (1 if source.tape or source.name.endswith(_LOSSLESS) else 4)
 
 
 def guess_seconds(utterances: Iterable[Utterance]) -> float:

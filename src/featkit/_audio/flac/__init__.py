@@ -19,7 +19,7 @@ from featkit._native.arena import Arena, address
 # 20 bits of rate, 3 of channels less one, 5 of depth less one, and 36 of length.
 _HEAD = struct.Struct(">4sIHH6xQ")
 _MONO_16_BITS = 15
-_LAST_BLOCK = 0x80
+_WORD = struct.Struct(">I")  # of each block: whether it is the last, its kind, and its size
 _MOST_SAMPLES = 2**24  # A header may claim anything. Longer files lose little by libsndfile.
 _MOST_SAMPLES_A_BYTE = 16  # Beyond this a file is mostly silence, and could swamp its batch.
 
@@ -41,18 +41,23 @@ def decode(
     files: Sequence[NDArray[np.uint8]], arena: Arena
 ) -> list[tuple[NDArray[np.int16], int] | None]:
     """Each file's samples and rate, or None. The files are spoilt, and need 8 spare bytes each."""
-    jobs, results = array("q"), list[tuple[NDArray[np.int16], int] | None]()
-    for contents in files:
-        start, length, rate = _layout(contents.data)
-        samples, origin = arena.take(2 * length).view(np.int16), address(contents)
-        results.append((samples, rate) if length else None)
+    layouts = [_layout(contents.data) for contents in files]
+    if not (total := sum(length for _, length, _ in layouts)):
+        return [None] * len(files)
+    memory, jobs, used = arena.take(2 * total).view(np.int16), array("q"), 0
+    target = address(memory)
+    for contents, (start, length, rate) in zip(files, layouts, strict=True):
         if length:
-            jobs.extend((origin + start, origin + len(contents), address(samples), length, rate))
-    if jobs:
-        kernel = loader.load("featkit._audio.flac.kernel", None, 2)
-        kernel(jobs.buffer_info()[0], len(jobs) // _JOB_COLUMNS)
-    lengths = iter(jobs[Job.LENGTH :: _JOB_COLUMNS])
-    return [result if result and next(lengths) else None for result in results]
+            origin = address(contents)
+            jobs.extend((origin + start, origin + len(contents), target + 2 * used, length, rate))
+            used += length
+    kernel = loader.load("featkit._audio.flac.kernel", None, 2)
+    kernel(jobs.buffer_info()[0], len(jobs) // _JOB_COLUMNS)
+    decoded, results, used = iter(jobs[Job.LENGTH :: _JOB_COLUMNS]), [], 0
+    for _, length, rate in layouts:
+        results.append((memory[used : used + length], rate) if length and next(decoded) else None)
+        used += length
+    return results
 
 
 def _layout(contents: memoryview) -> tuple[int, int, int]:
@@ -67,8 +72,8 @@ def _layout(contents: memoryview) -> tuple[int, int, int]:
         ) and length <= min(_MOST_SAMPLES, _MOST_SAMPLES_A_BYTE * len(contents)):
             offset = len(mark)
             while offset + 4 <= len(contents):
-                is_last = contents[offset] & _LAST_BLOCK
-                offset += 4 + int.from_bytes(contents[offset + 1 : offset + 4])
+                is_last = (block := _WORD.unpack_from(contents, offset)[0]) >> 31
+                offset += 4 + (block & 0xFFFFFF)
                 if is_last and offset < len(contents):
                     return offset, length, facts >> 44
     return 0, 0, 0
