@@ -24,7 +24,7 @@ def main():
     parser.add_argument("names", nargs="*", help=f"some of: {', '.join(BENCHMARKS)}")
     parser.add_argument("--speech", required=True, help="a folder of 16 kHz WAV or FLAC files")
     parser.add_argument("--scale", type=float, default=1, help="shrinks or grows the corpora")
-    parser.add_argument("--storage", default="/dev/shm", help="needs 12 GB at scale 1")
+    parser.add_argument("--storage", default="/dev/shm", help="needs 16 GB at scale 1")
     arguments = parser.parse_args()
     if unknown := set(arguments.names) - BENCHMARKS.keys():
         parser.error(f"no such benchmark: {', '.join(unknown)}")

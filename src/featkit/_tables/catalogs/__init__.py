@@ -37,7 +37,7 @@ def open_catalog(source: str, access: Access) -> Catalog:
         listed = os.path.join(name, "feats.scp")
         if not os.path.exists(listed) and os.path.exists(os.path.join(name, "wav.scp")):
             raise DataError(
-                f"the data directory {name} has no feats.scp", "Run featkit fbank first."
+                f"the data directory {name} has no feats.scp", "Run featkit fbank --data-dir first."
             )
         return Script(listed, access) if os.path.exists(listed) else Folder(name, access)
     path = from_bytes(os.fsencode(name))
