@@ -3,7 +3,7 @@
 import contextlib
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import NamedTuple, Self
@@ -12,7 +12,7 @@ from featkit._audio.library import Library
 from featkit._audio.sources import Source
 from featkit._errors import DataError
 from featkit._features.backends import Backend
-from featkit._features.plan import Clip, Matrix
+from featkit._features.plan import Clip
 from featkit._jobs.clips import Cutter, Filtered
 from featkit._jobs.ledger import Warnings
 from featkit._jobs.pool import batched, in_order
@@ -25,9 +25,9 @@ from featkit._streams.file_sink import FileSink
 from featkit._streams.sinks import Bytes
 from featkit._streams.spool import Spool
 from featkit._tables.ark import Send
-from featkit._tables.compressed import Packed
-from featkit._tables.statistics import Statistics, accumulate
-from featkit._tables.writing import Value
+from featkit._tables.compressed import Packed, decompress
+from featkit._tables.statistics import Statistics, accumulate_each
+from featkit._tables.writing import Compressor, Value
 
 # One thread's writing would hold up many jobs, so each few of them get a writer.
 _JOBS_FOR_A_WRITER = 4
@@ -39,7 +39,7 @@ class Computed(NamedTuple):
 
     keys: list[str]
     matrices: Sequence[Value]  # in `memory`
-    statistics: list[Statistics]  # if they were asked for
+    statistics: Statistics | None  # of each, if they were asked for
     seconds: list[float]
     rates: list[int]
     filtered: list[tuple[str, str]]
@@ -59,7 +59,7 @@ class Pipeline:
     backend: Backend
     jobs: int
     warnings: Warnings
-    pack: Callable[[Matrix], Value] | None
+    pack: Compressor | None
     gathers_statistics: bool = False
 
     @contextlib.contextmanager
@@ -145,10 +145,11 @@ class _Worker:
                 bad.append((utterance.key, outcome))
         memory = self._memory.take()
         matrices = backend.compute(clips, memory)
-        values: Sequence[Value] = list(map(pack, matrices)) if pack else matrices
-        statistics = []
-        if self._pipeline.gathers_statistics:  # As in Kaldi, of what a reader will get.
-            statistics = [accumulate(x.values() if isinstance(x, Packed) else x) for x in values]
+        values = pack(matrices) if pack else matrices
+        statistics = None
+        if self._pipeline.gathers_statistics and values:  # As in Kaldi, of what a reader will get.
+            packed = [value for value in values if isinstance(value, Packed)]
+            statistics = accumulate_each(decompress(packed) or matrices)
         return Computed(
             [clip.key for clip in clips],
             values,

@@ -145,4 +145,6 @@ class Rewriter:
             array = change(key, array)
         if dtype:
             array = cast(array, dtype)
-        return self._pack(array) if self._pack else array
+        if self._pack and array.ndim == 2 and array.size:
+            return self._pack([cast(array, "float32")])[0]
+        return array

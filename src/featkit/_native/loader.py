@@ -5,10 +5,12 @@ import ctypes
 import functools
 import hashlib
 import importlib.util
+import itertools
 import logging
 import os
 import threading
-from collections.abc import Callable, Hashable
+from array import array
+from collections.abc import Callable, Hashable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +22,7 @@ Kernel = Callable[..., int]
 
 _log = logging.getLogger(__name__)
 _lock = threading.Lock()
-_loaded: dict[Hashable, tuple[Kernel, Any]] = {}
+_loaded: dict[Hashable, tuple[Kernel, Kernel, Any]] = {}
 _DIGEST_BYTES = hashlib.sha256().digest_size
 
 
@@ -30,6 +32,20 @@ def load(generator: str, shape: Hashable, arguments: int, target: Target | None 
     It takes `arguments` integers or addresses, returns an integer, and runs without the GIL.
     The generator is imported only if there is something to compile.
     """
+    return _load(generator, shape, arguments, target)[0]
+
+
+def call_each(generator: str, shape: Hashable, calls: Sequence[Sequence[int]]) -> None:
+    """Call a kernel with each of these arguments. Threads that gave up the GIL for every short
+    call would spend more time waking each other than working."""
+    if calls:
+        table = array("q", itertools.chain.from_iterable(calls))
+        _load(generator, shape, len(calls[0]), None)[1](table.buffer_info()[0], len(calls))
+
+
+def _load(
+    generator: str, shape: Hashable, arguments: int, target: Target | None
+) -> tuple[Kernel, Kernel, Any]:
     with _lock:
         target = target or current_target()
         key = (generator, shape, target)
@@ -38,10 +54,13 @@ def load(generator: str, shape: Hashable, arguments: int, target: Target | None 
             engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), target.machine())
             engine.add_object_file(llvm.ObjectFileRef.from_data(_object_code(*key)))
             engine.finalize_object()
-            prototype = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_int64] * arguments)
-            # The engine owns the machine code, so it is kept beside the function.
-            _loaded[key] = prototype(engine.get_function_address("kernel")), engine
-        return _loaded[key][0]
+            kernel, each = (
+                ctypes.CFUNCTYPE(*[ctypes.c_int64] * (1 + count))(engine.get_function_address(name))
+                for name, count in (("kernel", arguments), ("each", 2))
+            )
+            # The engine owns the machine code, so it is kept beside the functions.
+            _loaded[key] = kernel, each, engine
+        return _loaded[key]
 
 
 def _object_code(generator: str, shape: Hashable, target: Target) -> bytes:
@@ -57,6 +76,7 @@ def _object_code(generator: str, shape: Hashable, target: Target) -> bytes:
     _say_once(logging.INFO, f"compiling for this processor; later runs load it from {path.parent}")
     program = Program(target)
     importlib.import_module(generator).generate(program, shape)
+    program.add_each()
     code = program.compile()
     try:
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -16,11 +16,22 @@ class Program:
 
     def __init__(self, target: Target) -> None:
         self.target = target
+        self._functions: dict[str, Function] = {}
         self.module = ir.Module()
         self.module.triple = llvm.get_process_triple()
 
     def function(self, name: str, arguments: int) -> "Function":
-        return Function(self, name, arguments)
+        self._functions[name] = Function(self, name, arguments)
+        return self._functions[name]
+
+    def add_each(self) -> None:
+        """Write each(table, rows), which calls the kernel with each row as its arguments."""
+        kernel, f = self._functions["kernel"], self.function("each", 2)
+        width = len(kernel.arguments)
+        with f.loop(0, f.arguments[1]) as index:
+            row = f.arguments[0].pointer_to(I64) + index * width
+            f.call(kernel, *(row[column] for column in range(width)))
+        f.finish()
 
     def optimised(self) -> Any:
         machine = self.target.machine()

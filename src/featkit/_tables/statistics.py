@@ -4,11 +4,14 @@ Kaldi keeps global ones as one matrix with no key. WeNet keeps them as JSON.
 """
 
 import json
+from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
 from featkit._errors import DataError
+from featkit._native import loader
+from featkit._native.arena import address
 from featkit._streams.sinks import Bytes
 from featkit._tables import kaldi_values
 from featkit._tables.stored import Array
@@ -27,6 +30,15 @@ def accumulate(matrix: Array) -> Statistics:
             block = matrix[start : start + _BLOCK_ROWS].astype(np.float64)
             statistics[:, :-1] += block.sum(axis=0), np.einsum("ij,ij->j", block, block)
     return statistics
+
+
+def accumulate_each(matrices: Sequence[Array]) -> Statistics:
+    """Of contiguous float32 matrices of one width, stacked."""
+    stack = np.empty((len(matrices), 2, matrices[0].shape[1] + 1))
+    start, step = address(stack), stack.strides[0]
+    calls = [(address(x), *x.shape, start + step * row) for row, x in enumerate(matrices)]
+    loader.call_each("featkit._tables.sums_kernel", None, calls)
+    return stack
 
 
 class Normaliser:

@@ -1,7 +1,7 @@
 """Choose a writer by the output's name."""
 
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Protocol
 
 from featkit._corpus.extensions import AUDIO_EXTENSIONS
@@ -11,12 +11,13 @@ from featkit._streams.outputs import Outputs
 from featkit._streams.sinks import Bytes, Sink
 from featkit._tables import htk, npy, npz, pickles, torch_files
 from featkit._tables.ark import ArkWriter
-from featkit._tables.compressed import Packed, compress
+from featkit._tables.compressed import Packed, compress, decompress
 from featkit._tables.filenames import FOLDER_FORM
 from featkit._tables.folders import FolderWriter
-from featkit._tables.stored import Array, cast
+from featkit._tables.stored import Array
 
 Value = Array | Packed
+Compressor = Callable[[Sequence[Array]], Sequence[Value]]
 
 
 class Writer(Protocol):
@@ -125,17 +126,15 @@ def set_frame_shift(writer: Writer, seconds: float) -> None:
         writer.encode.frame_seconds = seconds
 
 
-def compressor(writer: Writer, method: int) -> Callable[[Array], Value]:
-    """What turns an array into its compressed value for this writer. Any thread may call it."""
+def compressor(writer: Writer, method: int) -> Compressor:
+    """What turns matrices that are not empty into this writer's values. Any thread may call it."""
     if not isinstance(writer, ArkWriter):
         raise UsageError("only an archive holds compressed matrices", "Drop --compress.")
 
-    def pack(array: Array) -> Value:
-        if array.ndim != 2 or not array.size:
-            return array
-        packed = compress(cast(array, "float32"), method)
+    def pack(matrices: Sequence[Array]) -> Sequence[Value]:
+        packed = compress(matrices, method)
         # As in Kaldi, text shows the values that compression would leave.
-        return packed if writer.is_binary else packed.values()
+        return packed if writer.is_binary else decompress(packed)
 
     return pack
 

@@ -124,9 +124,8 @@ class Maker:
                         account(record, ledger)  # It refuses, and names them.
                     entries = zip(batch.keys, batch.matrices, strict=True)
                     record.offsets += writer.append(entries, batch.send)
-                    statistics.write(
-                        [x.astype("<f8", copy=False).data.cast("B") for x in batch.statistics]
-                    )
+                    if batch.statistics is not None:
+                        statistics.write([batch.statistics.astype("<f8", copy=False).tobytes()])
                     record.keys += batch.keys
                     record.frames += (matrix.shape[0] for matrix in batch.matrices)
                     record.seconds += batch.seconds

@@ -8,6 +8,8 @@ for each value, column by column: 0 to 64, 64 to 192 and 192 to 255 span the thr
 
 import functools
 import struct
+from collections import defaultdict
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -22,6 +24,7 @@ from featkit._tables.stored import Array, Stored, checked_shape, fetch
 GROUP = 16  # columns that the encoder takes at once
 HEADER = struct.Struct("<ffii")
 _FLOAT32 = np.dtype(np.float32)
+_DECODING = "featkit._tables.compressed.decoding"
 _LEVELS = {"CM2": 65535, "CM3": 255}
 # For --compression-method 2 to 7: the token, and the least value and the range if they are fixed.
 _METHODS: dict[int, tuple[str, tuple[float, float] | None]] = {
@@ -41,12 +44,6 @@ class Packed(NamedTuple):
     body: Array  # bytes
     shape: tuple[int, ...]
 
-    def values(self) -> Array:
-        token, _, header = self.head[len(BINARY) :].partition(b" ")
-        values, numbers = np.empty(self.shape, np.float32), np.frombuffer(header, np.uint8)
-        decoder(token.decode())(address(numbers), address(self.body), address(values), *self.shape)
-        return values
-
 
 def _method(method: int, rows: int) -> tuple[str, tuple[float, float] | None]:
     return _METHODS[method if method > 1 else 2 if rows > 8 else 3]
@@ -58,7 +55,7 @@ def body_size(token: str, rows: int, columns: int) -> int:
 
 @functools.cache
 def decoder(token: str) -> loader.Kernel:
-    return loader.load("featkit._tables.compressed.decoding", token, 5)
+    return loader.load(_DECODING, token, 5)
 
 
 def _head(token: str, header: bytes) -> bytes:
@@ -104,38 +101,67 @@ class Compressed(Stored):
         return values
 
 
-def compress(matrix: Array, method: int) -> Packed:
-    """As `copy-feats --compress=true --compression-method=METHOD` would. It must not be empty."""
+def compress(matrices: Sequence[Array], method: int) -> list[Packed]:
+    """As `copy-feats --compress=true --compression-method=METHOD` would. None may be empty."""
+    matrices = [np.ascontiguousarray(matrix, np.float32) for matrix in matrices]
+    packed, calls, kept = [], [], []  # The kernel's arrays are kept until it has run.
+    for matrix, own in zip(matrices, _ranges(matrices), strict=True):
+        token, fixed = _method(method, len(matrix))
+        header = HEADER.pack(*(fixed or own), *matrix.shape)
+        if token == "CM":
+            arrays, body = _room_for_quartiles(matrix, header)
+            calls.append((*map(address, arrays), *arrays[1].shape))
+            kept.append((arrays, body[: 8 * matrix.shape[1]]))
+        else:
+            body = _evenly(matrix, fixed or own, token)
+        packed.append(Packed(_head(token, header), body, matrix.shape))
+    loader.call_each("featkit._tables.compressed.encoding", GROUP, calls)
+    for (_, _, _, marks, _), start in kept:
+        start.data[:] = marks.data[: len(start)]
+    return packed
+
+
+def decompress(matrices: Sequence[Packed]) -> list[Array]:
+    values, calls = [np.empty(packed.shape, np.float32) for packed in matrices], defaultdict(list)
+    for packed, target in zip(matrices, values, strict=True):
+        token = packed.head[len(BINARY) : -HEADER.size - 1].decode()
+        header = address(np.frombuffer(packed.head, np.uint8)) + len(packed.head) - HEADER.size
+        calls[token].append((header, address(packed.body), address(target), *packed.shape))
+    for token, own in calls.items():
+        loader.call_each(_DECODING, token, own)
+    return values
+
+
+def _ranges(matrices: Sequence[Array]) -> list[tuple[float, float]]:
+    """Each one's least value, and the distance from there to its largest."""
+    bounds = np.empty((len(matrices), 2), np.float32)
+    calls = [(address(x), x.size, address(bounds) + 8 * row) for row, x in enumerate(matrices)]
+    loader.call_each("featkit._tables.compressed.bounds", None, calls)
+    least, most = bounds.T
     with np.errstate(over="ignore", invalid="ignore"):
-        matrix = np.ascontiguousarray(matrix, np.float32)
-        least, most = matrix.min(), matrix.max()
-        if most == least:
-            most = np.float32(float(least) + (1 + abs(float(least))))
-        span = most - least
-    if not np.isfinite(span):
+        wide = least.astype(np.float64)
+        spans = np.where(most == least, (wide + (1 + abs(wide))).astype(np.float32), most) - least
+    if not np.isfinite(spans).all():
         raise DataError("it holds NaN or infinity, which compression would hide")
-    rows, columns = matrix.shape
-    token, fixed = _method(method, rows)
-    header = HEADER.pack(*(fixed or (least, span)), rows, columns)
-    if token == "CM":
-        return Packed(_head(token, header), _by_quartiles(matrix, header), matrix.shape)
-    least, span = np.array(fixed or (least, span), np.float32)
+    return list(zip(least.tolist(), spans.tolist(), strict=True))
+
+
+def _evenly(matrix: Array, limits: tuple[float, float], token: str) -> Array:
+    least, span = np.array(limits, np.float32)
     # The product is rounded to float32 and the sum is not, as in Kaldi.
     steps = np.clip((matrix - least) / span, 0, 1) * np.float32(_LEVELS[token])
-    codes = np.add(steps, 0.499, dtype=np.float64).astype("<u2" if token == "CM2" else "u1")
-    return Packed(_head(token, header), codes.reshape(-1).view(np.uint8), matrix.shape)
+    codes: Array = np.add(steps, 0.499, dtype=np.float64)
+    return codes.astype("<u2" if token == "CM2" else "u1").reshape(-1).view(np.uint8)
 
 
-def _by_quartiles(matrix: Array, header: bytes) -> Array:
+def _room_for_quartiles(matrix: Array, header: bytes) -> tuple[tuple[Array, ...], Array]:
+    """The arrays that the encoding kernel takes, and the body that it fills but for its start."""
     rows, columns = matrix.shape
     if columns % GROUP:
-        matrix = np.pad(matrix, ((0, 0), (0, -columns % GROUP)))
-    marks = np.empty((matrix.shape[1], 4), "<u2")
+        narrow, matrix = matrix, np.zeros((rows, columns + -columns % GROUP), np.float32)
+        matrix[:, :columns] = narrow
+    marks = np.empty(8 * matrix.shape[1], np.uint8)
     body = np.empty(8 * columns + rows * matrix.shape[1], np.uint8)
     scratch, numbers = np.empty((rows, GROUP), np.int32), np.frombuffer(header, np.uint8)
     arrays = numbers, matrix, scratch, marks, body[8 * columns :]
-    loader.load("featkit._tables.compressed.encoding", GROUP, 7)(
-        *map(address, arrays), *matrix.shape
-    )
-    body[: 8 * columns] = marks[:columns].reshape(-1).view(np.uint8)
-    return body[: body_size("CM", rows, columns)]
+    return arrays, body[: body_size("CM", rows, columns)]
