@@ -12,14 +12,16 @@ KALDI_BIN ?= $(CURDIR)/.tools/kaldi/bin
 BIN := $(VENV)/bin
 export KALDI_BIN
 
-.PHONY: demo test lint bench stress install-check gpu-check kaldi docs bytecode clean
+.PHONY: demo test test-slow lint bench stress install-check gpu-check kaldi docs bytecode clean
 
 demo: $(VENV)/$(if $(shell command -v nvidia-smi),.torch,.base)
 	PATH="$$(cd $(BIN) && pwd):$$PATH" recipes/demo/run.sh build/demo
 
-test: $(VENV)/.dev bytecode
+test: CHOSEN = not slow
+test-slow: CHOSEN = slow
+test test-slow: $(VENV)/.dev bytecode
 	OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 FEATKIT_SPEECH="$(SPEECH)" FEATKIT_SAMPLES="$(SAMPLES)" \
-	  $(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal $(ARGS)
+	  $(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal -m "$(CHOSEN)" $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -21,7 +21,11 @@ from tests.support.tolerance import (
 HIRES = {"use_energy": False, "num_mel_bins": 40, "num_ceps": 40, "high_freq": -400}
 
 
-@pytest.fixture(params=["numba", *BACKENDS])
+# Triton's interpreter takes minutes over these. tests/features/gpu has quicker ones for it.
+SLOW = {"triton": pytest.mark.slow}
+
+
+@pytest.fixture(params=[pytest.param(x, marks=SLOW.get(x, ())) for x in ["numba", *BACKENDS]])
 def extract(request):
     """The whole job on each back end."""
     place = where(request.param)

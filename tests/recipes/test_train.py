@@ -1,10 +1,13 @@
 import os
 import subprocess
 
+import pytest
+
 from tests.support.backends import need
 from tests.support.files import CLIPS, ROOT, environment
 
 
+@pytest.mark.slow
 def test_a_killed_training_run_ends_with_the_weights_of_an_unbroken_one():
     need("torch")
     import torch

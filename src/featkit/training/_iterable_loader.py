@@ -7,7 +7,7 @@ from typing import Any
 
 from featkit._errors import DataError, UsageError
 from featkit.training._batches import import_torch
-from featkit.training._resumable import Loader
+from featkit.training._resumable import Loader, Place
 
 
 class IterableLoader(Loader):
@@ -33,15 +33,7 @@ class IterableLoader(Loader):
                 "after an error, this iterable dataset would serve its first batches again",
                 "Call reset(), or read the pack with FeatureDataset, which can go on.",
             )
-        for lap in itertools.count(place.lap) if self._nominal else [place.lap]:
-            offset = place.offset if lap == place.lap else 0
-            if hasattr(self.dataset, "set_epoch") and not offset:
-                self.dataset.set_epoch(lap)
-            for batch in self._inner:
-                yield lap, offset, batch
-                offset += 1
-            if not offset:
-                raise DataError("there is not one batch in the data")
+        return _laps(self._inner, place, endless=bool(self._nominal))
 
     @property
     def _keeps_place(self) -> bool:
@@ -62,3 +54,15 @@ class IterableLoader(Loader):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         super().load_state_dict(state)
         self.dataset.load_state_dict(state["dataset"])
+
+
+def _laps(inner: Any, place: Place, *, endless: bool) -> Iterator[tuple[int, int, Any]]:
+    for lap in itertools.count(place.lap) if endless else [place.lap]:
+        offset = place.offset if lap == place.lap else 0
+        if hasattr(inner.dataset, "set_epoch") and not offset:
+            inner.dataset.set_epoch(lap)
+        for batch in inner:
+            yield lap, offset, batch
+            offset += 1
+        if not offset:
+            raise DataError("there is not one batch in the data")

@@ -28,6 +28,7 @@ class Fetcher:
     def __init__(self, dataset: Any, collate: Callable[[list[Any]], Any] | None, seed: int) -> None:
         self._dataset, self._collate, self._seed = dataset, collate, seed
         self.ring: Ring | None = None
+        self.ring_is_free = False
         self.makes_arrays = (
             not collate and isinstance(dataset, FeatureDataset) and not dataset._tensors
         )
@@ -81,7 +82,6 @@ class MapLoader(Loader):
         options: dict[str, Any],
     ) -> None:
         super().__init__(dataset, nominal_epoch)
-        self._ring_is_free = False
         self._schedule, self._tasks = schedule, _Tasks(schedule, nominal_epoch)
         self._inner = import_torch().utils.data.DataLoader(
             fetcher, batch_size=None, sampler=self._tasks, collate_fn=as_it_is, **options
@@ -97,14 +97,13 @@ class MapLoader(Loader):
         wants_ring = fetcher.makes_arrays and inner.num_workers and not inner.pin_memory
         # Workers of an abandoned epoch may still be writing to their ring. Persistent ones are
         # waited for, and could not get a new one anyway.
-        if wants_ring and not self._ring_is_free:
+        if wants_ring and not fetcher.ring_is_free:
             try:
                 fetcher.ring = Ring(inner.num_workers * inner.prefetch_factor + 2)
             except OSError:  # Address space is limited here.
                 fetcher.ring = None
-        self._ring_is_free = inner.persistent_workers
-        yield from _unwrapped(iter(inner), fetcher.ring)
-        self._ring_is_free = True
+        fetcher.ring_is_free = inner.persistent_workers
+        return _unwrapped(iter(inner), fetcher)
 
     @functools.cached_property
     def _data(self) -> Any:
@@ -122,14 +121,16 @@ class MapLoader(Loader):
 
 
 def _unwrapped(
-    results: Iterator[tuple[int, int, Any]], ring: Ring | None
+    results: Iterator[tuple[int, int, Any]], fetcher: Fetcher
 ) -> Iterator[tuple[int, int, Any]]:
+    ring = fetcher.ring
     for lap, offset, batch in results:
         if isinstance(batch, FeatkitError):
             raise batch
         if ring and isinstance(batch, Parcel):
             batch = ring.take(batch)._as_tensors()
         yield lap, offset, batch
+    fetcher.ring_is_free = True
 
 
 class _Tasks:

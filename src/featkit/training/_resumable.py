@@ -50,7 +50,10 @@ class Loader:
         self._stream: Iterator[tuple[int, int, Any]] | None = None
 
     def _open(self) -> Iterator[tuple[int, int, Any]]:
-        """(lap, offset, batch) from the current place: to the lap's end, or for ever if nominal."""
+        """(lap, offset, batch) from the current place: to the lap's end, or for ever if nominal.
+
+        It must not refer to the loader. Freed as a cycle, torch waits 5 s for each worker to end.
+        """
         raise NotImplementedError
 
     def __iter__(self) -> Iterator[Any]:

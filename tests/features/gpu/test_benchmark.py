@@ -8,6 +8,7 @@ from tests.support.backends import need
 from tests.support.files import ROOT
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(
     torch.cuda.is_available(), reason="with a GPU, `make gpu-check` runs it in full"
 )

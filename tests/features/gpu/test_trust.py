@@ -57,6 +57,7 @@ def test_nothing_is_written_when_torchaudio_fails_its_check(clips, monkeypatch):
     assert "torchaudio back end failed its self-check" in refusal(**place)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("capability", [80, 90])
 def test_the_kernel_compiles_for_real_gpus_without_spills(capability, tmp_path):
     need("triton")
