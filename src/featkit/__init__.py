@@ -3,7 +3,6 @@
 The public interface is `__all__`, here and in `featkit.training`. Every other module is private.
 """
 
-import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -11,14 +10,14 @@ from featkit import _former
 from featkit._errors import DataError, FeatkitError, UsageError
 
 if TYPE_CHECKING:
+    from featkit._commands.cmvn import compute_cmvn
+    from featkit._commands.convert import convert
+    from featkit._commands.directory import extract_data_dir
+    from featkit._commands.extract import extract_fbank, extract_mfcc
+    from featkit._commands.inspection import inspect
+    from featkit._commands.packing import pack
+    from featkit._commands.slicing import slice_features
     from featkit._features.api import fbank, mfcc
-    from featkit._jobs.cmvn import compute_cmvn
-    from featkit._jobs.convert import convert
-    from featkit._jobs.directory import extract_data_dir
-    from featkit._jobs.extract import extract_fbank, extract_mfcc
-    from featkit._jobs.inspection import inspect
-    from featkit._jobs.packing import pack
-    from featkit._jobs.slicing import slice_features
     from featkit._tables.api import load, open_table, read, write
 
 __version__ = "0.1.0"
@@ -44,18 +43,18 @@ __all__ = [
 
 # Imported on first use, so that `featkit --help` does not wait for NumPy and LLVM.
 _HOMES = {
-    "compute_cmvn": "featkit._jobs.cmvn",
-    "convert": "featkit._jobs.convert",
-    "extract_data_dir": "featkit._jobs.directory",
-    "inspect": "featkit._jobs.inspection",
-    "pack": "featkit._jobs.packing",
-    "slice_features": "featkit._jobs.slicing",
-    **dict.fromkeys(("extract_fbank", "extract_mfcc"), "featkit._jobs.extract"),
+    "compute_cmvn": "featkit._commands.cmvn",
+    "convert": "featkit._commands.convert",
+    "extract_data_dir": "featkit._commands.directory",
+    "inspect": "featkit._commands.inspection",
+    "pack": "featkit._commands.packing",
+    "slice_features": "featkit._commands.slicing",
+    **dict.fromkeys(("extract_fbank", "extract_mfcc"), "featkit._commands.extract"),
     **dict.fromkeys(("fbank", "mfcc"), "featkit._features.api"),
     **dict.fromkeys(("load", "open_table", "read", "write"), "featkit._tables.api"),
 }
 
-sys.meta_path.insert(0, _former.Importer())
+_former.register()
 
 
 def __getattr__(name: str) -> Any:

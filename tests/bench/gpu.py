@@ -16,11 +16,11 @@ import numpy as np
 import torch
 
 import featkit
+from featkit._commands.cores import checked_jobs
+from featkit._commands.pool import batched, in_order
 from featkit._features.backends import choose
 from featkit._features.options import FbankOptions
 from featkit._features.plan import Clip, make_plan
-from featkit._jobs.cores import checked_jobs
-from featkit._jobs.pool import batched, in_order
 from tests.bench.measure import HEADER, Contestant, Row, at_most, check_agreement, faster, race
 from tests.support.files import CLIPS, ROOT, clip_samples, wav_bytes
 from tests.support.tolerance import assert_close

@@ -22,7 +22,7 @@ with atheris.instrument_imports(
     include=["featkit"], exclude=["featkit._native", "featkit._features.cpu"]
 ):
     import featkit
-    import featkit._jobs.inspection
+    import featkit._commands.inspection
     import featkit._tables.api
     from tests.fuzz.targets import TARGETS
 

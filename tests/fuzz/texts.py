@@ -3,19 +3,19 @@
 import itertools
 import json
 
-from featkit._corpus.captions import CAPTION_FORM, read_captions
-from featkit._corpus.frames import RULES, Cutting, find_frame_rate
-from featkit._corpus.lines import KeyedList, Problems
-from featkit._corpus.segments import ROUNDINGS, SEGMENT_FORM, read_segments
-from featkit._corpus.vocabulary import Spelling, Vocabulary
-from featkit._corpus.warps import Warps
-from featkit._jobs.ledger import Ledger
-from featkit._jobs.settings import InputOptions, resolve
-from featkit._jobs.utterances import Corpus
+from featkit._commands.ledger import Ledger
+from featkit._commands.settings import InputOptions, resolve
+from featkit._commands.utterances import Corpus
+from featkit._inputs.captions import CAPTION_FORM, read_captions
+from featkit._inputs.frames import RULES, Cutting, find_frame_rate
+from featkit._inputs.segments import ROUNDINGS, SEGMENT_FORM, read_segments
+from featkit._inputs.warps import Warps
 from featkit._streams.commands import Commands
 from featkit._streams.inputs import Inputs
+from featkit._streams.lines import KeyedList, Problems
 from featkit._streams.names import parse_read
 from featkit._streams.spool import Spool
+from featkit._tables.vocabulary import Spelling, Vocabulary
 from featkit.training import BatchSampler
 from featkit.training._map_loader import _Tasks
 from featkit.training._resumable import Loader

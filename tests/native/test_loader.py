@@ -1,9 +1,12 @@
 import os
+import shutil
 import subprocess
 from pathlib import Path
 
 import pytest
 
+import featkit
+from tests.support.data_dirs import edit
 from tests.support.files import FEATKIT, run, write
 
 pytestmark = pytest.mark.usefixtures("clips")
@@ -44,3 +47,16 @@ def test_sixteen_first_runs_at_once():
 def test_an_unknown_processor_is_refused():
     result = run("fbank", "wav.scp", "a.ark", env=env("cache", FEATKIT_CPU="z80"), status=2)
     assert "generic" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("module", "old", "new"),
+    [("dither", "MIX_1 = 2146121005", "MIX_1 = 2146121007"), ("plan", "2.0**-23", "2.0**23")],
+)
+def test_an_upgrade_of_any_module_never_loads_stale_code(module, old, new):
+    shutil.copytree(Path(featkit.__file__).parent, "new/featkit")
+    command = "fbank", "--dither=1", "wav.scp", "-"
+    before = run(*command, env=env("cache", PYTHONPATH="new")).stdout
+    edit(f"new/featkit/_features/{module}.py", old, new)
+    after = run(*command, env=env("cache", PYTHONPATH="new")).stdout
+    assert before != after == run(*command, env=env("empty", PYTHONPATH="new")).stdout

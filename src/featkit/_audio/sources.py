@@ -8,7 +8,7 @@ import stat
 from collections.abc import Iterator
 
 from featkit._audio.base import BadAudio
-from featkit._corpus.extensions import SEEKABLE_EXTENSIONS
+from featkit._streams.extensions import SEEKABLE_EXTENSIONS
 from featkit._streams.inputs import Guard
 from featkit._streams.names import input_command, split_offset, to_bytes
 from featkit._streams.spool import Tape

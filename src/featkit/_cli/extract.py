@@ -7,9 +7,9 @@ import click
 
 from featkit._cli import report, shared
 from featkit._cli.flags import Flag, KaldiCommand, flags_of
+from featkit._commands.request import Request
+from featkit._commands.settings import InputOptions, RunOptions, fields_of
 from featkit._features.options import BACKENDS, KINDS, PRESETS
-from featkit._jobs.request import Request
-from featkit._jobs.settings import InputOptions, RunOptions, fields_of
 from featkit._streams.commands import Commands
 from featkit._streams.inputs import Inputs
 from featkit._streams.names import to_bytes

@@ -7,11 +7,11 @@ from typing import Any
 import click
 from click.shell_completion import CompletionItem
 
-from featkit._corpus.config import read_config
-from featkit._corpus.declare import BOOLEANS, Option, Options, flag, spell, unknown_option
-from featkit._corpus.lines import Problems
+from featkit._options.config import read_config
+from featkit._options.declare import BOOLEANS, Option, Options, flag, spell, unknown_option
 from featkit._streams.commands import Commands
 from featkit._streams.inputs import Inputs
+from featkit._streams.lines import Problems
 
 
 def complete_file(_: click.Context, __: click.Parameter, incomplete: str) -> list[CompletionItem]:

@@ -9,7 +9,7 @@ import featkit
 from featkit._cli import report
 from featkit._cli.flags import Flag, complete_file
 from featkit._cli.startup import import_numpy
-from featkit._jobs.settings import COMPRESSION_HELP, DTYPES
+from featkit._commands.settings import COMPRESSION_HELP, DTYPES
 
 
 def arguments(*names: str) -> list[click.Parameter]:

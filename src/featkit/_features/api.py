@@ -11,10 +11,10 @@ from numpy.typing import ArrayLike, NDArray
 
 from featkit._errors import UsageError
 from featkit._features import arguments
+from featkit._features.batches import compute_into
 from featkit._features.cpu.backend import fill
 from featkit._features.options import feature_options
 from featkit._features.plan import Clip, Matrix, Plan, make_plan
-from featkit._features.runs import compute_into
 
 if TYPE_CHECKING:
     from torch import Tensor

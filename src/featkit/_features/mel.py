@@ -5,8 +5,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from featkit._corpus.declare import OptionError
 from featkit._features.options import MelOptions
+from featkit._options.declare import OptionError
 
 
 class Filter(NamedTuple):

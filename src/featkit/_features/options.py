@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from featkit import _limits as limits
-from featkit._corpus.declare import OptionError, Options, option, unknown_option
-from featkit._corpus.warps import HIGHEST_WARP, LOWEST_WARP
+from featkit._options.declare import OptionError, Options, option, unknown_option
 
 INT16_SCALE = 32768.0
+LOWEST_WARP, HIGHEST_WARP = 0.1, 10.0
 BACKENDS = ("auto", "numba", "triton", "torch", "torchaudio")
 WINDOWS = ("povey", "hamming", "hanning", "rectangular", "sine", "blackman")
 

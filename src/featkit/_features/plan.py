@@ -7,9 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from featkit import _limits as limits
-from featkit._corpus.declare import OptionError
 from featkit._features.mel import mel_filters
 from featkit._features.options import FeatureOptions, FrameOptions, MfccOptions
+from featkit._options.declare import OptionError
 
 if TYPE_CHECKING:
     from torch import Tensor

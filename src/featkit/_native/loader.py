@@ -4,7 +4,7 @@ import contextlib
 import ctypes
 import functools
 import hashlib
-import importlib.util
+import importlib
 import itertools
 import logging
 import os
@@ -103,12 +103,17 @@ def _cache_folder() -> Path:
 
 
 def _fingerprint(generator: str, shape: Hashable, target: Target) -> str:
-    """Changes with anything that changes the code: the generator's package and this one too."""
     facts = (generator, shape, target, binding().get_process_triple(), llvmlite.__version__)
-    digest = hashlib.sha256(repr(facts).encode())
-    spec = importlib.util.find_spec(generator)
-    assert spec and spec.origin
-    for module in (spec.origin, __file__):
-        for source in sorted(Path(module).parent.glob("*.py")):
-            digest.update(source.read_bytes())
-    return digest.hexdigest()[:32]
+    return hashlib.sha256(repr(facts).encode() + _digest_of_source()).hexdigest()[:32]
+
+
+@functools.cache
+def _digest_of_source() -> bytes:
+    """Of all of featkit, since a generator may take a constant or a function from any module."""
+    digest = hashlib.sha256()
+    for folder, inner, files in os.walk(Path(__file__).parents[1]):
+        inner[:] = sorted(set(inner) - {"__pycache__"})
+        for name in sorted(name for name in files if name.endswith(".py")):
+            with open(os.path.join(folder, name), "rb", buffering=0) as file:
+                digest.update(name.encode() + file.read())
+    return digest.digest()

@@ -4,15 +4,15 @@ import os
 import re
 
 from featkit import _limits as limits
-from featkit._corpus.lines import Problems
 from featkit._errors import DataError, JobError
 from featkit._streams.commands import shell
 from featkit._streams.cursor import Cursor, check_size
 from featkit._streams.framing import BINARY
 from featkit._streams.inputs import NO_COMMANDS, Inputs
+from featkit._streams.lines import Problems
 from featkit._streams.names import input_command, split_offset, to_bytes
 from featkit._streams.stores import File, Files, Memory, Store, read_bytes
-from featkit._tables import quick, values
+from featkit._tables import values, whole_matrix
 from featkit._tables.ranges import apply_range, split_range
 from featkit._tables.stored import Array, Stored
 from featkit._tables.values import Policy
@@ -42,9 +42,11 @@ class Access:
         label = to_bytes(key) + b" "
         try:
             file = self.files.handle(path)
-            head = os.pread(file.descriptor, len(label) + quick.HEAD_BYTES, offset - len(label))
+            head = os.pread(
+                file.descriptor, len(label) + whole_matrix.HEAD_BYTES, offset - len(label)
+            )
             if head.startswith(label) and (
-                found := quick.matrix_at(file, offset, head[len(label) :])
+                found := whole_matrix.matrix_at(file, offset, head[len(label) :])
             ):
                 return found[0]
         except (DataError, OSError):

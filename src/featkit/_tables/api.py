@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from featkit._corpus.lines import Problems
 from featkit._errors import DataError, UsageError
 from featkit._streams.commands import Commands
 from featkit._streams.inputs import Inputs
+from featkit._streams.lines import Problems
 from featkit._streams.names import Name, from_bytes, optional_name, parse_read, split_offset
 from featkit._streams.outputs import Outputs
 from featkit._tables.access import Access
@@ -22,7 +22,7 @@ from featkit._tables.catalogs.base import Entry
 from featkit._tables.ranges import Part, split_range
 from featkit._tables.stored import NUMERIC_KINDS, Array, as_float32
 from featkit._tables.values import Policy
-from featkit._tables.writing import Writer, open_writer
+from featkit._tables.writers import Writer, open_writer
 
 
 @contextlib.contextmanager

@@ -15,8 +15,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from featkit import _limits as limits
-from featkit._corpus.lines import KeyedList, Problems
 from featkit._streams.inputs import Inputs, display_name
+from featkit._streams.lines import KeyedList, Problems
 from featkit._streams.names import from_bytes, to_bytes
 
 _BLOCK = 2**20

@@ -37,7 +37,7 @@ def accumulate_each(matrices: Sequence[Array]) -> Statistics:
     stack = np.empty((len(matrices), 2, matrices[0].shape[1] + 1))
     start, step = address(stack), stack.strides[0]
     calls = [(address(x), *x.shape, start + step * row) for row, x in enumerate(matrices)]
-    loader.call_each("featkit._tables.sums_kernel", None, calls)
+    loader.call_each("featkit._features.cpu.sums", None, calls)
     return stack
 
 

@@ -10,19 +10,19 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from featkit._corpus.frames import find_frame_rate
-from featkit._corpus.lines import Problems
-from featkit._corpus.vocabulary import Spelling, Vocabulary
 from featkit._errors import DataError, UsageError, located
+from featkit._inputs.frames import find_frame_rate
+from featkit._inputs.joined import Joined, lists_of_directory
 from featkit._streams.commands import Commands
 from featkit._streams.inputs import Inputs
+from featkit._streams.lines import Problems
 from featkit._streams.names import Name, optional_name, split_offset
 from featkit._streams.stores import File, read_bytes
 from featkit._tables.access import Access
 from featkit._tables.catalogs import open_catalog
-from featkit._tables.joined import Joined, lists_of_directory
 from featkit._tables.ranges import split_range
 from featkit._tables.values import Policy
+from featkit._tables.vocabulary import Spelling, Vocabulary
 from featkit.training._augment import Augmenting
 from featkit.training._batches import import_torch
 from featkit.training._seeding import generator

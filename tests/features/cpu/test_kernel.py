@@ -7,11 +7,11 @@ import pytest
 
 import featkit
 from featkit._features import dither
+from featkit._features.batches import compute_into
 from featkit._features.cpu import backend, kernel
 from featkit._features.cpu.layout import Shape
 from featkit._features.options import FbankOptions, MfccOptions
 from featkit._features.plan import Clip, make_plan
-from featkit._features.runs import compute_into
 from featkit._native import target
 from featkit._native.arena import Arena
 from featkit._native.program import Program

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import featkit
-from featkit._features.gpu import staging, trust
+from featkit._features.gpu import self_check, staging
 from tests.support.backends import where
 from tests.support.files import assert_same, extract, refusal, wav_bytes, write
 from tests.support.tolerance import assert_close
@@ -27,13 +27,13 @@ def watch(monkeypatch):
     """Calls a function with each batch, before an engine that has passed its check gets it."""
 
     def install(look):
-        get = trust.Engines.get
+        get = self_check.Engines.get
 
         def watched(self, plan, dtype):
             engine = get(self, plan, dtype)
             return lambda batch: (look(batch), engine(batch))[1]
 
-        monkeypatch.setattr(trust.Engines, "get", watched)
+        monkeypatch.setattr(self_check.Engines, "get", watched)
 
     return install
 

@@ -1,6 +1,6 @@
 """The back ends on torch. The same code runs on a CPU, which is how most of it is tested.
 
 An engine (`torch_engine`, `triton_engine`) turns a ragged batch on a device into rows on that
-device. `trust` hands out engines that have passed their self-check. `staging` feeds them from host
+device. `self_check` hands out engines that have passed it. `staging` feeds them from host
 memory for the commands, and `tensors` from tensors for `featkit.fbank`.
 """

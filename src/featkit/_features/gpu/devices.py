@@ -4,8 +4,8 @@ import torch
 
 from featkit._errors import UsageError
 from featkit._features.backends import Backend
+from featkit._features.gpu.self_check import Engines
 from featkit._features.gpu.staging import StagedBackend
-from featkit._features.gpu.trust import Engines
 from featkit._features.options import FeatureOptions
 
 

@@ -16,11 +16,11 @@ import torch
 from numpy.typing import NDArray
 
 from featkit._errors import DataError
+from featkit._features.batches import compute_runs
 from featkit._features.gpu.chunks import Chunk, Cursor, next_chunk
 from featkit._features.gpu.ragged import Piece, Ragged
-from featkit._features.gpu.trust import Engines, first_line, is_out_of_memory
+from featkit._features.gpu.self_check import Engines, first_line, is_out_of_memory
 from featkit._features.plan import Clip, Matrix
-from featkit._features.runs import compute_runs
 from featkit._native.arena import Arena, aligned
 
 _log = logging.getLogger(__name__)

@@ -9,7 +9,7 @@ from torch.nn.functional import pad
 
 from featkit._features.dither import utterance_seed
 from featkit._features.gpu.ragged import Ragged
-from featkit._features.gpu.trust import Engines
+from featkit._features.gpu.self_check import Engines
 from featkit._features.options import INT16_SCALE
 from featkit._features.plan import Plan
 from featkit._features.resample import resampling

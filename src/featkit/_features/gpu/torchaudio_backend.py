@@ -9,12 +9,12 @@ import numpy as np
 import torch
 
 from featkit._errors import DataError, UsageError, needs_extra
+from featkit._features.batches import compute_runs
 from featkit._features.dither import utterance_seed
+from featkit._features.gpu.self_check import engine_plan, failed_check, first_line, self_check
 from featkit._features.gpu.staging import blaming_device, describe
-from featkit._features.gpu.trust import engine_plan, failed_check, first_line, self_check
 from featkit._features.options import INT16_SCALE, FeatureOptions
 from featkit._features.plan import Clip, Matrix, Plan, make_plan
-from featkit._features.runs import compute_runs
 from featkit._native.arena import Arena
 
 # The options that torchaudio takes under the same name and with the same meaning.

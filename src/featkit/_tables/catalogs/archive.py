@@ -15,7 +15,7 @@ from featkit._streams.inputs import display_name
 from featkit._streams.names import from_bytes
 from featkit._streams.sinks import reporting
 from featkit._streams.stores import File, Handle, Store, read_bytes
-from featkit._tables import quick, values
+from featkit._tables import values, whole_matrix
 from featkit._tables.access import Access
 from featkit._tables.catalogs.base import Catalog, Entry, already_open
 from featkit._tables.catalogs.files import Arrays
@@ -50,7 +50,7 @@ class Archive(Catalog):
             while label := _PLAIN_KEY.match(head := os.pread(file.descriptor, 256, offset)):
                 key, start = label[1].decode(), label.end()
                 if key in seen or not (
-                    found := quick.matrix_at(file, offset + start, head[start:])
+                    found := whole_matrix.matrix_at(file, offset + start, head[start:])
                 ):
                     break
                 seen.add(key)

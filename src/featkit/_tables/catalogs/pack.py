@@ -12,7 +12,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from featkit._corpus.vocabulary import Spelling, Vocabulary
 from featkit._errors import DataError
 from featkit._streams.cursor import cut_short
 from featkit._streams.names import from_bytes
@@ -22,6 +21,7 @@ from featkit._tables.access import Access
 from featkit._tables.catalogs.base import Catalog, Entry
 from featkit._tables.index import Index
 from featkit._tables.stored import Array, Stored, fetch
+from featkit._tables.vocabulary import Spelling, Vocabulary
 
 _COPY_AGAIN = "Copy the pack again, or make it again."
 _NUMBER = "[0-9]{1,18}"

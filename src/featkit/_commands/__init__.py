@@ -1,0 +1,1 @@
+"""One short function for each command. The command line is a thin shell around them."""

@@ -1,1 +1,0 @@
-"""The text files of a corpus, as records that know their file and line."""

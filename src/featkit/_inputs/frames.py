@@ -1,0 +1,91 @@
+"""The rules that turn a segment's times into rows of stored features.
+
+Each is computed in float64 in the order of the program that it stands for: round(t * 100), for
+one, misses a tenth of all times that are given in milliseconds.
+"""
+
+import math
+import os
+from dataclasses import dataclass
+
+from featkit._errors import DataError, UsageError
+from featkit._inputs.segments import MAX_OVERSHOOT_SECONDS, TO_THE_END, Segment
+from featkit._streams.inputs import Inputs
+from featkit._streams.lines import read_lines
+from featkit._streams.names import parse_read
+
+RULES = ("kaldi", "ranges", "captions")
+_LOWEST_RATE, _HIGHEST_RATE = 1e-6, 1e6
+
+
+@dataclass(frozen=True)
+class FrameRate:
+    """All three forms, of which the one that was given is exact."""
+
+    hertz: float
+    milliseconds: float
+    seconds: float
+    origin: str
+    is_assumed: bool = False
+
+
+def find_frame_rate(
+    rate: float | None, shift: float | None, source: str, inputs: Inputs, *, assume: bool = True
+) -> FrameRate:
+    """From a flag, else from a frame_shift file beside the input, else 100."""
+    if rate is not None and shift is not None:
+        raise UsageError("--frame-rate and --frame-shift say the same thing", "Give one.")
+    for name, value in (("--frame-rate", rate), ("--frame-shift", shift)):
+        if value is not None and not _LOWEST_RATE <= value <= _HIGHEST_RATE:
+            raise UsageError(f"{name} must be a positive number, not {value:g}")
+    if rate is not None:
+        return FrameRate(rate, 1000 / rate, 1 / rate, "--frame-rate")
+    if shift is not None:
+        return FrameRate(1000 / shift, shift, shift / 1000, "--frame-shift")
+    name = parse_read(source).name
+    path = os.path.join(name if os.path.isdir(name) else os.path.dirname(name), "frame_shift")
+    if os.path.exists(name) and os.path.isfile(path):
+        text = " ".join(line for _, line in read_lines(path, inputs))
+        try:
+            if not _LOWEST_RATE <= (seconds := float(text)) <= _HIGHEST_RATE:
+                raise ValueError
+        except ValueError:
+            hint = "It should hold the seconds between frames, such as 0.01."
+            raise DataError(f"{path}: '{text[:40]}' is not a positive number", hint) from None
+        return FrameRate(1 / seconds, seconds * 1000, seconds, path)
+    if not assume:
+        raise UsageError(
+            "the frame rate of captioned features is never assumed", "Give --frame-rate."
+        )
+    return FrameRate(100, 10, 0.01, "the default", is_assumed=True)
+
+
+@dataclass(frozen=True)
+class Cutting:
+    rule: str
+    rate: FrameRate
+    frame_length: float  # in milliseconds
+    snip_edges: bool
+
+    def rows(self, segment: Segment, total: int) -> range:
+        """Clipped to the `total`, and perhaps empty. A segment far beyond that is an error."""
+        rate, start, end = self.rate, segment.start, segment.end
+        if self.rule == "captions":
+            return range(total)[
+                max(0, int(start * rate.hertz)) : max(0, int(end * rate.hertz + 0.5))
+            ]
+        if self.rule == "ranges":
+            first, stop = int(start / rate.seconds + 0.5), int(end / rate.seconds - 0.5) + 1
+        else:
+            shift = rate.milliseconds
+            first, stop = (math.floor(time * 1000 / shift + 0.5) for time in (start, end))
+            if self.snip_edges:
+                stop -= max(0, math.ceil((self.frame_length - shift) / shift))
+        length = f"but {segment.recording} has {total} frames, or {total * rate.seconds:.2f} s"
+        if first >= total:
+            raise DataError(f"it starts at {start:.2f} s, {length}")
+        if end == TO_THE_END:
+            return range(first, total)
+        if stop - total > MAX_OVERSHOOT_SECONDS * rate.hertz:
+            raise DataError(f"it ends at {end:.2f} s, {length}")
+        return range(total)[first : max(0, stop)]

@@ -1,0 +1,181 @@
+"""A table by row, joined with its transcripts and labels, or cut by a caption list."""
+
+import functools
+import os
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from featkit._errors import DataError, JobError, UsageError, located
+from featkit._inputs.captions import CAPTION_FORM, read_captions
+from featkit._inputs.frames import Cutting, FrameRate
+from featkit._inputs.segments import Segment
+from featkit._streams.lines import KeyedList
+from featkit._streams.names import parse_read
+from featkit._tables.access import Access
+from featkit._tables.catalogs.base import Catalog, Entry
+from featkit._tables.catalogs.pack import Pack
+from featkit._tables.index import Index
+from featkit._tables.ranges import Part
+from featkit._tables.stored import Array
+
+
+class _Caption(NamedTuple):
+    segment: Segment
+    sentence: str
+    rows: range
+
+
+def lists_of_directory(name: str) -> dict[str, str]:
+    """The text and the labels that a data directory brings along, if this is one."""
+    paths = {"text": os.path.join(name, "text"), "labels": os.path.join(name, "utt2spk")}
+    is_one = os.path.exists(os.path.join(name, "feats.scp"))
+    return {kind: path for kind, path in paths.items() if is_one and os.path.exists(path)}
+
+
+class Joined:
+    """Rows that cannot be had are in `faults`, and empty captions in `empty`; neither is a row."""
+
+    def __init__(
+        self,
+        catalog: Catalog,
+        access: Access,
+        *,
+        text: str | None = None,
+        labels: str | None = None,
+        captions: str | None = None,
+        rate: FrameRate | None = None,
+    ) -> None:
+        if text is not None and captions is not None:
+            raise UsageError("a caption list has its own text", "Give one of the two.")
+        self.catalog, inputs, problems = catalog, access.inputs, access.problems
+        self.text = (
+            None if text is None else Index(parse_read(text).name, inputs, problems, "KEY [WORDS]")
+        )
+        self.labels = (
+            None
+            if labels is None
+            else Index(parse_read(labels).name, inputs, problems, "KEY LABEL")
+        )
+        self.faults: list[tuple[str, DataError]] = []
+        self.empty: list[str] = []
+        self._captions: list[_Caption] | None = None
+        self._rows: NDArray[np.intp] | None = None  # of the catalog, if some are left out
+        if captions is not None:
+            assert rate
+            self._captions = list(
+                self._cut(KeyedList(captions, CAPTION_FORM, inputs, problems), access, rate)
+            )
+        problems.refuse_any()
+        if self.text is not None or self.labels is not None:
+            self._leave_out_unmatched()
+
+    def _cut(self, file: KeyedList, access: Access, rate: FrameRate) -> Iterator[_Caption]:
+        listed = list(read_captions(file))
+        access.problems.refuse_any()
+        cutting = Cutting("captions", rate, 0, snip_edges=False)
+        frames_of = functools.cache(lambda name: self._source(name).open().shape[:1] or (0,))
+        for segment, sentence in listed:
+            try:
+                rows = cutting.rows(segment, frames_of(segment.recording)[0])
+            except JobError:
+                raise
+            except DataError as error:
+                self.faults.append((segment.key, located(error, f"{file.name}:{segment.line}")))
+                continue
+            if rows:
+                yield _Caption(segment, sentence, rows)
+            else:
+                self.empty.append(segment.key)
+
+    def _source(self, name: str) -> Entry:
+        try:
+            return self.catalog.source_entry(name)
+        except KeyError:
+            raise DataError(f"{name} is not in {self.catalog.name}") from None
+
+    def _leave_out_unmatched(self) -> None:
+        kept = np.ones(len(self), bool)
+        for row in range(len(kept)):
+            key = self.key(row)
+            if self.text is not None and key not in self.text:
+                self.faults.append((key, DataError(f"{self.text.name} has no text for {key}")))
+            elif self.labels is not None and self.label(row) is None:
+                self.faults.append((key, DataError(f"{self.labels.name} has no label for {key}")))
+            else:
+                continue
+            kept[row] = False
+        if not kept.all():
+            self._rows = np.flatnonzero(kept)
+
+    def _place(self, row: int) -> int:
+        return row if self._rows is None else int(self._rows[row])
+
+    def _caption(self, row: int) -> _Caption | None:
+        return None if self._captions is None else self._captions[self._place(row)]
+
+    def __len__(self) -> int:
+        if self._rows is not None:
+            return len(self._rows)
+        return len(self.catalog if self._captions is None else self._captions)
+
+    def key(self, row: int) -> str:
+        caption = self._caption(row)
+        return caption.segment.key if caption else self.catalog.key_at(self._place(row))
+
+    def label(self, row: int) -> str | None:
+        """From the list of labels. A caption may be labelled by its key or by its id."""
+        if self.labels is None:
+            return None
+        caption, found = self._caption(row), self.labels.get(self.key(row))
+        return self.labels.get(caption.segment.recording) if found is None and caption else found
+
+    def listed_fields(self, row: int) -> dict[str, Any]:
+        fields: dict[str, Any] = {}
+        if caption := self._caption(row):
+            segment = caption.segment
+            fields = {
+                "text": caption.sentence,
+                "id": segment.recording,
+                "start": segment.start,
+                "end": segment.end,
+            }
+        if self.text is not None:
+            fields["text"] = self.text[self.key(row)]
+        if self.labels is not None:
+            fields["label"] = self.label(row)
+        return fields
+
+    def entry(self, row: int) -> Entry:
+        if not (caption := self._caption(row)):
+            return self.catalog.entry(self.key(row))
+        whole = self._source(caption.segment.recording)
+        return Entry(caption.segment.key, whole.where, lambda: Part(whole.opener(), caption.rows))
+
+    def load(self, row: int) -> tuple[Array, dict[str, Any]]:
+        """A new array, and its fields: those that a pack stores, and then those of the lists."""
+        if self._captions is not None:
+            return self.entry(row).read(), self.listed_fields(row)
+        key = self.key(row)
+        if not isinstance(self.catalog, Pack):
+            return self.catalog.array(key), self.listed_fields(row)
+        record = self.catalog.record(key)
+        try:
+            array, stored = record.load()
+        except DataError as error:
+            raise located(error, f"{record.path}: {key}") from None
+        del stored["key"]
+        return array, stored | self.listed_fields(row)
+
+    def frames(self, count: int) -> NDArray[np.int64]:
+        """The lengths of the first `count` rows. Only a pack has them without opening each."""
+        if self._captions is None and isinstance(self.catalog, Pack):
+            frames = self.catalog.frames()
+            return (frames if self._rows is None else frames[self._rows])[:count]
+        return np.fromiter(map(self._length, range(count)), np.int64, count)
+
+    def _length(self, row: int) -> int:
+        caption = self._caption(row)
+        return len(caption.rows) if caption else (*self.entry(row).open().shape, 1)[0]

@@ -1,0 +1,69 @@
+"""The segments file, and the rules that turn its times into samples."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from featkit._streams.lines import KeyedList, split_fields
+
+SEGMENT_FORM = "KEY RECORDING START END [CHANNEL]"
+TO_THE_END = -1
+MAX_OVERSHOOT_SECONDS = 0.5
+ROUNDINGS = ("nearest", "truncate")
+
+
+class Segment(NamedTuple):
+    key: str
+    recording: str
+    start: float
+    end: float
+    channel: int | None
+    line: int
+
+    def samples(self, rate: int, total: int, rounding: str) -> tuple[int, int]:
+        """The first sample and the one after the last, clipped to the `total`.
+
+        The order of the operations is that of extract-segments, and of WeNet's script.
+        """
+        if rounding == "nearest":
+            first, stop = int(self.start * rate + 0.5), int(self.end * rate + 0.5)
+        else:
+            first = int(self.start * rate)
+            stop = first + int((self.end - self.start) * rate)
+        return min(first, total), total if self.end == TO_THE_END else min(stop, total)
+
+    def misfit(self, duration: float) -> str:
+        """Why the segment does not lie in a recording of so many seconds, or nothing."""
+        if self.start > duration:
+            edge = f"starts at {self.start:.2f}"
+        elif self.end > duration + MAX_OVERSHOOT_SECONDS:
+            edge = f"ends at {self.end:.2f}"
+        else:
+            return ""
+        return f"{edge} s, but {self.recording} is {duration:.2f} s long"
+
+
+def read_segments(file: KeyedList) -> Iterator[Segment]:
+    for line, key, rest in file:
+        recording, *fields = split_fields(rest)
+        if len(fields) not in (2, 3):
+            file.malformed(line, f"{key} {rest}")
+            continue
+        if (start := file.number(line, fields[0], f"the start of {key}")) is None:
+            continue
+        if (end := file.number(line, fields[1], f"the end of {key}")) is None:
+            continue
+        channel = fields[2] if len(fields) == 3 else None
+        if start < 0:
+            file.refuse(line, f"{key} starts at {fields[0]} s, before its recording does")
+        elif end <= start and end != TO_THE_END:
+            file.refuse(
+                line,
+                f"{key} ends at {fields[1]} s, which is not after its start at {fields[0]} s",
+                "The fourth column is the end, not the duration; -1 is the end of the recording.",
+            )
+        elif channel and not (channel.isascii() and channel.isdigit() and len(channel) < 10):
+            file.refuse(
+                line, f"the channel of {key} is '{channel}'", "Channels are numbered from 0."
+            )
+        else:
+            yield Segment(key, recording, start, end, int(channel) if channel else None, line)

@@ -1,0 +1,26 @@
+"""utt2spk."""
+
+from featkit._errors import DataError
+from featkit._streams.inputs import Inputs
+from featkit._streams.lines import KeyedList, Problems, split_fields
+
+
+class Speakers:
+    def __init__(self, name: str, inputs: Inputs, problems: Problems) -> None:
+        file = KeyedList(name, "KEY SPEAKER", inputs, problems)
+        self._name = file.name
+        self.by_utterance: dict[str, str] = {}
+        for line, key, speaker in file:
+            if len(split_fields(speaker)) > 1:
+                file.refuse(
+                    line, f"{key} has several speakers", "Is this spk2utt, not utt2spk?", key
+                )
+            self.by_utterance[key] = speaker
+
+    def all(self) -> set[str]:
+        return set(self.by_utterance.values())
+
+    def of(self, key: str) -> str:
+        if key not in self.by_utterance:
+            raise DataError(f"{self._name} has no speaker for {key}")
+        return self.by_utterance[key]

@@ -1,0 +1,1 @@
+"""How an option is declared, and how a config file sets it."""

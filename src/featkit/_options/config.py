@@ -1,0 +1,38 @@
+"""Kaldi's config files: one `--name=value` a line, and `#` comments."""
+
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from featkit._streams.inputs import Inputs, display_name
+from featkit._streams.lines import Problems, read_lines
+from featkit._streams.names import SPACE
+
+# Marks an option that Kaldi lacks. To Kaldi the line is a comment.
+OURS = "# featkit: "
+
+_OURS = re.compile(r"#\s*featkit:\s*(?=--)")
+_SETTING = re.compile(r"--([\w-]+)\s*(?:=(.*))?", re.ASCII)
+
+
+class ConfigLine(NamedTuple):
+    name: str  # in lower case, with underscores
+    value: str | None  # None for a bare option
+    place: str
+
+
+def read_config(name: str, inputs: Inputs, problems: Problems) -> Iterator[ConfigLine]:
+    for number, line in read_lines(name, inputs):
+        place = f"{display_name(name)}:{number}"
+        if ours := _OURS.match(line):
+            line = line[ours.end() :]
+        if not (line := line.partition("#")[0].rstrip(SPACE)):
+            continue
+        if match := _SETTING.fullmatch(line):
+            value = match[2] and match[2].strip(SPACE)
+            yield ConfigLine(match[1].lower().replace("-", "_"), value, place)
+        else:
+            problems.add(
+                f"{place}: expected `--name=value`, but found `{line[:100]}`",
+                "Write one option on each line, with two hyphens and an equals sign.",
+            )

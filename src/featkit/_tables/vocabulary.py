@@ -1,0 +1,82 @@
+"""A vocabulary: the first word of each line is a token, and its id is the line's number, from 0."""
+
+import logging
+from collections import Counter
+from collections.abc import Iterable
+from typing import NamedTuple, Self
+
+from featkit._errors import DataError, UsageError
+from featkit._streams.inputs import Inputs
+from featkit._streams.lines import KeyedList, Problems, split_fields
+from featkit._streams.names import to_bytes
+
+_log = logging.getLogger(__name__)
+
+UNITS = ("word", "char")
+SPACE_TOKEN = "<space>"  # stands between words, when the unit is the character
+
+
+class Spelling(NamedTuple):
+    unit: str = "word"
+    start: str = "<s>"
+    end: str = "</s>"
+    unknown: str = "<unk>"
+
+    def checked(self) -> Self:
+        if self.unit not in UNITS:
+            raise UsageError(f"the unit must be word or char, not '{self.unit}'")
+        for token in self[1:]:
+            if not token or len(split_fields(token)) > 1:
+                raise UsageError(f"the token '{token}' must be one word")
+        return self
+
+    def tokens(self, text: str) -> list[str]:
+        words = [word for word in split_fields(text) if word]
+        if self.unit == "word":
+            return words
+        return [token for word in words for token in (SPACE_TOKEN, *word)][1:]
+
+
+class Vocabulary:
+    def __init__(self, ids: dict[str, int], spelling: Spelling, name: str) -> None:
+        for token in dict.fromkeys(spelling[1:]):
+            if token not in ids:
+                hint = "Add it, or name the start, end and unknown tokens that this vocabulary has."
+                raise DataError(f"{name} has no token {token}", hint)
+        self.ids, self.spelling = ids, spelling
+
+    @classmethod
+    def read(cls, name: str, spelling: Spelling, inputs: Inputs) -> Self:
+        problems, ids, warned = Problems(), dict[str, int](), False
+        file = KeyedList(name, "TOKEN [ID]", inputs, problems)
+        for line, text in file.lines():
+            token, *rest = split_fields(text, 2)
+            if ids.setdefault(token, line - 1) != line - 1:
+                file.refuse(line, f"{token} is on line {ids[token] + 1} too", "Remove one.")
+            if rest and rest[0] != str(line - 1) and not warned:
+                warned = True
+                message = "%s:%d: the id of %s is %d, its line's number from 0, and not %s"
+                _log.warning(message, file.name, line, token, line - 1, rest[0])
+        problems.refuse_any()
+        return cls(ids, spelling, file.name)
+
+    @classmethod
+    def gather(cls, texts: Iterable[str], spelling: Spelling) -> Self:
+        """The three special tokens, and then the others from the commonest down."""
+        counts = Counter(token for text in texts for token in spelling.tokens(text))
+        ranked = sorted(counts, key=lambda token: (-counts[token], to_bytes(token)))
+        tokens = dict.fromkeys([*spelling[1:], *ranked])
+        return cls({token: number for number, token in enumerate(tokens)}, spelling, "")
+
+    def encode(self, text: str) -> list[int]:
+        """The start, the tokens, and the end."""
+        ids, spelling = self.ids, self.spelling
+        unknown = ids[spelling.unknown]
+        middle = [ids.get(token, unknown) for token in spelling.tokens(text)]
+        return [ids[spelling.start], *middle, ids[spelling.end]]
+
+    def as_file(self) -> bytes:
+        lines = [""] * (max(self.ids.values()) + 1)  # A blank line keeps its number.
+        for token, number in self.ids.items():
+            lines[number] = f"{token} {number}"
+        return to_bytes("\n".join(lines) + "\n")
