@@ -12,11 +12,11 @@ from featkit._errors import DataError, FeatkitError, UsageError
 if TYPE_CHECKING:
     from featkit._commands.cmvn import compute_cmvn
     from featkit._commands.convert import convert
-    from featkit._commands.directory import extract_data_dir
+    from featkit._commands.data_dir import extract_data_dir
     from featkit._commands.extract import extract_fbank, extract_mfcc
     from featkit._commands.inspection import inspect
-    from featkit._commands.packing import pack
-    from featkit._commands.slicing import slice_features
+    from featkit._commands.pack import pack
+    from featkit._commands.slice import slice_features
     from featkit._features.api import fbank, mfcc
     from featkit._tables.api import load, open_table, read, write
 
@@ -45,10 +45,10 @@ __all__ = [
 _HOMES = {
     "compute_cmvn": "featkit._commands.cmvn",
     "convert": "featkit._commands.convert",
-    "extract_data_dir": "featkit._commands.directory",
+    "extract_data_dir": "featkit._commands.data_dir",
     "inspect": "featkit._commands.inspection",
-    "pack": "featkit._commands.packing",
-    "slice_features": "featkit._commands.slicing",
+    "pack": "featkit._commands.pack",
+    "slice_features": "featkit._commands.slice",
     **dict.fromkeys(("extract_fbank", "extract_mfcc"), "featkit._commands.extract"),
     **dict.fromkeys(("fbank", "mfcc"), "featkit._features.api"),
     **dict.fromkeys(("load", "open_table", "read", "write"), "featkit._tables.api"),

@@ -31,6 +31,10 @@ class JobError(DataError):
     """Not the fault of one utterance, so no reason to skip it."""
 
 
+class Filtered(DataError):
+    """Not a fault: the utterance is left out because the user asked for that."""
+
+
 class EntryError(DataError):
     """Damage in an archive, which hides where the next entry starts. `key` may be unknown."""
 
@@ -39,14 +43,15 @@ class EntryError(DataError):
         self.key = key
 
 
-def in_archive(error: DataError, place: str, key: str | None) -> DataError:
-    if isinstance(error, JobError):
-        return located(error, place)
-    return EntryError(f"{place}: {error.message}", error.hint, key or "")
-
-
 def located(error: DataError, place: str) -> DataError:
     return type(error)(f"{place}: {error.message}", error.hint)
+
+
+def skippable(error: DataError) -> DataError:
+    """The error, if it is one utterance's fault. Otherwise it is raised."""
+    if isinstance(error, JobError):
+        raise error
+    return error.with_traceback(None)
 
 
 def needs_extra(what: str, extra: str) -> str:

@@ -24,7 +24,6 @@ _HOMES = {
     "featkit._audio.base": "BadAudio",
     "featkit._errors": "EntryError JobError",
     "featkit._options.declare": "OptionError",
-    "featkit._commands.request": "Summary",  # TMP
     "featkit._run.summaries": "DirectorySummary SliceSummary Summary TableSummary",
     "featkit._streams.commands": "CommandFailed",
     "featkit._tables.api": "Table",

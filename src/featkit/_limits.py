@@ -7,8 +7,7 @@ MEL_BINS = 2_048
 LOWEST_RATE = 100
 HIGHEST_RATE = 1_000_000
 CHANNELS = 1_024
-# Kaldi counts samples in 32 bits. At 16 kHz this is 37 hours.
-UTTERANCE_SAMPLES = 2**31 - 1
+UTTERANCE_FRAMES = 2**31 - 1  # An archive counts them in 32 bits.
 MATRIX_BYTES = 8 * 2**30
 TEXT_VECTOR_BYTES = 2**26
 PICKLED_NUMBERS = 2**24  # in plain lists, as opposed to arrays

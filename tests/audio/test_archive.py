@@ -38,7 +38,7 @@ def test_a_stale_offset_is_refused(archive):
     [
         (lambda data: data[:-5], "spk2-utt2 at byte"),
         (lambda data: data + b"spk3", "middle of a key"),
-        (lambda data: data + data, "spk1-utt1 comes twice"),
+        (lambda data: data + data, "spk1-utt1 at byte 212264: the key comes twice"),
         (lambda data: b"", "is empty"),
         (lambda data: b"utt \0BFM \4\1\0\0\0" + bytes(9), "archive of audio"),
         (lambda data: b"x" * 10000, "no key"),

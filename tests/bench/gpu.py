@@ -16,11 +16,10 @@ import numpy as np
 import torch
 
 import featkit
-from featkit._commands.cores import checked_jobs
-from featkit._commands.pool import batched, in_order
 from featkit._features.backends import choose
 from featkit._features.options import FbankOptions
 from featkit._features.plan import Clip, make_plan
+from featkit._run.pool import Pool, usable_cores
 from tests.bench.measure import HEADER, Contestant, Row, at_most, check_agreement, faster, race
 from tests.support.files import CLIPS, ROOT, clip_samples, wav_bytes
 from tests.support.tolerance import assert_close
@@ -70,7 +69,7 @@ def on_the_device(device, hours):
 
 
 def host_to_host(device, hours):
-    plan, jobs = make_plan(FbankOptions(), RATE), checked_jobs(None)
+    plan, jobs = make_plan(FbankOptions(), RATE), usable_cores()
     clips = [
         Clip("", samples, plan, plan.frame_count(len(samples))) for samples in utterances(hours)
     ]
@@ -86,14 +85,17 @@ def host_to_host(device, hours):
             return backend.compute(batch, arena), arena
 
         def work():
-            size = backend.batch_bytes
-            batches = batched(clips, lambda clip: clip.samples.nbytes, size)
-            for matrices, arena in in_order(compute, batches, jobs, size, lambda: None):
+            for matrices, arena in pool.map(compute, batches):
                 last[:] = matrices[-1:]
                 arena.clear()
                 spare.append(arena)
 
-        last = []
+        batches, weight, pool, last = [[]], 0, Pool(jobs), []
+        for clip in clips:
+            if weight >= backend.batch_bytes:
+                batches, weight = [*batches, []], 0
+            batches[-1].append(clip)
+            weight += clip.samples.nbytes
         seconds = median_seconds(work, 3 if device == "cuda" else 1)
         assert backend.name == name
         assert_close(last[0], featkit.fbank(clips[-1].samples))
@@ -149,7 +151,7 @@ def main():
     arguments = parser.parse_args()
     device, scale = ("cpu", 0.0005) if arguments.rehearse else ("cuda", 1)
     card = "A rehearsal on the CPU" if arguments.rehearse else torch.cuda.get_device_name()
-    print(f"{card}, {checked_jobs(None)} cores; Python {platform.python_version()}, ", end="")
+    print(f"{card}, {usable_cores()} cores; Python {platform.python_version()}, ", end="")
     print(f"torch {torch.__version__}\n\n{HEADER}")
     for rows in (
         on_the_device(device, 5 * scale),

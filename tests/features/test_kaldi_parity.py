@@ -25,7 +25,7 @@ HIRES = {"use_energy": False, "num_mel_bins": 40, "num_ceps": 40, "high_freq": -
 SLOW = {"triton": pytest.mark.slow}
 
 
-@pytest.fixture(params=[pytest.param(x, marks=SLOW.get(x, ())) for x in ["numba", *BACKENDS]])
+@pytest.fixture(params=[pytest.param(x, marks=SLOW.get(x, ())) for x in ["cpu", *BACKENDS]])
 def extract(request):
     """The whole job on each back end."""
     place = where(request.param)
@@ -70,7 +70,7 @@ def test_option_sweep_on_real_speech(speech, extract, seed):
 
 @pytest.mark.parametrize("options", [{}, HIRES], ids=["default", "hires"])
 def test_mfcc_of_real_speech_is_within_tolerance(speech, extract, options):
-    chosen = dict(list(speech.items())[:: 1 if extract.backend == "numba" else 10])
+    chosen = dict(list(speech.items())[:: 1 if extract.backend == "cpu" else 10])
     theirs = from_kaldi(chosen, kind="mfcc", **options)
     ours = extract(kind="mfcc", **options)
     assert [x.shape for x in ours.values()] == [x.shape for x in theirs.values()]

@@ -12,6 +12,8 @@ from featkit import _limits as limits
 from featkit._audio import archive, packets, sphere, wav
 from featkit._audio.pcm import Pcm
 from featkit._native.arena import Arena
+from featkit._streams.cursor import StreamCursor
+from featkit._streams.framing import entries
 from featkit._streams.spool import Spool
 from featkit._streams.stores import Memory, read_bytes
 from tests.support.files import chunk, wav_bytes
@@ -85,6 +87,6 @@ def archive_seeds():
 
 
 def parse_archive(data):
-    with Spool() as spool:
-        for _, tape in archive.read_archive(io.BytesIO(data), "a.ark", spool):
-            assert read_bytes(tape, 0, tape.size) in data
+    cursor = StreamCursor(io.BytesIO(data), Spool())
+    for _, _, (size, store) in entries(cursor, "a.ark", archive.step_over, lambda *_: None, set()):
+        assert len(contents := read_bytes(store, 0, size)) == size and contents in data

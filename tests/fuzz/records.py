@@ -2,7 +2,7 @@
 
 import zlib
 
-from featkit._commands.directory import records
+from featkit._commands.parts import records
 from tests.support.files import ROOT
 
 _FIXTURE = ROOT / "tests/data/part-v1/data/.featkit/raw_mfcc_train.1.record"

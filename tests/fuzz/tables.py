@@ -112,7 +112,7 @@ def htk_json_seeds():
 
 def parse_htk_json(data):
     with contextlib.suppress(featkit.FeatkitError):
-        htk.read_sphinx(Cursor(Memory(data))).read()
+        htk.read_sphinx(Cursor(Memory(data))).whole()
     _read_every_way(write("a.htk", data))
 
 

@@ -3,18 +3,18 @@
 import itertools
 import json
 
-from featkit._commands.ledger import Ledger
-from featkit._commands.settings import InputOptions, resolve
-from featkit._commands.utterances import Corpus
 from featkit._inputs.captions import CAPTION_FORM, read_captions
+from featkit._inputs.corpus import Corpus
 from featkit._inputs.frames import RULES, Cutting, find_frame_rate
 from featkit._inputs.segments import ROUNDINGS, SEGMENT_FORM, read_segments
 from featkit._inputs.warps import Warps
+from featkit._run.settings import resolve
 from featkit._streams.commands import Commands
 from featkit._streams.inputs import Inputs
 from featkit._streams.lines import KeyedList, Problems
 from featkit._streams.names import parse_read
-from featkit._streams.spool import Spool
+from featkit._tables.access import Access
+from featkit._tables.values import Policy
 from featkit._tables.vocabulary import Spelling, Vocabulary
 from featkit.training import BatchSampler
 from featkit.training._map_loader import _Tasks
@@ -26,8 +26,10 @@ _LIST = "frame_shift"  # the one list that is found by its name
 
 
 def _wav_scp(inputs):
-    ledger = Ledger("all", None, verbose=False)
-    list(Corpus(parse_read(f"scp:{_LIST}"), None, InputOptions(), inputs, Spool(), ledger, False))
+    corpus = Corpus(
+        parse_read(f"scp:{_LIST}"), None, ("", ""), Access(Policy(), inputs, Problems())
+    )
+    list(corpus.located(corpus, lambda key, error: None))
 
 
 def _segments(inputs):

@@ -81,7 +81,7 @@ def test_a_stream_may_be_long_but_not_silent():
 @pytest.mark.parametrize("seconds", [0, -1, float("nan")])
 def test_a_limit_must_be_positive(seconds):
     with pytest.raises(featkit.UsageError, match="--command-timeout"):
-        Commands(seconds)
+        featkit.convert("in.scp", "out.ark", command_timeout=seconds)
 
 
 def test_a_hung_entry_may_be_skipped_but_not_a_hung_archive():

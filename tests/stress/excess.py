@@ -18,7 +18,7 @@ from tests.support.files import wav_bytes
 _MEMORY = 2**29
 _ENDLESS = "yes {} | tr -d '\\n' |"
 # To pass the real one, each run would write 32 GiB to a temporary file.
-_LOWER_COMMAND_LIMIT = "from featkit import limits; limits.COMMAND_BYTES = 2**30"
+_LOWER_COMMAND_LIMIT = "from featkit import _limits as limits; limits.COMMAND_BYTES = 2**30"
 
 # The limit, the arguments before the output, and a part of the message.
 CASES = [
@@ -33,8 +33,7 @@ CASES = [
     ("HIGHEST_RATE", ["fbank", "fast.wav"], "sample rate is 1000001 Hz"),
     ("CHANNELS", ["fbank", "wide.sph"], "1025 channels"),
     ("SAMPLE_PEAK", ["fbank", "loud.wav"], "absurdly large"),
-    ("UTTERANCE_SAMPLES", ["fbank", "long.wav"], "too long for one matrix"),
-    ("MATRIX_BYTES", ["fbank", "--frame-shift=0.125", "hours.wav"], "too long for one matrix"),
+    ("UTTERANCE_FRAMES", ["fbank", "--frame-shift=0.125", "long.wav"], "too long for one matrix"),
     ("MATRIX_BYTES", ["convert", "ark:cat huge.ark /dev/zero |"], "8 GiB"),
     ("MATRIX_BYTES", ["convert", "huge.npz"], "8 GiB"),
     ("COMMAND_BYTES", ["fbank", "endless.scp"], "output is longer than"),
@@ -54,16 +53,14 @@ def _write_inputs(folder):
         "fast.wav": wav_bytes(range(16000), limits.HIGHEST_RATE + 1),
         "wide.sph": (sphere % (limits.CHANNELS + 1)).ljust(10**6),
         "long.wav": wav_bytes([], size=0),
-        "hours.wav": wav_bytes([], size=0),
         "huge.ark": b"a \0BFM " + struct.pack("<bibi", 4, 2**21 + 1, 4, 2**10),
         "endless.scp": b"a cat a.wav /dev/zero |\n",
         "lists.pkl": pickle.dumps([[0.0] * 2**12] * (limits.PICKLED_NUMBERS // 2**12 + 1)),
     }
     for name, data in files.items():
         (folder / name).write_bytes(data)
-    # These have holes, and take no room.
-    os.truncate(folder / "long.wav", 44 + 2 * (limits.UTTERANCE_SAMPLES + 1))
-    os.truncate(folder / "hours.wav", 2 * 16000 * 7200)
+    # It is a hole, and takes no room.
+    os.truncate(folder / "long.wav", 44 + 4 * (limits.UTTERANCE_FRAMES + 400))
     soundfile.write(folder / "loud.wav", np.full(800, limits.SAMPLE_PEAK / 30000), 16000, "FLOAT")
     with zipfile.ZipFile(folder / "huge.npz", "w", zipfile.ZIP_DEFLATED) as archive:
         archive.writestr("a.npy", bytes(99))

@@ -24,7 +24,7 @@ def device():
 
 
 def where(backend):
-    if backend == "numba":
+    if backend == "cpu":
         return {"backend": backend, "device": "cpu"}
     need(backend)
     return {"backend": backend, "device": device()}

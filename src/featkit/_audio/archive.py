@@ -1,15 +1,10 @@
 """Archives of audio: a key, a space, and a whole file, bare from Kaldi or framed by ESPnet."""
 
-from collections.abc import Iterator
-from typing import IO
-
 from featkit._audio import wav
 from featkit._audio.base import BadAudio
-from featkit._errors import DataError, in_archive
 from featkit._streams import espnet
-from featkit._streams.cursor import StreamCursor
-from featkit._streams.framing import next_key
-from featkit._streams.spool import BLOCK, Spool, Tape
+from featkit._streams.cursor import Cursor
+from featkit._streams.stores import Store
 
 HEAD_BYTES = espnet.HEAD_BYTES
 
@@ -28,23 +23,8 @@ def entry_extent(head: bytes) -> tuple[int, int]:
     return 0, 8 + size
 
 
-def read_archive(stream: IO[bytes], name: str, spool: Spool) -> Iterator[tuple[str, Tape]]:
-    """A damaged entry hides where the next one starts, so it always ends the job."""
-    cursor = StreamCursor(stream)
-    while True:
-        key, where = None, f"{name}: at byte {cursor.position}"
-        try:
-            if (key := next_key(cursor)) is None:
-                return
-            where = f"{name}: {key} at byte {cursor.position}"
-            skipped, size = entry_extent(cursor.peek(HEAD_BYTES))
-            cursor.read(skipped)
-            tape = spool.record(_blocks(cursor, size))
-        except DataError as error:
-            raise in_archive(error, where, key) from None
-        yield key, tape
-
-
-def _blocks(cursor: StreamCursor, size: int) -> Iterator[bytes]:
-    for start in range(0, size, BLOCK):
-        yield cursor.read_large(min(BLOCK, size - start))
+def step_over(cursor: Cursor) -> tuple[int, Store]:
+    """The size of the audio file at the cursor, and the store that has it."""
+    skipped, size = entry_extent(cursor.peek(HEAD_BYTES))
+    cursor.read(skipped)
+    return size, cursor.take(size)[0]

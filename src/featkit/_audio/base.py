@@ -1,5 +1,6 @@
 """What the readers of audio share: where bytes are kept, and what a reader offers."""
 
+import os
 from typing import Protocol
 
 import numpy as np
@@ -7,7 +8,7 @@ from numpy.typing import NDArray
 
 from featkit._errors import DataError
 from featkit._native.arena import Arena
-from featkit._streams.stores import pread_into
+from featkit._streams.stores import Files, unreadable
 
 Samples = NDArray[np.int16] | NDArray[np.float32]
 
@@ -23,23 +24,32 @@ class NeedsFfmpeg(BadAudio):
 
 
 class Audio(Protocol):
+    """An open recording. Any number may wait, since none holds a descriptor."""
+
     rate: int
     channels: int
     length: int  # in samples of one channel
     encoding: str
-    holds_file: bool  # False if it reads from the spool
 
     def read(self, first: int, stop: int, channel: int, arena: Arena) -> Samples:
-        """Contiguous samples: int16 if they are stored so, else float32 with full scale at ±1."""
+        """From any thread. int16 if they are stored so, else float32 with full scale at ±1."""
 
 
 class FileData:
-    """A stretch of an open file."""
+    """A stretch of a file, which is opened again whenever it has been closed to make room."""
 
-    def __init__(self, descriptor: int, start: int, size: int) -> None:
-        self.descriptor, self.start, self.size = descriptor, start, size
+    def __init__(self, files: Files, path: str, start: int = 0) -> None:
+        self._files, self._status = files, files.handle(path).status
+        self.path, self.start, self.size = path, start, self._status.st_size - start
 
     def read_into(self, offset: int, target: memoryview) -> int:
-        return pread_into(
-            self.descriptor, self.start + offset, target[: max(0, self.size - offset)]
-        )
+        handle = self._files.handle(self.path)
+        self.check_same(handle.status)
+        try:
+            return handle.read_into(self.start + offset, target[: max(0, self.size - offset)])
+        except OSError as error:
+            raise unreadable(self.path, error) from None
+
+    def check_same(self, now: os.stat_result) -> None:
+        if (now.st_size, now.st_mtime_ns) != (self._status.st_size, self._status.st_mtime_ns):
+            raise BadAudio("the file changed while it was being read", "Run the job again.")

@@ -17,6 +17,7 @@ _MPEG1_KILOBITS = (0, 32, 40, 48, 56, 64, 80, 96, 112, 128, 160, 192, 224, 256, 
 _MPEG2_KILOBITS = (0, 8, 16, 24, 32, 40, 48, 56, 64, 80, 96, 112, 128, 144, 160, 0)
 _RATES = (44100, 48000, 32000, 0)
 _RATE_DIVISORS = (4, 0, 2, 1)  # by the header's version bits
+_MP3_REACH = 4096  # more than a frame and the next one's header
 
 _OGG_PAGE = struct.Struct("<4sxB16xIB")
 _FIRST_PAGE, _LAST_PAGE = 2, 4
@@ -27,9 +28,13 @@ _FLAC_INFO = struct.Struct(">4s4xHH3x3s")
 
 def mp3_length(data: Store) -> tuple[int, bool]:
     """The samples in all frames, and whether a first frame states the file's length."""
-    contents = read_bytes(data, 0, data.size)
-    offset, samples, stated, in_step = 0, 0, False, False
-    while offset + 4 <= len(contents):
+    start, offset, contents = 0, 0, b""  # `offset` is in the `contents` that come from `start` on
+    samples, stated, in_step = 0, False, False
+    while start + offset + 4 <= data.size:
+        if offset + _MP3_REACH > len(contents) and start + len(contents) < data.size:
+            start, offset, contents = start + offset, 0, read_bytes(data, start + offset, 2**20)
+            if len(contents) < 4:
+                break
         if contents.startswith(b"ID3", offset):
             seven_bits = contents[offset + 6 : offset + 10]
             offset += 10 + sum(byte << 7 * i for i, byte in enumerate(reversed(seven_bits)))
@@ -40,10 +45,10 @@ def mp3_length(data: Store) -> tuple[int, bool]:
             if not samples:
                 stated = any(tag in contents[offset : offset + 44] for tag in (b"Xing", b"Info"))
             offset, samples = offset + size, samples + count
-            if offset > len(contents):
+            if start + offset > data.size:
                 raise BadAudio("truncated: its last MP3 frame is cut short", FETCH_AGAIN)
         elif (offset := contents.find(b"\xff", offset + 1)) < 0:
-            break
+            offset = len(contents)
     return samples, stated
 
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from featkit._audio.base import FETCH_AGAIN, BadAudio, FileData, Samples
+from featkit._audio.base import FETCH_AGAIN, BadAudio, Samples
 from featkit._native.arena import Arena
 from featkit._streams.stores import Store
 
@@ -62,7 +62,6 @@ class Pcm:
         self.rate, self.channels = layout.rate, layout.channels
         self._stride = layout.width * layout.channels
         self.length = layout.size // self._stride
-        self.holds_file = isinstance(data, FileData)
 
     def read(self, first: int, stop: int, channel: int, arena: Arena) -> Samples:
         coding, width, count = self._layout.coding, self._layout.width, stop - first

@@ -7,44 +7,42 @@ from numpy.typing import NDArray
 
 from featkit._audio import flac, wav
 from featkit._audio.base import Samples
-from featkit._audio.sources import Kind, Source
+from featkit._audio.sources import Source
 from featkit._native.arena import Arena
+from featkit._rows import LONG_BYTES
 from featkit._streams.bulk import read_files
-from featkit._streams.names import to_bytes
 
-_LARGEST = 2**24
-_EXTENSIONS = (".wav", ".flac")
+# A long FLAC file is still worth holding: libsndfile would take four times as long over it.
+_LARGEST = {".wav": LONG_BYTES, "flac": 2 * LONG_BYTES}
 
 
-class Plain:
+class InMemory:
     channels = 1
-    holds_file = False
 
     def __init__(self, samples: NDArray[np.int16], rate: int, encoding: str) -> None:
-        self.encoding = encoding
-        self._samples, self.rate, self.length = samples, rate, len(samples)
+        self.samples, self.rate, self.length, self.encoding = samples, rate, len(samples), encoding
 
     def read(self, first: int, stop: int, channel: int, arena: Arena) -> Samples:
-        return self._samples[first:stop]
+        return self.samples[first:stop]
 
 
-def read_plain(sources: Sequence[Source], arena: Arena) -> list[Plain | None]:
+def read_small_files(sources: Sequence[Source], arena: Arena) -> list[InMemory | None]:
     """None for each source that needs the general reader, which also explains any failure."""
-    results: list[Plain | None] = [None] * len(sources)
+    results: list[InMemory | None] = [None] * len(sources)
     likely = [
-        i
-        for i, source in enumerate(sources)
-        if source.kind is Kind.FILE and source.size < _LARGEST and source.name.endswith(_EXTENSIONS)
+        (i, name, size)
+        for i, (name, _, kind, size, _, _) in enumerate(sources)
+        if kind == "file" and size < _LARGEST.get(name[-4:], 0)
     ]
-    paths = [to_bytes(sources[i].name) for i in likely]
-    files, others = read_files(paths, [sources[i].size for i in likely], arena), {}
-    for i, contents in zip(likely, files, strict=True):
+    if not likely:
+        return results
+    (rows, names, sizes), others = zip(*likely, strict=True), {}
+    for i, contents in zip(rows, read_files(names, sizes, arena), strict=True):
         if found := wav.plain_layout(contents.data):
-            rate, offset = found
-            results[i] = Plain(contents[offset:].view("<i2"), rate, "PCM_16")
+            results[i] = InMemory(contents[found[1] :].view("<i2"), found[0], "PCM_16")
         else:
             others[i] = contents
     for i, decoded in zip(others, flac.decode(list(others.values()), arena), strict=True):
         if decoded:
-            results[i] = Plain(*decoded, "FLAC PCM_16")
+            results[i] = InMemory(*decoded, "FLAC PCM_16")
     return results

@@ -3,7 +3,8 @@
 import contextlib
 import os
 import re
-from collections.abc import Callable, Iterator
+import threading
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -13,8 +14,9 @@ from featkit._audio import packets
 from featkit._audio.base import FETCH_AGAIN, Audio, BadAudio, FileData, NeedsFfmpeg, Samples
 from featkit._audio.pcm import Layout, Pcm
 from featkit._native.arena import Arena
+from featkit._streams.names import to_bytes
 from featkit._streams.spool import BLOCK, Spool
-from featkit._streams.stores import AsFile, Store
+from featkit._streams.stores import AsFile, Handle, Store, unreadable
 
 _UNKNOWN_LENGTH = 2**63 - 1
 _UNRECOGNISED = 1  # libsndfile's error code
@@ -26,6 +28,8 @@ _MP3_SLACK = 4 * 1152
 
 
 class _Decoder(soundfile.SoundFile):  # type: ignore[misc]
+    position = 0
+
     def seekable(self) -> bool:
         # Otherwise soundfile seeks after each read, which slows FLAC and changes MP3's samples.
         return False
@@ -44,30 +48,32 @@ def _open(data: Store) -> _Decoder:
     try:
         if not isinstance(data, FileData) or data.start:
             return _Decoder(AsFile(data))
-        # libsndfile closes a descriptor that it fails to open, so it gets one of its own.
-        os.lseek(data.descriptor, 0, os.SEEK_SET)
-        return _Decoder(os.dup(data.descriptor))
+        # A descriptor of its own, since it has a position, and libsndfile closes one that fails.
+        handle = Handle(os.open(to_bytes(data.path), os.O_RDONLY))
+        data.check_same(handle.status)
+        return _Decoder(os.dup(handle.descriptor))
+    except OSError as error:
+        raise unreadable("audio", error) from None
     except soundfile.LibsndfileError as error:
         if error.code == _UNRECOGNISED:
             raise NeedsFfmpeg("it is not in an audio format that libsndfile knows") from None
         raise NeedsFfmpeg(f"libsndfile says: {error.error_string.rstrip('.')}") from None
 
 
-def open_audio(data: Store, spool: Spool, stack: contextlib.ExitStack, *, streamed: bool) -> Audio:
+def open_audio(data: Store, spool: Spool, decoders: threading.local, *, streamed: bool) -> Audio:
     """FLAC is left to be read by range. Anything else is decoded now, in order, into the spool."""
     file = _open(data)
     if file.format == "FLAC" and file.frames != _UNKNOWN_LENGTH:
-        packets.check_flac_end(data, stack.enter_context(file).frames)
+        packets.check_flac_end(data, file.frames)
         if isinstance(data, FileData):
-            return _Flac(file, lambda: _open(data), stack)
+            return _Flac(data, file, decoders)
     with file, _decoding():
         least = _least_length(file, data, streamed)
         kind = _sample_type(file)
         step = max(1, BLOCK // (kind.itemsize * file.channels))
-        tape = spool.record(iter(lambda: file.read(step, kind.name).tobytes(), b""))
-        stack.callback(tape.close)
-        layout = Layout(file.samplerate, file.channels, kind.str, 0, tape.size)
-        audio = Pcm(tape, layout, f"{file.format} {file.subtype}")
+        samples = spool.record(iter(lambda: file.read(step, kind.name).tobytes(), b""))
+        layout = Layout(file.samplerate, file.channels, kind.str, 0, samples.size)
+        audio = Pcm(samples, layout, f"{file.format} {file.subtype}")
     if audio.length < least:
         raise _too_short(audio.length, least, audio.rate)
     return audio
@@ -104,36 +110,33 @@ def _too_short(present: int, promised: int, rate: int) -> BadAudio:
 
 
 class _Flac:
-    holds_file = True
+    """Each thread keeps the one decoder that it used last in `decoders`."""
 
-    def __init__(
-        self, file: _Decoder, reopen: Callable[[], _Decoder], stack: contextlib.ExitStack
-    ) -> None:
-        self._file, self._reopen, self._position, self._end_seen = file, reopen, 0, False
+    def __init__(self, data: FileData, file: _Decoder, decoders: threading.local) -> None:
+        self._data, self._decoders, self._end_seen = data, decoders, False
         self.rate, self.channels, self.length = file.samplerate, file.channels, file.frames
-        self.encoding = f"FLAC {file.subtype}"
-        stack.callback(lambda: self._file.close())
+        self.encoding, self._kind = f"FLAC {file.subtype}", _sample_type(file)
+        decoders.last = data, file
 
     def read(self, first: int, stop: int, channel: int, arena: Arena) -> Samples:
-        kind = _sample_type(self._file)
-        samples = arena.take((stop - first) * kind.itemsize).view(kind)
-        try:
-            with _decoding():
-                if stop - first < self.length and not self._end_seen:
-                    self._fill(self.length - 1, np.empty(1, kind), 0)  # Finds a truncated file.
-                    self._end_seen = True
-                self._fill(first, samples, channel)
-        except BadAudio:
-            # The decoder does not recover from an error, but the other segments may be sound.
-            self._file.close()
-            self._file, self._position = self._reopen(), 0
-            raise
+        samples = arena.take((stop - first) * self._kind.itemsize).view(self._kind)
+        # A decoder does not recover from an error, so it is put back only after a success.
+        data, file = vars(self._decoders).pop("last", (None, None))
+        file = file if data is self._data else _open(self._data)
+        with _decoding():
+            if stop - first < self.length and not self._end_seen:
+                self._fill(file, self.length - 1, np.empty(1, self._kind), 0)  # Is it truncated?
+                self._end_seen = True
+            self._fill(file, first, samples, channel)
+        self._decoders.last = self._data, file
         return samples
 
-    def _fill(self, first: int, samples: np.ndarray[Any, Any], channel: int) -> None:
-        if first != self._position:
+    def _fill(
+        self, file: _Decoder, first: int, samples: np.ndarray[Any, Any], channel: int
+    ) -> None:
+        if first != file.position:
             try:
-                self._position = self._file.seek(first)
+                file.position = file.seek(first)
             except soundfile.LibsndfileError:
                 at = f"{first / self.rate:.2f} s"
                 raise BadAudio(f"truncated or damaged: cannot seek to {at}", FETCH_AGAIN) from None
@@ -142,9 +145,9 @@ class _Flac:
             block = samples[start : start + step]
             shape = len(block), self.channels
             frames = block[:, None] if self.channels == 1 else np.empty(shape, samples.dtype)
-            count = self._file.buffer_read_into(frames, samples.dtype.name)
-            self._position += count
+            count = file.buffer_read_into(frames, samples.dtype.name)
+            file.position += count
             if count < len(block):
-                raise _too_short(self._position, self.length, self.rate)
+                raise _too_short(file.position, self.length, self.rate)
             if self.channels > 1:
                 block[:] = frames[:, channel]

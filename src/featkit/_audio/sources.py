@@ -1,69 +1,62 @@
 """Where a recording comes from, and what can be known about it without reading it."""
 
 import contextlib
-import enum
 import os
 import re
 import stat
 from collections.abc import Iterator
+from typing import Literal, NamedTuple
 
 from featkit._audio.base import BadAudio
 from featkit._streams.extensions import SEEKABLE_EXTENSIONS
 from featkit._streams.inputs import Guard
 from featkit._streams.names import input_command, split_offset, to_bytes
-from featkit._streams.spool import Tape
+from featkit._streams.stores import Store
 
 # A word in single quotes, in double quotes or in none; or what starts another command.
 _WORD = re.compile(r"""'([^']*)'|"([^"]*)"|([^\s'"|;&()<>]+)|([|;&(])""")
 
 
-class Kind(enum.Enum):
-    FILE = enum.auto()
-    ENTRY = enum.auto()  # x.ark:offset
-    COMMAND = enum.auto()
-    DEVICE = enum.auto()  # a FIFO or standard input, which can be read only once
-    TAPE = enum.auto()  # taken from an archive that is streaming by
+# An entry is x.ark:offset. A device, such as a FIFO or standard input, can be read only once.
+# What is spooled was taken from an archive as that streamed by. Until it is located, it is "".
+Kind = Literal["", "file", "entry", "command", "device", "spooled"]
 
 
-class Source:
-    __slots__ = ("kind", "line", "modified", "name", "size", "tape")
-
-    def __init__(self, name: str, line: int = 0, tape: Tape | None = None) -> None:
-        self.name = name
-        self.line = line
-        self.tape = tape
-        self.size = tape.size if tape else 0  # in bytes; 0 until known
-        self.modified = 0  # in nanoseconds
-        self.kind = Kind.TAPE if tape else Kind.COMMAND if name.endswith("|") else Kind.FILE
+class Source(NamedTuple):
+    name: str
+    line: int = 0  # in its list
+    kind: Kind = ""
+    size: int = 0  # in bytes, if that is known
+    modified: int = 0  # in nanoseconds
+    spooled: Store | None = None
 
     def __str__(self) -> str:
-        return f"`{input_command(self.name)}`" if self.kind is Kind.COMMAND else self.name
+        return f"`{input_command(self.name)}`" if self.name.endswith("|") else self.name
 
-    def locate(self, guard: Guard) -> None:
-        """Check that the file is there, and note its kind and size."""
-        if self.kind is not Kind.FILE:
-            return
-        path, offset = split_offset(self.name)
+    def located(self, guard: Guard) -> "Source":
+        """With its kind and size. The file must be there."""
+        name, line, kind, *_ = self
+        if kind or name.endswith("|"):
+            return self if kind else Source(name, line, "command")
+        path, offset = split_offset(name)
         try:
             status = os.stat(0 if path == "-" else to_bytes(path))
         except OSError as error:
             raise BadAudio(error.strerror or "", _hint_for_missing(path)) from None
         guard(status, path)
-        self.modified = status.st_mtime_ns
-        if stat.S_ISDIR(status.st_mode):
-            raise BadAudio("it is a folder", "Name one audio file on each line.")
         if path == "-" or not stat.S_ISREG(status.st_mode):
-            self.kind = Kind.DEVICE
-        elif offset is not None:
-            self.kind = Kind.ENTRY
-        elif status.st_size:
-            self.size = status.st_size
-        else:
+            if stat.S_ISDIR(status.st_mode):
+                raise BadAudio("it is a folder", "Name one audio file on each line.")
+            return Source(name, line, "device", 0, status.st_mtime_ns)
+        if offset is not None:
+            return Source(name, line, "entry", 0, status.st_mtime_ns)
+        if not status.st_size:
             raise BadAudio("the file is empty", "Copy or download it again.")
+        return Source(name, line, "file", status.st_size, status.st_mtime_ns)
 
     def stamp(self, guard: Guard) -> str:
         """Changes when the audio does. Of a command it covers the files that the arguments name."""
-        if self.kind is not Kind.COMMAND:
+        if self.kind != "command":
             return f"{self.name} {self.size} {self.modified}"
         stamps = [self.name]
         for path in _arguments(self.name):
@@ -76,9 +69,9 @@ class Source:
 
     def is_slow_to_open(self) -> bool:
         """Whether opening it probably means decoding all of it."""
-        if self.kind is Kind.FILE:
+        if self.kind == "file":
             return os.path.splitext(self.name)[1].lower() not in SEEKABLE_EXTENSIONS
-        return self.kind in (Kind.COMMAND, Kind.DEVICE)
+        return self.kind in ("command", "device")
 
 
 def _arguments(command: str) -> Iterator[str]:

@@ -13,6 +13,7 @@ _PARAMETERS: list[click.Parameter] = [
     *shared.reading(),
     shared.switch("--binary", "Output", "If false, a plain OUT is text."),
     *shared.leaving_out(),
+    shared.jobs(),
     *shared.kaldis_standard_flags(),
 ]
 
@@ -30,4 +31,4 @@ def cmvn(**flags: Any) -> None:
       featkit cmvn feats.scp global_cmvn.json
       featkit cmvn --utt2spk utt2spk feats.scp cmvn.ark cmvn.scp
     """
-    shared.summarise("cmvn", shared.run_job("cmvn", "compute_cmvn", flags))
+    shared.summarise("cmvn", shared.run_job("cmvn", "cmvn.compute_cmvn", flags))

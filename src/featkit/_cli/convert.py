@@ -22,15 +22,12 @@ _PARAMETERS: list[click.Parameter] = [
     ),
     shared.switch("--htk-in", "Input", "Every value is HTK's, also inside an archive."),
     shared.switch("--sphinx-in", "Input", "Every value is Sphinx's."),
+    *shared.frame_rate(" For --write-utt2dur and HTK."),
     *shared.reading(),
     shared.file("--cmvn", "CMVN", "Subtract the means of these statistics: global, or a table."),
     shared.file("--utt2spk", "CMVN", "The speaker of each utterance, for statistics by speaker."),
     shared.switch("--norm-vars", "CMVN", "Divide by the standard deviations too."),
-    *shared.encoding(
-        "Compress as copy-feats does; false decompresses.  [default: leave each entry as it is]"
-    ),
-    shared.switch("--binary", "Output", "If false, a plain OUT is a text archive."),
-    *shared.leaving_out(),
+    *shared.output(),
     shared.jobs(),
     Flag(
         "--config",
@@ -66,4 +63,4 @@ def convert(relocate: tuple[str, ...], **flags: Any) -> None:
     if not all(all(move) for move in moves):
         raise UsageError("--relocate takes OLD=NEW", "For example: --relocate /old/exp=/new/exp.")
     flags["relocate"] = {old: new for old, _, new in moves}
-    shared.summarise("convert", shared.run_job("convert", "convert", flags))
+    shared.summarise("convert", shared.run_job("convert", "convert.convert", flags))

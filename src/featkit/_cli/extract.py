@@ -8,8 +8,8 @@ import click
 from featkit._cli import report, shared
 from featkit._cli.flags import Flag, KaldiCommand, flags_of
 from featkit._commands.request import Request
-from featkit._commands.settings import InputOptions, RunOptions, fields_of
 from featkit._features.options import BACKENDS, KINDS, PRESETS
+from featkit._run.settings import ExtractionOutput, InputOptions, fields_of
 from featkit._streams.commands import Commands
 from featkit._streams.inputs import Inputs
 from featkit._streams.names import to_bytes
@@ -33,22 +33,26 @@ _DIRECTORY_FLAGS = [
     shared.switch(
         "--fix-data-dir", _DIRECTORY, "Back up the lists, then sort and trim them until all agree."
     ),
+]
+_PART_FLAGS = [
     shared.number(
         "--parts",
-        _DIRECTORY,
+        "Parts",
         "N",
-        "Cut the work into so many archives.  [default: as in the last run, or by the lists' size]",
+        "Cut the work into so many archives, numbered at the JOB in OUT. Parts fill any number of "
+        "cores, and a second run makes only those that are missing or stale.  "
+        "[default with --data-dir or --scheduler: as in the last run, or by the lists' size]",
     ),
     shared.number(
         "--part",
-        _DIRECTORY,
+        "Parts",
         "N",
         "Make only this part, from 1, by default with one job on the CPU. "
         "A last run without it joins the parts.",
     ),
     Flag(
         "--scheduler",
-        heading=_DIRECTORY,
+        heading="Parts",
         metavar="ADDRESS",
         help="Make the parts on this Dask cluster, by default with one job each.",
     ),
@@ -88,9 +92,9 @@ def _parameters(kind: str) -> list[click.Parameter]:
         *flags_of(InputOptions),
         *shared.commands(),
         *_DIRECTORY_FLAGS,
+        *_PART_FLAGS,
         *(flag for group in reversed(KINDS[kind].__bases__) for flag in flags_of(group)),
-        *shared.leaving_out(),
-        *flags_of(RunOptions),
+        *shared.output(ExtractionOutput),
         shared.jobs(),
         Flag(
             "--device",
@@ -105,7 +109,7 @@ def _parameters(kind: str) -> list[click.Parameter]:
             heading="Running",
             metavar="NAME",
             words=BACKENDS,
-            help="numba (the CPU kernel), triton (fused GPU kernel), torch, or torchaudio (a slow "
+            help="cpu (the CPU kernel), triton (fused GPU kernel), torch, or torchaudio (a slow "
             "reference).  [default: auto]",
         ),
     ]
@@ -127,6 +131,7 @@ def fbank(**flags: Any) -> None:
       featkit fbank wav.scp out.ark out.scp
       featkit fbank --segments segments --skip-bad 1% wav.scp out.ark out.scp
       featkit fbank --config=conf/fbank.conf scp:wav.scp ark:- | copy-feats ark:- ark,t:-
+      featkit fbank --parts 64 wav.scp out.JOB.ark out.scp
       featkit fbank --data-dir data/train --feat-dir fbank --compress
     """
     _run("fbank", shared.given(flags))
@@ -153,45 +158,39 @@ def _run(kind: str, flags: dict[str, Any]) -> None:
     elif "data_dir" in flags:
         if flags.keys() & {"audio", "segments"}:
             raise _misuse("--data-dir takes the place of AUDIO, OUT and --segments")
-        summary = shared.run_job(kind, "extract_data_dir", flags | {"features": kind})
-        _summarise_directory(kind, summary, flags.get("part"))
+        summary = shared.run_job(kind, "data_dir.extract_data_dir", flags | {"features": kind})
+        _summarise(kind, summary, flags.get("part"))
     elif of_directory:
         raise _misuse(f"{of_directory[0]} needs --data-dir")
     elif "output" not in flags:
         raise _misuse("both AUDIO and OUT are needed, or else --data-dir")
     else:
-        summary = shared.run_job(kind, f"extract_{kind}", flags)
-        _summarise(kind, summary, "", _speed(summary))
+        _summarise(kind, shared.run_job(kind, f"extract.extract_{kind}", flags), flags.get("part"))
 
 
 def _misuse(message: str) -> click.UsageError:
     return click.UsageError(message, click.get_current_context())
 
 
-def _speed(summary: Any) -> str:
-    return (
-        f", {summary.audio_seconds / summary.elapsed_seconds:,.0f} times real time on "
-        f"{summary.device} with {report.plural(summary.jobs, 'job')}"
-    )
-
-
-def _summarise(kind: str, summary: Any, counts: str, speed: str) -> None:
+def _summarise(kind: str, summary: Any, part: int | None) -> None:
+    made, parts, trimmed = (getattr(summary, x, 0) for x in ("parts_made", "parts", "trimmed"))
+    counts, speed = f", {trimmed:,} trimmed" if trimmed else "", ""
+    if part:
+        counts += f"; part {part} of {parts} {'made' if made else 'was up to date'}"
+    elif parts:
+        counts += f"; {made} of {report.plural(parts, 'part')} made"
+        counts += (
+            ", the rest up to date" if 0 < made < parts else "" if made else ", all up to date"
+        )
+    if made == (1 if part else parts):
+        speed = (
+            f", {summary.audio_seconds / summary.elapsed_seconds:,.0f} times real time on "
+            f"{summary.device} with {report.plural(summary.jobs, 'job')}"
+        )
     hours = f"{summary.audio_seconds / 3600:.{2 if summary.audio_seconds >= 360 else 4}f} hours"
     more = f"{speed}; backend {summary.backend}, preset {summary.preset}"
     shared.summarise(kind, summary, amount=hours, counts=counts, more=more)
-
-
-def _summarise_directory(kind: str, summary: Any, part: int | None) -> None:
-    made, parts = summary.parts_made, summary.parts
-    if part:
-        work = f"part {part} of {parts} {'made' if made else 'was up to date'}"
-    else:
-        work = f"{made} of {report.plural(parts, 'part')} made"
-        work += ", the rest up to date" if 0 < made < parts else "" if made else ", all up to date"
-    trimmed = f", {summary.trimmed:,} trimmed" if summary.trimmed else ""
-    is_whole = made == (1 if part else parts)
-    _summarise(kind, summary, f"{trimmed}; {work}", _speed(summary) if is_whole else "")
-    if summary.lists_to_fix:
+    if getattr(summary, "lists_to_fix", ()):
         report.say(
             "warning",
             "yellow",

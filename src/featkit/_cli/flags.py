@@ -8,7 +8,15 @@ import click
 from click.shell_completion import CompletionItem
 
 from featkit._options.config import read_config
-from featkit._options.declare import BOOLEANS, Option, Options, flag, spell, unknown_option
+from featkit._options.declare import (
+    BOOLEANS,
+    Option,
+    Options,
+    flag,
+    is_boolean,
+    spell,
+    unknown_option,
+)
 from featkit._streams.commands import Commands
 from featkit._streams.inputs import Inputs
 from featkit._streams.lines import Problems
@@ -49,7 +57,7 @@ def flags_of(kind: type[Options]) -> Iterator[Flag]:
         yield Flag(
             flag(field.name),
             heading=kind.__doc__ or "",
-            boolean=field.type is bool,
+            boolean=is_boolean(field),
             words=field.metadata["choices"],
             metavar=_metavar(field),
             help=field.metadata["help"] + _choices(field) + default,

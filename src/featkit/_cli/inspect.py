@@ -47,7 +47,7 @@ def inspect(context: click.Context, /, plot: str | None, **flags: Any) -> None:
         raise UsageError(
             "--plot draws one KEY into a .png file", "Write: inspect IN KEY --plot x.png"
         )
-    result = shared.run_job("inspect", "inspect", flags)
+    result = shared.run_job("inspect", "inspection.survey", flags)
     matrix = result.pop("matrix", None)
 
     from featkit._cli import pictures, tables

@@ -17,20 +17,19 @@ _PARAMETERS: list[click.Parameter] = [
     shared.file("--text", "Input", "Transcripts: lines of KEY WORDS."),
     shared.file("--labels", "Input", "A label for each key, such as utt2spk."),
     shared.file("--captions", "Input", "Cut IN by this caption list, as slice does."),
-    *shared.frame_rate(default="from a frame_shift file beside IN"),
+    *shared.frame_rate(" For --captions it is never assumed."),
     *shared.reading(),
     shared.file("--vocab", "Vocabulary", "A token on each line.  [default: built from the text]"),
     _word("--unit", "Vocabulary", "NAME", "word or char.  [default: word]"),
     _word("--start-token", "Vocabulary", "WORD", "[default: <s>]"),
     _word("--end-token", "Vocabulary", "WORD", "[default: </s>]"),
     _word("--unknown-token", "Vocabulary", "WORD", "[default: <unk>]"),
-    _word("--dtype", "Output", "TYPE", "float32 or float16.  [default: float32]"),
     _word(
         "--shard-size", "Output", "SIZE", "The most bytes in a shard, such as 500M.  [default: 1G]"
     ),
     shared.switch("--shuffle", "Output", "Mix the records across the shards.  [default: true]"),
     shared.number("--seed", "Output", "N", "Seeds the shuffle.  [default: 0]"),
-    *shared.leaving_out(),
+    *shared.output(),
     shared.jobs(),
 ]
 
@@ -41,10 +40,11 @@ def pack(**flags: Any) -> None:
 
     IN is as for convert. OUT_DIR gets tar shards, which WebDataset reads in order, and a manifest,
     through which featkit reads any record at random. A pack can be moved, and is an IN itself.
+    It holds float32, or float16 with --dtype, and is never compressed or text.
 
     \b
     Examples:
       featkit pack --text text --labels utt2spk feats.scp pack
       featkit pack --captions captions.tsv --frame-rate 5 --dtype float16 videos/ pack
     """
-    shared.summarise("pack", shared.run_job("pack", "pack", flags))
+    shared.summarise("pack", shared.run_job("pack", "pack.pack", flags))

@@ -1,6 +1,7 @@
 """One matrix as a spectrogram: in the terminal, or as a PNG."""
 
 import io
+import math
 import os
 from typing import Any
 
@@ -13,6 +14,7 @@ from rich.text import Text
 
 from featkit._cli.report import printable
 from featkit._errors import UsageError, needs_extra
+from featkit._rows import Array, Rows, blocks, whole
 from featkit._streams.names import parse_read
 from featkit._streams.outputs import Outputs
 
@@ -24,17 +26,24 @@ _COLOURS = np.array([(0, 0, 10), (80, 20, 120), (185, 55, 115), (250, 135, 95), 
 _WIDEST_PLOT = 4000
 
 
-def _image(matrix: NDArray[Any], most_frames: int, most_bins: int) -> NDArray[np.float64]:
+def _image(matrix: Array | Rows, most_frames: int, most_bins: int) -> NDArray[np.float64]:
     """(bins, frames), averaged down to at most this size."""
-    values = np.atleast_1d(abs(matrix) if matrix.dtype.kind == "c" else matrix)
-    image = values.reshape(len(values), -1).T.astype(np.float64)
-    image[~np.isfinite(image)] = np.nan
-    for axis, most in enumerate((most_bins, most_frames)):
-        if (size := image.shape[axis]) > most:
-            starts = np.arange(most) * size // most
-            widths = np.expand_dims(np.diff(starts, append=size), 1 - axis)
-            image = np.add.reduceat(image, starts, axis) / widths
-    return image
+    matrix = matrix if matrix.ndim else whole(matrix).reshape(1)
+    frames, bins, row = matrix.shape[0], math.prod(matrix.shape[1:]), 0
+    times, bands = (
+        np.arange(min(size, most)) * size // min(size, most)
+        for size, most in ((frames, most_frames), (bins, most_bins))
+    )
+    sums = np.zeros((len(times), len(bands)))
+    for block in blocks(matrix):
+        values = (abs(block) if block.dtype.kind == "c" else block).reshape(-1, bins).astype("f8")
+        values[~np.isfinite(values)] = np.nan
+        owners = np.searchsorted(times, row + np.arange(len(values)), "right") - 1
+        owners, firsts = np.unique(owners, return_index=True)
+        sums[owners] += np.add.reduceat(np.add.reduceat(values, firsts), bands, axis=1)
+        row += len(values)
+    sums /= np.outer(np.diff(times, append=frames), np.diff(bands, append=bins))
+    return sums.T
 
 
 def _limits(image: NDArray[np.float64]) -> tuple[float, float]:
@@ -44,7 +53,7 @@ def _limits(image: NDArray[np.float64]) -> tuple[float, float]:
     return float(low), float(high if high > low else low + 1)
 
 
-def spectrogram(matrix: NDArray[Any], result: dict[str, Any], console: Console) -> Text:
+def spectrogram(matrix: Array | Rows, result: dict[str, Any], console: Console) -> Text:
     """In colour a character holds two bins, one above the other; without, one as a shade."""
     coloured = console.color_system in ("256", "truecolor") and not console.no_color
     image = _image(matrix, max(10, console.width - _MARGIN - 1), _LINES * (1 + coloured))[::-1]
@@ -54,7 +63,7 @@ def spectrogram(matrix: NDArray[Any], result: dict[str, Any], console: Console) 
     colours = np.stack([np.interp(levels, stops, channel) for channel in _COLOURS.T], axis=-1)
     picture, tops = Text(no_wrap=True), range(0, len(levels), 1 + coloured)
     for top in tops:
-        last_bin = matrix[:1].size - 1 if matrix.ndim else 0
+        last_bin = math.prod(matrix.shape[1:]) - 1
         label = last_bin if top == 0 else 0 if top == tops[-1] else ""
         picture.append(f"{label:>{_MARGIN - 1}} ", "cyan")
         if coloured:
@@ -72,7 +81,7 @@ def spectrogram(matrix: NDArray[Any], result: dict[str, Any], console: Console) 
     return picture
 
 
-def save_plot(matrix: NDArray[Any], result: dict[str, Any], name: str) -> None:
+def save_plot(matrix: Array | Rows, result: dict[str, Any], name: str) -> None:
     try:
         from matplotlib.figure import Figure
     except ImportError:
@@ -82,7 +91,7 @@ def save_plot(matrix: NDArray[Any], result: dict[str, Any], name: str) -> None:
     if matrix.size:
         image = _image(matrix, _WIDEST_PLOT, _WIDEST_PLOT)
         low, high = _limits(image)
-        extent = 0, result["seconds"]["max"], -0.5, matrix.size // len(np.atleast_1d(matrix)) - 0.5
+        extent = 0, result["seconds"]["max"], -0.5, math.prod(matrix.shape[1:]) - 0.5
         shown = axes.imshow(
             image, "magma", vmin=low, vmax=high, origin="lower", aspect="auto", extent=extent
         )

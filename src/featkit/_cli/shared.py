@@ -1,15 +1,15 @@
 """The flags and the closing line that several commands have."""
 
+import importlib
 from collections.abc import Mapping
 from typing import Any
 
 import click
 
-import featkit
 from featkit._cli import report
-from featkit._cli.flags import Flag, complete_file
-from featkit._cli.startup import import_numpy
-from featkit._commands.settings import COMPRESSION_HELP, DTYPES
+from featkit._cli.flags import Flag, complete_file, flags_of
+from featkit._native.startup import import_numpy
+from featkit._run.settings import OutputOptions
 
 
 def arguments(*names: str) -> list[click.Parameter]:
@@ -49,26 +49,17 @@ def reading() -> list[Flag]:
     return [switch("--trust-pickle", "Input", trust), *commands()]
 
 
-def frame_rate(default: str = "from a frame_shift file beside IN, else 100") -> list[Flag]:
+def frame_rate(more: str = "") -> list[Flag]:
+    default = "[default: from a frame_shift file beside IN, else 100]"
     return [
-        number("--frame-rate", "Input", "HZ", f"Frames in a second.  [default: {default}]"),
+        number("--frame-rate", "Input", "HZ", f"Frames in a second.{more}  {default}"),
         number("--frame-shift", "Input", "MS", "The same, as milliseconds between frames."),
     ]
 
 
-def encoding(compress_help: str) -> list[Flag]:
-    return [
-        switch("--compress", "Output", compress_help),
-        number("--compression-method", "Output", "N", f"{COMPRESSION_HELP}  [default: 1]"),
-        Flag(
-            "--dtype",
-            heading="Output",
-            metavar="TYPE",
-            words=DTYPES,
-            help="float16, float32 or float64.",
-        ),
-        file("--write-num-frames", "Output", "Also write each utterance's number of frames here."),
-    ]
+def output(options: type[OutputOptions] = OutputOptions) -> list[Flag]:
+    """Those of every command that writes features."""
+    return [*flags_of(options), *leaving_out()]
 
 
 def leaving_out() -> list[Flag]:
@@ -80,7 +71,7 @@ def leaving_out() -> list[Flag]:
 
 
 def jobs() -> Flag:
-    help = "Threads. The output does not depend on it.  [default: the usable cores]"
+    help = "Cores to use. The output does not depend on it.  [default: the usable cores]"
     return number("--jobs", "Running", "N", help)
 
 
@@ -97,12 +88,12 @@ def given(flags: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def run_job(label: str, function: str, flags: Mapping[str, Any]) -> Any:
-    """Call the public function behind a command with its flags, under a progress bar."""
+    """Call a `module.function` of the commands with the flags, under a progress bar."""
     import_numpy()
-    options = given(flags)
+    options, (module, name) = given(flags), function.split(".")
     allow_commands = not options.pop("no_commands", False)
     with report.progress(label) as progress:
-        return getattr(featkit, function)(
+        return getattr(importlib.import_module(f"featkit._commands.{module}"), name)(
             **options, allow_commands=allow_commands, progress=progress
         )
 

@@ -28,8 +28,7 @@ _PARAMETERS: list[click.Parameter] = [
     Flag("--columns", heading="Cutting", metavar="LIST", help="Keep only these, such as 0-12,40."),
     *shared.frame_rate(),
     *shared.reading(),
-    *shared.encoding("Compress as copy-feats does."),
-    *shared.leaving_out(),
+    *shared.output(),
     shared.jobs(),
     *shared.kaldis_standard_flags(),
 ]
@@ -49,6 +48,6 @@ def slice_(**flags: Any) -> None:
       featkit slice --rule ranges feats.scp segments ranges.scp
       featkit slice --rule captions --frame-rate 5 videos/ captions.tsv npy:slices
     """
-    summary = shared.run_job("slice", "slice_features", flags)
+    summary = shared.run_job("slice", "slice.slice_features", flags)
     rate = f"; {summary.frame_rate:g} frames a second, from {summary.frame_rate_origin}"
     shared.summarise("slice", summary, more=rate)

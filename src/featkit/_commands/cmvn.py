@@ -1,17 +1,22 @@
 """Gathering CMVN statistics, and finding the ones to apply."""
 
+import dataclasses
 import functools
 import logging
 import os
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
-from featkit._commands.ledger import Progress
-from featkit._commands.rewriting import Change
-from featkit._commands.table_job import TableJob, TableSummary, skippable, table_job
 from featkit._errors import DataError, UsageError, located
+from featkit._features.cmvn import Normaliser, accumulate
 from featkit._inputs.speakers import Speakers
+from featkit._rows import BLOCK_BYTES, Array, Map, Rows, Span, rows_of, spans
+from featkit._run.run import Result, Run, apply
+from featkit._run.settings import RunFlags
+from featkit._run.summaries import TableSummary
+from featkit._run.tables import TableReader, matrices
 from featkit._streams.names import Name, optional_name, parse_write, to_bytes
 from featkit._streams.outputs import Outputs
 from featkit._tables.access import Access
@@ -19,13 +24,12 @@ from featkit._tables.catalogs import open_catalog
 from featkit._tables.catalogs.archive import Archive
 from featkit._tables.catalogs.base import Entry
 from featkit._tables.catalogs.files import Arrays
-from featkit._tables.statistics import Normaliser, Statistics, accumulate, encode_global
-from featkit._tables.stored import Stored
-from featkit._tables.values import Policy
-from featkit._tables.writers import as_text, is_plain_archive, open_writer
+from featkit._tables.statistics import encode_global
+from featkit._tables.writers import is_archive, open_writer
 
 _log = logging.getLogger(__name__)
-_Write = Callable[[list[tuple[str, Statistics]]], None]
+_Write = Callable[[list[tuple[str, Array]]], None]
+_BLOCK_ROWS = 2**14  # Each such block is summed on its own, which the last bits depend on.
 
 
 def compute_cmvn(
@@ -35,12 +39,8 @@ def compute_cmvn(
     *,
     utt2spk: Name | None = None,
     binary: bool = True,
-    skip_bad: int | str | None = None,
-    rejects: Name | None = None,
     trust_pickle: bool = False,
-    allow_commands: bool = False,
-    command_timeout: float | None = None,
-    progress: Progress | None = None,
+    **flags: Any,
 ) -> TableSummary:
     """Do what `featkit cmvn` does.
 
@@ -50,92 +50,108 @@ def compute_cmvn(
     >>> featkit.load("global_cmvn").shape
     (2, 81)
     """
-    with table_job(source, Policy(trust_pickle, allow_commands), progress, command_timeout) as job:
-        name, index = os.fspath(output), optional_name(index)
+    with Run(RunFlags(**flags)) as run:
         # As in compute-cmvn-stats, a specifier asks for a table: without speakers, by utterance.
-        is_table = utt2spk is not None or bool(parse_write(name).kind)
-        write = (_table_writer if is_table else _global_writer)(job.outputs, name, index, binary)
-        catalog = job.open(skip_bad, rejects)
-        job.ledger.total = catalog.known_length()
+        is_table = utt2spk is not None or bool(parse_write(os.fspath(output)).kind)
+        write = _writer(run.outputs, os.fspath(output), optional_name(index), binary, is_table)
+        catalog = open_catalog(os.fspath(source), run.begin(source, trust_pickle=trust_pickle))
+        run.ledger.total = catalog.known_length()
         speakers = (
-            None if utt2spk is None else Speakers(os.fspath(utt2spk), job.inputs, job.problems)
+            None if utt2spk is None else Speakers(os.fspath(utt2spk), run.inputs, run.problems)
         )
-        job.problems.refuse_any()
-        totals: dict[str, Statistics] = {}
-        columns = None
-        for entry, stored in job.sound_entries(catalog):
-            try:
-                owner = speakers.of(entry.key) if speakers else entry.key if is_table else "global"
-                statistics = _statistics(entry, stored, columns)
-            except DataError as error:
-                job.ledger.bad([(entry.key, skippable(error))])
-                continue
-            columns = stored.shape[1]
-            job.count(1, stored.shape[0])
-            if is_table and not speakers:
-                write([(owner, statistics)])
-            else:
-                totals[owner] = totals.get(owner, 0) + statistics
-        if speakers and totals and (idle := speakers.all() - totals.keys()):
+        run.problems.refuse_any()
+
+        sums = _Sums(run.pool.map, speakers, write if is_table and not speakers else None)
+        run.feed(matrices(run, catalog), TableReader(), sums)
+        if speakers and (idle := speakers.all() - sums.totals.keys()):
             _log.warning("%d speakers, such as %s, have no features to count", len(idle), min(idle))
-        if totals:
-            write(sorted(totals.items(), key=lambda item: to_bytes(item[0])))
-    return job.summary()
+        if sums.totals:
+            write(sorted(sums.totals.items(), key=lambda item: to_bytes(item[0])))
+    return TableSummary(**run.counts())
 
 
-def _table_writer(outputs: Outputs, name: str, index: str | None, binary: bool) -> _Write:
-    if name.lower().endswith(".json"):
+def _writer(outputs: Outputs, name: str, index: str | None, binary: bool, is_table: bool) -> _Write:
+    is_json = name.lower().endswith(".json")
+    if is_table and is_json:
         raise UsageError("WeNet's JSON holds only global statistics", "Name an archive.")
-    return open_writer(outputs, name if binary else as_text(name), index).write
-
-
-def _global_writer(outputs: Outputs, name: str, index: str | None, binary: bool) -> _Write:
-    if name.lower().endswith(".npy"):
-        return open_writer(outputs, name, index).write
-    if index is not None or not is_plain_archive(name):
+    if is_table or name.lower().endswith(".npy"):
+        writer = open_writer(outputs, name, index)
+        if not binary:
+            writer.prefer_text()
+        return writer.write
+    if index is not None or not is_archive(name):
         raise UsageError(
             "global statistics are one matrix with no key, so they go in no table or index",
             "Name a plain file, x.json or x.npy, or give --utt2spk.",
         )
-    sink = outputs.archive(name)
-    form = "json" if name.lower().endswith(".json") else "binary" if binary else "text"
+    sink, form = outputs.archive(name), "json" if is_json else "binary" if binary else "text"
     return lambda totals: sink.write(encode_global(totals[0][1], form))
 
 
-def _statistics(entry: Entry, stored: Stored, columns: int | None) -> Statistics:
-    if len(stored.shape) != 2 or not stored.size or stored.dtype.kind == "c":
-        raise DataError(
-            f"{entry.where}: it is {stored.dtype} {stored.shape}, not a matrix with frames"
-        )
-    if columns not in (None, stored.shape[1]):
-        raise DataError(
-            f"{entry.where}: it has {stored.shape[1]} columns, and those before it {columns}"
-        )
-    statistics = accumulate(entry.read(stored))
-    if not np.isfinite(statistics).all():
-        raise DataError(
-            f"{entry.where}: it holds NaN or infinity, which would spoil the statistics"
-        )
-    return statistics
+class _Sums:
+    """Added up in the table's order, or else each given to `write`."""
+
+    def __init__(self, each: Map, speakers: Speakers | None, write: _Write | None) -> None:
+        self._each, self._speakers, self._write = each, speakers, write
+        self.totals: dict[str, Array] = {}
+        self._columns: int | None = None
+
+    def prepare(self, results: list[Result]) -> None:
+        apply(self._checked, results)
+
+    def _checked(self, result: Result) -> Array | Rows:
+        rows: Rows = result.value
+        result.extra = self._speakers.of(result.utterance.key) if self._speakers else "global"
+        if rows.ndim != 2 or not rows.size or rows.dtype.kind == "c":
+            raise DataError(f"it is {rows.dtype} {rows.shape}, not a matrix with frames")
+        return rows if rows.is_long else _statistics(rows.whole(), map)
+
+    def take(self, results: list[Result]) -> None:
+        apply(self._add, results)
+
+    def take_long(self, result: Result) -> None:
+        result.value = _statistics(result.value, self._each)
+        self._add(result)
+
+    def _add(self, result: Result) -> None:
+        columns = result.origin.shape[1]
+        if self._columns not in (None, columns):
+            raise DataError(f"it has {columns} columns, and those before it {self._columns}")
+        if not np.isfinite(result.value).all():
+            raise DataError("it holds NaN or infinity, which would spoil the statistics")
+        self._columns = columns
+        if self._write:
+            self._write([(result.utterance.key, result.value)])
+        else:
+            self.totals[result.extra] = self.totals.get(result.extra, 0) + result.value
 
 
-def normaliser(name: str, utt2spk: str | None, norm_vars: bool, job: TableJob) -> Change:
+def _statistics(matrix: Array | Rows, each: Map) -> Array:
+    def of_block(span: Span) -> Array:
+        total = np.zeros((2, matrix.shape[1] + 1))
+        for first, stop in spans(span[1] - span[0], BLOCK_BYTES // (4 * matrix.shape[1])):
+            accumulate([rows_of(matrix, span[0] + first, span[0] + stop)], total)
+        return total
+
+    with np.errstate(all="ignore"):
+        return functools.reduce(np.add, each(of_block, spans(matrix.shape[0], _BLOCK_ROWS)))
+
+
+def normaliser(
+    name: Name, utt2spk: Name | None, norm_vars: bool, access: Access
+) -> Callable[[Result], Array | Rows]:
     """Applies global statistics, or those of each key's speaker, or else of the key itself."""
-    access = Access(
-        Policy(job.access.policy.trust_pickle, job.access.policy.allow_commands),
-        job.inputs,
-        job.problems,
-    )
-    catalog = open_catalog(name, access)
+    inputs, problems, policy = access.inputs, access.problems, access.policy
+    access = Access(dataclasses.replace(policy, headerless=""), inputs, problems)
+    catalog = open_catalog(os.fspath(name), access)
     catalog = catalog.or_arrays() if isinstance(catalog, Archive) else catalog
     if isinstance(catalog, Arrays) and not catalog.has_keys:
         if utt2spk is not None:
             raise UsageError(f"{name} holds global statistics", "Drop --utt2spk.")
-        entry = next(catalog.scan())
-        normalise = _checked(entry, norm_vars)
-        return lambda key, matrix: normalise(matrix)
-    speakers = None if utt2spk is None else Speakers(utt2spk, job.inputs, job.problems)
-    job.problems.refuse_any()
+        normalise = _checked(next(catalog.scan()), norm_vars)
+        return lambda result: normalise(result.value)
+    speakers = None if utt2spk is None else Speakers(os.fspath(utt2spk), inputs, problems)
+    problems.refuse_any()
     len(catalog)  # Reads an archive's keys now, and not in several threads at once.
 
     @functools.lru_cache(maxsize=4096)
@@ -146,7 +162,8 @@ def normaliser(name: str, utt2spk: str | None, norm_vars: bool, job: TableJob) -
             hint = "" if speakers else "If they are by speaker, give --utt2spk."
             raise DataError(f"{catalog.name} has no statistics for {owner}", hint) from None
 
-    return lambda key, matrix: of_owner(speakers.of(key) if speakers else key)(matrix)
+    owner = speakers.of if speakers else str
+    return lambda result: of_owner(owner(result.utterance.key))(result.value)
 
 
 def _checked(entry: Entry, norm_vars: bool) -> Normaliser:

@@ -2,19 +2,25 @@
 
 import logging
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
 
 from featkit._commands.cmvn import normaliser
-from featkit._commands.ledger import Progress
-from featkit._commands.rewriting import Encoding, Item, Rewriter
-from featkit._commands.table_job import TableJob, TableSummary, table_job
 from featkit._errors import DataError, UsageError
+from featkit._inputs.frames import find_frame_rate
+from featkit._inputs.utterances import Utterance
+from featkit._options.declare import take
+from featkit._run.output import open_output
+from featkit._run.run import Run
+from featkit._run.settings import OutputOptions, RunFlags
+from featkit._run.summaries import TableSummary
+from featkit._run.tables import TableReader, matrices
 from featkit._streams.lines import KeyedList
 from featkit._streams.names import Name, from_bytes, optional_name
-from featkit._tables.catalogs.base import Catalog
+from featkit._tables.catalogs import open_catalog
+from featkit._tables.catalogs.base import Catalog, Entry
 from featkit._tables.catalogs.script import Script
-from featkit._tables.values import Policy
-from featkit._tables.writers import as_text
+from featkit._tables.writers import open_writer
 
 _log = logging.getLogger(__name__)
 
@@ -24,10 +30,6 @@ def convert(
     output: Name,
     index: Name | None = None,
     *,
-    compress: bool | None = None,
-    compression_method: int = 1,
-    dtype: str | None = None,
-    binary: bool = True,
     keys: Name | None = None,
     relocate: Mapping[str, str] | None = None,
     cmvn: Name | None = None,
@@ -35,14 +37,10 @@ def convert(
     norm_vars: bool = False,
     htk_in: bool = False,
     sphinx_in: bool = False,
-    write_num_frames: Name | None = None,
-    jobs: int | None = None,
-    skip_bad: int | str | None = None,
-    rejects: Name | None = None,
+    frame_rate: float | None = None,
+    frame_shift: float | None = None,
     trust_pickle: bool = False,
-    allow_commands: bool = False,
-    command_timeout: float | None = None,
-    progress: Progress | None = None,
+    **flags: Any,
 ) -> TableSummary:
     """Do what `featkit convert` does. `relocate` maps old folders or files to new ones.
 
@@ -51,31 +49,28 @@ def convert(
     >>> featkit.convert("feats.ark", "feats.npz", dtype="float16").utterances
     4
     """
-    policy = Policy(
-        trust_pickle, allow_commands, "htk" if htk_in else "sphinx" if sphinx_in else ""
-    )
-    with table_job(source, policy, progress, command_timeout) as job:
-        encoding = Encoding(compress, compression_method, dtype)
-        output = output if binary else as_text(os.fspath(output))
-        rewriter = Rewriter(
-            job, output, index, encoding, write_num_frames, changes_values=bool(cmvn)
-        )
+    source, given = os.fspath(source), take(flags, OutputOptions)
+    with Run(RunFlags(**flags)) as run:
+        writer = open_writer(run.outputs, os.fspath(output), optional_name(index), may_point=True)
+        options = OutputOptions(**given)
+        beside = source if options.write_utt2dur else ""  # Only then is a frame_shift file read.
+        rate = find_frame_rate(frame_rate, frame_shift, beside, run.inputs)
+        table = open_output(run, writer, options, rate.seconds, changes_values=bool(cmvn))
         if cmvn is None and (utt2spk or norm_vars):
             raise UsageError("--utt2spk and --norm-vars are only for --cmvn", "Add --cmvn STATS.")
-        catalog = job.open(skip_bad, rejects)
+        headerless = "htk" if htk_in else "sphinx" if sphinx_in else ""
+        access = run.begin(source, trust_pickle=trust_pickle, headerless=headerless)
+
+        catalog = open_catalog(source, access)
         if relocate:
             if not isinstance(catalog, Script):
                 raise UsageError("--relocate changes the paths in an scp, and the input is not one")
             catalog.relocate = _relocator(relocate, catalog)
-        change = None
-        if cmvn is not None:
-            change = normaliser(os.fspath(cmvn), optional_name(utt2spk), norm_vars, job)
-        job.ledger.total = catalog.known_length()
-        items = (
-            job.sound_entries(catalog) if keys is None else _chosen(job, catalog, os.fspath(keys))
-        )
-        rewriter.run(items, jobs, change)
-    return job.summary()
+        change = None if cmvn is None else normaliser(cmvn, utt2spk, norm_vars, access)
+        run.ledger.total = catalog.known_length()
+        utterances = matrices(run, catalog) if keys is None else _chosen(run, catalog, keys)
+        run.feed(utterances, TableReader(change), table)
+    return TableSummary(**run.counts())
 
 
 def _relocator(moves: Mapping[str, str], script: Script) -> Callable[[str], str]:
@@ -99,28 +94,23 @@ def _is_under(path: str, place: str) -> bool:
     return place.startswith(path) and place[len(path) :][:1] in ("", "/", ":", "[")
 
 
-def _chosen(job: TableJob, catalog: Catalog, keys: str) -> Iterator[Item]:
+def _chosen(run: Run, catalog: Catalog, keys: Name) -> Iterator[Utterance[Entry]]:
     """In the table's order, so that a stream need not be held."""
-    file = KeyedList(keys, "KEY ...", job.inputs, job.problems)
+    file = KeyedList(os.fspath(keys), "KEY ...", run.inputs, run.problems)
     lines = file.first_words()
-    job.problems.refuse_any()
-    job.ledger.total = len(lines)
+    run.problems.refuse_any()
+    run.ledger.total, absent = len(lines), dict(lines)
 
-    def report_absent(present: set[str]) -> None:
-        job.ledger.bad(
-            [
-                (key, DataError(f"{file.name}:{line}: {key} is not in {catalog.name}"))
-                for key, line in lines.items()
-                if key not in present
-            ]
+    def leave_out(keys: Iterable[str]) -> None:
+        cause = "{}:{}: {} is not in {}".format
+        run.leave_out(
+            [(key, DataError(cause(file.name, absent.pop(key), key, catalog.name))) for key in keys]
         )
 
-    if catalog.known_length() is not None:
-        report_absent(lines.keys() & catalog.keys())
-        yield from job.sound_entries(catalog, lines)
-        return
-    seen = set()
-    for entry, stored in job.sound_entries(catalog, lines):
-        seen.add(entry.key)
-        yield entry, stored
-    report_absent(seen)
+    if is_listed := catalog.known_length() is not None:
+        present = lines.keys() & catalog.keys()
+        leave_out([key for key in lines if key not in present])
+    for utterance in matrices(run, catalog, lines):
+        del absent[utterance.key]
+        yield utterance
+    leave_out([] if is_listed else list(absent))

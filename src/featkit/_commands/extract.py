@@ -3,22 +3,16 @@
 import os
 from typing import Any
 
-from featkit._commands.cores import checked_jobs
-from featkit._commands.ledger import Ledger, Warnings
-from featkit._commands.pipeline import Computed, Pipeline
-from featkit._commands.request import Request, Summary, Tally
-from featkit._commands.settings import RunOptions
-from featkit._commands.utterances import Corpus, shared_sources
-from featkit._commands.weights import guess_seconds
+from featkit._commands.request import Request, summary_fields, warn_of_mixed_rates
 from featkit._features.backends import check_names, choose
-from featkit._streams.commands import Commands
-from featkit._streams.inputs import Inputs
+from featkit._inputs.corpus import Corpus
+from featkit._inputs.utterances import UtteranceList
+from featkit._run.audio import AudioReader, guess_seconds, screened
+from featkit._run.output import open_output
+from featkit._run.run import Run
+from featkit._run.summaries import Summary
 from featkit._streams.names import Name, optional_name, parse_read
-from featkit._streams.outputs import Outputs
-from featkit._streams.spool import Spool
-from featkit._tables.ark import ArkWriter
-from featkit._tables.numbers import NumberWriter
-from featkit._tables.writers import Writer, compressor, open_writer, set_frame_shift
+from featkit._tables.writers import open_writer
 
 
 def extract_fbank(
@@ -61,72 +55,30 @@ def extract_mfcc(
 def _extract(
     audio: Name, output: Name, index: Name | None, segments: Name | None, request: Request
 ) -> Summary:
-    with Outputs() as outputs:
-        # The archive is opened first, so that any refusal reaches a reader on a pipe.
-        writer = open_writer(outputs, os.fspath(output), optional_name(index))
-        jobs = checked_jobs(request.jobs)
+    target, cuts = (os.fspath(output), optional_name(index)), optional_name(segments)
+    if {request.parts, request.part, request.scheduler} != {None}:
+        from featkit._commands.parts.command import in_parts  # Most runs need none of it.
+
+        return in_parts(os.fspath(audio), cuts, *target, request)
+    with Run(request.flags) as run:
+        writer = open_writer(run.outputs, *target)
         check_names(request.device, request.backend)
-        with Commands(request.command_timeout) as commands, Spool() as spool:
-            inputs = Inputs(commands, outputs.guard)
-            settings, source = request.settings(inputs), parse_read(os.fspath(audio))
-            run, features = settings.run, settings.features
-            ledger = Ledger.opened(
-                outputs, request.skip_bad, source.permissive, request.rejects, run.verbose > 0
-            )
-            set_frame_shift(writer, features.frame_shift / 1000)
-            pack = compressor(writer, run.compression_method) if run.compress else None
-            results = _Results(writer, outputs, run, ledger)
-            inputs.check_again()
-            cuts, allowed = optional_name(segments), request.allow_commands
-            corpus = Corpus(source, cuts, settings.inputs, inputs, spool, ledger, allowed)
-            corpus.screen()
-            backend = choose(
-                request.device,
-                request.backend,
-                features,
-                lambda: guess_seconds(corpus.listed),
-                jobs,
-            )
-            pipeline = Pipeline(
-                places=corpus.places,
-                settings=settings,
-                backend=backend,
-                jobs=jobs,
-                warnings=Warnings(),
-                pack=pack,
-            )
-            with pipeline.run([corpus], shared_sources(corpus.listed), commands, spool) as batches:
-                request.progress(ledger.left_out, ledger.total)
-                for batch in batches:
-                    results.store(batch)
-                    request.progress(results.utterances + ledger.left_out, ledger.total)
-            ledger.close(results.utterances)
-            results.warn_of_mixed_rates(settings)
-    fields = results.fields(request, ledger, settings)
-    return Summary(**fields, device=backend.device, backend=backend.name, jobs=jobs)
+        settings = request.settings(run.inputs)
+        table = open_output(run, writer, settings.output, settings.features.frame_shift / 1000)
+        access = run.begin(audio, verbose=settings.output.verbose > 0)
 
-
-class _Results(Tally):
-    def __init__(self, writer: Writer, outputs: Outputs, options: RunOptions, ledger: Ledger):
-        super().__init__()
-        self._writer, self._ledger = writer, ledger
-        self._durations, self._frame_counts = (
-            NumberWriter(outputs, name) if name else None
-            for name in (options.write_utt2dur, options.write_num_frames)
+        corpus = Corpus(parse_read(os.fspath(audio)), cuts, settings.inputs.warp_lists, access)
+        listed = UtteranceList(() if corpus.is_stream else screened(run, corpus, corpus))
+        streamed = corpus.located(corpus, lambda *failure: run.leave_out([failure]))
+        seconds = map(guess_seconds, listed)
+        backend = choose(
+            request.device,
+            request.backend,
+            settings.features,
+            lambda: sum(seconds),
+            run.pool.threads,
         )
-
-    def store(self, batch: Computed) -> None:
-        for key, reason in batch.filtered:
-            self._ledger.filter(key, reason)
-        self._ledger.bad(batch.bad)
-        entries = zip(batch.keys, batch.matrices, strict=True)
-        if isinstance(self._writer, ArkWriter):
-            self._writer.append(entries, batch.send)
-        else:
-            self._writer.write(entries)
-        frame_counts = [matrix.shape[0] for matrix in batch.matrices]
-        if self._durations:
-            self._durations.write(zip(batch.keys, batch.seconds, strict=True))
-        if self._frame_counts:
-            self._frame_counts.write(zip(batch.keys, frame_counts, strict=True))
-        self.add(frame_counts, batch.seconds, batch.rates)
+        reader = AudioReader(run, corpus.places, listed.uses, settings, backend)
+        run.feed(streamed if corpus.is_stream else listed, reader, table)
+        warn_of_mixed_rates(run, settings)
+    return Summary(**summary_fields(run, settings), device=backend.device, backend=backend.name)

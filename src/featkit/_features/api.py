@@ -13,7 +13,7 @@ from featkit._errors import UsageError
 from featkit._features import arguments
 from featkit._features.batches import compute_into
 from featkit._features.cpu.backend import fill
-from featkit._features.options import feature_options
+from featkit._features.options import ON_THE_CPU, feature_options
 from featkit._features.plan import Clip, Matrix, Plan, make_plan
 
 if TYPE_CHECKING:
@@ -114,8 +114,8 @@ def _features(
     samples: Any, lengths: Any, plan: Plan, key: str | Sequence[str], backend: str, scaled: bool
 ) -> Any:
     is_tensor = (torch := sys.modules.get("torch")) and isinstance(samples, torch.Tensor)
-    if not is_tensor and backend not in ("auto", "numba"):
-        raise UsageError(f"an array takes the backend auto or numba, not '{backend}'")
+    if not is_tensor and backend not in ("auto", *ON_THE_CPU):
+        raise UsageError(f"an array takes the backend auto or cpu, not '{backend}'")
     peak = arguments.plausible_peak(plan, scaled)
     batch = arguments.as_batch(samples if is_tensor else np.asarray(samples), lengths, plan)
     keys = arguments.clip_keys(key, len(batch), numbered=lengths is not None)
@@ -162,8 +162,8 @@ def _of_tensor(batch: "Tensor", lengths: Any, request: _Request) -> "tuple[Tenso
     on_cpu, learning = batch.is_cpu, batch.requires_grad and torch.is_grad_enabled()
     allowed = ["auto", "torch"]
     if not learning:
-        allowed += ["triton", "numba"] if on_cpu else ["triton"]
-    if backend not in allowed:
+        allowed += ["triton", "cpu"] if on_cpu else ["triton"]
+    if ("cpu" if backend in ON_THE_CPU else backend) not in allowed:
         raise UsageError(f"this tensor takes the backend {' or '.join(allowed)}, not '{backend}'")
     if batch.dtype != torch.int16 and not batch.is_floating_point():
         raise arguments.unknown_scale(batch.dtype)
@@ -176,7 +176,7 @@ def _of_tensor(batch: "Tensor", lengths: Any, request: _Request) -> "tuple[Tenso
     if on_cpu:
         array = (batch.float() if batch.is_floating_point() else batch).detach().numpy()
         counts = None if lengths is None else lengths.cpu().numpy()
-        if backend in ("auto", "numba") and not learning:
+        if backend in ("auto", *ON_THE_CPU) and not learning:
             features, frames = _of_array(array, counts, request)
             return torch.from_numpy(features), torch.from_numpy(frames)
         for row, samples in enumerate(array):

@@ -1,18 +1,16 @@
-"""What a back end is, and which one a job gets."""
+"""Which back end a job gets."""
 
 import importlib.util
 import logging
 import os
 import re
 import shutil
-from collections.abc import Callable, Sequence
-from typing import Protocol
+from collections.abc import Callable
 
 from featkit._errors import UsageError, needs_extra
+from featkit._features.batches import Backend
 from featkit._features.cpu.backend import CpuBackend
-from featkit._features.options import BACKENDS, FeatureOptions
-from featkit._features.plan import Clip, Matrix
-from featkit._native.arena import Arena
+from featkit._features.options import BACKENDS, ON_THE_CPU, FeatureOptions
 
 _log = logging.getLogger(__name__)
 
@@ -22,38 +20,20 @@ _CPU_SECONDS_A_FRAME = 250e-9
 _GPU_START_SECONDS = 10
 
 
-class Backend(Protocol):
-    @property
-    def name(self) -> str: ...
-
-    @property
-    def device(self) -> str: ...
-
-    @property
-    def batch_bytes(self) -> int:
-        """How many bytes of samples it likes to get at once."""
-
-    def new_arena(self) -> Arena:
-        """Memory of the kind that it likes to put results in."""
-
-    def compute(self, clips: Sequence[Clip], arena: Arena) -> list[Matrix]:
-        """The clips' features. Many threads may call this at once."""
-
-
 def check_names(device: str, backend: str) -> None:
     if not re.fullmatch("auto|cpu|cuda(:[0-9]{1,2})?", device):
         raise UsageError(f"--device must be auto, cpu, cuda or cuda:N, not '{device}'")
-    if backend not in BACKENDS:
+    if backend not in (*BACKENDS, *ON_THE_CPU):
         raise UsageError(f"--backend must be one of {', '.join(BACKENDS)}, not '{backend}'")
-    if backend == "numba" and device.startswith("cuda"):
-        raise UsageError("--backend numba runs only on the CPU", "Drop it, or --device.")
+    if backend in ON_THE_CPU and device.startswith("cuda"):
+        raise UsageError(f"--backend {backend} runs only on the CPU", "Drop it, or --device.")
 
 
 def choose(
     device: str, backend: str, options: FeatureOptions, seconds: Callable[[], float], jobs: int
 ) -> Backend:
     """The back end for about `seconds()` of audio. torch is imported only if it is used."""
-    if backend == "numba" or (device, backend) == ("cpu", "auto"):
+    if backend in ON_THE_CPU or (device, backend) == ("cpu", "auto"):
         return CpuBackend()
     has_torch = importlib.util.find_spec("torch") is not None
     automatic = device == backend == "auto"

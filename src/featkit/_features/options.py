@@ -8,7 +8,8 @@ from featkit._options.declare import OptionError, Options, option, unknown_optio
 
 INT16_SCALE = 32768.0
 LOWEST_WARP, HIGHEST_WARP = 0.1, 10.0
-BACKENDS = ("auto", "numba", "triton", "torch", "torchaudio")
+BACKENDS = ("auto", "cpu", "triton", "torch", "torchaudio")
+ON_THE_CPU = ("cpu", "numba")  # The second is its former name.
 WINDOWS = ("povey", "hamming", "hanning", "rectangular", "sine", "blackman")
 
 
@@ -109,11 +110,19 @@ class _MfccColumns(_SharedColumns):
 class FbankOptions(_FbankColumns, MelOptions, FrameOptions):
     name = "fbank"
 
+    @property
+    def columns(self) -> int:
+        return self.num_mel_bins + self.use_energy
+
 
 @dataclass(frozen=True, kw_only=True)
 class MfccOptions(_MfccColumns, _MfccFilters, FrameOptions):
     name = "mfcc"
     use_power = use_log_fbank = True
+
+    @property
+    def columns(self) -> int:
+        return self.num_ceps
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -131,7 +140,7 @@ KINDS: dict[str, type[FeatureOptions]] = {"fbank": FbankOptions, "mfcc": MfccOpt
 PRESETS: dict[str, dict[str, object]] = {
     "featkit": {},
     "kaldi": {"num_mel_bins": 23, "dither": 1.0, "sample_frequency": 16000},
-    "wenet": {},  # It differs only in how it cuts segments: see _jobs/settings.py.
+    "wenet": {},  # It differs only in how it cuts segments: see _run/settings.py.
     "lhotse": {
         "sample_frequency": 16000,
         "sample_scale": 1.0,

@@ -1,5 +1,6 @@
 """Everything that follows from the options and a sample rate. All back ends share it."""
 
+import dataclasses
 import functools
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
@@ -36,9 +37,12 @@ class Plan:
         self.dct = _dct(options) if isinstance(options, MfccOptions) else None
         # One column may stand apart, first or last: the energy, or else the zeroth cepstrum.
         apart = options.use_energy or self.dct is not None
-        self.columns = options.num_mel_bins + apart if self.dct is None else len(self.dct)
+        self.columns = options.columns
         self.mel_column = int(apart and not options.htk_compat)  # where the others start
         self.energy_column = self.columns - 1 if options.htk_compat else 0
+        # The most memory that a sample of the input comes to, as samples or as features.
+        floats = max(self.columns / self.shift, self.rate != input_rate) * self.rate / input_rate
+        self.bytes_a_sample = max(2.0, 4 * floats)
 
     def resampled_count(self, input_samples: Count) -> Count:
         return -(-input_samples * self.rate // self.input_rate)
@@ -51,6 +55,19 @@ class Plan:
         if self.options.snip_edges:
             return (count - self.length) // self.shift + 1
         return (count + self.shift // 2) // self.shift
+
+    def samples_of(self, first_frame: int, stop_frame: int) -> tuple[int, int]:
+        """A range that holds all that these frames read or mirror, and any gap after them."""
+        margin = self.length + 8  # The CPU kernel reads whole tiles.
+        first, stop = (
+            self.first_sample + frame * self.shift for frame in (first_frame, stop_frame)
+        )
+        return max(0, first - margin) if first_frame else 0, stop + self.length + margin
+
+    @property
+    def bare(self) -> "Plan":
+        """The part that is an engine's work: no resampling, and no mean to subtract."""
+        return make_plan(dataclasses.replace(self.options, subtract_mean=False), self.rate)
 
     def warning(self) -> str:
         """What is legal about these options but probably not meant, if anything."""
@@ -91,13 +108,22 @@ class Plan:
 make_plan = functools.lru_cache(maxsize=256)(Plan)
 
 
+class Window(NamedTuple):
+    """Where a clip lies in a long utterance, at whose ends alone the samples are mirrored."""
+
+    first_frame: int
+    first_sample: int
+    samples: int  # in all of the utterance
+
+
 class Clip(NamedTuple):
-    """One channel of one utterance, ready for a back end."""
+    """One channel of one utterance, or a window of it, ready for a back end."""
 
     key: str
     samples: Samples  # contiguous; int16, or float32 with full scale at ±1
     plan: Plan
     frames: int
+    window: Window | None = None
 
 
 def _working_rate(options: FrameOptions, input_rate: int) -> int:

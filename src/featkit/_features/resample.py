@@ -11,6 +11,7 @@ from featkit._features.options import INT16_SCALE
 from featkit._features.plan import Plan, Samples
 from featkit._native import loader
 from featkit._native.arena import address
+from featkit._rows import Rows, rows_of
 
 _ZERO_CROSSINGS = 6
 _CUTOFF = 0.99  # of the lower Nyquist frequency
@@ -42,14 +43,18 @@ def resampling(old_rate: int, new_rate: int) -> Resampling:
     return Resampling(old_rate // common, starts, weights.astype(np.float32))
 
 
-def resample(samples: Samples, plan: Plan) -> NDArray[np.float32]:
+def resample(samples: Samples | Rows, plan: Plan, first: int, stop: int) -> NDArray[np.float32]:
+    """These of the new samples. Only the old ones that they need are read."""
     stride, starts, weights = resampling(plan.input_rate, plan.rate)
     phases, taps = weights.shape
-    padded = np.zeros(len(samples) + 2 * taps, np.float32)
-    scale = np.float32(1 / INT16_SCALE if samples.dtype == np.int16 else 1)
-    np.multiply(samples, scale, out=padded[taps:-taps])
-    result = np.empty(plan.resampled_count(len(samples)), np.float32)
+    lap, early = divmod(first, phases)  # The kernel starts at phase 0.
+    low, high = lap * stride - taps, -(-stop // phases) * stride + taps
+    old = rows_of(samples, max(0, low), min(high, samples.shape[0]))
+    padded = np.zeros(high - low, np.float32)
+    scale = np.float32(1 / INT16_SCALE if old.dtype == np.int16 else 1)
+    np.multiply(old, scale, out=padded[max(0, -low) :][: len(old)])
+    result = np.empty(early + stop - first, np.float32)
     kernel = loader.load("featkit._features.cpu.resampler", None, 8)
     tables = address(weights), address(starts)
     kernel(address(padded[taps:]), address(result), len(result), *tables, phases, taps, stride)
-    return result
+    return result[early:]

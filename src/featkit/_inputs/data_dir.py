@@ -1,31 +1,29 @@
 """The lists of a Kaldi data directory, and what they must hold to agree with each other."""
 
-import itertools
+import io
 import os
-from collections.abc import Iterable, Mapping
-from typing import NamedTuple
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TypeVar
 
 from featkit._errors import DataError, JobError
 from featkit._streams.inputs import Inputs
 from featkit._streams.lines import KeyedList, Problems, split_fields
 from featkit._streams.names import to_bytes
 
+T = TypeVar("T")
 
-class Owners(NamedTuple):
-    """The keys under which the lists speak of one utterance."""
-
-    utterance: str
-    speaker: str
-    recording: str  # without segments, the utterance again
-
-
-# The lists that Kaldi checks, by the field of Owners that is their key. spk2utt follows utt2spk.
+# The lists that Kaldi checks, by what their keys are. spk2utt follows utt2spk. Without segments,
+# the recordings are the utterances.
 _KEYED_BY = {
     **dict.fromkeys(("utt2spk", "segments", "text", "vad.scp", "utt2lang"), "utterance"),
     **dict.fromkeys(("utt2uniq", "utt2warp"), "utterance"),
     **dict.fromkeys(("spk2gender", "spk2warp"), "speaker"),
     **dict.fromkeys(("wav.scp", "reco2dur", "reco2file_and_channel"), "recording"),
 }
+LISTS = (*_KEYED_BY, "spk2utt")
+_FIRST_WORD = re.compile(rb"[^\S\n]*(\S*).*\n")
 _PRINTING = bytes(range(ord("!"), 256))
 
 
@@ -55,76 +53,68 @@ class DataDir:
 
 
 class Lists:
-    """The lines of every list, by key. `strict` is for lists that are about to be rewritten."""
+    """Every list as it was before the work. Those that may be rewritten are read `strictly`."""
 
-    def __init__(self, directory: DataDir, inputs: Inputs, *, strict: bool) -> None:
-        self._directory, self._inputs = directory, inputs
+    def __init__(self, directory: DataDir, inputs: Inputs, *, strictly: bool) -> None:
+        self._texts: dict[str, bytes] = {}
         self._lines: dict[str, dict[str, bytes]] = {}
-        for name in filter(directory.has, _KEYED_BY):
+        for name in filter(directory.has, LISTS):
             try:
-                self._lines[name] = self._read(name)
+                with inputs.open(directory.file(name)) as file:
+                    self._texts[name] = text = file.read()
             except DataError as error:
-                if strict or isinstance(error, JobError):
+                if strictly or isinstance(error, JobError):
                     raise
-                self._lines[name] = {}
+                self._texts[name] = b""
+            if strictly and name in _KEYED_BY:
+                self._lines[name] = _by_key(directory.table(name), text, inputs)
 
-    def _read(self, name: str) -> dict[str, bytes]:
-        problems, lines = Problems(), dict[str, bytes]()
-        file = KeyedList(self._directory.table(name), "KEY VALUE", self._inputs, problems)
-        for number, text in file.lines():
-            key, *rest = split_fields(text, 1)
-            # A line that is only repeated says nothing new, and one copy of it is kept.
-            if lines.setdefault(key, line := to_bytes(" ".join([key, *rest]))) != line:
-                file.refuse(number, f"{key} has another line too", "Keys must be unique.")
-        problems.refuse_any()
-        return lines
+    def lacking(self, **keys: str) -> str:
+        """The name of a list that has no line for this utterance, speaker or recording."""
+        return next((x for x, lines in self._lines.items() if keys[_KEYED_BY[x]] not in lines), "")
 
-    def lacking(self, owners: Owners) -> str:
-        """The name of a list that has no line for this utterance, or nothing."""
-        for name, lines in self._lines.items():
-            if getattr(owners, _KEYED_BY[name]) not in lines:
-                return name
-        return ""
-
-    def mended(self, kept: list[Owners]) -> dict[str, list[bytes]]:
-        """For each list that Kaldi would not accept beside these utterances, the lines it would."""
-        keys = {
-            field: sorted({getattr(owners, field) for owners in kept}, key=to_bytes)
-            for field in Owners._fields
+    def mended(self, spk2utt: list[bytes], **keys: list[str]) -> dict[str, list[bytes]]:
+        """The lists that Kaldi would not accept beside these sorted keys of each kind. If they
+        were read strictly, each has the lines that it would."""
+        words = {kind: to_bytes("\n".join(own)).split(b"\n") for kind, own in keys.items()}
+        mended = {
+            name: [self._lines[name][key] for key in keys[kind]] if self._lines else []
+            for name, kind in _KEYED_BY.items()
+            if name in self._texts and not self._holds(name, words[kind])
         }
-        wanted = {
-            name: [lines.get(key, b"") for key in keys[_KEYED_BY[name]]]
-            for name, lines in self._lines.items()
-        }
-        wanted["spk2utt"] = spk2utt({owners.utterance: owners.speaker for owners in kept})
-        return {name: lines for name, lines in wanted.items() if not self._holds(name, lines)}
+        found = [b" ".join(line.split()) for line in self._texts.get("spk2utt", b"").splitlines()]
+        is_right = found == spk2utt and self._holds("spk2utt", words["speaker"])
+        return mended if is_right else mended | {"spk2utt": spk2utt}
 
-    def _holds(self, name: str, lines: list[bytes]) -> bool:
+    def _holds(self, name: str, keys: list[bytes]) -> bool:
         """Kaldi minds CRLF and blank lines, and in utt2spk, which it sorts, uneven spacing."""
-        if not self._directory.has(name):
+        text = self._texts[name]
+        if not text.endswith(b"\n") or b"\r" in text or b"\0" in text:
             return False
-        spacings = set()
-        with self._inputs.open(self._directory.file(name)) as file:
-            for found, line in itertools.zip_longest(file, lines, fillvalue=b""):
-                if (
-                    not line
-                    or found.split() != line.split()
-                    or found[-1:] != b"\n"
-                    or b"\r" in found
-                ):
-                    return False
-                if name == "utt2spk":
-                    spacings.add(found.translate(None, _PRINTING))
-        return len(spacings) <= 1
+        spacings = text.translate(None, _PRINTING).split(b"\n")[:-1] if name == "utt2spk" else ()
+        return _FIRST_WORD.findall(text) == keys and len(set(spacings)) <= 1
 
 
-def by_speaker(speakers: Mapping[str, str]) -> Iterable[tuple[str, list[str]]]:
-    """Each speaker with its utterances, both sorted in the C locale."""
-    groups: dict[str, list[str]] = {}
-    for key in sorted(speakers, key=to_bytes):
-        groups.setdefault(speakers[key], []).append(key)
+def _by_key(name: str, text: bytes, inputs: Inputs) -> dict[str, bytes]:
+    problems, lines = Problems(), dict[str, bytes]()
+    file = KeyedList(name, "KEY VALUE", inputs, problems, io.BytesIO(text))
+    for number, found in file.lines():
+        key, *rest = split_fields(found, 1)
+        # A line that is only repeated says nothing new, and one copy of it is kept.
+        if lines.setdefault(key, line := to_bytes(" ".join([key, *rest]))) != line:
+            file.refuse(number, f"{key} has another line too", "Keys must be unique.")
+    problems.refuse_any()
+    return lines
+
+
+def by_speaker(speakers: Iterable[str], items: Iterable[T]) -> list[tuple[str, list[T]]]:
+    """Each speaker, sorted in the C locale, with its items in their order."""
+    groups: dict[str, list[T]] = defaultdict(list)
+    for speaker, item in zip(speakers, items, strict=True):
+        groups[speaker].append(item)
     return sorted(groups.items(), key=lambda group: to_bytes(group[0]))
 
 
-def spk2utt(speakers: Mapping[str, str]) -> list[bytes]:
-    return [to_bytes(" ".join([speaker, *keys])) for speaker, keys in by_speaker(speakers)]
+def spk2utt(speakers: Mapping[str, str], sorted_keys: Sequence[str]) -> list[bytes]:
+    groups = by_speaker(map(speakers.__getitem__, sorted_keys), sorted_keys)
+    return [to_bytes(" ".join([speaker, *keys])) for speaker, keys in groups]

@@ -12,14 +12,15 @@ from featkit._errors import DataError, JobError, UsageError, located
 from featkit._inputs.captions import CAPTION_FORM, read_captions
 from featkit._inputs.frames import Cutting, FrameRate
 from featkit._inputs.segments import Segment
+from featkit._rows import Array, Rows, held, whole
 from featkit._streams.lines import KeyedList
 from featkit._streams.names import parse_read
 from featkit._tables.access import Access
 from featkit._tables.catalogs.base import Catalog, Entry
-from featkit._tables.catalogs.pack import Pack
+from featkit._tables.catalogs.pack import Pack, PackRecord
 from featkit._tables.index import Index
 from featkit._tables.ranges import Part
-from featkit._tables.stored import Array
+from featkit._tables.stored import Stored
 
 
 class _Caption(NamedTuple):
@@ -163,11 +164,18 @@ class Joined:
             return self.catalog.array(key), self.listed_fields(row)
         record = self.catalog.record(key)
         try:
-            array, stored = record.load()
+            value, fields = self.contents(row, record)
+            return whole(value), fields
         except DataError as error:
             raise located(error, f"{record.path}: {key}") from None
-        del stored["key"]
-        return array, stored | self.listed_fields(row)
+
+    def contents(self, row: int, stored: Stored) -> tuple[Array | Rows, dict[str, Any]]:
+        """As `load`, of the row's open entry, but what is long stays where it is."""
+        if not isinstance(stored, PackRecord):
+            return held(stored), self.listed_fields(row)
+        value, fields = stored.load()
+        del fields["key"]
+        return value, fields | self.listed_fields(row)
 
     def frames(self, count: int) -> NDArray[np.int64]:
         """The lengths of the first `count` rows. Only a pack has them without opening each."""

@@ -1,6 +1,9 @@
 """The segments file, and the rules that turn its times into samples."""
 
-from collections.abc import Iterator
+import itertools
+import operator
+import re
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from featkit._streams.lines import KeyedList, split_fields
@@ -9,6 +12,8 @@ SEGMENT_FORM = "KEY RECORDING START END [CHANNEL]"
 TO_THE_END = -1
 MAX_OVERSHOOT_SECONDS = 0.5
 ROUNDINGS = ("nearest", "truncate")
+
+_TIDY = re.compile(r"^([^\0- ]+)" + 2 * r" ([0-9]{1,30}(?:\.[0-9]*)?)" + "$", re.M)
 
 
 class Segment(NamedTuple):
@@ -43,7 +48,19 @@ class Segment(NamedTuple):
 
 
 def read_segments(file: KeyedList) -> Iterator[Segment]:
-    for line, key, rest in file:
+    for lines, keys, rests in file.blocks():
+        if len(found := _TIDY.findall("\n".join(rests))) == len(keys):
+            recordings, *times = zip(*found, strict=True)
+            starts, ends = ([*map(float, column)] for column in times)
+            if all(map(operator.lt, starts, ends)):
+                columns = zip(keys, recordings, starts, ends, itertools.repeat(None), lines)
+                yield from map(Segment._make, columns)
+                continue
+        yield from _checked(file, zip(lines, keys, rests, strict=True))
+
+
+def _checked(file: KeyedList, lines: Iterable[tuple[int, str, str]]) -> Iterator[Segment]:
+    for line, key, rest in lines:
         recording, *fields = split_fields(rest)
         if len(fields) not in (2, 3):
             file.malformed(line, f"{key} {rest}")

@@ -10,12 +10,13 @@ class Speakers:
         file = KeyedList(name, "KEY SPEAKER", inputs, problems)
         self._name = file.name
         self.by_utterance: dict[str, str] = {}
-        for line, key, speaker in file:
-            if len(split_fields(speaker)) > 1:
-                file.refuse(
-                    line, f"{key} has several speakers", "Is this spk2utt, not utt2spk?", key
-                )
-            self.by_utterance[key] = speaker
+        for lines, keys, speakers in file.blocks():
+            self.by_utterance.update(zip(keys, speakers, strict=True))
+            if len(split_fields("".join(speakers), 1)) > 1:
+                for line, key, speaker in zip(lines, keys, speakers, strict=True):
+                    if len(split_fields(speaker)) > 1:
+                        hint = "Is this spk2utt, not utt2spk?"
+                        file.refuse(line, f"{key} has several speakers", hint, key)
 
     def all(self) -> set[str]:
         return set(self.by_utterance.values())

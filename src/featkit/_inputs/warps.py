@@ -9,19 +9,15 @@ from featkit._streams.lines import KeyedList, Problems
 
 class Warps:
     def __init__(self, vtln_map: str, utt2spk: str, inputs: Inputs, problems: Problems) -> None:
-        self.in_use = bool(vtln_map)
         self._factors: dict[str, float] = {}
-        self._speakers: Speakers | None = None
-        if vtln_map:
-            self._map = KeyedList(vtln_map, "KEY FACTOR", inputs, problems)
-            for line, key, rest in self._map:
-                if (factor := self._map.number(line, rest, f"the warp of {key}")) is None:
-                    continue
-                if not LOWEST_WARP <= factor <= HIGHEST_WARP:
-                    self._map.refuse(line, f"the warp of {key} is {rest}", "Warps are close to 1.")
-                self._factors[key] = factor
-        if utt2spk:
-            self._speakers = Speakers(utt2spk, inputs, problems)
+        self._map = KeyedList(vtln_map, "KEY FACTOR", inputs, problems)
+        for line, key, rest in self._map:
+            if (factor := self._map.number(line, rest, f"the warp of {key}")) is None:
+                continue
+            if not LOWEST_WARP <= factor <= HIGHEST_WARP:
+                self._map.refuse(line, f"the warp of {key} is {rest}", "Warps are close to 1.")
+            self._factors[key] = factor
+        self._speakers = Speakers(utt2spk, inputs, problems) if utt2spk else None
 
     def factor(self, key: str) -> float:
         owner = self._speakers.of(key) if self._speakers else key

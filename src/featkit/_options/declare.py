@@ -4,6 +4,7 @@ import dataclasses
 import difflib
 import math
 import numbers
+import os
 from collections.abc import Collection, Sequence
 from typing import Any, TypeVar
 
@@ -34,10 +35,19 @@ def option(
     in_kaldi: bool = True,
     hidden: bool = False,
 ) -> T:
-    """A field of type bool, int, float, str or `int | None`, whose None is spelled `auto`."""
+    """A field of type bool, int, float or str. The first two may allow None, spelled `auto`."""
     rules = {"low": low, "high": high, "choices": choices}
     about = {"help": help, "in_kaldi": in_kaldi, "hidden": hidden}
     return dataclasses.field(default=default, metadata=rules | about)
+
+
+def is_boolean(field: Option) -> bool:
+    return field.type in (bool, bool | None)
+
+
+def take(flags: dict[str, Any], kind: Any) -> dict[str, Any]:
+    """Remove the flags that are fields of this dataclass, and return them."""
+    return {x.name: flags.pop(x.name) for x in dataclasses.fields(kind) if x.name in flags}
 
 
 def flag(name: str) -> str:
@@ -66,16 +76,21 @@ def convert(field: Option, given: object) -> object:
         message = f"{flag(field.name)} must be {expected}, not '{spell(given)}'"
         return OptionError(message, hint, [field.name])
 
-    if field.type is bool:
+    if field.default is None and given in (None, AUTO):
+        return None
+    if is_boolean(field):
         if (text := str(given).lower()) not in BOOLEANS:
             raise refuse("true or false")
         return BOOLEANS[text]
     if field.type is str:
-        if (choices := field.metadata["choices"]) and given not in choices:
+        text = (
+            ""
+            if given is None
+            else str(os.fspath(given) if isinstance(given, os.PathLike) else given)
+        )
+        if (choices := field.metadata["choices"]) and text not in (field.default, *choices):
             raise refuse(f"one of {', '.join(choices)}")
-        return "" if given is None else str(given)
-    if field.type == int | None and given in (None, AUTO):
-        return None
+        return text
     try:
         number = float(given) if isinstance(given, str | numbers.Real) else math.nan
     except (ValueError, OverflowError):
@@ -84,10 +99,10 @@ def convert(field: Option, given: object) -> object:
         raise refuse("a number", "Write decimals with a point." if "," in str(given) else "")
     if field.type is not float and not number.is_integer():
         raise refuse("a whole number")
-    if number < field.metadata["low"]:
-        raise refuse(f"at least {spell(field.metadata['low'])}")
-    if number > field.metadata["high"]:
-        raise refuse(f"at most {spell(field.metadata['high'])}")
+    low, high = field.metadata["low"], field.metadata["high"]
+    if not low <= number <= high:
+        hint = f"It can be {spell(low)} to {spell(high)}." if math.isfinite(high - low) else ""
+        raise refuse(f"at least {spell(low)}" if number < low else f"at most {spell(high)}", hint)
     return number if field.type is float else int(number)
 
 

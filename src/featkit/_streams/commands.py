@@ -13,7 +13,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import IO, Any, Self
 
-from featkit._errors import DataError, JobError, UsageError
+from featkit._errors import DataError, JobError
 from featkit._streams.names import from_bytes, to_bytes
 
 _STDERR_BYTES = 600
@@ -129,8 +129,6 @@ class Commands:
     """
 
     def __init__(self, timeout: float | None = None) -> None:
-        if timeout is not None and not timeout > 0:
-            raise UsageError(f"--command-timeout must be more than 0 seconds, not {timeout:g}")
         self._limit = timeout or math.inf
         self._lock = threading.Lock()
         self._groups: dict[object, _Group] = {}  # by their owners

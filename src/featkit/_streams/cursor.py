@@ -1,9 +1,11 @@
 """Walk through an archive in a file or a stream. In a file, values are stepped over, not read."""
 
+from collections.abc import Iterator
 from typing import IO
 
 from featkit import _limits as limits
 from featkit._errors import DataError
+from featkit._streams.spool import BLOCK, Spool
 from featkit._streams.stores import Memory, Store, read_bytes
 
 _FIRST_LOOK = 256
@@ -65,31 +67,40 @@ class Cursor:
         self._advance(count)
         return self._store, start
 
+    def keep(self, data: bytes) -> tuple[Store, int]:
+        """Say where the bytes that have just been read can be read again."""
+        return self._store, self.position - len(data)
+
     def _advance(self, count: int) -> None:
         self._ahead = self._ahead[count:]
         self.position += count
 
 
 class StreamCursor(Cursor):
-    def __init__(self, stream: IO[bytes]) -> None:
+    """What it steps over waits in the spool."""
+
+    def __init__(self, stream: IO[bytes], spool: Spool) -> None:
         super().__init__(Memory(b""))
-        self._stream = stream
+        self._stream, self._spool = stream, spool
 
     def _fetch(self, count: int) -> bytes:
         return self._stream.read1(count)  # type: ignore[attr-defined, no-any-return]
 
     def take(self, count: int) -> tuple[Store, int]:
-        return Memory(self.read_large(count)), 0
-
-    def read_large(self, count: int) -> bytes:
         check_size(count)
-        # Memory grows with what arrives, not with what the header claims.
-        pieces = [self._ahead[:count]]
-        missing = count - len(pieces[0])
-        while missing:
-            pieces.append(self._stream.read(min(missing, _LARGEST_READ)))
-            if not pieces[-1]:
-                raise cut_short(count, count - missing)
-            missing -= len(pieces[-1])
+        return self._spool.record(self._chunks(count)), 0
+
+    def keep(self, data: bytes) -> tuple[Store, int]:
+        return self._spool.record([data]), 0
+
+    def _chunks(self, count: int) -> Iterator[bytes]:
+        """Room is taken by what arrives, not by what a header claims."""
+        chunk, done = self._ahead[:count], 0
+        while done < count:
+            if not (
+                chunk := chunk + self._stream.read(max(0, min(count - done, BLOCK) - len(chunk)))
+            ):
+                raise cut_short(count, done)
+            yield chunk
+            chunk, done = b"", done + len(chunk)
         self._advance(count)
-        return b"".join(pieces)

@@ -6,12 +6,10 @@ import fcntl
 import filecmp
 import os
 import stat
-from collections import deque
-from collections.abc import Sequence
-from concurrent.futures import Executor, Future
+from collections.abc import Iterator, Sequence
 
 from featkit._errors import DataError, JobError
-from featkit._streams.sinks import Bytes, reporting, write_through
+from featkit._streams.sinks import Bytes, WriteAt, reporting, write_at
 
 
 def hidden_beside(path: str, ending: bytes = b"tmp") -> bytes:
@@ -52,7 +50,7 @@ class FileSink:
         folder, base = os.path.split(name)
         self.path = os.path.realpath(name) if through_link else f"{os.path.realpath(folder)}/{base}"
         self._draft = hidden_beside(self.path)
-        self._size, self._writes = 0, deque[Future[None]]()
+        self._size = 0
         with reporting(name):
             is_file = os.path.exists(self.path) and not os.path.islink(self.path)
             if is_file and not os.access(self.path, os.W_OK):
@@ -70,37 +68,37 @@ class FileSink:
             self._descriptor: int | None = claim(descriptor, self._draft, name)
 
     @property
+    def draft(self) -> str:
+        return os.fsdecode(self._draft)
+
+    @property
     def is_open(self) -> bool:
         return self._descriptor is not None
 
     def write(self, pieces: Sequence[Bytes]) -> None:
-        self._write_at(self._reserve(pieces), pieces)
+        self._write_at(self._size, pieces)
+        self._size += sum(map(len, pieces))
 
-    def write_on(self, threads: Executor, pieces: Sequence[Bytes]) -> Future[None]:
-        """As `write`, but on one of these threads. The pieces must last until it is done."""
-        while self._writes and self._writes[0].done():
-            self._writes.popleft().result()
-        self._writes.append(threads.submit(self._write_at, self._reserve(pieces), pieces))
-        return self._writes[-1]
-
-    def _reserve(self, pieces: Sequence[Bytes]) -> int:
-        offset, self._size = self._size, self._size + sum(map(len, pieces))
-        return offset
+    @contextlib.contextmanager
+    def reserve(self, size: int) -> Iterator[WriteAt]:
+        """The next bytes, to be written in any order. After a failure they are taken back."""
+        assert self._descriptor is not None
+        start = self._size
+        try:
+            yield lambda offset, pieces: self._write_at(start + offset, pieces)
+        except DataError:
+            with reporting(self.name):
+                os.ftruncate(self._descriptor, start)
+            raise
+        self._size += size
 
     def _write_at(self, offset: int, pieces: Sequence[Bytes]) -> None:
-        def write(group: Sequence[Bytes]) -> int:
-            nonlocal offset
-            assert self._descriptor is not None
-            offset += (written := os.pwritev(self._descriptor, group, offset))
-            return written
-
+        assert self._descriptor is not None
         with reporting(self.name):
-            write_through(write, pieces)
+            write_at(self._descriptor, offset, pieces)
 
     def finish(self) -> None:
         assert self._descriptor is not None
-        for write in self._writes:
-            write.result()
         if not self._owns_draft():
             raise _busy(self.name)
         with reporting(self.name):
@@ -119,7 +117,7 @@ class FileSink:
         filecmp.clear_cache()
         with reporting(self.name):
             return not os.path.exists(self.path) or not filecmp.cmp(
-                os.fsdecode(self._draft), self.path, shallow=False
+                self.draft, self.path, shallow=False
             )
 
     def withdraw_old(self) -> None:
@@ -135,9 +133,6 @@ class FileSink:
 
     def abandon(self) -> None:
         if self._descriptor is not None:
-            for write in self._writes:
-                if not write.cancel():
-                    write.exception()  # Waits, so that it does not outlast the descriptor.
             if self._owns_draft():
                 with contextlib.suppress(OSError):
                     os.unlink(self._draft)

@@ -2,13 +2,15 @@
 
 import contextlib
 import ctypes
+import functools
 import os
 import re
 import shutil
+from collections.abc import Iterator, Sequence
 
 from featkit._errors import DataError
 from featkit._streams.file_sink import claim, hidden_beside
-from featkit._streams.sinks import Bytes, reporting, write_all
+from featkit._streams.sinks import Bytes, WriteAt, reporting, write_all, write_at
 
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 
@@ -60,12 +62,27 @@ class FolderSink:
                 "Name a new folder, or remove this one first.",
             )
 
-    def add(self, file_name: bytes, pieces: list[Bytes], *, append: bool = False) -> None:
-        with reporting(os.path.join(self.name, os.fsdecode(file_name))):
-            flags = os.O_WRONLY | os.O_CREAT | (os.O_APPEND if append else os.O_EXCL)
-            descriptor = os.open(os.path.join(self._draft, file_name), flags, 0o666)
+    def add(self, file_name: bytes, pieces: Sequence[Bytes], *, append: bool = False) -> None:
+        with self._open(file_name, os.O_APPEND if append else os.O_EXCL) as descriptor:
+            write_all(descriptor, pieces)
+
+    @contextlib.contextmanager
+    def reserve(self, file_name: bytes) -> Iterator[WriteAt]:
+        """A new file, to be written in any order. After a failure it is taken back."""
+        with self._open(file_name, os.O_EXCL) as descriptor:
             try:
-                write_all(descriptor, pieces)
+                yield functools.partial(write_at, descriptor)
+            except DataError:
+                os.unlink(os.path.join(self._draft, file_name))
+                raise
+
+    @contextlib.contextmanager
+    def _open(self, file_name: bytes, flags: int) -> Iterator[int]:
+        with reporting(os.path.join(self.name, os.fsdecode(file_name))):
+            path = os.path.join(self._draft, file_name)
+            descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | flags, 0o666)
+            try:
+                yield descriptor
             finally:
                 os.close(descriptor)
 

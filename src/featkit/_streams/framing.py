@@ -1,11 +1,15 @@
 """An archive is entries in a row: a key, one space, then a value that tells its own length."""
 
 import re
+from collections.abc import Callable, Iterator
+from typing import TypeVar
 
 from featkit import _limits as limits
-from featkit._errors import DataError
+from featkit._errors import DataError, EntryError, JobError, located
 from featkit._streams.cursor import Cursor
 from featkit._streams.names import SPACE, from_bytes, to_bytes
+
+T = TypeVar("T")
 
 BINARY = b"\0B"  # opens a value in Kaldi's binary form
 
@@ -29,7 +33,37 @@ def key_problem(key: str) -> str:
     return ""
 
 
-def next_key(cursor: Cursor) -> str | None:
+def entries(
+    cursor: Cursor,
+    name: str,
+    read: Callable[[Cursor], T],
+    twice: Callable[[str, str], None],
+    seen: set[str],
+) -> Iterator[tuple[str, int, T]]:
+    """Each new key, the offset of its value, and what `read` makes of that.
+
+    Damage hides where the next entry starts, so it ends the walk with an error. A key that has been
+    `seen` goes to `twice`, with its place.
+    """
+    while True:
+        key, where = None, f"{name}: at byte {cursor.position}"
+        try:
+            if (key := _next_key(cursor)) is None:
+                return
+            where = f"{name}: {key} at byte {(offset := cursor.position)}"
+            value = read(cursor)
+        except DataError as error:
+            if isinstance(error, JobError):
+                raise located(error, where) from None
+            raise EntryError(f"{where}: {error.message}", error.hint, key or "") from None
+        if key in seen:
+            twice(key, where)
+        else:
+            seen.add(key)
+            yield key, offset, value
+
+
+def _next_key(cursor: Cursor) -> str | None:
     """Read a key and the space after it. None at the end of the archive."""
     while (first := cursor.peek(1)).isspace():
         cursor.read(1)

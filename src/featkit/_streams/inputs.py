@@ -15,12 +15,16 @@ Guard = Callable[[os.stat_result, str], None]
 NO_COMMANDS = "Commands in files are off. Drop --no-commands, or pass allow_commands=True."
 
 
+def unguarded(status: os.stat_result, name: str) -> None:
+    pass
+
+
 def display_name(name: str) -> str:
     return "standard input" if name == "-" else name
 
 
 class Inputs:
-    def __init__(self, commands: Commands, guard: Guard = lambda status, name: None) -> None:
+    def __init__(self, commands: Commands, guard: Guard = unguarded) -> None:
         self.commands = commands
         self.guard = guard
         self._stdin_taken = False

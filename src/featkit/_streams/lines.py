@@ -2,7 +2,7 @@
 
 import io
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import IO
 
 from featkit import _limits as limits
@@ -14,21 +14,35 @@ from featkit._streams.names import SPACE, parse_read
 split_fields = re.compile(f"[{SPACE}]+").split
 
 _SHOWN = 20
+_BLOCK_CHARACTERS = limits.LINE_CHARACTERS
+_TIDY_LINE = re.compile(
+    rf"^([^\0- \x7f,;\ufeff]{{1,{limits.KEY_BYTES // 4}}})[ \t]([^\0- ].*)(?<=[^\0- ])$", re.M
+)
 
 
 class Problems:
-    """Collects what is wrong with the input, so that one run reports it together."""
+    """Collects what is wrong with the input, so that one run reports it together.
 
-    def __init__(self) -> None:
-        self.count = 0
+    With a `listener`, each problem and its key go there instead, and nothing is ever refused.
+    """
+
+    def __init__(self, listener: Callable[[str, str], None] | None = None) -> None:
+        self.count, self._listener = 0, listener
         self._messages: list[str] = []
         self._hints: dict[str, None] = {}
 
     def add(self, message: str, hint: str = "", key: str = "") -> None:
+        if self._listener:
+            return self._listener(message, key)
         self.count += 1
         if self.count <= _SHOWN:
             self._messages.append(message)
             self._hints[hint] = None
+        return None
+
+    def refuse_second(self, key: str, where: str) -> None:
+        self.add(f"{where}: the key comes twice", "Keys must be unique.", key)
+        self.refuse_any()
 
     def refuse_any(self, last_hint: str = "") -> None:
         if not self.count:
@@ -40,38 +54,52 @@ class Problems:
         raise DataError("\n  ".join([f"{self.count} problems{some}:", *self._messages]), hint)
 
 
-def read_lines(
-    name: str,
-    inputs: Inputs,
-    opened: IO[bytes] | None = None,
-    longest: int = limits.LINE_CHARACTERS,
+def _read_blocks(
+    name: str, inputs: Inputs, opened: IO[bytes] | None, longest: int
 ) -> Iterator[tuple[int, str]]:
-    """The number and the trimmed text of each line that is not blank."""
+    """Many whole lines at a time, each with its newline, and the number of the first."""
     with (
         opened or inputs.open(name) as stream,
         io.TextIOWrapper(stream, "utf-8-sig", "surrogateescape") as text,
     ):
-        number = 0
-        while line := text.readline(longest + 1):
-            number += 1
-            if number == 1 and line.startswith("RIFF") and "\0" in line:
+        number = 1
+        while block := text.read(_BLOCK_CHARACTERS):
+            block += "" if block.endswith("\n") else text.readline(longest + 1)
+            block += "" if block.endswith("\n") else "\n"
+            if (nul := block.find("\0")) >= 0:
+                line = number + block.count("\n", 0, nul)
+                if line == 1 and block.startswith("RIFF"):
+                    raise DataError(
+                        f"{display_name(name)} holds one WAV file where a list should be",
+                        "Give it a key in a wav.scp: `utt1 command |`, or `utt1 -` for standard "
+                        "input.",
+                    )
                 raise DataError(
-                    f"{display_name(name)} holds one WAV file where a list should be",
-                    "Give it a key in a wav.scp: `utt1 command |`, or `utt1 -` for standard input.",
-                )
-            if "\0" in line:
-                raise DataError(
-                    f"{display_name(name)}:{number}: NUL bytes: this is UTF-16, or is not text",
+                    f"{display_name(name)}:{line}: NUL bytes: this is UTF-16, or is not text",
                     "Save it as UTF-8. For an archive, write ark: before its name.",
                 )
-            if len(line) > longest and not line.endswith("\n"):
+            count = block.count("\n")
+            if len(block) - block.rfind("\n", 0, -1) - 2 > longest:  # No earlier line can be.
+                cause = f"the line is longer than {longest} characters"
                 raise DataError(
-                    f"{display_name(name)}:{number}: the line is longer than {longest} characters",
+                    f"{display_name(name)}:{number + count - 1}: {cause}",
                     "Check that this is the right file.",
                 )
-            # `cat a b` leaves the second file's byte-order mark in the middle.
-            if line := line.removeprefix("\ufeff").strip(SPACE):
-                yield number, line
+            yield number, block
+            number += count
+
+
+def _trimmed(first: int, block: str) -> Iterator[tuple[int, str]]:
+    for number, line in enumerate(block.split("\n"), first):
+        # `cat a b` leaves the second file's byte-order mark in the middle.
+        if line := line.removeprefix("\ufeff").strip(SPACE):
+            yield number, line
+
+
+def read_lines(name: str, inputs: Inputs) -> Iterator[tuple[int, str]]:
+    """The number and the trimmed text of each line that is not blank."""
+    for first, block in _read_blocks(name, inputs, None, limits.LINE_CHARACTERS):
+        yield from _trimmed(first, block)
 
 
 class KeyedList:
@@ -95,25 +123,43 @@ class KeyedList:
 
     def __iter__(self) -> Iterator[tuple[int, str, str]]:
         """Each good line's number, its key and the rest of it."""
+        for numbers, keys, rests in self.blocks():
+            yield from zip(numbers, keys, rests, strict=True)
+
+    def blocks(self) -> Iterator[tuple[Sequence[int], Sequence[str], Sequence[str]]]:
+        """The same as three columns, many lines at a time. Tidy lines need no closer look."""
         seen: dict[str, int] = {}
-        for number, line in self.lines():
-            key, *rest = split_fields(line, 1)
-            if not (rest or self.value_is_optional) or key[-1] in ",;":
-                self.malformed(number, line)
-            elif problem := key_problem(key):
-                self.refuse(number, problem, "Rename it.")
-            elif seen.setdefault(key, number) != number:
-                self.refuse(
-                    number, f"{key} is on line {seen[key]} too", "Keys must be unique.", key
-                )
-            else:
-                yield number, key, "".join(rest)
+        for first, block in self._text():
+            numbers = range(first, first + block.count("\n"))
+            if len(found := _TIDY_LINE.findall(block)) == len(numbers):
+                keys, rests = zip(*found, strict=True)
+                if list(map(seen.setdefault, keys, numbers)) == list(numbers):
+                    yield numbers, keys, rests
+                    continue
+            for number, line in _trimmed(first, block):
+                key, *rest = split_fields(line, 1)
+                if not (rest or self.value_is_optional) or key[-1] in ",;":
+                    self.malformed(number, line)
+                elif problem := key_problem(key):
+                    self.refuse(number, problem, "Rename it.")
+                elif seen.setdefault(key, number) != number:
+                    cause = f"{key} is on line {seen[key]} too"
+                    self.refuse(number, cause, "Keys must be unique.", key)
+                else:
+                    yield [number], [key], ["".join(rest)]
 
     def lines(self) -> Iterator[tuple[int, str]]:
-        number = 0
-        for number, line in read_lines(self._source, self._inputs, self._opened, self.longest_line):
-            yield number, line
-        if not number:
+        for first, block in self._text():
+            yield from _trimmed(first, block)
+
+    def _text(self) -> Iterator[tuple[int, str]]:
+        is_empty = True
+        for first, block in _read_blocks(
+            self._source, self._inputs, self._opened, self.longest_line
+        ):
+            is_empty = is_empty and not any(_trimmed(first, block))
+            yield first, block
+        if is_empty:
             self._problems.add(f"{self.name} is empty", f"Each line should be `{self._form}`.")
 
     def first_words(self) -> dict[str, int]:

@@ -56,15 +56,15 @@ class Outputs:
         self._places: set[str | int] = set()
         self._replaced: dict[tuple[int, int], str] = {}
         self._cleanup = contextlib.ExitStack()
-        self._cancelled = False
+        self._is_over = False
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
         with self._cleanup:
-            if failure is None and not self._cancelled:
-                self._commit()
+            if failure is None and not self._is_over:
+                self.commit()
 
     def archive(self, name: str, *, flush: bool = False) -> FileSink | StreamSink:
         # Two bytes, because a text entry ends in "]\n".
@@ -75,11 +75,15 @@ class Outputs:
         self._data.append(sink := FolderSink(name, own, marker))
         self._cleanup.callback(sink.abandon)
         self._places.add(sink.path)
-        for old in sink.old_files():
-            with contextlib.suppress(OSError):
-                status = os.stat(os.path.join(sink.path, old))
-                self._replaced[status.st_dev, status.st_ino] = os.path.join(name, old)
+        self.will_replace(*(os.path.join(name, old) for old in sink.old_files()))
         return sink
+
+    def will_replace(self, *names: str) -> None:
+        """Have the guard refuse these files as inputs."""
+        for name in names:
+            with contextlib.suppress(OSError):
+                if stat.S_ISREG((status := os.stat(name)).st_mode):
+                    self._replaced[status.st_dev, status.st_ino] = name
 
     def on_success(self, close: Callable[[], None]) -> None:
         """Have a writer finish its format before anything is published."""
@@ -112,7 +116,7 @@ class Outputs:
 
     def cancel(self) -> None:
         """Publish nothing after all."""
-        self._cancelled = True
+        self._is_over = True
 
     def guard(self, status: os.stat_result, name: str) -> None:
         """Refuse to go on if this input file is one that would be replaced."""
@@ -149,7 +153,8 @@ class Outputs:
         self._cleanup.callback(sink.abandon)
         return sink
 
-    def _commit(self) -> None:
+    def commit(self) -> None:
+        self._is_over = True
         for close in self._closers:
             close()
         self.settle()

@@ -11,15 +11,25 @@ from typing import Any, Protocol
 from featkit._errors import DataError, JobError
 
 Bytes = bytes | bytearray | memoryview  # of single bytes, so that len() is the size
+WriteAt = Callable[[int, Sequence[Bytes]], None]  # at an offset, from any thread
 
 _IOV_MAX = 1024
 
 
 def write_all(descriptor: int, pieces: Sequence[Bytes]) -> None:
-    write_through(functools.partial(os.writev, descriptor), pieces)
+    _write_through(functools.partial(os.writev, descriptor), pieces)
 
 
-def write_through(write: Callable[[Sequence[Bytes]], int], pieces: Sequence[Bytes]) -> None:
+def write_at(descriptor: int, offset: int, pieces: Sequence[Bytes]) -> None:
+    def write(group: Sequence[Bytes]) -> int:
+        nonlocal offset
+        offset += (written := os.pwritev(descriptor, group, offset))
+        return written
+
+    _write_through(write, pieces)
+
+
+def _write_through(write: Callable[[Sequence[Bytes]], int], pieces: Sequence[Bytes]) -> None:
     for first in range(0, len(pieces), _IOV_MAX):
         group = pieces[first : first + _IOV_MAX]
         written = write(group)

@@ -1,106 +1,118 @@
-"""Bytes that came once and are needed later: in memory up to a budget, then in a temporary file."""
+"""Bytes that are needed later: in memory up to a budget, and beyond it in a temporary file."""
 
 import bisect
 import os
 import tempfile
 import threading
-from collections.abc import Iterable
-from typing import IO, NamedTuple, Self
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from typing import IO, Any
 
-from featkit._streams.sinks import reporting
+from featkit._streams.sinks import Bytes, reporting, write_at
+from featkit._streams.stores import Handle
 
 BLOCK = 2**20
 MEMORY_BUDGET = 64 * 2**20
 
 
-class _Slot(NamedTuple):
-    offset: int
+def chunks_of(stream: IO[bytes]) -> Iterator[bytes]:
+    return iter(lambda: stream.read(BLOCK), b"")
+
+
+def _blaming_folder() -> AbstractContextManager[None]:
+    return reporting(f"a temporary file in {tempfile.gettempdir()} (TMPDIR)")
 
 
 class Spool:
-    """All tapes share one file with no name, so any number of them costs one descriptor, and
-    nothing is left behind by a kill. The slots of a closed tape are used again."""
+    """All that it holds shares one file with no name, so it costs one descriptor, and nothing is
+    left behind by a kill. A block is memory, or the offset of its place in the file."""
 
     def __init__(self, budget: int = MEMORY_BUDGET) -> None:
-        self._budget = budget
-        self._lock = threading.Lock()
-        self._file: IO[bytes] | None = None
-        self._free: list[_Slot] = []
-        self._slots = 0
+        self._budget, self._end = budget, 0
+        self._lock = threading.RLock()  # The garbage collector may release a block at any time.
+        self._free: list[int] = []
+        self.file: Handle
 
-    def __enter__(self) -> Self:
-        return self
+    def record(self, chunks: Iterable[bytes]) -> "Spooled":
+        spooled = Spooled(self)
+        for chunk in chunks:
+            for start in range(0, len(chunk), BLOCK):
+                spooled.append(chunk[start : start + BLOCK])
+        return spooled
 
-    def __exit__(self, *_: object) -> None:
-        if self._file:
-            self._file.close()
+    def reserve(self, size: int) -> "Spooled":
+        """To be filled through `write_at`."""
+        spooled = Spooled(self)
+        for start in range(0, size, BLOCK):
+            spooled.grow(min(BLOCK, size - start))
+        return spooled
 
-    def record(self, chunks: Iterable[bytes]) -> "Tape":
-        tape = Tape(self)
-        try:
-            for chunk in chunks:
-                for start in range(0, len(chunk), BLOCK):
-                    tape.append(chunk[start : start + BLOCK])
-        except BaseException:
-            tape.close()
-            raise
-        return tape
-
-    def keep(self, block: bytes) -> bytes | _Slot:
+    def claim(self, size: int) -> int | None:
+        """A place in the file, or None if the budget has room for a block of this size."""
         with self._lock:
-            if len(block) <= self._budget:
-                self._budget -= len(block)
-                return block
+            if size <= self._budget:
+                self._budget -= size
+                return None
+            if not self._end:
+                with _blaming_folder(), tempfile.TemporaryFile() as file:
+                    self.file = Handle(os.dup(file.fileno()))
             if not self._free:
-                self._free.append(_Slot(self._slots * BLOCK))
-                self._slots += 1
-            slot = self._free.pop()
-        with reporting(f"a temporary file in {tempfile.gettempdir()} (TMPDIR)"):
-            with self._lock:
-                self._file = self._file or tempfile.TemporaryFile()  # noqa: SIM115
-            done = 0
-            while done < len(block):
-                done += os.pwrite(self._file.fileno(), block[done:], slot.offset + done)
-        return slot
+                self._free.append(self._end)
+                self._end += BLOCK
+            return self._free.pop()
 
-    def fetch(self, block: bytes | _Slot, start: int, count: int) -> bytes | memoryview:
-        if not isinstance(block, _Slot):
-            return memoryview(block)[start : start + count]
-        assert self._file
-        return os.pread(self._file.fileno(), count, block.offset + start)
-
-    def release(self, block: bytes | _Slot) -> None:
+    def release(self, blocks: Iterable[Bytes | int]) -> None:
         with self._lock:
-            if isinstance(block, _Slot):
-                self._free.append(block)
-            else:
-                self._budget += len(block)
+            for block in blocks:
+                if isinstance(block, int):
+                    self._free.append(block)
+                else:
+                    self._budget += len(block)
 
 
-class Tape:
-    """Written once, then read at any offset by any number of threads."""
+class Spooled:
+    """Read at any offset by any number of threads. Its room is freed with its last reference."""
 
     def __init__(self, spool: Spool) -> None:
-        self._spool = spool
-        self._blocks: list[bytes | _Slot] = []
-        self._edges = [0]
-        self.size = 0
+        self._spool, self._edges, self.size = spool, [0], 0
+        self._blocks: list[Any] = []
 
-    def append(self, block: bytes) -> None:
-        self._blocks.append(self._spool.keep(block))
-        self.size += len(block)
+    def __del__(self) -> None:
+        self._spool.release(reversed(self._blocks))
+
+    def grow(self, size: int, data: bytes | None = None) -> None:
+        place = self._spool.claim(size)
+        self._blocks.append((data or bytearray(size)) if place is None else place)
+        self.size += size
         self._edges.append(self.size)
 
-    def read_into(self, offset: int, target: memoryview) -> int:
-        index, done = bisect.bisect_right(self._edges, offset) - 1, 0
-        while done < len(target) and index < len(self._blocks):
-            start, stop = self._edges[index : index + 2]
-            count = min(stop - offset - done, len(target) - done)
-            piece = self._spool.fetch(self._blocks[index], offset + done - start, count)
-            target[done : done + count] = piece
-            index, done = index + 1, done + count
-        return done
+    def append(self, data: bytes) -> None:
+        self.grow(len(data), data)
+        if self._blocks[-1] is not data:
+            self.write_at(self.size - len(data), [data])
 
-    def close(self) -> None:
-        while self._blocks:
-            self._spool.release(self._blocks.pop())
+    def _stretches(self, offset: int, view: memoryview) -> Iterator[tuple[Any, int, memoryview]]:
+        """Each block from `offset` on, the place in it, and its share of `view`."""
+        index = bisect.bisect_right(self._edges, offset) - 1
+        while len(view) and index < len(self._blocks):
+            start, stop = self._edges[index : index + 2]
+            yield self._blocks[index], offset - start, view[: stop - offset]
+            view, offset, index = view[stop - offset :], stop, index + 1
+
+    def write_at(self, offset: int, pieces: Sequence[Bytes]) -> None:
+        for piece in pieces:
+            for block, start, view in self._stretches(offset, memoryview(piece)):
+                if isinstance(block, int):
+                    with _blaming_folder():
+                        write_at(self._spool.file.descriptor, block + start, [view])
+                else:
+                    block[start : start + len(view)] = view
+            offset += len(piece)
+
+    def read_into(self, offset: int, target: memoryview) -> int:
+        for block, start, view in self._stretches(offset, target):
+            if isinstance(block, int):
+                self._spool.file.read_into(block + start, view)
+            else:
+                view[:] = memoryview(block)[start : start + len(view)]
+        return max(0, min(len(target), self.size - offset))

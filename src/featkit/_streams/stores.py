@@ -6,16 +6,16 @@ import io
 import os
 import resource
 import stat
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
 from featkit._errors import DataError, JobError
-from featkit._streams.inputs import Guard
+from featkit._streams.inputs import Guard, unguarded
 from featkit._streams.names import to_bytes
 
 OPEN_FILES = 32
 # These are the machine's trouble. Skipping the utterance would lose a good one.
-EXHAUSTED = {errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.EAGAIN, errno.ENOSPC}
+_EXHAUSTED = {errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.EAGAIN, errno.ENOSPC}
 
 
 class Store(Protocol):
@@ -28,6 +28,11 @@ class Store(Protocol):
 def read_bytes(store: Store, offset: int, count: int) -> bytes:
     buffer = memoryview(bytearray(max(0, min(count, store.size - offset))))
     return bytes(buffer[: store.read_into(offset, buffer)])
+
+
+def read_chunks(store: Store, offset: int, count: int) -> Iterator[bytes]:
+    stop = offset + count
+    return (read_bytes(store, at, min(2**20, stop - at)) for at in range(offset, stop, 2**20))
 
 
 def pread_into(descriptor: int, offset: int, target: memoryview) -> int:
@@ -66,7 +71,7 @@ class Handle:
 class Files:
     """Opens files by name, and keeps only the few that were used last open."""
 
-    def __init__(self, guard: Guard) -> None:
+    def __init__(self, guard: Guard = unguarded) -> None:
         folder = os.getcwdb()  # A table outlives changes of the working folder.
         share = resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4
         self.handle = functools.lru_cache(maxsize=max(1, min(OPEN_FILES, share)))(
@@ -87,9 +92,8 @@ def _open(guard: Guard, folder: bytes, path: str) -> Handle:
 
 
 def unreadable(name: str, error: OSError) -> DataError:
-    return (JobError if error.errno in EXHAUSTED else DataError)(
-        f"cannot read {name}: {error.strerror}"
-    )
+    cause = f"cannot read {name}: {error.strerror}"
+    return JobError(cause, "Try fewer --jobs.") if error.errno in _EXHAUSTED else DataError(cause)
 
 
 class File:

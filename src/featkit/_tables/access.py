@@ -5,16 +5,18 @@ import re
 
 from featkit import _limits as limits
 from featkit._errors import DataError, JobError
+from featkit._rows import LONG_BYTES, Array
 from featkit._streams.commands import shell
 from featkit._streams.cursor import Cursor, check_size
 from featkit._streams.framing import BINARY
 from featkit._streams.inputs import NO_COMMANDS, Inputs
 from featkit._streams.lines import Problems
 from featkit._streams.names import input_command, split_offset, to_bytes
-from featkit._streams.stores import File, Files, Memory, Store, read_bytes
+from featkit._streams.spool import Spool, chunks_of
+from featkit._streams.stores import File, Files, Store, read_bytes
 from featkit._tables import values, whole_matrix
 from featkit._tables.ranges import apply_range, split_range
-from featkit._tables.stored import Array, Stored
+from featkit._tables.stored import Stored
 from featkit._tables.values import Policy
 
 _KEY_REACH = limits.KEY_BYTES + 2
@@ -80,8 +82,8 @@ class Access:
         if not self.policy.allow_commands:
             raise JobError("it is a command", NO_COMMANDS)
         with self.inputs.commands.output_of(shell(command), "the command") as pipe:
-            output = bytearray()
-            while block := pipe.read(2**20):
-                output += block
-                check_size(len(output))
-        return Memory(output)
+            output = Spool(LONG_BYTES).record([])
+            for chunk in chunks_of(pipe):
+                check_size(output.size + len(chunk))
+                output.append(chunk)
+        return output

@@ -11,18 +11,20 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from featkit._errors import DataError, UsageError
+from featkit._rows import Array
 from featkit._streams.commands import Commands
 from featkit._streams.inputs import Inputs
 from featkit._streams.lines import Problems
 from featkit._streams.names import Name, from_bytes, optional_name, parse_read, split_offset
 from featkit._streams.outputs import Outputs
+from featkit._tables import base
 from featkit._tables.access import Access
 from featkit._tables.catalogs import open_catalog
 from featkit._tables.catalogs.base import Entry
 from featkit._tables.ranges import Part, split_range
-from featkit._tables.stored import NUMERIC_KINDS, Array, as_float32
+from featkit._tables.stored import NUMERIC_KINDS, as_float32
 from featkit._tables.values import Policy
-from featkit._tables.writers import Writer, open_writer
+from featkit._tables.writers import open_writer
 
 
 @contextlib.contextmanager
@@ -147,8 +149,8 @@ def _one_entry(name: str, key: str | None, access: Access) -> Entry:
 class TableWriter:
     """Takes `table[key] = array`, from any thread."""
 
-    def __init__(self, writer: Writer) -> None:
-        self._writer: Writer | None = writer
+    def __init__(self, writer: base.TableWriter) -> None:
+        self._writer: base.TableWriter | None = writer
         self._lock = threading.Lock()
         self._failure: BaseException | None = None
         self._keys: set[str] = set()

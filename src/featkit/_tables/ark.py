@@ -1,25 +1,31 @@
 """Writing Kaldi archives. An index line is `key path:offset`, and points just past `key `."""
 
+import contextlib
+import itertools
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Iterator
+from typing import Any
 
-from featkit._errors import DataError, UsageError, located
+import numpy as np
+
+from featkit._errors import DataError, JobError, UsageError, located
+from featkit._rows import Rows
 from featkit._streams.file_sink import FileSink
 from featkit._streams.framing import key_problem
 from featkit._streams.names import SPACE, WriteSpecifier, to_bytes
 from featkit._streams.outputs import Listing, Outputs
 from featkit._streams.sinks import Bytes
+from featkit._streams.spool import Spool
 from featkit._tables import kaldi_values
-from featkit._tables.compressed import Packed
-from featkit._tables.stored import Array
+from featkit._tables.base import Fill, Layout, TableWriter, in_spool
 
-Send = Callable[[FileSink, Sequence[Bytes]], None]
+_FLOAT32 = np.dtype("<f4")
 
 
 def label(key: str) -> bytes:
     """A key as it opens an entry of an archive or a line of an index."""
     if problem := key_problem(key):
-        raise DataError(problem, "Rename it, or write another format, such as x.npz.")
+        raise JobError(problem, "Rename it, or write another format, such as x.npz.")
     return to_bytes(key) + b" "
 
 
@@ -29,50 +35,99 @@ def open_index(outputs: Outputs, name: str, of: str) -> Listing:
     return outputs.listing(name, is_index=True)
 
 
-class ArkWriter:
+class ArkWriter(TableWriter):
+    """In binary form it also takes the `Layout` of a compressed matrix as a value."""
+
+    holds_float16, takes_compression = False, True
+
     def __init__(self, outputs: Outputs, specifier: WriteSpecifier) -> None:
-        name = specifier.name
-        self._sink = outputs.archive(name, flush=specifier.flush)
-        self.is_binary = not specifier.text
-        self._encode = kaldi_values.binary if self.is_binary else kaldi_values.text
-        self._position = 0
-        self._path = os.fsencode(name)
-        self._index = None
+        self._specifier, self._path = specifier, os.fsencode(specifier.name)
+        self._sink = outputs.archive(specifier.name, flush=specifier.flush)
+        self.holds_compressed = not specifier.text
+        self.offsets: list[int] = []  # of the values that were written last
+        self._position, self._index = 0, None
         if specifier.scp is not None:
-            if not isinstance(self._sink, FileSink) and name != os.devnull:
+            if not isinstance(self._sink, FileSink) and specifier.name != os.devnull:
                 raise UsageError(
                     "an index cannot point into a pipe", "Write the archive to a file, or no index."
                 )
-            self._index = open_index(outputs, specifier.scp, name)
+            self._index = open_index(outputs, specifier.scp, specifier.name)
 
-    def write(self, entries: Iterable[tuple[str, Array | Packed]]) -> None:
-        self.append(entries)
+    def prefer_text(self) -> None:
+        if not self._specifier.kind:  # As in Kaldi, a specifier has its own say.
+            self.holds_compressed = False
 
-    def append(
-        self, entries: Iterable[tuple[str, Array | Packed]], send: Send | None = None
-    ) -> list[int]:
-        """Write, to a file perhaps through `send`, and return the offsets of the values."""
+    def write(self, entries: Iterable[tuple[str, Any]]) -> None:
         pieces: list[Bytes] = []
-        lines, offsets, position = [], [], self._position
+        labels, offsets, position = [], [], self._position
         for key, value in entries:
-            opening = label(key)
-            if isinstance(value, Packed):
-                encoded: list[Bytes] = [value.head, value.body.data]
-            else:
-                try:
-                    encoded = self._encode(kaldi_values.storable(value))
-                except DataError as error:
-                    raise located(error, key) from None
+            labels.append(opening := label(key))
             offsets.append(position := position + len(opening))
-            lines.append(b"%s%s:%d\n" % (opening, self._path, position))
-            position += sum(map(len, encoded))
+            if (
+                type(value) is np.ndarray
+                and value.dtype == _FLOAT32
+                and value.ndim == 2
+                and value.size
+                and self.holds_compressed
+                and (view := value.data).c_contiguous
+            ):  # The usual case, in a tenth of the time.
+                head = kaldi_values.matrix_head(*value.shape)
+                pieces += opening + head, view.cast("B")
+                position += len(head) + view.nbytes
+                continue
+            is_long = isinstance(value.body if isinstance(value, Layout) else value, Rows)
             pieces.append(opening)
-            pieces += encoded
-        self._position = position
-        if pieces and send and isinstance(self._sink, FileSink):
-            send(self._sink, pieces)
-        elif pieces:
+            for piece in self._pieces(key, value):
+                pieces.append(piece)
+                position += len(piece)
+                if is_long and len(piece) > 2:  # A stream holds back the last two bytes.
+                    self._sink.write(pieces)
+                    pieces = []
+        if pieces:
             self._sink.write(pieces)
+        self._note(labels, offsets, position)
+
+    def _pieces(self, key: str, value: Any) -> Iterator[Bytes]:
+        try:
+            if self.holds_compressed:
+                yield from filter(len, _layout(value).pieces())
+            else:
+                yield from kaldi_values.text(value)
+        except DataError as error:
+            raise located(error, key) from None
+
+    @contextlib.contextmanager
+    def reserve(self, key: str, like: Any, spool: Spool) -> Iterator[Fill]:
+        if self.holds_compressed and isinstance(self._sink, FileSink):
+            layout, opening = _layout(like), label(key)
+            layout = layout._replace(head=opening + layout.head)
+            if layout.body is like or isinstance(like, Layout):
+                with self._sink.reserve(layout.size) as write_at:
+                    yield layout.filling(write_at)
+                self._note([opening], [self._position + len(opening)], self._position + layout.size)
+                return
+        fill, rows = in_spool(like.body if isinstance(like, Layout) else like, spool)
+        yield fill
+        self.write([(key, like._replace(body=rows) if isinstance(like, Layout) else rows)])
+
+    def _note(self, labels: list[bytes], offsets: list[int], end: int) -> None:
+        self.offsets, self._position = offsets, end
         if self._index:
-            self._index.write(lines)
-        return offsets
+            lines = zip(labels, itertools.repeat(self._path), offsets)
+            self._index.write([b"%s%s:%d\n" % line for line in lines])
+
+
+def _layout(value: Any) -> Layout:
+    return value if isinstance(value, Layout) else kaldi_values.layout(value)
+
+
+class IndexWriter(TableWriter):
+    """An scp that points into the input. Its values are places."""
+
+    holds_values = False
+
+    def __init__(self, outputs: Outputs, name: str) -> None:
+        self._index = outputs.listing(name, is_index=True)
+
+    def write(self, entries: Iterable[tuple[str, str]]) -> None:
+        self._index.write([b"%s%s\n" % (label(key), to_bytes(place)) for key, place in entries])

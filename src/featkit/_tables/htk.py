@@ -4,19 +4,30 @@ HTK's big-endian header holds the rows, the frame period in units of 100 ns, the
 a kind. Sphinx's, also big-endian, is the number of values, which come 13 to a row.
 """
 
+import functools
 import struct
 
 import numpy as np
 
-from featkit._errors import DataError
+from featkit._errors import DataError, JobError
+from featkit._rows import Array, Mapped, Rows
 from featkit._streams.cursor import Cursor
-from featkit._streams.sinks import Bytes
-from featkit._tables.stored import Array, Dense, Loaded, Stored, cast
+from featkit._tables.base import Layout
+from featkit._tables.stored import Dense, Stored
 
 HEADER = struct.Struct(">iihH")
 _WAVEFORM, _USER, _DISCRETE = 0, 9, 10
 _COMPRESSED, _CHECKSUM = 0o2000, 0o10000
 _SPHINX_COLUMNS = 13
+
+
+class _Scaled(Mapped, Stored):
+    encoding = "htk"
+
+
+def _expand(scale: Array, offset: Array, codes: Array) -> Array:
+    with np.errstate(all="ignore"):
+        return np.asarray((codes + offset) / scale)
 
 
 def fits(head: bytes, size: int) -> bool:
@@ -39,10 +50,9 @@ def read(cursor: Cursor) -> Stored:
     stored: Stored
     if kind & _COMPRESSED:
         # Two rows of floats, which count as four, give each column's scale and offset.
-        scale, offset = Dense(cursor, (2, row_bytes // 2), np.dtype(">f4"), "").read()
-        codes = Dense(cursor, (rows - 4, row_bytes // 2), np.dtype(">i2"), "").read()
-        with np.errstate(all="ignore"):
-            stored = Loaded((codes + offset) / scale, "htk")
+        scale, offset = Dense(cursor, (2, row_bytes // 2), np.dtype(">f4"), "").whole()
+        codes = Dense(cursor, (rows - 4, row_bytes // 2), np.dtype(">i2"), "")
+        stored = _Scaled(codes, functools.partial(_expand, scale, offset), "f4")
     else:
         stored = Dense(cursor, (rows, row_bytes // 4), np.dtype(">f4"), "htk")
     stored.frame_seconds = period / 1e7 if period > 0 else None
@@ -57,12 +67,9 @@ def read_sphinx(cursor: Cursor) -> Stored:
     return Dense(cursor, (rows, _SPHINX_COLUMNS), np.dtype(">f4"), "sphinx")
 
 
-class Encoder:
-    frame_seconds = 0.01
-
-    def __call__(self, array: Array) -> list[Bytes]:
-        if array.ndim != 2 or array.dtype.kind != "f" or not 0 < array.shape[1] < 2**13:
-            raise DataError(f"HTK holds matrices of floats, not {array.dtype} {array.shape}")
-        period = min(round(self.frame_seconds * 1e7), 2**31 - 1)
-        header = HEADER.pack(len(array), period, 4 * array.shape[1], _USER)
-        return [header, cast(array, ">f4").tobytes()]
+def layout(value: Array | Rows, frame_seconds: float) -> Layout:
+    if value.ndim != 2 or value.dtype.kind != "f" or not 0 < value.shape[1] < 2**13:
+        raise JobError(f"HTK holds matrices of floats, not {value.dtype} {value.shape}")
+    period = min(round(frame_seconds * 1e7), 2**31 - 1)
+    header = HEADER.pack(value.shape[0], period, 4 * value.shape[1], _USER)
+    return Layout(header, value, np.dtype(">f4"))

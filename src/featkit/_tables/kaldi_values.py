@@ -10,17 +10,20 @@ integers has no brackets.
 """
 
 import struct
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
 from featkit import _limits as limits
-from featkit._errors import DataError
-from featkit._streams.cursor import Cursor
+from featkit._errors import DataError, JobError
+from featkit._rows import BLOCK_BYTES, Array, Rows, blocks, mapped
+from featkit._streams.cursor import Cursor, check_size
 from featkit._streams.framing import BINARY
-from featkit._streams.sinks import Bytes
+from featkit._streams.stores import Store, read_bytes
+from featkit._tables.base import Layout
 from featkit._tables.compressed import Compressed
-from featkit._tables.stored import Array, Dense, Loaded, Stored
+from featkit._tables.stored import Dense, Loaded, Stored
 
 _MATRIX = struct.Struct("<5sbibi")
 _VECTOR = struct.Struct("<5sbi")
@@ -46,7 +49,7 @@ def read_binary(cursor: Cursor) -> Stored:
     elif token[:1] == b"\4":
         items = Dense(
             cursor, _INTEGERS.unpack(cursor.read(_INTEGERS.size))[2:], _INTEGER, ""
-        ).read()
+        ).whole()
         if (items["width"] == 4).all():
             return Loaded(items["value"], "integers")
     elif len(token) < 4:
@@ -61,14 +64,33 @@ def read_text(cursor: Cursor) -> Stored:
             raise DataError(f"{_NOT_A_VALUE}, or it is cut short")
         whole = not line.translate(None, b"0123456789+- \t\r\n")
         return Loaded(_numbers([line], "i4" if whole else "f4").reshape(-1), "text")
-    text = cursor.until(b"]", limits.MATRIX_BYTES)
-    if not text.endswith(b"]"):
-        raise DataError("truncated: the closing ] is missing")
-    body = text[text.index(b"[") + 1 : -1]
-    lines = [line for line in body.splitlines() if line and not line.isspace()]
-    if len(lines) == 1 and b"\n" not in body:
+    text = cursor.until(b"]", BLOCK_BYTES)
+    text = text[text.index(b"[") + 1 :]
+    pieces: list[tuple[int, Callable[[], list[bytes]]]] = []
+    start = cursor.position
+    while True:
+        if not text.endswith(b"]"):  # A piece of a long matrix, which ends with its line.
+            text += cursor.until(b"\n", limits.MATRIX_BYTES)
+            check_size(cursor.position - start)
+        body, end, rest = text.partition(b"]")
+        if not text or rest.strip():
+            raise DataError("truncated: the closing ] is missing")
+        if end:
+            break
+        pieces.append((len(_lines(text)), _to_read_again(*cursor.keep(text), len(text))))
+        text = cursor.until(b"]", BLOCK_BYTES)
+    lines = _lines(body)
+    if len(lines) == 1 and b"\n" not in body and not pieces:
         return Loaded(_numbers(lines, "f4")[0], "text")
-    return _TextMatrix(lines)
+    return _TextMatrix([*pieces, (len(lines), lambda: lines)])
+
+
+def _lines(text: bytes) -> list[bytes]:
+    return [line for line in text.splitlines() if line and not line.isspace()]
+
+
+def _to_read_again(store: Store, offset: int, size: int) -> Callable[[], list[bytes]]:
+    return lambda: _lines(read_bytes(store, offset, size))
 
 
 def _numbers(lines: list[bytes], kind: str) -> Array:
@@ -88,51 +110,73 @@ def _numbers(lines: list[bytes], kind: str) -> Array:
 class _TextMatrix(Stored):
     dtype, encoding = np.dtype(np.float32), "text"
 
-    def __init__(self, lines: list[bytes]) -> None:
-        self._lines = lines
-        self.shape = len(lines), len(lines[0].split()) if lines else 0
+    def __init__(self, pieces: list[tuple[int, Callable[[], list[bytes]]]]) -> None:
+        """For each piece, how many lines it has, and what gives them."""
+        self._pieces = pieces
+        rows = sum(count for count, _ in pieces)
+        self.shape = rows, len(self._lines(0, 1)[0].split()) if rows else 0
 
-    def rows(self, first: int, stop: int) -> Array:
+    def _lines(self, first: int, stop: int) -> list[bytes]:
+        found = []
+        for count, lines in self._pieces:
+            if first < count and stop > 0:
+                found += lines()[max(0, first) : stop]
+            first, stop = first - count, stop - count
+        return found
+
+    def read(self, first: int, stop: int) -> Array:
         if first == stop:
             return np.empty((0, self.shape[1]), np.float32)
-        values = _numbers(self._lines[first:stop], "f4")
+        values = _numbers(self._lines(first, stop), "f4")
         if values.shape != (stop - first, self.shape[1]):
             raise DataError("its rows differ in length")
         return values
 
 
-def storable(array: Array) -> Array:
-    """The array in a type that Kaldi has."""
-    if array.dtype.kind == "f" and array.ndim in (1, 2):
-        return np.ascontiguousarray(array, "<f8" if array.itemsize > 4 else "<f4")
-    if array.dtype.kind in "iub" and array.ndim == 1 and (array == array.astype("<i4")).all():
-        return array.astype("<i4")
-    raise DataError(
+def _storable(value: Array | Rows) -> np.dtype[Any]:
+    """The type that Kaldi has for it."""
+    if value.dtype.kind == "f" and value.ndim in (1, 2):
+        return _TYPES[b"D" if value.dtype.itemsize > 4 else b"F"]
+    is_integers = value.dtype.kind in "iub" and value.ndim == 1
+    if is_integers and all((block == block.astype("<i4")).all() for block in blocks(value)):
+        return _INTEGER
+    raise JobError(
         f"an archive holds a matrix or vector of floats, or a vector of 32-bit integers, "
-        f"not {array.dtype} {array.shape}",
+        f"not {value.dtype} {value.shape}",
         "Use another format, such as x.npz, or --dtype float32.",
     )
 
 
-def binary(array: Array) -> list[Bytes]:
-    if array.dtype.kind == "i":
-        items = np.empty(len(array), _INTEGER)
-        items["width"], items["value"] = 4, array
-        return [_INTEGERS.pack(BINARY, 4, len(array)) + items.tobytes()]
-    token = BINARY + (b"F" if array.itemsize == 4 else b"D")
-    if array.ndim == 1:
-        head = _VECTOR.pack(token + b"V ", 4, len(array))
+def matrix_head(rows: int, columns: int, token: bytes = b"F") -> bytes:
+    return _MATRIX.pack(BINARY + token + b"M ", 4, rows, 4, columns)
+
+
+def layout(value: Array | Rows) -> Layout:
+    """In binary form."""
+    if (dtype := _storable(value)) is _INTEGER:
+        return Layout(_INTEGERS.pack(BINARY, 4, value.size), mapped(value, _with_widths, dtype))
+    token = b"F" if dtype.itemsize == 4 else b"D"
+    if value.ndim == 1:
+        return Layout(_VECTOR.pack(BINARY + token + b"V ", 4, value.size), value, dtype)
+    rows, columns = value.shape if value.size else (0, 0)  # Kaldi has no 0-by-n matrix.
+    return Layout(matrix_head(rows, columns, token), value, dtype)
+
+
+def _with_widths(integers: Array) -> Array:
+    items = np.empty(len(integers), _INTEGER)
+    items["width"], items["value"] = 4, integers
+    return items
+
+
+def text(value: Array | Rows) -> Iterator[bytes]:
+    if _storable(value) is _INTEGER:
+        start, row, end = b"", b"%d ", b"\n"
+    elif value.ndim == 1 or not value.size:
+        start, row, end = b" [ ", b"%.7g ", b"]\n"
     else:
-        rows, columns = array.shape if array.size else (0, 0)  # Kaldi has no 0-by-n matrix.
-        head = _MATRIX.pack(token + b"M ", 4, rows, 4, columns)
-    return [head, array.data.cast("B")] if array.size else [head]
-
-
-def text(array: Array) -> list[Bytes]:
-    if array.dtype.kind == "i":
-        return [b"%d " * len(array) % tuple(array.tolist()) + b"\n"]
-    if array.ndim == 1 or not array.size:
-        return [b" [ " + b"%.7g " * array.size % tuple(array.ravel().tolist()) + b"]\n"]
-    row = b"\n  " + b"%.7g " * array.shape[1]
-    blocks = np.split(array, range(_TEXT_ROWS, len(array), _TEXT_ROWS))
-    return [b" [", *(row * len(block) % tuple(block.ravel().tolist()) for block in blocks), b"]\n"]
+        start, row, end = b" [", b"\n  " + b"%.7g " * value.shape[1], b"]\n"
+    yield start
+    for block in blocks(value) if value.size else ():
+        for part in np.split(block, range(_TEXT_ROWS, len(block), _TEXT_ROWS)):
+            yield row * len(part) % tuple(part.ravel().tolist())
+    yield end

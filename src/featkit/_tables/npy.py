@@ -1,15 +1,17 @@
 """NumPy's .npy: a magic string, a header that spells a Python dictionary, and the values."""
 
+import math
 import re
 from typing import Any
 
 import numpy as np
 
 from featkit._errors import DataError
+from featkit._rows import Array, Rows
 from featkit._streams.cursor import Cursor
-from featkit._streams.sinks import Bytes
 from featkit._tables import pickles
-from featkit._tables.stored import Array, Dense, Loaded, Stored
+from featkit._tables.base import Layout
+from featkit._tables.stored import Dense, Stored, checked_shape
 
 MAGIC = b"\x93NUMPY"
 LONGEST_HEADER = 2**16
@@ -36,13 +38,33 @@ def read(cursor: Cursor, *, trust_pickle: bool) -> dict[str, Stored]:
     except TypeError:
         raise DataError("it is not a plain array of numbers, or its header is damaged") from None
     sizes = tuple(map(int, re.findall(rb"[0-9]+", shape[1])))
-    stored: Stored
     if order[1] == b"True":
-        stored = Loaded(Dense(cursor, sizes[::-1], dtype, "").read().T, "npy")
+        stored: Stored = _Transposed(
+            Dense(cursor, (math.prod(checked_shape(sizes)),), dtype, ""), sizes
+        )
     else:
         stored = Dense(cursor, sizes, dtype, "npy")
     stored.is_pcm = True
     return {"": stored}
+
+
+class _Transposed(Stored):
+    """Fortran's order, in which NumPy saves a transposed array: column after column."""
+
+    encoding = "npy"
+
+    def __init__(self, values: Dense, shape: tuple[int, ...]) -> None:
+        self._values, self.shape, self.dtype = values, shape, values.dtype
+
+    def whole(self) -> Array:
+        return np.array(self._values.whole().reshape(self.shape, order="F"), order="C")
+
+    def read(self, first: int, stop: int) -> Array:
+        if not self.is_long:
+            return self.whole()[first:stop]
+        starts = range(0, self.size, self.shape[0])
+        columns = np.array([self._values.read(at + first, at + stop) for at in starts])
+        return np.ascontiguousarray(columns.reshape(*self.shape[:0:-1], stop - first).T)
 
 
 def header(dtype: np.dtype[Any], shape: tuple[int, ...]) -> bytes:
@@ -51,6 +73,5 @@ def header(dtype: np.dtype[Any], shape: tuple[int, ...]) -> bytes:
     return MAGIC + b"\1\0" + len(facts).to_bytes(2, "little") + facts.encode()
 
 
-def encode(array: Array) -> list[Bytes]:
-    array = np.asarray(array, order="C")
-    return [header(array.dtype, array.shape), array.reshape(-1).view(np.uint8).data]
+def layout(value: Array | Rows) -> Layout:
+    return Layout(header(value.dtype, value.shape), value)

@@ -6,13 +6,16 @@ import zipfile
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
 
-from featkit._errors import DataError
+from featkit._errors import DataError, JobError
+from featkit._rows import LONG_BYTES, Array, Map, Rows
 from featkit._streams.cursor import Cursor, check_size, cut_short
 from featkit._streams.sinks import Sink, SinkFile
-from featkit._streams.stores import AsFile, Memory, Store, read_bytes
+from featkit._streams.spool import BLOCK, Spool
+from featkit._streams.stores import AsFile, Memory, Store, read_bytes, read_chunks
 from featkit._tables import npy
+from featkit._tables.base import TableWriter
 from featkit._tables.filenames import file_stem, key_of_stem
-from featkit._tables.stored import Array, Stored
+from featkit._tables.stored import Stored
 
 MAGIC = b"PK"
 _LOCAL_HEADER = struct.Struct("<26xHH")
@@ -70,24 +73,33 @@ class _Contents:
         target = target[: max(0, self.size - offset)]
         if not self._member.compress_type or not len(target):
             return self._store.read_into(self._start + offset, target)
-        stop = offset + len(target)
-        # Nor does it grow anything by much.
-        deflated = read_bytes(
-            self._store, self._start, min(self._member.compress_size, 2 * stop + 4096)
-        )
+        start = b"".join(self._inflate(offset + len(target)))
+        return Memory(start).read_into(offset, target)
+
+    def _inflate(self, size: int) -> Iterator[bytes]:
+        inflater = zlib.decompressobj(-zlib.MAX_WBITS)
+        # Nor does deflate grow anything by much.
+        reach = min(self._member.compress_size, 2 * size + 4096)
         try:
-            inflated = zlib.decompressobj(-zlib.MAX_WBITS).decompress(deflated, stop)
+            for data in read_chunks(self._store, self._start, reach):
+                while size and (chunk := inflater.decompress(data, min(size, BLOCK))):
+                    yield chunk
+                    data, size = inflater.unconsumed_tail, size - len(chunk)
         except zlib.error as error:
             raise DataError(f"it is damaged: {error}") from None
-        return Memory(inflated).read_into(offset, target)
 
-    def checked(self) -> Memory:
-        whole = memoryview(bytearray(self.size))
-        if (count := self.read_into(0, whole)) < self.size:
-            raise cut_short(self.size, count)
-        if zlib.crc32(whole) != self._member.CRC:
+    def checked(self) -> Store:
+        store: Store = self
+        if self._member.compress_type:
+            store = Spool(LONG_BYTES).record(self._inflate(self.size))
+        elif self.size <= LONG_BYTES:
+            store = Memory(read_bytes(self, 0, self.size))
+        if store.size < self.size:
+            raise cut_short(self.size, store.size)
+        chunks = read_chunks(store, 0, self.size)
+        if functools.reduce(lambda crc, x: zlib.crc32(x, crc), chunks, 0) != self._member.CRC:
             raise DataError("it is damaged: its checksum is wrong")
-        return Memory(whole)
+        return store
 
 
 class _Member(Stored):
@@ -96,6 +108,7 @@ class _Member(Stored):
     def __init__(self, store: Store, member: zipfile.ZipInfo, trust_pickle: bool) -> None:
         self._contents, self._trust_pickle = _Contents(store, member), trust_pickle
         self._unchecked = self._parse(self._contents)
+        self._sound: Stored | None = None
         self._deflated = bool(member.compress_type)
         self.shape, self.dtype = self._unchecked.shape, self._unchecked.dtype
 
@@ -105,30 +118,34 @@ class _Member(Stored):
             raise DataError("it holds a dictionary, not an array")
         return found[""]
 
-    @functools.cached_property
-    def _whole(self) -> Stored:
-        return self._parse(self._contents.checked())
+    def _checked(self) -> Stored:
+        if self._sound is None:
+            self._sound = self._parse(self._contents.checked())
+        return self._sound
 
-    def rows(self, first: int, stop: int) -> Array:
-        return (self._whole if self._deflated else self._unchecked).rows(first, stop)
+    def prepare(self, each: Map) -> None:
+        self._checked()
 
-    def read(self) -> Array:
-        return self._whole.read()
+    def read(self, first: int, stop: int) -> Array:
+        return (self._checked() if self._deflated else self._unchecked).read(first, stop)
+
+    def whole(self) -> Array:
+        return self._checked().whole()
 
 
-class NpzWriter:
+class NpzWriter(TableWriter):
     def __init__(self, sink: Sink) -> None:
         self._file = SinkFile(sink)
         self._zip = zipfile.ZipFile(self._file, "w")
 
-    def write(self, entries: Iterable[tuple[str, Array]]) -> None:
+    def write(self, entries: Iterable[tuple[str, Array | Rows]]) -> None:
         for key, array in entries:
             if key.encode(errors="replace").decode() != key or "\0" in key:
-                raise DataError(f"{key}: a key in an .npz must be UTF-8 text", "Write an archive.")
+                raise JobError(f"{key}: a key in an .npz must be UTF-8 text", "Write an archive.")
             # With ZipInfo's fixed date, the same arrays give the same bytes.
             member = zipfile.ZipInfo(file_stem(key) + ".npy")
             with self._zip.open(member, "w", force_zip64=True) as file:
-                file.writelines(npy.encode(array))
+                file.writelines(npy.layout(array).pieces())
 
     def close(self) -> None:
         self._zip.close()

@@ -14,10 +14,12 @@ import numpy as np
 
 from featkit import _limits as limits
 from featkit._errors import DataError
+from featkit._rows import Array, Rows, whole
 from featkit._streams.cursor import Cursor
 from featkit._streams.sinks import Sink
 from featkit._streams.stores import read_bytes
-from featkit._tables.stored import NUMERIC_KINDS, Array, Loaded, Stored, checked_shape
+from featkit._tables.base import TableWriter
+from featkit._tables.stored import NUMERIC_KINDS, Loaded, Stored, checked_shape
 
 T = TypeVar("T")
 
@@ -183,15 +185,15 @@ def encode(array: Array) -> bytes:
     return pickle.dumps(np.asarray(array, order="C"), protocol=3)
 
 
-class PickleWriter:
+class PickleWriter(TableWriter):
     """One dictionary from keys to arrays, written an item at a time."""
 
     def __init__(self, sink: Sink) -> None:
         self._sink, self._start = sink, [pickle.PROTO + b"\3" + pickle.EMPTY_DICT]
 
-    def write(self, entries: Iterable[tuple[str, Array]]) -> None:
+    def write(self, entries: Iterable[tuple[str, Array | Rows]]) -> None:
         for key, array in entries:
-            name, value = pickle.dumps(key, protocol=3), memoryview(encode(array))
+            name, value = pickle.dumps(key, protocol=3), memoryview(encode(whole(array)))
             self._sink.write([*self._start, name[2:-1], value[2:-1], pickle.SETITEM])
             self._start = []
 

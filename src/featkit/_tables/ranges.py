@@ -1,10 +1,11 @@
 """Parts of a matrix, which an scp names as `[0:9]`, `[0:9,2:4]` or `[:,2:4]`, ends included."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from featkit._errors import DataError
-from featkit._tables.stored import Array, Stored
+from featkit._rows import LONG_BYTES, Array, Map, Span, spans
+from featkit._tables.stored import Stored
 
 # Kaldi allows this, since segment times are rounded and the last frames are snipped.
 _ROW_OVERSHOOT = 3
@@ -32,9 +33,20 @@ class Part(Stored):
         in_a_row = columns is None or list(columns) == list(range(columns[0], columns[-1] + 1))
         self.place = f"{whole.place}[{spans}]" if whole.place and in_a_row else None
 
-    def rows(self, first: int, stop: int) -> Array:
-        values = self._whole.rows(self._rows.start + first, self._rows.start + stop)
+    def read(self, first: int, stop: int) -> Array:
+        values = self._whole.read(self._rows.start + first, self._rows.start + stop)
         return values if self._columns is None else values.take(self._columns, axis=1)
+
+    def prepare(self, each: Map) -> None:
+        self._whole.prepare(each)
+
+    def spans(self) -> Iterator[Span]:
+        """By what is read, which may be far more than the columns that are kept."""
+        return spans(len(self._rows), next(self._whole.spans())[1])
+
+    @property
+    def is_long(self) -> bool:
+        return self._whole.nbytes * len(self._rows) > LONG_BYTES * self._whole.shape[0]
 
 
 def split_range(place: str) -> tuple[str, str | None]:

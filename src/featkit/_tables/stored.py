@@ -1,4 +1,4 @@
-"""A stored array: its shape is known, and its rows are read when they are asked for."""
+"""The rows of an array as a file holds them."""
 
 import math
 from typing import Any
@@ -7,32 +7,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from featkit._errors import DataError
+from featkit._rows import Array, Rows
 from featkit._streams.cursor import Cursor, cut_short
 from featkit._streams.stores import Store
-
-Array = NDArray[Any]
 
 NUMERIC_KINDS = "fiubc"
 
 
-class Stored:
-    shape: tuple[int, ...]
-    dtype: np.dtype[Any]
+class Stored(Rows):
     encoding: str
     place: str | None = None  # how an scp would name it, if one can
     frame_seconds: float | None = None  # if the format records it
     is_pcm = False  # whether `load` takes signed integers for samples, and scales them to ±1
-
-    def rows(self, first: int, stop: int) -> Array:
-        """A new array. The range is inside the first axis."""
-        raise NotImplementedError
-
-    def read(self) -> Array:
-        return self.rows(0, self.shape[0])
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
 
 
 def fetch(store: Store, offset: int, target: Array) -> Array:
@@ -43,7 +29,11 @@ def fetch(store: Store, offset: int, target: Array) -> Array:
     return target
 
 
-def cast(array: Array, dtype: str) -> Array:
+def raw(array: Array) -> memoryview:
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
+
+
+def cast(array: Array, dtype: Any) -> Array:
     if array.dtype.kind == "c":
         raise DataError(f"it is complex, and {np.dtype(dtype).name} is not")
     try:
@@ -78,11 +68,11 @@ class Dense(Stored):
         self.dtype = dtype if dtype.isnative else dtype.newbyteorder("=")
         self._store, self._offset = cursor.take(math.prod(shape) * dtype.itemsize)
 
-    def rows(self, first: int, stop: int) -> Array:
+    def read(self, first: int, stop: int) -> Array:
         skipped = first * math.prod(self.shape[1:]) * self.dtype.itemsize
         return self._fetch(skipped, (stop - first, *self.shape[1:]))
 
-    def read(self) -> Array:
+    def whole(self) -> Array:
         return self._fetch(0, self.shape)
 
     def _fetch(self, skipped: int, shape: tuple[int, ...]) -> Array:
@@ -99,8 +89,8 @@ class Loaded(Stored):
         self._array, self.encoding, self.is_pcm = array, encoding, is_pcm
         self.shape, self.dtype = array.shape, array.dtype.newbyteorder("=")
 
-    def rows(self, first: int, stop: int) -> Array:
+    def read(self, first: int, stop: int) -> Array:
         return np.array(self._array[first:stop], self.dtype, order="C")
 
-    def read(self) -> Array:
+    def whole(self) -> Array:
         return np.array(self._array, self.dtype, order="C")

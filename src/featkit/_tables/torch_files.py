@@ -8,10 +8,12 @@ from typing import Any
 import numpy as np
 
 from featkit._errors import DataError, JobError, needs_extra
+from featkit._rows import Array, Rows, whole
 from featkit._streams.sinks import Sink, SinkFile
 from featkit._streams.stores import AsFile, File, Store
 from featkit._tables import pickles
-from featkit._tables.stored import Array, Stored
+from featkit._tables.base import TableWriter
+from featkit._tables.stored import Stored
 
 # How the form before torch 1.6 starts: a pickle of torch's magic number.
 OLD_MAGIC = b"\x80\x02\x8a\x0al\xfc\x9cF"
@@ -44,16 +46,17 @@ def read(store: Store, *, is_zip: bool, trust_pickle: bool) -> dict[str, Stored]
         raise DataError(f"torch cannot read it: {error!s:.200}") from None
 
 
-class TorchWriter:
+class TorchWriter(TableWriter):
     """A dictionary from keys to tensors. torch can only save it whole, so it waits in memory."""
 
     def __init__(self, sink: Sink) -> None:
         self._sink, self._torch = sink, _torch()
         self._tensors: dict[str, Any] = {}
 
-    def write(self, entries: Iterable[tuple[str, Array]]) -> None:
-        for key, array in entries:
-            self._tensors[key] = self._torch.from_numpy(array.astype(array.dtype.newbyteorder("=")))
+    def write(self, entries: Iterable[tuple[str, Array | Rows]]) -> None:
+        for key, value in entries:
+            array = whole(value).astype(value.dtype.newbyteorder("="))
+            self._tensors[key] = self._torch.from_numpy(array)
 
     def close(self) -> None:
         file = SinkFile(self._sink)

@@ -10,9 +10,9 @@ import struct
 import numpy as np
 
 from featkit._native.arena import address
+from featkit._rows import Array
 from featkit._streams.stores import Handle
 from featkit._tables.compressed import HEADER, body_size, decoder
-from featkit._tables.stored import Array
 
 HEAD_BYTES = 6 + HEADER.size
 
@@ -20,10 +20,6 @@ _PLAIN = b"\0BFM \4"
 _SIZES = struct.Struct("<6xibi")
 _COMPRESSED = {b"\0BCM2 ": "CM2", b"\0BCM3 ": "CM3", b"\0BCM ": "CM"}
 _FLOAT32, _BYTE = np.dtype("<f4"), np.dtype("u1")
-
-# glibc hands freed memory back to the system above twice the largest block that it has yet seen
-# freed. Without this one, which is never touched, most matrices would land on fresh pages.
-np.empty(2**23, _BYTE)
 
 
 def matrix_at(file: Handle, offset: int, head: bytes) -> tuple[Array, int] | None:

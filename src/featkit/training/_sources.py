@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from featkit._errors import DataError, UsageError, located
 from featkit._inputs.joined import Joined
+from featkit._rows import Array
 from featkit._streams.cursor import Cursor
 from featkit._streams.lines import Problems
 from featkit._streams.names import from_bytes
@@ -21,7 +22,7 @@ from featkit._tables import pickles
 from featkit._tables.access import Access
 from featkit._tables.catalogs.base import Entry
 from featkit._tables.catalogs.pack import Pack, PackRecord
-from featkit._tables.stored import Array, as_float32
+from featkit._tables.stored import as_float32
 from featkit._tables.values import PICKLE_EXTENSIONS
 
 _log = logging.getLogger(__name__)

@@ -18,7 +18,7 @@ from tests.support.tolerance import (
 )
 
 
-@pytest.mark.parametrize("backend", ["numba", *BACKENDS])
+@pytest.mark.parametrize("backend", ["cpu", *BACKENDS])
 @pytest.mark.parametrize("name", stored.CASES)
 def test_equals_stored_kaldi_output(backend, name):
     options, theirs = stored.CASES[name], read_ark(stored.FOLDER / f"{name}.ark")["clip"]

@@ -120,7 +120,7 @@ def test_gradients_flow_back_to_the_samples(voice):
         (torch.zeros(800).int(), {}, "int16 or float"),
         (torch.full((800,), 999.0), {"backend": "torch"}, "sample_scale"),
         (torch.zeros(800, requires_grad=True), {"backend": "triton"}, "auto or torch"),
-        (np.zeros(800), {"backend": "torch"}, "auto or numba"),
+        (np.zeros(800), {"backend": "torch"}, "auto or cpu"),
     ],
 )
 def test_arguments_that_do_not_fit_are_refused(samples, arguments, cause):

@@ -21,7 +21,7 @@ _HEAD = struct.Struct(">4sIHH6xQ")
 _MONO_16_BITS = 15
 _WORD = struct.Struct(">I")  # of each block: whether it is the last, its kind, and its size
 _MOST_SAMPLES = 2**24  # A header may claim anything. Longer files lose little by libsndfile.
-_MOST_SAMPLES_A_BYTE = 16  # Beyond this a file is mostly silence, and could swamp its batch.
+_MOST_SAMPLES_A_BYTE = 8  # Beyond this a file is mostly silence, and could swamp its batch.
 
 
 class Job(IntEnum):

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from featkit._features.options import INT16_SCALE
-from featkit._tables.stored import Array
+from featkit._rows import Array
 
 _SCALE = "one was made from samples within ±1 and one on the int16 scale: see --sample-scale"
 

@@ -1,23 +1,23 @@
 """Two tables side by side: whether they are equal, where they differ most, and probably why."""
 
 from collections import Counter
-from typing import Any
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from featkit._commands.inspection.causes import cause_of_shapes, cause_of_values
-from featkit._commands.inspection.findings import Findings
-from featkit._commands.table_job import skippable
-from featkit._errors import DataError
+from featkit._errors import DataError, located, skippable
 from featkit._features.compare import (
     AMPLITUDE_TOLERANCE,
     LARGEST_TOLERANCE,
     MEAN_TOLERANCE,
     amplitude_errors,
 )
+from featkit._rows import Array, Map, Rows, held, rows_of, whole
 from featkit._tables.catalogs.base import Catalog
-from featkit._tables.stored import Array
 
+_BLOCK_VALUES = 2**18  # Each takes about 100 bytes while it is compared.
 _RULES = {
     "log-mel": f"log-mel: amplitudes within {AMPLITUDE_TOLERANCE:g} of the frame's largest",
     "mel": f"mel: amplitudes within {AMPLITUDE_TOLERANCE:g} of the frame's largest",
@@ -38,88 +38,102 @@ def _kind(values: Array) -> str:
     return "mel" if is_linear else "log-mel"
 
 
+class _Difference(NamedTuple):
+    score: float
+    frame: int
+    column: int
+    here: float
+    there: float
+
+
 class Comparison:
-    def __init__(self, other: Catalog, tolerance: float | None, findings: Findings) -> None:
-        self._other, self._tolerance, self._findings = other, tolerance, findings
-        self._unseen = dict.fromkeys(other.keys())
+    def __init__(self, other: Catalog, tolerance: float | None, each: Map) -> None:
+        self._other, self._tolerance, self._each = other, tolerance, each
+        self.name, self.unseen = other.name, dict.fromkeys(other.keys())
         self._kind = ""
         self._compared, self._different, self._count, self._sum = 0, 0, 0, 0.0
         self._worst: dict[str, Any] | None = None
         self._worst_score = 0.0
         self._causes: Counter[str] = Counter()
 
-    def pass_over(self, key: str) -> None:
-        self._unseen.pop(key, None)
+    def passing(self, utterances: Iterable[Any]) -> Iterator[Any]:
+        for utterance in utterances:
+            self.unseen.pop(utterance.key, None)
+            yield utterance
 
-    def compare(self, key: str, ours: Array, encoding: str) -> None:
-        self.pass_over(key)
+    def compare(self, key: str, ours: Array | Rows, encoding: str) -> list[str]:
+        """What is wrong."""
         try:
-            entry = self._other.entry(key)
-            stored = entry.open()
-            theirs = entry.read(stored)
+            entry, problem, cause = self._other.entry(key), "", ""
         except KeyError:
-            self._findings.add(f"{key} is not in {self._other.name}", key=key)
-            return
+            return [f"{key} is not in {self.name}"]
+        try:
+            if isinstance(theirs := held(stored := entry.opener()), Rows):
+                theirs.prepare(self._each)
+            if ours.shape != theirs.shape:
+                problem = f"its shape is {ours.shape} here and {theirs.shape} there"
+                cause = cause_of_shapes(ours.shape, theirs.shape)
+            elif ours.size:
+                storage = {encoding, stored.encoding, ours.dtype.name, theirs.dtype.name}
+                with np.errstate(all="ignore"):
+                    problem, cause = self._compare_values(key, ours, theirs, storage)
         except DataError as error:
-            self._findings.note(key, skippable(error))
-            return
+            return [skippable(located(error, entry.where)).message]
         self._compared += 1
-        if ours.shape != theirs.shape:
-            problem = f"its shape is {ours.shape} here and {theirs.shape} there"
-            self._differs(key, problem, cause_of_shapes(ours.shape, theirs.shape))
-        elif ours.size:
-            storage = {encoding, stored.encoding, ours.dtype.name, theirs.dtype.name}
-            with np.errstate(all="ignore"):
-                self._compare_values(key, _as_matrix(ours), _as_matrix(theirs), storage)
+        self._different += bool(problem)
+        self._causes[cause] += 1
+        return [f"{key}: {problem}"] if problem else []
 
-    def _compare_values(self, key: str, ours: Array, theirs: Array, storage: set[str]) -> None:
-        same = (ours == theirs) | (np.isnan(ours) & np.isnan(theirs))
-        difference = np.nan_to_num(np.where(same, 0, abs(ours - theirs)), nan=1e38, posinf=1e38)
-        self._count, self._sum = self._count + difference.size, self._sum + difference.sum()
+    def _compare_values(
+        self, key: str, ours: Array | Rows, theirs: Array | Rows, storage: set[str]
+    ) -> tuple[str, str]:
+        """A block at a time. The first tells the kind of values, and the worst the likely cause."""
+        rows = ours.shape[0] if ours.ndim else 1
+        step = max(1, _BLOCK_VALUES * rows // ours.size)
+
+        def pair(first: int) -> list[Array]:
+            span = first, min(rows, first + step)
+            return [_as_matrix(rows_of(x, *span) if x.ndim else whole(x)) for x in (ours, theirs)]
+
         # The first matrix that is long enough to tell decides the rule for the rest.
-        kind = self._kind or _kind(theirs)
-        self._kind = kind if len(theirs) >= 20 else self._kind
+        kind = self._kind or _kind(pair(0)[1])
+        self._kind = kind if rows >= 20 else self._kind
+        kind = kind if self._tolerance is None else "other"
+        found = self._each(lambda at: _compare_block(pair(at), kind, at), range(0, rows, step))
+        by_column, totals, plain, amplitudes = zip(*found, strict=True)
+        columns, total = np.sum(by_column, axis=0), sum(totals)
+        self._count, self._sum = self._count + rows * len(columns), self._sum + total
+        largest, worst = (max(x, key=lambda one: one.score) for x in (plain, amplitudes))
         if self._tolerance is not None:
-            scores, fails = difference, difference.max() > self._tolerance
+            fails = largest.score > self._tolerance
         elif kind == "other":
-            scores = difference
-            fails = difference.max() > LARGEST_TOLERANCE or difference.mean() > MEAN_TOLERANCE
+            fails = (
+                largest.score > LARGEST_TOLERANCE or total / rows / len(columns) > MEAN_TOLERANCE
+            )
         else:
-            errors = amplitude_errors(ours, theirs, log=kind == "log-mel", power=True)
-            scores = np.nan_to_num(np.where(same, 0, errors), nan=1e38, posinf=1e38)
-            fails = scores.max() > AMPLITUDE_TOLERANCE
+            fails = worst.score > AMPLITUDE_TOLERANCE
             # A column of another kind, such as pitch, would vanish beside the loud bins.
-            if (
-                not fails
-                and kind == "log-mel"
-                and difference.mean(axis=0).max() > LARGEST_TOLERANCE
-            ):
-                scores, fails = difference, True
-        frame, column = map(int, np.unravel_index(scores.argmax(), scores.shape))
-        here, there = ours[frame, column].item(), theirs[frame, column].item()
-        if scores.max() > self._worst_score:
-            self._worst_score = scores.max()
+            if not fails and kind == "log-mel" and columns.max() / rows > LARGEST_TOLERANCE:
+                worst, fails = largest, True
+        score, frame, column, here, there = worst
+        if score > self._worst_score:
+            self._worst_score = score
             shown = [value if np.isfinite(value) else str(value) for value in (here, there)]
             self._worst = {"key": key, "frame": frame, "bin": column, "values": shown}
-        if fails:
-            problem = f"frame {frame}, bin {column} is {here:.7g} here and {there:.7g} there"
-            self._differs(key, problem, cause_of_values(ours, theirs, storage))
+        if not fails:
+            return "", ""
+        mine, other = pair(frame - frame % step)
+        problem = f"frame {frame}, bin {column} is {here:.7g} here and {there:.7g} there"
+        return problem, cause_of_values(mine, other, storage)
 
-    def _differs(self, key: str, problem: str, cause: str) -> None:
-        self._different += 1
-        self._causes[cause] += 1
-        self._findings.add(f"{key}: {problem}", key=key)
-
-    def report(self, *, whole: bool) -> dict[str, Any]:
-        for key in self._unseen if whole else ():
-            self._findings.add(f"{key} is only in {self._other.name}", key=key)
+    def report(self) -> dict[str, Any]:
         given = self._tolerance
         del self._causes[""]
         likely = [
             cause for cause, count in self._causes.most_common(1) if 2 * count >= self._different
         ]
         return {
-            "against": self._other.name,
+            "against": self.name,
             "rule": _RULES[self._kind or "other"]
             if given is None
             else f"no difference above {given:g}",
@@ -129,6 +143,23 @@ class Comparison:
             "worst": self._worst,
             "likely_cause": likely[0] if likely else None,
         }
+
+
+def _compare_block(pair: list[Array], kind: str, first: int) -> tuple[Any, ...]:
+    """The sums of the differences by column and in all, the largest, and the worst by the rule."""
+
+    def largest(scores: Array) -> tuple[Array, _Difference]:
+        scores = np.nan_to_num(np.where(same, 0, scores), copy=False, nan=1e38, posinf=1e38)
+        at = frame, column = tuple(map(int, np.unravel_index(scores.argmax(), scores.shape)))
+        return scores, _Difference(scores[at], first + frame, column, *(x[at].item() for x in pair))
+
+    with np.errstate(all="ignore"):
+        ours, theirs = pair
+        same = (ours == theirs) | (np.isnan(ours) & np.isnan(theirs))
+        difference, plain = _, worst = largest(abs(ours - theirs))
+        if kind != "other":
+            worst = largest(amplitude_errors(ours, theirs, log=kind == "log-mel", power=True))[1]
+        return difference.sum(axis=0), difference.sum(), plain, worst
 
 
 def _as_matrix(values: Array) -> Array:

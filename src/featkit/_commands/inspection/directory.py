@@ -8,7 +8,6 @@ from collections.abc import Iterable
 from featkit._commands.inspection.findings import Findings
 from featkit._errors import DataError
 from featkit._inputs.segments import SEGMENT_FORM
-from featkit._streams.inputs import Inputs
 from featkit._streams.lines import KeyedList, split_fields
 from featkit._streams.names import to_bytes
 from featkit._tables.access import Access
@@ -27,12 +26,12 @@ def lists_in(folder: str) -> dict[str, str]:
 
 
 def cross_check(paths: dict[str, str], access: Access, findings: Findings) -> None:
-    lists = {name: _read(path, access.inputs, findings) for name, path in paths.items()}
+    lists = {name: _read(path, access, findings) for name, path in paths.items()}
     for name, keys in lists.items():
         _check_order(paths[name], keys)
     for speaker, place in lists.get("cmvn.scp", {}).items():
         try:
-            access.at(place).read()
+            access.at(place).whole()
         except DataError as error:
             findings.add(f"{paths['cmvn.scp']}: {speaker}: {error.message}", key=speaker)
     by_utterance = {name: lists[name] for name in _BY_UTTERANCE if name in lists}
@@ -75,15 +74,15 @@ def _check_order(path: str, keys: Iterable[str]) -> None:
             return
 
 
-def _read(path: str, inputs: Inputs, findings: Findings) -> dict[str, str]:
+def _read(path: str, access: Access, findings: Findings) -> dict[str, str]:
     forms = {"wav.scp": "KEY AUDIO", "feats.scp": "KEY PLACE", "segments": SEGMENT_FORM}
     name = os.path.basename(path)
-    file = KeyedList(f"scp:{path}", forms.get(name, "KEY VALUE"), inputs, findings)
+    file = KeyedList(f"scp:{path}", forms.get(name, "KEY VALUE"), access.inputs, access.problems)
     if name == "spk2utt":  # One line holds all of a speaker's keys.
         file.longest_line = max(file.longest_line, os.path.getsize(path))
     file.value_is_optional = name == "text"  # A key alone is an empty transcript.
     try:
         return {key: rest for _, key, rest in file}
     except DataError as error:
-        findings.note("", error)
+        findings.add(error.message)
         return {}

@@ -1,53 +1,56 @@
 """The survey of a table of features."""
 
-import difflib
-import itertools
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
 from typing import Any
 
 from featkit._commands.inspection.comparison import Comparison
-from featkit._commands.inspection.findings import Findings, Values, by_frequency
-from featkit._commands.table_job import skippable
-from featkit._errors import DataError, EntryError
+from featkit._commands.inspection.findings import Findings, by_frequency, no_such_key
+from featkit._commands.inspection.values import Measure
 from featkit._inputs.frames import FrameRate
-from featkit._tables.catalogs.base import Catalog, Entry
+from featkit._inputs.utterances import Utterance
+from featkit._run.run import Result, Run
+from featkit._run.tables import TableReader
+from featkit._tables.catalogs.base import Catalog
 
 
 def survey_features(
-    catalog: Catalog, key: str | None, rate: FrameRate, other: Comparison | None, findings: Findings
+    run: Run,
+    catalog: Catalog,
+    key: str | None,
+    rate: FrameRate,
+    other: Comparison | None,
+    findings: Findings,
 ) -> dict[str, Any]:
-    values, total = Values(), catalog.known_length()
-    report: dict[str, Any] = {}
-    encodings: Counter[str] = Counter()
-    dtypes: Counter[str] = Counter()
+    encodings, dtypes, report = Counter[str](), Counter[str](), dict[str, Any]()
     by_dimension: dict[str, list[str]] = defaultdict(list)
-    for entry in _entries(catalog, key, findings):
-        findings.step(total)
-        try:
-            stored = entry.open()
-            array = entry.read(stored)
-        except DataError as error:
-            findings.note(entry.key, skippable(error))
-            if other:
-                other.pass_over(entry.key)
-            continue
-        findings.frames[entry.key] = len(array) if array.ndim else 1
-        if rate.is_assumed and (seconds := stored.frame_seconds):
+
+    def look(result: Result, _: None, measures: list[Measure]) -> list[str]:
+        nonlocal rate
+        name, where, value = result.utterance.key, result.utterance.source.where, result.value
+        if rate.is_assumed and (seconds := result.origin.frame_seconds):
             rate = FrameRate(1 / seconds, seconds * 1000, seconds, "the first header")
-        findings.measure(findings.frames[entry.key] * rate.seconds)
-        encodings[stored.encoding] += 1
-        dtypes[array.dtype.name] += 1
-        if unfit := values.add(array):
-            findings.add(f"{entry.where}: {unfit} of its values are NaN or infinite", key=entry.key)
-        if array.size:
-            by_dimension["x".join(map(str, array.shape[1:])) or "vector"].append(entry.key)
+        findings.frames[name], problems = result.frames, []
+        findings.seconds.append(result.frames * rate.seconds)
+        findings.values.add(measures)
+        encodings[result.origin.encoding] += 1
+        dtypes[value.dtype.name] += 1
+        if unfit := sum(measure.unfit for measure in measures):
+            problems.append(f"{where}: {unfit} of its values are NaN or infinite")
+        if value.size:
+            by_dimension["x".join(map(str, value.shape[1:])) or "vector"].append(name)
         else:
-            findings.add(f"{entry.where}: it is empty", key=entry.key)
-        if other:
-            other.compare(entry.key, array, stored.encoding)
+            problems.append(f"{where}: it is empty")
         if key is not None:
-            report = {"key": key, "shape": list(array.shape), "matrix": array}
+            report.update(key=key, shape=list(value.shape), matrix=value)
+        return problems + (other.compare(name, value, result.origin.encoding) if other else [])
+
+    try:
+        entries = catalog.scan() if key is None else [catalog.entry(key)]
+    except KeyError:
+        raise no_such_key(catalog.name, key or "", catalog.keys()) from None
+    run.ledger.total = catalog.known_length()
+    utterances = (Utterance(entry.key, entry) for entry in entries)
+    findings.survey(run, other.passing(utterances) if other else utterances, TableReader(), look)
 
     dimensions = Counter({name: len(keys) for name, keys in by_dimension.items()})
     for name, _ in dimensions.most_common()[1:]:
@@ -55,9 +58,12 @@ def survey_features(
         for odd in by_dimension[name]:
             findings.add(f"{odd}: its dimension is {name}, where most are {usual}", key=odd)
     for fault in catalog.faults() if key is None else ():
-        findings.note("", fault)
+        findings.add(fault.message)
     if not findings.frames and not findings.problems:
         findings.add(f"{catalog.name} is empty")
+    if other and key is None:
+        for lone in other.unseen:
+            findings.add(f"{lone} is only in {other.name}", lone)
     return {
         "kind": "features",
         **findings.lengths(),
@@ -67,25 +73,7 @@ def survey_features(
         "dimensions": by_frequency(dimensions),
         "encodings": by_frequency(encodings),
         "dtypes": by_frequency(dtypes),
-        "values": values.report(),
+        "values": findings.values.report(),
         **report,
-        **({"comparison": other.report(whole=key is None)} if other else {}),
+        **({"comparison": other.report()} if other else {}),
     }
-
-
-def _entries(catalog: Catalog, key: str | None, findings: Findings) -> Iterator[Entry]:
-    if key is None:
-        try:
-            yield from catalog.scan()
-        except EntryError as error:  # What came before it in the archive still counts.
-            findings.note(error.key, error)
-        return
-    try:
-        yield catalog.entry(key)
-    except KeyError:
-        raise no_such_key(catalog.name, key, catalog.keys()) from None
-
-
-def no_such_key(name: str, key: str, keys: Iterable[str]) -> DataError:
-    nearest = difflib.get_close_matches(key, list(itertools.islice(keys, 10_000)), n=1)
-    return DataError(f"{name} has no key {key}", f"Did you mean {nearest[0]}?" if nearest else "")

@@ -1,48 +1,77 @@
 """What a survey has seen. It collects every problem, where a job would stop at the first few."""
 
+import difflib
+import functools
+import itertools
 from array import array
 from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
 
-from featkit._commands.ledger import Progress
-from featkit._errors import DataError
-from featkit._streams.lines import Problems
+from featkit._commands.inspection.values import Values, measured
+from featkit._errors import DataError, EntryError
+from featkit._rows import Array, Map, Rows, held
+from featkit._run.run import Reader, Result, Run, apply, blamed
 
 _HISTOGRAM_BINS = 10
 
 
-class Findings(Problems):
-    def __init__(self, progress: Progress | None) -> None:
-        super().__init__()
-        self.problems: list[dict[str, str]] = []
+class Findings:
+    def __init__(self) -> None:
+        self._problems: dict[str, str] = {}  # by message: a data directory's lists are read twice
+        self._last: list[tuple[str, str]] = []
         self.frames: dict[str, int] = {}  # of the feature matrices
-        self._seen: set[str] = set()
-        self._seconds = array("d")
-        self._progress, self._done = progress, 0
+        self.seconds, self.values = array("d"), Values()
 
-    def add(self, message: str, hint: str = "", key: str = "") -> None:
-        if message not in self._seen:  # A data directory's lists are read twice.
-            self._seen.add(message)
-            self.problems.append({"key": key, "problem": message})
+    @property
+    def problems(self) -> list[dict[str, str]]:
+        return [{"key": key, "problem": message} for message, key in self._problems.items()]
 
-    def refuse_any(self, last_hint: str = "") -> None:
-        pass
+    def add(self, message: str, key: str = "") -> None:
+        self._problems.setdefault(message, key)
 
-    def note(self, key: str, error: DataError) -> None:
-        self.add(error.message, key=key)
+    def keep_only(self, key: str) -> None:
+        self._problems = {message: x for message, x in self._problems.items() if x == key}
 
-    def step(self, total: int | None) -> None:
-        self._done += 1
-        if self._progress:
-            self._progress(self._done, total)
+    def until_damage(self, utterances: Iterable[Any]) -> Iterator[Any]:
+        """What came before it in an archive still counts."""
+        try:
+            yield from utterances
+        except EntryError as error:
+            self._last.append((error.message, error.key))
 
-    def measure(self, seconds: float) -> None:
-        self._seconds.append(seconds)
+    def survey(
+        self, run: Run, utterances: Iterable[Any], reader: Reader, look: Callable[..., list[str]]
+    ) -> None:
+        """`look` gets each result that can be read, with its measures, and says what is wrong."""
+
+        def measure(each: Map, result: Result) -> Array | Rows:
+            if isinstance(result.value, Rows):
+                result.value.prepare(each)
+            result.extra = result.extra, measured(result.value, each)
+            return result.value  # type: ignore[no-any-return]
+
+        def prepare(results: list[Result]) -> None:
+            apply(lambda result: held(result.value), results)
+            short = [result for result in results if isinstance(result.value, np.ndarray)]
+            apply(functools.partial(measure, map), short)
+
+        found = []
+        for results in run.batches([self.until_damage(utterances)], reader, prepare):
+            for result in results:
+                if isinstance(result.value, Rows):
+                    apply(functools.partial(measure, run.pool.map), [result])
+                is_bad = isinstance(result.value, DataError)
+                said = [blamed(result, reader).message] if is_bad else look(result, *result.extra)
+                found += [(message, result.utterance.key) for message in said]
+            run.advance(len(results))
+        for problem in found + self._last:  # After any that reading ahead has come upon.
+            self.add(*problem)
 
     def lengths(self) -> dict[str, Any]:
-        seconds = np.array(self._seconds)
+        seconds = np.array(self.seconds)
         report = {"utterances": len(seconds), "hours": seconds.sum().item() / 3600}
         if not len(seconds):
             return report | {"seconds": None, "histogram": []}
@@ -58,34 +87,9 @@ class Findings(Problems):
         }
 
 
-class Values:
-    """The range, mean and deviation of the finite values in many arrays."""
-
-    def __init__(self) -> None:
-        self._count, self._sum, self._squares = 0, 0.0, 0.0
-        self._least, self._most = np.inf, -np.inf
-
-    def add(self, values: np.ndarray[Any, Any]) -> int:
-        """Returns how many are NaN or infinite."""
-        flat, unfit = values.reshape(-1), 0
-        for start in range(0, len(flat), 2**18):
-            block = flat[start : start + 2**18]
-            block = (abs(block) if block.dtype.kind == "c" else block).astype(np.float64)
-            if not (finite := np.isfinite(block)).all():
-                block, unfit = block[finite], unfit + int((~finite).sum())
-            self._count += len(block)
-            with np.errstate(over="ignore", invalid="ignore"):
-                self._sum += float(block.sum())
-                self._squares += float(np.einsum("i,i", block, block))
-            self._least, self._most = block.min(initial=self._least), block.max(initial=self._most)
-        return unfit
-
-    def report(self) -> dict[str, float] | None:
-        if not self._count or not np.isfinite(self._squares):
-            return None
-        mean = self._sum / self._count
-        deviation = max(0, self._squares / self._count - mean**2) ** 0.5
-        return {"min": float(self._least), "max": float(self._most), "mean": mean, "std": deviation}
+def no_such_key(name: str, key: str, keys: Iterable[str]) -> DataError:
+    nearest = difflib.get_close_matches(key, list(itertools.islice(keys, 10_000)), n=1)
+    return DataError(f"{name} has no key {key}", f"Did you mean {nearest[0]}?" if nearest else "")
 
 
 def by_frequency(counts: Counter[Any]) -> dict[str, int]:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from featkit._features.batches import compute_runs
+from featkit._features.batches import compute_batch
 from featkit._features.cpu.layout import CEPSTRA, HEAD, QUAD, Factor, Job, Region, Setting, Shape
 from featkit._features.dither import utterance_seed
 from featkit._features.options import INT16_SCALE
@@ -16,6 +16,7 @@ from featkit._features.plan import Clip, Matrix, Plan
 from featkit._native import loader
 from featkit._native.arena import Arena, address, aligned
 from featkit._native.target import current_target
+from featkit._rows import BLOCK_BYTES
 
 _INT16 = np.dtype(np.int16)
 _JOB_COLUMNS = len(Job)
@@ -23,25 +24,27 @@ _per_thread = threading.local()
 
 
 class CpuBackend:
-    name = "numba"
+    name = "cpu"
     device = "cpu"
-    # Samples and features of this size stay in the cache on their way through.
-    batch_bytes = 2**21
+    batch_bytes = BLOCK_BYTES
+    takes_windows = True
 
     def new_arena(self) -> Arena:
         return Arena()
 
     def compute(self, clips: Sequence[Clip], arena: Arena) -> list[Matrix]:
-        return compute_runs(clips, arena, fill)
+        return compute_batch(clips, arena, fill)
 
 
 def fill(clips: Sequence[Clip], rows: Matrix) -> None:
     options, jobs = clips[0].plan.options, array("q")
     place, row_bytes = address(rows), 4 * clips[0].plan.columns
     end = place + rows.nbytes
-    for key, samples, _, frames in clips:
+    for key, samples, _, frames, window in clips:
         seed = utterance_seed(options.seed, key) if options.dither else 0
-        jobs.extend((address(samples), len(samples), frames, place, seed))
+        before, origin, count = window or (0, 0, len(samples))
+        start = address(samples) - origin * samples.itemsize
+        jobs.extend((start, count, before, before + frames, place - before * row_bytes, seed))
         place += frames * row_bytes
     assert place == end
     _prepare(clips[0].plan, clips[0].samples.dtype == _INT16).run(jobs)

@@ -24,7 +24,7 @@ def generate(program: Program, shape: Shape) -> None:
         job = jobs.pointer_to(I64) + index * len(Job)
         samples = job[Job.SAMPLES].pointer_to(memory.sample)
         count, result, seed = job[Job.COUNT], job[Job.RESULT], job[Job.SEED]
-        with f.loop(0, job[Job.FRAMES]) as frame:
+        with f.loop(job[Job.FIRST_FRAME], job[Job.STOP_FRAME]) as frame:
             lane, start = filled.value, first_sample + frame * shift
             tables[Lane.SOURCE][lane] = samples.address() + start * width
             with f.when((start < 0) | (start + shape.reach > count)):

@@ -66,13 +66,17 @@ HEAD = 2 * len(Lane)
 
 
 class Job(IntEnum):
-    """The int64 columns of the table with one row for each clip."""
+    """The int64 columns of the table with one row for each clip.
+
+    A window is addressed as if its whole utterance were there, and all the rows of its result.
+    """
 
     SAMPLES = 0
     COUNT = 1
-    FRAMES = 2
-    RESULT = 3
-    SEED = 4
+    FIRST_FRAME = 2
+    STOP_FRAME = 3
+    RESULT = 4
+    SEED = 5
 
 
 class Setting(IntEnum):

@@ -4,21 +4,23 @@ from featkit._native.program import Program
 from featkit._native.values import F32, F64, vector
 
 
-def generate(program: Program, shape: None) -> None:
-    """Write kernel(matrix, rows, columns, statistics), from float32 to float64."""
-    f = program.function("kernel", 4)
+def generate(program: Program, width: int) -> None:
+    """Write kernel(matrix, rows, columns, statistics), which adds floats of so many bytes."""
+    f, element = program.function("kernel", 4), F32 if width == 4 else F64
     matrix, rows, columns, statistics = f.arguments
     sums = statistics.pointer_to(F64)
     squares, whole = sums + (columns + 1), columns & -f.lanes
     for start, stop, lanes in ((0, whole, f.lanes), (whole, columns, 1)):
         with f.loop(start, stop, lanes) as left:
-            total, square = (f.variable(f.constant(vector(F64, lanes), 0)) for _ in range(2))
+            places = [(row + left).view(vector(F64, lanes)) for row in (sums, squares)]
+            total, square = (f.variable(place[0]) for place in places)
             with f.loop(0, rows) as row:
-                place = matrix.pointer_to(F32) + (row * columns + left)
-                value = place.view(vector(F32, lanes))[0].to(F64)
+                value = (matrix.pointer_to(element) + (row * columns + left)).view(
+                    vector(element, lanes)
+                )[0]
+                value = value.to(F64) if width == 4 else value
                 total.value += value
                 square.value += value * value
-            (sums + left).view(vector(F64, lanes))[0] = total.value
-            (squares + left).view(vector(F64, lanes))[0] = square.value
-    sums[columns], squares[columns] = rows.to(F64), 0
+            places[0][0], places[1][0] = total.value, square.value
+    sums[columns] += rows.to(F64)
     f.finish()

@@ -29,13 +29,13 @@ def next_chunk(clips: Sequence[Clip], at: Cursor, most_frames: int) -> Chunk:
     parts, table, filled, rows = [], [], 0, 0
     index, frame = at.clip, at.frame
     while index < len(clips) and rows < most_frames:
-        key, samples, _, frames = clips[index]
+        key, samples, _, frames, window = clips[index]
+        before, origin, count = window or (0, 0, len(samples))
         stop = min(frames, frame + most_frames - rows)
-        # A frame's length more on each side holds whatever a frame at the clip's end mirrors.
-        first = max(0, plan.first_sample + frame * plan.shift - plan.length)
-        parts.append(samples[first : plan.first_sample + (stop - 1) * plan.shift + 2 * plan.length])
+        first, last = plan.samples_of(before + frame, before + stop)
+        parts.append(samples[first - origin : last - origin])
         seed = utterance_seed(plan.options.seed, key) if plan.options.dither else 0
-        table.append((filled - first, len(samples), rows - frame, seed, rows + stop - frame))
+        table.append((filled - first, count, rows - frame - before, seed, rows + stop - frame))
         filled += len(parts[-1])
         rows += stop - frame
         index, frame = (index + 1, 0) if stop == frames else (index, stop)

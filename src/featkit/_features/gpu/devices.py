@@ -3,7 +3,7 @@
 import torch
 
 from featkit._errors import UsageError
-from featkit._features.backends import Backend
+from featkit._features.batches import Backend
 from featkit._features.gpu.self_check import Engines
 from featkit._features.gpu.staging import StagedBackend
 from featkit._features.options import FeatureOptions

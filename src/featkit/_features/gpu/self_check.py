@@ -1,6 +1,5 @@
 """No engine computes users' features before it has got a probe signal right."""
 
-import dataclasses
 import functools
 import importlib
 import logging
@@ -19,7 +18,7 @@ from featkit._features.dither import utterance_seed
 from featkit._features.gpu.ragged import Engine, Ragged
 from featkit._features.gpu.torch_engine import TorchEngine
 from featkit._features.options import INT16_SCALE
-from featkit._features.plan import Clip, Matrix, Plan, make_plan
+from featkit._features.plan import Clip, Matrix, Plan
 
 _log = logging.getLogger(__name__)
 
@@ -53,11 +52,6 @@ def self_check(plan: Plan, dtype: torch.dtype, compute: Callable[[list[Clip]], M
     return disagreement(compute(clips), trusted, plan)
 
 
-def engine_plan(plan: Plan) -> Plan:
-    """The part of a plan that is an engine's work: no resampling, and no mean to subtract."""
-    return make_plan(dataclasses.replace(plan.options, subtract_mean=False), plan.rate)
-
-
 class Engines:
     """The checked engines of one device. `backend` is auto, triton or torch."""
 
@@ -76,7 +70,7 @@ class Engines:
     def _build(self, plan: Plan, dtype: torch.dtype) -> Engine:
         # Tables made in inference mode could never take part in a backward pass.
         with torch.inference_mode(False):
-            plan = engine_plan(plan)
+            plan = plan.bare
             engine = self._triton(plan, dtype) or self._torch(plan, dtype)
         self.used[engine.name] = None
         return engine
@@ -127,5 +121,5 @@ class Engines:
 def failed_check(backend: str, device: torch.device, problem: str) -> DataError:
     return DataError(
         f"the {backend} back end failed its self-check on {device}: {problem}",
-        "Check the driver and torch's version, or use --device cpu --backend numba.",
+        "Check the driver and torch's version, or use --device cpu --backend cpu.",
     )

@@ -16,7 +16,7 @@ import torch
 from numpy.typing import NDArray
 
 from featkit._errors import DataError
-from featkit._features.batches import compute_runs
+from featkit._features.batches import compute_batch
 from featkit._features.gpu.chunks import Chunk, Cursor, next_chunk
 from featkit._features.gpu.ragged import Piece, Ragged
 from featkit._features.gpu.self_check import Engines, first_line, is_out_of_memory
@@ -49,6 +49,7 @@ def blaming_device(device: torch.device) -> Iterator[None]:
 
 class StagedBackend:
     batch_bytes = BATCH_BYTES
+    takes_windows = True
 
     def __init__(self, engines: Engines) -> None:
         self._engines, self._device = engines, engines.device
@@ -79,7 +80,7 @@ class StagedBackend:
 
     def compute(self, clips: Sequence[Clip], arena: Arena) -> list[Matrix]:
         with blaming_device(self._device):
-            return compute_runs(clips, arena, self._fill)
+            return compute_batch(clips, arena, self._fill)
 
     def _fill(self, clips: Sequence[Clip], rows: Matrix) -> None:
         plan, at = clips[0].plan, Cursor()

@@ -9,9 +9,9 @@ import numpy as np
 import torch
 
 from featkit._errors import DataError, UsageError, needs_extra
-from featkit._features.batches import compute_runs
+from featkit._features.batches import compute_batch
 from featkit._features.dither import utterance_seed
-from featkit._features.gpu.self_check import engine_plan, failed_check, first_line, self_check
+from featkit._features.gpu.self_check import failed_check, first_line, self_check
 from featkit._features.gpu.staging import blaming_device, describe
 from featkit._features.options import INT16_SCALE, FeatureOptions
 from featkit._features.plan import Clip, Matrix, Plan, make_plan
@@ -29,6 +29,7 @@ _SHARED = (
 class TorchaudioBackend:
     name = "torchaudio"
     batch_bytes = 2**21
+    takes_windows = False
 
     def __init__(self, device: torch.device, options: FeatureOptions) -> None:
         try:
@@ -50,14 +51,14 @@ class TorchaudioBackend:
 
     def compute(self, clips: Sequence[Clip], arena: Arena) -> list[Matrix]:
         with self._lock, blaming_device(self._device):
-            return compute_runs(clips, arena, self._fill)
+            return compute_batch(clips, arena, self._fill)
 
     def _fill(self, clips: Sequence[Clip], rows: Matrix) -> None:
         self._check(clips[0].plan)
         np.concatenate([self._features(clip) for clip in clips], out=rows)
 
     def _check_now(self, plan: Plan) -> None:
-        plan = make_plan(dataclasses.replace(engine_plan(plan).options, dither=0), plan.rate)
+        plan = make_plan(dataclasses.replace(plan.bare.options, dither=0), plan.rate)
         problem = self_check(
             plan, torch.int16, lambda clips: np.concatenate([self._features(c) for c in clips])
         )

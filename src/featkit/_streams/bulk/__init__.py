@@ -12,20 +12,17 @@ from numpy.typing import NDArray
 
 from featkit._native import loader
 from featkit._native.arena import Arena, address
+from featkit._streams.names import to_bytes
 
 _ALIGNMENT = 64
 
 
-def read_files(
-    paths: Sequence[bytes], sizes: Sequence[int], arena: Arena
-) -> list[NDArray[np.uint8]]:
+def read_files(paths: Sequence[str], sizes: Sequence[int], arena: Arena) -> list[NDArray[np.uint8]]:
     """Each file's contents, or nothing for one that cannot be read or does not have that size.
 
     Each is followed by at least 64 spare bytes.
     """
-    if not paths:
-        return []
-    names = array("B", b"\0".join(paths) + b"\0")
+    names = array("B", to_bytes("\0".join(paths) + "\0"))
     rooms = [size + 2 * _ALIGNMENT - size % _ALIGNMENT for size in sizes]  # This shows growth too.
     memory = arena.take(sum(rooms))
     counts = array("q", rooms)

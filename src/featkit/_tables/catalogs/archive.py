@@ -4,22 +4,20 @@ import contextlib
 import functools
 import os
 import re
-import shutil
-import tempfile
 from collections.abc import Iterable, Iterator
 
-from featkit._errors import DataError, in_archive
+from featkit._rows import LONG_BYTES, Array
 from featkit._streams.cursor import Cursor, StreamCursor
-from featkit._streams.framing import next_key
+from featkit._streams.framing import entries
 from featkit._streams.inputs import display_name
 from featkit._streams.names import from_bytes
-from featkit._streams.sinks import reporting
-from featkit._streams.stores import File, Handle, Store, read_bytes
+from featkit._streams.spool import Spool, chunks_of
+from featkit._streams.stores import File, Store, read_bytes
 from featkit._tables import values, whole_matrix
 from featkit._tables.access import Access
-from featkit._tables.catalogs.base import Catalog, Entry, already_open
+from featkit._tables.catalogs.base import Catalog, Entry
 from featkit._tables.catalogs.files import Arrays
-from featkit._tables.stored import Array, Stored
+from featkit._tables.stored import Stored
 
 _PLAIN_KEY = re.compile(rb"([!-~]+) ")
 
@@ -39,7 +37,7 @@ class Archive(Catalog):
             yield from (entry for entry, _ in self._walk(Cursor(self._store)))
             return
         with self._access.inputs.open(self._source) as stream:
-            yield from (entry for entry, _ in self._walk(StreamCursor(stream)))
+            yield from (entry for entry, _ in self._walk(StreamCursor(stream, Spool())))
 
     def arrays(self) -> Iterator[tuple[str, Array]]:
         if not self._path or self._access.policy.headerless:
@@ -64,25 +62,9 @@ class Archive(Catalog):
         return self.entry(key).read() if found is None else found
 
     def _walk(self, cursor: Cursor, seen: set[str] | None = None) -> Iterator[tuple[Entry, int]]:
-        seen = seen or set()
-        while True:
-            key, where = None, f"{self.name}: at byte {cursor.position}"
-            try:
-                if (key := next_key(cursor)) is None:
-                    break
-                offset = cursor.position
-                where = f"{self.name}: {key} at byte {offset}"
-                stored = self._value(cursor)
-            except DataError as error:
-                raise in_archive(error, where, key) from None
-            if key in seen:
-                self._access.problems.add(
-                    f"{where}: the key comes twice", "Keys must be unique.", key
-                )
-                self._access.problems.refuse_any()
-                continue
-            seen.add(key)
-            yield Entry(key, where, already_open(stored)), offset
+        twice = self._access.problems.refuse_second
+        for key, offset, stored in entries(cursor, self.name, self._value, twice, seen or set()):
+            yield Entry.of(key, f"{self.name}: {key} at byte {offset}", stored), offset
 
     def _value(self, cursor: Cursor) -> Stored:
         place = self._path and f"{self._path}:{cursor.position}"
@@ -94,12 +76,8 @@ class Archive(Catalog):
     def _store(self) -> Store:
         if self._path:
             return File(self._access.files, self._path)
-        # A stream that is to be read at random waits in a file with no name.
-        with self._access.inputs.open(self._source) as stream, tempfile.TemporaryFile() as file:
-            with reporting(f"a temporary file in {tempfile.gettempdir()} (TMPDIR)"):
-                shutil.copyfileobj(stream, file, 2**20)
-                file.flush()
-            return Handle(os.dup(file.fileno()))
+        with self._access.inputs.open(self._source) as stream:  # It is to be read at random.
+            return Spool(LONG_BYTES).record(chunks_of(stream))
 
     @functools.cached_property
     def _offsets(self) -> dict[str, int]:

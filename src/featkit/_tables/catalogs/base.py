@@ -2,16 +2,30 @@
 
 import functools
 from collections.abc import Callable, Iterable, Iterator
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from featkit._errors import DataError, located
-from featkit._tables.stored import Array, Stored
+from featkit._rows import Array
+from featkit._tables.stored import Stored
 
 
 class Entry(NamedTuple):
     key: str
     where: str  # for messages
     opener: Callable[[], Stored]
+    nbytes: int | None = None  # if it is open already
+    row: int = 0  # its place in the input, for a job that takes another order
+
+    @classmethod
+    def of(cls, key: str, where: str, outcome: Stored | DataError) -> Self:
+        """One that has been opened already, or has failed to."""
+
+        def opener() -> Stored:
+            if isinstance(outcome, DataError):
+                raise type(outcome)(*outcome.args)
+            return outcome
+
+        return cls(key, where, opener, getattr(outcome, "nbytes", 0))
 
     def open(self) -> Stored:
         try:
@@ -21,7 +35,7 @@ class Entry(NamedTuple):
 
     def read(self, stored: Stored | None = None) -> Array:
         try:
-            return (stored or self.opener()).read()
+            return (stored or self.opener()).whole()
         except DataError as error:
             raise located(error, self.where) from None
 
@@ -70,7 +84,3 @@ class Catalog:
     def missing(self) -> Iterator[tuple[str, DataError]]:
         """The keys whose files are not there, which is known before any work."""
         return iter(())
-
-
-def already_open(stored: Stored) -> Callable[[], Stored]:
-    return lambda: stored

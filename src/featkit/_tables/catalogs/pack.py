@@ -2,7 +2,6 @@
 
 import functools
 import json
-import math
 import os
 import re
 import zlib
@@ -13,14 +12,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from featkit._errors import DataError
-from featkit._streams.cursor import cut_short
+from featkit._rows import Array, Map, Rows, rows_of, whole
+from featkit._streams.cursor import Cursor, cut_short
 from featkit._streams.names import from_bytes
-from featkit._streams.stores import File, read_bytes
+from featkit._streams.stores import File, read_bytes, read_chunks
 from featkit._tables import npy, packs
 from featkit._tables.access import Access
 from featkit._tables.catalogs.base import Catalog, Entry
 from featkit._tables.index import Index
-from featkit._tables.stored import Array, Stored, fetch
+from featkit._tables.stored import Dense, Stored, fetch
 from featkit._tables.vocabulary import Spelling, Vocabulary
 
 _COPY_AGAIN = "Copy the pack again, or make it again."
@@ -111,9 +111,10 @@ class Pack(Catalog):
 
 
 class PackRecord(Stored):
-    """Every read checks the checksum, so a range of rows costs as much as the whole."""
+    """The first read checks the checksum, so a range of rows costs as much as the whole."""
 
     encoding = "pack"
+    _loaded: tuple[Array | Rows, dict[str, Any]] | None = None
 
     def __init__(self, access: Access, path: str, dtype: np.dtype[Any], *facts: str) -> None:
         self._access, self.path, self.dtype = access, path, dtype
@@ -121,35 +122,43 @@ class PackRecord(Stored):
         self._checksum, self.address = facts[4], f"{path}:{self._offset}"
         self.shape = tuple(map(int, facts[5].split(",")))
 
-    def load(self) -> tuple[Array, dict[str, Any]]:
-        """The array, and what KEY.json says of it."""
-        file = File(self._access.files, self.path)
-        if self._offset + self._size > file.size:
-            raise cut_short(self._size, max(0, file.size - self._offset))
-        members = fetch(file, self._offset, np.empty(self._size, np.uint8))
-        if packs.checksum(members) != self._checksum:
-            raise DataError(f"damaged: the checksum at byte {self._offset} is wrong", _COPY_AGAIN)
-        values = members[self._values_at :][: math.prod(self.shape) * self.dtype.itemsize]
+    def load(self) -> tuple[Array | Rows, dict[str, Any]]:
+        """The array, unless it is long, and what KEY.json says of it."""
+        file, offset, size = File(self._access.files, self.path), self._offset, self._size
+        if offset + size > file.size:
+            raise cut_short(size, max(0, file.size - offset))
+        members = None if self.is_long else fetch(file, offset, np.empty(size, np.uint8))
+        chunks = read_chunks(file, offset, size) if members is None else [members.data]
+        if packs.checksum(chunks) != self._checksum:
+            raise DataError(f"damaged: the checksum at byte {offset} is wrong", _COPY_AGAIN)
+
+        def part(start: int, stop: int) -> bytes:
+            if members is None:
+                return read_bytes(file, offset + start, min(stop, size) - start)
+            return members[start:stop].tobytes()
+
         try:
             # No checksum covers the manifest's dtype, but the record states its own.
-            if (
-                not members[: self._values_at]
-                .tobytes()
-                .endswith(npy.header(self.dtype, self.shape))
-            ):
+            start, header = self._values_at, npy.header(self.dtype, self.shape)
+            if start + self.nbytes > size or not part(0, start).endswith(header):
                 raise ValueError
-            fields = json.loads(members[self._json_at :].tobytes().rstrip(b"\0").decode())
-            return values.view(self.dtype).reshape(self.shape), fields
+            fields = json.loads(part(self._json_at, size).rstrip(b"\0").decode())
+            if members is None:
+                return Dense(Cursor(file, offset + start), self.shape, self.dtype, ""), fields
+            return members[start:][: self.nbytes].view(self.dtype).reshape(self.shape), fields
         except ValueError:
-            cause = f"damaged: the record at byte {self._offset} is not as the manifest says"
+            cause = f"damaged: the record at byte {offset} is not as the manifest says"
             raise DataError(cause, _COPY_AGAIN) from None
 
-    def read(self) -> Array:
-        return self.load()[0]
+    def loaded(self) -> tuple[Array | Rows, dict[str, Any]]:
+        self._loaded = self._loaded or self.load()
+        return self._loaded
 
-    def rows(self, first: int, stop: int) -> Array:
-        return self._whole[first:stop].copy()
+    def prepare(self, each: Map) -> None:
+        self.loaded()
 
-    @functools.cached_property
-    def _whole(self) -> Array:
-        return self.read()
+    def whole(self) -> Array:
+        return whole(self.load()[0])
+
+    def read(self, first: int, stop: int) -> Array:
+        return np.require(rows_of(self.loaded()[0], first, stop), requirements="O")

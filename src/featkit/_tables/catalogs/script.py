@@ -6,13 +6,14 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 
 from featkit._errors import DataError, JobError, located
+from featkit._rows import Array
 from featkit._streams.inputs import NO_COMMANDS
 from featkit._streams.names import from_bytes, split_offset, to_bytes
 from featkit._tables.access import STALE, Access
 from featkit._tables.catalogs.base import Catalog, Entry
 from featkit._tables.index import Index
 from featkit._tables.ranges import split_range
-from featkit._tables.stored import Array, Stored
+from featkit._tables.stored import Stored
 
 _LAST_WORD = re.compile(rb"([^\0- ]+) $")
 _OFFSET = re.compile("[0-9]{1,18}").fullmatch

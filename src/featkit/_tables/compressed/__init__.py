@@ -9,21 +9,24 @@ for each value, column by column: 0 to 64, 64 to 192 and 192 to 255 span the thr
 import functools
 import struct
 from collections import defaultdict
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from featkit._errors import DataError
 from featkit._native import loader
 from featkit._native.arena import address
+from featkit._rows import Array, Map, Rows, Span, whole
 from featkit._streams.cursor import Cursor
 from featkit._streams.framing import BINARY
-from featkit._tables.stored import Array, Stored, checked_shape, fetch
+from featkit._streams.spool import Spool
+from featkit._tables.base import Layout
+from featkit._tables.stored import Dense, Stored, checked_shape, fetch, raw
 
 GROUP = 16  # columns that the encoder takes at once
 HEADER = struct.Struct("<ffii")
-_FLOAT32 = np.dtype(np.float32)
+_FLOAT32, _BYTE = np.dtype(np.float32), np.dtype(np.uint8)
+_ENCODING = "featkit._tables.compressed.encoding"
 _DECODING = "featkit._tables.compressed.decoding"
 _LEVELS = {"CM2": 65535, "CM3": 255}
 # For --compression-method 2 to 7: the token, and the least value and the range if they are fixed.
@@ -35,14 +38,6 @@ _METHODS: dict[int, tuple[str, tuple[float, float] | None]] = {
     6: ("CM3", (0, 255)),
     7: ("CM3", (0, 1)),
 }
-
-
-class Packed(NamedTuple):
-    """A compressed matrix as it stands in an archive."""
-
-    head: bytes
-    body: Array  # bytes
-    shape: tuple[int, ...]
 
 
 def _method(method: int, rows: int) -> tuple[str, tuple[float, float] | None]:
@@ -77,12 +72,13 @@ class Compressed(Stored):
         token, fixed = _method(method, self.shape[0])
         return token == self.encoding and fixed in (None, (self._least, self._range))
 
-    def packed(self) -> Packed:
-        body = np.empty(body_size(self.encoding, *self.shape), np.uint8)
-        head = _head(self.encoding, self._header)
-        return Packed(head, fetch(self._store, self._offset, body), self.shape)
+    def layout(self) -> Layout:
+        """Its bytes as they are."""
+        size, cursor = body_size(self.encoding, *self.shape), Cursor(self._store, self._offset)
+        body = Dense(cursor, (size,), _BYTE, "")
+        return Layout(_head(self.encoding, self._header), body if self.is_long else body.whole())
 
-    def rows(self, first: int, stop: int) -> Array:
+    def read(self, first: int, stop: int) -> Array:
         (total, columns), count = self.shape, stop - first
         values = np.empty((count, columns), np.float32)
         if not values.size:
@@ -101,11 +97,11 @@ class Compressed(Stored):
         return values
 
 
-def compress(matrices: Sequence[Array], method: int) -> list[Packed]:
+def compress(matrices: Sequence[Array], method: int) -> list[Layout]:
     """As `copy-feats --compress=true --compression-method=METHOD` would. None may be empty."""
     matrices = [np.ascontiguousarray(matrix, np.float32) for matrix in matrices]
-    packed, calls, kept = [], [], []  # The kernel's arrays are kept until it has run.
-    for matrix, own in zip(matrices, _ranges(matrices), strict=True):
+    layouts, calls, kept = [], [], []  # The kernel's arrays are kept until it has run.
+    for matrix, own in zip(matrices, _ranges(_bounds(matrices)), strict=True):
         token, fixed = _method(method, len(matrix))
         header = HEADER.pack(*(fixed or own), *matrix.shape)
         if token == "CM":
@@ -113,30 +109,93 @@ def compress(matrices: Sequence[Array], method: int) -> list[Packed]:
             calls.append((*map(address, arrays), *arrays[1].shape))
             kept.append((arrays, body[: 8 * matrix.shape[1]]))
         else:
-            body = _evenly(matrix, fixed or own, token)
-        packed.append(Packed(_head(token, header), body, matrix.shape))
-    loader.call_each("featkit._tables.compressed.encoding", GROUP, calls)
+            body = _evenly(matrix, fixed or own, token).reshape(-1).view(np.uint8)
+        layouts.append(Layout(_head(token, header), body))
+    loader.call_each(_ENCODING, (GROUP, False), calls)
     for (_, _, _, marks, _), start in kept:
         start.data[:] = marks.data[: len(start)]
-    return packed
+    return layouts
 
 
-def decompress(matrices: Sequence[Packed]) -> list[Array]:
-    values, calls = [np.empty(packed.shape, np.float32) for packed in matrices], defaultdict(list)
-    for packed, target in zip(matrices, values, strict=True):
-        token = packed.head[len(BINARY) : -HEADER.size - 1].decode()
-        header = address(np.frombuffer(packed.head, np.uint8)) + len(packed.head) - HEADER.size
-        calls[token].append((header, address(packed.body), address(target), *packed.shape))
+def decompress(layouts: Sequence[Layout]) -> list[Array]:
+    values, calls = [], defaultdict(list)
+    for head, body, _ in layouts:
+        token, start = head[len(BINARY) : -HEADER.size - 1].decode(), len(head) - HEADER.size
+        values.append(target := np.empty(HEADER.unpack_from(head, start)[2:], np.float32))
+        header = address(np.frombuffer(head, np.uint8)) + start
+        calls[token].append((header, address(whole(body)), address(target), *target.shape))
     for token, own in calls.items():
         loader.call_each(_DECODING, token, own)
     return values
 
 
-def _ranges(matrices: Sequence[Array]) -> list[tuple[float, float]]:
-    """Each one's least value, and the distance from there to its largest."""
+def compress_long(rows: Rows, method: int, spool: Spool, each: Map) -> Compressed:
+    """The same bytes as `compress` gives, in the spool. It reads float32 rows up to four times."""
+    (total, columns), (token, fixed) = rows.shape, _method(method, rows.shape[0])
+    bounds = np.concatenate(list(each(lambda span: _bounds([rows.read(*span)]), rows.spans())))
+    limits = _ranges(np.array([[bounds[:, 0].min(), bounds[:, 1].max()]]))[0]
+    header = HEADER.pack(*(limits := fixed or limits), total, columns)
+    store = spool.reserve(len(header) + body_size(token, total, columns))
+    marks = _long_marks(rows, limits, each) if token == "CM" else np.empty(0, "<u2")
+    store.write_at(0, [header, raw(marks)])
+    start = len(header) + marks.nbytes
+
+    def encode(span: Span) -> None:
+        block = rows.read(*span)
+        if token != "CM":
+            codes = raw(_evenly(block, limits, token))
+            return store.write_at(start + body_size(token, span[0], columns), [codes])
+        arrays, body = _room_for_quartiles(block, header)
+        arrays[3][:], arrays[3][: marks.nbytes] = 0, raw(marks)
+        loader.call_each(_ENCODING, (GROUP, True), [(*map(address, arrays), *arrays[1].shape)])
+        for column, own in enumerate(body[marks.nbytes :].reshape(columns, -1)):
+            store.write_at(start + column * total + span[0], [own.data])
+        return None
+
+    list(each(encode, rows.spans()))
+    return Compressed(Cursor(store), token)
+
+
+def _long_marks(rows: Rows, limits: tuple[float, float], each: Map) -> Array:
+    """Each column's four codes, as the encoding kernel finds them where it has all the rows.
+
+    The code of each rank is found a byte at a time, by counting.
+    """
+    total, columns = rows.shape
+    ranks = np.array([1, 2, 3] if total < 5 else [total // 4, total // 4 * 3, total - 1])
+    ranks, offsets = np.minimum([0, *ranks], total - 1), 256 * np.arange(columns)
+
+    def tally(which: Callable[[Array], list[Array]]) -> Array:
+        def count(span: Span) -> Array:
+            chosen = which(_evenly(rows.read(*span), limits, "CM2"))
+            return np.array([np.bincount(x.ravel(), minlength=256 * columns) for x in chosen])
+
+        counts: Array = functools.reduce(np.add, each(count, rows.spans()))
+        return counts.reshape(-1, columns, 256).cumsum(axis=2)
+
+    def low_bytes(codes: Array) -> list[Array]:
+        highs, flat = codes >> 8, codes.ravel()
+        found = (np.flatnonzero(highs == own) for own in high.astype(codes.dtype))
+        return [(flat[at] & 255) + offsets[at % columns] for at in found]
+
+    is_below = (upto := tally(lambda codes: [(codes >> 8) + offsets])) <= ranks[:, None, None]
+    high, rest = is_below.sum(axis=2), ranks[:, None] - (upto * is_below).max(axis=2)
+    marks = 256 * high + (tally(low_bytes) <= rest[..., None]).sum(axis=2)
+    marks[total:] = 0
+    for i in range(4):
+        marks[i] = np.minimum(np.maximum(marks[i], marks[i - 1] + 1 if i else 0), 65532 + i)
+    return np.asarray(marks.T, "<u2")
+
+
+def _bounds(matrices: Sequence[Array]) -> Array:
     bounds = np.empty((len(matrices), 2), np.float32)
     calls = [(address(x), x.size, address(bounds) + 8 * row) for row, x in enumerate(matrices)]
     loader.call_each("featkit._tables.compressed.bounds", None, calls)
+    return bounds
+
+
+def _ranges(bounds: Array) -> list[tuple[float, float]]:
+    """Each matrix's least value, and the distance from there to its largest."""
     least, most = bounds.T
     with np.errstate(over="ignore", invalid="ignore"):
         wide = least.astype(np.float64)
@@ -151,7 +210,7 @@ def _evenly(matrix: Array, limits: tuple[float, float], token: str) -> Array:
     # The product is rounded to float32 and the sum is not, as in Kaldi.
     steps = np.clip((matrix - least) / span, 0, 1) * np.float32(_LEVELS[token])
     codes: Array = np.add(steps, 0.499, dtype=np.float64)
-    return codes.astype("<u2" if token == "CM2" else "u1").reshape(-1).view(np.uint8)
+    return codes.astype("<u2" if token == "CM2" else "u1")
 
 
 def _room_for_quartiles(matrix: Array, header: bytes) -> tuple[tuple[Array, ...], Array]:

@@ -5,11 +5,13 @@ from featkit._native.values import F32, F64, I8, I16, I32, Pointer, Value, vecto
 from featkit._tables.compressed.decoding import STEPS, mark_value
 
 
-def generate(program: Program, lanes: int) -> None:
+def generate(program: Program, shape: tuple[int, bool]) -> None:
     """Write kernel(header, matrix, scratch, marks, bytes, rows, columns).
 
-    `columns` is a multiple of `lanes`, and `scratch` holds that many int32 for each row.
+    `columns` is a multiple of `lanes`, and `scratch` holds that many int32 for each row. If the
+    marks are given, they are read and not written, and the rows may be any part of the matrix.
     """
+    lanes, marks_are_given = shape
     f = program.function("kernel", 7)
     header, matrix = (argument.pointer_to(F32) for argument in f.arguments[:2])
     codes = f.arguments[2].pointer_to(vector(I32, lanes))
@@ -20,13 +22,17 @@ def generate(program: Program, lanes: int) -> None:
         def value(row: Value) -> Value:
             return (matrix + (row * columns + left)).view(vector(F32, lanes))[0]
 
-        with f.loop(0, rows) as row:
-            share = (value(row) - header[0].spread(lanes)) / header[1].spread(lanes)
-            codes[row] = ((share.at_least(0).at_most(1) * 65535).to(F64) + 0.499).to(I32)
-        marks = _marks(f, codes, rows, lanes)
-        for lane in range(lanes):
-            for i, mark in enumerate(marks):
-                stored_marks[4 * (left + lane) + i] = mark.lane(lane).to(I16)
+        if marks_are_given:
+            given = (stored_marks + 4 * left).view(vector(I16, 4 * lanes))[0].to(I32) & 0xFFFF
+            marks = [given.pick(range(i, 4 * lanes, 4)) for i in range(4)]
+        else:
+            with f.loop(0, rows) as row:
+                share = (value(row) - header[0].spread(lanes)) / header[1].spread(lanes)
+                codes[row] = ((share.at_least(0).at_most(1) * 65535).to(F64) + 0.499).to(I32)
+            marks = _marks(f, codes, rows, lanes)
+            for lane in range(lanes):
+                for i, mark in enumerate(marks):
+                    stored_marks[4 * (left + lane) + i] = mark.lane(lane).to(I16)
         levels = [mark_value(header, mark, lanes) for mark in marks]
         with f.loop(0, rows) as row:
             codes[row] = _byte(value(row), levels)

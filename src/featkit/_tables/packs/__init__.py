@@ -5,12 +5,13 @@ docs/training.md describes the format. tests/data/pack-v1 must open in every lat
 
 import functools
 import re
+from collections.abc import Iterable
 
 import numpy as np
-from numpy.typing import NDArray
 
 from featkit._native import loader
 from featkit._native.arena import address
+from featkit._streams.sinks import Bytes
 
 FORMAT, VERSION = "featkit-pack", 1
 MANIFEST, RECORDS, VOCABULARY = "manifest.json", "manifest.records", "vocab.txt"
@@ -26,9 +27,12 @@ def _kernel() -> loader.Kernel:
     return loader.load("featkit._tables.packs.checksum_kernel", None, 3)
 
 
-def checksum(record: NDArray[np.uint8]) -> str:
+def checksum(chunks: Iterable[Bytes]) -> str:
     """Fletcher's two sums over 64-bit words. It is checked on every read, for which CRC-32 would
     take several times as long as the read itself."""
-    sums = np.empty(2, np.uint64)
-    _kernel()(address(record), len(record) // 8, address(sums))
-    return "{:016x}{:016x}".format(*sums.tolist())
+    sums, first, second = np.empty(2, np.uint64), 0, 0
+    for chunk in chunks:
+        _kernel()(address(np.frombuffer(chunk, np.uint8)), words := len(chunk) // 8, address(sums))
+        own_first, own_second = sums.tolist()
+        first, second = first + own_first, second + own_second + first * words
+    return f"{first % 2**64:016x}{second % 2**64:016x}"

@@ -7,15 +7,17 @@ from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
+from featkit._rows import Array, Map, Rows
 from featkit._streams.names import to_bytes
 from featkit._streams.outputs import Outputs
 from featkit._streams.sinks import Bytes
+from featkit._streams.spool import Spool
+from featkit._streams.stores import read_chunks
 from featkit._tables import npy, packs
 from featkit._tables.ark import label
+from featkit._tables.base import copy
 from featkit._tables.filenames import file_stem
-from featkit._tables.stored import Array
 from featkit._tables.vocabulary import Vocabulary
 
 _BLOCK = tarfile.BLOCKSIZE
@@ -24,8 +26,8 @@ _BLANK_HEADER = tarfile.TarInfo().tobuf(tarfile.USTAR_FORMAT)
 
 
 class Record(NamedTuple):
-    key: str
-    members: NDArray[np.uint8]  # as they stand in the shard
+    members: Iterable[Bytes]  # as they stand in the shard
+    size: int
     facts: str  # the rest of its line in the manifest
 
 
@@ -42,24 +44,32 @@ def _header(name: str, size: int) -> bytes:
     return bytes(header)
 
 
-def encode_record(key: str, array: Array, fields: Mapping[str, Any]) -> Record:
+def encode_record(
+    key: str, value: Array | Rows, fields: Mapping[str, Any], spool: Spool, each: Map = map
+) -> Record:
+    """A long one waits in the spool."""
     # WebDataset ends a key at the first dot. KEY.json has the key as it really is.
-    stem = file_stem(key).replace(".", "%2E")
-    files: dict[str, list[Bytes]] = {"npy": npy.encode(array)}
-    if "text" in fields:
-        files["txt"] = [to_bytes(fields["text"])]
-    files["json"] = [json.dumps({"key": key, **fields}).encode()]
-    pieces: list[Bytes] = []
-    last_piece_at = {}
+    stem, array = file_stem(key).replace(".", "%2E"), npy.layout(value)
+    array = array._replace(head=_header(f"{stem}.npy", size := array.size) + array.head)
+    files = {"txt": to_bytes(fields["text"])} if "text" in fields else {}
+    files["json"] = json.dumps({"key": key, **fields}).encode()
+    tail = b""
     for extension, contents in files.items():
-        size = sum(map(len, contents))
-        pieces += [_header(f"{stem}.{extension}", size), *contents]
-        last_piece_at[extension] = sum(map(len, pieces[:-1]))
-        pieces.append(bytes(-size % _BLOCK))
-    members = np.concatenate([np.frombuffer(piece, np.uint8) for piece in pieces])
-    places = f"{last_piece_at['npy']} {last_piece_at['json']}"
-    shape = ",".join(map(str, array.shape))
-    return Record(key, members, f"{len(members)} {places} {packs.checksum(members)} {shape}")
+        tail += bytes(-size % _BLOCK) + _header(f"{stem}.{extension}", size := len(contents))
+        json_at, tail = array.size + len(tail), tail + contents
+    tail += bytes(-size % _BLOCK)
+    size = array.size + len(tail)
+    members: Iterable[Bytes]
+    if isinstance(value, Rows):
+        store = spool.reserve(size)
+        copy(value, array.filling(store.write_at), each)
+        store.write_at(array.size, [tail])
+        checksum, members = packs.checksum(read_chunks(store, 0, size)), read_chunks(store, 0, size)
+    else:
+        members = [np.concatenate([np.frombuffer(x, "u1") for x in (*array.pieces(), tail)]).data]
+        checksum = packs.checksum(members)
+    shape = ",".join(map(str, value.shape))
+    return Record(members, size, f"{size} {len(array.head)} {json_at} {checksum} {shape}")
 
 
 class PackWriter:
@@ -70,15 +80,18 @@ class PackWriter:
         self._pending: list[Bytes] = []
         self._lines: dict[int, bytes] = {}
 
-    def write(self, records: Iterable[tuple[int, Record]]) -> None:
+    def write(self, records: Iterable[tuple[int, str, Record]]) -> None:
         """Each record comes with its row in the manifest, which keeps the input's order."""
-        for row, (key, members, facts) in records:
-            if not self._sizes or self._sizes[-1] + len(members) + len(_END) > self._shard_bytes:
+        for row, key, (members, size, facts) in records:
+            if not self._sizes or self._sizes[-1] + size + len(_END) > self._shard_bytes:
                 self._end_shard()
                 self._sizes.append(0)
             shard = len(self._sizes) - 1
             self._lines[row] = label(key) + f"{shard} {self._sizes[-1]} {facts}\n".encode()
-            self._append(members.data)
+            for number, chunk in enumerate(members):
+                if number:
+                    self._flush()
+                self._append(chunk)
         self._flush()
 
     def _append(self, data: Bytes) -> None:

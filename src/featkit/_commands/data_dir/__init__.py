@@ -1,0 +1,112 @@
+"""Features for a whole Kaldi data directory: plan the parts, make those that are due, join them."""
+
+import os
+from dataclasses import replace
+from typing import Any
+
+import featkit
+from featkit._commands.data_dir.contents import Contents
+from featkit._commands.data_dir.folder import FeatureFolder
+from featkit._commands.data_dir.index import Index
+from featkit._commands.data_dir.watch import Watch
+from featkit._commands.parts.records import Written
+from featkit._commands.parts.sharing import finish, makers, run_for, settle_parts
+from featkit._commands.request import Request, summary_fields, warn_of_mixed_rates
+from featkit._errors import UsageError
+from featkit._features.options import KINDS
+from featkit._inputs.data_dir import LISTS, DataDir
+from featkit._run.ledger import Warnings
+from featkit._run.output import check
+from featkit._run.run import Run
+from featkit._run.settings import Settings
+from featkit._run.summaries import DirectorySummary
+from featkit._streams.names import Name, optional_name
+from featkit._tables.ark import ArkWriter
+
+
+def extract_data_dir(
+    data_dir: Name,
+    features: str = "fbank",
+    *,
+    feat_dir: Name | None = None,
+    fix_data_dir: bool = False,
+    **flags: Any,
+) -> DirectorySummary:
+    """Do what `featkit fbank --data-dir` does, or with `features="mfcc"`, `featkit mfcc`.
+
+    The other keywords are as for `extract_fbank`.
+
+    >>> import featkit, pathlib
+    >>> _ = pathlib.Path("clips/wav.scp").write_text("a-1 clips/spk1-utt1.wav\\n")
+    >>> _ = pathlib.Path("clips/utt2spk").write_text("a-1 a\\n")
+    >>> [featkit.extract_data_dir("clips", "mfcc", parts=2).parts_made for _ in range(2)]
+    [2, 0]
+    """
+    _check_arguments(features, data_dir, feat_dir)
+    with run_for(request := Request(features, **flags)) as run:
+        watch, settings = Watch(run), _checked(request.settings(run.inputs))
+        access = run.begin(verbose=settings.output.verbose > 0)
+        directory = DataDir(os.fspath(data_dir))
+        folder = FeatureFolder(directory.path, optional_name(feat_dir), features)
+        index = Index(directory, folder, settings, request.configs, run.inputs)
+        watch.is_sure &= not (
+            request.part or run.flags.rejects or "|" in "".join(settings.inputs.warp_lists)
+        )
+        asked = (
+            featkit.__version__,
+            os.getcwd(),
+            directory.path,
+            folder.path,
+            settings,
+            fix_data_dir,
+        )
+        if last := watch.recall(
+            folder.joined, request.parts, asked, request.configs, run.flags.allow_commands
+        ):
+            return last
+
+        watch.add(map(directory.file, LISTS))
+        contents = Contents(run, directory, settings, access, fixing=fix_data_dir)
+        planned = contents.plan(settle_parts(request, folder, contents.timeline), request.part)
+        records, work = finish(run, request, settings, planned, folder, contents.places)
+        if request.part:
+            Written(records, records[0].keys).count(run)
+            return _summary(run, settings, contents, work)
+
+        run.warnings = Warnings()  # From here on they are such as a run with nothing to do repeats.
+        (written := contents.kept(records)).count(run)
+        run.ledger.close(run.utterances)
+        warn_of_mixed_rates(run, settings)
+        lists = contents.mend(written.keys)
+        with folder.indexing(records):
+            index.write(
+                written, contents.speakers, lists, run.rates.most_common(1)[0][0], watch.newest
+            )
+            # What was skipped is tried again, and new lists may give the next run another plan.
+            if not (run.ledger.skipped or (lists and (fix_data_dir or run.ledger.left_out))):
+                watch.add(index.files(len(records)))
+                watch.remember(replace(_summary(run, settings, contents, work), **makers(records)))
+    return _summary(run, settings, contents, work)
+
+
+def _summary(
+    run: Run, settings: Settings, contents: Contents, work: dict[str, Any]
+) -> DirectorySummary:
+    fields = summary_fields(run, settings) | work
+    fields["filtered"] -= contents.trimmed
+    return DirectorySummary(**fields, trimmed=contents.trimmed, lists_to_fix=contents.to_fix)
+
+
+def _check_arguments(features: str, data_dir: Name, feat_dir: Name | None) -> None:
+    if features not in KINDS:
+        raise UsageError(f"the features must be {' or '.join(KINDS)}, not '{features}'")
+    for option, name in (("data-dir", data_dir), ("feat-dir", feat_dir)):
+        if name == "":
+            raise UsageError(f"--{option} is an empty name", "Is a variable not set?")
+
+
+def _checked(settings: Settings) -> Settings:
+    if settings.output.write_utt2dur or settings.output.write_num_frames:
+        raise UsageError("--data-dir writes utt2dur and utt2num_frames itself", "Drop the flag.")
+    check(settings.output, ArkWriter)
+    return settings

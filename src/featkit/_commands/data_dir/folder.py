@@ -1,0 +1,62 @@
+"""One data directory's files in a feature folder. Beside those of any parts, they are:
+
+cmvn_KIND_NAME.ark             statistics by speaker
+.featkit/raw_KIND_NAME.lock    held while anything is published; names the data directory
+.featkit/raw_KIND_NAME.joined  what the last run read and wrote
+"""
+
+import contextlib
+import os
+import shutil
+from collections.abc import Iterator
+
+from featkit._commands.parts.files import PartFiles, absolute, locked, remove
+from featkit._errors import DataError, UsageError
+from featkit._streams.sinks import reporting
+
+
+class FeatureFolder(PartFiles):
+    has_statistics = True
+
+    def __init__(self, data_dir: str, feat_dir: str | None, kind: str) -> None:
+        self._data_dir = os.path.realpath(data_dir)
+        name = f"{kind}_{os.path.basename(absolute(data_dir))}"
+        folder = absolute(os.path.join(data_dir, "data") if feat_dir is None else feat_dir)
+        super().__init__(folder, (f"raw_{name}.", ".ark"), f"{self._data_dir}/feats.scp")
+        self._shared_lock, self.joined = (
+            f"{self._hidden}/raw_{name}.{x}" for x in ("lock", "joined")
+        )
+        self.cmvn = os.path.join(folder, f"cmvn_{name}.ark")
+        if "\n" in self.cmvn or "\r" in self.cmvn:
+            raise UsageError(f"an index cannot hold the name {self.cmvn!r}", "Choose another.")
+
+    def back_up(self, name: str) -> None:
+        """Copy a file of the data directory to .backup/, as Kaldi's scripts do."""
+        path, backups = os.path.join(self._data_dir, name), os.path.join(self._data_dir, ".backup")
+        if os.path.exists(path):
+            with reporting(backups):
+                os.makedirs(backups, exist_ok=True)
+                remove(copy := os.path.join(backups, os.path.basename(name)))
+                shutil.copyfile(path, copy)
+
+    def _withdraw(self, index: str) -> None:
+        for name in ("feats.scp", "cmvn.scp"):
+            self.back_up(name)
+            remove(os.path.join(self._data_dir, name))
+
+    @contextlib.contextmanager
+    def publishing(self) -> Iterator[int]:
+        """Also refuses a folder that holds the features of another directory of the same name."""
+        base = os.path.realpath(self.path)
+        ours = os.fsencode(os.path.relpath(self._data_dir, base))  # Both may be moved together.
+        with locked(self._shared_lock) as descriptor:
+            if (owner := os.pread(descriptor, 2**16, 0)) != ours:
+                other = os.path.normpath(os.path.join(base, os.fsdecode(owner)))
+                if owner and os.path.isdir(other) and not os.path.samefile(other, self._data_dir):
+                    raise DataError(
+                        f"{self.path} holds the features of {other}, which has the same name",
+                        "Give another --feat-dir, or rename one of the two.",
+                    )
+                with reporting(self._shared_lock):
+                    os.ftruncate(descriptor, os.pwrite(descriptor, ours, 0))
+            yield descriptor

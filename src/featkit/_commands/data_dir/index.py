@@ -1,0 +1,125 @@
+"""From finished parts to the files of the data directory."""
+
+import itertools
+import os
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+
+from featkit._commands.data_dir.folder import FeatureFolder
+from featkit._commands.parts.records import Written
+from featkit._commands.request import Request
+from featkit._errors import DataError
+from featkit._features.plan import make_plan
+from featkit._inputs.data_dir import DataDir, by_speaker
+from featkit._rows import BLOCK_BYTES, Array
+from featkit._run.settings import Settings
+from featkit._streams.inputs import Inputs
+from featkit._streams.names import WriteSpecifier, to_bytes
+from featkit._streams.outputs import Outputs
+from featkit._streams.sinks import reporting
+from featkit._streams.stores import File, Files
+from featkit._tables.ark import ArkWriter
+from featkit._tables.statistics import encode_global
+from featkit._tables.stored import fetch
+
+
+class Index:
+    def __init__(
+        self,
+        directory: DataDir,
+        folder: FeatureFolder,
+        settings: Settings,
+        configs: list[str],
+        inputs: Inputs,
+    ) -> None:
+        self._directory, self._folder, self._settings = directory, folder, settings
+        self._config = f"conf/{settings.features.name}.conf"
+        # The directory's config stays if it is an input, or shared. It must then be true already.
+        path = directory.file(self._config)
+        is_input = os.path.realpath(path) in map(os.path.realpath, configs)
+        self._keeps_config = os.path.isfile(path) and (
+            is_input or os.path.islink(os.path.dirname(path))
+        )
+        own = Request(settings.features.name, config=path)
+        if self._keeps_config and own.settings(inputs).features != settings.features:
+            raise DataError(
+                f"{path} is {'an input' if is_input else 'in a linked folder'}, "
+                "and would have to be replaced by the options of this run",
+                "Edit it, or keep your own config outside the data directory.",
+            )
+
+    def files(self, parts: int) -> list[str]:
+        """All that has been written, or was found as it should be."""
+        of_parts = [path for n in range(1, parts + 1) for path in self._folder.all_of(n)]
+        return [*map(self._directory.file, self._names), self._folder.cmvn, *of_parts]
+
+    def write(
+        self,
+        written: Written,
+        speakers: Mapping[str, str],
+        lists: Mapping[str, list[bytes]],
+        rate: int,
+        newest: int,
+    ) -> None:
+        """Index what is written, and replace `lists`. `newest` is when an input last changed."""
+        file, folder, features = self._directory.file, self._folder, self._settings.features
+        plan = make_plan(features, rate)
+        texts = {
+            **{name: [line + b"\n" for line in lines] for name, lines in lists.items()},
+            **(
+                {} if self._keeps_config else {self._config: [to_bytes(self._settings.as_config())]}
+            ),
+            "frame_shift": [f"{plan.shift / plan.rate!r}\n".encode()],
+            "feats_dim": [b"%d\n" % plan.columns],
+            "feats_type": [f"{features.name}\n".encode()],
+            "utt2num_frames": written.lines("%d", written.frames),
+            "utt2dur": written.lines("%.7g", written.seconds),
+            "feats_shape": written.lines(f"%d,{plan.columns}", written.frames),
+        }
+        self._names = [*texts, "cmvn.scp", "global_cmvn.stats", "feats.scp"]
+        with reporting(file("conf")):
+            os.makedirs(file("conf"), exist_ok=True)
+        # A file that links to another directory's is that one's, and must stay as it is.
+        with Outputs(through_links=False) as outputs:
+            for name, text in texts.items():
+                outputs.listing(file(name)).write(text)
+            writer = ArkWriter(outputs, WriteSpecifier("ark", folder.cmvn, file("cmvn.scp")))
+            overall = np.zeros((2, plan.columns + 1))
+            for speaker, total in _statistics(folder, written, speakers, plan.columns):
+                writer.write([(speaker, total)])
+                overall += total
+            outputs.archive(file("global_cmvn.stats")).write(encode_global(overall, "binary"))
+            places = outputs.listing(file("feats.scp"), is_index=True)  # the last to appear
+            places.write(written.index(folder.archive))
+            changed = outputs.changed_files()
+            for name in (*lists, self._config, "feats.scp", "cmvn.scp"):
+                if file(name) in changed:
+                    folder.back_up(name)
+            if not changed:
+                outputs.cancel()
+        # For make, whose target this is: it is up to date with all that was read.
+        if changed or newest > os.stat(file("feats.scp")).st_mtime_ns:
+            os.utime(file("feats.scp"))
+
+
+def _statistics(
+    folder: FeatureFolder, written: Written, speakers: Mapping[str, str], columns: int
+) -> Iterator[tuple[str, Array]]:
+    """Utterances are summed in the order of their keys, so the parts leave no trace in the bits."""
+    files, size = Files(), 16 * (columns + 1)
+    stores = {number: File(files, folder.own(number, "stats")) for number in set(written.numbers)}
+    terms = np.empty((2 + BLOCK_BYTES // size, 2, columns + 1), "<f8")  # The first is the total.
+    places = zip(written.numbers, written.items, strict=True)
+    for speaker, own in by_speaker(map(speakers.__getitem__, written.keys), places):
+        terms[0] = 0
+        for start in range(0, len(own), len(terms) - 1):
+            some, filled = own[start : start + len(terms) - 1], 1
+            # Neighbours in a file have the same origin, and are read together.
+            origins = [(number, item - row) for row, (number, item) in enumerate(some, 1)]
+            for (number, origin), together in itertools.groupby(origins):
+                stop = filled + len(list(together))
+                fetch(stores[number], (origin + filled) * size, terms[filled:stop])
+                filled = stop
+            terms[0] = terms[:filled].sum(axis=0)
+        yield speaker, terms[0]

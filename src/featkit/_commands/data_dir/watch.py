@@ -1,0 +1,83 @@
+"""The short cut for a run with nothing to do: no file that the last one read or wrote has changed.
+
+Its record is only a cache. Without it, or on any doubt, the lists and the parts are gone through.
+"""
+
+import contextlib
+import hashlib
+import operator
+import os
+import stat
+from array import array
+from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path
+
+from featkit._commands.parts.records import sealed, unsealed
+from featkit._errors import DataError
+from featkit._run.run import Run
+from featkit._run.summaries import DirectorySummary
+from featkit._streams.names import to_bytes
+from featkit._streams.outputs import Outputs
+
+FORMAT = b"featkit-joined 1"
+_STAMP = operator.attrgetter("st_size", "st_mtime_ns", "st_ctime_ns")
+
+
+class Watch:
+    """As the guard of the run's inputs it hears of every one, as it was when it was read."""
+
+    def __init__(self, run: Run) -> None:
+        self._run, self._stamps, run.inputs.guard = run, dict[str, int](), self._guard
+        self.newest = 0  # when an input last changed
+        self.is_sure = True  # that files tell all
+
+    def _guard(self, status: os.stat_result, name: str) -> None:
+        self._run.outputs.guard(status, name)
+        self._stamps.setdefault(name, hash(stamp := _STAMP(status)))
+        self.newest = max(self.newest, stamp[1])
+        self.is_sure = self.is_sure and stat.S_ISREG(status.st_mode)
+
+    def add(self, paths: Iterable[str]) -> None:
+        """These as they are now, or that they are not there."""
+        self._stamps.update((path, _stamp(to_bytes(path))) for path in paths)
+
+    def recall(self, path: str, parts: int | None, *asked: object) -> DirectorySummary | None:
+        """The last run's summary, if it was asked the same and every file is as it left it."""
+        self._path, self._asked, run = path, repr(asked), self._run
+        with contextlib.suppress(OSError, KeyError, TypeError, AttributeError):
+            last = unsealed(FORMAT, Path(path).read_bytes())
+            stamps = map(_stamp, to_bytes(last["paths"]).split(b"\0"))
+            is_same = last["asked"] == self._asked and parts in (None, last["summary"]["parts"])
+            if self.is_sure and is_same and last["stamps"] == _digest(stamps):
+                now = {"elapsed_seconds": run.counts()["elapsed_seconds"], "jobs": run.pool.threads}
+                now["lists_to_fix"] = tuple(last["summary"]["lists_to_fix"])
+                summary = DirectorySummary(**last["summary"] | now)
+                for warning in last["warnings"].items():
+                    run.warnings.once(*warning)
+                return summary
+        return None
+
+    def remember(self, summary: DirectorySummary) -> None:
+        fields = {
+            "asked": self._asked,
+            "paths": "\0".join(self._stamps),
+            "stamps": _digest(self._stamps.values()),
+            "summary": vars(replace(summary, parts_made=0, elapsed_seconds=0, jobs=0)),
+            "warnings": self._run.warnings.said,
+        }
+        with contextlib.suppress(DataError), Outputs() as outputs:
+            outputs.archive(self._path).write([sealed(FORMAT, fields)])
+            if not (self.is_sure and outputs.changed_files()):
+                outputs.cancel()
+
+
+def _stamp(path: bytes) -> int:
+    try:
+        return hash(_STAMP(os.stat(path)))
+    except OSError:
+        return 0
+
+
+def _digest(stamps: Iterable[int]) -> str:
+    return hashlib.sha256(array("q", stamps)).hexdigest()

@@ -1,0 +1,109 @@
+"""`--parts` for any AUDIO: an archive for each part, and one index in the order of the list."""
+
+import hashlib
+import os
+from collections.abc import Callable
+from dataclasses import replace
+
+from featkit._audio.sources import Source
+from featkit._commands.parts.files import PartFiles, absolute
+from featkit._commands.parts.plan import Timeline, parts_of
+from featkit._commands.parts.records import Written
+from featkit._commands.parts.sharing import finish, run_for, settle_parts
+from featkit._commands.request import Request, summary_fields, warn_of_mixed_rates
+from featkit._errors import UsageError
+from featkit._inputs.corpus import Corpus
+from featkit._inputs.forms import form_of, is_stream
+from featkit._run.audio import screened
+from featkit._run.output import SideFiles, check
+from featkit._run.run import Run
+from featkit._run.settings import Settings
+from featkit._run.summaries import PartsSummary
+from featkit._streams.file_sink import FileSink
+from featkit._streams.names import ReadSpecifier, WriteSpecifier, output_command, parse_read
+from featkit._streams.spool import chunks_of
+from featkit._tables.ark import ArkWriter, open_index
+from featkit._tables.writers import checked_specifier, is_archive
+
+
+def in_parts(
+    audio: str, segments: str | None, output: str, index: str | None, request: Request
+) -> PartsSummary:
+    with run_for(request) as run:
+        target, settings, files = _outputs(output, index, request, request.settings(run.inputs))
+        only = request.part
+        listing = (
+            None if only or target.scp is None else open_index(run.outputs, target.scp, target.name)
+        )
+        side_files = None if only else SideFiles(run.outputs, settings.output)
+        access = run.begin(audio, verbose=settings.output.verbose > 0)
+
+        source, stamp = _for_all_workers(parse_read(audio), run, files, only)
+        corpus = Corpus(source, segments, settings.inputs.warp_lists, access)
+        timeline = Timeline(listed := list(corpus), by_name=False)
+        numbers = timeline.split(parts := settle_parts(request, files, timeline))
+        run.outputs.will_replace(target.scp or "", *map(files.archive, range(1, parts + 1)))
+        run.inputs.check_again()
+        run.ledger.total = len(listed)
+        listed = [x for x in listed if numbers[x.recording] == only] if only else listed
+        listed = list(screened(run, corpus, listed))
+        planned = parts_of(listed, numbers, [only] if only else range(1, parts + 1), stamp)
+        records, work = finish(run, request, settings, planned, files, corpus.places)
+
+        (written := Written(records, [utterance.key for utterance in listed])).count(run)
+        if side_files:
+            run.ledger.close(run.utterances)
+            warn_of_mixed_rates(run, settings)
+            with files.indexing(records):
+                side_files.write(zip(written.keys, written.frames, written.seconds, strict=True))
+                if listing:
+                    folder = os.path.dirname(target.name)  # An index names it as the user did.
+                    listing.write(
+                        written.index(
+                            lambda n: os.path.join(folder, os.path.basename(files.archive(n)))
+                        )
+                    )
+                run.outputs.commit()
+    return PartsSummary(**summary_fields(run, settings), **work)
+
+
+def _outputs(
+    output: str, index: str | None, request: Request, settings: Settings
+) -> tuple[WriteSpecifier, Settings, PartFiles]:
+    target = checked_specifier(output, index)
+    folder, name = os.path.split(target.name)
+    if not is_archive(output) or target.name == "-" or output_command(target.name) is not None:
+        raise UsageError("parts are archives in files", "Write out.JOB.ark out.scp, then convert.")
+    # run.pl puts the part's number in the place of every JOB before featkit sees it.
+    if "JOB" not in name and not (request.part and str(request.part) in name):
+        hint = "Write out.JOB.ark: each part's number takes the place of JOB."
+        raise UsageError(f"with parts, the archive's name {name} needs JOB in it", hint)
+    if "JOB" in (target.scp or ""):
+        raise UsageError(f"all parts share one index, so {target.scp} cannot have JOB in it")
+    check(settings.output, ArkWriter)
+    binary = not target.text if target.kind else settings.output.binary
+    scp, kind = target.scp and os.path.realpath(target.scp), settings.features.name
+    files = PartFiles(absolute(folder), name.split("JOB"), scp, features=kind)
+    return target, replace(settings, output=replace(settings.output, binary=binary)), files
+
+
+def _for_all_workers(
+    audio: ReadSpecifier, run: Run, files: PartFiles, only: int | None
+) -> tuple[ReadSpecifier, Callable[[Source], str]]:
+    """AUDIO as they can read it, and what tells whether one of its sources has changed.
+
+    An archive that streams by is copied beside the parts for as long as the run lasts, and is
+    known by its contents.
+    """
+    if form_of(audio) != "ark" or not is_stream(audio.name):
+        return audio, lambda source: source.stamp(run.inputs.guard)
+    files.prepare()
+    copy, digest = FileSink(files.own(only or 0, "audio")), hashlib.sha256()
+    run.cleanup.callback(copy.abandon)
+    with run.inputs.open(audio.name) as stream:
+        for chunk in chunks_of(stream):
+            copy.write([chunk])
+            digest.update(chunk)
+    copy.finish()
+    contents = digest.hexdigest()
+    return ReadSpecifier("ark", copy.draft), lambda x: f"{contents}:{x.name.rpartition(':')[2]}"

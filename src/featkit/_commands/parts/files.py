@@ -1,0 +1,158 @@
+"""The files of a job's parts, and the locks that keep runs apart. Beside the archive NAME.ark:
+
+.featkit/NAME.stats   each utterance's statistics in turn, as little-endian float64, if wanted
+.featkit/NAME.record  written last
+.featkit/NAME.lock    held while the part is written
+"""
+
+import contextlib
+import fcntl
+import logging
+import os
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from featkit._commands.parts.records import Record, decode
+from featkit._errors import DataError
+from featkit._streams.file_sink import FileSink
+from featkit._streams.sinks import reporting
+
+_log = logging.getLogger(__name__)
+
+
+class PartFiles:
+    """A part's number joins the `pieces` to its archive's name. `index` may point into them.
+
+    `options` are for the records: what shapes the archives, where their names do not tell it.
+    """
+
+    has_statistics = False
+
+    def __init__(
+        self, folder: str, pieces: Sequence[str], index: str | None, **options: str
+    ) -> None:
+        self.path, self._pieces, self._index, self.options = folder, pieces, index, options
+        self._hidden, self.working_folder = os.path.join(folder, ".featkit"), os.getcwd()
+        self._shared_lock = os.path.join(self._hidden, "lock")
+
+    def archive(self, number: int) -> str:
+        return os.path.join(self.path, str(number).join(self._pieces))
+
+    def own(self, number: int, ending: str) -> str:
+        stem = str(number).join(self._pieces).removesuffix(".ark")
+        return os.path.join(self._hidden, f"{stem}.{ending}")
+
+    def data(self, number: int) -> list[str]:
+        return [self.archive(number), *[self.own(number, "stats")] * self.has_statistics]
+
+    def all_of(self, number: int) -> list[str]:
+        return [self.own(number, "record"), *self.data(number)]
+
+    def prepare(self) -> None:
+        with reporting(self.path):
+            os.makedirs(self._hidden, exist_ok=True)
+        with self.publishing():
+            pass
+
+    def numbers(self) -> list[int]:
+        """Of the parts that were ever begun."""
+        name = "\0".join(self._pieces).removesuffix(".ark") + ".lock"
+        own = re.compile(re.escape(name).replace("\0", "([1-9][0-9]*)"))
+        names = os.listdir(self._hidden) if os.path.isdir(self._hidden) else []
+        return [int(match[1]) for name in names if (match := own.fullmatch(name))]
+
+    def earlier_parts(self) -> int | None:
+        """How many parts the last run had."""
+        paths = {number: self.own(number, "record") for number in self.numbers()}
+        times = {os.path.getmtime(path): n for n, path in paths.items() if os.path.exists(path)}
+        record = self.read_record(times[max(times)]) if times else None
+        return record.parts if record else None
+
+    def stamps(self, number: int) -> list[list[int]]:
+        return [[status.st_size, status.st_mtime_ns] for status in map(os.stat, self.data(number))]
+
+    def read_record(self, number: int) -> Record | None:
+        try:
+            return decode(Path(self.own(number, "record")).read_bytes())
+        except FileNotFoundError:
+            return None
+
+    def is_intact(self, number: int, record: Record) -> bool:
+        try:
+            return self.stamps(number) == record.files
+        except FileNotFoundError:
+            return False
+
+    @contextlib.contextmanager
+    def indexing(self, records: Sequence[Record]) -> Iterator[None]:
+        """To publish an index of these parts. Those of a run that had more go afterwards."""
+        with self.publishing():
+            for number, record in enumerate(records, 1):
+                if not self.is_intact(number, record):
+                    raise DataError(
+                        f"{self.archive(number)} is not as this run made or found it",
+                        "Does another run use other options? Do all machines share this folder?",
+                    )
+            yield
+            for number in (number for number in self.numbers() if number > len(records)):
+                # Else it only looks like one of these, as a21.ark of a2JOB.ark beside aJOB.ark.
+                if not (old := self.read_record(number)) or old.parts >= number:
+                    remove(*self.all_of(number), self.own(number, "lock"))
+
+    def withdraw_index_of(self, number: int) -> None:
+        """Before an archive is replaced, so that no offset into the old one is taken for true."""
+        if not (self._index and os.path.isfile(self._index)):
+            return
+        archive, here = self.archive(number), os.fsencode(self.working_folder)
+        ending = os.fsencode(os.path.basename(archive)) + b":"
+        with contextlib.suppress(FileNotFoundError), open(self._index, "rb") as file:
+            named = {x.split(None, 1)[-1].rpartition(ending)[0] for x in file if ending in x}
+            paths = {os.path.realpath(os.path.join(here, folder + ending[:-1])) for folder in named}
+            if os.path.realpath(os.fsencode(archive)) in paths:
+                self._withdraw(self._index)
+
+    def _withdraw(self, index: str) -> None:
+        remove(index)
+
+    def writing(self, number: int) -> contextlib.AbstractContextManager[int]:
+        return locked(self.own(number, "lock"), f"another featkit is making part {number}")
+
+    def publishing(self) -> contextlib.AbstractContextManager[int]:
+        return locked(self._shared_lock)
+
+    def clear_drafts(self, number: int) -> None:
+        """Those that a worker left when it was killed, unless another run has the part by now."""
+        with contextlib.suppress(DataError, OSError), open(self.own(number, "lock"), "r+b") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            for path in self.all_of(number):
+                FileSink(path).abandon()
+
+
+def absolute(path: str) -> str:
+    """Links stay, as they may be the names that all machines share. `link/..` needs them gone."""
+    return os.path.realpath(path) if ".." in path.split("/") else os.path.abspath(path)
+
+
+def remove(*paths: str) -> None:
+    for path in paths:
+        with reporting(path):
+            Path(path).unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def locked(path: str, why_waiting: str = "") -> Iterator[int]:
+    """Waits for the lock, which ends with the process that holds it."""
+    with reporting(path):
+        descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
+    try:
+        with contextlib.suppress(OSError):  # With no locks, FileSink still keeps writers apart.
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                if why_waiting:
+                    _log.info("%s; waiting for it", why_waiting)
+                fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield descriptor
+    finally:
+        os.close(descriptor)

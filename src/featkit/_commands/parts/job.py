@@ -1,0 +1,170 @@
+"""Make parts, and commit each one whole. This runs in the command, or in a worker."""
+
+import contextlib
+import functools
+import math
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+import featkit
+from featkit._commands.parts.files import PartFiles, remove
+from featkit._commands.parts.plan import Part
+from featkit._commands.parts.records import Record
+from featkit._errors import DataError
+from featkit._features.backends import choose
+from featkit._features.batches import Backend
+from featkit._features.options import FeatureOptions
+from featkit._inputs.corpus import Places
+from featkit._inputs.utterances import Utterance
+from featkit._rows import blocks
+from featkit._run.audio import AudioReader
+from featkit._run.ledger import Failures, Warnings
+from featkit._run.output import Encoder, Output
+from featkit._run.run import Result, Run, apply
+from featkit._run.settings import RunFlags, Settings
+from featkit._streams.names import WriteSpecifier
+from featkit._streams.outputs import Outputs
+from featkit._tables.ark import ArkWriter
+from featkit._tables.stored import raw
+
+Answer = tuple[Record, dict[str, str]]  # a worker's, with its warnings by topic
+Progress = Callable[[int, int], None]  # with a part's number, and how many of it are done
+
+_SECONDS_BETWEEN_REPORTS = 0.5
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    """All that the parts of one run share. It is sent to the workers."""
+
+    files: PartFiles
+    places: Places
+    settings: Settings
+    options: dict[str, Any]  # as a record has them
+    parts: int
+    flags: RunFlags
+    total: int | None  # of utterances, which --skip-bad may be a share of
+    device: str
+    backend: str
+    redone: frozenset[int] = frozenset()  # parts that are made again whatever their records say
+
+    def finished(self, part: Part) -> Record | None:
+        """The part's record, if it was made from what is wanted now and is still as it was left."""
+        if part.number in self.redone or not (found := self.files.read_record(part.number)):
+            return None
+        wanted = self.parts, part.inputs, self.options
+        is_same = (found.parts, found.inputs, found.options) == wanted
+        return found if is_same and self.files.is_intact(part.number, found) else None
+
+    def readable(self, failed: list[Utterance[Any]]) -> set[str]:
+        """Those that can be read now. A command, for one, may have failed for a passing reason."""
+        with self._own_run(self.flags) as run:
+            reader, bad = self._reader(run, [failed], None), set()
+            for results in run.batches([failed], reader, lambda results: None):
+                sound = [result for result in results if not isinstance(result.value, DataError)]
+                apply(lambda result: sum(map(len, blocks(result.value, run.pool.map))), sound)
+                bad |= {x.utterance.key for x in results if type(x.value) is not int}
+        return {utterance.key for utterance in failed} - bad
+
+    def make(self, run: Run, parts: Sequence[Part], backend: Backend) -> Iterator[Record]:
+        """The parts flow through one pool of threads, which so has work at the end of each."""
+        output, groups = self.settings.output, [part.utterances for part in parts]
+        reader = self._reader(run, groups, backend)
+        encoder = Encoder(output, output.binary, self.files.has_statistics)
+        batches = run.batches(groups, reader, encoder)
+        for part in parts:
+            own = _batches_of(part, batches, run)
+            with self.files.writing(part.number):
+                if record := self.finished(part):  # Another run has just made it.
+                    for _ in own:
+                        pass
+                else:
+                    record = self._write(run, part, own, reader, encoder, backend)
+            yield record
+
+    def make_alone(
+        self, part: Part, jobs: int, report: Progress, check: Callable[[], object] = int
+    ) -> Answer:
+        """In a worker. `check` is called after each batch, and `report` now and then."""
+        last = time.monotonic()
+
+        def progress(done: int, total: int | None) -> None:
+            nonlocal last
+            check()
+            if time.monotonic() - last > _SECONDS_BETWEEN_REPORTS:
+                last = time.monotonic()
+                report(part.number, done)
+
+        with self._own_run(replace(self.flags, jobs=jobs, progress=progress)) as run:
+            backend = _lasting_backend(self.device, self.backend, self.settings.features)
+            [record] = self.make(run, [part._replace(utterances=list(part.utterances))], backend)
+        return record, run.warnings.said
+
+    @contextlib.contextmanager
+    def _own_run(self, flags: RunFlags) -> Iterator[Run]:
+        with Run(flags) as run:
+            run.begin()
+            run.ledger.total, run.warnings = self.total, Warnings(quiet=True)
+            yield run
+
+    def _reader(self, run: Run, groups: Sequence[Any], backend: Backend | None) -> AudioReader:
+        uses = Counter(x.source for group in groups for x in group if x.segment)
+        return AudioReader(run, self.places, uses, self.settings, backend)
+
+    def _write(
+        self,
+        run: Run,
+        part: Part,
+        batches: Iterator[list[Result]],
+        reader: AudioReader,
+        encoder: Encoder,
+        backend: Backend,
+    ) -> Record:
+        def note(written: list[Result]) -> None:
+            record.note(written, writer.offsets)
+            record.columns = self.settings.features.columns
+            for sink in statistics:
+                sink.write([raw(np.array([result.extra for result in written], "<f8"))])
+
+        def leave_out(failures: Failures) -> None:
+            record.leave_out(failures)
+            if run.ledger.skipped + len(record.bad) > run.ledger.allowance():
+                run.ledger.leave_out(record.left_out())  # It refuses, and names them.
+
+        files, number, version = self.files, part.number, featkit.__version__
+        record = Record(parts=self.parts, inputs=part.inputs, options=self.options, featkit=version)
+        archive = WriteSpecifier("ark", files.archive(number), text=not encoder.holds_compressed)
+        with contextlib.ExitStack() as held:
+            with Outputs() as outputs:
+                table = Output(run, writer := ArkWriter(outputs, archive), encoder, note)
+                statistics = [outputs.archive(path) for path in files.data(number)[1:]]
+                for results in batches:
+                    run.deliver(results, reader, table, leave_out)
+                outputs.settle()
+                held.enter_context(files.publishing())
+                files.withdraw_index_of(number)
+                remove(files.own(number, "record"))
+            record.device, record.backend = backend.device, backend.name
+            record.files = files.stamps(number)
+            with Outputs() as outputs:
+                outputs.archive(files.own(number, "record")).write([record.encode()])
+        return record
+
+
+def _batches_of(part: Part, batches: Iterator[list[Result]], run: Run) -> Iterator[list[Result]]:
+    left = len(part.utterances)
+    while left:
+        yield (results := next(batches))
+        left -= len(results)
+        run.advance(len(results))
+
+
+@functools.lru_cache(maxsize=4)
+def _lasting_backend(device: str, backend: str, options: FeatureOptions) -> Backend:
+    """A worker lives long enough to repay starting a GPU."""
+    return choose(device, backend, options, lambda: math.inf, 1)

@@ -1,0 +1,94 @@
+"""Cut a corpus into parts from its lists alone, so that every machine finds the same ones."""
+
+import bisect
+import hashlib
+import itertools
+import math
+from collections.abc import Callable, Iterable, Mapping
+from typing import NamedTuple
+
+from featkit._audio.sources import Source
+from featkit._inputs.segments import TO_THE_END
+from featkit._inputs.utterances import USUAL_SECONDS, Utterance, UtteranceList
+from featkit._streams.names import to_bytes
+
+_LEEWAY = 1 / 8  # of a part's size, by which each of its ends may move
+_MANY_PARTS = 64
+_LARGEST_HOURS = 50
+
+
+class Part(NamedTuple):
+    number: int  # from 1
+    utterances: list[Utterance[Source]] | UtteranceList
+    inputs: str  # a digest of all that their features depend on, but the options
+
+    def for_sending(self) -> "Part":
+        return self._replace(utterances=UtteranceList(self.utterances))
+
+
+class Timeline:
+    """The recordings in a row: as the list first names them, or else sorted in the C locale, so
+    that its order makes no difference."""
+
+    def __init__(self, utterances: Iterable[Utterance[Source]], *, by_name: bool) -> None:
+        lengths: dict[str, int] = {}
+        for key, _, segment, _ in utterances:
+            known = segment and segment.end != TO_THE_END
+            seconds = segment.end - segment.start if segment and known else USUAL_SECONDS
+            name = segment.recording if segment else key
+            lengths[name] = lengths.get(name, 0) + 1 + round(1000 * seconds)
+        self._names = sorted(lengths, key=to_bytes) if by_name else list(lengths)
+        self._starts = [0, *itertools.accumulate(map(lengths.__getitem__, self._names))]
+
+    def usual_parts(self, *, for_cluster: bool) -> int:
+        """An hour each, since that is what a kill costs; larger, where they would be very many."""
+        hours = self._starts[-1] / 3.6e6
+        wanted = _MANY_PARTS if for_cluster else min(_MANY_PARTS, math.ceil(hours))
+        return max(1, min(len(self._names), max(wanted, math.ceil(hours / _LARGEST_HOURS))))
+
+    def split(self, parts: int) -> dict[str, int]:
+        """Each recording's part, from 1: runs of whole recordings of about equal length."""
+        cuts = [0, *(self._cut(number, parts) for number in range(1, parts)), len(self._names)]
+        numbers: dict[str, int] = {}
+        for number, (first, stop) in enumerate(itertools.pairwise(sorted(cuts)), 1):
+            numbers |= dict.fromkeys(self._names[first:stop], number)
+        return numbers
+
+    def _cut(self, number: int, parts: int) -> int:
+        """The recording that starts the part after `number`.
+
+        Among those near the even cut it is the one with the least hash. So a small edit of the
+        lists, which moves every even cut a little, leaves most parts as they were.
+        """
+        size = self._starts[-1] / parts
+        even, starts = number * size, self._starts
+        first, stop = (bisect.bisect_left(starts, even + side * _LEEWAY * size) for side in (-1, 1))
+        if near := range(first, min(stop, len(self._names))):
+            return min(
+                near,
+                key=lambda i: hashlib.md5(to_bytes(self._names[i]), usedforsecurity=False).digest(),
+            )
+        return min(first - 1, first, key=lambda i: abs(starts[i] - even)) if first else 0
+
+
+def parts_of(
+    utterances: Iterable[Utterance[Source]],
+    numbers: Mapping[str, int],
+    wanted: Iterable[int],
+    stamp: Callable[[Source], str],
+) -> list[Part]:
+    """These parts, of utterances whose files have been looked for. Each keeps their order."""
+    groups: dict[int, list[Utterance[Source]]] = {number: [] for number in wanted}
+    for utterance in utterances:
+        groups[numbers[utterance.recording]].append(utterance)
+    return [Part(number, group, _digest(group, stamp)) for number, group in groups.items()]
+
+
+def _digest(utterances: Iterable[Utterance[Source]], stamp: Callable[[Source], str]) -> str:
+    lines, seen = [], dict[Source, int]()
+    for key, source, segment, warp in utterances:
+        if (number := seen.setdefault(source, count := len(seen))) == count:
+            lines.append(f"{stamp(source)}\n")
+        cut = segment and (segment.start, segment.end, segment.channel)
+        lines.append(f"{key} {number} {cut} {warp}\n")
+    return hashlib.sha256(to_bytes("".join(lines))).hexdigest()

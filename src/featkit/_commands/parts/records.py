@@ -1,0 +1,141 @@
+"""The record of a finished part: a line `featkit-part VERSION CRC32`, and then JSON."""
+
+import dataclasses
+import itertools
+import json
+import os
+import zlib
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from featkit._errors import DataError, Filtered
+from featkit._run.ledger import Failures
+from featkit._run.run import Result, Run
+from featkit._run.settings import Settings
+from featkit._streams.names import from_bytes, to_bytes
+
+_FORMAT = b"featkit-part 1"
+
+
+@dataclass(kw_only=True)
+class Record:
+    # What the part was made from.
+    parts: int
+    inputs: str
+    options: dict[str, Any]
+    # Who made it. The back ends agree within tolerance, so a change here makes no part stale.
+    featkit: str
+    device: str = ""
+    backend: str = ""
+    # The size and the time of change of the archive, and of any statistics.
+    files: list[list[int]] = field(default_factory=list)
+    # What they hold: an item for each utterance.
+    columns: int = 0
+    keys: list[str] = field(default_factory=list)
+    offsets: list[int] = field(default_factory=list)
+    frames: list[int] = field(default_factory=list)
+    seconds: list[float] = field(default_factory=list)
+    rates: list[int] = field(default_factory=list)
+    # What they lack: [key, reason], and [key, message, hint].
+    filtered: list[list[str]] = field(default_factory=list)
+    bad: list[list[str]] = field(default_factory=list)
+
+    def note(self, written: list[Result], offsets: list[int]) -> None:
+        self.offsets += offsets
+        self.keys += [result.utterance.key for result in written]
+        self.frames += [result.frames for result in written]
+        self.seconds += [result.seconds for result in written]
+        self.rates += [result.rate for result in written]
+
+    def leave_out(self, failures: Failures) -> None:
+        for key, error in failures:
+            if isinstance(error, Filtered):
+                self.filtered.append([key, error.message])
+            else:
+                self.bad.append([key, error.message, error.hint])
+
+    def left_out(self) -> Failures:
+        filtered = [(key, Filtered(reason)) for key, reason in self.filtered]
+        return [*filtered, *((key, DataError(message, hint)) for key, message, hint in self.bad)]
+
+    def encode(self) -> bytes:
+        return sealed(_FORMAT, vars(self))
+
+
+def decode(contents: bytes) -> Record | None:
+    """None if it is damaged or of a later version. Its part is then made again."""
+    try:
+        record = Record(**unsealed(_FORMAT, contents))
+    except TypeError:
+        return None
+    record.backend = "cpu" if record.backend == "numba" else record.backend
+    return record
+
+
+def sealed(form: bytes, fields: dict[str, Any]) -> bytes:
+    body = json.dumps(fields, separators=(",", ":")).encode() + b"\n"
+    return b"%s %08x\n%s" % (form, zlib.crc32(body), body)
+
+
+def unsealed(form: bytes, contents: bytes) -> Any:
+    heading, _, body = contents.partition(b"\n")
+    try:
+        return json.loads(body) if heading == b"%s %08x" % (form, zlib.crc32(body)) else None
+    except (ValueError, RecursionError):
+        return None
+
+
+def recorded_options(settings: Settings) -> dict[str, Any]:
+    """Those that shape an archive. Defaults are left out, so that a new option stales nothing."""
+    # The warps that these two name are part of the inputs.
+    inputs = dataclasses.replace(settings.inputs, vtln_map="", utt2spk="")
+    options = {
+        name: getattr(group, name)
+        for group in (settings.features, inputs)
+        for name, declared in group.fields().items()
+        if getattr(group, name) != declared.default
+    }
+    if (output := settings.output).compress:
+        options["compression_method"] = output.compression_method
+    if output.dtype == "float64":
+        options["dtype"] = output.dtype
+    return options if output.binary else options | {"binary": False}
+
+
+class Written:
+    """What the records hold of these keys, as columns in their order."""
+
+    def __init__(self, records: Sequence[Record], keys: list[str]) -> None:
+        found = list(itertools.chain.from_iterable(record.keys for record in records))
+        by_key = None if keys == found else dict(zip(found, itertools.count()))
+        rows = None if by_key is None else [by_key[key] for key in keys if key in by_key]
+
+        def column(lists: Iterable[Iterable[Any]]) -> list[Any]:
+            values = list(itertools.chain.from_iterable(lists))
+            return values if rows is None else [values[row] for row in rows]
+
+        self.keys, self.offsets, self.frames, self.seconds, self.rates = (
+            column(getattr(record, name) for record in records)
+            for name in ("keys", "offsets", "frames", "seconds", "rates")
+        )
+        self.numbers = column([n] * len(record.keys) for n, record in enumerate(records, 1))
+        self.items = column(range(len(record.keys)) for record in records)  # within their parts
+
+    def count(self, run: Run) -> None:
+        run.utterances, run.frames, run.seconds = (
+            len(self.keys),
+            sum(self.frames),
+            sum(self.seconds),
+        )
+        run.rates.update(self.rates)
+
+    def lines(self, form: str, *columns: Iterable[Any]) -> list[bytes]:
+        """The text of a list, in which `form` follows each key."""
+        return [
+            to_bytes("".join(map(f"%s {form}\n".__mod__, zip(self.keys, *columns, strict=True))))
+        ]
+
+    def index(self, archive: Callable[[int], str]) -> list[bytes]:
+        names = {number: from_bytes(os.fsencode(archive(number))) for number in set(self.numbers)}
+        return self.lines("%s:%d", map(names.get, self.numbers), self.offsets)

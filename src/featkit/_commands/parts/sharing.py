@@ -1,0 +1,144 @@
+"""Find the parts that are due, and have them made: here, in local processes, or on a cluster."""
+
+import importlib.util
+import logging
+import threading
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+from featkit import _limits as limits
+from featkit._commands.parts.files import PartFiles
+from featkit._commands.parts.job import Answer, Job
+from featkit._commands.parts.plan import Part, Timeline
+from featkit._commands.parts.records import Record, recorded_options
+from featkit._commands.request import Request
+from featkit._errors import UsageError, needs_extra
+from featkit._features.backends import check_names, choose
+from featkit._inputs.corpus import Places
+from featkit._options.declare import flag
+from featkit._run.audio import guess_seconds
+from featkit._run.run import Run
+from featkit._run.settings import Settings
+
+_log = logging.getLogger(__name__)
+
+# From here up, threads would wait for the GIL and for their one archive.
+_JOBS_FOR_PROCESSES = 4
+
+
+def run_for(request: Request) -> Run:
+    """Checks the request, and gives it the defaults of a run that is one of many."""
+    parts, part, scheduler, flags = request.parts, request.part, request.scheduler, request.flags
+    if parts is not None and not 1 <= parts <= limits.PARTS:
+        raise UsageError(f"--parts must be 1 to {limits.PARTS}, not {parts}")
+    if part is not None:
+        if parts is None:
+            raise UsageError("--part needs --parts", "For example: --parts 8 --part 3.")
+        if not 1 <= part <= parts:
+            raise UsageError(f"--part must be 1 to {parts}, not {part}", "Parts count from 1.")
+        if scheduler:
+            raise UsageError("--part and --scheduler are two ways to share the work", "Give one.")
+    if scheduler == "":
+        raise UsageError("--scheduler is an empty name", "Is a variable not set?")
+    if scheduler and not importlib.util.find_spec("distributed"):
+        raise UsageError(needs_extra("--scheduler", "cluster"))
+    check_names(request.device, request.backend)
+    if part and request.device == "auto" and request.backend != "triton":
+        request.device = "cpu"
+    jobs = 1 if flags.jobs is None and (part or scheduler) else flags.jobs
+    # The run that joins lists the rejects of all parts.
+    return Run(replace(flags, jobs=jobs, rejects=None if part else flags.rejects))
+
+
+def settle_parts(request: Request, files: PartFiles, timeline: Timeline) -> int:
+    usual = timeline.usual_parts(for_cluster=bool(request.scheduler))
+    request.parts = request.parts or files.earlier_parts() or usual
+    return request.parts
+
+
+def finish(
+    run: Run,
+    request: Request,
+    settings: Settings,
+    planned: Sequence[Part],
+    files: PartFiles,
+    places: Places,
+) -> tuple[list[Record], dict[str, Any]]:
+    """The records of all these parts, and what the summary says of the work."""
+    job = Job(
+        files=files,
+        places=places,
+        settings=settings,
+        options=recorded_options(settings) | files.options,
+        parts=request.parts or len(planned),
+        flags=replace(run.flags, rejects=None, progress=None, skip_bad=run.ledger.limit),
+        total=run.ledger.total,
+        device=request.device,
+        backend=request.backend,
+    )
+    files.prepare()
+    found = {part.number: record for part in planned if (record := job.finished(part))}
+    if bad := {key: number for number, record in found.items() for key, *_ in record.bad}:
+        failed = [x for part in planned for x in part.utterances if x.key in bad]
+        job = replace(job, redone=frozenset(bad[key] for key in job.readable(failed)))
+    due = {x.number: x for x in planned if x.number not in found or x.number in job.redone}
+    made, records = _made(run, job, list(due.values()), request.scheduler), []
+    for part in planned:  # In order, so that the rejects do not depend on who was first.
+        records.append(next(made) if part.number in due else found[part.number])
+        run.ledger.leave_out(records[-1].left_out())
+    next(made, None)
+    fresh = [record for part, record in zip(planned, records, strict=True) if part.number in due]
+    return records, makers(fresh or records) | {"parts": job.parts, "parts_made": len(due)}
+
+
+def makers(records: Sequence[Record]) -> dict[str, Any]:
+    return {
+        name: " and ".join(sorted({getattr(record, name) for record in records} - {""}))
+        for name in ("device", "backend")
+    }
+
+
+def _made(run: Run, job: Job, due: Sequence[Part], scheduler: str | None) -> Iterator[Record]:
+    if not due:
+        return
+    old, jobs = job.files.read_record(due[0].number), run.pool.threads
+    if old and (changed := {name for name, _ in job.options.items() ^ old.options.items()}):
+        _log.info("the last run had another %s", ", ".join(map(flag, sorted(changed))))
+    run.restart_progress(sum(len(part.utterances) for part in due))
+    if scheduler:
+        from featkit._commands.parts.cluster import on_cluster
+
+        answers = on_cluster(scheduler, job, due, jobs, _Bar(run).hear)
+    else:
+        seconds = (guess_seconds(utterance) for part in due for utterance in part.utterances)
+        backend = choose(job.device, job.backend, job.settings.features, lambda: sum(seconds), jobs)
+        if jobs < _JOBS_FOR_PROCESSES or len(due) < 2 or backend.name != "cpu":
+            yield from job.make(run, due, backend)
+            return
+        from featkit._commands.parts.processes import in_processes
+
+        answers = in_processes(replace(job, device="cpu"), due, jobs, _Bar(run).hear)
+    run.cleanup.callback(answers.close)
+    early: dict[int, Answer] = {}
+    for part in due:
+        while part.number not in early:
+            early.update([next(answers)])
+        record, warnings = early.pop(part.number)
+        for topic, message in warnings.items():
+            run.warnings.once(topic, message)
+        yield record
+    next(answers, None)
+
+
+class _Bar:
+    """One count over all parts. It never goes back, even if a part starts again elsewhere."""
+
+    def __init__(self, run: Run) -> None:
+        self._run, self._by_part, self._lock = run, dict[int, int](), threading.Lock()
+
+    def hear(self, number: int, done: int) -> None:
+        with self._lock:
+            if (more := done - self._by_part.get(number, 0)) > 0:
+                self._by_part[number] = done
+                self._run.advance(more)

@@ -1,0 +1,175 @@
+"""Cutting stored features by time."""
+
+import os
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from featkit._errors import DataError, Filtered, JobError, UsageError, located, skippable
+from featkit._inputs.captions import CAPTION_FORM, read_captions
+from featkit._inputs.frames import RULES, Cutting, find_frame_rate
+from featkit._inputs.segments import SEGMENT_FORM, Segment, read_segments
+from featkit._inputs.utterances import Utterance
+from featkit._options.declare import take
+from featkit._run.output import open_output
+from featkit._run.run import Run
+from featkit._run.settings import OutputOptions, RunFlags
+from featkit._run.summaries import SliceSummary
+from featkit._run.tables import TableReader
+from featkit._streams.lines import KeyedList
+from featkit._streams.names import Name, optional_name
+from featkit._tables.base import copy, in_spool
+from featkit._tables.catalogs import open_catalog
+from featkit._tables.catalogs.base import Catalog, Entry
+from featkit._tables.ranges import Part
+from featkit._tables.stored import Stored
+from featkit._tables.writers import open_writer
+
+_COLUMNS = re.compile(r"([0-9]{1,7})(?:[-:]([0-9]{1,7}))?")
+
+
+def slice_features(
+    source: Name,
+    segments: Name,
+    output: Name,
+    index: Name | None = None,
+    *,
+    rule: str = "kaldi",
+    frame_rate: float | None = None,
+    frame_shift: float | None = None,
+    frame_length: float = 25.0,
+    snip_edges: bool = True,
+    min_segment_length: float = 0.0,
+    columns: str | None = None,
+    trust_pickle: bool = False,
+    **flags: Any,
+) -> SliceSummary:
+    """Do what `featkit slice` does.
+
+    >>> import featkit
+    >>> _ = featkit.extract_fbank("clips", "feats.ark")
+    >>> _ = open("segments", "w").write("word spk1-utt1 0.5 1.0\\n")
+    >>> featkit.slice_features("feats.ark", "segments", "word.npy", columns="0-12").frames
+    48
+    """
+    source, given = os.fspath(source), take(flags, OutputOptions)
+    with Run(RunFlags(**flags)) as run:
+        writer = open_writer(run.outputs, os.fspath(output), optional_name(index), may_point=True)
+        if rule not in RULES:
+            raise UsageError(f"--rule must be one of {', '.join(RULES)}, not '{rule}'")
+        if not (0 <= frame_length < 1e9 and 0 <= min_segment_length < 1e9):
+            raise UsageError("--frame-length and --min-segment-length must be zero or more")
+        options = OutputOptions(**given)
+        options = replace(options, compress=options.compress or None)  # No slice comes compressed.
+        rate = find_frame_rate(
+            frame_rate, frame_shift, source, run.inputs, assume=rule != "captions"
+        )
+        table = open_output(run, writer, options, rate.seconds)
+        catalog = open_catalog(source, run.begin(source, trust_pickle=trust_pickle))
+
+        cutting = Cutting(rule, rate, frame_length, snip_edges)
+        kept = None if columns is None else _parse_columns(columns)
+        slicer = _Slicer(run, cutting, kept, min_segment_length, writer.holds_values)
+        run.feed(slicer.slices(catalog, os.fspath(segments)), TableReader(), table)
+    return SliceSummary(**run.counts(), frame_rate=rate.hertz, frame_rate_origin=rate.origin)
+
+
+def _parse_columns(text: str) -> list[int]:
+    """As select-feats spells them: 0-12,20."""
+    columns: list[int] = []
+    for part in text.split(","):
+        match = _COLUMNS.fullmatch(part.strip())
+        if not match or not (run := range(int(match[1]), int(match[2] or match[1]) + 1)):
+            raise UsageError(f"--columns cannot be '{text}'", "Write 0-12 or 0,2,5-9, from 0.")
+        columns += run
+    return columns
+
+
+@dataclass
+class _Slicer:
+    run: Run
+    cutting: Cutting
+    columns: Sequence[int] | None
+    shortest: float
+    reads_values: bool
+
+    def slices(self, catalog: Catalog, name: str) -> Iterator[Utterance[Entry]]:
+        """In the list's order. A source is opened once: what is cut from it for later, waits."""
+        run, captions = self.run, self.cutting.rule == "captions"
+        file = KeyedList(name, CAPTION_FORM if captions else SEGMENT_FORM, run.inputs, run.problems)
+        listed = [cut for cut, _ in read_captions(file)] if captions else list(read_segments(file))
+        run.problems.refuse_any()
+        run.ledger.total = len(listed)
+
+        def where(segment: Segment) -> str:
+            return f"{file.name}:{segment.line}: {segment.key}"
+
+        sources, faults = _find(catalog, listed)
+        lost = [segment for segment in listed if segment.recording in faults]
+        run.leave_out([(cut.key, located(faults[cut.recording], where(cut))) for cut in lost])
+        listed, by_source = [cut for cut in listed if cut.recording in sources], defaultdict(list)
+        for turn, segment in enumerate(listed):
+            by_source[segment.recording].append(turn)
+        waiting: dict[int, Stored | DataError] = {}
+        for turn, segment in enumerate(listed):
+            if turns := by_source.pop(segment.recording, None):
+                cuts = self._cuts(sources.pop(segment.recording), listed, turns)
+                waiting.update(zip(turns, cuts, strict=True))
+            yield Utterance(segment.key, Entry.of(segment.key, where(segment), waiting.pop(turn)))
+
+    def _cuts(
+        self, entry: Entry, listed: list[Segment], turns: list[int]
+    ) -> Iterator[Stored | DataError]:
+        try:
+            whole = self._open(entry)
+        except DataError as error:
+            yield from [skippable(error)] * len(turns)
+            return
+        for number, turn in enumerate(turns):
+            try:
+                part: Stored = self._part(whole, listed[turn])
+                if self.reads_values and turn != turns[0] + number:
+                    fill, aside = in_spool(part, self.run.spool)
+                    copy(part, fill, map)
+                    aside.frame_seconds, part = part.frame_seconds, aside
+                yield part
+            except DataError as error:
+                yield skippable(error)
+
+    def _open(self, entry: Entry) -> Stored:
+        whole, rate = entry.open(), self.cutting.rate
+        if not whole.shape:
+            raise DataError(f"{entry.where}: it is a single number, with no frames")
+        if rate.is_assumed and whole.frame_seconds not in (None, rate.seconds):
+            cause = f"{entry.where}: its frames are {whole.frame_seconds} s apart, not 0.01 s"
+            raise JobError(cause, "Give --frame-shift, in milliseconds.")
+        if self.columns and (whole.ndim != 2 or max(self.columns) >= whole.shape[1]):
+            raise DataError(f"{entry.where}: {whole.shape} has no column {max(self.columns)}")
+        if self.reads_values and whole.is_long:  # Once, and not by each thread that gets a slice.
+            whole.prepare(self.run.pool.map)
+        return whole
+
+    def _part(self, whole: Stored, segment: Segment) -> Part:
+        rows = self.cutting.rows(segment, whole.shape[0])
+        # As extract-feature-segments does, this drops a slice of just the least length too.
+        if len(rows) > int(self.shortest * self.cutting.rate.hertz + 0.5):
+            return Part(whole, rows, self.columns)
+        if self.shortest:
+            raise Filtered(f"{len(rows)} frames: see --min-segment-length")
+        if self.cutting.rule == "captions":
+            raise Filtered("it holds no frame")
+        hint = "To leave out short ones without counting them as bad, use --min-segment-length."
+        raise DataError("it is too short to hold a frame", hint)
+
+
+def _find(catalog: Catalog, listed: list[Segment]) -> tuple[dict[str, Entry], dict[str, DataError]]:
+    """The sources that are there, and what is wrong with the others."""
+    sources, faults = {}, dict(catalog.missing())
+    for name in {segment.recording for segment in listed} - faults.keys():
+        try:
+            sources[name] = catalog.source_entry(name)
+        except KeyError:
+            faults[name] = DataError(f"{name} is not in {catalog.name}")
+    return sources, faults

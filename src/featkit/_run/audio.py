@@ -1,0 +1,196 @@
+"""Reading audio in the job loop: from utterances to clips, and from clips to features."""
+
+import dataclasses
+import threading
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from featkit import _limits as limits
+from featkit._audio.base import Audio, BadAudio, Samples
+from featkit._audio.recordings import Recordings
+from featkit._audio.small_files import InMemory, read_small_files
+from featkit._audio.sources import Source
+from featkit._errors import DataError, Filtered
+from featkit._features.batches import Backend, long_features
+from featkit._features.options import INT16_SCALE
+from featkit._features.plan import Clip, Plan, make_plan
+from featkit._inputs.corpus import Corpus, Places, Unfit
+from featkit._inputs.segments import TO_THE_END
+from featkit._inputs.utterances import USUAL_SECONDS, Utterance
+from featkit._native.arena import Arena
+from featkit._options.declare import OptionError
+from featkit._rows import BLOCK_BYTES, LONG_BYTES, Rows
+from featkit._run.ledger import Failures
+from featkit._run.run import OVERFLOW, Batch, Result, Run, apply
+from featkit._run.settings import Settings
+
+_BYTES_A_SECOND = 32_000
+# How much a file grows when it is decoded, by its name. Any other is taken to be lossy.
+_GROWTH = {".wav": 1, ".WAV": 1, ".sph": 1, "flac": 2}
+
+
+def screened(
+    run: Run, corpus: Corpus, listed: Iterable[Utterance[Source]], known: Failures = ()
+) -> Iterator[Utterance[Source]]:
+    """Those that can be done. At the end, the others are left out together with the `known`."""
+    bad, count = list(known), 0
+    for utterance in corpus.located(listed, lambda *failure: bad.append(failure)):
+        count += 1
+        yield utterance
+    run.ledger.total = run.ledger.total or count + len(bad)
+    if run.problems.count and len(bad) > run.ledger.allowance():
+        for _, error in bad:
+            run.problems.add(error.message, error.hint)
+    run.problems.refuse_any()
+    run.leave_out(bad)
+
+
+def guess_seconds(utterance: Utterance[Source], unknown: float = USUAL_SECONDS) -> float:
+    _, (name, _, kind, size, _, _), segment, _ = utterance
+    if segment and segment.end != TO_THE_END:
+        return segment.end - segment.start
+    return size * (_GROWTH.get(name[-4:], 4) if kind == "file" else 1) / _BYTES_A_SECOND or unknown
+
+
+class _LongSamples(Rows):
+    def __init__(self, audio: Audio, first: int, stop: int, channel: int) -> None:
+        if isinstance(audio, InMemory):  # That memory is about to be used again.
+            audio = InMemory(audio.samples.copy(), audio.rate, audio.encoding)
+        self._audio, self._first, self._channel = audio, first, channel
+        self.shape, self.dtype = (stop - first,), self.read(0, 1).dtype
+
+    def read(self, first: int, stop: int) -> Samples:
+        start = self._first
+        return _checked(self._audio.read(start + first, start + stop, self._channel, Arena()))
+
+
+def _checked(samples: Samples) -> Samples:
+    if samples.itemsize > 2:
+        peak = max(-float(samples.min()), float(samples.max()))
+        if not peak * INT16_SCALE <= limits.SAMPLE_PEAK:
+            raise BadAudio("its samples include NaN, infinity or absurdly large numbers")
+    return samples
+
+
+class AudioReader:
+    """A value is the utterance's features. With no back end it is its samples, and its `extra`
+    their plan."""
+
+    def __init__(
+        self,
+        run: Run,
+        places: Places,
+        uses: Mapping[Source, int],
+        settings: Settings,
+        backend: Backend | None,
+    ) -> None:
+        self.blame, self._warnings, self._backend = places.blame, run.warnings, backend
+        self.new_arena = backend.new_arena if backend else Arena
+        self.batch_bytes = backend.batch_bytes if backend else BLOCK_BYTES
+        if run.pool.threads >= 4:  # Python's work on each batch is not shared among them.
+            self.batch_bytes = max(self.batch_bytes, 2 * BLOCK_BYTES)
+        self._recordings = Recordings(run.commands, run.spool, uses, run.pool.threads)
+        run.cleanup.callback(self._recordings.close)
+        self._features, self._options = features, options = settings.features, settings.inputs
+        feature_bytes = 4000 * features.columns / max(features.frame_shift, 0.001)
+        self._bytes_a_second = max(_BYTES_A_SECOND, feature_bytes)
+        # Kaldi compares with a float32, so that at 0.1 it drops every segment of just 0.10 s.
+        self._shortest_segment = float(np.float32(min(options.min_segment_length, 1e30)))
+        self._plans: dict[tuple[int, float | None], Plan] = {}
+        self._per_thread = threading.local()
+
+    def weigh(self, utterance: Utterance[Source]) -> float:
+        return guess_seconds(utterance, 0) * self._bytes_a_second or self.batch_bytes
+
+    def read(self, batch: Batch, memory: Arena) -> list[Result]:
+        samples = memory  # Where there are features, the samples are not needed for long.
+        if self._backend:
+            (samples := vars(self._per_thread).setdefault("samples", Arena())).clear()
+        results, clips, room = [], [], float(OVERFLOW * self.batch_bytes)
+        small = (
+            [None] * len(batch)
+            if batch[0].segment
+            else read_small_files([x.source for x in batch], samples)
+        )
+        for utterance, audio in zip(batch, small, strict=True):
+            try:
+                result = self._cut(
+                    utterance, audio or self._recordings.open(utterance.source), samples
+                )
+            except DataError as error:
+                results.append(Result(utterance, error.with_traceback(None)))
+                continue
+            results.append(result)
+            value, plan = result.value, result.extra
+            if isinstance(value, Rows):
+                if self._backend:
+                    apply(self._of_long, [result])
+                break
+            clips.append(Clip(utterance.key, value, plan, result.frames))
+            if (room := room - len(value) * plan.bytes_a_sample) <= 0:
+                break
+        if self._backend:
+            waiting = (result for result in results if not isinstance(result.value, DataError))
+            for matrix, result in zip(self._backend.compute(clips, memory), waiting, strict=False):
+                result.value = matrix
+        return results
+
+    def _of_long(self, result: Result) -> Any:
+        assert self._backend
+        return long_features(result.utterance.key, result.value, result.extra, self._backend)
+
+    def _cut(self, utterance: Utterance[Source], audio: Audio, arena: Arena) -> Result:
+        key, _, segment, warp = utterance
+        options, rate = self._options, audio.rate
+        plan = self._plans.get((rate, warp)) or self._plan(rate, warp)
+        first, stop, channel = 0, audio.length, options.channel
+        if segment:
+            duration = stop / rate
+            if misfit := segment.misfit(duration):
+                raise Unfit(misfit)
+            end = duration if segment.end == TO_THE_END else min(segment.end, duration)
+            if end - segment.start < self._shortest_segment:
+                raise Filtered(f"{end - segment.start:.3f} s is less than --min-segment-length")
+            first, stop = segment.samples(rate, stop, options.segment_rounding)
+            channel = channel if segment.channel is None else segment.channel
+        count = stop - first
+        if count / rate < options.min_duration:
+            raise Filtered(f"{count / rate:.3f} s is less than --min-duration")
+        frames = plan.unclipped_frame_count(count)
+        if not count or frames <= 0:
+            raise Unfit(
+                f"has {count} samples, too few for one frame of {plan.options.frame_length:g} ms",
+                "To leave out short utterances without counting them as bad, use --min-duration.",
+            )
+        if channel >= audio.channels:
+            raise Unfit(f"has no channel {channel}, of {audio.channels}", "They count from 0.")
+        if channel < 0 and audio.channels > 1:
+            self._warnings.once(
+                "channels",
+                f"{key} has {audio.channels} channels. The first is used, for it and for any "
+                "others like it; choose with --channel.",
+            )
+        samples: Samples | Rows
+        if count * plan.bytes_a_sample <= LONG_BYTES:
+            samples = _checked(audio.read(first, stop, max(channel, 0), arena))
+        elif frames <= limits.UTTERANCE_FRAMES:
+            samples = _LongSamples(audio, first, stop, max(channel, 0))
+        else:
+            raise Unfit(f"is too long for one matrix: {count / rate:.0f} s", "Use --segments.")
+        return Result(utterance, samples, audio, frames, count / rate, rate, plan)
+
+    def _plan(self, rate: int, warp: float | None) -> Plan:
+        features = self._features
+        if warp is not None:
+            features = dataclasses.replace(features, vtln_warp=warp)
+        try:
+            plan = make_plan(features, rate)
+        except OptionError as error:
+            raise DataError(error.message, error.hint) from None
+        if warning := plan.warning():
+            self._warnings.once("filters", warning)
+        if len(self._plans) < 256:
+            self._plans[rate, warp] = plan
+        return plan

@@ -1,0 +1,100 @@
+"""The account of what a job leaves out, and the one policy on how much it may."""
+
+import logging
+import math
+import re
+import threading
+from collections.abc import Sequence
+from fractions import Fraction
+
+from featkit._errors import DataError, Filtered, UsageError
+from featkit._streams.lines import Problems
+from featkit._streams.names import to_bytes
+from featkit._streams.outputs import Listing
+
+Failures = Sequence[tuple[str, DataError]]
+
+_log = logging.getLogger(__name__)
+_NAMED = 20
+_LIMIT = re.compile(r"([0-9]{1,18})|([0-9]{1,3}(?:\.[0-9]{1,9})?|\.[0-9]{1,9})%|all", re.IGNORECASE)
+
+
+class Warnings:
+    """Says one thing on each topic, from any thread. If it is `quiet`, it only takes note."""
+
+    def __init__(self, *, quiet: bool = False) -> None:
+        self.said: dict[str, str] = {}
+        self._quiet, self._lock = quiet, threading.Lock()
+
+    def once(self, topic: str, message: str) -> None:
+        with self._lock:
+            if topic not in self.said and not self._quiet:
+                _log.warning("%s", message)
+            self.said.setdefault(topic, message)
+
+
+class Ledger:
+    def __init__(self, limit: int | str | None, rejects: Listing | None, verbose: bool) -> None:
+        self.skipped = 0
+        self.filtered = 0
+        self.total: int | None = None  # unknown for a stream, until it ends
+        self._rejects, self._verbose = rejects, verbose
+        self._problems = Problems()
+        self.limit = limit
+        self._limit = None if limit is None else _LIMIT.fullmatch(str(limit))
+        if limit is not None and not (self._limit and float(self._limit[2] or 0) <= 100):
+            raise UsageError(
+                f"--skip-bad must be a count, a percentage or 'all', not '{limit}'",
+                "For example: --skip-bad 10, --skip-bad 0.5% or --skip-bad all.",
+            )
+
+    @property
+    def left_out(self) -> int:
+        return self.skipped + self.filtered
+
+    def allowance(self) -> float:
+        if not self._limit:
+            return 0
+        count, percent = self._limit.groups()
+        if count:
+            return int(count)
+        if percent and self.total is not None:
+            return math.floor(Fraction(percent) * self.total / 100)
+        return math.inf
+
+    def leave_out(self, failures: Failures) -> None:
+        """Pass over these utterances if the limit allows all that are bad, and else end the job."""
+        bad = [error for _, error in failures if not isinstance(error, Filtered)]
+        for error in bad:
+            self._problems.add(error.message, error.hint)
+        before, self.skipped = self.skipped, self.skipped + len(bad)
+        self.filtered += len(failures) - len(bad)
+        self._check()
+        if self._rejects:
+            lines = (f"{key}\t{' '.join(error.message.split())}\n" for key, error in failures)
+            self._rejects.write([to_bytes(line) for line in lines])
+        for number, error in enumerate(bad, before + 1):
+            if self._verbose or number <= _NAMED:
+                _log.warning("skipping %s", error.message)
+            elif number == _NAMED + 1:
+                _log.warning("skipping more, which are only counted; --rejects FILE lists them all")
+
+    def _check(self) -> None:
+        if self.skipped > self.allowance():
+            if self._limit:
+                hint = f"That is more than the {self.allowance()} that --skip-bad allows."
+            else:
+                hint = "Fix the input, or leave out such utterances with --skip-bad 1%."
+            self._problems.refuse_any(hint)
+
+    def close(self, written: int) -> None:
+        self.total = written + self.skipped + self.filtered
+        self._check()
+        if not written:
+            self._problems.refuse_any("No utterance is left to write.")
+            cause = (
+                f"all {self.filtered} utterances are too short"
+                if self.total
+                else "the input is empty"
+            )
+            raise DataError(f"nothing to write: {cause}")

@@ -1,0 +1,203 @@
+"""Writing a table in the job loop: type, compression and side files, in front of the writer."""
+
+import functools
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from featkit._errors import DataError, JobError, UsageError
+from featkit._features.cmvn import accumulate
+from featkit._rows import Array, Mapped, Rows, blocks, held, mapped
+from featkit._run.run import Result, Run, apply
+from featkit._run.settings import OutputOptions
+from featkit._streams.outputs import Outputs
+from featkit._tables.base import TableWriter, copy, in_spool
+from featkit._tables.compressed import Compressed, compress, compress_long, decompress
+from featkit._tables.numbers import NumberWriter
+from featkit._tables.stored import Dense, cast
+
+Listener = Callable[[list[Result]], None]  # hears of what has been written
+
+
+def check(options: OutputOptions, writer: Any, *, changes_values: bool = False) -> None:
+    """Refuse what this writer, or class of writers, cannot do."""
+    if not writer.holds_values and (
+        changes_values or options.compress is not None or options.dtype
+    ):
+        raise UsageError(
+            "an scp alone would only point into the input, so it can change no value",
+            "For new values name an archive too: out.ark out.scp.",
+        )
+    if options.dtype and options.compress:
+        raise UsageError("compressed matrices have no --dtype", "Give one of the two.")
+    if options.dtype == "float16" and not writer.holds_float16:
+        raise UsageError("this output cannot hold float16", "Use --compress, or write x.npz.")
+    if options.compress and not writer.takes_compression:
+        raise UsageError("only an archive holds compressed matrices", "Drop --compress.")
+
+
+@dataclass(frozen=True)
+class Encoder:
+    """Gives values the form that they are stored in. What is long stays lazy."""
+
+    options: OutputOptions
+    holds_compressed: bool = False  # If not, as in Kaldi's text, compression only shows in values.
+    gathers_statistics: bool = False  # in `extra`; as in Kaldi, of what a reader will get
+
+    def __call__(self, results: list[Result]) -> None:
+        dtype = self.options.dtype
+        apply(self._typed, [x for x in results if dtype or isinstance(x.value, Rows)])
+        if not (self.options.compress or self.gathers_statistics):
+            return
+        if results := [
+            x for x in results if isinstance(x.value, np.ndarray) and is_matrix(x.value)
+        ]:
+            try:
+                self._compress(results)
+            except DataError:  # To find which.
+                apply(lambda result: self._compress([result])[0], results)
+
+    def keeps(self, value: Any) -> bool:
+        """Whether it is compressed as it should be, and so is copied without another loss."""
+        wanted, method = self.options.compress, self.options.compression_method
+        return (
+            isinstance(value, Compressed)
+            and self.holds_compressed
+            and bool(value.size)
+            and not self.options.dtype
+            and (wanted is None or (wanted and value.is_result_of(method)))
+        )
+
+    def _typed(self, result: Result) -> Any:
+        value, dtype = result.value, self.options.dtype
+        if self.keeps(value):
+            return value if value.is_long else value.layout()
+        return mapped(value, functools.partial(cast, dtype=dtype), dtype) if dtype else held(value)
+
+    def _compress(self, results: list[Result]) -> list[Any]:
+        values = matrices = [result.value for result in results]
+        if self.options.compress:
+            values = compress(
+                [cast(x, "float32") for x in matrices], self.options.compression_method
+            )
+            if self.gathers_statistics or not self.holds_compressed:
+                matrices = decompress(values)
+        totals = accumulate(matrices) if self.gathers_statistics else matrices
+        for result, value, total in zip(
+            results, values if self.holds_compressed else matrices, totals, strict=True
+        ):
+            result.value, result.extra = value, total
+        return [result.value for result in results]
+
+
+def is_matrix(value: Array | Rows) -> bool:
+    return value.ndim == 2 and bool(value.size)
+
+
+class Output:
+    def __init__(
+        self, run: Run, writer: TableWriter, encoder: Encoder, *listeners: Listener
+    ) -> None:
+        self._run, self.writer, self._encoder, self._listeners = run, writer, encoder, listeners
+        self._stated_shift: float | None = None
+
+    def prepare(self, results: list[Result]) -> None:
+        self._encoder(results) if self.writer.holds_values else apply(_place, results)
+
+    def take(self, results: list[Result]) -> None:
+        self._follow_frame_shift(results)
+        self.writer.write([(result.utterance.key, result.value) for result in results])
+        for listener in self._listeners:
+            listener(results)
+
+    def take_long(self, result: Result) -> None:
+        encoder, spool, each = self._encoder, self._run.spool, self._run.pool.map
+        rows, is_compressed = result.value, encoder.keeps(result.value)
+        if encoder.options.compress and is_matrix(rows) and not is_compressed:
+            rows = compress_long(
+                self._settled(rows), encoder.options.compression_method, spool, each
+            )
+            is_compressed = encoder.holds_compressed
+        result.extra = np.zeros((2, rows.shape[1] + 1)) if encoder.gathers_statistics else None
+
+        def gather(block: Array) -> None:
+            if encoder.gathers_statistics and block.ndim == 2:
+                accumulate([block], result.extra)
+
+        self._follow_frame_shift([result])
+        stored = rows.layout() if is_compressed else rows
+        with self.writer.reserve(result.utterance.key, stored, spool) as fill:
+            copy(stored.body if is_compressed else rows, fill, each, gather)
+        for block in blocks(rows, each) if is_compressed and encoder.gathers_statistics else ():
+            gather(block)
+        for listener in self._listeners:
+            listener([result])
+
+    def _settled(self, rows: Rows) -> Rows:
+        """As float32 that costs little to read again and again."""
+        if isinstance(rows, Dense) and rows.dtype == np.float32:
+            return rows
+        floats = Mapped(rows, functools.partial(cast, dtype="float32"), "float32")
+        fill, settled = in_spool(floats, self._run.spool)
+        copy(floats, fill, self._run.pool.map)
+        return settled
+
+    def _follow_frame_shift(self, results: list[Result]) -> None:
+        """From a format that records it to one that does."""
+        for result in results if self.writer.holds_frame_shift else ():
+            if shift := getattr(result.origin, "frame_seconds", None):
+                self.writer.frame_seconds = self._stated_shift = self._stated_shift or shift
+                if shift != self._stated_shift:
+                    raise JobError(
+                        f"{result.utterance.source.where}: its frames are {shift:g} s apart, "
+                        f"and earlier ones {self._stated_shift:g} s",
+                        "Convert each kind on its own.",
+                    )
+
+
+def _place(result: Result) -> str:
+    if (place := result.origin.place) is None:
+        hint = "It can name only one range of an entry or a file. Write an archive."
+        raise JobError("an scp cannot point to this", hint)
+    return str(place)
+
+
+class SideFiles:
+    """Each key's frames and seconds. Stored features last as long as their frames."""
+
+    def __init__(self, outputs: Outputs, options: OutputOptions, frame_seconds: float = 0) -> None:
+        self._frame_seconds = frame_seconds
+        self._durations, self._frame_counts = (
+            NumberWriter(outputs, name) if name else None
+            for name in (options.write_utt2dur, options.write_num_frames)
+        )
+
+    def __call__(self, results: list[Result]) -> None:
+        self.write(
+            (
+                x.utterance.key,
+                x.frames,
+                x.seconds or x.frames * (x.origin.frame_seconds or self._frame_seconds),
+            )
+            for x in results
+        )
+
+    def write(self, lengths: Iterable[tuple[str, int, float]]) -> None:
+        lengths = list(lengths) if self._durations or self._frame_counts else ()
+        if self._durations:
+            self._durations.write((key, float(seconds)) for key, _, seconds in lengths)
+        if self._frame_counts:
+            self._frame_counts.write((key, frames) for key, frames, _ in lengths)
+
+
+def open_output(
+    run: Run, writer: TableWriter, options: OutputOptions, frame_seconds: float, **more: bool
+) -> Output:
+    check(options, writer, **more)
+    if not options.binary:
+        writer.prefer_text()
+    writer.frame_seconds = frame_seconds
+    side_files = SideFiles(run.outputs, options, frame_seconds)
+    return Output(run, writer, Encoder(options, writer.holds_compressed), side_files)

@@ -1,0 +1,100 @@
+"""Threads that hand back their results in order, with few of them in memory."""
+
+import contextlib
+import math
+import os
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent import futures
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+from featkit import _limits as limits
+from featkit._errors import UsageError
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+# Usual items that may wait for each thread, so that a slow one does not idle the others.
+_DEPTH = 4
+
+
+@dataclass
+class _Task:
+    item: Any
+    weight: float
+    future: "futures.Future[Any]"
+
+
+class Pool:
+    """The calling thread is one of the `threads`: it takes an item whenever it has no result to
+    hand back. One thread more than cores would leave a quarter of them idle."""
+
+    def __init__(self, threads: int | None) -> None:
+        if threads is not None and not 1 <= threads <= limits.JOBS:
+            raise UsageError(f"--jobs must be 1 to {limits.JOBS}, not {threads}")
+        self.threads = threads or min(usable_cores(), limits.JOBS)
+        self._others = futures.ThreadPoolExecutor(max(1, self.threads - 1))
+
+    def close(self) -> None:
+        self._others.shutdown(cancel_futures=True)
+
+    def map(self, work: Callable[[T], R], items: Iterable[T], /) -> Iterator[R]:
+        """For work that never blocks. None of it outlasts a failure."""
+        return self.weighed(work, ((item, 1) for item in items), settle=True)
+
+    def weighed(
+        self, work: Callable[[T], R], items: Iterable[tuple[T, float]], *, settle: bool = False
+    ) -> Iterator[R]:
+        """An item's weight is 1 if it is usual. Those that are far heavier do not queue."""
+        if self.threads == 1:
+            yield from (work(item) for item, _ in items)
+            return
+        pending, waiting, source = deque[_Task](), 0.0, iter(items)
+        try:
+            while True:
+                while (len(pending) <= self.threads or waiting < self.threads * _DEPTH) and (
+                    item := next(source, None)
+                ):
+                    pending.append(_Task(*item, self._others.submit(work, item[0])))
+                    waiting += item[1]
+                if not pending:
+                    return
+                if pending[0].future.done() or not _take_one(work, pending):
+                    waiting -= pending[0].weight
+                    yield _result(pending.popleft().future)
+        finally:
+            running = [task.future for task in pending if not task.future.cancel()]
+            futures.wait(running if settle else ())
+
+
+def _result(future: "futures.Future[R]") -> R:
+    """Waits in short spells: a signal that another thread has taken does not wake this one."""
+    while not future.done():
+        with contextlib.suppress(TimeoutError):
+            future.exception(0.2)
+    return future.result()
+
+
+def _take_one(work: Callable[[Any], Any], pending: Iterable[_Task]) -> bool:
+    for task in pending:
+        if task.future.cancel():
+            task.future = futures.Future()
+            try:
+                task.future.set_result(work(task.item))
+            except Exception as error:  # It waits its turn, so that the first failure is told.
+                task.future.set_exception(error)
+            return True
+    return False
+
+
+def usable_cores() -> int:
+    """Slurm and taskset limit the affinity; containers set a quota and leave all cores in view."""
+    cores = (
+        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    )
+    with contextlib.suppress(OSError, ValueError):
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        cores = min(cores, math.ceil(int(quota) / int(period)))
+    return cores

@@ -1,0 +1,228 @@
+"""The one job loop, and all that a job holds while it runs."""
+
+import contextlib
+import functools
+import itertools
+import os
+import time
+from collections import Counter, deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol, Self
+
+from featkit._errors import DataError, Filtered, UsageError, skippable
+from featkit._inputs.utterances import Utterance
+from featkit._native.arena import Arena
+from featkit._rows import Rows
+from featkit._run.ledger import Failures, Ledger, Warnings
+from featkit._run.pool import Pool
+from featkit._run.settings import RunFlags
+from featkit._streams.commands import Commands
+from featkit._streams.inputs import Inputs
+from featkit._streams.lines import Problems
+from featkit._streams.names import Name, parse_read
+from featkit._streams.outputs import Outputs
+from featkit._streams.spool import Spool
+from featkit._tables.access import Access
+from featkit._tables.values import Policy
+
+Batch = Sequence[Utterance[Any]]
+
+# A batch is joined by a guess of its size. It ends early once it proves so many times as large.
+OVERFLOW = 3
+OVERHEAD_BYTES = 4096  # that any utterance counts for
+
+
+@dataclass(slots=True)
+class Result:
+    """An utterance on its way. Each stage may put something else in the place of its value."""
+
+    utterance: Utterance[Any]
+    value: Any  # `Rows` if it is long, and a DataError if it is left out
+    origin: Any = None  # the open recording or the stored matrix
+    frames: int = 0
+    seconds: float = 0.0  # of its audio
+    rate: int = 0
+    extra: Any = None  # what a stage hands on beside the value
+
+
+class Reader(Protocol):
+    batch_bytes: int
+
+    def weigh(self, utterance: Utterance[Any]) -> float:
+        """A guess of its decoded bytes, before anything is opened."""
+
+    def read(self, batch: Batch, memory: Arena) -> list[Result]:
+        """From any thread: all of the batch, or its start if that has proved heavy enough."""
+
+    def new_arena(self) -> Arena: ...
+
+    def blame(self, utterance: Utterance[Any], error: DataError) -> DataError:
+        """The error, with the utterance's place in front."""
+
+
+class Destination(Protocol):
+    def prepare(self, results: list[Result]) -> None:
+        """From any thread: the work on a batch that needs no order."""
+
+    def take(self, results: list[Result]) -> None:
+        """In order. Their memory is used again afterwards."""
+
+    def take_long(self, result: Result) -> None:
+        """In order, through `run.pool.map`. If it fails, it must leave no trace."""
+
+
+def apply(function: Callable[[Result], Any], results: Iterable[Result]) -> None:
+    """Give each result a new value. An error leaves out only that one."""
+    for result in results:
+        try:
+            result.value = function(result)
+        except DataError as error:
+            result.value = error.with_traceback(None)
+
+
+class Run:
+    """Its outputs are published when the `with` block ends well, and its children end with it."""
+
+    def __init__(self, flags: RunFlags, problems: Problems | None = None) -> None:
+        self.flags, self._started = flags, time.perf_counter()
+        self.outputs, self.commands = Outputs(), Commands(flags.command_timeout)
+        self.inputs = Inputs(self.commands, self.outputs.guard)
+        self.problems, self.warnings, self.spool = problems or Problems(), Warnings(), Spool()
+        self.cleanup = contextlib.ExitStack()
+        self.utterances, self.frames, self.seconds, self.rates = 0, 0, 0.0, Counter[int]()
+        self._done, self._total = 0, 0
+
+    def __enter__(self) -> Self:
+        self.cleanup.enter_context(self.outputs)
+        return self
+
+    def __exit__(self, *failure: Any) -> None:
+        self.cleanup.push(self.commands)  # They go first, since threads may be waiting for them.
+        self.cleanup.__exit__(*failure)
+
+    def begin(self, source: Name = "", *, verbose: bool = False, **policy: Any) -> Access:
+        """Check the flags. The output is opened before this, so a refusal reaches a pipe."""
+        flags = self.flags
+        if (timeout := flags.command_timeout) is not None and not timeout > 0:
+            raise UsageError(f"--command-timeout must be more than 0 seconds, not {timeout:g}")
+        self.pool = Pool(flags.jobs)
+        self.cleanup.callback(self.pool.close)
+        # Kaldi's `,p` holds only without a limit of the user's.
+        is_permissive = parse_read(os.fspath(source)).permissive and flags.skip_bad is None
+        rejects = self.outputs.listing(os.fspath(flags.rejects)) if flags.rejects else None
+        self.ledger = Ledger("all" if is_permissive else flags.skip_bad, rejects, verbose)
+        self.inputs.check_again()
+        policy["allow_commands"] = flags.allow_commands
+        return Access(Policy(**policy), self.inputs, self.problems)
+
+    def feed(self, utterances: Iterable[Any], reader: Reader, destination: Destination) -> None:
+        """The whole job: read on many threads, deliver in order, and close the account."""
+        self.advance(0)
+        for results in self.batches([utterances], reader, destination.prepare):
+            self.count(self.deliver(results, reader, destination, self.ledger.leave_out))
+            self.advance(len(results))
+        self.ledger.close(self.utterances)
+
+    def batches(
+        self,
+        groups: Iterable[Iterable[Any]],
+        reader: Reader,
+        prepare: Callable[[list[Result]], None],
+    ) -> Iterator[list[Result]]:
+        """Each is valid until the next is asked for. None holds utterances of two groups."""
+        spare: deque[Arena] = deque()
+
+        def work(batch: Batch) -> tuple[list[Result], Batch, Arena]:
+            try:
+                memory = spare.pop()
+            except IndexError:
+                memory = reader.new_arena()
+            results = reader.read(batch, memory)
+            prepare([result for result in results if not isinstance(result.value, DataError)])
+            return results, batch[len(results) :], memory
+
+        def in_order(batches: Iterable[tuple[Batch, float]]) -> Iterator[list[Result]]:
+            for results, rest, memory in self.pool.weighed(work, batches):
+                yield results
+                memory.clear()
+                spare.append(memory)
+                if size := min(len(results), -(-len(rest) // 2)):  # Halving bounds the depth.
+                    starts = range(0, len(rest), size)
+                    yield from in_order([(rest[at : at + size], OVERFLOW) for at in starts])
+
+        return in_order(batch for group in groups for batch in _joined(group, reader))
+
+    def deliver(
+        self,
+        results: list[Result],
+        reader: Reader,
+        destination: Destination,
+        leave_out: Callable[[Failures], None],
+    ) -> list[Result]:
+        """Hand over a batch, and return those of it that were taken."""
+
+        def sound(results: list[Result]) -> list[Result]:
+            if lost := [result for result in results if isinstance(result.value, DataError)]:
+                leave_out([(result.utterance.key, blamed(result, reader)) for result in lost])
+                return [result for result in results if not isinstance(result.value, DataError)]
+            return results
+
+        def take_long(result: Result) -> None:
+            result.value.prepare(self.pool.map)
+            destination.take_long(result)
+
+        results = sound(results)
+        for is_long, group in itertools.groupby(results, lambda x: isinstance(x.value, Rows)):
+            take = functools.partial(apply, take_long) if is_long else destination.take
+            take(list(group))
+        return sound(results)
+
+    def leave_out(self, failures: Failures) -> None:
+        """For utterances that never enter the loop."""
+        self.ledger.leave_out(failures)
+        self._done += len(failures)
+
+    def count(self, written: list[Result]) -> None:
+        self.utterances += len(written)
+        self.frames += sum([result.frames for result in written])
+        self.seconds += sum([result.seconds for result in written])
+        self.rates.update([result.rate for result in written])
+
+    def advance(self, more: int) -> None:
+        self._done += more
+        if self.flags.progress:
+            self.flags.progress(self._done, self._total or self.ledger.total)
+
+    def restart_progress(self, total: int) -> None:
+        self._done, self._total = 0, total
+        self.advance(0)
+
+    def counts(self) -> dict[str, Any]:
+        """What every summary has."""
+        return {
+            "utterances": self.utterances,
+            "frames": self.frames,
+            "skipped": self.ledger.skipped,
+            "filtered": self.ledger.filtered,
+            "elapsed_seconds": time.perf_counter() - self._started,
+        }
+
+
+def blamed(result: Result, reader: Reader) -> DataError:
+    """Why it is left out. A failure that is not the utterance's own is raised."""
+    error: DataError = result.value
+    return (
+        error if isinstance(error, Filtered) else skippable(reader.blame(result.utterance, error))
+    )
+
+
+def _joined(utterances: Iterable[Any], reader: Reader) -> Iterator[tuple[Batch, float]]:
+    batch, weight, weigh, limit = [], 0.0, reader.weigh, reader.batch_bytes
+    for utterance in utterances:
+        batch.append(utterance)
+        if (weight := weight + OVERHEAD_BYTES + weigh(utterance)) >= limit:
+            yield batch, weight / limit
+            batch, weight = [], 0
+    if batch:
+        yield batch, weight / limit

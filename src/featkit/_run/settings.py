@@ -1,0 +1,215 @@
+"""The options of a job, resolved from a preset, configs and flags, and printed again."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+from featkit._errors import DataError, UsageError
+from featkit._features.options import KINDS, FeatureOptions, feature_options
+from featkit._inputs.segments import ROUNDINGS
+from featkit._options.config import OURS, read_config
+from featkit._options.declare import (
+    Option,
+    OptionError,
+    Options,
+    convert,
+    flag,
+    is_boolean,
+    option,
+    spell,
+    unknown_option,
+)
+from featkit._streams.inputs import NO_COMMANDS, Inputs
+from featkit._streams.lines import Problems
+from featkit._streams.names import Name, input_command, output_command, parse_read, parse_write
+
+
+@dataclass(frozen=True, kw_only=True)
+class InputOptions(Options):
+    """Input"""
+
+    channel: int = option(-1, "Channel to use, from 0. -1 is the first, with a warning.", low=-1)
+    min_duration: float = option(0.0, "Leave out utterances shorter than so many seconds.", low=0)
+    min_segment_length: float = option(
+        0.0, "Leave out segments shorter than so many seconds.", low=0, in_kaldi=False
+    )
+    segment_rounding: str = option(
+        "nearest",
+        "How times become samples: nearest as Kaldi does, or truncate as WeNet does.",
+        choices=ROUNDINGS,
+        in_kaldi=False,
+    )
+    vtln_map: str = option("", "A warp factor for each utterance, or with --utt2spk each speaker.")
+    utt2spk: str = option("", "The speaker of each utterance, for --vtln-map.")
+
+    @property
+    def warp_lists(self) -> tuple[str, str]:
+        return self.vtln_map, self.utt2spk
+
+
+@dataclass(frozen=True, kw_only=True)
+class OutputOptions(Options):
+    """Output"""
+
+    compress: bool | None = option(
+        None, "Compress as copy-feats does. auto leaves a matrix as it comes; false decompresses."
+    )
+    compression_method: int = option(
+        1,
+        "Kaldi's methods: 1 automatic, 2 CM (a byte a value), 3 and 4 CM2 (two bytes), 5 to 7 CM3.",
+        low=1,
+        high=7,
+    )
+    dtype: str = option("", "The type to store.", choices=("float16", "float32", "float64"))
+    binary: bool = option(True, "If false, a plain OUT is a text archive.")
+    write_num_frames: str = option("", "Also write each utterance's number of frames here.")
+    write_utt2dur: str = option("", "Also write each utterance's duration in seconds here.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExtractionOutput(OutputOptions):
+    """Output"""
+
+    verbose: int = option(0, "From 1 up, name every skipped utterance and not only the first 20.")
+    output_format: str = option("kaldi", "", choices=("kaldi", "htk"), hidden=True)
+    debug_mel: bool = option(False, "", hidden=True)
+    max_feature_vectors: int = option(-1, "", hidden=True)
+    print_args: bool = option(True, "", hidden=True)
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunFlags:
+    """The keywords that all jobs share."""
+
+    jobs: int | None = None
+    skip_bad: int | str | None = None
+    rejects: Name | None = None
+    allow_commands: bool = False
+    command_timeout: float | None = None
+    progress: Callable[[int, int | None], None] | None = None
+
+
+_PRESET_INPUTS = {"wenet": {"segment_rounding": "truncate"}}
+
+
+@dataclass(frozen=True)
+class Settings:
+    base: str
+    features: FeatureOptions
+    inputs: InputOptions
+    output: ExtractionOutput
+
+    def as_config(self) -> str:
+        """A config that Kaldi accepts, and that gives featkit these features again."""
+        lines = []
+        for group in (self.features, self.inputs):
+            for field in dataclasses.fields(group):
+                value = getattr(group, field.name)
+                line = f"{flag(field.name)}={spell(value)}"
+                if "#" in line or "\n" in line:
+                    raise UsageError(f"a config cannot hold {line!r}", "Rename the file.")
+                if value != "":
+                    in_kaldi = field.metadata["in_kaldi"] and value is not None
+                    lines.append(line if in_kaldi else OURS + line)
+        return "".join(f"{line}\n" for line in lines)
+
+
+def fields_of(kind: str) -> dict[str, Option]:
+    return KINDS[kind].fields() | InputOptions.fields() | ExtractionOutput.fields()
+
+
+def _unknown(name: str, fields: Mapping[str, Option]) -> OptionError:
+    error = unknown_option(name, fields)
+    for kind, options in KINDS.items():
+        if name in options.fields():
+            error.hint = f"It is an option of featkit {kind}."
+    return error
+
+
+def resolve(
+    preset: str | None,
+    configs: Sequence[str],
+    given: Mapping[str, object],
+    inputs: Inputs,
+    *,
+    allow_commands: bool,
+    kind: str = "fbank",
+) -> Settings:
+    """`given` beats the configs, which beat the preset. A config alone means Kaldi's defaults."""
+    fields = fields_of(kind)
+    for name in given.keys() - fields:
+        raise _unknown(name, fields)
+    configs = [config for config in configs if config]
+    base = preset or ("kaldi" if configs else "featkit")
+    values, places = _read_configs(configs, fields, inputs, allow_commands)
+    values = _PRESET_INPUTS.get(base, {}) | values | dict(given)
+
+    def pick(group: type[Options]) -> dict[str, object]:
+        return {name: values[name] for name in values.keys() & group.fields()}
+
+    try:
+        settings = Settings(
+            base,
+            feature_options(kind, base, pick(KINDS[kind])),
+            InputOptions(**pick(InputOptions)),  # type: ignore[arg-type]
+            ExtractionOutput(**pick(ExtractionOutput)),  # type: ignore[arg-type]
+        )
+        _check_together(settings)
+    except OptionError as error:
+        in_config = [places[name] for name in error.names if name in places]
+        if in_config and given.keys().isdisjoint(error.names):
+            raise DataError(f"{in_config[0]}: {error.message}", error.hint) from None
+        raise
+    return settings
+
+
+def _read_configs(
+    configs: Sequence[str], fields: Mapping[str, Option], inputs: Inputs, allow_commands: bool
+) -> tuple[dict[str, object], dict[str, str]]:
+    values, places, problems = {}, {}, Problems()
+    for config in configs:
+        for name, text, place in read_config(config, inputs, problems):
+            try:
+                if name == "config":
+                    raise UsageError("a config cannot name another", "Give --config twice.")
+                if name not in fields:
+                    raise _unknown(name, fields)
+                if not text and is_boolean(fields[name]):
+                    text = "true"
+                if text is None:
+                    raise UsageError(f"{flag(name)} needs a value", f"Write {flag(name)}=VALUE.")
+                if not allow_commands and _runs_command(name, text):
+                    raise UsageError(f"{flag(name)} names a command", NO_COMMANDS)
+                values[name], places[name] = convert(fields[name], text), place
+            except UsageError as error:
+                problems.add(f"{place}: {error.message}", error.hint)
+    problems.refuse_any()
+    return values, places
+
+
+def _runs_command(name: str, text: str) -> bool:
+    if name.startswith("write_"):
+        return output_command(parse_write(text).name) is not None
+    return input_command(parse_read(text).name) is not None
+
+
+def _check_together(settings: Settings) -> None:
+    from featkit._features.plan import make_plan  # Not at the top: --help does without NumPy.
+
+    if settings.output.output_format == "htk":
+        raise OptionError(
+            "--output-format=htk is not supported: HTK features do not go in an archive",
+            "Drop the option, and name the output htk:DIR.",
+            ["output_format"],
+        )
+    if settings.inputs.utt2spk and not settings.inputs.vtln_map:
+        raise OptionError("--utt2spk is only for --vtln-map", "Add that, or drop it.", ["utt2spk"])
+    features = settings.features
+    if features.sample_frequency:
+        make_plan(features, features.sample_frequency)
+    elif 0 < features.high_freq <= features.low_freq:
+        raise OptionError("--high-freq must be above --low-freq", "", ["high_freq", "low_freq"])
+    else:
+        for name in ("frame_length", "frame_shift"):
+            if getattr(features, name) < 0.125:  # Two samples at 16 kHz: seconds were meant.
+                raise OptionError(f"{flag(name)} is too small", "It is in milliseconds.", [name])

@@ -1,0 +1,56 @@
+"""Reading a table in the job loop."""
+
+from collections.abc import Callable, Container, Iterator
+from typing import Any
+
+from featkit._errors import DataError, located
+from featkit._inputs.utterances import Utterance
+from featkit._native.arena import Arena
+from featkit._run.run import OVERFLOW, Batch, Result, Run
+from featkit._tables.catalogs.base import Catalog, Entry
+
+_USUAL_BYTES = 2**18
+
+
+def matrices(
+    run: Run, catalog: Catalog, wanted: Container[str] | None = None
+) -> Iterator[Utterance[Entry]]:
+    """The table's utterances. Those whose files are missing are left out first, and together."""
+    missing = {key: error for key, error in catalog.missing() if wanted is None or key in wanted}
+    run.leave_out(list(missing.items()))
+    for entry in catalog.scan():
+        if entry.key not in missing and (wanted is None or entry.key in wanted):
+            yield Utterance(entry.key, entry)
+
+
+class TableReader:
+    """A value is the stored matrix, still unread, or what `change` makes of it."""
+
+    batch_bytes = 2**22
+
+    def __init__(self, change: Callable[[Result], Any] | None = None) -> None:
+        self._change = change
+
+    def weigh(self, utterance: Utterance[Entry]) -> float:
+        return _USUAL_BYTES if utterance.source.nbytes is None else utterance.source.nbytes
+
+    def read(self, batch: Batch, memory: Arena) -> list[Result]:
+        results, room = [], OVERFLOW * self.batch_bytes
+        for utterance in batch:
+            try:
+                stored = utterance.source.opener()
+                room -= stored.nbytes
+                result = Result(utterance, stored, stored, stored.shape[0] if stored.shape else 1)
+                result.value = self._change(result) if self._change else stored
+            except DataError as error:
+                result = Result(utterance, error.with_traceback(None))
+            results.append(result)
+            if room <= 0 or (result.origin and result.origin.is_long):
+                break
+        return results
+
+    def new_arena(self) -> Arena:
+        return Arena()
+
+    def blame(self, utterance: Utterance[Entry], error: DataError) -> DataError:
+        return located(error, utterance.source.where)

@@ -1,0 +1,81 @@
+"""What every writer of a table offers."""
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
+
+from featkit._rows import Array, Map, Rows, Span, blocks
+from featkit._streams.cursor import Cursor
+from featkit._streams.sinks import Bytes, WriteAt
+from featkit._streams.spool import Spool
+from featkit._tables.stored import Dense, cast, raw
+
+Fill = Callable[[int, Array], None]  # with the first row of a block, from any thread
+
+
+class Layout(NamedTuple):
+    """A value as most formats hold it: a header, and then its rows in one type."""
+
+    head: bytes
+    body: Array | Rows
+    dtype: Any = None  # by default the body's own
+
+    @property
+    def size(self) -> int:
+        return len(self.head) + self.body.size * (self.dtype or self.body.dtype).itemsize
+
+    def pieces(self) -> Iterator[Bytes]:
+        yield self.head
+        yield from map(self._encode, blocks(self.body))
+
+    def filling(self, write_at: WriteAt) -> Fill:
+        row_bytes = (self.size - len(self.head)) // self.body.shape[0]
+        write_at(0, [self.head])
+        return lambda row, block: write_at(len(self.head) + row * row_bytes, [self._encode(block)])
+
+    def _encode(self, block: Array) -> Bytes:
+        return raw(block if self.dtype is None else cast(block, self.dtype))
+
+
+class TableWriter:
+    holds_float16 = True
+    takes_compression = False  # whether --compress means anything to it
+    holds_compressed = False  # whether it then takes the bytes, and not the values that they give
+    holds_values = True  # as opposed to their places
+    holds_frame_shift = False
+    frame_seconds = 0.01
+
+    def write(self, entries: Iterable[tuple[str, Any]]) -> None:
+        """Store arrays, or rows that cannot fail, under new keys. Their memory is used again."""
+        raise NotImplementedError
+
+    @contextlib.contextmanager
+    def reserve(self, key: str, like: Any, spool: Spool) -> Iterator[Fill]:
+        """A place for a value of this shape and type. If the block fails, it leaves no trace.
+
+        Where bytes must come in order, or cannot be taken back, the rows wait in the spool.
+        """
+        fill, rows = in_spool(like, spool)
+        yield fill
+        self.write([(key, rows)])
+
+    def prefer_text(self) -> None:
+        """What `--binary=false` asks for."""
+
+
+def in_spool(like: Array | Rows, spool: Spool) -> tuple[Fill, Dense]:
+    """What fills a place in the spool, and what then reads it."""
+    store = spool.reserve(like.nbytes)
+    rows = Dense(Cursor(store), like.shape, like.dtype, "")
+    return Layout(b"", like).filling(store.write_at), rows
+
+
+def copy(rows: Rows, fill: Fill, each: Map, then: Callable[[Array], object] = id) -> None:
+    """Each block is read and filled in by one thread. `then` sees them all, in order."""
+
+    def move(span: Span) -> Array:
+        fill(span[0], block := rows.read(*span))
+        return block
+
+    for block in each(move, rows.spans()):
+        then(block)
