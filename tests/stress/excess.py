@@ -10,7 +10,7 @@ import numpy as np
 import soundfile
 
 from featkit import _limits as limits
-from tests.stress.jobs import empty
+from tests.stress.jobs import FEW_JOBS, MANY_JOBS, empty
 from tests.stress.processes import Run
 from tests.stress.tally import TORN, Tally
 from tests.support.files import wav_bytes
@@ -76,17 +76,21 @@ def past_limits(settings):
     _write_inputs(work)
     inputs = set(work.iterdir())
     tally = Tally("input past a limit")
+    few, many = (settings.job_counts(tally.case, counts) for counts in (FEW_JOBS, MANY_JOBS))
     for limit, (name, *arguments), message in settings.some(CASES):
-        flags = ["--jobs=2", *(["--device=cpu"] if name == "fbank" else [])]
-        run = Run(
-            [name, *flags, *arguments, "out.ark"],
-            work,
-            limits={resource.RLIMIT_DATA: _MEMORY},
-            prelude=_LOWER_COMMAND_LIMIT if limit == "COMMAND_BYTES" else "",
-        )
-        tally.seen["refused"] += run.end(tally, {1, 2}, message).status in (1, 2)
-        for left in set(work.iterdir()) - inputs:
-            tally.fault(TORN, f"{run.label} left {left.name}")
-            left.unlink()
-        tally.runs += 1
+        # Many jobs may run out of memory before they meet the limit, if they say so cleanly.
+        for jobs, wanted in [(next(few), message), (next(many), "error: ")]:
+            run = Run(
+                [name, *(["--device=cpu"] if name == "fbank" else []), *arguments, "out.ark"],
+                work,
+                jobs=jobs,
+                limits={resource.RLIMIT_DATA: _MEMORY},
+                prelude=_LOWER_COMMAND_LIMIT if limit == "COMMAND_BYTES" else "",
+            )
+            if run.end(tally, {1, 2}, wanted).status in (1, 2):
+                tally.seen["refused" if message in run.said else "refused for another reason"] += 1
+            for left in set(work.iterdir()) - inputs:
+                tally.fault(TORN, f"{run.label} left {left.name}")
+                left.unlink()
+            tally.count(run)
     yield tally

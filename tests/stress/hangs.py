@@ -28,25 +28,27 @@ def hung_commands(settings):
         table["one"] = [[1.0, 2.0]]
     tally = Tally("a command that hangs")
     cases = [(name, hang) for name in _SOURCES for hang in _HANGS]
+    counts = settings.job_counts(tally.case)
     for turn, (name, hang) in enumerate(settings.some(cases)):
         good, started = f"cat {_SOURCES[name]} |\n", work.with_name("started")
         hung = f"touch ../started; {hang.format(_SOURCES[name])} |\n"
         work.with_name("hung.scp").write_text(f"a {good}b {hung}c {good}")
-        command = [name, "--jobs=3", "../hung.scp", "out"]
+        command, jobs = [name, "../hung.scp", "out"], next(counts)
         empty(work)
 
-        Run([*command, _LIMIT], work).end(tally, {1}, "--command-timeout")
+        tally.count(Run([*command, _LIMIT], work, jobs=jobs).end(tally, {1}, "--command-timeout"))
         started.unlink(missing_ok=True)
-        run, number = Run(command, work), (signal.SIGKILL, signal.SIGINT, signal.SIGTERM)[turn % 3]
+        run = Run(command, work, jobs=jobs)
+        number = (signal.SIGKILL, signal.SIGINT, signal.SIGTERM)[turn % 3]
         run.label += f", with `{hang}` and {number.name}"
         run.wait_until(started.exists)
         run.process.send_signal(number)
-        run.end(tally, {-number, 128 + number})
+        tally.count(run.end(tally, {-number, 128 + number}))
         if (work / "out").exists():
             tally.fault(TORN, f"{name} with `{hang}` failed, but left its output")
 
-        run = Run([*command, _LIMIT, "--skip-bad=1"], work).end(tally, {0})
+        run = Run([*command, _LIMIT, "--skip-bad=1"], work, jobs=jobs).end(tally, {0})
         if not run.status and list(featkit.open_table(work / "out")) != ["a", "c"]:
             tally.fault(WRONG, f"{name} with `{hang}` did not skip just that entry")
-        tally.runs += 3
+        tally.count(run)
     yield tally

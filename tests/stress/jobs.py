@@ -12,6 +12,9 @@ from tests.stress.tally import OTHER, TORN, WRONG, Tally
 
 AUDIO = ["--device=cpu", "--segments=../corpus/data/segments", "../corpus/data/wav.scp"]
 FEATURES = "../corpus/feats.scp"
+# From four up, a job shares out its work in another way.
+FEW_JOBS, MANY_JOBS = (1, 3), (8, 32)
+JOB_COUNTS = FEW_JOBS + MANY_JOBS
 
 
 class Recipe(NamedTuple):
@@ -62,7 +65,7 @@ def empty(folder):
 
 
 class Job:
-    """Runs its recipe twice unharmed, to know the old outputs and the new ones."""
+    """Runs its recipe unharmed, to know the old outputs and the new ones, which one job makes."""
 
     def __init__(self, name, folder):
         self.name, self._recipe = name, RECIPES[name]
@@ -71,14 +74,11 @@ class Job:
         empty(self.work)
         if "--data-dir=data" in self._recipe.arguments:
             shutil.copytree(folder / "corpus/data", self.work / "data")
-        self.start(*self._recipe.older).end(tally, {0})
+        self.start(1, *self._recipe.older).end(tally, {0})
         self._old = contents(shutil.copytree(self.work, self._saved))
-        run = self.start_working()
-        started = time.monotonic()
-        run.wait_until(lambda: False)
-        self.seconds = time.monotonic() - started
-        run.end(tally, {0})
+        self.start(1).end(tally, {0})
         self._new = contents(self.work)
+        self._seconds = {}
         self.sizes = [(self.work / name).stat().st_size for name in self._new]
         if tally.faults or self._old == self._new or self._recipe.index not in self._new:
             raise SystemExit(f"{name} does not work even when it is left alone")
@@ -87,16 +87,25 @@ class Job:
         empty(self.work)
         shutil.copytree(self._saved, self.work, dirs_exist_ok=True)
 
-    def start(self, *flags, **settings):
-        # The same number of threads everywhere, and more than one.
-        return Run([*self._recipe.arguments, "--jobs=3", *flags], self.work, **settings)
+    def start(self, jobs, *flags, **settings):
+        return Run([*self._recipe.arguments, *flags], self.work, jobs=jobs, **settings)
 
-    def start_working(self):
+    def start_working(self, jobs):
         """Returns once it has touched its folder, so that no kill is spent on Python's start."""
         before = _names(self.work)
-        run = self.start()
+        run = self.start(jobs)
         run.wait_until(lambda: _names(self.work) != before)
         return run
+
+    def seconds(self, jobs, tally):
+        """How long it works with so many jobs, if it is left alone."""
+        if jobs not in self._seconds:
+            self.restore()
+            run, started = self.start_working(jobs), time.monotonic()
+            run.wait_until(lambda: False)
+            self._seconds[jobs] = time.monotonic() - started
+            self.judge(run.end(tally, {0}), tally)
+        return self._seconds[jobs]
 
     def judge(self, run, tally):
         """Counts what a run has left. Returns which outputs those are, or None after a fault."""
@@ -114,12 +123,12 @@ class Job:
         return tally.fault(TORN, f"{run.label}: status {run.status}: its index is among a mixture")
 
     def count(self, run, tally):
-        tally.runs += 1
+        tally.count(run)
         tally.seen[self.judge(run, tally) or "faulty"] += 1
 
-    def finish(self, tally):
+    def finish(self, jobs, tally):
         """The next run must give the bytes of an unbroken one, and clear what is left."""
-        self.judge(self.start().end(tally, {0}), tally)
+        self.judge(self.start(jobs).end(tally, {0}), tally)
 
 
 def _names(folder):

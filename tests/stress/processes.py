@@ -39,12 +39,17 @@ class Run:
     `limits` maps resources to their limits, and `prelude` is Python that runs before featkit does.
     """
 
-    def __init__(self, arguments, folder, *, limits=None, prelude="", env=None, stdout=None):
+    def __init__(
+        self, arguments, folder, *, jobs=None, limits=None, prelude="", env=None, stdout=None
+    ):
         def prepare():
             signal.signal(signal.SIGINT, signal.SIG_DFL)  # A background job ignores it.
             for kind, limit in (limits or {}).items():
                 resource.setrlimit(kind, (limit, limit))
 
+        self.jobs = jobs
+        if jobs:  # First, so that the arguments can override it.
+            arguments = [arguments[0], f"--jobs={jobs}", *arguments[1:]]
         self.label = f"featkit {' '.join(map(str, arguments))}"[:300]
         self._scratch = tempfile.TemporaryDirectory()
         self._log = Path(self._scratch.name, "log")

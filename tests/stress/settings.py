@@ -5,7 +5,7 @@ import math
 import random
 
 from tests.stress import corpus
-from tests.stress.jobs import RECIPES, Job
+from tests.stress.jobs import JOB_COUNTS, RECIPES, Job
 
 _RECORDINGS = 120
 
@@ -17,6 +17,12 @@ class Settings:
     def random(self, case):
         """A case draws the same numbers whichever others run."""
         return random.Random(f"{self.arguments.seed} {case}")
+
+    def job_counts(self, case, counts=JOB_COUNTS):
+        """Values for --jobs without end, in shuffled rounds, so that a few runs meet them all."""
+        shuffler = self.random(f"{case} jobs")
+        while True:
+            yield from shuffler.sample(counts, len(counts))
 
     def count(self, full):
         return math.ceil(full * self.arguments.share)

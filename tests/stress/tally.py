@@ -15,6 +15,11 @@ class Tally:
     def __init__(self, case):
         self.case, self.runs = case, 0
         self.faults, self.seen = Counter(), Counter()
+        self.jobs = set()  # the values of --jobs
+
+    def count(self, run):
+        self.runs += 1
+        self.jobs.add(run.jobs)
 
     def fault(self, kind, detail):
         self.faults[kind] += 1
@@ -22,11 +27,13 @@ class Tally:
 
     def row(self):
         seen = ", ".join(f"{count:,} {what}" for what, count in sorted(self.seen.items()))
-        return _row([self.case, f"{self.runs:,}", *(self.faults[kind] for kind in FAULTS), seen])
+        jobs = ", ".join(map(str, sorted(self.jobs)))
+        faults = (self.faults[kind] for kind in FAULTS)
+        return _row([self.case, f"{self.runs:,}", *faults, jobs, seen])
 
 
 def heading():
-    titles = ["case", "runs", *FAULTS, "seen"]
+    titles = ["case", "runs", *FAULTS, "jobs", "seen"]
     return f"{_row(titles)}\n{'|---' * len(titles)}|"
 
 

@@ -1,15 +1,18 @@
 """A small run finds nothing, and each check can fail."""
 
+import itertools
 import signal
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from tests.stress import corpus, processes
 from tests.stress.jobs import Job
 from tests.stress.processes import Run
+from tests.stress.settings import Settings
 from tests.stress.tally import OTHER, PROCESS, TORN, TRACEBACK, WRONG, Tally
 from tests.support.files import ROOT
 
@@ -21,12 +24,27 @@ def test_a_small_run_finds_nothing():
     assert result.returncode == 0, result.stderr
     rows = [line.split(" | ") for line in result.stdout.splitlines()[2:]]
     assert [(int(row[1]) > 0, row[2:7]) for row in rows] == [(True, ["0"] * 5)] * len(campaigns)
+    jobs = {int(count) for row in rows for count in row[7].split(", ")}
+    assert min(jobs) < 4 and max(jobs) >= 8
+
+
+def test_job_counts_follow_the_seed_and_each_round_has_them_all():
+    def draw(seed):
+        return [*itertools.islice(Settings(SimpleNamespace(seed=seed), None).job_counts("a"), 12)]
+
+    assert draw(1) == draw(1) != draw(2)
+    assert [sorted(draw(1)[start:][:4]) for start in (0, 4, 8)] == [[1, 3, 8, 32]] * 3
+
+
+def test_the_job_count_reaches_the_command(clips):
+    run = Run(["fbank", "wav.scp", "out.ark"], ".", jobs=10**6).end(Tally(""), {2})
+    assert run.status == 2 and "--jobs" in run.said
 
 
 def test_spoiled_outputs_are_seen(tmp_path):
     corpus.build(tmp_path / "corpus", 1)
     job = Job("convert", tmp_path)
-    new, run = Path("work/out.ark").read_bytes(), job.start().end(Tally(""), {0})
+    new, run = Path("work/out.ark").read_bytes(), job.start(3).end(Tally(""), {0})
 
     def faults(status, name, contents):
         job.restore()
