@@ -7,12 +7,12 @@ from hypothesis import settings
 
 import featkit
 from tests.support.files import CLIPS, clip_samples
-from tests.support.kaldi import missing, read_ark
+from tests.support.kaldi import read_ark
+
+pytest_plugins = ["tests.support.oracle_hooks"]
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
-
-_STARTED_IN = Path.cwd()
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -33,22 +33,6 @@ def _no_silent_fallback(request, caplog):
     yield
     if "fallback" not in request.node.name:
         assert not any("self-check" in record.getMessage() for record in caplog.get_records("call"))
-
-
-def _folder(variable):
-    name = os.environ.get(variable) or missing(f"the folder {variable}")
-    assert (_STARTED_IN / name).is_dir(), f"{variable}={name} is not a folder"
-    return (_STARTED_IN / name).resolve()
-
-
-@pytest.fixture(scope="session")
-def speech_folder():
-    return _folder("FEATKIT_SPEECH")
-
-
-@pytest.fixture(scope="session")
-def samples_folder():
-    return _folder("FEATKIT_SAMPLES")
 
 
 @pytest.fixture(scope="session")

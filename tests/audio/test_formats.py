@@ -125,6 +125,12 @@ def test_what_is_not_usable_audio_is_refused(contents, cause):
     assert cause in refusal_of(write("bad.wav", contents))
 
 
+def test_what_ffmpeg_cannot_read_either_is_refused():
+    program("ffmpeg")
+    message = refusal_of(write("bad.wav", b"<html>not found</html>" * 100))
+    assert "not in an audio format" in message and "Check that it is audio" in message
+
+
 @pytest.mark.parametrize("value", [np.nan, np.inf, 1e30])
 def test_samples_that_would_spoil_the_features_are_refused(voice, value):
     soundfile.write("bad.wav", np.append(voice / 32768, value), 16000, "FLOAT")

@@ -12,6 +12,7 @@ import pytest
 
 from featkit._cli import report
 from tests.support.files import FEATKIT, run, write
+from tests.support.oracles import need
 
 pytestmark = pytest.mark.usefixtures("clips")
 
@@ -102,6 +103,8 @@ def test_markup_and_control_characters_are_shown_as_text():
     [(["--help"], {"numpy", "llvmlite", "rich"}), (["wav.scp", "a.ark"], {"torch", "kaldiio"})],
 )
 def test_nothing_slow_is_imported_without_need(arguments, heavy):
+    if "torch" in heavy:
+        need("torch")  # While it is hidden, featkit could not import it anyway.
     command = [sys.executable, "-X", "importtime", "-m", "featkit", "fbank", *arguments]
     log = subprocess.run(command, capture_output=True, text=True, check=True).stderr
     imported = {line.split("|")[-1].strip() for line in log.splitlines()}

@@ -30,6 +30,7 @@ def without_torch(*flags):
 
 
 def test_a_small_job_does_not_import_torch_even_with_a_driver(driver):
+    need("torch")
     code = "import sys, featkit as f; f.extract_fbank('clips', 'a'); exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 

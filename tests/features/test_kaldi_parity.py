@@ -5,9 +5,9 @@ import pytest
 
 import featkit
 from tests.support import files
-from tests.support.backends import BACKENDS, where
+from tests.support.backends import BACKENDS, need, where
 from tests.support.files import wav_bytes, write
-from tests.support.kaldi import kaldi, missing, read_ark
+from tests.support.kaldi import kaldi, read_ark
 from tests.support.reference import reference_fbank
 from tests.support.stored import as_flags
 from tests.support.sweep import at_rate, draw_mfcc_options, draw_options
@@ -136,10 +136,9 @@ def test_dither_has_kaldis_statistics(extract):
 
 
 def test_lhotse_preset_agrees_with_lhotse(speech):
-    try:
-        from lhotse import Fbank, Mfcc
-    except ImportError:
-        missing("lhotse")
+    need("lhotse")
+    from lhotse import Fbank, Mfcc
+
     for samples in list(speech.values())[::10]:
         floats = samples / np.float32(32768)
         theirs = Fbank().extract(floats, 16000)

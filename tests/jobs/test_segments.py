@@ -8,7 +8,8 @@ import soundfile
 
 import featkit
 from tests.support.files import extract, refusal, run, wav_bytes, write
-from tests.support.kaldi import kaldi, missing, read_ark
+from tests.support.kaldi import kaldi, read_ark
+from tests.support.oracles import need
 from tests.support.reference import reference_fbank
 from tests.support.tolerance import assert_close
 
@@ -41,11 +42,10 @@ def test_cuts_equal_extract_segments(voice, rate):
 
 
 def test_wenets_command_line_gives_what_its_script_computes(voice):
-    try:
-        import torch
-        from torchaudio.compliance.kaldi import fbank
-    except ImportError:
-        missing("torchaudio")
+    need("torchaudio")
+    import torch
+    from torchaudio.compliance.kaldi import fbank
+
     samples = np.resize(voice, 80000)
     write("wav.scp", f"rec {write('rec.wav', wav_bytes(samples, 8000))}\n")
     times = random_segments(["rec"], 10, 40) | {"early": ("rec", 2.03, 3.0)}

@@ -1,10 +1,8 @@
 """The time limit on a command, and the end of its descendants."""
 
 import os
-import shutil
 import signal
 import subprocess
-import sys
 import time
 from pathlib import Path
 
@@ -17,9 +15,7 @@ from tests.stress.processes import is_running
 from tests.support.files import FEATKIT, refused, store, table_of, wait_until, write
 
 SLEEPER = "sh -c 'echo $$ > pid; exec sleep 300'"
-needs_linux = pytest.mark.skipif(
-    sys.platform != "linux" or not shutil.which("timeout"), reason="no /proc, or no timeout program"
-)
+needs_linux = pytest.mark.only_with("linux")  # for /proc and the timeout program
 
 
 def output(commands, command, **options):

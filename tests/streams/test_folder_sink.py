@@ -1,6 +1,5 @@
 import os
 import resource
-import sys
 
 import numpy as np
 import pytest
@@ -10,12 +9,12 @@ from featkit._streams import folder_sink
 from tests.support.files import run, store, table_of
 
 
-@pytest.mark.parametrize("can_exchange", [True, False])
+@pytest.mark.parametrize(
+    "can_exchange", [pytest.param(True, marks=pytest.mark.only_with("linux")), False]
+)
 def test_a_folder_is_never_absent_where_names_can_be_exchanged(monkeypatch, can_exchange):
     if not can_exchange:
         monkeypatch.setattr(folder_sink, "_exchange", lambda *names: False)
-    elif sys.platform != "linux":
-        pytest.skip("only Linux exchanges names")
     store("npy:out", {"a": np.zeros(1)})
     rename, present = os.rename, []
 

@@ -1,7 +1,6 @@
 """A failure reaches whoever reads the stream."""
 
 import os
-import shutil
 import subprocess
 from pathlib import Path
 
@@ -80,7 +79,7 @@ def test_a_closed_standard_output_is_a_quiet_141(arguments):
     assert run("fbank", *arguments, stdout=writing, status=141).stderr == ""
 
 
-@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="no /dev/full")
+@pytest.mark.only_with("linux")  # for /dev/full
 def test_a_full_device_is_an_error():
     assert "No space left" in run("fbank", "wav.scp", "/dev/full", status=1).stderr
 
@@ -105,7 +104,7 @@ def test_closed_standard_streams_neither_spoil_nor_swallow_the_output():
     assert bash("featkit fbank wav.scp - >&-").returncode == 1
 
 
-@pytest.mark.skipif(not shutil.which("timeout"), reason="no timeout program")
+@pytest.mark.only_with("linux")  # for the timeout program
 def test_a_child_that_leaves_our_group_does_not_delay_stopping():
     write("wav.scp", "".join(f"u{i} timeout 9 sh -c 'touch {i}; sleep 9'; : |\n" for i in range(2)))
     job = subprocess.Popen([FEATKIT, "fbank", "--jobs=2", "wav.scp", "out.ark"])

@@ -1,16 +1,10 @@
 """Where the back ends on torch are tested: on the GPU if there is one, and else on the CPU."""
 
-import importlib.util
 import os
 
-from tests.support.kaldi import missing
+from tests.support.oracles import need
 
 BACKENDS = ["torch", "triton", "torchaudio"]
-
-
-def need(name):
-    if not importlib.util.find_spec(name):
-        missing(name)
 
 
 def device():

@@ -29,10 +29,10 @@ def run(*arguments, status=0, **settings):
 
 
 def environment():
-    """With featkit and Kaldi on the PATH."""
-    path = [os.path.dirname(FEATKIT), os.environ.get("KALDI_BIN", "."), os.environ["PATH"]]
+    """With featkit on the PATH, and Kaldi too unless this is a test that has not declared it."""
+    path = [os.path.dirname(FEATKIT), os.environ.get("KALDI_BIN"), os.environ["PATH"]]
     outside_make = {k: v for k, v in os.environ.items() if not k.startswith("MAKE")}
-    return outside_make | {"PATH": os.pathsep.join(path)}
+    return outside_make | {"PATH": os.pathsep.join(filter(None, path))}
 
 
 def bash(script):

@@ -1,28 +1,14 @@
 """Real Kaldi, from the folder KALDI_BIN or the PATH."""
 
 import os
-import shutil
 import struct
 import subprocess
 from pathlib import Path
 
 import numpy as np
-import pytest
 
-
-def missing(what):
-    """An oracle may be absent on a user's machine, but never in CI."""
-    if os.environ.get("CI"):
-        pytest.fail(f"{what} is missing, and CI must not skip it")
-    pytest.skip(f"{what} is missing")
-
-
-def program(name):
-    return shutil.which(name) or missing(name)
-
-
-def kaldi_program(name):
-    return shutil.which(name, path=os.environ.get("KALDI_BIN")) or program(name)
+from tests.support.oracles import kaldi_program
+from tests.support.oracles import program as program
 
 
 def kaldi(name, *arguments, check=True, **settings):

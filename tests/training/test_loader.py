@@ -7,12 +7,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
 import featkit
 from featkit.training import FeatureDataset, PaddedBatch, SpecAugment, _ring, make_loader
 from tests.support.files import ROOT, refused, store, write
+from tests.support.oracles import need
 
-torch = pytest.importorskip("torch") if not os.environ.get("CI") else __import__("torch")
 pytestmark = pytest.mark.filterwarnings("ignore:.*(fork|worker processes).*")
 
 
@@ -157,6 +158,7 @@ def test_spawned_workers(table):
 
 
 def test_webdataset_batches_itself_and_has_no_state(table):
+    need("webdataset")
     import webdataset
 
     shards = sorted(map(str, Path("pack").glob("*.tar")))

@@ -1,7 +1,5 @@
 """The kernel for each kind of processor, against float64, between pages that cannot be touched."""
 
-import platform
-
 import numpy as np
 import pytest
 
@@ -22,7 +20,7 @@ from tests.support.kaldi import read_ark
 from tests.support.reference import documented_noise, reference_fbank
 from tests.support.tolerance import assert_close, assert_features_close
 
-x86_only = pytest.mark.skipif(platform.machine() != "x86_64", reason="not an x86 processor")
+x86_only = pytest.mark.only_with("x86")
 
 
 @pytest.fixture(params=["", pytest.param("avx2", marks=x86_only), "generic", "16 lanes"])

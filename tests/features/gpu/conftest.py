@@ -1,12 +1,6 @@
-import importlib.util
-import os
-
 import pytest
 
 from tests.support.backends import where
-
-if not importlib.util.find_spec("torch") and not os.environ.get("CI"):
-    collect_ignore_glob = ["test_*.py"]
 
 
 @pytest.fixture(params=["torch", "triton"])

@@ -2,16 +2,13 @@ import subprocess
 import sys
 
 import pytest
-import torch
 
 from tests.support.backends import need
 from tests.support.files import ROOT
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(
-    torch.cuda.is_available(), reason="with a GPU, `make gpu-check` runs it in full"
-)
+@pytest.mark.only_with("no gpu")  # With one, `make gpu-check` runs it in full.
 def test_the_gpu_benchmark_runs_from_end_to_end(tmp_path):
     need("triton")
     command = [sys.executable, "-m", "tests.bench.gpu", "--rehearse", f"--storage={tmp_path}"]

@@ -77,10 +77,10 @@ def test_sizes_without_a_fused_kernel_go_to_torch(clips):
 
 
 def test_torchaudio_gives_what_wenets_script_computes_to_the_bit(clips):
+    place = where("torchaudio")
     import torch
     from torchaudio.compliance.kaldi import fbank
 
-    place = where("torchaudio")
     for key, ours in extract(preset="wenet", **place).items():
         waveform = torch.tensor(clips[key], device=place["device"])[None].float()
         theirs = fbank(waveform, num_mel_bins=80, dither=0, energy_floor=0.0)

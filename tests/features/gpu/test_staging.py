@@ -94,7 +94,7 @@ def test_a_device_that_cannot_go_on_fails_the_job_even_when_skipping(ragged, pla
     assert str(error) in refusal(skip_bad="all", **place)
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
+@pytest.mark.only_with("gpu")
 def test_a_long_recording_fits_a_small_share_of_a_real_gpu(voice, place):
     samples = np.resize(voice, 3600 * 16000)
     write("hour.wav", wav_bytes(samples))

@@ -10,12 +10,13 @@ import pytest
 import featkit
 from tests.support.data_dirs import assert_valid, edit, make_data_dir, read_list, stored_bytes
 from tests.support.files import assert_same, bash, refused, run, table_of, wav_bytes, write
-from tests.support.kaldi import kaldi, read_ark
+from tests.support.kaldi import kaldi, kaldi_program, read_ark
 from tests.support.tolerance import assert_cepstra_close, assert_close
 
 
 @pytest.mark.parametrize("kind", ["fbank", "mfcc"])
 def test_the_directory_holds_what_kaldis_pipeline_gives(kind):
+    kaldi_program(f"compute-{kind}-feats")
     data = make_data_dir(segments=3)
     write(data / "spk2warp", "a 0.9\nb 1\nc 1.1\n")
     write("own.conf", "--dither=0\n--num-mel-bins=30\n")
