@@ -6,6 +6,7 @@ import torch
 
 import featkit
 from featkit._features.gpu import staging, trust
+from featkit._features.gpu.torchaudio_backend import TorchaudioBackend
 from tests.support.backends import where
 from tests.support.files import assert_same, extract, refusal, wav_bytes, write
 from tests.support.tolerance import assert_close
@@ -48,9 +49,24 @@ def test_a_ragged_batch_keeps_its_clips_apart_and_in_order(ragged, place):
 @pytest.mark.parametrize("backend", ["torch", "triton", "torchaudio"])
 def test_batch_boundaries_and_jobs_do_not_change_a_bit(ragged, backend, monkeypatch):
     options = {"dither": 1, "use_energy": True, **where(backend)}
-    together = extract(jobs=1, **options)
-    monkeypatch.setattr(staging.StagedBackend, "batch_bytes", 20_000)
+    kind = TorchaudioBackend if backend == "torchaudio" else staging.StagedBackend
+    compute, batches = kind.compute, []
+
+    def watched(self, clips, arena):
+        batches.append(len(clips))
+        return compute(self, clips, arena)
+
+    monkeypatch.setattr(kind, "compute", watched)
+    together, counts = extract(jobs=1, **options), [len(batches)]
     assert_same(extract(jobs=5, **options), together)
+    # With more jobs than these, the job may take larger batches than the back end asks for.
+    for jobs, batch_bytes in [(1, 150_000), (3, 20_000)]:
+        batches.clear()
+        monkeypatch.setattr(kind, "batch_bytes", batch_bytes)
+        assert_same(extract(jobs=jobs, **options), together)
+        assert sum(batches) == len(ragged)
+        counts.append(len(batches))
+    assert counts[0] < counts[1] < counts[2]
     write("alone.scp", "utt8 utt8.wav\n")
     np.testing.assert_array_equal(extract("alone.scp", **options)["utt8"], together["utt8"])
 
