@@ -8,13 +8,13 @@ import tempfile
 from importlib.metadata import version
 
 from featkit._native.target import current_target
-from tests.bench import directories, fbank, tables, training
+from tests.bench import directories, fbank, large, long, parts, tables, training, turns
 from tests.bench.corpora import Corpora
 from tests.bench.measure import HEADER
 
 BENCHMARKS = {
     benchmark.__name__: benchmark
-    for group in (fbank, directories, tables, training)
+    for group in (fbank, directories, tables, training, long, large, parts)
     for benchmark in group.BENCHMARKS
 }
 
@@ -24,10 +24,17 @@ def main():
     parser.add_argument("names", nargs="*", help=f"some of: {', '.join(BENCHMARKS)}")
     parser.add_argument("--speech", required=True, help="a folder of 16 kHz WAV or FLAC files")
     parser.add_argument("--scale", type=float, default=1, help="shrinks or grows the corpora")
-    parser.add_argument("--storage", default="/dev/shm", help="needs 16 GB at scale 1")
+    parser.add_argument("--storage", default="/dev/shm", help="needs 18 GB at scale 1")
+    parser.add_argument(
+        "--beside-release", action="store_true", help="time featkit beside its release, not peers"
+    )
+    parser.add_argument(
+        "--seconds", type=float, default=12, help="for the rounds of each --beside-release row"
+    )
     arguments = parser.parse_args()
-    if unknown := set(arguments.names) - BENCHMARKS.keys():
-        parser.error(f"no such benchmark: {', '.join(unknown)}")
+    known = turns.BENCHMARKS if arguments.beside_release else BENCHMARKS
+    if unknown := set(arguments.names) - known.keys():
+        parser.error(f"no such benchmark: {', '.join(unknown)}; choose from {', '.join(known)}")
 
     cores = sorted(os.sched_getaffinity(0))[:2]
     os.sched_setaffinity(0, cores)
@@ -37,9 +44,13 @@ def main():
     print(f"Python {platform.python_version()}, {peers}\n\n{HEADER}")
     with tempfile.TemporaryDirectory(dir=arguments.storage, prefix="featkit-bench-") as folder:
         corpora = Corpora(arguments.speech, folder, arguments.scale)
-        for name in arguments.names or BENCHMARKS:
-            for row in BENCHMARKS[name](corpora):
-                print(row, flush=True)
+        names = arguments.names or list(known)
+        if arguments.beside_release:
+            rows = turns.beside_release(corpora, arguments.speech, names, arguments.seconds)
+        else:
+            rows = (row for name in names for row in BENCHMARKS[name](corpora))
+        for row in rows:
+            print(row, flush=True)
 
 
 sys.exit(main())

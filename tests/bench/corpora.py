@@ -1,6 +1,7 @@
 """Corpora of any size, cut at seeded places from a folder of speech."""
 
-import functools
+import itertools
+import math
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -11,8 +12,10 @@ RATE = 16000
 
 
 class Corpora:
-    def __init__(self, speech, folder, scale):
-        self.folder, self.scale = Path(folder), scale
+    """Each is made once, in `store`, which processes may share. `folder` is for outputs."""
+
+    def __init__(self, speech, folder, scale, store=None):
+        self.folder, self.scale, self.store = Path(folder), scale, Path(store or folder)
         paths = sorted(path for path in Path(speech).rglob("*") if path.suffix in (".flac", ".wav"))
         clips = [soundfile.read(path, dtype="int16") for path in paths]
         clips = [samples for samples, rate in clips if rate == RATE and samples.ndim == 1]
@@ -29,10 +32,20 @@ class Corpora:
             yield self.speech[start : start + length]
             left -= length
 
-    @functools.cache  # noqa: B019
     def files(self, hours, extension, shortest=2, longest=22):
         """The path of a wav.scp."""
-        folder = self.folder / f"{hours}h-{shortest}-{longest}-{extension}"
+        cuts = self._cuts(hours, shortest, longest)
+        return self._saved(f"{hours}h-{shortest}-{longest}", extension, cuts)
+
+    def tiny_files(self, count, extension="wav"):
+        """The path of a wav.scp with so many files of 50 ms, at any scale."""
+        cuts = itertools.islice(self._cuts(math.inf, 0.05, 0.05), count)
+        return self._saved(f"{count}-tiny", extension, cuts)
+
+    def _saved(self, name, extension, cuts):
+        folder = self.store / f"{name}-{extension}"
+        if folder.exists():
+            return folder / "wav.scp"
         folder.mkdir()
 
         def save(numbered):
@@ -42,14 +55,15 @@ class Corpora:
             return f"{path.stem} {path}\n"
 
         with ThreadPoolExecutor(2) as pool:
-            lines = pool.map(save, enumerate(self._cuts(hours, shortest, longest)))
+            lines = pool.map(save, enumerate(cuts))
             (folder / "wav.scp").write_text("".join(lines))
         return folder / "wav.scp"
 
-    @functools.cache  # noqa: B019
     def recording(self, hours, count=1):
         """The paths of a wav.scp with so many long WAV files, and of their segments."""
-        folder = self.folder / f"{hours}h-{count}-recordings"
+        folder = self.store / f"{hours}h-{count}-recordings"
+        if folder.exists():
+            return folder / "wav.scp", folder / "segments"
         folder.mkdir()
         cuts, lines, files = list(self._cuts(hours, 2, 22)), [], []
         for index, numbers in enumerate(np.array_split(range(len(cuts)), count)):

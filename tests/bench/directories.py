@@ -2,12 +2,20 @@
 
 import functools
 import os
-import statistics
 
 import numpy as np
 
 import featkit
-from tests.bench.measure import FEATKIT, Contestant, Row, at_most, faster, peak_megabytes, race
+from tests.bench.measure import (
+    FEATKIT,
+    Contestant,
+    Row,
+    at_most,
+    faster,
+    medians,
+    peak_megabytes,
+    race,
+)
 from tests.support.dask import dask_cluster
 from tests.support.kaldi import kaldi_program
 
@@ -47,6 +55,14 @@ def _write_lists(lists, folder):
         (folder / "data" / name).write_text(text)
 
 
+def with_text(wav_scp):
+    """For a Contestant's `prepare`: writes a data directory with speakers and transcripts."""
+    lists = {name: text for name, text in _lists(wav_scp).items() if "segments" not in name}
+    keys = lists["utt2spk"].split()[::2]
+    lists["text"] = "".join(f"{key} THE WORDS THAT ARE SAID IN {key}\n" for key in keys)
+    return functools.partial(_write_lists, lists)
+
+
 def _contestant(corpora, name, lists, command, **settings):
     prepare = functools.partial(_write_lists, lists)
     return Contestant(corpora.folder / name, command, prepare=prepare, **settings)
@@ -70,8 +86,8 @@ def pipeline(corpora):
     theirs = _contestant(corpora, "kaldi", lists, ["bash", "-c", KALDI], env=env)
     with race(3, ours, theirs):
         _check_agreement(ours, theirs)
-        again = statistics.median(ours.time() for _ in range(5))
-        assert "all up to date" in (ours.folder / "log").read_text()
+        (again,) = medians([ours.time], 5)
+        assert "all up to date" in ours.log
     work = f"{10 * corpora.scale:g} h of WAV with segments, to compressed features and CMVN"
     yield faster(work, "Kaldi's pipeline in two jobs", ours.seconds, theirs.seconds, 8)
     yield at_most("a second run, with nothing to do", "the first", again, ours.seconds, 0.2)

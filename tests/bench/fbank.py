@@ -2,10 +2,8 @@
 
 import contextlib
 import functools
-import json
 import os
 import shutil
-import statistics
 import sys
 from pathlib import Path
 from unittest import mock
@@ -25,6 +23,7 @@ from tests.bench.measure import (
     check_agreement,
     faster,
     interleaved,
+    medians,
     peak_megabytes,
     race,
 )
@@ -60,7 +59,8 @@ def kernel(corpora):
             lambda: featkit.fbank(clip, window_type="hamming"),
             lambda: fbank_raw(clip),
             lambda: featkit.fbank(clip, window_type="hamming", dither=1),
-        ]
+        ],
+        ours=(0, 2),
     )
     target = 5 if current_target().lanes == 16 else 3.5
     yield faster("`featkit.fbank`, one thread, 12 s", "asrfront", ours, theirs, target)
@@ -96,11 +96,14 @@ def mfcc(corpora):
             [
                 functools.partial(featkit.mfcc, clip, num_mel_bins=bins, num_ceps=cepstra),
                 functools.partial(featkit.fbank, clip, num_mel_bins=bins),
-            ]
+            ],
+            ours=(0, 1),
         )
         work = f"`mfcc`, {cepstra} cepstra of {bins} bins, {_hours(corpora, 20)} of WAV"
         row = at_most(work, "`fbank` with as many bins", ours.seconds, theirs.seconds, 1.3)
-        yield row._replace(result=f"{row.result}; the kernel alone {kernels[0] / kernels[1]:.2f}")
+        result = f"{row.result}; the kernel alone {kernels[0] / kernels[1]:.2f}"
+        names = (f"`featkit.{name}`, {bins} bins, 12 s" for name in ("mfcc", "fbank"))
+        yield row._replace(result=result, timed=(*row.timed, *zip(names, kernels, strict=True)))
 
 
 def kaldi(corpora):
@@ -182,34 +185,6 @@ def scaling(corpora):
         yield faster(f"{work}, 2 jobs", "1 job", two.seconds, one.seconds, target)
 
 
-def serial(corpora):
-    flac_scp, repeated = corpora.files(10, "flac"), corpora.folder / "repeated.scp"
-    lines = flac_scp.read_text().splitlines(keepends=True)
-    repeated.write_text("".join(f"{copy}{line}" for copy in "abcd" for line in lines))
-    for work, wav_scp in [
-        (f"{_hours(corpora, 40)} of FLAC", repeated),
-        (f"{_hours(corpora, 20)} of WAV", corpora.files(20, "wav")),
-        (f"{_hours(corpora, 10)} of one-second WAV", corpora.files(10, "wav", 1, 1)),
-    ]:
-        # The fewest jobs that get a writer. More, on two cores, would spin on the file's lock.
-        command = [sys.executable, "-P", Path(__file__).with_name("serial.py"), wav_scp, "4"]
-        job, runs = (
-            Contestant(corpora.folder / "serial", command, env={"OPENBLAS_NUM_THREADS": "1"}),
-            [],
-        )
-        for _ in range(3):
-            job.run()
-            runs.append(json.loads((job.folder / "log").read_text().splitlines()[-1]))
-        shutil.rmtree(job.folder)
-        share, writing = (
-            statistics.median(run[name] / run["total"] for run in runs)
-            for name in ("serial", "writing")
-        )
-        result = f"{1 / share:.0f} cores; writing is another {writing:.0%}"
-        target = ("< 5%", share < 0.05) if "FLAC" in work else ("", None)
-        yield Row(f"serial share, {work}", "", f"{share:.1%}", "", result, *target)
-
-
 def memory(corpora):
     long_scp, segments = corpora.recording(10)
     for work, command in [
@@ -233,12 +208,14 @@ def startup(corpora):
             yield at_most(work, f"`{imports}`", ours.seconds, theirs.seconds, target)
     cache = corpora.folder / "empty-cache"
     first = Contestant(corpora.folder / "first", _command(clip), env={"FEATKIT_CACHE_DIR": cache})
-    first.run()
-    shutil.rmtree(cache)
-    seconds = first.seconds
-    yield Row(
-        "the first run, which compiles", "", f"{seconds:.2f} s", "", "", "< 15 s", seconds < 15
-    )
+
+    def compiling():
+        seconds = first.run()
+        shutil.rmtree(cache)
+        return seconds
+
+    work, (seconds,) = "the first run, which compiles", medians([compiling], 1)
+    yield Row(work, "", f"{seconds:.2f} s", "", "", "< 15 s", seconds < 15, ((work, seconds),))
 
 
 BENCHMARKS = [
@@ -251,7 +228,6 @@ BENCHMARKS = [
     flac,
     short,
     scaling,
-    serial,
     memory,
     startup,
 ]

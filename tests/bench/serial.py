@@ -1,46 +1,33 @@
-"""The CPU time of a job that more cores cannot share: `python serial.py wav.scp JOBS`, as JSON.
+"""The CPU time of a job with parts, as JSON: `python serial.py table|directory PARTS JOBS`.
 
-Only time that is known to be spent without the GIL, in a call that any number of threads may be
-in, counts as parallel: in featkit's kernels, and in writes that are not the calling thread's.
+It reads data/ in the current folder. All the time of this process counts as the parent's, on
+whichever thread. That of the workers is known once the job has waited for them.
 """
 
 import json
-import os
+import resource
 import sys
-import threading
 import time
 
 import featkit
-from featkit._native import loader
-
-kernels, own_writes, other_writes = [], [], []
 
 
-def timed(function, where):
-    def call(*arguments):
-        started = time.thread_time()
-        result = function(*arguments)
-        where().append(time.thread_time() - started)
-        return result
-
-    return call
+def children_time():
+    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return usage.ru_utime + usage.ru_stime
 
 
-def writer():
-    return own_writes if threading.current_thread() is threading.main_thread() else other_writes
-
-
-def main(wav_scp, jobs):
-    load = loader.load
-    loader.load = lambda *arguments: timed(load(*arguments), lambda: kernels)
-    os.writev, os.pwritev = timed(os.writev, writer), timed(os.pwritev, writer)
-    extract = featkit.extract_fbank
-    start_up = time.process_time()
-    extract(wav_scp, "out.ark", "out.scp", jobs=int(jobs), device="cpu")
-    total = time.process_time() - start_up
-    serial = total - sum(kernels) - sum(other_writes)
-    writing = sum(own_writes) + sum(other_writes)
-    print(json.dumps({"total": total, "serial": serial, "writing": writing}))
+def main(form, parts, jobs):
+    # Naming a function imports it.
+    if form == "table":
+        extract, flags = featkit.extract_fbank, {}
+        names = "data/wav.scp", "out.JOB.ark", "out.scp"
+    else:
+        extract, flags, names = featkit.extract_data_dir, {"compress": True}, ["data"]
+    imports, earlier = time.process_time(), children_time()
+    summary = extract(*names, parts=int(parts), jobs=int(jobs), device="cpu", **flags)
+    times = {"parent": time.process_time() - imports, "children": children_time() - earlier}
+    print(json.dumps({"imports": imports, **times, "utterances": summary.utterances}))
 
 
 if __name__ == "__main__":

@@ -19,6 +19,7 @@ from tests.bench.measure import (
     interleaved,
     peak_megabytes,
     race,
+    smaller,
 )
 from tests.support.kaldi import kaldi_program
 
@@ -126,8 +127,7 @@ def opening(corpora):
     small, large = (
         peak_megabytes(command, corpora.folder / "featkit") for command in (ours, theirs)
     )
-    sizes = f"{small:.0f} MB", f"{large:.0f} MB", f"{small / large:.2f} of the memory"
-    yield Row("the same, peak memory", "the same", *sizes, "≤ 1", small <= large)
+    yield smaller("the same, peak memory", "the same", small, large, 1)
     scp.unlink()
 
 

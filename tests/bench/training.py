@@ -13,7 +13,16 @@ from torch.utils.data import DataLoader
 
 import featkit
 from featkit.training import BatchSampler, FeatureDataset, make_loader
-from tests.bench.measure import FEATKIT, Contestant, Row, at_most, faster, interleaved, race
+from tests.bench.measure import (
+    FEATKIT,
+    Contestant,
+    Row,
+    at_most,
+    faster,
+    interleaved,
+    medians,
+    race,
+)
 
 WORKERS = 2
 
@@ -138,9 +147,7 @@ def million(corpora):
         command = [sys.executable, "-c", _PRELUDE + textwrap.dedent(script)]
         return float(subprocess.check_output(command, cwd=folder))
 
-    ours, theirs = np.median(
-        [[measure(_FIRST_BATCH), measure(_LOAD_SCP)] for _ in range(3)], axis=0
-    )
+    ours, theirs = medians([lambda: measure(_FIRST_BATCH), lambda: measure(_LOAD_SCP)], 3)
     yield at_most(f"the first batch of {count:,} records", "kaldiio's `load_scp`", ours, theirs, 3)
     growth, index = measure(_GROWTH), (folder / "pack/manifest.records").stat().st_size / 1e6
     sizes = f"{growth:.0f} MB", f"{index:.0f} MB", ""
