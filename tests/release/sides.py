@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tests.support.files import ROOT
-from tests.support.kaldi import missing, program
+from tests.support.oracles import missing, program
 
 RELEASE = "dff7632"
 

@@ -45,7 +45,7 @@ class Missing(pytest.skip.Exception):
     """The only skip that is let through."""
 
 
-def _missing(what):
+def missing(what):
     if os.environ.get("CI"):
         pytest.fail(f"{what} is missing, and CI must not skip it")
     raise Missing(f"{what} is missing", allow_module_level=True)
@@ -66,7 +66,7 @@ def _oracle_of(name):
 
 def program(name):
     """Its path. From here on it is also on the PATH, for scripts and for featkit itself."""
-    path = shutil.which(name, path=_setting("PATH")) or _missing(name)
+    path = shutil.which(name, path=_setting("PATH")) or missing(name)
     _declare(_oracle_of(name))
     return path
 
@@ -81,13 +81,13 @@ def kaldi_program(name):
 def need(package):
     """From here on it can be imported, in this process and in those that it starts."""
     if not importlib.util.find_spec(package):
-        _missing(package)
+        missing(package)
     if package in PACKAGES:
         _declare(package)
 
 
 def folder(variable):
-    path = Path(_setting(variable) or _missing(f"the folder {variable}"))
+    path = Path(_setting(variable) or missing(f"the folder {variable}"))
     assert path.is_dir(), f"{variable}={path} is not a folder"
     _declare(variable)
     return path.resolve()

@@ -13,7 +13,7 @@ from featkit._rows import Array, Mapped, Rows, blocks, held, mapped
 from featkit._run.run import Result, Run, apply
 from featkit._run.settings import OutputOptions
 from featkit._streams.outputs import Outputs
-from featkit._tables.base import TableWriter, copy, in_spool
+from featkit._tables.base import Layout, TableWriter, copy, in_spool
 from featkit._tables.compressed import Compressed, compress, compress_long, decompress
 from featkit._tables.numbers import NumberWriter
 from featkit._tables.stored import Dense, cast
@@ -73,7 +73,8 @@ class Encoder:
     def _typed(self, result: Result) -> Any:
         value, dtype = result.value, self.options.dtype
         if self.keeps(value):
-            return value if value.is_long else value.layout()
+            head, body, _ = value.layout()
+            return value if value.is_long else Layout(head, body.whole())
         return mapped(value, functools.partial(cast, dtype=dtype), dtype) if dtype else held(value)
 
     def _compress(self, results: list[Result]) -> list[Any]:

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import featkit
-from featkit._features.gpu import staging, self_check
+from featkit._features.gpu import self_check, staging
 from featkit._features.gpu.torchaudio_backend import TorchaudioBackend
 from tests.support.backends import where
 from tests.support.files import assert_same, extract, refusal, wav_bytes, write

@@ -75,8 +75,7 @@ class Compressed(Stored):
     def layout(self) -> Layout:
         """Its bytes as they are."""
         size, cursor = body_size(self.encoding, *self.shape), Cursor(self._store, self._offset)
-        body = Dense(cursor, (size,), _BYTE, "")
-        return Layout(_head(self.encoding, self._header), body if self.is_long else body.whole())
+        return Layout(_head(self.encoding, self._header), Dense(cursor, (size,), _BYTE, ""))
 
     def read(self, first: int, stop: int) -> Array:
         (total, columns), count = self.shape, stop - first
