@@ -45,7 +45,7 @@ def wav_seeds():
 
 def parse_wav(data):
     """What the short cut accepts, the general reader must read alike."""
-    if plain := wav.plain_layout(memoryview(data)):
+    if plain := wav.plain_layout(memoryview(data), 0, len(data)):
         rate, offset = plain
         with contextlib.suppress(FeatkitError):
             general = wav.layout(Memory(data), streamed=False)

@@ -29,12 +29,14 @@ def _wav_scp(inputs):
     corpus = Corpus(
         parse_read(f"scp:{_LIST}"), None, ("", ""), Access(Policy(), inputs, Problems())
     )
-    list(corpus.located(corpus, lambda key, error: None))
+    list(corpus.located(corpus.chunks(), lambda key, error: None))
 
 
 def _segments(inputs):
     rate = find_frame_rate(100, None, "", inputs)
-    for segment in read_segments(KeyedList(_LIST, SEGMENT_FORM, inputs, Problems())):
+    for segment in itertools.chain(
+        *read_segments(KeyedList(_LIST, SEGMENT_FORM, inputs, Problems()))
+    ):
         for rounding in ROUNDINGS:
             first, stop = segment.samples(16000, 48000, rounding)
             assert 0 <= first <= stop <= 48000

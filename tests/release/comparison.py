@@ -14,17 +14,27 @@ _TIMES = re.compile(r"(?<=; )[\d.]+ (s|min|h)\b|[\d,]+(?= times real time)")
 _PASSING = re.compile(r"note: compiling|\w+: [\d,]+ utterances?( of .* left)?$")
 # The warning about channels names whichever utterance a thread opened first.
 _FIRST_SEEN = re.compile(r"\S+(?= has \d+ channels\. The first)")
+# Its last bits depend on the batches.
+_SUM_OF_SECONDS = re.compile(r'(?<="audio_seconds": )[\d.]+')
+# libsndfile names the same damage in other words once it has sought.
+_FLAC_ERROR = re.compile(rb"flac decoder lost sync|unknown error in flac decoder")
+_NEW_HINT = re.compile(r"  It can be \S+ to \S+\.")
+
+
+def _alike(contents):
+    return _FLAC_ERROR.sub(b"FLAC", contents) if len(contents) < 2**16 else contents
 
 
 def summary(stderr):
     found = "\n".join(filter(_SUMMARY.match, stderr.splitlines()))
+    found = _SUM_OF_SECONDS.sub(lambda match: f"{float(match[0]):.9g}", found)
     return re.sub(r'(backend |"backend": ")numba', r"\1cpu", _TIMES.sub("_", found))
 
 
 def wording(stderr):
     """Sorted, since threads warn in any order."""
-    lines = _FIRST_SEEN.sub("KEY", stderr).splitlines()
-    return sorted(line for line in lines if not _SUMMARY.match(line) and not _PASSING.match(line))
+    lines = _FIRST_SEEN.sub("KEY", _alike(stderr.encode()).decode()).splitlines()
+    return sorted(x for x in lines if not any(y.match(x) for y in (_SUMMARY, _PASSING, _NEW_HINT)))
 
 
 def _names(folder):
@@ -38,7 +48,7 @@ def _names(folder):
 
 
 def _record(path):
-    heading, body = path.read_bytes().split(b"\n", 1)
+    heading, body = _alike(path.read_bytes()).split(b"\n", 1)
     record = json.loads(body)
     del record["featkit"]  # the version that made it
     return record | {
@@ -57,7 +67,7 @@ def _record_difference(released, new):
 
 
 def _byte_difference(released, new):
-    released, new = released.read_bytes(), new.read_bytes()
+    released, new = _alike(released.read_bytes()), _alike(new.read_bytes())
     if released == new:
         return None
     shared = min(len(released), len(new))

@@ -57,30 +57,36 @@ class Recordings:
     def close(self) -> None:
         self._ahead.shutdown(cancel_futures=True)
 
-    def open(self, source: Source, uses: int = 1) -> Audio:
-        """For so many of its utterances. After the last it lives only as long as they need it."""
+    def open(self, source: Source, *, ahead: bool = False) -> Audio:
         if not (shared := self._shared.get(source)):
             return self._open(source)
-        if shared.turn is not None and uses:
+        if shared.turn is not None and not ahead:
             self._look_ahead(shared.turn)
         with shared.lock:
-            if shared.outcome is None and (uses or shared.uses):
+            if shared.outcome is None:
                 try:
+                    if shared.uses <= 0:
+                        raise DataError("no utterance needs it any more")
                     shared.outcome = self._open(source)
                 except DataError as error:
                     shared.outcome = type(error)(*error.args)
-            outcome, shared.uses = shared.outcome, shared.uses - uses
-            if shared.uses <= 0:
-                shared.outcome = None
-        if outcome is None or isinstance(outcome, DataError):
-            raise type(outcome)(*outcome.args) if outcome else DataError("it is not needed")
-        return outcome
+            if isinstance(shared.outcome, DataError):
+                raise type(shared.outcome)(*shared.outcome.args)
+            return shared.outcome
+
+    def used(self, uses: Mapping[Source, int]) -> None:
+        """After its last segment, a recording lives only as long as those on their way need it."""
+        for source, count in uses.items():
+            if shared := self._shared.get(source):
+                with shared.lock:
+                    shared.uses -= count
+                    shared.outcome = shared.outcome if shared.uses > 0 else None
 
     def _look_ahead(self, turn: int) -> None:
         with self._lock:
             stop = turn + self._threads
             for source in self._slow[max(self._started, turn + 1) : stop]:
-                self._ahead.submit(self.open, source, 0)  # A failure waits for its utterances.
+                self._ahead.submit(self.open, source, ahead=True)  # It keeps any failure.
             self._started = max(self._started, stop)
 
     def _open(self, source: Source) -> Audio:

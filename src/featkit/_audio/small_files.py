@@ -1,14 +1,14 @@
-"""The short cut for a corpus of small, plain WAV or FLAC files: a batch is read in one call."""
+"""The short cuts for small utterances, whose batch is read in one call."""
 
 from collections.abc import Sequence
 
 import numpy as np
-from numpy.typing import NDArray
 
 from featkit._audio import flac, wav
-from featkit._audio.base import Samples
+from featkit._audio.base import Audio, Samples
 from featkit._audio.sources import Source
-from featkit._native.arena import Arena
+from featkit._columns import columns
+from featkit._native.arena import Arena, address
 from featkit._rows import LONG_BYTES
 from featkit._streams.bulk import read_files
 
@@ -17,32 +17,59 @@ _LARGEST = {".wav": LONG_BYTES, "flac": 2 * LONG_BYTES}
 
 
 class InMemory:
+    """A mono recording of this `length`. It has at least the samples that are asked for, and its
+    first would be at `origin`."""
+
+    __slots__ = ("encoding", "length", "origin", "rate", "samples")
     channels = 1
 
-    def __init__(self, samples: NDArray[np.int16], rate: int, encoding: str) -> None:
-        self.samples, self.rate, self.length, self.encoding = samples, rate, len(samples), encoding
+    def __init__(
+        self, samples: Samples, origin: int, length: int, rate: int, encoding: str
+    ) -> None:
+        self.samples, self.origin, self.length = samples, origin, length
+        self.rate, self.encoding = rate, encoding
+
+    @property
+    def address(self) -> int:
+        return address(self.samples) + 2 * self.origin
 
     def read(self, first: int, stop: int, channel: int, arena: Arena) -> Samples:
-        return self.samples[first:stop]
+        return self.samples[self.origin + first : self.origin + stop]
 
 
 def read_small_files(sources: Sequence[Source], arena: Arena) -> list[InMemory | None]:
     """None for each source that needs the general reader, which also explains any failure."""
     results: list[InMemory | None] = [None] * len(sources)
+    names, _, kinds, sizes, *_ = columns(sources)
     likely = [
-        (i, name, size)
-        for i, (name, _, kind, size, _, _) in enumerate(sources)
-        if kind == "file" and size < _LARGEST.get(name[-4:], 0)
+        i
+        for i, (name, size) in enumerate(zip(names, sizes, strict=True))
+        if size < _LARGEST.get(name[-4:], 0) and kinds[i] == "file"
     ]
     if not likely:
         return results
-    (rows, names, sizes), others = zip(*likely, strict=True), {}
-    for i, contents in zip(rows, read_files(names, sizes, arena), strict=True):
-        if found := wav.plain_layout(contents.data):
-            results[i] = InMemory(contents[found[1] :].view("<i2"), found[0], "PCM_16")
+    if len(likely) < len(names):
+        names, sizes = ([column[i] for i in likely] for column in (names, sizes))
+    (memory, spans), others = read_files(names, sizes, arena), {}
+    contents, samples = memory.data, memory.view(np.int16)
+    for i, (start, stop) in zip(likely, spans, strict=True):
+        if found := wav.plain_layout(contents, start, stop):
+            results[i] = InMemory(
+                samples, found[1] // 2, (stop - found[1]) // 2, found[0], "PCM_16"
+            )
         else:
-            others[i] = contents
+            others[i] = memory[start:stop]
     for i, decoded in zip(others, flac.decode(list(others.values()), arena), strict=True):
         if decoded:
-            results[i] = InMemory(*decoded, "FLAC PCM_16")
+            results[i] = InMemory(decoded[0], 0, len(decoded[0]), decoded[1], "FLAC PCM_16")
     return results
+
+
+def read_stretch(audio: Audio, start: float, end: float, arena: Arena) -> InMemory:
+    """For segments between these seconds, however they are rounded."""
+    first, stop = (
+        min(audio.length, int(time * audio.rate)) for time in (start, end + 3 / audio.rate)
+    )
+    return InMemory(
+        audio.read(first, stop, 0, arena), -first, audio.length, audio.rate, audio.encoding
+    )

@@ -1,18 +1,22 @@
 """Where a recording comes from, and what can be known about it without reading it."""
 
 import contextlib
+import operator
 import os
 import re
 import stat
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple
 
 from featkit._audio.base import BadAudio
+from featkit._columns import Columns, columns
 from featkit._streams.extensions import SEEKABLE_EXTENSIONS
 from featkit._streams.inputs import Guard
 from featkit._streams.names import input_command, split_offset, to_bytes
 from featkit._streams.stores import Store
 
+_OFFSET = re.compile(":[0-9]+\0")
+_FACTS = operator.attrgetter("st_mode", "st_size", "st_mtime_ns")
 # A word in single quotes, in double quotes or in none; or what starts another command.
 _WORD = re.compile(r"""'([^']*)'|"([^"]*)"|([^\s'"|;&()<>]+)|([|;&(])""")
 
@@ -72,6 +76,23 @@ class Source(NamedTuple):
         if self.kind == "file":
             return os.path.splitext(self.name)[1].lower() not in SEEKABLE_EXTENSIONS
         return self.kind in ("command", "device")
+
+
+def plain_files(sources: Sequence[Source], guard: Guard) -> Sequence[Source]:
+    """The short cut for locating many. It gives none unless all are files, and not empty."""
+    names, lines, kinds, *_ = columns(sources)
+    text = "\0".join(["", *names, ""])
+    if any(kinds) or "|\0" in text or "\0-\0" in text or _OFFSET.search(text):
+        return []
+    try:
+        statuses = list(map(os.stat, to_bytes(text[1:-1]).split(b"\0")))
+    except OSError:
+        return []
+    modes, sizes, times = zip(*map(_FACTS, statuses), strict=True)
+    if not all(sizes) or not all(map(stat.S_ISREG, set(modes))):
+        return []
+    list(map(guard, statuses, names))
+    return Columns(Source, names, lines, ["file"] * len(names), sizes, times)
 
 
 def _arguments(command: str) -> Iterator[str]:

@@ -19,6 +19,7 @@ UNKNOWN_FROM = 0x7FFF0000
 _CHUNK = struct.Struct("<4sI")
 _FORMAT = struct.Struct("<HHIIHH")
 _PLAIN = struct.Struct("<4s4x16sI4x4s4sI")  # the 44 bytes that most writers produce
+_MARKS = b"RIFF", b"WAVEfmt \20\0\0\0\1\0\1\0", b"\2\0\20\0", b"data"
 _EXTENSIBLE = 0xFFFE
 _CODINGS = {
     **{(1, width): f"<i{width}" for width in (2, 3, 4)},
@@ -35,18 +36,17 @@ _TRAILER = re.compile(rb"LIST|id3 |ID3 |cue |smpl|inst|acid|bext|iXML|_PMX|JUNK|
 _TRAILER_REACH = 2**14
 
 
-def plain_layout(contents: memoryview) -> tuple[int, int] | None:
-    """The rate and the samples' offset, if this whole file is of the commonest kind: the format,
-    perhaps one more chunk as ffmpeg writes, and then nothing but mono 16-bit samples."""
-    if len(contents) <= _PLAIN.size or len(contents) % 2:
+def plain_layout(memory: memoryview, start: int, stop: int) -> tuple[int, int] | None:
+    """The rate and where the samples start, if the whole file here is of the commonest kind: the
+    format, perhaps one more chunk as ffmpeg writes, and then nothing but mono 16-bit samples."""
+    if (offset := start + 44) >= stop or (stop - start) % 2:
         return None
-    riff, form, rate, widths, name, size = _PLAIN.unpack_from(contents)
-    offset = _PLAIN.size
-    if name == b"LIST" and (offset := offset + size + size % 2 + 8) < len(contents):
-        name, size = _CHUNK.unpack_from(contents, offset - 8)
-    found = riff, form, widths, name, offset + size
-    expected = b"RIFF", b"WAVEfmt \20\0\0\0\1\0\1\0", b"\2\0\20\0", b"data", len(contents)
-    return (rate, offset) if found == expected else None
+    riff, form, rate, widths, name, size = _PLAIN.unpack_from(memory, start)
+    if name == b"LIST" and (offset := offset + size + size % 2 + 8) < stop:
+        name, size = _CHUNK.unpack_from(memory, offset - 8)
+    return (
+        (rate, offset) if offset + size == stop and (riff, form, widths, name) == _MARKS else None
+    )
 
 
 def layout(data: Store, *, streamed: bool) -> Layout | None:

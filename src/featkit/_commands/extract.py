@@ -1,5 +1,7 @@
 """Audio to a table of features."""
 
+import functools
+import itertools
 import os
 from typing import Any
 
@@ -68,17 +70,19 @@ def _extract(
         access = run.begin(audio, verbose=settings.output.verbose > 0)
 
         corpus = Corpus(parse_read(os.fspath(audio)), cuts, settings.inputs.warp_lists, access)
-        listed = UtteranceList(() if corpus.is_stream else screened(run, corpus, corpus))
-        streamed = corpus.located(corpus, lambda *failure: run.leave_out([failure]))
-        seconds = map(guess_seconds, listed)
+        listed = UtteranceList(() if corpus.is_stream else screened(run, corpus, corpus.chunks()))
+        streamed = corpus.located(corpus.chunks(), lambda *failure: run.leave_out([failure]))
+        seconds = functools.partial(guess_seconds, listed.chunks())
         backend = choose(
             request.device,
             request.backend,
             settings.features,
-            lambda: sum(seconds),
+            seconds,
             run.pool.threads,
         )
         reader = AudioReader(run, corpus.places, listed.uses, settings, backend)
-        run.feed(streamed if corpus.is_stream else listed, reader, table)
+        run.feed(
+            itertools.chain.from_iterable(streamed) if corpus.is_stream else listed, reader, table
+        )
         warn_of_mixed_rates(run, settings)
     return Summary(**summary_fields(run, settings), device=backend.device, backend=backend.name)

@@ -99,7 +99,8 @@ class _Slicer:
         """In the list's order. A source is opened once: what is cut from it for later, waits."""
         run, captions = self.run, self.cutting.rule == "captions"
         file = KeyedList(name, CAPTION_FORM if captions else SEGMENT_FORM, run.inputs, run.problems)
-        listed = [cut for cut, _ in read_captions(file)] if captions else list(read_segments(file))
+        chunks = [[cut for cut, _ in read_captions(file)]] if captions else read_segments(file)
+        listed = [segment for chunk in chunks for segment in chunk]
         run.problems.refuse_any()
         run.ledger.total = len(listed)
 

@@ -1,7 +1,8 @@
 """What a back end is, and the steps on the host that come before and after the work of each."""
 
+import itertools
+import operator
 from collections.abc import Callable, Iterator, Sequence
-from itertools import groupby
 from typing import Protocol
 
 import numpy as np
@@ -15,6 +16,8 @@ from featkit._rows import Rows, Span, rows_of, spans, whole
 # Fills the rows with the features of clips that share a plan and a sample type. Their samples are
 # at the plan's working rate, and no mean is to be subtracted.
 Fill = Callable[[Sequence[Clip], Matrix], None]
+
+_KIND = operator.attrgetter("plan", "samples.dtype")
 
 
 class Backend(Protocol):
@@ -35,9 +38,9 @@ class Backend(Protocol):
 def compute_batch(clips: Sequence[Clip], arena: Arena, fill: Fill) -> list[Matrix]:
     """The clips' features, in memory from `arena`. Like neighbours share one call of `fill`."""
     matrices: list[Matrix] = []
-    for (plan, _), group in groupby(clips, lambda clip: (clip.plan, clip.samples.dtype)):
+    for (plan, _), group in itertools.groupby(clips, _KIND):
         run = list(group)
-        frames = sum(clip.frames for clip in run)
+        frames = sum([clip.frames for clip in run])
         rows = arena.take(4 * frames * plan.columns).view(np.float32)
         matrices += compute_into(run, rows.reshape(frames, -1), fill)
     return matrices
@@ -52,10 +55,8 @@ def compute_into(clips: Sequence[Clip], rows: Matrix, fill: Fill) -> list[Matrix
             for clip, count in zip(clips, counts, strict=True)
         ]
     fill(clips, rows)
-    matrices, row = [], 0
-    for clip in clips:
-        matrices.append(rows[row : row + clip.frames])
-        row += clip.frames
+    starts = itertools.accumulate([clip.frames for clip in clips], initial=0)
+    matrices = [rows[first:stop] for first, stop in itertools.pairwise(starts)]
     if plan.options.subtract_mean:
         for matrix, total in zip(matrices, accumulate(matrices), strict=True):
             matrix -= total[0, :-1] / len(matrix)

@@ -19,7 +19,7 @@ EPSILON = 2.0**-23  # Kaldi's floor under every logarithm
 
 Samples = NDArray[np.int16] | NDArray[np.float32]
 Matrix = NDArray[np.float32]
-Count = TypeVar("Count", int, "Tensor")
+Count = TypeVar("Count", int, "Tensor", NDArray[np.int64])
 
 
 class Plan:

@@ -1,13 +1,15 @@
 """From AUDIO and its lists to utterances, checked as far as they can be before any work."""
 
-from collections.abc import Callable, Iterable, Iterator
-from typing import NamedTuple
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
-from featkit._audio.sources import Source
+from featkit._audio.sources import Source, plain_files
+from featkit._columns import Columns, columns
 from featkit._errors import DataError, JobError, UsageError, skippable
 from featkit._inputs.forms import FORMS, form_of, is_stream
-from featkit._inputs.segments import SEGMENT_FORM, Segment, read_segments
-from featkit._inputs.utterances import Utterance
+from featkit._inputs.segments import SEGMENT_FORM, read_segments
+from featkit._inputs.utterances import Chunk, Utterance
 from featkit._inputs.warps import Warps
 from featkit._streams.inputs import NO_COMMANDS, display_name
 from featkit._streams.lines import KeyedList
@@ -62,48 +64,71 @@ class Corpus:
         self.places = Places(
             display_name(audio.name), display_name(parse_read(segments or "").name)
         )
-        self.brings_audio = self._form == "ark" and is_stream(audio.name)
-        self.is_stream = self.brings_audio and not segments  # It cannot be read ahead of the work.
+        self._brings_audio = self._form == "ark" and is_stream(audio.name)
+        self.is_stream = self._brings_audio and not segments  # It cannot be read ahead of the work.
 
-    def __iter__(self) -> Iterator[Utterance[Source]]:
+    def chunks(self) -> Iterator[Chunk]:
         inputs, problems = self._access.inputs, self._access.problems
-        sources = FORMS[self._form](self._name, inputs, problems)
+        recordings = FORMS[self._form](self._name, inputs, problems)
         if not self._segments:
-            return (Utterance(key, source) for key, source in sources)
-        cuts: Iterable[Segment] = read_segments(
+            yield from recordings
+            return
+        cuts: Iterable[Any] = read_segments(
             KeyedList(self._segments, SEGMENT_FORM, inputs, problems)
         )
-        if self.brings_audio:  # Only what is needed of it is kept.
+        if self._brings_audio:  # Only what is needed of it is kept.
             cuts = list(cuts)
-            wanted = {cut.recording for cut in cuts}
-            sources = (pair for pair in sources if pair[0] in wanted)
-        find = dict(sources).get
-        return (Utterance(cut.key, find(cut.recording, UNKNOWN), cut) for cut in cuts)
+            wanted = {cut.recording for chunk in cuts for cut in chunk}
+            recordings = (chunk for chunk in recordings if chunk[0].key in wanted)
+        sources = {x.key: x.source for chunk in recordings for x in chunk}
+        for chunk in cuts:
+            keys, names, *_ = columns(chunk)
+            yield Columns(Utterance, keys, [sources.get(name, UNKNOWN) for name in names], chunk)
+
+    def __iter__(self) -> Iterator[Utterance[Source]]:
+        return itertools.chain.from_iterable(self.chunks())
 
     def located(
-        self, utterances: Iterable[Utterance[Source]], on_bad: Callable[[str, DataError], object]
-    ) -> Iterator[Utterance[Source]]:
+        self, chunks: Iterable[Chunk], on_bad: Callable[[str, DataError], object]
+    ) -> Iterator[Chunk]:
         """Those whose files are there, with their warps. Unused recordings are not looked for."""
         recordings: dict[str, Source | DataError] = {}
-        for utterance in utterances:
-            key, source, segment, _ = utterance
-            if not segment:
-                found = self._locate(source)
-            elif source is UNKNOWN:
-                on_bad(key, self.places.unknown_recording(utterance))
-                continue
-            elif not (found := recordings.get(segment.recording)):  # type: ignore[assignment]
-                found = recordings[segment.recording] = self._locate(source)
-            try:
-                if isinstance(found, DataError):
-                    raise self.places.blame(utterance, found)
-                warp = self._warps.factor(key) if self._warps else None
-            except DataError as error:
-                on_bad(key, error.with_traceback(None))
+        for chunk in chunks:
+            keys, sources, segments, _ = columns(chunk)
+            if self._segments:
+                names = columns(segments)[1]
+                for name, source in dict(zip(names, sources, strict=True)).items():
+                    recordings[name] = recordings.get(name) or self._locate(source)
+                found: Sequence[Any] = [recordings[name] for name in names]
             else:
-                yield Utterance(key, found, segment, warp)
+                found = plain_files(sources, self._access.inputs.guard) or [
+                    *map(self._locate, sources)
+                ]
+            if not self._warps and (
+                isinstance(found, Columns) or set(map(type, found)) == {Source}
+            ):
+                yield Columns(Utterance, keys, found, segments)
+            elif sound := list(self._sound(zip(chunk, found, strict=True), on_bad)):
+                yield sound
+
+    def _sound(
+        self, found: Iterable[Any], on_bad: Callable[..., object]
+    ) -> Iterator[Utterance[Source]]:
+        for utterance, source in found:
+            try:
+                if utterance.source is UNKNOWN:
+                    raise self.places.unknown_recording(utterance)
+                if isinstance(source, DataError):
+                    raise self.places.blame(utterance, source)
+                warp = self._warps.factor(utterance.key) if self._warps else None
+            except DataError as error:
+                on_bad(utterance.key, error.with_traceback(None))
+            else:
+                yield utterance._replace(source=source, warp=warp)
 
     def _locate(self, source: Source) -> Source | DataError:
+        if source is UNKNOWN:
+            return DataError("it is not listed")
         try:
             source = source.located(self._access.inputs.guard)
         except DataError as error:

@@ -1,4 +1,4 @@
-"""The forms of AUDIO. Each is a generator of keys and their sources."""
+"""The forms of AUDIO. Each is a generator of whole recordings, a chunk at a time."""
 
 import contextlib
 import os
@@ -7,8 +7,10 @@ from collections.abc import Callable, Iterator
 from featkit._audio import archive
 from featkit._audio.recordings import STREAM_MAGIC
 from featkit._audio.sources import Source
+from featkit._columns import Columns
 from featkit._errors import DataError
 from featkit._inputs.folders import find_audio, keyed_by_stem
+from featkit._inputs.utterances import Chunk, Utterance, in_chunks
 from featkit._streams import espnet
 from featkit._streams.commands import shell
 from featkit._streams.cursor import Cursor, StreamCursor
@@ -29,15 +31,13 @@ from featkit._streams.stores import Handle
 from featkit._tables.access import Access
 from featkit._tables.catalogs.files import FILE_EXTENSIONS
 
-Sources = Iterator[tuple[str, Source]]
 
-
-def _of_list(name: str, inputs: Inputs, problems: Problems) -> Sources:
+def _of_list(name: str, inputs: Inputs, problems: Problems) -> Iterator[Chunk]:
     for lines, keys, names in KeyedList(f"scp:{name}", "KEY AUDIO", inputs, problems).blocks():
-        yield from zip(keys, map(Source, names, lines), strict=True)
+        yield Columns(Utterance, keys, Columns(Source, names, lines))
 
 
-def _of_archive(name: str, inputs: Inputs, problems: Problems) -> Sources:
+def _of_archive(name: str, inputs: Inputs, problems: Problems) -> Iterator[Chunk]:
     """The entries of a file stay where they are. Those of a stream wait in a spool."""
     shown, seen = display_name(name), set[str]()
     with inputs.open(name) as stream:
@@ -47,32 +47,28 @@ def _of_archive(name: str, inputs: Inputs, problems: Problems) -> Sources:
         for key, offset, (size, store) in walk:
             if file:
                 place = f"{from_bytes(os.fsencode(name))}:{offset}"
-                yield key, Source(place, 0, "entry", size, file.status.st_mtime_ns)
+                yield [Utterance(key, Source(place, 0, "entry", size, file.status.st_mtime_ns))]
             else:
-                yield key, Source(shown, 0, "spooled", size, 0, store)
+                yield [Utterance(key, Source(shown, 0, "spooled", size, 0, store))]
         if not seen:
             raise DataError(f"{shown} is empty", "Look for an error in the program that wrote it.")
 
 
-def _of_file(name: str, inputs: Inputs, problems: Problems) -> Sources:
-    for key, path in keyed_by_stem([from_bytes(os.fsencode(name))], problems):
-        yield key, Source(path)
-
-
-def _of_folder(name: str, inputs: Inputs, problems: Problems) -> Sources:
-    if not (paths := list(find_audio(name))):
+def _of_files(name: str, inputs: Inputs, problems: Problems) -> Iterator[Chunk]:
+    """One file, or those of a folder."""
+    paths = list(find_audio(name)) if os.path.isdir(name) else [from_bytes(os.fsencode(name))]
+    if not paths:
         listed = os.path.join(name, "wav.scp")
         hint = f"Did you mean {listed}?" if os.path.exists(listed) else ""
         raise DataError(f"there are no audio files in {name}", hint)
-    for key, path in keyed_by_stem(paths, problems):
-        yield key, Source(path)
+    return in_chunks([Utterance(key, Source(path)) for key, path in keyed_by_stem(paths, problems)])
 
 
-FORMS: dict[str, Callable[[str, Inputs, Problems], Sources]] = {
+FORMS: dict[str, Callable[[str, Inputs, Problems], Iterator[Chunk]]] = {
     "scp": _of_list,
     "ark": _of_archive,
-    "file": _of_file,
-    "folder": _of_folder,
+    "file": _of_files,
+    "folder": _of_files,
 }
 
 

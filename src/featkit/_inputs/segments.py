@@ -1,11 +1,11 @@
 """The segments file, and the rules that turn its times into samples."""
 
-import itertools
 import operator
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
+from featkit._columns import Columns
 from featkit._streams.lines import KeyedList, split_fields
 
 SEGMENT_FORM = "KEY RECORDING START END [CHANNEL]"
@@ -47,16 +47,17 @@ class Segment(NamedTuple):
         return f"{edge} s, but {self.recording} is {duration:.2f} s long"
 
 
-def read_segments(file: KeyedList) -> Iterator[Segment]:
+def read_segments(file: KeyedList) -> Iterator[Sequence[Segment]]:
+    """Many at a time."""
     for lines, keys, rests in file.blocks():
         if len(found := _TIDY.findall("\n".join(rests))) == len(keys):
             recordings, *times = zip(*found, strict=True)
             starts, ends = ([*map(float, column)] for column in times)
             if all(map(operator.lt, starts, ends)):
-                columns = zip(keys, recordings, starts, ends, itertools.repeat(None), lines)
-                yield from map(Segment._make, columns)
+                yield Columns(Segment, keys, recordings, starts, ends, [None] * len(keys), lines)
                 continue
-        yield from _checked(file, zip(lines, keys, rests, strict=True))
+        if checked := list(_checked(file, zip(lines, keys, rests, strict=True))):
+            yield checked
 
 
 def _checked(file: KeyedList, lines: Iterable[tuple[int, str, str]]) -> Iterator[Segment]:

@@ -3,16 +3,17 @@
 import itertools
 import pickle
 from collections import Counter
-from collections.abc import Iterable, Iterator
-from typing import Any, Generic, NamedTuple, TypeVar
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Generic, NamedTuple, TypeVar
 
 from featkit._audio.sources import Source
+from featkit._columns import Columns, columns
 from featkit._inputs.segments import Segment
 
 S = TypeVar("S")
 
 USUAL_SECONDS = 10  # of an utterance whose length the lists do not give
-_CHUNK = 4096
+_FEW = 512
 
 
 class Utterance(NamedTuple, Generic[S]):
@@ -26,45 +27,46 @@ class Utterance(NamedTuple, Generic[S]):
         return self.segment.recording if self.segment else self.key
 
 
+Chunk = Sequence[Utterance[Source]]  # of a list; never empty
+
+
 class UtteranceList:
     """Pickled by columns, which takes a sixth of the memory, and is quick to send to a worker."""
 
-    def __init__(self, utterances: Iterable[Utterance[Source]]) -> None:
-        self._chunks: list[bytes | list[Utterance[Source]]] = []
+    def __init__(self, chunks: Iterable[Chunk]) -> None:
         self.uses = Counter[Source]()  # how many segments each source has, in order
-        self._length, remaining = 0, iter(utterances)
-        while chunk := list(itertools.islice(remaining, _CHUNK)):
-            keys, sources, segments, warps = zip(*chunk, strict=True)
+        self._chunks: list[bytes | Chunk] = []
+        self._length, few = 0, list[Utterance[Source]]()
+        for chunk in chunks:
+            if len(chunk) < _FEW:
+                few += chunk
+            if max(len(chunk), len(few)) >= _FEW:
+                self._add(few)
+                self._add(chunk if len(chunk) >= _FEW else ())
+                few = []
+        self._add(few)
+
+    def _add(self, chunk: Chunk) -> None:
+        if chunk:
             self._length += len(chunk)
-            self.uses.update(itertools.compress(sources, segments))
-            if sources[0].spooled:
-                self._chunks.append(chunk)
+            keys, sources, segments, warps = columns(chunk)
+            if segments[0]:
+                self.uses.update(sources)
+                segments = Columns(Segment, *columns(segments))
             else:
-                self._chunks.append(
-                    pickle.dumps((keys, _columns(sources), _columns(segments), warps))
-                )
+                sources = Columns(Source, *columns(sources))
+            chunk = Columns(Utterance, keys, sources, segments, warps)
+            self._chunks.append(chunk if sources[0].spooled else pickle.dumps(chunk))
 
     def __len__(self) -> int:
         return self._length
 
+    def chunks(self) -> Iterator[Chunk]:
+        return (pickle.loads(x) if isinstance(x, bytes) else x for x in self._chunks)
+
     def __iter__(self) -> Iterator[Utterance[Source]]:
-        return itertools.chain.from_iterable(map(_unpickled, self._chunks))
+        return itertools.chain.from_iterable(self.chunks())
 
 
-def _columns(records: tuple[Any, ...]) -> list[Any] | None:
-    return list(zip(*records, strict=True)) if records[0] else None
-
-
-def _records(kind: type[Any], columns: Iterable[Any] | None) -> Iterator[Any]:
-    if columns is None:
-        return itertools.repeat(None)
-    return map(tuple.__new__, itertools.repeat(kind), zip(*columns, strict=False))
-
-
-def _unpickled(chunk: bytes | list[Utterance[Source]]) -> Iterable[Utterance[Source]]:
-    if isinstance(chunk, list):
-        return chunk
-    keys, sources, segments, warps = pickle.loads(chunk)
-    return _records(
-        Utterance, (keys, _records(Source, sources), _records(Segment, segments), warps)
-    )
+def in_chunks(utterances: Chunk) -> Iterator[Chunk]:
+    return (utterances[at : at + 4 * _FEW] for at in range(0, len(utterances), 4 * _FEW))

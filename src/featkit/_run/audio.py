@@ -1,8 +1,11 @@
 """Reading audio in the job loop: from utterances to clips, and from clips to features."""
 
+import contextlib
 import dataclasses
+import operator
 import threading
-from collections.abc import Iterable, Iterator, Mapping
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,35 +13,38 @@ import numpy as np
 from featkit import _limits as limits
 from featkit._audio.base import Audio, BadAudio, Samples
 from featkit._audio.recordings import Recordings
-from featkit._audio.small_files import InMemory, read_small_files
+from featkit._audio.small_files import InMemory, read_small_files, read_stretch
 from featkit._audio.sources import Source
+from featkit._columns import columns
 from featkit._errors import DataError, Filtered
 from featkit._features.batches import Backend, long_features
+from featkit._features.cpu.backend import CpuBackend, fill_stack
 from featkit._features.options import INT16_SCALE
 from featkit._features.plan import Clip, Plan, make_plan
 from featkit._inputs.corpus import Corpus, Places, Unfit
 from featkit._inputs.segments import TO_THE_END
-from featkit._inputs.utterances import USUAL_SECONDS, Utterance
+from featkit._inputs.utterances import USUAL_SECONDS, Chunk, Utterance
 from featkit._native.arena import Arena
 from featkit._options.declare import OptionError
 from featkit._rows import BLOCK_BYTES, LONG_BYTES, Rows
 from featkit._run.ledger import Failures
-from featkit._run.run import OVERFLOW, Batch, Result, Run, apply
+from featkit._run.run import OVERFLOW, Batch, Result, Run, Stack, apply
 from featkit._run.settings import Settings
 
 _BYTES_A_SECOND = 32_000
 # How much a file grows when it is decoded, by its name. Any other is taken to be lossy.
 _GROWTH = {".wav": 1, ".WAV": 1, ".sph": 1, "flac": 2}
+_MANY = 32  # utterances in a batch, from which on they are cut as arrays
 
 
 def screened(
-    run: Run, corpus: Corpus, listed: Iterable[Utterance[Source]], known: Failures = ()
-) -> Iterator[Utterance[Source]]:
+    run: Run, corpus: Corpus, chunks: Iterable[Chunk], known: Failures = ()
+) -> Iterator[Chunk]:
     """Those that can be done. At the end, the others are left out together with the `known`."""
     bad, count = list(known), 0
-    for utterance in corpus.located(listed, lambda *failure: bad.append(failure)):
-        count += 1
-        yield utterance
+    for chunk in corpus.located(chunks, lambda *failure: bad.append(failure)):
+        count += len(chunk)
+        yield chunk
     run.ledger.total = run.ledger.total or count + len(bad)
     if run.problems.count and len(bad) > run.ledger.allowance():
         for _, error in bad:
@@ -47,17 +53,29 @@ def screened(
     run.leave_out(bad)
 
 
-def guess_seconds(utterance: Utterance[Source], unknown: float = USUAL_SECONDS) -> float:
-    _, (name, _, kind, size, _, _), segment, _ = utterance
-    if segment and segment.end != TO_THE_END:
-        return segment.end - segment.start
-    return size * (_GROWTH.get(name[-4:], 4) if kind == "file" else 1) / _BYTES_A_SECOND or unknown
+def _seconds(chunk: Chunk) -> list[float]:
+    """A guess for each, or 0."""
+    _, sources, segments, _ = columns(chunk)
+    if segments[0] and TO_THE_END not in (cuts := columns(segments))[3]:
+        return list(map(operator.sub, cuts[3], cuts[2]))
+    names, _, kinds, sizes, *_ = columns(sources)
+    return [
+        cut.end - cut.start
+        if cut and cut.end != TO_THE_END
+        else size * (_GROWTH.get(name[-4:], 4) if kind == "file" else 1) / _BYTES_A_SECOND
+        for name, kind, size, cut in zip(names, kinds, sizes, segments, strict=True)
+    ]
+
+
+def guess_seconds(chunks: Iterable[Chunk]) -> float:
+    return sum(seconds or USUAL_SECONDS for chunk in chunks for seconds in _seconds(chunk))
 
 
 class _LongSamples(Rows):
     def __init__(self, audio: Audio, first: int, stop: int, channel: int) -> None:
         if isinstance(audio, InMemory):  # That memory is about to be used again.
-            audio = InMemory(audio.samples.copy(), audio.rate, audio.encoding)
+            samples = audio.read(first, stop, channel, Arena()).copy()
+            audio = InMemory(samples, -first, audio.length, audio.rate, audio.encoding)
         self._audio, self._first, self._channel = audio, first, channel
         self.shape, self.dtype = (stop - first,), self.read(0, 1).dtype
 
@@ -101,20 +119,84 @@ class AudioReader:
         self._plans: dict[tuple[int, float | None], Plan] = {}
         self._per_thread = threading.local()
 
-    def weigh(self, utterance: Utterance[Source]) -> float:
-        return guess_seconds(utterance, 0) * self._bytes_a_second or self.batch_bytes
+    def weigh(self, utterances: Batch) -> list[float]:
+        scale, unknown = self._bytes_a_second, self.batch_bytes
+        return [seconds * scale or unknown for seconds in _seconds(utterances)]
 
-    def read(self, batch: Batch, memory: Arena) -> list[Result]:
+    def read(self, batch: Batch, memory: Arena) -> list[Result] | Stack:
         samples = memory  # Where there are features, the samples are not needed for long.
         if self._backend:
             (samples := vars(self._per_thread).setdefault("samples", Arena())).clear()
-        results, clips, room = [], [], float(OVERFLOW * self.batch_bytes)
-        small = (
-            [None] * len(batch)
-            if batch[0].segment
-            else read_small_files([x.source for x in batch], samples)
+        _, sources, segments, _ = columns(batch)
+        ahead = (
+            self._stretch(sources, segments, samples)
+            if segments[0]
+            else read_small_files(sources, samples)
         )
-        for utterance, audio in zip(batch, small, strict=True):
+        results = self._stacked(batch, ahead, memory) or self._each(batch, ahead, samples, memory)
+        if segments[0]:
+            self._recordings.used(Counter(sources[: len(results)]))
+        return results
+
+    def _stretch(
+        self, sources: Sequence[Source], segments: Any, arena: Arena
+    ) -> list[InMemory | None]:
+        """Many segments that lie close together are read in one call."""
+        audio, (_, names, starts, ends, *_) = None, columns(segments)
+        is_dense = (
+            max(ends) - min(starts) < 2 * (sum(ends) - sum(starts)) and TO_THE_END not in ends
+        )
+        if is_dense and names.count(names[0]) == len(names) >= _MANY:
+            with contextlib.suppress(DataError):  # Each segment then finds its own fault.
+                if (
+                    whole := self._recordings.open(sources[0])
+                ).channels == 1 and whole.rate < 2**16:
+                    audio = read_stretch(whole, min(starts), max(ends), arena)
+        return [audio] * len(names)
+
+    def _stacked(self, batch: Batch, ahead: list[Any], memory: Arena) -> Stack | None:
+        """The short cut for many alike. It leaves anything unusual to `_each`."""
+        options, (keys, _, segments, warps) = self._options, columns(batch)
+        if not (len(batch) >= _MANY and isinstance(self._backend, CpuBackend) and all(ahead)):
+            return None
+        rate, length, is_int16 = ahead[0].rate, ahead[0].length, ahead[0].samples.itemsize == 2
+        if segments[0]:
+            _, _, starts, ends, channels, _ = columns(segments)
+            if (
+                any(channels)
+                or max(ends) > length / rate
+                or min(map(operator.sub, ends, starts)) < self._shortest_segment
+            ):
+                return None
+            firsts, stops = np.array(
+                [x.samples(rate, length, options.segment_rounding) for x in segments]
+            ).T
+            places, counts = ahead[0].address + 2 * firsts, stops - firsts
+        else:
+            places, counts, rates = np.array([(x.address, x.length, x.rate) for x in ahead]).T
+            is_int16 = bool((rates == rate).all())
+        plan = self._plans.get((rate, None))
+        if (
+            not plan
+            or not is_int16
+            or plan.rate != rate
+            or plan.options.subtract_mean
+            or any(warps)
+            or options.channel > 0
+        ):
+            return None
+        frames, seconds = plan.unclipped_frame_count(counts), counts / rate
+        is_heavy = counts.sum() * plan.bytes_a_sample > OVERFLOW * self.batch_bytes
+        if is_heavy or min(frames.min(), counts.min()) <= 0 or seconds.min() < options.min_duration:
+            return None
+        matrices = fill_stack(plan, keys, places, counts, frames, memory)
+        return Stack(batch, matrices, frames.tolist(), seconds.tolist(), rate)
+
+    def _each(
+        self, batch: Batch, ahead: list[InMemory | None], samples: Arena, memory: Arena
+    ) -> list[Result]:
+        results, short, room = [], [], float(OVERFLOW * self.batch_bytes)
+        for utterance, audio in zip(batch, ahead, strict=True):
             try:
                 result = self._cut(
                     utterance, audio or self._recordings.open(utterance.source), samples
@@ -123,17 +205,15 @@ class AudioReader:
                 results.append(Result(utterance, error.with_traceback(None)))
                 continue
             results.append(result)
-            value, plan = result.value, result.extra
-            if isinstance(value, Rows):
-                if self._backend:
-                    apply(self._of_long, [result])
+            if type(result.value) is _LongSamples:
+                apply(self._of_long, [result] if self._backend else [])
                 break
-            clips.append(Clip(utterance.key, value, plan, result.frames))
-            if (room := room - len(value) * plan.bytes_a_sample) <= 0:
+            short.append(result)
+            if (room := room - len(result.value) * result.extra.bytes_a_sample) <= 0:
                 break
         if self._backend:
-            waiting = (result for result in results if not isinstance(result.value, DataError))
-            for matrix, result in zip(self._backend.compute(clips, memory), waiting, strict=False):
+            clips = [Clip(x.utterance.key, x.value, x.extra, x.frames) for x in short]
+            for result, matrix in zip(short, self._backend.compute(clips, memory), strict=True):
                 result.value = matrix
         return results
 
@@ -174,7 +254,8 @@ class AudioReader:
             )
         samples: Samples | Rows
         if count * plan.bytes_a_sample <= LONG_BYTES:
-            samples = _checked(audio.read(first, stop, max(channel, 0), arena))
+            samples = audio.read(first, stop, channel if channel > 0 else 0, arena)
+            samples = samples if samples.itemsize == 2 else _checked(samples)
         elif frames <= limits.UTTERANCE_FRAMES:
             samples = _LongSamples(audio, first, stop, max(channel, 0))
         else:

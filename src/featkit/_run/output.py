@@ -1,24 +1,23 @@
 """Writing a table in the job loop: type, compression and side files, in front of the writer."""
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from featkit._columns import columns
 from featkit._errors import DataError, JobError, UsageError
 from featkit._features.cmvn import accumulate
 from featkit._rows import Array, Mapped, Rows, blocks, held, mapped
-from featkit._run.run import Result, Run, apply
+from featkit._run.run import Result, Run, Stack, apply
 from featkit._run.settings import OutputOptions
 from featkit._streams.outputs import Outputs
 from featkit._tables.base import Layout, TableWriter, copy, in_spool
 from featkit._tables.compressed import Compressed, compress, compress_long, decompress
 from featkit._tables.numbers import NumberWriter
 from featkit._tables.stored import Dense, cast
-
-Listener = Callable[[list[Result]], None]  # hears of what has been written
 
 
 def check(options: OutputOptions, writer: Any, *, changes_values: bool = False) -> None:
@@ -98,11 +97,13 @@ def is_matrix(value: Array | Rows) -> bool:
 
 
 class Output:
-    def __init__(
-        self, run: Run, writer: TableWriter, encoder: Encoder, *listeners: Listener
-    ) -> None:
-        self._run, self.writer, self._encoder, self._listeners = run, writer, encoder, listeners
+    """The `listener` is called with the results that have been written."""
+
+    def __init__(self, run: Run, writer: TableWriter, encoder: Encoder, listener: Any) -> None:
+        self._run, self.writer, self._encoder, self._listener = run, writer, encoder, listener
         self._stated_shift: float | None = None
+        is_plain = not (encoder.options.compress or encoder.options.dtype)
+        self.take_stack = self._take_stack if is_plain else None
 
     def prepare(self, results: list[Result]) -> None:
         self._encoder(results) if self.writer.holds_values else apply(_place, results)
@@ -110,8 +111,11 @@ class Output:
     def take(self, results: list[Result]) -> None:
         self._follow_frame_shift(results)
         self.writer.write([(result.utterance.key, result.value) for result in results])
-        for listener in self._listeners:
-            listener(results)
+        self._listener(results)
+
+    def _take_stack(self, stack: Stack) -> None:
+        self.writer.write(zip(keys := columns(stack.utterances)[0], stack.matrices, strict=True))
+        self._listener.write(zip(keys, stack.frames, stack.seconds, strict=True))
 
     def take_long(self, result: Result) -> None:
         encoder, spool, each = self._encoder, self._run.spool, self._run.pool.map
@@ -133,8 +137,7 @@ class Output:
             copy(stored.body if is_compressed else rows, fill, each, gather)
         for block in blocks(rows, each) if is_compressed and encoder.gathers_statistics else ():
             gather(block)
-        for listener in self._listeners:
-            listener([result])
+        self._listener([result])
 
     def _settled(self, rows: Rows) -> Rows:
         """As float32 that costs little to read again and again."""

@@ -1,19 +1,18 @@
 """The one job loop, and all that a job holds while it runs."""
 
 import contextlib
-import functools
 import itertools
 import os
 import time
 from collections import Counter, deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from dataclasses import dataclass
 from typing import Any, Protocol, Self
 
 from featkit._errors import DataError, Filtered, UsageError, skippable
-from featkit._inputs.utterances import Utterance
+from featkit._inputs.utterances import Utterance, UtteranceList
 from featkit._native.arena import Arena
-from featkit._rows import Rows
+from featkit._rows import Array, Rows
 from featkit._run.ledger import Failures, Ledger, Warnings
 from featkit._run.pool import Pool
 from featkit._run.settings import RunFlags
@@ -46,14 +45,36 @@ class Result:
     extra: Any = None  # what a stage hands on beside the value
 
 
+@dataclass
+class Stack:
+    """The results of a batch of sound, short audio as columns, where an object for each would cost
+    more than its features. A destination that does not `take_stack` gets them one by one."""
+
+    utterances: Batch
+    matrices: list[Array]
+    frames: list[int]
+    seconds: list[float]
+    rate: int
+
+    def __len__(self) -> int:
+        return len(self.frames)
+
+    def results(self) -> list[Result]:
+        facts = itertools.repeat(None), self.frames, self.seconds, itertools.repeat(self.rate)
+        return list(map(Result, self.utterances, self.matrices, *facts))
+
+
 class Reader(Protocol):
     batch_bytes: int
 
-    def weigh(self, utterance: Utterance[Any]) -> float:
-        """A guess of its decoded bytes, before anything is opened."""
+    def weigh(self, utterances: Batch) -> list[float]:
+        """A guess of their decoded bytes, before anything is opened."""
 
-    def read(self, batch: Batch, memory: Arena) -> list[Result]:
-        """From any thread: all of the batch, or its start if that has proved heavy enough."""
+    def read(self, batch: Batch, memory: Arena) -> list[Result] | Stack:
+        """From any thread: all of the batch, or its start if that has proved heavy enough.
+
+        A long utterance always has, so it comes last.
+        """
 
     def new_arena(self) -> Arena: ...
 
@@ -119,8 +140,16 @@ class Run:
     def feed(self, utterances: Iterable[Any], reader: Reader, destination: Destination) -> None:
         """The whole job: read on many threads, deliver in order, and close the account."""
         self.advance(0)
-        for results in self.batches([utterances], reader, destination.prepare):
-            self.count(self.deliver(results, reader, destination, self.ledger.leave_out))
+        take_stack = getattr(destination, "take_stack", None)
+        for results in self.batches([utterances], reader, destination.prepare, bool(take_stack)):
+            if take_stack and isinstance(stack := results, Stack):
+                take_stack(stack)
+                self.count(stack.frames, stack.seconds, {stack.rate: len(stack)})
+            else:
+                taken = self.deliver(results, reader, destination, self.ledger.leave_out)
+                self.count(
+                    [x.frames for x in taken], [x.seconds for x in taken], [x.rate for x in taken]
+                )
             self.advance(len(results))
         self.ledger.close(self.utterances)
 
@@ -129,20 +158,24 @@ class Run:
         groups: Iterable[Iterable[Any]],
         reader: Reader,
         prepare: Callable[[list[Result]], None],
-    ) -> Iterator[list[Result]]:
+        keeps_stacks: bool = False,
+    ) -> Iterator[Any]:
         """Each is valid until the next is asked for. None holds utterances of two groups."""
         spare: deque[Arena] = deque()
 
-        def work(batch: Batch) -> tuple[list[Result], Batch, Arena]:
+        def work(batch: Batch) -> tuple[Sized, Batch, Arena]:
             try:
                 memory = spare.pop()
             except IndexError:
                 memory = reader.new_arena()
             results = reader.read(batch, memory)
-            prepare([result for result in results if not isinstance(result.value, DataError)])
+            if isinstance(results, Stack) and not keeps_stacks:
+                results = results.results()
+            if isinstance(results, list):
+                prepare([result for result in results if not isinstance(result.value, DataError)])
             return results, batch[len(results) :], memory
 
-        def in_order(batches: Iterable[tuple[Batch, float]]) -> Iterator[list[Result]]:
+        def in_order(batches: Iterable[tuple[Batch, float]]) -> Iterator[Sized]:
             for results, rest, memory in self.pool.weighed(work, batches):
                 yield results
                 memory.clear()
@@ -172,10 +205,12 @@ class Run:
             result.value.prepare(self.pool.map)
             destination.take_long(result)
 
-        results = sound(results)
-        for is_long, group in itertools.groupby(results, lambda x: isinstance(x.value, Rows)):
-            take = functools.partial(apply, take_long) if is_long else destination.take
-            take(list(group))
+        if not (results := sound(results)):
+            return []
+        is_long = isinstance(results[-1].value, Rows)
+        if short := results[:-1] if is_long else results:
+            destination.take(short)
+        apply(take_long, results[len(short) :])
         return sound(results)
 
     def leave_out(self, failures: Failures) -> None:
@@ -183,11 +218,11 @@ class Run:
         self.ledger.leave_out(failures)
         self._done += len(failures)
 
-    def count(self, written: list[Result]) -> None:
-        self.utterances += len(written)
-        self.frames += sum([result.frames for result in written])
-        self.seconds += sum([result.seconds for result in written])
-        self.rates.update([result.rate for result in written])
+    def count(self, frames: Sequence[int], seconds: Iterable[float], rates: Iterable[int]) -> None:
+        self.utterances += len(frames)
+        self.frames += sum(frames)
+        self.seconds += sum(seconds)
+        self.rates.update(rates)
 
     def advance(self, more: int) -> None:
         self._done += more
@@ -218,11 +253,15 @@ def blamed(result: Result, reader: Reader) -> DataError:
 
 
 def _joined(utterances: Iterable[Any], reader: Reader) -> Iterator[tuple[Batch, float]]:
-    batch, weight, weigh, limit = [], 0.0, reader.weigh, reader.batch_bytes
-    for utterance in utterances:
-        batch.append(utterance)
-        if (weight := weight + OVERHEAD_BYTES + weigh(utterance)) >= limit:
-            yield batch, weight / limit
-            batch, weight = [], 0
-    if batch:
-        yield batch, weight / limit
+    left: list[Utterance[Any]] = []
+    weight, limit = 0.0, reader.batch_bytes
+    # Those of a stream bring their data along, so none is taken before it is due.
+    for chunk in utterances.chunks() if isinstance(utterances, UtteranceList) else zip(utterances):
+        first = 0
+        for stop, own in enumerate(reader.weigh(chunk), 1):
+            if (weight := weight + OVERHEAD_BYTES + own) >= limit:
+                yield [*left, *chunk[first:stop]] if left else chunk[first:stop], weight / limit
+                left, weight, first = [], 0, stop
+        left += chunk[first:]
+    if left:
+        yield left, weight / limit

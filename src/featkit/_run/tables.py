@@ -31,8 +31,8 @@ class TableReader:
     def __init__(self, change: Callable[[Result], Any] | None = None) -> None:
         self._change = change
 
-    def weigh(self, utterance: Utterance[Entry]) -> float:
-        return _USUAL_BYTES if utterance.source.nbytes is None else utterance.source.nbytes
+    def weigh(self, utterances: Batch) -> list[float]:
+        return [_USUAL_BYTES if x.source.nbytes is None else x.source.nbytes for x in utterances]
 
     def read(self, batch: Batch, memory: Arena) -> list[Result]:
         results, room = [], OVERFLOW * self.batch_bytes

@@ -18,7 +18,7 @@ FAILED_KEY = "featkit-failed"
 FAILED_ENTRY = FAILED_KEY.encode() + b" " + BINARY + b"FM \4"
 
 # Kaldi refuses the same: white space and the other ASCII control characters.
-_UNFIT = re.compile(r"[\x00-\x20\x7f]")
+UNFIT = re.compile(r"[\x00-\x20\x7f]")
 
 
 def key_problem(key: str) -> str:
@@ -27,7 +27,7 @@ def key_problem(key: str) -> str:
         return "the key is empty"
     if len(key) > limits.KEY_BYTES // 4 and len(to_bytes(key)) > limits.KEY_BYTES:
         return f"the key {key[:40]}... is longer than {limits.KEY_BYTES} bytes"
-    if unfit := _UNFIT.search(key):
+    if unfit := UNFIT.search(key):
         kind = "white space" if unfit[0] in SPACE else "a control character"
         return f"the key '{key}' contains {kind}, which an archive cannot hold"
     return ""

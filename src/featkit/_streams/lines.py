@@ -16,7 +16,7 @@ split_fields = re.compile(f"[{SPACE}]+").split
 _SHOWN = 20
 _BLOCK_CHARACTERS = limits.LINE_CHARACTERS
 _TIDY_LINE = re.compile(
-    rf"^([^\0- \x7f,;\ufeff]{{1,{limits.KEY_BYTES // 4}}})[ \t]([^\0- ].*)(?<=[^\0- ])$", re.M
+    rf"^([^\0- \x7f,;\ufeff]{{1,{limits.KEY_BYTES // 4}}})[ \t]+(?![\0- ])(.*[^\0- ]) *$", re.M
 )
 
 

@@ -1,17 +1,18 @@
 """Writing Kaldi archives. An index line is `key path:offset`, and points just past `key `."""
 
 import contextlib
-import itertools
+import functools
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
+from featkit import _limits as limits
 from featkit._errors import DataError, JobError, UsageError, located
 from featkit._rows import Rows
 from featkit._streams.file_sink import FileSink
-from featkit._streams.framing import key_problem
+from featkit._streams.framing import UNFIT, key_problem
 from featkit._streams.names import SPACE, WriteSpecifier, to_bytes
 from featkit._streams.outputs import Listing, Outputs
 from featkit._streams.sinks import Bytes
@@ -19,7 +20,8 @@ from featkit._streams.spool import Spool
 from featkit._tables import kaldi_values
 from featkit._tables.base import Fill, Layout, TableWriter, in_spool
 
-_FLOAT32 = np.dtype("<f4")
+_FLOAT32 = np.dtype(np.float32)
+_head = functools.lru_cache(maxsize=64)(kaldi_values.matrix_head)
 
 
 def label(key: str) -> bytes:
@@ -27,6 +29,12 @@ def label(key: str) -> bytes:
     if problem := key_problem(key):
         raise JobError(problem, "Rename it, or write another format, such as x.npz.")
     return to_bytes(key) + b" "
+
+
+def _labels(keys: Sequence[str]) -> list[bytes]:
+    if not all(keys) or 4 * max(map(len, keys)) > limits.KEY_BYTES or UNFIT.search("".join(keys)):
+        return [label(key) for key in keys]
+    return to_bytes(" \0".join(keys) + " ").split(b"\0")
 
 
 def open_index(outputs: Outputs, name: str, of: str) -> Listing:
@@ -58,23 +66,19 @@ class ArkWriter(TableWriter):
             self.holds_compressed = False
 
     def write(self, entries: Iterable[tuple[str, Any]]) -> None:
-        pieces: list[Bytes] = []
-        labels, offsets, position = [], [], self._position
-        for key, value in entries:
-            labels.append(opening := label(key))
+        if not (entries := list(entries)):
+            return
+        (keys, values), pieces = zip(*entries, strict=True), list[Bytes]()
+        labels, offsets, position = _labels(keys), [], self._position
+        for key, opening, value in zip(keys, labels, values, strict=True):
             offsets.append(position := position + len(opening))
-            if (
-                type(value) is np.ndarray
-                and value.dtype == _FLOAT32
-                and value.ndim == 2
-                and value.size
-                and self.holds_compressed
-                and (view := value.data).c_contiguous
-            ):  # The usual case, in a tenth of the time.
-                head = kaldi_values.matrix_head(*value.shape)
-                pieces += opening + head, view.cast("B")
-                position += len(head) + view.nbytes
-                continue
+            # The usual case, in a tenth of the time.
+            if self.holds_compressed and type(value) is np.ndarray and value.dtype is _FLOAT32:
+                view = value.data
+                if view.ndim == 2 and view.c_contiguous and (size := view.nbytes):
+                    pieces += opening + (head := _head(*value.shape)), view.cast("B")
+                    position += len(head) + size
+                    continue
             is_long = isinstance(value.body if isinstance(value, Layout) else value, Rows)
             pieces.append(opening)
             for piece in self._pieces(key, value):
@@ -113,8 +117,8 @@ class ArkWriter(TableWriter):
     def _note(self, labels: list[bytes], offsets: list[int], end: int) -> None:
         self.offsets, self._position = offsets, end
         if self._index:
-            lines = zip(labels, itertools.repeat(self._path), offsets)
-            self._index.write([b"%s%s:%d\n" % line for line in lines])
+            line = b"%s" + self._path.replace(b"%", b"%%") + b":%d\n"
+            self._index.write(list(map(line.__mod__, zip(labels, offsets, strict=True))))
 
 
 def _layout(value: Any) -> Layout:

@@ -10,6 +10,7 @@ from featkit._inputs.corpus import UNKNOWN, Corpus
 from featkit._inputs.data_dir import DataDir, Lists, spk2utt
 from featkit._inputs.segments import TO_THE_END
 from featkit._inputs.speakers import Speakers
+from featkit._inputs.utterances import in_chunks
 from featkit._run.audio import screened
 from featkit._run.run import Run
 from featkit._run.settings import Settings
@@ -60,7 +61,9 @@ class Contents:
                 fitting.append(utterance)
         self._trim(misfits if self._fixing else [])
         known = [] if self._fixing else [(key, DataError(why, _FIX)) for key, why in misfits]
-        self._listed = list(screened(run, self._corpus, fitting, known))
+        self._listed = [
+            x for chunk in screened(run, self._corpus, in_chunks(fitting), known) for x in chunk
+        ]
         if not only:
             self._lists = Lists(self._directory, run.inputs, strictly=self._fixing)
         self._sorted = sorted(self._listed, key=lambda utterance: to_bytes(utterance.key))

@@ -38,11 +38,12 @@ def survey_audio(
             report.update(key=key, shape=list(matrix.shape), matrix=matrix)
         return []
 
-    located = corpus.located(corpus, lambda key, error: findings.add(error.message, key))
+    located = corpus.located(corpus.chunks(), lambda key, error: findings.add(error.message, key))
     listed = UtteranceList(() if corpus.is_stream else findings.until_damage(located))
     run.ledger.total = len(listed) or None
     reader = AudioReader(run, corpus.places, listed.uses if key is None else {}, settings, None)
-    chosen = (x for x in (located if corpus.is_stream else listed) if key in (None, x.key))
+    chunks = located if corpus.is_stream else listed.chunks()
+    chosen = (x for chunk in chunks for x in chunk if key in (None, x.key))
     findings.survey(run, chosen, reader, look)
     if key is not None:
         findings.keep_only(key)

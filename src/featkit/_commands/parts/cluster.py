@@ -15,6 +15,7 @@ from featkit._audio.sources import Source
 from featkit._commands.parts.job import Answer, Job, Progress
 from featkit._commands.parts.plan import Part
 from featkit._errors import DataError, FeatkitError, JobError
+from featkit._inputs.utterances import UtteranceList, in_chunks
 
 _log = logging.getLogger(__name__)
 
@@ -34,7 +35,7 @@ def on_cluster(
             _log.info("the scheduler at %s has no workers yet; waiting for them", address)
         client.subscribe_topic(topic, lambda event: progress(*event[1]))
         for part in parts:
-            task = pickle.dumps((job, part.for_sending(), jobs, topic))  # Or Dask would search it.
+            task = pickle.dumps((job, part, jobs, topic))  # Or Dask would search it.
             settings = {"key": f"{topic}-{part.number}", "retries": _RETRIES}
             futures[client.submit(make_part, featkit.__version__, task, **settings)] = part
         for future in as_completed(futures, loop=client.loop):
@@ -101,7 +102,7 @@ def make_part(version: str, pickled: bytes) -> Answer | FeatkitError:
         return DataError(cause, "All machines must have the files under the same paths.")
     if os.getcwd() != (folder := job.files.working_folder):
         moved = [x._replace(source=_anchored(x.source, folder)) for x in part.utterances]
-        part = part._replace(utterances=moved)
+        part = part._replace(utterances=UtteranceList(in_chunks(moved)))
     try:
         answer: Answer = job.make_alone(part, jobs, lambda *x: worker.log_event(topic, x), check)
     except JobError:

@@ -14,6 +14,7 @@ from featkit._commands.request import Request, summary_fields, warn_of_mixed_rat
 from featkit._errors import UsageError
 from featkit._inputs.corpus import Corpus
 from featkit._inputs.forms import form_of, is_stream
+from featkit._inputs.utterances import in_chunks
 from featkit._run.audio import screened
 from featkit._run.output import SideFiles, check
 from featkit._run.run import Run
@@ -46,7 +47,7 @@ def in_parts(
         run.inputs.check_again()
         run.ledger.total = len(listed)
         listed = [x for x in listed if numbers[x.recording] == only] if only else listed
-        listed = list(screened(run, corpus, listed))
+        listed = [x for chunk in screened(run, corpus, in_chunks(listed)) for x in chunk]
         planned = parts_of(listed, numbers, [only] if only else range(1, parts + 1), stamp)
         records, work = finish(run, request, settings, planned, files, corpus.places)
 

@@ -4,7 +4,6 @@ import contextlib
 import functools
 import math
 import time
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -20,7 +19,7 @@ from featkit._features.backends import choose
 from featkit._features.batches import Backend
 from featkit._features.options import FeatureOptions
 from featkit._inputs.corpus import Places
-from featkit._inputs.utterances import Utterance
+from featkit._inputs.utterances import UtteranceList
 from featkit._rows import blocks
 from featkit._run.audio import AudioReader
 from featkit._run.ledger import Failures, Warnings
@@ -61,7 +60,7 @@ class Job:
         is_same = (found.parts, found.inputs, found.options) == wanted
         return found if is_same and self.files.is_intact(part.number, found) else None
 
-    def readable(self, failed: list[Utterance[Any]]) -> set[str]:
+    def readable(self, failed: UtteranceList) -> set[str]:
         """Those that can be read now. A command, for one, may have failed for a passing reason."""
         with self._own_run(self.flags) as run:
             reader, bad = self._reader(run, [failed], None), set()
@@ -102,7 +101,7 @@ class Job:
 
         with self._own_run(replace(self.flags, jobs=jobs, progress=progress)) as run:
             backend = _lasting_backend(self.device, self.backend, self.settings.features)
-            [record] = self.make(run, [part._replace(utterances=list(part.utterances))], backend)
+            [record] = self.make(run, [part], backend)
         return record, run.warnings.said
 
     @contextlib.contextmanager
@@ -112,8 +111,10 @@ class Job:
             run.ledger.total, run.warnings = self.total, Warnings(quiet=True)
             yield run
 
-    def _reader(self, run: Run, groups: Sequence[Any], backend: Backend | None) -> AudioReader:
-        uses = Counter(x.source for group in groups for x in group if x.segment)
+    def _reader(
+        self, run: Run, groups: Sequence[UtteranceList], backend: Backend | None
+    ) -> AudioReader:
+        uses = {source: count for group in groups for source, count in group.uses.items()}
         return AudioReader(run, self.places, uses, self.settings, backend)
 
     def _write(

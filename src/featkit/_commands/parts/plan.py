@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from featkit._audio.sources import Source
 from featkit._inputs.segments import TO_THE_END
-from featkit._inputs.utterances import USUAL_SECONDS, Utterance, UtteranceList
+from featkit._inputs.utterances import USUAL_SECONDS, Utterance, UtteranceList, in_chunks
 from featkit._streams.names import to_bytes
 
 _LEEWAY = 1 / 8  # of a part's size, by which each of its ends may move
@@ -19,11 +19,8 @@ _LARGEST_HOURS = 50
 
 class Part(NamedTuple):
     number: int  # from 1
-    utterances: list[Utterance[Source]] | UtteranceList
+    utterances: UtteranceList
     inputs: str  # a digest of all that their features depend on, but the options
-
-    def for_sending(self) -> "Part":
-        return self._replace(utterances=UtteranceList(self.utterances))
 
 
 class Timeline:
@@ -81,7 +78,10 @@ def parts_of(
     groups: dict[int, list[Utterance[Source]]] = {number: [] for number in wanted}
     for utterance in utterances:
         groups[numbers[utterance.recording]].append(utterance)
-    return [Part(number, group, _digest(group, stamp)) for number, group in groups.items()]
+    return [
+        Part(number, UtteranceList(in_chunks(group)), _digest(group, stamp))
+        for number, group in groups.items()
+    ]
 
 
 def _digest(utterances: Iterable[Utterance[Source]], stamp: Callable[[Source], str]) -> str:

@@ -45,7 +45,7 @@ def in_processes(
         if waiting:
             busy[line] = waiting.popleft()
             with contextlib.suppress(ConnectionError):  # Reading will tell how it ended.
-                line.send((job, busy[line].for_sending(), workers[line][1]))
+                line.send((job, busy[line], workers[line][1]))
 
     def clear_up() -> None:
         for line, (child, _) in workers.items():

@@ -123,12 +123,7 @@ class Written:
         self.items = column(range(len(record.keys)) for record in records)  # within their parts
 
     def count(self, run: Run) -> None:
-        run.utterances, run.frames, run.seconds = (
-            len(self.keys),
-            sum(self.frames),
-            sum(self.seconds),
-        )
-        run.rates.update(self.rates)
+        run.count(self.frames, self.seconds, self.rates)
 
     def lines(self, form: str, *columns: Iterable[Any]) -> list[bytes]:
         """The text of a list, in which `form` follows each key."""

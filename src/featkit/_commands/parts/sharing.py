@@ -16,6 +16,7 @@ from featkit._commands.request import Request
 from featkit._errors import UsageError, needs_extra
 from featkit._features.backends import check_names, choose
 from featkit._inputs.corpus import Places
+from featkit._inputs.utterances import UtteranceList
 from featkit._options.declare import flag
 from featkit._run.audio import guess_seconds
 from featkit._run.run import Run
@@ -80,7 +81,7 @@ def finish(
     files.prepare()
     found = {part.number: record for part in planned if (record := job.finished(part))}
     if bad := {key: number for number, record in found.items() for key, *_ in record.bad}:
-        failed = [x for part in planned for x in part.utterances if x.key in bad]
+        failed = UtteranceList([x] for part in planned for x in part.utterances if x.key in bad)
         job = replace(job, redone=frozenset(bad[key] for key in job.readable(failed)))
     due = {x.number: x for x in planned if x.number not in found or x.number in job.redone}
     made, records = _made(run, job, list(due.values()), request.scheduler), []
@@ -111,7 +112,7 @@ def _made(run: Run, job: Job, due: Sequence[Part], scheduler: str | None) -> Ite
 
         answers = on_cluster(scheduler, job, due, jobs, _Bar(run).hear)
     else:
-        seconds = (guess_seconds(utterance) for part in due for utterance in part.utterances)
+        seconds = (guess_seconds(part.utterances.chunks()) for part in due)
         backend = choose(job.device, job.backend, job.settings.features, lambda: sum(seconds), jobs)
         if jobs < _JOBS_FOR_PROCESSES or len(due) < 2 or backend.name != "cpu":
             yield from job.make(run, due, backend)

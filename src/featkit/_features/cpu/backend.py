@@ -1,6 +1,7 @@
 """Run clips through the compiled kernel."""
 
 import functools
+import itertools
 import threading
 from array import array
 from collections.abc import Sequence
@@ -16,7 +17,7 @@ from featkit._features.plan import Clip, Matrix, Plan
 from featkit._native import loader
 from featkit._native.arena import Arena, address, aligned
 from featkit._native.target import current_target
-from featkit._rows import BLOCK_BYTES
+from featkit._rows import BLOCK_BYTES, Array
 
 _INT16 = np.dtype(np.int16)
 _JOB_COLUMNS = len(Job)
@@ -37,17 +38,31 @@ class CpuBackend:
 
 
 def fill(clips: Sequence[Clip], rows: Matrix) -> None:
-    options, jobs = clips[0].plan.options, array("q")
+    options, jobs, width = clips[0].plan.options, list[int](), clips[0].samples.itemsize
     place, row_bytes = address(rows), 4 * clips[0].plan.columns
     end = place + rows.nbytes
     for key, samples, _, frames, window in clips:
         seed = utterance_seed(options.seed, key) if options.dither else 0
         before, origin, count = window or (0, 0, len(samples))
-        start = address(samples) - origin * samples.itemsize
-        jobs.extend((start, count, before, before + frames, place - before * row_bytes, seed))
+        start = address(samples) - origin * width
+        jobs += start, count, before, before + frames, place - before * row_bytes, seed
         place += frames * row_bytes
     assert place == end
-    _prepare(clips[0].plan, clips[0].samples.dtype == _INT16).run(jobs)
+    _prepare(clips[0].plan, clips[0].samples.dtype == _INT16).run(array("q", jobs))
+
+
+def fill_stack(
+    plan: Plan, keys: Sequence[str], addresses: Array, counts: Array, frames: Array, arena: Arena
+) -> list[Matrix]:
+    """As `fill`, of whole int16 utterances that are given as columns."""
+    ends, options = frames.cumsum(), plan.options
+    rows = arena.take(4 * int(ends[-1]) * plan.columns).view(np.float32).reshape(-1, plan.columns)
+    jobs = np.zeros((len(keys), len(Job)), np.int64)
+    jobs[:, Job.SAMPLES], jobs[:, Job.COUNT], jobs[:, Job.STOP_FRAME] = addresses, counts, frames
+    jobs[:, Job.RESULT] = address(rows) + (ends - frames) * 4 * plan.columns
+    jobs[:, Job.SEED] = [utterance_seed(options.seed, key) for key in keys] if options.dither else 0
+    _prepare(plan, True).run(array("q", jobs.tobytes()))
+    return [rows[first:stop] for first, stop in itertools.pairwise([0, *ends.tolist()])]
 
 
 class _Prepared:

@@ -4,6 +4,7 @@ With a release around each open, read and close, threads spend more time waking 
 they do on one-second files.
 """
 
+import itertools
 from array import array
 from collections.abc import Sequence
 
@@ -17,10 +18,12 @@ from featkit._streams.names import to_bytes
 _ALIGNMENT = 64
 
 
-def read_files(paths: Sequence[str], sizes: Sequence[int], arena: Arena) -> list[NDArray[np.uint8]]:
-    """Each file's contents, or nothing for one that cannot be read or does not have that size.
+def read_files(
+    paths: Sequence[str], sizes: Sequence[int], arena: Arena
+) -> tuple[NDArray[np.uint8], list[tuple[int, int]]]:
+    """The memory that holds them, and where each starts and stops in it.
 
-    Each is followed by at least 64 spare bytes.
+    One that cannot be read, or does not have that size, is empty. 64 spare bytes follow each.
     """
     names = array("B", to_bytes("\0".join(paths) + "\0"))
     rooms = [size + 2 * _ALIGNMENT - size % _ALIGNMENT for size in sizes]  # This shows growth too.
@@ -28,8 +31,5 @@ def read_files(paths: Sequence[str], sizes: Sequence[int], arena: Arena) -> list
     counts = array("q", rooms)
     kernel = loader.load("featkit._streams.bulk.kernel", None, 4)
     kernel(names.buffer_info()[0], address(memory), *counts.buffer_info())
-    contents, start = [], 0
-    for size, room, count in zip(sizes, rooms, counts, strict=True):
-        contents.append(memory[start : start + size if count == size else start])
-        start += room
-    return contents
+    found = zip(itertools.accumulate(rooms, initial=0), sizes, counts, strict=False)
+    return memory, [(at, at + size if count == size else at) for at, size, count in found]
