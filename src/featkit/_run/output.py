@@ -1,7 +1,7 @@
 """Writing a table in the job loop: type, compression and side files, in front of the writer."""
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,8 +19,12 @@ from featkit._tables.compressed import Compressed, compress, compress_long, deco
 from featkit._tables.numbers import NumberWriter
 from featkit._tables.stored import Dense, cast
 
+Listener = Callable[[list[Result]], None]
 
-def check(options: OutputOptions, writer: Any, *, changes_values: bool = False) -> None:
+
+def check(
+    options: OutputOptions, writer: TableWriter | type[TableWriter], *, changes_values: bool = False
+) -> None:
     """Refuse what this writer, or class of writers, cannot do."""
     if not writer.holds_values and (
         changes_values or options.compress is not None or options.dtype
@@ -99,11 +103,9 @@ def is_matrix(value: Array | Rows) -> bool:
 class Output:
     """The `listener` is called with the results that have been written."""
 
-    def __init__(self, run: Run, writer: TableWriter, encoder: Encoder, listener: Any) -> None:
+    def __init__(self, run: Run, writer: TableWriter, encoder: Encoder, listener: Listener) -> None:
         self._run, self.writer, self._encoder, self._listener = run, writer, encoder, listener
         self._stated_shift: float | None = None
-        is_plain = not (encoder.options.compress or encoder.options.dtype)
-        self.take_stack = self._take_stack if is_plain else None
 
     def prepare(self, results: list[Result]) -> None:
         self._encoder(results) if self.writer.holds_values else apply(_place, results)
@@ -112,10 +114,6 @@ class Output:
         self._follow_frame_shift(results)
         self.writer.write([(result.utterance.key, result.value) for result in results])
         self._listener(results)
-
-    def _take_stack(self, stack: Stack) -> None:
-        self.writer.write(zip(keys := columns(stack.utterances)[0], stack.matrices, strict=True))
-        self._listener.write(zip(keys, stack.frames, stack.seconds, strict=True))
 
     def take_long(self, result: Result) -> None:
         encoder, spool, each = self._encoder, self._run.spool, self._run.pool.map
@@ -196,6 +194,16 @@ class SideFiles:
             self._frame_counts.write((key, frames) for key, frames, _ in lengths)
 
 
+class PlainOutput(Output):
+    """Values are stored as they come, so a stack need not be taken apart."""
+
+    _listener: SideFiles
+
+    def take_stack(self, stack: Stack) -> None:
+        self.writer.write(zip(keys := columns(stack.utterances)[0], stack.matrices, strict=True))
+        self._listener.write(zip(keys, stack.frames, stack.seconds, strict=True))
+
+
 def open_output(
     run: Run, writer: TableWriter, options: OutputOptions, frame_seconds: float, **more: bool
 ) -> Output:
@@ -204,4 +212,5 @@ def open_output(
         writer.prefer_text()
     writer.frame_seconds = frame_seconds
     side_files = SideFiles(run.outputs, options, frame_seconds)
-    return Output(run, writer, Encoder(options, writer.holds_compressed), side_files)
+    kind = Output if options.compress or options.dtype else PlainOutput
+    return kind(run, writer, Encoder(options, writer.holds_compressed), side_files)

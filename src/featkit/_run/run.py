@@ -7,7 +7,7 @@ import time
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from dataclasses import dataclass
-from typing import Any, Protocol, Self
+from typing import Any, Protocol, Self, runtime_checkable
 
 from featkit._errors import DataError, Filtered, UsageError, skippable
 from featkit._inputs.utterances import Utterance, UtteranceList
@@ -93,6 +93,11 @@ class Destination(Protocol):
         """In order, through `run.pool.map`. If it fails, it must leave no trace."""
 
 
+@runtime_checkable
+class TakesStacks(Protocol):
+    def take_stack(self, stack: Stack) -> None: ...
+
+
 def apply(function: Callable[[Result], Any], results: Iterable[Result]) -> None:
     """Give each result a new value. An error leaves out only that one."""
     for result in results:
@@ -140,7 +145,7 @@ class Run:
     def feed(self, utterances: Iterable[Any], reader: Reader, destination: Destination) -> None:
         """The whole job: read on many threads, deliver in order, and close the account."""
         self.advance(0)
-        take_stack = getattr(destination, "take_stack", None)
+        take_stack = destination.take_stack if isinstance(destination, TakesStacks) else None
         for results in self.batches([utterances], reader, destination.prepare, bool(take_stack)):
             if take_stack and isinstance(stack := results, Stack):
                 take_stack(stack)

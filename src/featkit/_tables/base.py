@@ -70,7 +70,7 @@ def in_spool(like: Array | Rows, spool: Spool) -> tuple[Fill, Dense]:
     return Layout(b"", like).filling(store.write_at), rows
 
 
-def copy(rows: Rows, fill: Fill, each: Map, then: Callable[[Array], object] = id) -> None:
+def copy(rows: Rows, fill: Fill, each: Map, then: Callable[[Array], None] | None = None) -> None:
     """Each block is read and filled in by one thread. `then` sees them all, in order."""
 
     def move(span: Span) -> Array:
@@ -78,4 +78,5 @@ def copy(rows: Rows, fill: Fill, each: Map, then: Callable[[Array], object] = id
         return block
 
     for block in each(move, rows.spans()):
-        then(block)
+        if then:
+            then(block)
