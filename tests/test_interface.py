@@ -2,6 +2,8 @@
 
 import pickle
 import pkgutil
+import subprocess
+import sys
 
 import featkit
 from featkit import training
@@ -22,3 +24,12 @@ def test_objects_that_the_first_release_pickled_still_load(feats):
     assert stored["dataset"][0]["feats"].shape == feats["spk1-utt1"].shape
     assert stored["batch"]["x"].data.tolist() == [[1, 2]] and stored["summary"].utterances == 4
     assert type(stored["error"]) is featkit.DataError
+
+
+def test_importing_featkit_installs_no_import_hook():
+    script = (
+        "import sys; hooks = lambda: [*sys.meta_path, *sys.path_hooks]; before = hooks(); "
+        "import featkit, featkit.training; [getattr(featkit, name) for name in featkit.__all__]; "
+        "print([hook for hook in hooks() if hook not in before])"
+    )
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "[]\n"

@@ -227,3 +227,13 @@ def test_htks_frame_period_is_kept_and_believed(clips):
     assert featkit.inspect("second")["frame_rate"] == 50
     write("segments", "a spk1-utt1 0 1\n")
     assert "--frame-shift" in refused(featkit.slice_features, "second", "segments", "a.npz")
+
+
+@pytest.mark.parametrize("jobs", [1, 2, 8])
+def test_keys_that_a_stream_lacks_are_rejected_after_its_bad_ones(jobs):
+    store("in.ark", {"a": np.ones((2, 2), "f4"), "huge": np.full((2, 2), 1e9, "f4")})
+    write("keys", "absent\na\nhuge\n")
+    flags = {"keys": "keys", "skip_bad": 2, "rejects": "rejects", "allow_commands": True}
+    featkit.convert("ark:cat in.ark |", "out.npz", dtype="float16", jobs=jobs, **flags)
+    rejected = [line.split()[0] for line in Path("rejects").read_text().splitlines()]
+    assert rejected == ["huge", "absent"]

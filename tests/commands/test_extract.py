@@ -1,5 +1,3 @@
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -7,7 +5,7 @@ import pytest
 import soundfile
 
 import featkit
-from tests.support.files import FEATKIT, assert_same, bash, extract, refusal, run, wav_bytes, write
+from tests.support.files import assert_same, bash, extract, refusal, run, wav_bytes, write
 from tests.support.kaldi import kaldi, kaldi_program, read_ark
 from tests.support.tolerance import assert_close
 
@@ -82,18 +80,3 @@ def test_the_summary_and_the_progress_count_everything(clips):
     assert (calls[0], calls[-1]) == ((0, 4), (4, 4))
     assert summary.audio_seconds == pytest.approx(sum(map(len, clips.values())) / 16000)
     assert summary.frames == sum(1 + (len(samples) - 400) // 160 for samples in clips.values())
-
-
-def test_memory_does_not_grow_with_the_corpus(voice):
-    def peak_bytes(count):
-        write("wav.scp", "".join(f"utt{i} minute.wav\n" for i in range(count)))
-        probe = (
-            "import resource as r, subprocess, sys; subprocess.run(sys.argv[1:], check=True); "
-            "print(r.getrusage(r.RUSAGE_CHILDREN).ru_maxrss)"
-        )
-        command = [FEATKIT, "fbank", "--jobs=2", "wav.scp", "/dev/null"]
-        kilobytes = int(subprocess.check_output([sys.executable, "-c", probe, *command]))
-        return kilobytes * (1 if sys.platform == "darwin" else 1024)
-
-    write("minute.wav", wav_bytes(np.resize(voice, 960000)))
-    assert peak_bytes(600) < peak_bytes(30) + 50e6  # The ten hours are 1,150 MB.

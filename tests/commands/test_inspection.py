@@ -207,3 +207,19 @@ def test_a_plot_never_replaces_its_input(feats):
     shutil.copy("feats.ark", "a.png")
     assert "is also" in run("inspect", "a.png", "spk1-utt1", "--plot=a.png", status=1).stderr
     assert Path("a.png").read_bytes() == Path("feats.ark").read_bytes()
+
+
+def test_what_is_behind_a_command_is_told_by_its_output_and_not_by_its_words(feats):
+    matrix = feats["spk1-utt1"]
+    Path("matrix.wav").write_bytes(Path(store("one.ark", {"a": matrix})).read_bytes()[2:])
+    Path("sound.ark").write_bytes(Path("clips/spk1-utt1.wav").read_bytes())
+    for name, kind in {"matrix.wav": "features", "sound.ark": "audio"}.items():
+        write("list.scp", f"a cat {name} |\n")
+        report = featkit.inspect("list.scp", allow_commands=True)
+        assert (report["kind"], report["utterances"], report["problems"]) == (kind, 1, [])
+
+
+def test_no_command_is_run_to_tell_the_kind_where_commands_are_not_allowed(clips):
+    write("list.scp", "a touch ran; cat clips/spk1-utt1.wav |\n")
+    assert "is a command" in run("inspect", "--no-commands", "list.scp", status=1).stderr
+    assert not Path("ran").exists()

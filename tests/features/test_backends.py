@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+import featkit
 from featkit._features import backends
 from featkit._features.options import FbankOptions
 from tests.support.backends import need
@@ -92,3 +93,11 @@ def test_auto_takes_a_gpu_that_repays_its_start(
     monkeypatch.setattr(devices, "StagedBackend", lambda engines: engines)
     chosen = backends.choose("auto", "auto", FbankOptions(), lambda: hours * 3600, jobs)
     assert str(chosen.device) == ("cuda:0" if takes_gpu else "cpu")
+
+
+def test_numba_is_another_name_for_the_cpu_back_end(clips):
+    ours, former = (run("fbank", f"--backend={name}", "wav.scp", "-") for name in ("cpu", "numba"))
+    assert ours.stdout == former.stdout
+    assert featkit.extract_fbank("wav.scp", "out.ark", backend="numba").backend == "cpu"
+    samples = clips["spk1-utt1"]
+    assert (featkit.fbank(samples, backend="numba") == featkit.fbank(samples, backend="cpu")).all()

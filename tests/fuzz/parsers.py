@@ -28,6 +28,8 @@ with atheris.instrument_imports(
 
 # libFuzzer's own limit on memory would count that of the process that started this one.
 _FLAGS = ["-max_len=4096", "-timeout=30", "-rss_limit_mb=0", "-print_final_stats=1"]
+# Else it reads its corpus again each second, and a run of that may come on top of -runs.
+_FLAGS += ["-reload=0"]
 _MEMORY = 2**30
 
 

@@ -14,7 +14,10 @@ _SEGMENT_SECONDS = 5
 
 
 def build(folder, recordings):
-    """Writes the data directory data/, and feats.scp with an archive for each recording."""
+    """Writes the data directory data/, feats.scp with an archive for each recording, and long.scp.
+
+    That lists one whole recording of each kind.
+    """
     data = folder / "data"
     data.mkdir(parents=True)
     speech = np.concatenate([clip_samples(path) for path in sorted(CLIPS.iterdir())])
@@ -34,6 +37,8 @@ def build(folder, recordings):
             lists["text"].append(f"{key} from {start} on\n")
     for name, lines in lists.items():
         (data / name).write_text("".join(lines))
+
+    (folder / "long.scp").write_text("".join(lists["wav.scp"][:3]))
 
     index, cuts = [], folder / "cuts"
     for number in range(recordings):

@@ -29,6 +29,17 @@ RECIPES = {
         ["--num-mel-bins=23"],
         "out.scp",
     ),
+    "fbank-parts": Recipe(
+        ["fbank", "--parts=3", "--write-utt2dur=utt2dur", *AUDIO, "out.JOB.ark", "out.scp"],
+        ["--num-mel-bins=23", "--parts=4"],
+        "out.scp",
+    ),
+    # With this step, half a minute gives 19 MB of features, which are written a block at a time.
+    "fbank-long": Recipe(
+        ["fbank", "--device=cpu", "--frame-shift=0.5", "../corpus/long.scp", "out.ark", "out.scp"],
+        ["--num-mel-bins=23"],
+        "out.scp",
+    ),
     "convert": Recipe(
         ["convert", "--compress", "--write-num-frames=frames", FEATURES, "out.ark", "out.scp"],
         ["--compression-method=3"],

@@ -140,7 +140,7 @@ class _Flac:
             except soundfile.LibsndfileError:
                 at = f"{first / self.rate:.2f} s"
                 raise BadAudio(f"truncated or damaged: cannot seek to {at}", FETCH_AGAIN) from None
-        step = len(samples) if self.channels == 1 else BLOCK // self.channels
+        step = max(1, len(samples)) if self.channels == 1 else BLOCK // self.channels
         for start in range(0, len(samples), step):
             block = samples[start : start + step]
             shape = len(block), self.channels

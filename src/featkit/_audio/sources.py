@@ -1,11 +1,10 @@
 """Where a recording comes from, and what can be known about it without reading it."""
 
-import contextlib
 import operator
 import os
 import re
 import stat
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Literal, NamedTuple
 
 from featkit._audio.base import BadAudio
@@ -58,17 +57,21 @@ class Source(NamedTuple):
             raise BadAudio("the file is empty", "Copy or download it again.")
         return Source(name, line, "file", status.st_size, status.st_mtime_ns)
 
-    def stamp(self, guard: Guard) -> str:
+    def stamp(self, guard: Guard, absent: Callable[[str], object] | None = None) -> str:
         """Changes when the audio does. Of a command it covers the files that the arguments name."""
         if self.kind != "command":
             return f"{self.name} {self.size} {self.modified}"
         stamps = [self.name]
         for path in _arguments(self.name):
-            with contextlib.suppress(OSError):
+            try:
                 status = os.stat(to_bytes(path))
-                if stat.S_ISREG(status.st_mode):
-                    guard(status, path)
-                    stamps.append(f"{status.st_size} {status.st_mtime_ns}")
+            except OSError:
+                if absent:
+                    absent(path)
+                continue
+            if stat.S_ISREG(status.st_mode):
+                guard(status, path)
+                stamps.append(f"{status.st_size} {status.st_mtime_ns}")
         return " ".join(stamps)
 
     def is_slow_to_open(self) -> bool:

@@ -177,6 +177,7 @@ def _summarise(kind: str, summary: Any, part: int | None) -> None:
     counts, speed = f", {trimmed:,} trimmed" if trimmed else "", ""
     if part:
         counts += f"; part {part} of {parts} {'made' if made else 'was up to date'}"
+        counts += ", to be indexed by a run without --part"
     elif parts:
         counts += f"; {made} of {report.plural(parts, 'part')} made"
         counts += (

@@ -12,6 +12,7 @@ import numpy as np
 from featkit._errors import DataError, UsageError, located
 from featkit._features.cmvn import Normaliser, accumulate
 from featkit._inputs.speakers import Speakers
+from featkit._options.keywords import also_takes
 from featkit._rows import BLOCK_BYTES, Array, Map, Rows, Span, rows_of, spans
 from featkit._run.run import Result, Run, apply
 from featkit._run.settings import RunFlags
@@ -32,6 +33,7 @@ _Write = Callable[[list[tuple[str, Array]]], None]
 _BLOCK_ROWS = 2**14  # Each such block is summed on its own, which the last bits depend on.
 
 
+@also_takes(RunFlags)
 def compute_cmvn(
     source: Name,
     output: Name,

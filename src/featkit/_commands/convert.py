@@ -2,14 +2,15 @@
 
 import logging
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from featkit._commands.cmvn import normaliser
-from featkit._errors import DataError, UsageError
+from featkit._errors import DataError, UsageError, located
 from featkit._inputs.frames import find_frame_rate
 from featkit._inputs.utterances import Utterance
 from featkit._options.declare import take
+from featkit._options.keywords import also_takes
 from featkit._run.output import open_output
 from featkit._run.run import Run
 from featkit._run.settings import OutputOptions, RunFlags
@@ -25,6 +26,7 @@ from featkit._tables.writers import open_writer
 _log = logging.getLogger(__name__)
 
 
+@also_takes(OutputOptions, RunFlags)
 def convert(
     source: Name,
     output: Name,
@@ -56,6 +58,8 @@ def convert(
         beside = source if options.write_utt2dur else ""  # Only then is a frame_shift file read.
         rate = find_frame_rate(frame_rate, frame_shift, beside, run.inputs)
         table = open_output(run, writer, options, rate.seconds, changes_values=bool(cmvn))
+        if options.write_utt2dur and rate.is_assumed:
+            _log.info("durations assume 100 frames a second, unless a file states its own")
         if cmvn is None and (utt2spk or norm_vars):
             raise UsageError("--utt2spk and --norm-vars are only for --cmvn", "Add --cmvn STATS.")
         headerless = "htk" if htk_in else "sphinx" if sphinx_in else ""
@@ -101,16 +105,14 @@ def _chosen(run: Run, catalog: Catalog, keys: Name) -> Iterator[Utterance[Entry]
     run.problems.refuse_any()
     run.ledger.total, absent = len(lines), dict(lines)
 
-    def leave_out(keys: Iterable[str]) -> None:
-        cause = "{}:{}: {} is not in {}".format
-        run.leave_out(
-            [(key, DataError(cause(file.name, absent.pop(key), key, catalog.name))) for key in keys]
-        )
+    def fault(key: str) -> tuple[str, DataError]:
+        return f"{file.name}:{absent.pop(key)}", DataError(f"{key} is not in {catalog.name}")
 
-    if is_listed := catalog.known_length() is not None:
+    if catalog.known_length() is not None:  # Then they are left out first, and together.
         present = lines.keys() & catalog.keys()
-        leave_out([key for key in lines if key not in present])
+        lost = [(key, *fault(key)) for key in lines if key not in present]
+        run.leave_out([(key, located(error, where)) for key, where, error in lost])
     for utterance in matrices(run, catalog, lines):
         del absent[utterance.key]
         yield utterance
-    leave_out([] if is_listed else list(absent))
+    yield from (Utterance(key, Entry.of(key, *fault(key))) for key in list(absent))

@@ -9,14 +9,17 @@ from featkit._commands.request import Request, summary_fields, warn_of_mixed_rat
 from featkit._features.backends import check_names, choose
 from featkit._inputs.corpus import Corpus
 from featkit._inputs.utterances import UtteranceList
+from featkit._options.keywords import also_takes
 from featkit._run.audio import AudioReader, guess_seconds, screened
 from featkit._run.output import open_output
 from featkit._run.run import Run
+from featkit._run.settings import RunFlags
 from featkit._run.summaries import Summary
 from featkit._streams.names import Name, optional_name, parse_read
 from featkit._tables.writers import open_writer
 
 
+@also_takes(RunFlags, Request)
 def extract_fbank(
     audio: Name,
     output: Name,
@@ -37,6 +40,7 @@ def extract_fbank(
     return _extract(audio, output, index, segments, Request("fbank", **flags))
 
 
+@also_takes(RunFlags, Request)
 def extract_mfcc(
     audio: Name,
     output: Name,
@@ -64,6 +68,8 @@ def _extract(
         return in_parts(os.fspath(audio), cuts, *target, request)
     with Run(request.flags) as run:
         writer = open_writer(run.outputs, *target)
+        if "JOB" in os.path.basename(target[0]).split("."):
+            run.warnings.once("JOB", f"without --parts, JOB stays as it is in {target[0]}")
         check_names(request.device, request.backend)
         settings = request.settings(run.inputs)
         table = open_output(run, writer, settings.output, settings.features.frame_shift / 1000)

@@ -11,6 +11,7 @@ from featkit._inputs.frames import find_frame_rate
 from featkit._inputs.joined import Joined, lists_of_directory
 from featkit._inputs.utterances import Utterance
 from featkit._options.declare import take
+from featkit._options.keywords import also_takes
 from featkit._rows import Rows
 from featkit._run.output import Encoder, SideFiles, check
 from featkit._run.run import Result, Run, apply
@@ -28,6 +29,7 @@ from featkit._tables.vocabulary import Spelling, Vocabulary
 _SIZE = re.compile(r"([0-9]{1,15}(?:\.[0-9]+)?) *([kmgt]?)b?", re.IGNORECASE)
 
 
+@also_takes(OutputOptions, RunFlags)
 def pack(
     source: Name,
     output: Name,

@@ -13,6 +13,7 @@ from featkit._inputs.frames import RULES, Cutting, find_frame_rate
 from featkit._inputs.segments import SEGMENT_FORM, Segment, read_segments
 from featkit._inputs.utterances import Utterance
 from featkit._options.declare import take
+from featkit._options.keywords import also_takes
 from featkit._run.output import open_output
 from featkit._run.run import Run
 from featkit._run.settings import OutputOptions, RunFlags
@@ -30,6 +31,7 @@ from featkit._tables.writers import open_writer
 _COLUMNS = re.compile(r"([0-9]{1,7})(?:[-:]([0-9]{1,7}))?")
 
 
+@also_takes(OutputOptions, RunFlags)
 def slice_features(
     source: Name,
     segments: Name,
@@ -148,8 +150,11 @@ class _Slicer:
             raise JobError(cause, "Give --frame-shift, in milliseconds.")
         if self.columns and (whole.ndim != 2 or max(self.columns) >= whole.shape[1]):
             raise DataError(f"{entry.where}: {whole.shape} has no column {max(self.columns)}")
-        if self.reads_values and whole.is_long:  # Once, and not by each thread that gets a slice.
-            whole.prepare(self.run.pool.map)
+        if self.reads_values:  # Once, and not by each thread that gets a slice.
+            try:
+                whole.prepare(self.run.pool.map)
+            except DataError as error:
+                raise located(error, entry.where) from None
         return whole
 
     def _part(self, whole: Stored, segment: Segment) -> Part:

@@ -28,6 +28,7 @@ class Places(NamedTuple):
 
     audio: str
     segments: str
+    is_copy: bool = False  # Then the names of the sources would mean nothing to the user.
 
     def blame(self, utterance: Utterance[Source], error: DataError) -> DataError:
         """The error, with its place in front."""
@@ -38,7 +39,9 @@ class Places(NamedTuple):
         within = f" in {segment.recording}" if segment else ""
         cause = f"it {error.message}" if isinstance(error, Unfit) else error.message
         kind = JobError if isinstance(error, JobError) else DataError
-        return kind(f"{place}{key}{within}: {source}: {cause}", error.hint)
+        return kind(
+            f"{place}{key}{within}: {self.audio if self.is_copy else source}: {cause}", error.hint
+        )
 
     def unknown_recording(self, utterance: Utterance[Source]) -> DataError:
         return self.blame(
@@ -47,7 +50,10 @@ class Places(NamedTuple):
 
 
 class Corpus:
-    """Iterating reads the lists. Their problems go to those of `access`."""
+    """Iterating reads the lists. Their problems go to those of `access`.
+
+    If `audio` is a copy, errors name its `original`.
+    """
 
     def __init__(
         self,
@@ -55,21 +61,21 @@ class Corpus:
         segments: str | None,
         warp_lists: tuple[str, str],
         access: Access,
+        original: str | None = None,
     ) -> None:
         if "" in (audio.name, segments):
             raise UsageError("AUDIO or --segments is an empty name", "Is a variable not set?")
         self._name, self._form, self._segments = audio.name, form_of(audio), segments
         self._warps = Warps(*warp_lists, access.inputs, access.problems) if warp_lists[0] else None
         self._access = access
-        self.places = Places(
-            display_name(audio.name), display_name(parse_read(segments or "").name)
-        )
+        names = original or audio.name, parse_read(segments or "").name
+        self.places = Places(display_name(names[0]), display_name(names[1]), names[0] != audio.name)
         self._brings_audio = self._form == "ark" and is_stream(audio.name)
         self.is_stream = self._brings_audio and not segments  # It cannot be read ahead of the work.
 
     def chunks(self) -> Iterator[Chunk]:
         inputs, problems = self._access.inputs, self._access.problems
-        recordings = FORMS[self._form](self._name, inputs, problems)
+        recordings = FORMS[self._form](self._name, self.places.audio, inputs, problems)
         if not self._segments:
             yield from recordings
             return

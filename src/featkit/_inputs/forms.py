@@ -16,7 +16,7 @@ from featkit._streams.commands import shell
 from featkit._streams.cursor import Cursor, StreamCursor
 from featkit._streams.extensions import AUDIO_EXTENSIONS
 from featkit._streams.framing import entries
-from featkit._streams.inputs import Inputs, display_name
+from featkit._streams.inputs import Inputs
 from featkit._streams.lines import KeyedList, Problems
 from featkit._streams.names import (
     ReadSpecifier,
@@ -32,14 +32,14 @@ from featkit._tables.access import Access
 from featkit._tables.catalogs.files import FILE_EXTENSIONS
 
 
-def _of_list(name: str, inputs: Inputs, problems: Problems) -> Iterator[Chunk]:
+def _of_list(name: str, shown: str, inputs: Inputs, problems: Problems) -> Iterator[Chunk]:
     for lines, keys, names in KeyedList(f"scp:{name}", "KEY AUDIO", inputs, problems).blocks():
         yield Columns(Utterance, keys, Columns(Source, names, lines))
 
 
-def _of_archive(name: str, inputs: Inputs, problems: Problems) -> Iterator[Chunk]:
+def _of_archive(name: str, shown: str, inputs: Inputs, problems: Problems) -> Iterator[Chunk]:
     """The entries of a file stay where they are. Those of a stream wait in a spool."""
-    shown, seen = display_name(name), set[str]()
+    seen = set[str]()
     with inputs.open(name) as stream:
         file = None if is_stream(name) else Handle(os.dup(stream.fileno()))
         cursor = Cursor(file) if file else StreamCursor(stream, Spool())
@@ -54,7 +54,7 @@ def _of_archive(name: str, inputs: Inputs, problems: Problems) -> Iterator[Chunk
             raise DataError(f"{shown} is empty", "Look for an error in the program that wrote it.")
 
 
-def _of_files(name: str, inputs: Inputs, problems: Problems) -> Iterator[Chunk]:
+def _of_files(name: str, shown: str, inputs: Inputs, problems: Problems) -> Iterator[Chunk]:
     """One file, or those of a folder."""
     paths = list(find_audio(name)) if os.path.isdir(name) else [from_bytes(os.fsencode(name))]
     if not paths:
@@ -64,7 +64,7 @@ def _of_files(name: str, inputs: Inputs, problems: Problems) -> Iterator[Chunk]:
     return in_chunks([Utterance(key, Source(path)) for key, path in keyed_by_stem(paths, problems)])
 
 
-FORMS: dict[str, Callable[[str, Inputs, Problems], Iterator[Chunk]]] = {
+FORMS: dict[str, Callable[[str, str, Inputs, Problems], Iterator[Chunk]]] = {
     "scp": _of_list,
     "ark": _of_archive,
     "file": _of_files,

@@ -143,14 +143,13 @@ class AudioReader:
     ) -> list[InMemory | None]:
         """Many segments that lie close together are read in one call."""
         audio, (_, names, starts, ends, *_) = None, columns(segments)
-        is_dense = (
-            max(ends) - min(starts) < 2 * (sum(ends) - sum(starts)) and TO_THE_END not in ends
-        )
+        span = max(ends) - min(starts)
+        is_dense = span < 2 * (sum(ends) - sum(starts)) and TO_THE_END not in ends
         if is_dense and names.count(names[0]) == len(names) >= _MANY:
             with contextlib.suppress(DataError):  # Each segment then finds its own fault.
-                if (
-                    whole := self._recordings.open(sources[0])
-                ).channels == 1 and whole.rate < 2**16:
+                whole = self._recordings.open(sources[0])
+                is_usual = whole.channels == 1 and whole.rate < 2**16
+                if is_usual and 2 * span * whole.rate <= LONG_BYTES:
                     audio = read_stretch(whole, min(starts), max(ends), arena)
         return [audio] * len(names)
 

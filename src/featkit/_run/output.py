@@ -36,7 +36,8 @@ def check(
     if options.dtype and options.compress:
         raise UsageError("compressed matrices have no --dtype", "Give one of the two.")
     if options.dtype == "float16" and not writer.holds_float16:
-        raise UsageError("this output cannot hold float16", "Use --compress, or write x.npz.")
+        hint = "Use --compress, or write x.npz." if writer.takes_compression else "Write x.npz."
+        raise UsageError("this output cannot hold float16", hint)
     if options.compress and not writer.takes_compression:
         raise UsageError("only an archive holds compressed matrices", "Drop --compress.")
 

@@ -18,6 +18,8 @@ R = TypeVar("R")
 
 # Usual items that may wait for each thread, so that a slow one does not idle the others.
 _DEPTH = 4
+# The blocks of one utterance go to one file, so more threads for them would only take memory.
+_BLOCK_THREADS = 8
 
 
 @dataclass
@@ -36,13 +38,17 @@ class Pool:
             raise UsageError(f"--jobs must be 1 to {limits.JOBS}, not {threads}")
         self.threads = threads or min(usable_cores(), limits.JOBS)
         self._others = futures.ThreadPoolExecutor(max(1, self.threads - 1))
+        self._for_blocks = Pool(_BLOCK_THREADS) if self.threads > _BLOCK_THREADS else self
 
     def close(self) -> None:
-        self._others.shutdown(cancel_futures=True)
+        for pool in (self, self._for_blocks):
+            pool._others.shutdown(cancel_futures=True)
 
     def map(self, work: Callable[[T], R], items: Iterable[T], /) -> Iterator[R]:
         """For work that never blocks. None of it outlasts a failure."""
-        return self.weighed(work, ((item, 1) for item in items), settle=True)
+        # About a dozen blocks are in memory, however many threads there are.
+        few = self._for_blocks
+        return few.weighed(work, ((item, max(1, few.threads / 3)) for item in items), settle=True)
 
     def weighed(
         self, work: Callable[[T], R], items: Iterable[tuple[T, float]], *, settle: bool = False

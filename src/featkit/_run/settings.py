@@ -56,7 +56,8 @@ class OutputOptions(Options):
     )
     compression_method: int = option(
         1,
-        "Kaldi's methods: 1 automatic, 2 CM (a byte a value), 3 and 4 CM2 (two bytes), 5 to 7 CM3.",
+        "With --compress, Kaldi's methods: 1 automatic, 2 CM (a byte a value), 3 and 4 CM2 (two "
+        "bytes), 5 to 7 CM3. 4, 6 and 7 clip to a fixed range.",
         low=1,
         high=7,
     )

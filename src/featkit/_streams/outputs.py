@@ -85,6 +85,19 @@ class Outputs:
                 if stat.S_ISREG((status := os.stat(name)).st_mode):
                     self._replaced[status.st_dev, status.st_ino] = name
 
+    def set_aside(self, *names: str) -> None:
+        """Files that the job writes in another way, and so neither inputs nor these outputs."""
+        self.will_replace(*names)
+        for name in names:
+            self._claim(os.path.realpath(name), name)
+
+    def _claim(self, place: str | int, name: str) -> None:
+        if place in self._places:
+            raise UsageError(f"{name} is named for two outputs", "Give each its own name.")
+        if isinstance(place, str) and os.path.dirname(place) in self._places:
+            raise UsageError(f"{name} is inside the output folder", "Put it beside the folder.")
+        self._places.add(place)
+
     def on_success(self, close: Callable[[], None]) -> None:
         """Have a writer finish its format before anything is published."""
         self._closers.append(close)
@@ -139,12 +152,7 @@ class Outputs:
         if is_file and name.endswith("/"):
             raise DataError(f"cannot write {name}: it names a folder", "Add a file name.")
         if is_file or descriptor is not None:
-            place = os.path.realpath(name) if descriptor is None else descriptor
-            if place in self._places:
-                raise UsageError(f"{name} is named for two outputs", "Give each its own name.")
-            if isinstance(place, str) and os.path.dirname(place) in self._places:
-                raise UsageError(f"{name} is inside the output folder", "Put it beside the folder.")
-            self._places.add(place)
+            self._claim(os.path.realpath(name) if descriptor is None else descriptor, name)
         sink = (
             FileSink(name, through_link=self._through_links)
             if is_file

@@ -39,7 +39,7 @@ class Access:
         stored.place = name
         return stored if span is None else apply_range(stored, span)
 
-    def quickly(self, path: str, offset: int, key: str) -> Array | None:
+    def plain_matrix(self, path: str, offset: int, key: str) -> Array | None:
         """The matrix there, if it has this key. None leaves it to the general reader."""
         label = to_bytes(key) + b" "
         try:

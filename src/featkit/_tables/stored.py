@@ -40,7 +40,8 @@ def cast(array: Array, dtype: Any) -> Array:
         with np.errstate(over="raise"):
             return array.astype(dtype, copy=False)
     except FloatingPointError:
-        raise DataError(f"it holds values too large for {np.dtype(dtype).name}") from None
+        cause = f"it holds values too large for {np.dtype(dtype).name}"
+        raise DataError(cause, "Store a wider type.") from None
 
 
 def as_float32(array: Array, is_pcm: bool, where: str) -> NDArray[np.float32]:

@@ -1,29 +1,28 @@
 """Features for a whole Kaldi data directory: plan the parts, make those that are due, join them."""
 
 import os
-from dataclasses import replace
 from typing import Any
 
-import featkit
 from featkit._commands.data_dir.contents import Contents
 from featkit._commands.data_dir.folder import FeatureFolder
 from featkit._commands.data_dir.index import Index
 from featkit._commands.data_dir.watch import Watch
+from featkit._commands.parts.dispatch import make_due_parts, makers, run_for, settle_parts
 from featkit._commands.parts.records import Written
-from featkit._commands.parts.sharing import finish, makers, run_for, settle_parts
 from featkit._commands.request import Request, summary_fields, warn_of_mixed_rates
 from featkit._errors import UsageError
 from featkit._features.options import KINDS
 from featkit._inputs.data_dir import LISTS, DataDir
-from featkit._run.ledger import Warnings
+from featkit._options.keywords import also_takes
 from featkit._run.output import check
 from featkit._run.run import Run
-from featkit._run.settings import Settings
+from featkit._run.settings import RunFlags, Settings
 from featkit._run.summaries import DirectorySummary
 from featkit._streams.names import Name, optional_name
 from featkit._tables.ark import ArkWriter
 
 
+@also_takes(RunFlags, Request)
 def extract_data_dir(
     data_dir: Name,
     features: str = "fbank",
@@ -49,43 +48,30 @@ def extract_data_dir(
         directory = DataDir(os.fspath(data_dir))
         folder = FeatureFolder(directory.path, optional_name(feat_dir), features)
         index = Index(directory, folder, settings, request.configs, run.inputs)
-        watch.is_sure &= not (
-            request.part or run.flags.rejects or "|" in "".join(settings.inputs.warp_lists)
-        )
-        asked = (
-            featkit.__version__,
-            os.getcwd(),
-            directory.path,
-            folder.path,
-            settings,
-            fix_data_dir,
-        )
-        if last := watch.recall(
-            folder.joined, request.parts, asked, request.configs, run.flags.allow_commands
-        ):
+        where = directory.path, folder.path
+        if last := watch.recall(folder.joined, request, settings, where, fix_data_dir):
             return last
 
         watch.add(map(directory.file, LISTS))
         contents = Contents(run, directory, settings, access, fixing=fix_data_dir)
-        planned = contents.plan(settle_parts(request, folder, contents.timeline), request.part)
-        records, work = finish(run, request, settings, planned, folder, contents.places)
+        parts = settle_parts(request, folder, contents.timeline)
+        planned = contents.plan(parts, request.part, watch.stamp)
+        records, work = make_due_parts(run, request, settings, planned, folder, contents.places)
         if request.part:
             Written(records, records[0].keys).count(run)
             return _summary(run, settings, contents, work)
 
-        run.warnings = Warnings()  # From here on they are such as a run with nothing to do repeats.
+        watch.begin_joining()
         (written := contents.kept(records)).count(run)
         run.ledger.close(run.utterances)
         warn_of_mixed_rates(run, settings)
-        lists = contents.mend(written.keys)
+        lists, rate = contents.mend(written.keys), run.rates.most_common(1)[0][0]
         with folder.indexing(records):
-            index.write(
-                written, contents.speakers, lists, run.rates.most_common(1)[0][0], watch.newest
-            )
+            index.write(written, contents.speakers, lists, rate, watch.newest)
             # What was skipped is tried again, and new lists may give the next run another plan.
             if not (run.ledger.skipped or (lists and (fix_data_dir or run.ledger.left_out))):
                 watch.add(index.files(len(records)))
-                watch.remember(replace(_summary(run, settings, contents, work), **makers(records)))
+                watch.remember(_summary(run, settings, contents, work | makers(records)))
     return _summary(run, settings, contents, work)
 
 

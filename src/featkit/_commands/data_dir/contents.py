@@ -1,8 +1,9 @@
 """Which utterances a data directory has, which of them end in it, and its lists to match."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
+from featkit._audio.sources import Source
 from featkit._commands.parts.plan import Part, Timeline, parts_of
 from featkit._commands.parts.records import Record, Written
 from featkit._errors import DataError, Filtered
@@ -40,7 +41,7 @@ class Contents:
         self.places, self._listed = self._corpus.places, list(self._corpus)
         self.timeline = Timeline(self._listed, by_name=True)
 
-    def plan(self, parts: int, only: int | None) -> list[Part]:
+    def plan(self, parts: int, only: int | None, stamp: Callable[[Source], str]) -> list[Part]:
         """All parts, or only one. What the lists show to be wrong is left out."""
         run, listed, numbers = self._run, self._listed, self.timeline.split(parts)
         speakers, audio = self._directory.file("utt2spk"), self.places.segments or self.places.audio
@@ -67,8 +68,7 @@ class Contents:
         if not only:
             self._lists = Lists(self._directory, run.inputs, strictly=self._fixing)
         self._sorted = sorted(self._listed, key=lambda utterance: to_bytes(utterance.key))
-        wanted, guard = [only] if only else range(1, parts + 1), run.inputs.guard
-        return parts_of(self._sorted, numbers, wanted, lambda source: source.stamp(guard))
+        return parts_of(self._sorted, numbers, [only] if only else range(1, parts + 1), stamp)
 
     def _trim(self, reasons: list[tuple[str, str]]) -> None:
         self.trimmed += len(reasons)

@@ -13,9 +13,14 @@ from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
+import featkit
+from featkit._audio.sources import Source
 from featkit._commands.parts.records import sealed, unsealed
+from featkit._commands.request import Request
 from featkit._errors import DataError
+from featkit._run.ledger import Warnings
 from featkit._run.run import Run
+from featkit._run.settings import Settings
 from featkit._run.summaries import DirectorySummary
 from featkit._streams.names import to_bytes
 from featkit._streams.outputs import Outputs
@@ -30,26 +35,35 @@ class Watch:
     def __init__(self, run: Run) -> None:
         self._run, self._stamps, run.inputs.guard = run, dict[str, int](), self._guard
         self.newest = 0  # when an input last changed
-        self.is_sure = True  # that files tell all
+        self._is_sure = True  # that files tell all
 
     def _guard(self, status: os.stat_result, name: str) -> None:
         self._run.outputs.guard(status, name)
         self._stamps.setdefault(name, hash(stamp := _STAMP(status)))
         self.newest = max(self.newest, stamp[1])
-        self.is_sure = self.is_sure and stat.S_ISREG(status.st_mode)
+        self._is_sure = self._is_sure and stat.S_ISREG(status.st_mode)
 
     def add(self, paths: Iterable[str]) -> None:
         """These as they are now, or that they are not there."""
         self._stamps.update((path, _stamp(to_bytes(path))) for path in paths)
 
-    def recall(self, path: str, parts: int | None, *asked: object) -> DirectorySummary | None:
+    def stamp(self, source: Source) -> str:
+        """For a part's digest. A file that a command names may yet come to be."""
+        return source.stamp(self._guard, lambda path: self._stamps.setdefault(path, 0))
+
+    def recall(
+        self, path: str, request: Request, settings: Settings, *asked: object
+    ) -> DirectorySummary | None:
         """The last run's summary, if it was asked the same and every file is as it left it."""
-        self._path, self._asked, run = path, repr(asked), self._run
+        run, has_command = self._run, "|" in "".join(settings.inputs.warp_lists)
+        self._is_sure = self._is_sure and not (request.part or run.flags.rejects or has_command)
+        context = featkit.__version__, os.getcwd(), request.configs, run.flags.allow_commands
+        self._path, self._asked, parts = path, repr((context, settings, asked)), request.parts
         with contextlib.suppress(OSError, KeyError, TypeError, AttributeError):
             last = unsealed(FORMAT, Path(path).read_bytes())
             stamps = map(_stamp, to_bytes(last["paths"]).split(b"\0"))
             is_same = last["asked"] == self._asked and parts in (None, last["summary"]["parts"])
-            if self.is_sure and is_same and last["stamps"] == _digest(stamps):
+            if self._is_sure and is_same and last["stamps"] == _digest(stamps):
                 now = {"elapsed_seconds": run.counts()["elapsed_seconds"], "jobs": run.pool.threads}
                 now["lists_to_fix"] = tuple(last["summary"]["lists_to_fix"])
                 summary = DirectorySummary(**last["summary"] | now)
@@ -57,6 +71,10 @@ class Watch:
                     run.warnings.once(*warning)
                 return summary
         return None
+
+    def begin_joining(self) -> None:
+        """The warnings from here on are those that a run with nothing to do repeats."""
+        self._run.warnings = Warnings()
 
     def remember(self, summary: DirectorySummary) -> None:
         fields = {
@@ -68,7 +86,7 @@ class Watch:
         }
         with contextlib.suppress(DataError), Outputs() as outputs:
             outputs.archive(self._path).write([sealed(FORMAT, fields)])
-            if not (self.is_sure and outputs.changed_files()):
+            if not (self._is_sure and outputs.changed_files()):
                 outputs.cancel()
 
 

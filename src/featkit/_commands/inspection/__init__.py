@@ -11,24 +11,13 @@ from featkit._commands.inspection.findings import Findings
 from featkit._errors import UsageError
 from featkit._inputs.forms import holds_audio
 from featkit._inputs.frames import find_frame_rate
+from featkit._options.keywords import also_takes
 from featkit._rows import whole
 from featkit._run.run import Run
 from featkit._run.settings import RunFlags
 from featkit._streams.lines import Problems
 from featkit._streams.names import Name, optional_name
 from featkit._tables.catalogs import open_catalog
-
-
-def inspect(source: Name, key: str | None = None, **flags: Any) -> dict[str, Any]:
-    """What `featkit inspect --json` prints. With a key, its features are under "matrix" too.
-
-    >>> import featkit
-    >>> report = featkit.inspect("clips")
-    >>> report["kind"], report["utterances"], report["sample_rates"], report["problems"]
-    ('audio', 4, {'16000': 4}, [])
-    """
-    report = survey(source, key, **flags)
-    return report | ({"matrix": whole(report["matrix"])} if "matrix" in report else {})
 
 
 def survey(
@@ -43,11 +32,11 @@ def survey(
     trust_pickle: bool = False,
     **flags: Any,
 ) -> dict[str, Any]:
-    """The same, but a long matrix is left as rows."""
+    """As `inspect`, but a long matrix is left as rows."""
     name, findings = os.fspath(source), Findings()
     if tolerance is not None and (against is None or not tolerance >= 0):
         raise UsageError("--tolerance is a difference of zero or more, and only for --against")
-    with Run(RunFlags(**flags, skip_bad=None, rejects=None), Problems(findings.add)) as run:
+    with Run(RunFlags(**flags), Problems(findings.add)) as run:
         access, lists = run.begin(trust_pickle=trust_pickle), directory.lists_in(name)
         if lists and "feats.scp" not in lists:
             name, segments = lists["wav.scp"], segments or lists.get("segments")
@@ -65,3 +54,16 @@ def survey(
         if lists and key is None:
             directory.cross_check(lists, access, findings)
     return {"source": os.fspath(source), **report, "problems": findings.problems}
+
+
+@also_takes(survey, RunFlags, without=("skip_bad", "rejects"))
+def inspect(source: Name, key: str | None = None, **flags: Any) -> dict[str, Any]:
+    """What `featkit inspect --json` prints. With a key, its features are under "matrix" too.
+
+    >>> import featkit
+    >>> report = featkit.inspect("clips")
+    >>> report["kind"], report["utterances"], report["sample_rates"], report["problems"]
+    ('audio', 4, {'16000': 4}, [])
+    """
+    report = survey(source, key, **flags)
+    return report | ({"matrix": whole(report["matrix"])} if "matrix" in report else {})

@@ -2,16 +2,17 @@
 
 import hashlib
 import os
+import re
 from collections.abc import Callable
 from dataclasses import replace
 
 from featkit._audio.sources import Source
+from featkit._commands.parts.dispatch import make_due_parts, run_for, settle_parts
 from featkit._commands.parts.files import PartFiles, absolute
 from featkit._commands.parts.plan import Timeline, parts_of
 from featkit._commands.parts.records import Written
-from featkit._commands.parts.sharing import finish, run_for, settle_parts
 from featkit._commands.request import Request, summary_fields, warn_of_mixed_rates
-from featkit._errors import UsageError
+from featkit._errors import DataError, UsageError
 from featkit._inputs.corpus import Corpus
 from featkit._inputs.forms import form_of, is_stream
 from featkit._inputs.utterances import in_chunks
@@ -39,17 +40,18 @@ def in_parts(
         side_files = None if only else SideFiles(run.outputs, settings.output)
         access = run.begin(audio, verbose=settings.output.verbose > 0)
 
-        source, stamp = _for_all_workers(parse_read(audio), run, files, only)
-        corpus = Corpus(source, segments, settings.inputs.warp_lists, access)
+        source, stamp = _for_all_workers(given := parse_read(audio), run, files, only)
+        corpus = Corpus(source, segments, settings.inputs.warp_lists, access, original=given.name)
         timeline = Timeline(listed := list(corpus), by_name=False)
         numbers = timeline.split(parts := settle_parts(request, files, timeline))
-        run.outputs.will_replace(target.scp or "", *map(files.archive, range(1, parts + 1)))
+        run.outputs.will_replace(target.scp or "")
+        run.outputs.set_aside(*map(files.archive, range(1, parts + 1)))
         run.inputs.check_again()
         run.ledger.total = len(listed)
         listed = [x for x in listed if numbers[x.recording] == only] if only else listed
         listed = [x for chunk in screened(run, corpus, in_chunks(listed)) for x in chunk]
         planned = parts_of(listed, numbers, [only] if only else range(1, parts + 1), stamp)
-        records, work = finish(run, request, settings, planned, files, corpus.places)
+        records, work = make_due_parts(run, request, settings, planned, files, corpus.places)
 
         (written := Written(records, [utterance.key for utterance in listed])).count(run)
         if side_files:
@@ -75,17 +77,30 @@ def _outputs(
     folder, name = os.path.split(target.name)
     if not is_archive(output) or target.name == "-" or output_command(target.name) is not None:
         raise UsageError("parts are archives in files", "Write out.JOB.ark out.scp, then convert.")
-    # run.pl puts the part's number in the place of every JOB before featkit sees it.
-    if "JOB" not in name and not (request.part and str(request.part) in name):
-        hint = "Write out.JOB.ark: each part's number takes the place of JOB."
-        raise UsageError(f"with parts, the archive's name {name} needs JOB in it", hint)
-    if "JOB" in (target.scp or ""):
-        raise UsageError(f"all parts share one index, so {target.scp} cannot have JOB in it")
+    _check_names(folder, name, os.path.basename(target.scp or ""), request.part)
     check(settings.output, ArkWriter)
     binary = not target.text if target.kind else settings.output.binary
     scp, kind = target.scp and os.path.realpath(target.scp), settings.features.name
     files = PartFiles(absolute(folder), name.split("JOB"), scp, features=kind)
     return target, replace(settings, output=replace(settings.output, binary=binary)), files
+
+
+def _check_names(folder: str, archive: str, index: str, part: int | None) -> None:
+    """run.pl puts the part's number in the place of every JOB before featkit sees it."""
+    if "JOB" not in archive and str(part) not in re.findall("[0-9]+", archive):
+        raise UsageError(
+            f"with parts, the archive's own name, {archive}, needs JOB in it",
+            "Write out.JOB.ark: each part's number takes its place. Under run.pl, add --part JOB.",
+        )
+    is_twin = "JOB" not in archive and os.path.splitext(index)[0] == os.path.splitext(archive)[0]
+    if "JOB" in index or is_twin or f".{part}." in index:
+        raise UsageError(
+            f"all parts share one index, so {index} cannot have JOB, or a part's number, in it",
+            "Give each part the whole list and the same index. For a split list, drop --parts.",
+        )
+    if not os.path.isdir(folder or "."):
+        only = " JOB counts only in the archive's own name." if "JOB" in folder else ""
+        raise DataError(f"there is no folder {folder} for the parts", f"Create it first.{only}")
 
 
 def _for_all_workers(

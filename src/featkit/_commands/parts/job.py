@@ -4,6 +4,7 @@ import contextlib
 import functools
 import math
 import time
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -20,7 +21,7 @@ from featkit._features.batches import Backend
 from featkit._features.options import FeatureOptions
 from featkit._inputs.corpus import Places
 from featkit._inputs.utterances import UtteranceList
-from featkit._rows import blocks
+from featkit._rows import Rows, blocks
 from featkit._run.audio import AudioReader
 from featkit._run.ledger import Failures, Warnings
 from featkit._run.output import Encoder, Output
@@ -35,6 +36,10 @@ Answer = tuple[Record, dict[str, str]]  # a worker's, with its warnings by topic
 Progress = Callable[[int, int], None]  # with a part's number, and how many of it are done
 
 _SECONDS_BETWEEN_REPORTS = 0.5
+
+
+def _nothing(*_: object) -> None:
+    pass
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,12 +68,12 @@ class Job:
     def readable(self, failed: UtteranceList) -> set[str]:
         """Those that can be read now. A command, for one, may have failed for a passing reason."""
         with self._own_run(self.flags) as run:
-            reader, bad = self._reader(run, [failed], None), set()
-            for results in run.batches([failed], reader, lambda results: None):
-                sound = [result for result in results if not isinstance(result.value, DataError)]
-                apply(lambda result: sum(map(len, blocks(result.value, run.pool.map))), sound)
-                bad |= {x.utterance.key for x in results if type(x.value) is not int}
-        return {utterance.key for utterance in failed} - bad
+            found = set()
+            for results in run.batches([failed], self._reader(run, [failed], None), _nothing):
+                long = [result for result in results if isinstance(result.value, Rows)]
+                apply(lambda result: deque(blocks(result.value, run.pool.map), 0), long)
+                found |= {x.utterance.key for x in results if not isinstance(x.value, DataError)}
+        return found
 
     def make(self, run: Run, parts: Sequence[Part], backend: Backend) -> Iterator[Record]:
         """The parts flow through one pool of threads, which so has work at the end of each."""
@@ -80,14 +85,13 @@ class Job:
             own = _batches_of(part, batches, run)
             with self.files.writing(part.number):
                 if record := self.finished(part):  # Another run has just made it.
-                    for _ in own:
-                        pass
+                    deque(own, 0)
                 else:
                     record = self._write(run, part, own, reader, encoder, backend)
             yield record
 
     def make_alone(
-        self, part: Part, jobs: int, report: Progress, check: Callable[[], object] = int
+        self, part: Part, jobs: int, report: Progress, check: Callable[[], None] = _nothing
     ) -> Answer:
         """In a worker. `check` is called after each batch, and `report` now and then."""
         last = time.monotonic()

@@ -6,6 +6,7 @@ import json
 import logging
 import logging.handlers
 import os
+import signal
 import sys
 from collections import deque
 from collections.abc import Generator, Sequence
@@ -84,9 +85,10 @@ def _receive(line: Any, child: Any, part: Part) -> Any:
     try:
         return line.recv()
     except (EOFError, ConnectionError):
+        why = "The machine may be out of memory. " if child.wait() == -signal.SIGKILL else ""
         raise JobError(
             f"the process that was making part {part.number} {describe_status(child.wait())}",
-            "The machine may be out of memory. The parts that are done stay done.",
+            why + "The parts that are done stay done.",
         ) from None
 
 

@@ -58,7 +58,9 @@ class Archive(Catalog):
             yield entry.key, entry.read()
 
     def array(self, key: str) -> Array:
-        found = self._access.quickly(self._path, self._offsets[key], key) if self._path else None
+        found = (
+            self._access.plain_matrix(self._path, self._offsets[key], key) if self._path else None
+        )
         return self.entry(key).read() if found is None else found
 
     def _walk(self, cursor: Cursor, seen: set[str] | None = None) -> Iterator[tuple[Entry, int]]:

@@ -50,7 +50,7 @@ class Script(Catalog):
 
     def array(self, key: str) -> Array:
         path, _, offset = self._index[key].rpartition(":")
-        found = self._access.quickly(path, int(offset), key) if _OFFSET(offset) else None
+        found = self._access.plain_matrix(path, int(offset), key) if _OFFSET(offset) else None
         return self.entry(key).read() if found is None else found
 
     def _entry(self, row: int) -> Entry:

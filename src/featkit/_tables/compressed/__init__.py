@@ -9,14 +9,14 @@ for each value, column by column: 0 to 64, 64 to 192 and 192 to 255 span the thr
 import functools
 import struct
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
 from featkit._errors import DataError
 from featkit._native import loader
 from featkit._native.arena import address
-from featkit._rows import Array, Map, Rows, Span, whole
+from featkit._rows import BLOCK_BYTES, Array, Map, Rows, Span, spans, whole
 from featkit._streams.cursor import Cursor
 from featkit._streams.framing import BINARY
 from featkit._streams.spool import Spool
@@ -28,6 +28,7 @@ HEADER = struct.Struct("<ffii")
 _FLOAT32, _BYTE = np.dtype(np.float32), np.dtype(np.uint8)
 _ENCODING = "featkit._tables.compressed.encoding"
 _DECODING = "featkit._tables.compressed.decoding"
+_FEW_ROWS = 64  # They take less memory than the counts that would find their quartiles.
 _LEVELS = {"CM2": 65535, "CM3": 255}
 # For --compression-method 2 to 7: the token, and the least value and the range if they are fixed.
 _METHODS: dict[int, tuple[str, tuple[float, float] | None]] = {
@@ -129,8 +130,13 @@ def decompress(layouts: Sequence[Layout]) -> list[Array]:
 
 
 def compress_long(rows: Rows, method: int, spool: Spool, each: Map) -> Compressed:
-    """The same bytes as `compress` gives, in the spool. It reads float32 rows up to four times."""
+    """The same bytes as `compress` gives, in the spool. It reads its float32 rows several times."""
     (total, columns), (token, fixed) = rows.shape, _method(method, rows.shape[0])
+    if token == "CM" and total <= _FEW_ROWS:
+        head, body, _ = compress([rows.whole()], method)[0]
+        store = spool.reserve(HEADER.size + body.nbytes)
+        store.write_at(0, [head[-HEADER.size :], raw(whole(body))])
+        return Compressed(Cursor(store), token)
     bounds = np.concatenate(list(each(lambda span: _bounds([rows.read(*span)]), rows.spans())))
     limits = _ranges(np.array([[bounds[:, 0].min(), bounds[:, 1].max()]]))[0]
     header = HEADER.pack(*(limits := fixed or limits), total, columns)
@@ -158,28 +164,30 @@ def compress_long(rows: Rows, method: int, spool: Spool, each: Map) -> Compresse
 def _long_marks(rows: Rows, limits: tuple[float, float], each: Map) -> Array:
     """Each column's four codes, as the encoding kernel finds them where it has all the rows.
 
-    The code of each rank is found a byte at a time, by counting.
+    The code of each rank is found a digit at a time, by counting. Many columns get small digits,
+    so that the counts stay few.
     """
     total, columns = rows.shape
     ranks = np.array([1, 2, 3] if total < 5 else [total // 4, total // 4 * 3, total - 1])
-    ranks, offsets = np.minimum([0, *ranks], total - 1), 256 * np.arange(columns)
+    bits = next((bits for bits in (8, 4, 2) if columns << bits <= 2**17), 1)
+    offsets, rest = np.arange(columns) << bits, np.minimum([0, *ranks], total - 1)[:, None]
+    marks = np.zeros((1, columns), np.int64)  # the digits found so far
 
-    def tally(which: Callable[[Array], list[Array]]) -> Array:
-        def count(span: Span) -> Array:
-            chosen = which(_evenly(rows.read(*span), limits, "CM2"))
-            return np.array([np.bincount(x.ravel(), minlength=256 * columns) for x in chosen])
+    def count(shift: int, span: Span) -> Array:
+        codes = _evenly(rows.read(*span), limits, "CM2") >> shift
+        if shift + bits == 16:
+            return np.bincount((codes + offsets).ravel(), minlength=columns << bits)
+        highs, flat = codes >> bits, codes.ravel()
+        found = (np.flatnonzero(highs == own) for own in marks.astype(codes.dtype))
+        digits = (flat[at] % 2**bits + offsets[at % columns] for at in found)
+        return np.array([np.bincount(own, minlength=columns << bits) for own in digits])
 
-        counts: Array = functools.reduce(np.add, each(count, rows.spans()))
-        return counts.reshape(-1, columns, 256).cumsum(axis=2)
-
-    def low_bytes(codes: Array) -> list[Array]:
-        highs, flat = codes >> 8, codes.ravel()
-        found = (np.flatnonzero(highs == own) for own in high.astype(codes.dtype))
-        return [(flat[at] & 255) + offsets[at % columns] for at in found]
-
-    is_below = (upto := tally(lambda codes: [(codes >> 8) + offsets])) <= ranks[:, None, None]
-    high, rest = is_below.sum(axis=2), ranks[:, None] - (upto * is_below).max(axis=2)
-    marks = 256 * high + (tally(low_bytes) <= rest[..., None]).sum(axis=2)
+    for shift in range(16 - bits, -1, -bits):
+        blocks = spans(total, BLOCK_BYTES // (8 * columns))  # NumPy counts in 8 bytes a value.
+        counts = functools.reduce(np.add, each(functools.partial(count, shift), blocks))
+        upto = counts.reshape(-1, columns, 2**bits).cumsum(axis=2)
+        is_below = upto <= rest[..., None]
+        marks, rest = (marks << bits) + is_below.sum(axis=2), rest - (upto * is_below).max(axis=2)
     marks[total:] = 0
     for i in range(4):
         marks[i] = np.minimum(np.maximum(marks[i], marks[i - 1] + 1 if i else 0), 65532 + i)
@@ -207,9 +215,12 @@ def _ranges(bounds: Array) -> list[tuple[float, float]]:
 def _evenly(matrix: Array, limits: tuple[float, float], token: str) -> Array:
     least, span = np.array(limits, np.float32)
     # The product is rounded to float32 and the sum is not, as in Kaldi.
-    steps = np.clip((matrix - least) / span, 0, 1) * np.float32(_LEVELS[token])
-    codes: Array = np.add(steps, 0.499, dtype=np.float64)
-    return codes.astype("<u2" if token == "CM2" else "u1")
+    steps = matrix - least
+    np.clip(np.divide(steps, span, out=steps), 0, 1, out=steps)
+    steps *= np.float32(_LEVELS[token])
+    codes = np.empty(matrix.shape, "<u2" if token == "CM2" else "u1")
+    np.add(steps, 0.499, out=codes, dtype=np.float64, casting="unsafe")
+    return codes
 
 
 def _room_for_quartiles(matrix: Array, header: bytes) -> tuple[tuple[Array, ...], Array]:

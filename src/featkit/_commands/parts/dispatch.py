@@ -58,7 +58,7 @@ def settle_parts(request: Request, files: PartFiles, timeline: Timeline) -> int:
     return request.parts
 
 
-def finish(
+def make_due_parts(
     run: Run,
     request: Request,
     settings: Settings,
@@ -105,6 +105,8 @@ def _made(run: Run, job: Job, due: Sequence[Part], scheduler: str | None) -> Ite
         return
     old, jobs = job.files.read_record(due[0].number), run.pool.threads
     if old and (changed := {name for name, _ in job.options.items() ^ old.options.items()}):
+        if ("compression_method" in job.options) != ("compression_method" in old.options):
+            changed ^= {"compression_method", "compress"}
         _log.info("the last run had another %s", ", ".join(map(flag, sorted(changed))))
     run.restart_progress(sum(len(part.utterances) for part in due))
     if scheduler:
