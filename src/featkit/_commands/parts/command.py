@@ -45,7 +45,7 @@ def in_parts(
         timeline = Timeline(listed := list(corpus), by_name=False)
         numbers = timeline.split(parts := settle_parts(request, files, timeline))
         run.outputs.will_replace(target.scp or "")
-        run.outputs.set_aside(*map(files.archive, range(1, parts + 1)))
+        run.outputs.set_aside(*{files.archive(number + 1) for number in range(parts)})
         run.inputs.check_again()
         run.ledger.total = len(listed)
         listed = [x for x in listed if numbers[x.recording] == only] if only else listed
