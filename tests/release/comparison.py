@@ -19,6 +19,7 @@ _SUM_OF_SECONDS = re.compile(r'(?<="audio_seconds": )[\d.]+')
 # libsndfile names the same damage in other words once it has sought.
 _FLAC_ERROR = re.compile(rb"flac decoder lost sync|unknown error in flac decoder")
 _NEW_HINT = re.compile(r"  It can be \S+ to \S+\.")
+_NEW_IN_SUMMARY = re.compile(r", to be indexed by a run without --part")
 
 
 def _alike(contents):
@@ -27,12 +28,15 @@ def _alike(contents):
 
 def summary(stderr):
     found = "\n".join(filter(_SUMMARY.match, stderr.splitlines()))
+    found = _NEW_IN_SUMMARY.sub("", found)
     found = _SUM_OF_SECONDS.sub(lambda match: f"{float(match[0]):.9g}", found)
     return re.sub(r'(backend |"backend": ")numba', r"\1cpu", _TIMES.sub("_", found))
 
 
 def wording(stderr):
     """Sorted, since threads warn in any order."""
+    # The release named the method where --compress itself had changed.
+    stderr = stderr.replace("had another --compression-method", "had another --compress")
     lines = _FIRST_SEEN.sub("KEY", _alike(stderr.encode()).decode()).splitlines()
     return sorted(x for x in lines if not any(y.match(x) for y in (_SUMMARY, _PASSING, _NEW_HINT)))
 

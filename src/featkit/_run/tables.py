@@ -9,8 +9,6 @@ from featkit._native.arena import Arena
 from featkit._run.run import OVERFLOW, Batch, Result, Run
 from featkit._tables.catalogs.base import Catalog, Entry
 
-_USUAL_BYTES = 2**18
-
 
 def matrices(
     run: Run, catalog: Catalog, wanted: Container[str] | None = None
@@ -30,9 +28,11 @@ class TableReader:
 
     def __init__(self, change: Callable[[Result], Any] | None = None) -> None:
         self._change = change
+        self._usual_bytes = self.batch_bytes  # The last batch tells what an unknown one may weigh.
 
     def weigh(self, utterances: Batch) -> list[float]:
-        return [_USUAL_BYTES if x.source.nbytes is None else x.source.nbytes for x in utterances]
+        usual = self._usual_bytes
+        return [usual if x.source.nbytes is None else x.source.nbytes for x in utterances]
 
     def read(self, batch: Batch, memory: Arena) -> list[Result]:
         results, room = [], OVERFLOW * self.batch_bytes
@@ -47,6 +47,7 @@ class TableReader:
             results.append(result)
             if room <= 0 or (result.origin and result.origin.is_long):
                 break
+        self._usual_bytes = max(2**18, (OVERFLOW * self.batch_bytes - room) // len(results))
         return results
 
     def new_arena(self) -> Arena:
