@@ -6,14 +6,17 @@ import subprocess
 import sys
 
 import featkit
-from featkit import training
+from featkit import adapters, training
 from tests.support.files import ROOT, assert_same
 
 
-def test_every_module_but_training_is_plainly_private():
-    modules = pkgutil.iter_modules([*featkit.__path__, *training.__path__])
-    assert [module.name for module in modules if not module.name.startswith("_")] == ["training"]
-    for package in (featkit, training):
+def test_every_other_module_is_plainly_private():
+    modules = pkgutil.iter_modules([*featkit.__path__, *training.__path__, *adapters.__path__])
+    assert [module.name for module in modules if not module.name.startswith("_")] == [
+        "adapters",
+        "training",
+    ]
+    for package in (featkit, training, adapters):
         assert [name for name in dir(package) if name[0] != "_"] == sorted(package.__all__)
 
 

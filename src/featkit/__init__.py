@@ -1,6 +1,7 @@
-"""Kaldi's speech features, fast, with no utterance lost in silence.
+"""Speech features for any model, fast, with no utterance lost in silence.
 
-The public interface is `__all__`, here and in `featkit.training`. Every other module is private.
+The public interface is `__all__`, here and in `featkit.training` and `featkit.adapters`. Every
+other module is private.
 """
 
 from importlib import import_module
@@ -18,12 +19,14 @@ if TYPE_CHECKING:
     from featkit._commands.pack import pack
     from featkit._commands.slice import slice_features
     from featkit._features.api import fbank, mfcc
+    from featkit._front_end import FrontEnd
     from featkit._tables.api import load, open_table, read, write
 
 __version__ = "0.1.0"
 __all__ = [
     "DataError",
     "FeatkitError",
+    "FrontEnd",
     "UsageError",
     "compute_cmvn",
     "convert",
@@ -43,6 +46,7 @@ __all__ = [
 
 # Imported on first use, so that `featkit --help` does not wait for NumPy and LLVM.
 _HOMES = {
+    "FrontEnd": "featkit._front_end",
     "compute_cmvn": "featkit._commands.cmvn",
     "convert": "featkit._commands.convert",
     "extract_data_dir": "featkit._commands.data_dir",

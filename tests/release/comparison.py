@@ -19,7 +19,11 @@ _SUM_OF_SECONDS = re.compile(r'(?<="audio_seconds": )[\d.]+')
 # libsndfile names the same damage in other words once it has sought.
 _FLAC_ERROR = re.compile(rb"flac decoder lost sync|unknown error in flac decoder")
 _NEW_HINT = re.compile(r"  It can be \S+ to \S+\.")
-_NEW_IN_SUMMARY = re.compile(r", to be indexed by a run without --part")
+_NEW_IN_SUMMARY = re.compile(
+    r", to be indexed by a run without --part|; at [\d and]+ Hz.*"
+    r'|, "(sample_rates": \[[^]]*]|resampled": \d+|resampler": "kaldi"|mixed_down": 0)'
+    r'|"mixed_down": 0, '
+)
 
 
 def _alike(contents):

@@ -16,14 +16,15 @@ from triton.backends.compiler import GPUTarget
 from featkit._features.gpu import triton_engine
 from featkit._features.gpu.ragged import Ragged
 from featkit._features.gpu.triton_kernel import fbank_kernel
-from featkit._features.options import KINDS
 from featkit._features.plan import make_plan
+from featkit._features.presets import feature_options
 
 POINTERS = {torch.int16: "*i16", torch.int32: "*i32", torch.int64: "*i64", torch.float32: "*fp32"}
 
 
-def build(capability, rate=16000, dtype="int16", kind="fbank", **options):
-    engine = triton_engine.TritonEngine(make_plan(KINDS[kind](**options), rate), "cpu")
+def build(capability, rate=16000, dtype="int16", kind="fbank", preset="featkit", **options):
+    plan = make_plan(feature_options(kind, preset, options), rate)
+    engine = triton_engine.TritonEngine(plan, "cpu")
     one = torch.ones(1, dtype=torch.int64)
     batch = Ragged.of_rows(torch.zeros((1, 9), dtype=getattr(torch, dtype)), one, one, 1)
     arguments = engine.arguments(batch)

@@ -1,4 +1,4 @@
-"""What a machine may lack: Kaldi, sox, ffmpeg, folders of audio, and optional packages.
+"""What a machine may lack: Kaldi, sox, ffmpeg, folders of audio, a model, and optional packages.
 
 A test starts without any of them, as on a bare machine, and gets those that it declares:
 `kaldi_program(name)`, `program(name)`, `need(package)`, or a fixture that calls `folder`.
@@ -31,9 +31,10 @@ PACKAGES = {
     **dict.fromkeys(_TORCH, _TORCH),
     **dict.fromkeys(_DASK, _DASK),
     "lhotse": {"lhotse", *_TORCH},
-    **{name: {name} for name in ("atheris", "matplotlib", "webdataset")},
+    "transformers": {"transformers", *_TORCH},
+    **{name: {name} for name in ("atheris", "librosa", "matplotlib", "webdataset")},
 }
-_VARIABLES = ("KALDI_BIN", "FEATKIT_SPEECH", "FEATKIT_SAMPLES")
+_VARIABLES = ("KALDI_BIN", "FEATKIT_SPEECH", "FEATKIT_SAMPLES", "FEATKIT_WHISPER")
 _SITE = """import os, sys
 sys.modules.update(dict.fromkeys(os.environ.get("UNDECLARED_PACKAGES", "").split()))
 """

@@ -25,6 +25,7 @@ def reference_fbank(
     fft_length=512,
     snip_edges=True,
     noise=0,
+    window=None,
 ):
     """`samples` are on the int16 scale."""
     samples = np.asarray(samples, np.float64)
@@ -36,7 +37,7 @@ def reference_fbank(
     frames = there_and_back.take(starts[:, None] + np.arange(length), mode="wrap") + noise
     frames -= frames.mean(axis=1, keepdims=True)
     frames -= 0.97 * np.concatenate([frames[:, :1], frames[:, :-1]], axis=1)
-    frames *= np.hanning(length) ** 0.85
+    frames *= np.hanning(length) ** 0.85 if window is None else window
     power = np.abs(np.fft.rfft(frames, fft_length))[:, :-1] ** 2
 
     def mel(hertz):

@@ -1,7 +1,7 @@
 """What the readers of audio share: where bytes are kept, and what a reader offers."""
 
 import os
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,6 +13,7 @@ from featkit._streams.stores import Files, unreadable
 Samples = NDArray[np.int16] | NDArray[np.float32]
 
 FETCH_AGAIN = "Copy or download the file again."
+MIX = -2  # in place of a channel's number: the mean of all
 
 
 class BadAudio(DataError):
@@ -32,7 +33,18 @@ class Audio(Protocol):
     encoding: str
 
     def read(self, first: int, stop: int, channel: int, arena: Arena) -> Samples:
-        """From any thread. int16 if they are stored so, else float32 with full scale at ±1."""
+        """From any thread. int16 if they are stored so, else float32 with full scale at ±1.
+
+        A `MIX`, which only several channels have, is always float32.
+        """
+
+
+def mix_into(target: Samples, frames: NDArray[Any]) -> None:
+    """`frames` have a column for each channel."""
+    target[:] = frames[:, 0]
+    for column in frames.T[1:]:
+        target += column
+    target /= frames.shape[1] * (32768 if frames.itemsize == 2 else 1)
 
 
 class FileData:

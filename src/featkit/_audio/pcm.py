@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from featkit._audio.base import FETCH_AGAIN, BadAudio, Samples
+from featkit._audio.base import FETCH_AGAIN, MIX, BadAudio, Samples, mix_into
 from featkit._native.arena import Arena
 from featkit._streams.stores import Store
 
@@ -67,13 +67,17 @@ class Pcm:
         coding, width, count = self._layout.coding, self._layout.width, stop - first
         if self.channels == 1 and coding in ("<i2", "<f4"):
             return self._raw(first, arena.take(count * width)).view(coding)
-        samples = arena.take(count * (2 if width <= 2 else 4)).view("i2" if width <= 2 else "f4")
+        is_short = width <= 2 and channel != MIX
+        samples = arena.take(count * (2 if is_short else 4)).view("i2" if is_short else "f4")
         step = max(1, _BLOCK_BYTES // self._stride)
         for start in range(0, count, step):
             block = samples[start : start + step]
             raw = self._raw(first + start, np.empty(len(block) * self._stride, np.uint8))
-            with np.errstate(over="ignore"):  # A double too large for float32 is refused later.
-                block[:] = _decode(raw.reshape(-1, self.channels, width)[:, channel], coding)
+            with np.errstate(all="ignore"):  # A double too large for float32 is refused later.
+                if channel == MIX:
+                    mix_into(block, _decode(raw.reshape(-1, width), coding).reshape(len(block), -1))
+                else:
+                    block[:] = _decode(raw.reshape(-1, self.channels, width)[:, channel], coding)
         return samples
 
     def _raw(self, first: int, buffer: NDArray[np.uint8]) -> NDArray[np.uint8]:

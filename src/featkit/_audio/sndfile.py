@@ -11,7 +11,16 @@ import numpy as np
 import soundfile
 
 from featkit._audio import packets
-from featkit._audio.base import FETCH_AGAIN, Audio, BadAudio, FileData, NeedsFfmpeg, Samples
+from featkit._audio.base import (
+    FETCH_AGAIN,
+    MIX,
+    Audio,
+    BadAudio,
+    FileData,
+    NeedsFfmpeg,
+    Samples,
+    mix_into,
+)
 from featkit._audio.pcm import Layout, Pcm
 from featkit._native.arena import Arena
 from featkit._streams.names import to_bytes
@@ -119,7 +128,8 @@ class _Flac:
         decoders.last = data, file
 
     def read(self, first: int, stop: int, channel: int, arena: Arena) -> Samples:
-        samples = arena.take((stop - first) * self._kind.itemsize).view(self._kind)
+        kind = np.dtype(np.float32) if channel == MIX else self._kind
+        samples = arena.take((stop - first) * kind.itemsize).view(kind)
         # A decoder does not recover from an error, so it is put back only after a success.
         data, file = vars(self._decoders).pop("last", (None, None))
         file = file if data is self._data else _open(self._data)
@@ -149,5 +159,7 @@ class _Flac:
             file.position += count
             if count < len(block):
                 raise _too_short(file.position, self.length, self.rate)
-            if self.channels > 1:
+            if channel == MIX:
+                mix_into(block, frames)
+            elif self.channels > 1:
                 block[:] = frames[:, channel]

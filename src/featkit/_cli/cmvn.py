@@ -5,12 +5,35 @@ from typing import Any
 import click
 
 from featkit._cli import shared
-from featkit._cli.flags import KaldiCommand
+from featkit._cli.flags import Flag, KaldiCommand, flags_of
+from featkit._features.options import KINDS
+from featkit._run.settings import InputOptions
+
+
+def _of_fbank_and_mfcc() -> list[Flag]:
+    """They are not listed again."""
+    flags = {x.name: x for group in (InputOptions, *KINDS.values()) for x in flags_of(group)}
+    flags |= {name: Flag(f"--{name}", heading="") for name in ("device", "backend")}
+    for flag in flags.values():
+        flag.hidden = True
+    return list(flags.values())
+
 
 _PARAMETERS: list[click.Parameter] = [
     *shared.arguments("source", "output", "index?"),
     shared.file("--utt2spk", "Input", "Gather statistics by speaker."),
     *shared.reading(),
+    *shared.front_end("Audio", *["As for fbank."] * 3),
+    Flag("--features", heading="Audio", metavar="NAME", words=list(KINDS), help="fbank or mfcc."),
+    shared.file("--segments", "Audio", "As for fbank."),
+    *_of_fbank_and_mfcc(),
+    Flag(
+        "--format",
+        heading="Output",
+        metavar="NAME",
+        words=("kaldi", "wenet", "espnet", "funasr"),
+        help="kaldi, wenet, espnet or funasr.  [default: by OUT: .json, .npz, .mvn, else kaldi]",
+    ),
     shared.switch("--binary", "Output", "If false, a plain OUT is text."),
     *shared.leaving_out(),
     shared.jobs(),
@@ -22,13 +45,15 @@ _PARAMETERS: list[click.Parameter] = [
 def cmvn(**flags: Any) -> None:
     """Gather the statistics for mean and variance normalisation.
 
-    IN is as for convert. OUT gets Kaldi's global statistics, or WeNet's if it ends in .json. With
-    --utt2spk it is a table by speaker. An ark: specifier without --utt2spk is a table by utterance,
-    as in Kaldi. Apply any of them with convert --cmvn.
+    IN is as for convert, or it is AUDIO as for fbank, with any of fbank's or mfcc's options: then
+    no features are stored. OUT gets global statistics, in the --format of Kaldi, WeNet, ESPnet or
+    FunASR. With --utt2spk it is a table by speaker. An ark: specifier without --utt2spk is a table
+    by utterance, as in Kaldi. Apply any of them with convert --cmvn.
 
     \b
     Examples:
       featkit cmvn feats.scp global_cmvn.json
+      featkit cmvn --preset espnet wav.scp feats_stats.npz
       featkit cmvn --utt2spk utt2spk feats.scp cmvn.ark cmvn.scp
     """
     shared.summarise("cmvn", shared.run_job("cmvn", "cmvn.compute_cmvn", flags))

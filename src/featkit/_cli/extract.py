@@ -7,8 +7,9 @@ import click
 
 from featkit._cli import report, shared
 from featkit._cli.flags import Flag, KaldiCommand, flags_of
-from featkit._commands.request import Request
-from featkit._features.options import BACKENDS, KINDS, PRESETS
+from featkit._features.options import BACKENDS, KINDS
+from featkit._features.presets import MODELS, PRESETS
+from featkit._run.request import Request
 from featkit._run.settings import ExtractionOutput, InputOptions, fields_of
 from featkit._streams.commands import Commands
 from featkit._streams.inputs import Inputs
@@ -59,29 +60,32 @@ _PART_FLAGS = [
 ]
 
 
+def base_flags(kind: str) -> list[Flag]:
+    presets = [name for name in PRESETS if kind == "fbank" or name not in MODELS]
+    return [
+        *shared.front_end(
+            "Base",
+            f"Where the defaults come from: {', '.join(presets)}.  "
+            "[default: featkit, or kaldi with --config]",
+            "In place of a preset: a model's folder, its preprocessor_config.json, or the YAML of "
+            "NeMo, ESPnet, WeNet or FunASR.",
+            "A Kaldi config, or a data directory or pack that records one. It beats the preset, "
+            "and flags beat it. May be repeated.",
+        ),
+        shared.file("--global-cmvn", "Base", "Last of all, apply these means and variances."),
+    ]
+
+
 def _parameters(kind: str) -> list[click.Parameter]:
     return [
         *shared.arguments("audio?", "output?", "index?"),
-        Flag(
-            "--preset",
-            heading="Base",
-            metavar="NAME",
-            words=list(PRESETS),
-            help=f"Where the defaults come from: {', '.join(PRESETS)}.  "
-            "[default: featkit, or kaldi with --config]",
-        ),
-        Flag(
-            "--config",
-            heading="Base",
-            metavar="FILE",
-            multiple=True,
-            help="A Kaldi config. It beats the preset, and flags beat it. May be repeated.",
-        ),
+        *base_flags(kind),
         Flag(
             "--print-config",
             heading="Base",
             is_flag=True,
-            help="Print the resolved options as a config that Kaldi accepts too, and stop.",
+            help="Print the resolved options as a config, and stop. Kaldi accepts it too, if it "
+            "has such features.",
         ),
         Flag(
             "--segments",
@@ -93,7 +97,7 @@ def _parameters(kind: str) -> list[click.Parameter]:
         *shared.commands(),
         *_DIRECTORY_FLAGS,
         *_PART_FLAGS,
-        *(flag for group in reversed(KINDS[kind].__bases__) for flag in flags_of(group)),
+        *(flag for group in KINDS[kind].groups for flag in flags_of(group)),
         *shared.output(ExtractionOutput),
         shared.jobs(),
         Flag(
@@ -117,7 +121,7 @@ def _parameters(kind: str) -> list[click.Parameter]:
 
 @click.command(cls=KaldiCommand, usage=_USAGE, params=_parameters("fbank"))
 def fbank(**flags: Any) -> None:
-    """Compute Kaldi's log-mel filterbank features.
+    """Compute log-mel features: Kaldi's, or with --preset or --model those of another model.
 
     AUDIO is a wav.scp (also scp:FILE, or - for standard input), a WAV archive (ark:FILE), one audio
     file, or a folder of them. OUT is an archive's name, - for standard output, a Kaldi specifier
@@ -129,6 +133,7 @@ def fbank(**flags: Any) -> None:
     \b
     Examples:
       featkit fbank wav.scp out.ark out.scp
+      featkit fbank --preset whisper --chunk 30 podcasts/ out.ark out.scp
       featkit fbank --segments segments --skip-bad 1% wav.scp out.ark out.scp
       featkit fbank --config=conf/fbank.conf scp:wav.scp ark:- | copy-feats ark:- ark,t:-
       featkit fbank --parts 64 wav.scp out.JOB.ark out.scp
@@ -189,7 +194,7 @@ def _summarise(kind: str, summary: Any, part: int | None) -> None:
             f"{summary.device} with {report.plural(summary.jobs, 'job')}"
         )
     hours = f"{summary.audio_seconds / 3600:.{2 if summary.audio_seconds >= 360 else 4}f} hours"
-    more = f"{speed}; backend {summary.backend}, preset {summary.preset}"
+    more = f"{speed}; backend {summary.backend}, preset {summary.preset}{_rates(summary)}"
     shared.summarise(kind, summary, amount=hours, counts=counts, more=more)
     if getattr(summary, "lists_to_fix", ()):
         report.say(
@@ -201,8 +206,15 @@ def _summarise(kind: str, summary: Any, part: int | None) -> None:
         )
 
 
+def _rates(summary: Any) -> str:
+    text = f"; at {' and '.join(map(str, summary.sample_rates))} Hz" if summary.sample_rates else ""
+    if summary.resampled:
+        text += f", {summary.resampled:,} resampled with {summary.resampler}"
+    return text + (f", {summary.mixed_down:,} mixed down" if summary.mixed_down else "")
+
+
 def _print_config(kind: str, flags: dict[str, Any]) -> None:
-    names = {"preset", "config", *fields_of(kind)}
+    names = {"preset", "model", "config", "global_cmvn", *fields_of(kind)}
     request = Request(
         kind,
         allow_commands=not flags.get("no_commands"),

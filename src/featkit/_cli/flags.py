@@ -10,6 +10,7 @@ from click.shell_completion import CompletionItem
 from featkit._options.config import read_config
 from featkit._options.declare import (
     BOOLEANS,
+    Numbers,
     Option,
     Options,
     flag,
@@ -68,7 +69,7 @@ def flags_of(kind: type[Options]) -> Iterator[Flag]:
 def _metavar(field: Option) -> str:
     if field.type is str:
         return "NAME" if field.metadata["choices"] else "FILE"
-    return "X" if field.type is float else "N"
+    return "X" if field.type is float else "X,..." if field.type is Numbers else "N"
 
 
 def _choices(field: Option) -> str:

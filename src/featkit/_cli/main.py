@@ -29,7 +29,7 @@ from featkit._streams.framing import FAILED_ENTRY
 )
 @click.version_option(featkit.__version__, message="featkit %(version)s")
 def cli() -> None:
-    """Kaldi's speech features, fast, with no utterance lost in silence.
+    """Speech features for any model, fast, with no utterance lost in silence.
 
     \b
     Example:

@@ -18,6 +18,7 @@ _PARAMETERS: list[click.Parameter] = [
     shared.file("--labels", "Input", "A label for each key, such as utt2spk."),
     shared.file("--captions", "Input", "Cut IN by this caption list, as slice does."),
     *shared.frame_rate(" For --captions it is never assumed."),
+    *shared.origin("for the pack to record. A data directory or a pack tells it"),
     *shared.reading(),
     shared.file("--vocab", "Vocabulary", "A token on each line.  [default: built from the text]"),
     _word("--unit", "Vocabulary", "NAME", "word or char.  [default: word]"),

@@ -8,6 +8,7 @@ import click
 
 from featkit._cli import report
 from featkit._cli.flags import Flag, complete_file, flags_of
+from featkit._features.presets import PRESETS
 from featkit._native.startup import import_numpy
 from featkit._run.settings import OutputOptions
 
@@ -50,11 +51,26 @@ def reading() -> list[Flag]:
 
 
 def frame_rate(more: str = "") -> list[Flag]:
-    default = "[default: from a frame_shift file beside IN, else 100]"
+    default = "[default: from a frame_shift file beside IN or a pack's record, else 100]"
     return [
         number("--frame-rate", "Input", "HZ", f"Frames in a second.{more}  {default}"),
         number("--frame-shift", "Input", "MS", "The same, as milliseconds between frames."),
     ]
+
+
+def front_end(heading: str, preset: str, model: str, config: str) -> list[Flag]:
+    """The three ways to name one, with their help."""
+    return [
+        Flag("--preset", heading=heading, metavar="NAME", words=list(PRESETS), help=preset),
+        Flag("--model", heading=heading, metavar="DIR", help=model),
+        Flag("--config", heading=heading, metavar="FILE", multiple=True, help=config),
+    ]
+
+
+def origin(purpose: str) -> list[Flag]:
+    """For stored features."""
+    same = "The same, as for fbank."
+    return front_end("Input", f"The front end that IN came from, {purpose}.", same, same)
 
 
 def output(options: type[OutputOptions] = OutputOptions) -> list[Flag]:
@@ -84,7 +100,7 @@ def kaldis_standard_flags() -> list[Flag]:
 
 
 def given(flags: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in flags.items() if value is not None}
+    return {name: value for name, value in flags.items() if value not in (None, ())}
 
 
 def run_job(label: str, function: str, flags: Mapping[str, Any]) -> Any:

@@ -1,6 +1,5 @@
-"""Gathering CMVN statistics, and finding the ones to apply."""
+"""Gathering CMVN statistics, of stored features or of audio."""
 
-import dataclasses
 import functools
 import logging
 import os
@@ -9,42 +8,52 @@ from typing import Any
 
 import numpy as np
 
-from featkit._errors import DataError, UsageError, located
-from featkit._features.cmvn import Normaliser, accumulate
+from featkit._commands.extract import feed_features
+from featkit._errors import DataError, UsageError
+from featkit._features.backends import check_names
+from featkit._features.cmvn import accumulate
+from featkit._inputs.data_dir import lists_in
+from featkit._inputs.forms import holds_audio
 from featkit._inputs.speakers import Speakers
+from featkit._options.declare import flag
 from featkit._options.keywords import also_takes
-from featkit._rows import BLOCK_BYTES, Array, Map, Rows, Span, rows_of, spans
+from featkit._rows import BLOCK_BYTES, Array, Map, Rows, Span, held, rows_of, spans
+from featkit._run.request import Choice, Request
 from featkit._run.run import Result, Run, apply
-from featkit._run.settings import RunFlags
+from featkit._run.settings import ExtractionOutput, RunFlags, Settings
 from featkit._run.summaries import TableSummary
 from featkit._run.tables import TableReader, matrices
-from featkit._streams.names import Name, optional_name, parse_write, to_bytes
+from featkit._streams.names import Name, optional_name, parse_read, parse_write, to_bytes
 from featkit._streams.outputs import Outputs
 from featkit._tables.access import Access
 from featkit._tables.catalogs import open_catalog
-from featkit._tables.catalogs.archive import Archive
-from featkit._tables.catalogs.base import Entry
-from featkit._tables.catalogs.files import Arrays
 from featkit._tables.statistics import encode_global
 from featkit._tables.writers import is_archive, open_writer
 
 _log = logging.getLogger(__name__)
 _Write = Callable[[list[tuple[str, Array]]], None]
+_FORMATS = {"": "kaldi", ".json": "wenet", ".npz": "espnet", ".mvn": "funasr"}
+_OWNERS = {"wenet": "WeNet's JSON", "espnet": "ESPnet's file", "funasr": "FunASR's am.mvn"}
 _BLOCK_ROWS = 2**14  # Each such block is summed on its own, which the last bits depend on.
 
 
-@also_takes(RunFlags)
+@also_takes(RunFlags, Choice)
 def compute_cmvn(
     source: Name,
     output: Name,
     index: Name | None = None,
     *,
     utt2spk: Name | None = None,
+    format: str | None = None,
     binary: bool = True,
     trust_pickle: bool = False,
+    features: str | None = None,
+    segments: Name | None = None,
+    device: str = "auto",
+    backend: str = "auto",
     **flags: Any,
 ) -> TableSummary:
-    """Do what `featkit cmvn` does.
+    """Do what `featkit cmvn` does. For audio, it takes the options of `extract_fbank`.
 
     >>> import featkit
     >>> _ = featkit.extract_fbank("clips", "feats.ark")
@@ -52,19 +61,27 @@ def compute_cmvn(
     >>> featkit.load("global_cmvn").shape
     (2, 81)
     """
-    with Run(RunFlags(**flags)) as run:
+    name, cuts = os.fspath(source), optional_name(segments)
+    request = Request(features, device=device, backend=backend, **flags)
+    with Run(request.flags) as run:
         # As in compute-cmvn-stats, a specifier asks for a table: without speakers, by utterance.
         is_table = utt2spk is not None or bool(parse_write(os.fspath(output)).kind)
-        write = _writer(run.outputs, os.fspath(output), optional_name(index), binary, is_table)
-        catalog = open_catalog(os.fspath(source), run.begin(source, trust_pickle=trust_pickle))
-        run.ledger.total = catalog.known_length()
+        names = os.fspath(output), optional_name(index)
+        write = _writer(run.outputs, *names, _form(names[0], format, binary, is_table), is_table)
+        access = run.begin(source, trust_pickle=trust_pickle)
+        audio = _audio_in(name, cuts, request.given, access)
+        catalog = None if audio else open_catalog(name, access)
         speakers = (
             None if utt2spk is None else Speakers(os.fspath(utt2spk), run.inputs, run.problems)
         )
         run.problems.refuse_any()
 
         sums = _Sums(run.pool.map, speakers, write if is_table and not speakers else None)
-        run.feed(matrices(run, catalog), TableReader(), sums)
+        if audio:
+            feed_features(run, *audio, _checked_settings(request, run), request, access, sums)
+        elif catalog is not None:
+            run.ledger.total = catalog.known_length()
+            run.feed(matrices(run, catalog), TableReader(), sums)
         if speakers and (idle := speakers.all() - sums.totals.keys()):
             _log.warning("%d speakers, such as %s, have no features to count", len(idle), min(idle))
         if sums.totals:
@@ -72,22 +89,56 @@ def compute_cmvn(
     return TableSummary(**run.counts())
 
 
-def _writer(outputs: Outputs, name: str, index: str | None, binary: bool, is_table: bool) -> _Write:
-    is_json = name.lower().endswith(".json")
-    if is_table and is_json:
-        raise UsageError("WeNet's JSON holds only global statistics", "Name an archive.")
-    if is_table or name.lower().endswith(".npy"):
+def _form(name: str, chosen: str | None, binary: bool, is_table: bool) -> str:
+    if chosen is not None and chosen not in _FORMATS.values():
+        raise UsageError(f"--format must be one of {', '.join(_FORMATS.values())}, not '{chosen}'")
+    form = chosen or _FORMATS.get(os.path.splitext(name)[1].lower(), "kaldi")
+    if is_table and form == "espnet" and not chosen:  # Any table may be an .npz.
+        form = "kaldi"
+    return form if form != "kaldi" else "binary" if binary else "text"
+
+
+def _writer(outputs: Outputs, name: str, index: str | None, form: str, is_table: bool) -> _Write:
+    is_kaldis = form in ("binary", "text")
+    if is_table and not is_kaldis:
+        raise UsageError(f"{_OWNERS[form]} holds only global statistics", "Name an archive.")
+    if is_table or (is_kaldis and name.lower().endswith(".npy")):
         writer = open_writer(outputs, name, index)
-        if not binary:
+        if form == "text":
             writer.prefer_text()
         return writer.write
-    if index is not None or not is_archive(name):
+    if index is not None or not (is_archive(name) or form == "espnet"):
         raise UsageError(
             "global statistics are one matrix with no key, so they go in no table or index",
-            "Name a plain file, x.json or x.npy, or give --utt2spk.",
+            "Name a plain file, x.json, x.npz, x.mvn or x.npy, or give --utt2spk.",
         )
-    sink, form = outputs.archive(name), "json" if is_json else "binary" if binary else "text"
+    sink = outputs.archive(name)
     return lambda totals: sink.write(encode_global(totals[0][1], form))
+
+
+def _audio_in(
+    name: str, segments: str | None, front_end: list[str], access: Access
+) -> tuple[str, str | None] | None:
+    """AUDIO and its segments, unless IN is features. A stream is audio if a front end is given."""
+    lists = lists_in(name)
+    if "wav.scp" in lists and (front_end or "feats.scp" not in lists):
+        return lists["wav.scp"], segments or lists.get("segments")
+    is_stored = os.path.isfile(path := parse_read(name).name) or os.path.isdir(path)
+    if (not lists and holds_audio(name, access)) if is_stored else front_end or segments:
+        return name, segments
+    for odd in [*front_end, *["segments"] * (segments is not None)]:
+        raise UsageError(f"{name} holds features, and {flag(odd)} is not an option for those")
+    return None
+
+
+def _checked_settings(request: Request, run: Run) -> Settings:
+    check_names(request.device, request.backend)
+    settings = request.settings(run.inputs)
+    if {request.parts, request.part, request.scheduler} != {None}:
+        raise UsageError("cmvn makes no parts", "Store the features, and run it on those.")
+    for name in ExtractionOutput.fields().keys() & request.given:
+        raise UsageError(f"cmvn stores no features, so it has no {flag(name)}")
+    return settings
 
 
 class _Sums:
@@ -102,11 +153,11 @@ class _Sums:
         apply(self._checked, results)
 
     def _checked(self, result: Result) -> Array | Rows:
-        rows: Rows = result.value
+        rows: Array | Rows = result.value
         result.extra = self._speakers.of(result.utterance.key) if self._speakers else "global"
         if rows.ndim != 2 or not rows.size or rows.dtype.kind == "c":
             raise DataError(f"it is {rows.dtype} {rows.shape}, not a matrix with frames")
-        return rows if rows.is_long else _statistics(rows.whole(), map)
+        return rows if isinstance(rows := held(rows), Rows) else _statistics(rows, map)
 
     def take(self, results: list[Result]) -> None:
         apply(self._add, results)
@@ -116,7 +167,7 @@ class _Sums:
         self._add(result)
 
     def _add(self, result: Result) -> None:
-        columns = result.origin.shape[1]
+        columns = result.value.shape[1] - 1
         if self._columns not in (None, columns):
             raise DataError(f"it has {columns} columns, and those before it {self._columns}")
         if not np.isfinite(result.value).all():
@@ -137,40 +188,3 @@ def _statistics(matrix: Array | Rows, each: Map) -> Array:
 
     with np.errstate(all="ignore"):
         return functools.reduce(np.add, each(of_block, spans(matrix.shape[0], _BLOCK_ROWS)))
-
-
-def normaliser(
-    name: Name, utt2spk: Name | None, norm_vars: bool, access: Access
-) -> Callable[[Result], Array | Rows]:
-    """Applies global statistics, or those of each key's speaker, or else of the key itself."""
-    inputs, problems, policy = access.inputs, access.problems, access.policy
-    access = Access(dataclasses.replace(policy, headerless=""), inputs, problems)
-    catalog = open_catalog(os.fspath(name), access)
-    catalog = catalog.or_arrays() if isinstance(catalog, Archive) else catalog
-    if isinstance(catalog, Arrays) and not catalog.has_keys:
-        if utt2spk is not None:
-            raise UsageError(f"{name} holds global statistics", "Drop --utt2spk.")
-        normalise = _checked(next(catalog.scan()), norm_vars)
-        return lambda result: normalise(result.value)
-    speakers = None if utt2spk is None else Speakers(os.fspath(utt2spk), inputs, problems)
-    problems.refuse_any()
-    len(catalog)  # Reads an archive's keys now, and not in several threads at once.
-
-    @functools.lru_cache(maxsize=4096)
-    def of_owner(owner: str) -> Normaliser:
-        try:
-            return _checked(catalog.entry(owner), norm_vars)
-        except KeyError:
-            hint = "" if speakers else "If they are by speaker, give --utt2spk."
-            raise DataError(f"{catalog.name} has no statistics for {owner}", hint) from None
-
-    owner = speakers.of if speakers else str
-    return lambda result: of_owner(owner(result.utterance.key))(result.value)
-
-
-def _checked(entry: Entry, norm_vars: bool) -> Normaliser:
-    statistics = entry.read()
-    try:
-        return Normaliser(statistics, variances=norm_vars)
-    except DataError as error:
-        raise located(error, entry.where) from None

@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from featkit._commands.cmvn import normaliser
+from featkit._commands.normalising import normaliser
 from featkit._errors import DataError, UsageError, located
 from featkit._inputs.frames import find_frame_rate
 from featkit._inputs.utterances import Utterance

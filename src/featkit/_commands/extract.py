@@ -5,21 +5,24 @@ import itertools
 import os
 from typing import Any
 
-from featkit._commands.request import Request, summary_fields, warn_of_mixed_rates
 from featkit._features.backends import check_names, choose
+from featkit._features.batches import Backend
 from featkit._inputs.corpus import Corpus
 from featkit._inputs.utterances import UtteranceList
 from featkit._options.keywords import also_takes
-from featkit._run.audio import AudioReader, guess_seconds, screened
+from featkit._run.audio import guess_seconds, screened
 from featkit._run.output import open_output
-from featkit._run.run import Run
-from featkit._run.settings import RunFlags
+from featkit._run.pieces import audio_reader
+from featkit._run.request import Choice, Request, summary_fields, warn_of_mixed_rates
+from featkit._run.run import Destination, Run
+from featkit._run.settings import RunFlags, Settings
 from featkit._run.summaries import Summary
 from featkit._streams.names import Name, optional_name, parse_read
+from featkit._tables.access import Access
 from featkit._tables.writers import open_writer
 
 
-@also_takes(RunFlags, Request)
+@also_takes(RunFlags, Request, Choice)
 def extract_fbank(
     audio: Name,
     output: Name,
@@ -40,7 +43,7 @@ def extract_fbank(
     return _extract(audio, output, index, segments, Request("fbank", **flags))
 
 
-@also_takes(RunFlags, Request)
+@also_takes(RunFlags, Request, Choice)
 def extract_mfcc(
     audio: Name,
     output: Name,
@@ -72,23 +75,28 @@ def _extract(
             run.warnings.once("JOB", f"without --parts, JOB stays as it is in {target[0]}")
         check_names(request.device, request.backend)
         settings = request.settings(run.inputs)
-        table = open_output(run, writer, settings.output, settings.features.frame_shift / 1000)
+        table = open_output(run, writer, settings.output, settings.features.frame_seconds)
         access = run.begin(audio, verbose=settings.output.verbose > 0)
-
-        corpus = Corpus(parse_read(os.fspath(audio)), cuts, settings.inputs.warp_lists, access)
-        listed = UtteranceList(() if corpus.is_stream else screened(run, corpus, corpus.chunks()))
-        streamed = corpus.located(corpus.chunks(), lambda *failure: run.leave_out([failure]))
-        seconds = functools.partial(guess_seconds, listed.chunks())
-        backend = choose(
-            request.device,
-            request.backend,
-            settings.features,
-            seconds,
-            run.pool.threads,
-        )
-        reader = AudioReader(run, corpus.places, listed.uses, settings, backend)
-        run.feed(
-            itertools.chain.from_iterable(streamed) if corpus.is_stream else listed, reader, table
-        )
-        warn_of_mixed_rates(run, settings)
+        backend = feed_features(run, os.fspath(audio), cuts, settings, request, access, table)
     return Summary(**summary_fields(run, settings), device=backend.device, backend=backend.name)
+
+
+def feed_features(
+    run: Run,
+    audio: str,
+    segments: str | None,
+    settings: Settings,
+    request: Request,
+    access: Access,
+    destination: Destination,
+) -> Backend:
+    corpus = Corpus(parse_read(audio), segments, settings.inputs.warp_lists, access)
+    listed = UtteranceList(() if corpus.is_stream else screened(run, corpus, corpus.chunks()))
+    streamed = corpus.located(corpus.chunks(), lambda *failure: run.leave_out([failure]))
+    seconds, jobs = functools.partial(guess_seconds, listed.chunks()), run.pool.threads
+    backend = choose(request.device, request.backend, settings.features, seconds, jobs)
+    reader = audio_reader(run, corpus.places, listed.uses, settings, backend)
+    utterances = itertools.chain.from_iterable(streamed) if corpus.is_stream else listed
+    run.feed(reader.split(utterances), reader, destination)
+    warn_of_mixed_rates(run, settings)
+    return backend

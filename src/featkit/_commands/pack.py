@@ -1,24 +1,28 @@
 """From a table and its texts and labels to a pack."""
 
+import contextlib
 import os
 import re
 from dataclasses import replace
 from typing import Any
 
-from featkit._errors import DataError, Filtered, UsageError
+from featkit._errors import DataError, FeatkitError, Filtered, UsageError
 from featkit._features.dither import utterance_seed
 from featkit._inputs.frames import find_frame_rate
 from featkit._inputs.joined import Joined, lists_of_directory
+from featkit._inputs.recorded import Recorded, recorded_front_end
 from featkit._inputs.utterances import Utterance
 from featkit._options.declare import take
 from featkit._options.keywords import also_takes
 from featkit._rows import Rows
 from featkit._run.output import Encoder, SideFiles, check
+from featkit._run.request import Choice, named_front_end
 from featkit._run.run import Result, Run, apply
-from featkit._run.settings import OutputOptions, RunFlags
+from featkit._run.settings import OutputOptions, RunFlags, config_at_hand
 from featkit._run.summaries import TableSummary
 from featkit._run.tables import TableReader
 from featkit._streams.framing import key_problem
+from featkit._streams.inputs import Inputs
 from featkit._streams.names import Name, optional_name, to_bytes
 from featkit._tables.base import TableWriter
 from featkit._tables.catalogs import open_catalog
@@ -39,6 +43,9 @@ def pack(
     captions: Name | None = None,
     frame_rate: float | None = None,
     frame_shift: float | None = None,
+    preset: str | None = None,
+    model: Name | None = None,
+    config: Name | None = None,
     vocab: Name | None = None,
     unit: str | None = None,
     start_token: str | None = None,
@@ -67,7 +74,10 @@ def pack(
     with Run(RunFlags(**flags)) as run:
         writer = PackWriter(run.outputs, os.fspath(output), _bytes_of(shard_size))
         beside = source if captions is not None or options.write_utt2dur else ""
-        rate = find_frame_rate(frame_rate, frame_shift, beside, run.inputs, assume=captions is None)
+        front = named_front_end(run.inputs, preset=preset, model=model, config=config)
+        rate = find_frame_rate(
+            frame_rate, frame_shift, beside, run.inputs, front, assume=captions is None
+        )
         side_files = SideFiles(run.outputs, options, rate.seconds)
         vocabulary = (
             None if vocab is None else Vocabulary.read(os.fspath(vocab), spelling, run.inputs)
@@ -95,8 +105,18 @@ def pack(
                 vocabulary = stored if spelling == stored.spelling else None
         if records.texts and not vocabulary:
             vocabulary = Vocabulary.gather(records.texts, spelling)
-        writer.close(dtype, label_ids, vocabulary)
+        front = front or _own_front_end(source, run.inputs)
+        writer.close(dtype, label_ids, vocabulary, front._asdict() if front else None)
     return TableSummary(**run.counts())
+
+
+def _own_front_end(source: str, inputs: Inputs) -> Recorded | None:
+    """A data directory's config may be its user's own, and name other files."""
+    if recorded := recorded_front_end(source, inputs):
+        with contextlib.suppress(FeatkitError):
+            choice = Choice(recorded.features, config=config_at_hand(source, recorded.config))
+            return recorded._replace(config=choice.settings(inputs).of_front_end().as_config())
+    return None
 
 
 def _bytes_of(size: int | str) -> int:

@@ -15,6 +15,7 @@ from featkit._inputs.utterances import Utterance
 from featkit._options.declare import take
 from featkit._options.keywords import also_takes
 from featkit._run.output import open_output
+from featkit._run.request import named_front_end
 from featkit._run.run import Run
 from featkit._run.settings import OutputOptions, RunFlags
 from featkit._run.summaries import SliceSummary
@@ -41,6 +42,9 @@ def slice_features(
     rule: str = "kaldi",
     frame_rate: float | None = None,
     frame_shift: float | None = None,
+    preset: str | None = None,
+    model: Name | None = None,
+    config: Name | None = None,
     frame_length: float = 25.0,
     snip_edges: bool = True,
     min_segment_length: float = 0.0,
@@ -65,8 +69,9 @@ def slice_features(
             raise UsageError("--frame-length and --min-segment-length must be zero or more")
         options = OutputOptions(**given)
         options = replace(options, compress=options.compress or None)  # No slice comes compressed.
+        front = named_front_end(run.inputs, preset=preset, model=model, config=config)
         rate = find_frame_rate(
-            frame_rate, frame_shift, source, run.inputs, assume=rule != "captions"
+            frame_rate, frame_shift, source, run.inputs, front, assume=rule != "captions"
         )
         table = open_output(run, writer, options, rate.seconds)
         catalog = open_catalog(source, run.begin(source, trust_pickle=trust_pickle))

@@ -3,49 +3,67 @@
 import functools
 import sys
 import warnings
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, overload
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, ParamSpec, TypeVar, overload
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from featkit._errors import UsageError
 from featkit._features import arguments
-from featkit._features.batches import compute_into
-from featkit._features.cpu.backend import fill
-from featkit._features.options import ON_THE_CPU, feature_options
-from featkit._features.plan import Clip, Matrix, Plan, make_plan
+from featkit._features.options import ON_THE_CPU, FeatureOptions
+from featkit._features.pipeline import Pipeline, make_pipeline
+from featkit._features.plan import Matrix
+from featkit._features.presets import MODELS, feature_options
 
 if TYPE_CHECKING:
     from torch import Tensor
 
+P = ParamSpec("P")
+R = TypeVar("R")
+
+USUAL_RATE = 16000
+
 
 class _Request(NamedTuple):
-    plan: Plan
+    pipeline: Pipeline
     keys: Sequence[str]
     plausible_peak: float
     backend: str
 
 
+def uncompiled(function: Callable[P, R]) -> Callable[P, R]:
+    """torch.compile calls it as it is, and does not follow it down to the kernels' addresses."""
+
+    @functools.wraps(function)
+    def guarded(*arguments: P.args, **keywords: P.kwargs) -> R:
+        if "torch._dynamo" in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling():
+            return sys.modules["torch"].compiler.disable(function)(*arguments, **keywords)  # type: ignore[no-any-return]
+        return function(*arguments, **keywords)
+
+    return guarded
+
+
 @overload
 def fbank(
-    samples: "Tensor", sample_rate: int = ..., *, lengths: None = ..., **options: Any
+    samples: "Tensor", sample_rate: int | None = ..., *, lengths: None = ..., **options: Any
 ) -> "Tensor": ...
 @overload
 def fbank(
-    samples: "Tensor", sample_rate: int = ..., *, lengths: ArrayLike, **options: Any
+    samples: "Tensor", sample_rate: int | None = ..., *, lengths: ArrayLike, **options: Any
 ) -> "tuple[Tensor, Tensor]": ...
 @overload
 def fbank(
-    samples: ArrayLike, sample_rate: int = ..., *, lengths: None = ..., **options: Any
+    samples: ArrayLike, sample_rate: int | None = ..., *, lengths: None = ..., **options: Any
 ) -> Matrix: ...
 @overload
 def fbank(
-    samples: ArrayLike, sample_rate: int = ..., *, lengths: ArrayLike, **options: Any
+    samples: ArrayLike, sample_rate: int | None = ..., *, lengths: ArrayLike, **options: Any
 ) -> tuple[Matrix, NDArray[np.int64]]: ...
+@uncompiled
 def fbank(
     samples: Any,
-    sample_rate: int = 16000,
+    sample_rate: int | None = None,
     *,
     lengths: Any = None,
     preset: str = "featkit",
@@ -53,11 +71,12 @@ def fbank(
     backend: str = "auto",
     **options: Any,
 ) -> Any:
-    """Kaldi's log-mel filterbank features of one channel, as float32 (frames, columns).
+    """Log-mel filterbank features of one channel, as float32 (frames, columns).
 
     `samples` are int16, or floats within ±1: an array, or a torch tensor, whose features stay on
     its device. With `lengths` they are a padded batch (clips, samples), and the result is a pair:
-    features (clips, frames, columns), padded with zeros, and the frames of each clip.
+    features (clips, frames, columns), padded with zeros, and the frames of each clip. `sample_rate`
+    is theirs: by default 16000, or with a model's preset that model's.
 
     `options` are those of `featkit fbank`, with underscores, and they beat the `preset`. `key`,
     one for each clip, joins `seed` in seeding the dither.
@@ -68,29 +87,30 @@ def fbank(
     >>> featkit.fbank(np.zeros((2, 16000)), lengths=[16000, 8000])[1].tolist()
     [98, 48]
     """
-    plan = _plan("fbank", float(sample_rate), preset, **options)
-    return _features(samples, lengths, plan, key, backend, "sample_scale" in options)
+    pipeline, peak = _resolved("fbank", sample_rate and float(sample_rate), preset, **options)
+    return features_of(samples, lengths, pipeline, key, peak, backend)
 
 
 @overload
 def mfcc(
-    samples: "Tensor", sample_rate: int = ..., *, lengths: None = ..., **options: Any
+    samples: "Tensor", sample_rate: int | None = ..., *, lengths: None = ..., **options: Any
 ) -> "Tensor": ...
 @overload
 def mfcc(
-    samples: "Tensor", sample_rate: int = ..., *, lengths: ArrayLike, **options: Any
+    samples: "Tensor", sample_rate: int | None = ..., *, lengths: ArrayLike, **options: Any
 ) -> "tuple[Tensor, Tensor]": ...
 @overload
 def mfcc(
-    samples: ArrayLike, sample_rate: int = ..., *, lengths: None = ..., **options: Any
+    samples: ArrayLike, sample_rate: int | None = ..., *, lengths: None = ..., **options: Any
 ) -> Matrix: ...
 @overload
 def mfcc(
-    samples: ArrayLike, sample_rate: int = ..., *, lengths: ArrayLike, **options: Any
+    samples: ArrayLike, sample_rate: int | None = ..., *, lengths: ArrayLike, **options: Any
 ) -> tuple[Matrix, NDArray[np.int64]]: ...
+@uncompiled
 def mfcc(
     samples: Any,
-    sample_rate: int = 16000,
+    sample_rate: int | None = None,
     *,
     lengths: Any = None,
     preset: str = "featkit",
@@ -106,59 +126,93 @@ def mfcc(
     >>> featkit.mfcc(np.zeros(16000, np.int16), sample_rate=16000).shape
     (98, 13)
     """
-    plan = _plan("mfcc", float(sample_rate), preset, **options)
-    return _features(samples, lengths, plan, key, backend, "sample_scale" in options)
+    pipeline, peak = _resolved("mfcc", sample_rate and float(sample_rate), preset, **options)
+    return features_of(samples, lengths, pipeline, key, peak, backend)
 
 
-def _features(
-    samples: Any, lengths: Any, plan: Plan, key: str | Sequence[str], backend: str, scaled: bool
+def is_tensor(value: object) -> bool:
+    return (torch := sys.modules.get("torch")) is not None and isinstance(value, torch.Tensor)
+
+
+def is_traced() -> bool:
+    """Whether torch is recording its operations, and would not see those of featkit's kernels."""
+    torch, proxies = sys.modules["torch"], sys.modules.get("torch.fx.experimental.proxy_tensor")
+    return bool(torch.jit.is_tracing() or (proxies and proxies.get_proxy_mode()))
+
+
+def features_of(
+    samples: Any,
+    lengths: Any,
+    pipeline: Pipeline,
+    key: str | Sequence[str],
+    peak: float,
+    backend: str = "auto",
 ) -> Any:
-    is_tensor = (torch := sys.modules.get("torch")) and isinstance(samples, torch.Tensor)
-    if not is_tensor and backend not in ("auto", *ON_THE_CPU):
+    if not (on_torch := is_tensor(samples)) and backend not in ("auto", *ON_THE_CPU):
         raise UsageError(f"an array takes the backend auto or cpu, not '{backend}'")
-    peak = arguments.plausible_peak(plan, scaled)
-    batch = arguments.as_batch(samples if is_tensor else np.asarray(samples), lengths, plan)
+    batch = arguments.as_batch(samples if on_torch else np.asarray(samples), lengths)
     keys = arguments.clip_keys(key, len(batch), numbered=lengths is not None)
-    if lengths is None and not is_tensor:  # The commonest call, without a batch's bookkeeping.
-        clip = arguments.checked_samples(batch[0], peak)
-        rows = np.empty((plan.frame_count(len(clip)), plan.columns), np.float32)
-        compute_into([Clip(keys[0], clip, plan, len(rows))], rows, fill)
-        return rows
-    request = _Request(plan, keys, peak, backend)
-    features, frames = (_of_tensor if is_tensor else _of_array)(batch, lengths, request)
+    if lengths is None and not on_torch:  # The commonest call, without a batch's bookkeeping.
+        arguments.check_count(batch.shape[1], pipeline)
+        return pipeline.on_cpu(keys[0], arguments.checked_samples(batch[0], peak))
+    compute = _of_tensor if on_torch else _of_array
+    features, frames = compute(batch, lengths, _Request(pipeline, keys, peak, backend))
     return features[0] if lengths is None else (features, frames)
 
 
 @functools.lru_cache(maxsize=256)
-def _plan(kind: str, sample_rate: float, preset: str, **options: object) -> Plan:
-    if not sample_rate.is_integer():
+def _resolved(
+    kind: str, rate: float | None, preset: str, **given: object
+) -> tuple[Pipeline, float]:
+    options = feature_options(kind, preset, given)
+    usual = options.sample_frequency if preset in MODELS else None
+    pipeline = pipeline_for(options, (usual or USUAL_RATE) if rate is None else rate)
+    return pipeline, arguments.plausible_peak(options, "sample_scale" in given)
+
+
+def pipeline_for(options: FeatureOptions, sample_rate: float) -> Pipeline:
+    if not float(sample_rate).is_integer():
         raise UsageError(f"sample_rate must be a whole number of Hz, not {sample_rate!r}")
-    plan = make_plan(feature_options(kind, preset, options), int(sample_rate))
-    if warning := plan.warning():
-        warnings.warn(warning, stacklevel=3)
-    return plan
+    pipeline = make_pipeline(options, int(sample_rate))
+    if warning := pipeline.plan.warning():
+        warnings.warn(warning, stacklevel=5)
+    return pipeline
+
+
+def _fitted(batch: Any, lengths: NDArray[Any] | None, pipeline: Pipeline) -> Any:
+    """Checks the lengths, if they are known here. A batch's own padding may pass the window."""
+    if lengths is not None:
+        arguments.check_window(max(arguments.checked_lengths(lengths, batch.shape[1])), pipeline)
+        batch = batch[:, : pipeline.longest]
+    arguments.check_count(batch.shape[1], pipeline)
+    return batch
 
 
 def _of_array(
     batch: NDArray[Any], lengths: Any, request: _Request
 ) -> tuple[Matrix, NDArray[np.int64]]:
-    (plan, keys, peak, _), (clips, width) = request, batch.shape
-    counts = [width] if lengths is None else arguments.checked_lengths(np.asarray(lengths), width)
-    frames = [plan.frame_count(count) for count in counts]
-    features = np.empty((clips, plan.frame_count(width), plan.columns), np.float32)
+    pipeline, keys, peak, _ = request
+    counts = np.asarray([batch.shape[1]] if lengths is None else lengths)
+    clips, width = _fitted(batch, counts, pipeline).shape
+    frames = [pipeline.frame_count(count) for count in counts.tolist()]
+    features = np.empty((clips, pipeline.frame_count(width), pipeline.columns), np.float32)
     for row, count in enumerate(frames):
         samples = arguments.checked_samples(batch[row, : counts[row]], peak)
         if count:
-            compute_into([Clip(keys[row], samples, plan, count)], features[row, :count], fill)
-        if lengths is not None:
-            features[row, count:] = 0
+            pipeline.on_cpu(keys[row], samples, features[row, :count])
+        features[row, count:] = 0
     return features, np.array(frames, np.int64)
 
 
 def _of_tensor(batch: "Tensor", lengths: Any, request: _Request) -> "tuple[Tensor, Tensor]":
     import torch
 
-    plan, keys, peak, backend = request
+    pipeline, keys, peak, backend = request
+    if backend != "torch" and is_traced():
+        raise UsageError(
+            "this call cannot be traced or exported: its result would become a constant",
+            "Put featkit.FrontEnd(...).module() in the model.",
+        )
     on_cpu, learning = batch.is_cpu, batch.requires_grad and torch.is_grad_enabled()
     allowed = ["auto", "torch"]
     if not learning:
@@ -171,8 +225,8 @@ def _of_tensor(batch: "Tensor", lengths: Any, request: _Request) -> "tuple[Tenso
         lengths = lengths if torch.is_tensor(lengths) else torch.tensor(lengths, device="cpu")
         if lengths.is_floating_point():
             raise arguments.not_counts()
-        if lengths.is_cpu:
-            arguments.checked_lengths(lengths.numpy(), batch.shape[1])
+    known = lengths.numpy() if lengths is not None and lengths.is_cpu else None
+    batch = _fitted(batch, known, pipeline)
     if on_cpu:
         array = (batch.float() if batch.is_floating_point() else batch).detach().numpy()
         counts = None if lengths is None else lengths.cpu().numpy()
@@ -184,4 +238,4 @@ def _of_tensor(batch: "Tensor", lengths: Any, request: _Request) -> "tuple[Tenso
 
     from featkit._features.gpu.tensors import padded_features
 
-    return padded_features(batch, lengths, keys, plan, "torch" if learning else backend)
+    return padded_features(batch, lengths, keys, pipeline, "torch" if learning else backend)

@@ -1,4 +1,4 @@
-"""Checks of what callers hand to `featkit.fbank` and `featkit.mfcc`."""
+"""Checks of what callers hand to `featkit.fbank`, `featkit.mfcc` and a `FrontEnd`."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,14 +8,15 @@ from numpy.typing import NDArray
 
 from featkit import _limits as limits
 from featkit._errors import DataError, UsageError
-from featkit._features.options import INT16_SCALE
-from featkit._features.plan import Plan, Samples
+from featkit._features.options import INT16_SCALE, FeatureOptions
+from featkit._features.pipeline import Pipeline
+from featkit._features.plan import Samples
 
 # Real float audio overshoots ±1 a little, and audio on the int16 scale by far more than this.
 _PLAUSIBLE_PEAK = 16
 
 
-def as_batch(samples: Any, lengths: Any, plan: Plan) -> Any:
+def as_batch(samples: Any, lengths: Any) -> Any:
     shape = tuple(samples.shape)
     if lengths is None:
         if len(shape) != 1 and not (len(shape) == 2 and 1 in shape):
@@ -25,13 +26,27 @@ def as_batch(samples: Any, lengths: Any, plan: Plan) -> Any:
             )
         samples = samples.reshape(1, -1)
     elif len(shape) != 2 or not shape[0] or tuple(np.shape(lengths)) != shape[:1]:
-        raise UsageError(
-            "a batch is (clips, samples) with one length for each clip, "
-            f"not {shape} with lengths {tuple(np.shape(lengths))}"
-        )
-    if not plan.frame_count(count := samples.shape[1]):
-        raise DataError(f"{count} samples at {plan.input_rate} Hz are too few for one frame")
+        raise not_a_batch(shape, lengths)
     return samples
+
+
+def not_a_batch(shape: tuple[int, ...], lengths: Any) -> UsageError:
+    return UsageError(
+        "a batch is (clips, samples) with one length for each clip, "
+        f"not {shape} with lengths {tuple(np.shape(lengths))}"
+    )
+
+
+def check_count(count: int, pipeline: Pipeline) -> None:
+    if not pipeline.frame_count(count):
+        raise DataError(f"{count} samples at {pipeline.input_rate} Hz are too few for one frame")
+    check_window(count, pipeline)
+
+
+def check_window(count: int, pipeline: Pipeline) -> None:
+    if excess := pipeline.excess(count):
+        hint = "Cut it into pieces, as the command's --chunk does, or pass pad_to=0."
+        raise DataError(f"the audio {excess}", hint)
 
 
 def clip_keys(key: str | Sequence[str], clips: int, *, numbered: bool) -> Sequence[str]:
@@ -61,11 +76,9 @@ def checked_lengths(lengths: NDArray[Any], width: int) -> list[int]:
     return list(lengths.tolist())
 
 
-def plausible_peak(plan: Plan, scale_was_given: bool) -> float:
+def plausible_peak(options: FeatureOptions, scale_was_given: bool) -> float:
     """A caller who names a smaller scale may have samples that are larger by as much."""
-    return _PLAUSIBLE_PEAK * max(
-        1, INT16_SCALE / plan.options.sample_scale if scale_was_given else 1
-    )
+    return _PLAUSIBLE_PEAK * max(1, INT16_SCALE / options.sample_scale if scale_was_given else 1)
 
 
 def checked_samples(samples: NDArray[Any], plausible: float) -> Samples:
@@ -73,12 +86,14 @@ def checked_samples(samples: NDArray[Any], plausible: float) -> Samples:
         return np.ascontiguousarray(samples, np.int16)
     if samples.dtype.kind != "f":
         raise unknown_scale(samples.dtype)
-    peak = max(-float(samples.min(initial=0)), float(samples.max(initial=0)))
+    low, high = (x.reduce(samples, None, initial=0) for x in (np.minimum, np.maximum))
+    peak = max(-float(low), float(high))
     if not peak <= limits.SAMPLE_PEAK:
         raise DataError("the samples include NaN, infinity or numbers far too large for audio")
     if peak > plausible:
         raise UsageError(
             f"float samples must be within ±1, but these reach {peak:g}",
-            "If they are on the int16 scale already, pass sample_scale=1.",
+            "If they are on the int16 scale, divide them by 32768, or for Kaldi's features "
+            "pass sample_scale=1.",
         )
     return np.ascontiguousarray(samples, np.float32)

@@ -1,20 +1,16 @@
-"""What a back end is, and the steps on the host that come before and after the work of each."""
+"""What a back end is, and how clips reach its engine."""
 
 import itertools
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
 import numpy as np
 
-from featkit._features.cmvn import Centred, accumulate
-from featkit._features.plan import Clip, Matrix, Plan, Samples, Window
-from featkit._features.resample import resample
+from featkit._features.plan import Clip, Matrix
 from featkit._native.arena import Arena
-from featkit._rows import Rows, Span, rows_of, spans, whole
 
-# Fills the rows with the features of clips that share a plan and a sample type. Their samples are
-# at the plan's working rate, and no mean is to be subtracted.
+# Fills the rows with the features of clips that share a plan and a sample type.
 Fill = Callable[[Sequence[Clip], Matrix], None]
 
 _KIND = operator.attrgetter("plan", "samples.dtype")
@@ -40,61 +36,8 @@ def compute_batch(clips: Sequence[Clip], arena: Arena, fill: Fill) -> list[Matri
     matrices: list[Matrix] = []
     for (plan, _), group in itertools.groupby(clips, _KIND):
         run = list(group)
-        frames = sum([clip.frames for clip in run])
-        rows = arena.take(4 * frames * plan.columns).view(np.float32)
-        matrices += compute_into(run, rows.reshape(frames, -1), fill)
+        starts = [0, *itertools.accumulate([clip.frames for clip in run])]
+        rows = arena.take(4 * starts[-1] * plan.columns).view(np.float32).reshape(starts[-1], -1)
+        fill(run, rows)
+        matrices += [rows[first:stop] for first, stop in itertools.pairwise(starts)]
     return matrices
-
-
-def compute_into(clips: Sequence[Clip], rows: Matrix, fill: Fill) -> list[Matrix]:
-    plan = clips[0].plan
-    if plan.rate != plan.input_rate:
-        counts = [plan.resampled_count(len(clip.samples)) for clip in clips]
-        clips = [
-            clip._replace(samples=resample(clip.samples, plan, 0, count))
-            for clip, count in zip(clips, counts, strict=True)
-        ]
-    fill(clips, rows)
-    starts = itertools.accumulate([clip.frames for clip in clips], initial=0)
-    matrices = [rows[first:stop] for first, stop in itertools.pairwise(starts)]
-    if plan.options.subtract_mean:
-        for matrix, total in zip(matrices, accumulate(matrices), strict=True):
-            matrix -= total[0, :-1] / len(matrix)
-    return matrices
-
-
-class LongFeatures(Rows):
-    """Computed when they are read, a window at a time. The bits are those of the whole."""
-
-    dtype = np.dtype(np.float32)
-
-    def __init__(self, key: str, samples: Samples | Rows, plan: Plan, backend: Backend) -> None:
-        self._key, self._samples, self._plan, self._backend = key, samples, plan, backend
-        self._bare, self.shape = plan.bare, (plan.frame_count(samples.shape[0]), plan.columns)
-
-    def spans(self) -> Iterator[Span]:
-        weight = self._samples.shape[0] * self._plan.bytes_a_sample
-        return spans(self.shape[0], int(self._backend.batch_bytes * self.shape[0] / weight))
-
-    @property
-    def is_long(self) -> bool:
-        return True
-
-    def read(self, first: int, stop: int) -> Matrix:
-        plan, count = self._plan, self._plan.resampled_count(self._samples.shape[0])
-        low, high = plan.samples_of(first, stop)
-        high = count if stop == self.shape[0] else min(high, count)
-        if plan.rate == plan.input_rate:
-            samples = rows_of(self._samples, low, high)
-        else:
-            samples = resample(self._samples, plan, low, high)
-        clip = Clip(self._key, samples, self._bare, stop - first, Window(first, low, count))
-        return self._backend.compute([clip], Arena())[0]
-
-
-def long_features(key: str, samples: Samples | Rows, plan: Plan, backend: Backend) -> Matrix | Rows:
-    if not backend.takes_windows:
-        clip = Clip(key, whole(samples), plan, plan.frame_count(samples.shape[0]))
-        return backend.compute([clip], Arena())[0]
-    features = LongFeatures(key, samples, plan, backend)
-    return Centred(features) if plan.options.subtract_mean else features

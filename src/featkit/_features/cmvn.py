@@ -7,7 +7,7 @@ import numpy as np
 from featkit._errors import DataError
 from featkit._native import loader
 from featkit._native.arena import address
-from featkit._rows import Array, Map, Mapped, Rows, blocks, mapped
+from featkit._rows import Array, Rows, mapped
 
 _LEAST_VARIANCE = 1e-20  # Kaldi's floor
 
@@ -24,35 +24,25 @@ def accumulate(matrices: Sequence[Array], onto: Array | None = None) -> list[Arr
     return totals
 
 
-class Centred(Mapped):
-    """Float32 rows less the mean of each column. They are read twice."""
-
-    def __init__(self, rows: Rows) -> None:
-        self._mean = mean = np.zeros(rows.shape[1])
-        super().__init__(rows, lambda block: np.subtract(block, mean, out=block), np.float32)
-
-    def prepare(self, each: Map) -> None:
-        super().prepare(each)
-        total = np.zeros((2, self.shape[1] + 1))
-        for block in blocks(self._rows, each):
-            accumulate([block], total)
-        self._mean[:] = total[0, :-1] / self.shape[0]
+def mean_and_scale(statistics: Array, *, variances: bool) -> tuple[Array, Array]:
+    """Of each column, in float64. The scale is one over the deviation, or else 1."""
+    if statistics.ndim != 2 or len(statistics) not in (1, 2) or statistics.shape[1] < 2:
+        raise DataError(f"its shape is {statistics.shape}, which CMVN statistics never have")
+    if not np.isfinite(statistics).all() or (count := statistics[0, -1]) < 1:
+        raise DataError("these statistics count no frames, or hold NaN")
+    mean, *squares = statistics[:, :-1].astype(np.float64) / count
+    if not variances:
+        return mean, np.ones_like(mean)
+    if not squares:
+        raise DataError("these statistics have no sums of squares", "Drop --norm-vars.")
+    return mean, np.maximum(squares[0] - mean**2, _LEAST_VARIANCE) ** -0.5
 
 
 class Normaliser:
     """Rounds as apply-cmvn does: a scale and an offset for each column, in float32."""
 
     def __init__(self, statistics: Array, *, variances: bool) -> None:
-        if statistics.ndim != 2 or len(statistics) not in (1, 2) or statistics.shape[1] < 2:
-            raise DataError(f"its shape is {statistics.shape}, which CMVN statistics never have")
-        if not np.isfinite(statistics).all() or (count := statistics[0, -1]) < 1:
-            raise DataError("these statistics count no frames, or hold NaN")
-        mean, *squares = statistics[:, :-1].astype(np.float64) / count
-        if variances and not squares:
-            raise DataError("these statistics have no sums of squares", "Drop --norm-vars.")
-        scale = (
-            np.maximum(squares[0] - mean**2, _LEAST_VARIANCE) ** -0.5 if variances else mean * 0 + 1
-        )
+        mean, scale = mean_and_scale(statistics, variances=variances)
         self._scale, self._offset = scale.astype(np.float32), (-mean * scale).astype(np.float32)
 
     def __call__(self, matrix: Rows) -> Array | Rows:

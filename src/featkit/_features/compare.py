@@ -42,6 +42,7 @@ def disagreement(ours: Matrix, trusted: Matrix, plan: Plan) -> str:
             return ""
         return f"the cepstra are off by {errors.mean():.2g} on average"
     mel = both[..., plan.mel_column :][..., : options.num_mel_bins]
+    mel = mel / plan.log.scale if plan.log else mel
     error = amplitude_errors(
         mel[0], mel[1], log=options.use_log_fbank, power=options.use_power
     ).max()

@@ -1,12 +1,16 @@
-"""Kaldi's triangular mel filters, in float64."""
+"""Triangular mel filters, in float64."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from featkit import _limits as limits
 from featkit._features.options import MelOptions
 from featkit._options.declare import OptionError
+
+_SLANEY_STEP = math.log(6.4) / 27
 
 
 class Filter(NamedTuple):
@@ -18,28 +22,48 @@ def _mel(hertz: ArrayLike) -> NDArray[np.float64]:
     return 1127 * np.log1p(np.asarray(hertz, np.float64) / 700)
 
 
+def _hertz(mel: NDArray[np.float64]) -> NDArray[np.float64]:
+    return 700 * np.expm1(mel / 1127)
+
+
+def _slaney_mel(hertz: ArrayLike) -> NDArray[np.float64]:
+    """Linear up to 1 kHz, and logarithmic above."""
+    kilohertz = np.asarray(hertz, np.float64) / 1000
+    above = 15 + np.log(np.maximum(kilohertz, 1)) / _SLANEY_STEP
+    return np.where(kilohertz < 1, 15 * kilohertz, above)
+
+
+def _slaney_hertz(mel: NDArray[np.float64]) -> NDArray[np.float64]:
+    return 1000 * np.where(mel < 15, mel / 15, np.exp((mel - 15) * _SLANEY_STEP))
+
+
 def mel_filters(options: MelOptions, rate: int, fft_length: int) -> list[Filter]:
-    nyquist = rate / 2
+    nyquist, is_kaldi = rate / 2, options.mel_scale == "kaldi"
     low = options.low_freq
     high = options.high_freq if options.high_freq > 0 else nyquist + options.high_freq
-    if not low < high <= nyquist:
+    # Other libraries let the filters run on past the end of the spectrum.
+    if not (low < min(high, nyquist) and high <= (nyquist if is_kaldi else limits.HIGHEST_RATE)):
         raise OptionError(
             f"the filters would span {low:g} to {high:g} Hz, "
             f"but audio at {rate} Hz holds 0 to {nyquist:g} Hz",
             "Change --low-freq or --high-freq.",
             ["high_freq", "low_freq", "sample_frequency"],
         )
-    edges = np.linspace(_mel(low), _mel(high), options.num_mel_bins + 2)
+    mel, hertz = (_slaney_mel, _slaney_hertz) if options.mel_scale == "slaney" else (_mel, _hertz)
+    edges = np.linspace(mel(low), mel(high), options.num_mel_bins + 2)
     if options.vtln_warp != 1:
-        edges = _mel(_warp(700 * np.expm1(edges / 1127), options, low, high, nyquist))
+        edges = mel(_warp(hertz(edges), options, low, high, nyquist))
+    widths = hertz(edges[2:]) - hertz(edges[:-2])
+    heights = 2 / widths if options.mel_norm == "slaney" else np.ones(len(widths))
 
-    # As in Kaldi, the bin at Nyquist is never used.
-    bins = _mel(np.arange(fft_length // 2) * rate / fft_length)
+    bins = np.arange(fft_length // 2 + 1) * rate / fft_length
+    # Kaldi never uses the bin at Nyquist.
+    bins, edges = (mel(bins[:-1]), edges) if is_kaldi else (bins, hertz(edges))
     # A bin on a filter's very edge has no weight, whichever way the two were rounded.
     starts = np.searchsorted(bins, edges[:-2] + 1e-9).tolist()
     stops = np.searchsorted(bins, edges[2:] - 1e-9).tolist()
     return [
-        Filter(start, np.interp(bins[start:stop], edges[i : i + 3], (0, 1, 0)))
+        Filter(start, np.interp(bins[start:stop], edges[i : i + 3], (0, heights[i], 0)))
         for i, (start, stop) in enumerate(zip(starts, stops, strict=True))
     ]
 

@@ -1,16 +1,28 @@
-"""The feature options, with Kaldi's names and meanings, and the presets."""
+"""What a front end is: frozen options, with Kaldi's names and meanings wherever Kaldi has them."""
 
-from collections.abc import Mapping
+import math
 from dataclasses import dataclass
+from typing import Any, TypeVar
 
 from featkit import _limits as limits
-from featkit._options.declare import OptionError, Options, option, unknown_option
+from featkit._options.declare import Numbers, OptionError, Options, flag, option
+
+T = TypeVar("T")
 
 INT16_SCALE = 32768.0
+EPSILON = 2.0**-23  # Kaldi's floor under every logarithm
+LEAST_FLOOR = 1e-37  # near the least normal float32
+LOG_SCALES = {"e": 1.0, "10": 1 / math.log(10), "dB": 10 / math.log(10)}
 LOWEST_WARP, HIGHEST_WARP = 0.1, 10.0
 BACKENDS = ("auto", "cpu", "triton", "torch", "torchaudio")
 ON_THE_CPU = ("cpu", "numba")  # The second is its former name.
 WINDOWS = ("povey", "hamming", "hanning", "rectangular", "sine", "blackman")
+
+
+def _beyond_kaldi(default: T, help: str, **rules: Any) -> T:
+    """A printed config has it only if it is set, and in plain view: Kaldi had better refuse such a
+    config than compute other features from it."""
+    return option(default, help, if_set=True, **rules)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,6 +37,13 @@ class FrameOptions(Options):
     )
     allow_downsample: bool = option(False, "Resample audio whose rate is above --sample-frequency.")
     allow_upsample: bool = option(False, "Resample audio whose rate is below --sample-frequency.")
+    resampler: str = option(
+        "kaldi",
+        "kaldi, or soxr, the sharper one that librosa uses.",
+        choices=("kaldi", "soxr"),
+        in_kaldi=False,
+        if_set=True,
+    )
     sample_scale: float = option(
         INT16_SCALE,
         "The value of a full-scale sample: 32768 for Kaldi, 1 for lhotse.",
@@ -54,6 +73,36 @@ class FrameOptions(Options):
     round_to_power_of_two: bool = option(True, "Pad frames with zeros to a power of two.")
 
 
+def _in_samples(what: str) -> int:
+    return _beyond_kaldi(0, f"{what} 0 leaves it to that.", low=0, high=limits.FRAME_SAMPLES)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelFrameOptions(Options):
+    """Frames of other models"""
+
+    win_length: int = _in_samples("--frame-length in samples.")
+    hop_length: int = _in_samples("--frame-shift in samples.")
+    n_fft: int = _in_samples("Points of the FFT, in place of --round-to-power-of-two.")
+    framing: str = _beyond_kaldi(
+        "kaldi",
+        "Where frames lie: as --snip-edges says, or as in a short-time Fourier transform of audio "
+        "that is extended by half an FFT, by half of an FFT less a hop, or not at all.",
+        choices=("kaldi", "center", "same", "valid"),
+    )
+    edges: str = _beyond_kaldi(
+        "",
+        "What lies beyond the ends. mirror repeats the last sample, and reflect does not. By "
+        "default Kaldi's framing mirrors and the others reflect.",
+        choices=("mirror", "reflect", "zeros"),
+    )
+    drop_last_frame: bool = _beyond_kaldi(False, "Leave out the last frame.")
+    periodic_window: bool = _beyond_kaldi(False, "As torch's windows, and not symmetric.")
+    preemphasis_scope: str = _beyond_kaldi(
+        "frame", "Pre-emphasise each frame, or the whole signal.", choices=("frame", "signal")
+    )
+
+
 def _mel_bins(default: int) -> int:
     return option(default, "Number of triangular filters.", low=3, high=limits.MEL_BINS)
 
@@ -65,9 +114,67 @@ class MelOptions(Options):
     num_mel_bins: int = _mel_bins(80)
     low_freq: float = option(20.0, "Lower edge of the filters, in Hz.", low=0)
     high_freq: float = option(0.0, "Upper edge, in Hz. Zero or less counts from Nyquist.")
+    mel_scale: str = _beyond_kaldi(
+        "kaldi",
+        "Kaldi's triangles are linear in mel, and the others in Hz.",
+        choices=("kaldi", "htk", "slaney"),
+    )
+    mel_norm: str = _beyond_kaldi(
+        "none", "none, or slaney for filters of equal area.", choices=("none", "slaney")
+    )
     vtln_warp: float = option(1.0, "VTLN warp factor.", low=LOWEST_WARP, high=HIGHEST_WARP)
     vtln_low: float = option(100.0, "Lower knee of the VTLN warp, in Hz.")
     vtln_high: float = option(-500.0, "Upper knee, in Hz. Less than zero counts from Nyquist.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class LogOptions(Options):
+    """Logarithm"""
+
+    power_offset: float = _beyond_kaldi(0.0, "Added to the power spectrum.", low=0, high=1e30)
+    log_offset: float = _beyond_kaldi(0.0, "Added to the filters' sums.", low=0, high=1e30)
+    log_floor: float = _beyond_kaldi(EPSILON, "The least sum after that.", low=0, high=1e30)
+    log_base: str = _beyond_kaldi("e", "dB is ten times base 10.", choices=tuple(LOG_SCALES))
+
+
+@dataclass(frozen=True, kw_only=True)
+class StepOptions(Options):
+    """Steps over the utterance, in order, with --subtract-mean before --unit-variance"""
+
+    pad_to: float = _beyond_kaldi(
+        0.0, "Pad to so many seconds; 0 for none. Longer audio is bad, never cut.", low=0, high=3600
+    )
+    pad_with: str = _beyond_kaldi(
+        "silence",
+        "silence pads the audio. zeros pads the features, just before they are stacked.",
+        choices=("silence", "zeros"),
+    )
+    dynamic_range: float = _beyond_kaldi(
+        0.0, "Raise values to so much below the utterance's largest; 0 for no limit.", low=0
+    )
+    unit_variance: str = _beyond_kaldi(
+        "none",
+        "Divide each column by its deviation over the utterance: of a sample, with n - 1, or of a "
+        "population.",
+        choices=("none", "sample", "population"),
+    )
+    variance_offset: float = _beyond_kaldi(0.0, "Added to that variance.", low=0)
+    deviation_offset: float = _beyond_kaldi(0.0, "Added to that deviation.", low=0)
+    stack_frames: int = _beyond_kaldi(1, "Put so many frames side by side.", low=1, high=64)
+    stack_shift: int = _beyond_kaldi(1, "Frames from one such row to the next.", low=1, high=64)
+    stack_edges: str = _beyond_kaldi(
+        "repeat",
+        "repeat centres a row on its frame, and repeats the end frames. fill starts it there, and "
+        "ends with --stack-fill.",
+        choices=("repeat", "fill"),
+    )
+    stack_fill: float = _beyond_kaldi(
+        0.0, "The value of such missing frames.", low=-1e30, high=1e30
+    )
+    value_shift: Numbers = _beyond_kaldi(
+        (0.0,), "Added to the values: one number, or one for each column.", low=-1e15, high=1e15
+    )
+    value_scale: Numbers = _beyond_kaldi((1.0,), "Then multiplies them.", low=-1e15, high=1e15)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -105,23 +212,57 @@ class _MfccColumns(_SharedColumns):
     )
 
 
-# The bases of these two, from the last to the first, are the headings of --help.
 @dataclass(frozen=True, kw_only=True)
-class FbankOptions(_FbankColumns, MelOptions, FrameOptions):
-    name = "fbank"
+class _FrontEnd(StepOptions, LogOptions, ModelFrameOptions, FrameOptions):
+    """What does not depend on the kind of features."""
+
+    @property
+    def frame_columns(self) -> int:
+        raise NotImplementedError
 
     @property
     def columns(self) -> int:
+        return self.frame_columns * self.stack_frames
+
+    @property
+    def frame_seconds(self) -> float:
+        """From one row to the next. Kaldi's own rounding to whole samples is not counted."""
+        if self.hop_length and self.sample_frequency:
+            return self.hop_length * self.stack_shift / self.sample_frequency
+        return self.frame_shift * self.stack_shift / 1000
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name, in_time in (("win_length", "frame_length"), ("hop_length", "frame_shift")):
+            if samples := getattr(self, name):
+                if not self.sample_frequency:
+                    raise OptionError(f"{flag(name)} needs --sample-frequency", "", [name])
+                object.__setattr__(self, in_time, 1000 * samples / self.sample_frequency)
+        for name in ("value_shift", "value_scale"):
+            if (count := len(getattr(self, name))) not in (1, self.columns):
+                cause = f"{flag(name)} has {count} numbers, for {self.columns} columns"
+                raise OptionError(cause, "Give one, or one for each column.", [name])
+
+
+# The groups of these two are the headings of --help.
+@dataclass(frozen=True, kw_only=True)
+class FbankOptions(_FbankColumns, MelOptions, _FrontEnd):
+    name = "fbank"
+    groups = FrameOptions, MelOptions, _FbankColumns, ModelFrameOptions, LogOptions, StepOptions
+
+    @property
+    def frame_columns(self) -> int:
         return self.num_mel_bins + self.use_energy
 
 
 @dataclass(frozen=True, kw_only=True)
-class MfccOptions(_MfccColumns, _MfccFilters, FrameOptions):
+class MfccOptions(_MfccColumns, _MfccFilters, _FrontEnd):
     name = "mfcc"
+    groups = FrameOptions, _MfccFilters, _MfccColumns, ModelFrameOptions, LogOptions, StepOptions
     use_power = use_log_fbank = True
 
     @property
-    def columns(self) -> int:
+    def frame_columns(self) -> int:
         return self.num_ceps
 
     def __post_init__(self) -> None:
@@ -132,31 +273,9 @@ class MfccOptions(_MfccColumns, _MfccFilters, FrameOptions):
                 "Lower --num-ceps, or raise --num-mel-bins.",
                 ["num_ceps", "num_mel_bins"],
             )
+        if self.dynamic_range:
+            raise OptionError("cepstra have no --dynamic-range", "Drop it.", ["dynamic_range"])
 
 
 FeatureOptions = FbankOptions | MfccOptions
 KINDS: dict[str, type[FeatureOptions]] = {"fbank": FbankOptions, "mfcc": MfccOptions}
-
-PRESETS: dict[str, dict[str, object]] = {
-    "featkit": {},
-    "kaldi": {"num_mel_bins": 23, "dither": 1.0, "sample_frequency": 16000},
-    "wenet": {},  # It differs only in how it cuts segments: see _run/settings.py.
-    "lhotse": {
-        "sample_frequency": 16000,
-        "sample_scale": 1.0,
-        "snip_edges": False,
-        "high_freq": -400.0,
-        "energy_floor": 1e-10,
-        "use_energy": False,
-    },
-}
-
-
-def feature_options(kind: str, preset: str, values: Mapping[str, object]) -> FeatureOptions:
-    """The preset, with `values` on top."""
-    if preset not in PRESETS:
-        raise OptionError(f"there is no preset '{preset}'", f"Use one of {', '.join(PRESETS)}.")
-    known = KINDS[kind].fields()
-    for name in values.keys() - known:
-        raise unknown_option(name, known)
-    return KINDS[kind](**{**PRESETS[preset], **values})  # type: ignore[arg-type]

@@ -1,6 +1,5 @@
-"""Everything that follows from the options and a sample rate. All back ends share it."""
+"""An engine's work, from samples at one rate to a row for each frame. All engines lower this."""
 
-import dataclasses
 import functools
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
@@ -9,52 +8,72 @@ from numpy.typing import NDArray
 
 from featkit import _limits as limits
 from featkit._features.mel import mel_filters
-from featkit._features.options import FeatureOptions, FrameOptions, MfccOptions
+from featkit._features.options import (
+    EPSILON,
+    LEAST_FLOOR,
+    LOG_SCALES,
+    FeatureOptions,
+    MfccOptions,
+)
 from featkit._options.declare import OptionError
 
 if TYPE_CHECKING:
     from torch import Tensor
-
-EPSILON = 2.0**-23  # Kaldi's floor under every logarithm
 
 Samples = NDArray[np.int16] | NDArray[np.float32]
 Matrix = NDArray[np.float32]
 Count = TypeVar("Count", int, "Tensor", NDArray[np.int64])
 
 
+class Log(NamedTuple):
+    """scale * ln(max(x + offset, floor))"""
+
+    offset: float = 0.0
+    floor: float = EPSILON
+    scale: float = 1.0
+
+
 class Plan:
-    def __init__(self, options: FeatureOptions, input_rate: int) -> None:
-        self.options = options
-        self.input_rate = input_rate
-        self.rate = _working_rate(options, input_rate)
-        self.length = _in_samples(options.frame_length, self.rate)
-        self.shift = _in_samples(options.frame_shift, self.rate)
+    def __init__(self, options: FeatureOptions, rate: int) -> None:
+        self.options, self.rate = options, rate
+        self.length = options.win_length or _in_samples(options.frame_length, rate)
+        self.shift = options.hop_length or _in_samples(options.frame_shift, rate)
         self.fft_length = self._checked_fft_length()
-        self.first_sample = 0 if options.snip_edges else self.shift // 2 - self.length // 2
+        self.first_sample, self._surplus = self._framing()
+        self.edges = options.edges or ("mirror" if options.framing == "kaldi" else "reflect")
+        self.preemphasis = options.preemphasis_coefficient * (options.preemphasis_scope == "frame")
         self.window = _window(options, self.length)
-        self.filters = mel_filters(options, self.rate, self.fft_length)
+        self.filters = mel_filters(options, rate, self.fft_length)
+        floor, scale = max(options.log_floor, LEAST_FLOOR), LOG_SCALES[options.log_base]
+        self.log = Log(options.log_offset, floor, scale) if options.use_log_fbank else None
         self.energy_floor = max(options.energy_floor, EPSILON)
         self.dct = _dct(options) if isinstance(options, MfccOptions) else None
         # One column may stand apart, first or last: the energy, or else the zeroth cepstrum.
         apart = options.use_energy or self.dct is not None
-        self.columns = options.columns
+        self.columns = options.frame_columns
         self.mel_column = int(apart and not options.htk_compat)  # where the others start
         self.energy_column = self.columns - 1 if options.htk_compat else 0
-        # The most memory that a sample of the input comes to, as samples or as features.
-        floats = max(self.columns / self.shift, self.rate != input_rate) * self.rate / input_rate
-        self.bytes_a_sample = max(2.0, 4 * floats)
 
-    def resampled_count(self, input_samples: Count) -> Count:
-        return -(-input_samples * self.rate // self.input_rate)
+    def _framing(self) -> tuple[int, int]:
+        """Where the first frame starts, and how many samples count beside those that there are."""
+        options, shift, size = self.options, self.shift, self.fft_length
+        if options.framing != "kaldi":  # The window lies in the middle of its FFT.
+            more = {"center": size, "same": max(0, size - shift), "valid": 0}[options.framing] // 2
+            first, surplus = (size - self.length) // 2 - more, 2 * more - size + shift
+        elif options.snip_edges:
+            first, surplus = 0, shift - self.length
+        else:
+            first, surplus = shift // 2 - self.length // 2, shift // 2
+        return first, surplus - shift * options.drop_last_frame
 
-    def frame_count(self, input_samples: int) -> int:
-        return max(0, self.unclipped_frame_count(input_samples))
+    def frame_count(self, samples: int) -> int:
+        return max(0, (samples + self._surplus) // self.shift) if samples else 0
 
-    def unclipped_frame_count(self, input_samples: Count) -> Count:
-        count = self.resampled_count(input_samples)
-        if self.options.snip_edges:
-            return (count - self.length) // self.shift + 1
-        return (count + self.shift // 2) // self.shift
+    def unclipped_frame_count(self, samples: Count) -> Count:
+        return (samples + self._surplus) // self.shift
+
+    def most_samples(self, frames: int) -> int:
+        return (frames + 1) * self.shift - self._surplus - 1
 
     def samples_of(self, first_frame: int, stop_frame: int) -> tuple[int, int]:
         """A range that holds all that these frames read or mirror, and any gap after them."""
@@ -63,11 +82,6 @@ class Plan:
             self.first_sample + frame * self.shift for frame in (first_frame, stop_frame)
         )
         return max(0, first - margin) if first_frame else 0, stop + self.length + margin
-
-    @property
-    def bare(self) -> "Plan":
-        """The part that is an engine's work: no resampling, and no mean to subtract."""
-        return make_plan(dataclasses.replace(self.options, subtract_mean=False), self.rate)
 
     def warning(self) -> str:
         """What is legal about these options but probably not meant, if anything."""
@@ -94,6 +108,14 @@ class Plan:
                 "Change --frame-shift, which is in milliseconds.",
                 ["frame_shift", "sample_frequency"],
             )
+        if size := self.options.n_fft:
+            if size < self.length or size % 2:
+                raise OptionError(
+                    f"--n-fft must be even and at least a frame, {self.length} samples {at_rate}",
+                    "Change it, or --win-length.",
+                    ["n_fft", "win_length", "frame_length"],
+                )
+            return size
         if self.options.round_to_power_of_two:
             return 1 << (self.length - 1).bit_length()
         if self.length % 2:
@@ -120,27 +142,10 @@ class Clip(NamedTuple):
     """One channel of one utterance, or a window of it, ready for a back end."""
 
     key: str
-    samples: Samples  # contiguous; int16, or float32 with full scale at ±1
+    samples: Samples  # contiguous, at the plan's rate; int16, or float32 with full scale at ±1
     plan: Plan
     frames: int
     window: Window | None = None
-
-
-def _working_rate(options: FrameOptions, input_rate: int) -> int:
-    if not limits.LOWEST_RATE <= input_rate <= limits.HIGHEST_RATE:
-        raise OptionError(
-            f"the sample rate is {input_rate} Hz, "
-            f"and must be {limits.LOWEST_RATE} to {limits.HIGHEST_RATE} Hz"
-        )
-    wanted = options.sample_frequency or input_rate
-    down = wanted < input_rate
-    if wanted != input_rate and not (options.allow_downsample if down else options.allow_upsample):
-        raise OptionError(
-            f"the sample rate is {input_rate} Hz, but --sample-frequency is {wanted}",
-            f"Resample with --allow-{'down' if down else 'up'}sample, "
-            "or keep each file's rate with --sample-frequency=auto.",
-        )
-    return wanted
 
 
 def _in_samples(milliseconds: float, rate: int) -> int:
@@ -159,8 +164,8 @@ def _dct(options: MfccOptions) -> NDArray[np.float64]:
     )
 
 
-def _window(options: FrameOptions, length: int) -> NDArray[np.float64]:
-    angle = np.linspace(0, 2 * np.pi, length, dtype=np.float64)
+def _window(options: FeatureOptions, length: int) -> NDArray[np.float64]:
+    angle = np.linspace(0, 2 * np.pi, length, not options.periodic_window, dtype=np.float64)
     cosine = np.cos(angle)
     windows = {
         "povey": (0.5 - 0.5 * cosine) ** 0.85,

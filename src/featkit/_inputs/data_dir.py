@@ -25,6 +25,15 @@ _KEYED_BY = {
 LISTS = (*_KEYED_BY, "spk2utt")
 _FIRST_WORD = re.compile(rb"[^\S\n]*(\S*).*\n")
 _PRINTING = bytes(range(ord("!"), 256))
+BY_UTTERANCE = ("utt2spk", "segments", "wav.scp", "feats.scp", "text", "utt2dur", "utt2num_frames")
+BY_SPEAKER = ("spk2utt", "cmvn.scp", "spk2gender")
+
+
+def lists_in(folder: str) -> dict[str, str]:
+    """The paths of a data directory's files by name, or nothing if this is not one."""
+    paths = {name: os.path.join(folder, name) for name in BY_UTTERANCE + BY_SPEAKER}
+    paths = {name: path for name, path in paths.items() if os.path.isfile(path)}
+    return paths if paths.keys() & {"wav.scp", "feats.scp"} else {}
 
 
 class DataDir:

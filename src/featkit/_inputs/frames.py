@@ -9,6 +9,7 @@ import os
 from dataclasses import dataclass
 
 from featkit._errors import DataError, UsageError
+from featkit._inputs.recorded import Recorded, recorded_front_end
 from featkit._inputs.segments import MAX_OVERSHOOT_SECONDS, TO_THE_END, Segment
 from featkit._streams.inputs import Inputs
 from featkit._streams.lines import read_lines
@@ -28,11 +29,21 @@ class FrameRate:
     origin: str
     is_assumed: bool = False
 
+    @classmethod
+    def of(cls, seconds: float, origin: str) -> "FrameRate":
+        return cls(1 / seconds, seconds * 1000, seconds, origin)
+
 
 def find_frame_rate(
-    rate: float | None, shift: float | None, source: str, inputs: Inputs, *, assume: bool = True
+    rate: float | None,
+    shift: float | None,
+    source: str,
+    inputs: Inputs,
+    front_end: Recorded | None = None,
+    *,
+    assume: bool = True,
 ) -> FrameRate:
-    """From a flag, else from a frame_shift file beside the input, else 100."""
+    """From a flag, a front end, a frame_shift file beside the input or a pack, else 100."""
     if rate is not None and shift is not None:
         raise UsageError("--frame-rate and --frame-shift say the same thing", "Give one.")
     for name, value in (("--frame-rate", rate), ("--frame-shift", shift)):
@@ -42,6 +53,8 @@ def find_frame_rate(
         return FrameRate(rate, 1000 / rate, 1 / rate, "--frame-rate")
     if shift is not None:
         return FrameRate(1000 / shift, shift, shift / 1000, "--frame-shift")
+    if front_end:
+        return FrameRate.of(front_end.frame_seconds, "the front end")
     name = parse_read(source).name
     path = os.path.join(name if os.path.isdir(name) else os.path.dirname(name), "frame_shift")
     if os.path.exists(name) and os.path.isfile(path):
@@ -52,7 +65,9 @@ def find_frame_rate(
         except ValueError:
             hint = "It should hold the seconds between frames, such as 0.01."
             raise DataError(f"{path}: '{text[:40]}' is not a positive number", hint) from None
-        return FrameRate(1 / seconds, seconds * 1000, seconds, path)
+        return FrameRate.of(seconds, path)
+    if os.path.isdir(name) and (recorded := recorded_front_end(source, inputs)):
+        return FrameRate.of(recorded.frame_seconds, f"the front end of {name}")
     if not assume:
         raise UsageError(
             "the frame rate of captioned features is never assumed", "Give --frame-rate."

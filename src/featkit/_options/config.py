@@ -21,8 +21,13 @@ class ConfigLine(NamedTuple):
     place: str
 
 
-def read_config(name: str, inputs: Inputs, problems: Problems) -> Iterator[ConfigLine]:
-    for number, line in read_lines(name, inputs):
+def read_config(
+    name: str, inputs: Inputs, problems: Problems, text: str | None = None
+) -> Iterator[ConfigLine]:
+    """From the file, unless its `text` is at hand."""
+    for number, line in (
+        read_lines(name, inputs) if text is None else enumerate(text.split("\n"), 1)
+    ):
         place = f"{display_name(name)}:{number}"
         if ours := _OURS.match(line):
             line = line[ours.end() :]

@@ -5,13 +5,14 @@ import difflib
 import math
 import numbers
 import os
-from collections.abc import Collection, Sequence
-from typing import Any, TypeVar
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any, Self, TypeVar
 
 from featkit._errors import UsageError
 
 T = TypeVar("T")
 Option = dataclasses.Field[Any]
+Numbers = tuple[float, ...]
 
 BOOLEANS = {"true": True, "t": True, "1": True, "false": False, "f": False, "0": False}
 AUTO = "auto"
@@ -34,10 +35,15 @@ def option(
     choices: Sequence[str] = (),
     in_kaldi: bool = True,
     hidden: bool = False,
+    if_set: bool = False,
 ) -> T:
-    """A field of type bool, int, float or str. The first two may allow None, spelled `auto`."""
+    """A field of type bool, int, float, str or `Numbers`.
+
+    The first two may allow None, spelled `auto`, and a number may allow `choices` as well.
+    A printed config hides it from Kaldi unless it is `in_kaldi`, and may have it only `if_set`.
+    """
     rules = {"low": low, "high": high, "choices": choices}
-    about = {"help": help, "in_kaldi": in_kaldi, "hidden": hidden}
+    about = {"help": help, "in_kaldi": in_kaldi, "hidden": hidden, "if_set": if_set}
     return dataclasses.field(default=default, metadata=rules | about)
 
 
@@ -60,6 +66,8 @@ def spell(value: object) -> str:
         return str(value).lower()
     if isinstance(value, float):
         return repr(value).removesuffix(".0")
+    if isinstance(value, tuple):
+        return ",".join(map(spell, value))
     return AUTO if value is None else str(value)
 
 
@@ -69,7 +77,7 @@ def unknown_option(name: str, known: Collection[str]) -> OptionError:
     return OptionError(f"there is no option {flag(name)}", hint, [name])
 
 
-def convert(field: Option, given: object) -> object:
+def convert(field: Option, given: object, *, is_item: bool = False) -> object:
     """Check a value, given as text or as a Python object, and return it in the field's type."""
 
     def refuse(expected: str, hint: str = "") -> OptionError:
@@ -91,19 +99,27 @@ def convert(field: Option, given: object) -> object:
         if (choices := field.metadata["choices"]) and text not in (field.default, *choices):
             raise refuse(f"one of {', '.join(choices)}")
         return text
+    if field.type is Numbers and not is_item:
+        items = given.split(",") if isinstance(given, str) else given
+        items = list(items) if isinstance(items, Iterable) else [items]
+        return tuple(convert(field, item, is_item=True) for item in items or [""])
+    if (words := field.metadata["choices"]) and given in words:
+        return given
     try:
         number = float(given) if isinstance(given, str | numbers.Real) else math.nan
     except (ValueError, OverflowError):
         number = math.nan
     if not math.isfinite(number):
-        raise refuse("a number", "Write decimals with a point." if "," in str(given) else "")
-    if field.type is not float and not number.is_integer():
+        hint = "Write decimals with a point." if "," in str(given) else ""
+        raise refuse(" or ".join(["a number", *words]), hint)
+    is_whole = field.type not in (float, Numbers)
+    if is_whole and not number.is_integer():
         raise refuse("a whole number")
     low, high = field.metadata["low"], field.metadata["high"]
     if not low <= number <= high:
         hint = f"It can be {spell(low)} to {spell(high)}." if math.isfinite(high - low) else ""
         raise refuse(f"at least {spell(low)}" if number < low else f"at most {spell(high)}", hint)
-    return number if field.type is float else int(number)
+    return int(number) if is_whole else number
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -113,6 +129,11 @@ class Options:
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
             object.__setattr__(self, field.name, convert(field, getattr(self, field.name)))
+
+    @classmethod
+    def picked(cls, values: Mapping[str, Any]) -> Self:
+        """From those of the values that are its own."""
+        return cls(**{name: values[name] for name in values.keys() & cls.fields()})
 
     @classmethod
     def fields(cls) -> dict[str, Option]:

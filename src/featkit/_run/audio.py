@@ -5,22 +5,22 @@ import dataclasses
 import operator
 import threading
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from typing import Any
 
 import numpy as np
 
 from featkit import _limits as limits
-from featkit._audio.base import Audio, BadAudio, Samples
+from featkit._audio.base import MIX, Audio, BadAudio, Samples
 from featkit._audio.recordings import Recordings
 from featkit._audio.small_files import InMemory, read_small_files, read_stretch
 from featkit._audio.sources import Source
 from featkit._columns import columns
 from featkit._errors import DataError, Filtered
-from featkit._features.batches import Backend, long_features
+from featkit._features.batches import Backend
 from featkit._features.cpu.backend import CpuBackend, fill_stack
 from featkit._features.options import INT16_SCALE
-from featkit._features.plan import Clip, Plan, make_plan
+from featkit._features.pipeline import Pipeline, make_pipeline
 from featkit._inputs.corpus import Corpus, Places, Unfit
 from featkit._inputs.segments import TO_THE_END
 from featkit._inputs.utterances import USUAL_SECONDS, Chunk, Utterance
@@ -30,6 +30,8 @@ from featkit._rows import BLOCK_BYTES, LONG_BYTES, Rows
 from featkit._run.ledger import Failures
 from featkit._run.run import OVERFLOW, Batch, Result, Run, Stack, apply
 from featkit._run.settings import Settings
+
+Extent = tuple[int, int, int]  # the first sample, the one after the last, and the channel
 
 _BYTES_A_SECOND = 32_000
 # How much a file grows when it is decoded, by its name. Any other is taken to be lossy.
@@ -94,7 +96,7 @@ def _checked(samples: Samples) -> Samples:
 
 class AudioReader:
     """A value is the utterance's features. With no back end it is its samples, and its `extra`
-    their plan."""
+    their pipeline."""
 
     def __init__(
         self,
@@ -104,7 +106,7 @@ class AudioReader:
         settings: Settings,
         backend: Backend | None,
     ) -> None:
-        self.blame, self._warnings, self._backend = places.blame, run.warnings, backend
+        self._places, self._warnings, self._backend = places, run.warnings, backend
         self.new_arena = backend.new_arena if backend else Arena
         self.batch_bytes = backend.batch_bytes if backend else BLOCK_BYTES
         if run.pool.threads >= 4:  # Python's work on each batch is not shared among them.
@@ -112,22 +114,34 @@ class AudioReader:
         self._recordings = Recordings(run.commands, run.spool, uses, run.pool.threads)
         run.cleanup.callback(self._recordings.close)
         self._features, self._options = features, options = settings.features, settings.inputs
-        feature_bytes = 4000 * features.columns / max(features.frame_shift, 0.001)
-        self._bytes_a_second = max(_BYTES_A_SECOND, feature_bytes)
+        self._bytes_a_second = max(
+            _BYTES_A_SECOND, 4 * features.columns / max(features.frame_seconds, 1e-6)
+        )
+        self._channel = MIX if isinstance(options.channel, str) else options.channel
         # Kaldi compares with a float32, so that at 0.1 it drops every segment of just 0.10 s.
         self._shortest_segment = float(np.float32(min(options.min_segment_length, 1e30)))
-        self._plans: dict[tuple[int, float | None], Plan] = {}
-        self._per_thread = threading.local()
+        self._pipelines: dict[tuple[int, float | None], Pipeline] = {}
+        self._pool, self._per_thread = run.pool, threading.local()
 
     def weigh(self, utterances: Batch) -> list[float]:
         scale, unknown = self._bytes_a_second, self.batch_bytes
-        return [seconds * scale or unknown for seconds in _seconds(utterances)]
+        seconds = _seconds(utterances)
+        if window := self._features.pad_to:
+            seconds = [own and max(own, window) for own in seconds]
+        return [own * scale or unknown for own in seconds]
+
+    def split(self, utterances: Iterable[Any]) -> Iterable[Any]:
+        """What the loop is to be fed for these lines of the list."""
+        return utterances
+
+    def lines_in(self, results: Sized) -> int:
+        return len(results)
+
+    def blame(self, utterance: Utterance[Any], error: DataError) -> DataError:
+        return self._places.blame(utterance, error)
 
     def read(self, batch: Batch, memory: Arena) -> list[Result] | Stack:
-        samples = memory  # Where there are features, the samples are not needed for long.
-        if self._backend:
-            (samples := vars(self._per_thread).setdefault("samples", Arena())).clear()
-        _, sources, segments, _ = columns(batch)
+        samples, (_, sources, segments, _) = self._arena_for_samples(memory), columns(batch)
         ahead = (
             self._stretch(sources, segments, samples)
             if segments[0]
@@ -137,6 +151,11 @@ class AudioReader:
         if segments[0]:
             self._recordings.used(Counter(sources[: len(results)]))
         return results
+
+    def _arena_for_samples(self, memory: Arena) -> Arena:
+        if self._backend:  # Where there are features, the samples are not needed for long.
+            (memory := vars(self._per_thread).setdefault("samples", Arena())).clear()
+        return memory
 
     def _stretch(
         self, sources: Sequence[Source], segments: Any, arena: Arena
@@ -174,32 +193,24 @@ class AudioReader:
         else:
             places, counts, rates = np.array([(x.address, x.length, x.rate) for x in ahead]).T
             is_int16 = bool((rates == rate).all())
-        plan = self._plans.get((rate, None))
-        if (
-            not plan
-            or not is_int16
-            or plan.rate != rate
-            or plan.options.subtract_mean
-            or any(warps)
-            or options.channel > 0
-        ):
+        pipeline = self._pipelines.get((rate, None))
+        if not (pipeline and pipeline.is_plain and is_int16) or any(warps) or self._channel > 0:
             return None
+        plan = pipeline.plan
         frames, seconds = plan.unclipped_frame_count(counts), counts / rate
-        is_heavy = counts.sum() * plan.bytes_a_sample > OVERFLOW * self.batch_bytes
+        is_heavy = counts.sum() * pipeline.bytes_a_sample > OVERFLOW * self.batch_bytes
         if is_heavy or min(frames.min(), counts.min()) <= 0 or seconds.min() < options.min_duration:
             return None
         matrices = fill_stack(plan, keys, places, counts, frames, memory)
         return Stack(batch, matrices, frames.tolist(), seconds.tolist(), rate)
 
     def _each(
-        self, batch: Batch, ahead: list[InMemory | None], samples: Arena, memory: Arena
+        self, batch: Batch, ahead: Sequence[Audio | None], samples: Arena, memory: Arena
     ) -> list[Result]:
         results, short, room = [], [], float(OVERFLOW * self.batch_bytes)
         for utterance, audio in zip(batch, ahead, strict=True):
             try:
-                result = self._cut(
-                    utterance, audio or self._recordings.open(utterance.source), samples
-                )
+                result = self._cut(utterance, audio, samples)
             except DataError as error:
                 results.append(Result(utterance, error.with_traceback(None)))
                 continue
@@ -208,23 +219,25 @@ class AudioReader:
                 apply(self._of_long, [result] if self._backend else [])
                 break
             short.append(result)
-            if (room := room - len(result.value) * result.extra.bytes_a_sample) <= 0:
+            if (room := room - result.extra.weigh(len(result.value))) <= 0:
                 break
         if self._backend:
-            clips = [Clip(x.utterance.key, x.value, x.extra, x.frames) for x in short]
+            clips = [x.extra.clip(x.utterance.key, x.value) for x in short]
             for result, matrix in zip(short, self._backend.compute(clips, memory), strict=True):
-                result.value = matrix
+                result.value = result.extra.finish(matrix)
         return results
 
     def _of_long(self, result: Result) -> Any:
-        assert self._backend
-        return long_features(result.utterance.key, result.value, result.extra, self._backend)
+        return result.extra.long(result.utterance.key, result.value, self._backend)
 
-    def _cut(self, utterance: Utterance[Source], audio: Audio, arena: Arena) -> Result:
-        key, _, segment, warp = utterance
-        options, rate = self._options, audio.rate
-        plan = self._plans.get((rate, warp)) or self._plan(rate, warp)
-        first, stop, channel = 0, audio.length, options.channel
+    def _cut(self, utterance: Utterance[Any], audio: Audio | None, arena: Arena) -> Result:
+        audio = audio or self._recordings.open(utterance.source)
+        pipeline = self._pipeline(audio.rate, utterance.warp)
+        return self._samples(utterance, audio, pipeline, self._extent(utterance, audio), arena)
+
+    def _extent(self, utterance: Utterance[Source], audio: Audio) -> Extent:
+        segment, options, rate = utterance.segment, self._options, audio.rate
+        first, stop, channel = 0, audio.length, self._channel
         if segment:
             duration = stop / rate
             if misfit := segment.misfit(duration):
@@ -234,43 +247,60 @@ class AudioReader:
                 raise Filtered(f"{end - segment.start:.3f} s is less than --min-segment-length")
             first, stop = segment.samples(rate, stop, options.segment_rounding)
             channel = channel if segment.channel is None else segment.channel
-        count = stop - first
-        if count / rate < options.min_duration:
-            raise Filtered(f"{count / rate:.3f} s is less than --min-duration")
-        frames = plan.unclipped_frame_count(count)
-        if not count or frames <= 0:
+        if (stop - first) / rate < options.min_duration:
+            raise Filtered(f"{(stop - first) / rate:.3f} s is less than --min-duration")
+        return first, stop, channel
+
+    def _samples(
+        self,
+        utterance: Utterance[Any],
+        audio: Audio,
+        pipeline: Pipeline,
+        extent: Extent,
+        arena: Arena,
+    ) -> Result:
+        (first, stop, channel), rate = extent, audio.rate
+        if not (frames := pipeline.frame_count(count := stop - first)):
             raise Unfit(
-                f"has {count} samples, too few for one frame of {plan.options.frame_length:g} ms",
+                f"has {count} samples, too few for one frame of {self._features.frame_length:g} ms",
                 "To leave out short utterances without counting them as bad, use --min-duration.",
             )
+        if excess := pipeline.excess(count):
+            window = f"{self._features.pad_to:g}"
+            raise Unfit(excess, f"Cut it into pieces with --chunk {window}, or use --pad-to 0.")
         if channel >= audio.channels:
             raise Unfit(f"has no channel {channel}, of {audio.channels}", "They count from 0.")
-        if channel < 0 and audio.channels > 1:
+        if channel == -1 and audio.channels > 1:
             self._warnings.once(
                 "channels",
-                f"{key} has {audio.channels} channels. The first is used, for it and for any "
-                "others like it; choose with --channel.",
+                f"{utterance.key} has {audio.channels} channels. The first is used, for it and for "
+                "any others like it; choose with --channel.",
             )
+        channel = 0 if channel == -1 or audio.channels == 1 else channel
         samples: Samples | Rows
-        if count * plan.bytes_a_sample <= LONG_BYTES:
-            samples = audio.read(first, stop, channel if channel > 0 else 0, arena)
+        if pipeline.weigh(count) <= LONG_BYTES:
+            samples = audio.read(first, stop, channel, arena)
             samples = samples if samples.itemsize == 2 else _checked(samples)
         elif frames <= limits.UTTERANCE_FRAMES:
-            samples = _LongSamples(audio, first, stop, max(channel, 0))
+            samples = _LongSamples(audio, first, stop, channel)
         else:
             raise Unfit(f"is too long for one matrix: {count / rate:.0f} s", "Use --segments.")
-        return Result(utterance, samples, audio, frames, count / rate, rate, plan)
+        return Result(
+            utterance, samples, audio, frames, count / rate, rate, pipeline, channel == MIX
+        )
 
-    def _plan(self, rate: int, warp: float | None) -> Plan:
+    def _pipeline(self, rate: int, warp: float | None) -> Pipeline:
+        if pipeline := self._pipelines.get((rate, warp)):
+            return pipeline
         features = self._features
         if warp is not None:
             features = dataclasses.replace(features, vtln_warp=warp)
         try:
-            plan = make_plan(features, rate)
+            pipeline = make_pipeline(features, rate)
         except OptionError as error:
             raise DataError(error.message, error.hint) from None
-        if warning := plan.warning():
+        if warning := pipeline.plan.warning():
             self._warnings.once("filters", warning)
-        if len(self._plans) < 256:
-            self._plans[rate, warp] = plan
-        return plan
+        if len(self._pipelines) < 256:
+            self._pipelines[rate, warp] = pipeline
+        return pipeline

@@ -43,6 +43,7 @@ class Result:
     seconds: float = 0.0  # of its audio
     rate: int = 0
     extra: Any = None  # what a stage hands on beside the value
+    is_mixed: bool = False  # from several channels
 
 
 @dataclass
@@ -77,6 +78,9 @@ class Reader(Protocol):
         """
 
     def new_arena(self) -> Arena: ...
+
+    def lines_in(self, results: Any) -> int:
+        """How many lines of the list are done with these."""
 
     def blame(self, utterance: Utterance[Any], error: DataError) -> DataError:
         """The error, with the utterance's place in front."""
@@ -117,7 +121,7 @@ class Run:
         self.problems, self.warnings, self.spool = problems or Problems(), Warnings(), Spool()
         self.cleanup = contextlib.ExitStack()
         self.utterances, self.frames, self.seconds, self.rates = 0, 0, 0.0, Counter[int]()
-        self._done, self._total = 0, 0
+        self.mixed, self._done, self._total = 0, 0, 0
 
     def __enter__(self) -> Self:
         self.cleanup.enter_context(self.outputs)
@@ -152,10 +156,11 @@ class Run:
                 self.count(stack.frames, stack.seconds, {stack.rate: len(stack)})
             else:
                 taken = self.deliver(results, reader, destination, self.ledger.leave_out)
+                self.mixed += sum([x.is_mixed for x in taken])
                 self.count(
                     [x.frames for x in taken], [x.seconds for x in taken], [x.rate for x in taken]
                 )
-            self.advance(len(results))
+            self.advance(reader.lines_in(results))
         self.ledger.close(self.utterances)
 
     def batches(

@@ -1,11 +1,12 @@
 """The options of a job, resolved from a preset, configs and flags, and printed again."""
 
-import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from featkit._errors import DataError, UsageError
-from featkit._features.options import KINDS, FeatureOptions, feature_options
+from featkit._features.options import KINDS, FeatureOptions
+from featkit._features.presets import overlay, preset_values
 from featkit._inputs.segments import ROUNDINGS
 from featkit._options.config import OURS, read_config
 from featkit._options.declare import (
@@ -28,7 +29,19 @@ from featkit._streams.names import Name, input_command, output_command, parse_re
 class InputOptions(Options):
     """Input"""
 
-    channel: int = option(-1, "Channel to use, from 0. -1 is the first, with a warning.", low=-1)
+    channel: int | str = option(
+        -1,
+        "Channel to use, from 0, or mix for their mean. -1 is the first, with a warning.",
+        low=-1,
+        choices=("mix",),
+    )
+    chunk: float = option(
+        0.0,
+        "Cut each utterance into pieces of so many seconds: KEY-0000, KEY-0001 and so on.",
+        low=0,
+        high=1e9,
+        if_set=True,
+    )
     min_duration: float = option(0.0, "Leave out utterances shorter than so many seconds.", low=0)
     min_segment_length: float = option(
         0.0, "Leave out segments shorter than so many seconds.", low=0, in_kaldi=False
@@ -90,9 +103,6 @@ class RunFlags:
     progress: Callable[[int, int | None], None] | None = None
 
 
-_PRESET_INPUTS = {"wenet": {"segment_rounding": "truncate"}}
-
-
 @dataclass(frozen=True)
 class Settings:
     base: str
@@ -101,18 +111,37 @@ class Settings:
     output: ExtractionOutput
 
     def as_config(self) -> str:
-        """A config that Kaldi accepts, and that gives featkit these features again."""
+        """It gives featkit these features again, and Kaldi accepts it if it has such features."""
         lines = []
-        for group in (self.features, self.inputs):
-            for field in dataclasses.fields(group):
-                value = getattr(group, field.name)
-                line = f"{flag(field.name)}={spell(value)}"
-                if "#" in line or "\n" in line:
-                    raise UsageError(f"a config cannot hold {line!r}", "Rename the file.")
-                if value != "":
-                    in_kaldi = field.metadata["in_kaldi"] and value is not None
-                    lines.append(line if in_kaldi else OURS + line)
+        for group, name, field in self._declared():
+            value, rules = getattr(group, name), field.metadata
+            line = f"{flag(name)}={spell(value)}"
+            if "#" in line or "\n" in line:
+                raise UsageError(f"a config cannot hold {line!r}", "Rename the file.")
+            if value != "" and not (rules["if_set"] and value == field.default):
+                in_kaldi = rules["in_kaldi"] and value not in (None, "mix")
+                lines.append(line if in_kaldi else OURS + line)
         return "".join(f"{line}\n" for line in lines)
+
+    def _declared(self) -> Iterator[tuple[Options, str, Option]]:
+        for group in (self.features, self.inputs):
+            yield from ((group, name, field) for name, field in group.fields().items())
+
+    def of_front_end(self) -> "Settings":
+        """Without what only picks and cuts a corpus's utterances, or stores them."""
+        inputs = InputOptions(channel=self.inputs.channel)
+        return Settings(self.base, self.features, inputs, ExtractionOutput())
+
+
+class Text(str):
+    """The name of a config that is at hand, and in no file."""
+
+    text: str
+
+
+def config_at_hand(name: str, text: str) -> Text:
+    (config := Text(name)).text = text
+    return config
 
 
 def fields_of(kind: str) -> dict[str, Option]:
@@ -135,29 +164,27 @@ def resolve(
     *,
     allow_commands: bool,
     kind: str = "fbank",
+    model: tuple[str, Mapping[str, object]] | None = None,
 ) -> Settings:
-    """`given` beats the configs, which beat the preset. A config alone means Kaldi's defaults."""
+    """`given` beats the configs, which beat the preset, or a model's name and values in its place.
+
+    A config alone means Kaldi's defaults.
+    """
     fields = fields_of(kind)
     for name in given.keys() - fields:
         raise _unknown(name, fields)
     configs = [config for config in configs if config]
     base = preset or ("kaldi" if configs else "featkit")
-    values, places = _read_configs(configs, fields, inputs, allow_commands)
-    values = _PRESET_INPUTS.get(base, {}) | values | dict(given)
-
-    def pick(group: type[Options]) -> dict[str, object]:
-        return {name: values[name] for name in values.keys() & group.fields()}
-
+    base, defaults = (f"from {model[0]}", model[1]) if model else (base, preset_values(kind, base))
+    from_configs, places = _read_configs(configs, fields, inputs, allow_commands)
+    values = overlay(defaults, *from_configs, given)
     try:
-        settings = Settings(
-            base,
-            feature_options(kind, base, pick(KINDS[kind])),
-            InputOptions(**pick(InputOptions)),  # type: ignore[arg-type]
-            ExtractionOutput(**pick(ExtractionOutput)),  # type: ignore[arg-type]
-        )
+        groups = (group.picked(values) for group in (InputOptions, ExtractionOutput))
+        settings = Settings(base, KINDS[kind].picked(values), *groups)  # type: ignore[arg-type]
         _check_together(settings)
     except OptionError as error:
         in_config = [places[name] for name in error.names if name in places]
+        in_config += [model[0]] if model else []
         if in_config and given.keys().isdisjoint(error.names):
             raise DataError(f"{in_config[0]}: {error.message}", error.hint) from None
         raise
@@ -166,10 +193,11 @@ def resolve(
 
 def _read_configs(
     configs: Sequence[str], fields: Mapping[str, Option], inputs: Inputs, allow_commands: bool
-) -> tuple[dict[str, object], dict[str, str]]:
-    values, places, problems = {}, {}, Problems()
+) -> tuple[list[dict[str, object]], dict[str, str]]:
+    layers, places, problems = [], {}, Problems()
     for config in configs:
-        for name, text, place in read_config(config, inputs, problems):
+        layers.append(values := dict[str, object]())
+        for name, text, place in read_config(config, inputs, problems, _recorded(config, inputs)):
             try:
                 if name == "config":
                     raise UsageError("a config cannot name another", "Give --config twice.")
@@ -185,7 +213,17 @@ def _read_configs(
             except UsageError as error:
                 problems.add(f"{place}: {error.message}", error.hint)
     problems.refuse_any()
-    return values, places
+    return layers, places
+
+
+def _recorded(config: str, inputs: Inputs) -> str | None:
+    if isinstance(config, Text):
+        return config.text
+    if not os.path.isdir(config):
+        return None
+    from featkit._run.front_ends import recorded_in  # --help does without NumPy.
+
+    return recorded_in(config, inputs).config
 
 
 def _runs_command(name: str, text: str) -> bool:
@@ -195,7 +233,7 @@ def _runs_command(name: str, text: str) -> bool:
 
 
 def _check_together(settings: Settings) -> None:
-    from featkit._features.plan import make_plan  # Not at the top: --help does without NumPy.
+    from featkit._features.pipeline import make_pipeline  # --help does without NumPy.
 
     if settings.output.output_format == "htk":
         raise OptionError(
@@ -206,8 +244,11 @@ def _check_together(settings: Settings) -> None:
     if settings.inputs.utt2spk and not settings.inputs.vtln_map:
         raise OptionError("--utt2spk is only for --vtln-map", "Add that, or drop it.", ["utt2spk"])
     features = settings.features
+    if 0 < features.pad_to < settings.inputs.chunk:
+        cause = f"--chunk is longer than the window of {features.pad_to:g} s"
+        raise OptionError(cause, "Shorten it, or use --pad-to 0.", ["chunk", "pad_to"])
     if features.sample_frequency:
-        make_plan(features, features.sample_frequency)
+        make_pipeline(features, features.sample_frequency)
     elif 0 < features.high_freq <= features.low_freq:
         raise OptionError("--high-freq must be above --low-freq", "", ["high_freq", "low_freq"])
     else:

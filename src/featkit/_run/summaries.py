@@ -25,6 +25,10 @@ class Summary(TableSummary):
     backend: str
     jobs: int
     preset: str
+    sample_rates: tuple[int, ...] = ()  # of the features
+    resampled: int = 0  # utterances
+    resampler: str = "kaldi"
+    mixed_down: int = 0  # utterances
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -53,5 +53,8 @@ class TableReader:
     def new_arena(self) -> Arena:
         return Arena()
 
+    def lines_in(self, results: list[Result]) -> int:
+        return len(results)
+
     def blame(self, utterance: Utterance[Entry], error: DataError) -> DataError:
         return located(error, utterance.source.where)

@@ -62,6 +62,8 @@ def _parse_file(store: Store, cursor: Cursor, name: str, policy: Policy) -> Mapp
         return {"": read_entry(cursor, policy)}
     if head.startswith(_JSON_STARTS) or name.endswith(".json"):
         return {"": Loaded(statistics.from_json(read_bytes(store, 0, 2**26)), "json")}
+    if _is_nnet(head) or name.endswith(".mvn"):
+        return {"": Loaded(statistics.from_nnet(read_bytes(store, 0, 2**26)), "nnet")}
     if head.startswith(npy.MAGIC):
         return npy.read(cursor, trust_pickle=policy.trust_pickle)
     if head.startswith(npz.MAGIC):
@@ -91,7 +93,12 @@ def has_no_keys(head: bytes, size: int) -> bool:
         b"[\n",
         *_JSON_STARTS,
     )
-    return head.startswith(starts) or head[:2] in _PICKLE_STARTS or htk.fits(head, size)
+    is_known = head.startswith(starts) or head[:2] in _PICKLE_STARTS or _is_nnet(head)
+    return is_known or htk.fits(head, size)
+
+
+def _is_nnet(head: bytes) -> bool:
+    return head.removeprefix(b"\xef\xbb\xbf").lstrip().startswith(b"<Nnet>")
 
 
 _PICKLE_STARTS = {bytes([0x80, protocol]) for protocol in range(2, 6)}

@@ -5,15 +5,15 @@ import pytest
 
 import featkit
 from featkit._features import dither
-from featkit._features.batches import compute_into
 from featkit._features.cpu import backend, kernel
 from featkit._features.cpu.layout import Shape
 from featkit._features.options import FbankOptions, MfccOptions
 from featkit._features.plan import Clip, make_plan
+from featkit._features.presets import feature_options
 from featkit._native import target
 from featkit._native.arena import Arena
 from featkit._native.program import Program
-from tests.support import stored
+from tests.support import definitions, stored
 from tests.support.fences import fenced
 from tests.support.files import clip_samples
 from tests.support.kaldi import read_ark
@@ -50,7 +50,7 @@ def fenced_features(samples, plan, at_end, monkeypatch):
     rows = fenced(frames * plan.columns, np.float32, at_end).reshape(frames, -1)
     copy = fenced(len(samples), samples.dtype, at_end)
     copy[:] = samples
-    compute_into([Clip("", copy, plan, frames)], rows, backend.fill)
+    backend.fill([Clip("", copy, plan, frames)], rows)
     return rows
 
 
@@ -68,6 +68,19 @@ def test_every_clip_length_stays_in_bounds(voice, dtype, snip_edges, monkeypatch
             expected = reference_fbank(samples, bins=23, length=403, snip_edges=snip_edges)
             for at_end in (False, True):
                 assert_close(fenced_features(given, plan, at_end, monkeypatch), expected)
+
+
+@pytest.mark.usefixtures("processor")
+@pytest.mark.parametrize("edges", ["reflect", "zeros"])
+def test_the_other_edges_stay_in_bounds(voice, edges, monkeypatch):
+    options = feature_options("fbank", "espnet", {"edges": edges, "win_length": 403})
+    for count in [1, 2, 3, *range(120, 135), *range(195, 210), *range(400, 2000, 53)]:
+        samples = voice[3000 : 3000 + count]
+        power = definitions.power(samples / 32768, 512, 128, 256, edges, window=403)
+        expected = np.log(np.maximum(power @ definitions.filters(16000, 512, 80), 1e-10))
+        for at_end in (False, True):
+            ours = fenced_features(samples, make_plan(options, 16000), at_end, monkeypatch)
+            assert_close(ours, expected)
 
 
 def check_frame_length(voice, length, padded, monkeypatch):

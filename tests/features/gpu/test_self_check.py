@@ -66,6 +66,8 @@ def test_the_kernel_compiles_for_real_gpus_without_spills(capability, tmp_path):
         {"rate": 8000, "num_mel_bins": 23, "use_power": False, "use_log_fbank": False},
         {"rate": 48000, "dtype": "float32", "dither": 1, "use_energy": True},
         {"kind": "mfcc", "num_mel_bins": 80, "num_ceps": 80, "use_energy": False},
+        {"preset": "whisper", "high_freq": 9000},
+        {"preset": "librosa", "rate": 22050, "dtype": "float32"},
     ]
     env = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
     command = [
@@ -76,6 +78,6 @@ def test_the_kernel_compiles_for_real_gpus_without_spills(capability, tmp_path):
         json.dumps(cases),
     ]
     usages = json.loads(subprocess.check_output(command, cwd=ROOT, env=env))
-    assert [usage["STACK"] for usage in usages] == [0, 0, 0, 0]
+    assert [usage["STACK"] for usage in usages] == [0] * len(cases)
     assert all(usage["shared"] <= 48 * 1024 for usage in usages)
-    assert [usage["stores"] for usage in usages] == [1, 1, 2, 1]  # Only the features.
+    assert [usage["stores"] for usage in usages] == [1, 1, 2, 1, 1, 1]  # Only the features.

@@ -9,12 +9,12 @@ from featkit._commands.data_dir.index import Index
 from featkit._commands.data_dir.watch import Watch
 from featkit._commands.parts.dispatch import make_due_parts, makers, run_for, settle_parts
 from featkit._commands.parts.records import Written
-from featkit._commands.request import Request, summary_fields, warn_of_mixed_rates
 from featkit._errors import UsageError
 from featkit._features.options import KINDS
 from featkit._inputs.data_dir import LISTS, DataDir
 from featkit._options.keywords import also_takes
 from featkit._run.output import check
+from featkit._run.request import Choice, Request, summary_fields, warn_of_mixed_rates
 from featkit._run.run import Run
 from featkit._run.settings import RunFlags, Settings
 from featkit._run.summaries import DirectorySummary
@@ -22,7 +22,7 @@ from featkit._streams.names import Name, optional_name
 from featkit._tables.ark import ArkWriter
 
 
-@also_takes(RunFlags, Request)
+@also_takes(RunFlags, Request, Choice)
 def extract_data_dir(
     data_dir: Name,
     features: str = "fbank",
@@ -94,5 +94,8 @@ def _check_arguments(features: str, data_dir: Name, feat_dir: Name | None) -> No
 def _checked(settings: Settings) -> Settings:
     if settings.output.write_utt2dur or settings.output.write_num_frames:
         raise UsageError("--data-dir writes utt2dur and utt2num_frames itself", "Drop the flag.")
+    if settings.inputs.chunk:
+        hint = "Write a segments file, or use AUDIO and OUT."
+        raise UsageError("a data directory's lists would not fit the pieces of --chunk", hint)
     check(settings.output, ArkWriter)
     return settings

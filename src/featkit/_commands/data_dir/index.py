@@ -8,11 +8,11 @@ import numpy as np
 
 from featkit._commands.data_dir.folder import FeatureFolder
 from featkit._commands.parts.records import Written
-from featkit._commands.request import Request
 from featkit._errors import DataError
-from featkit._features.plan import make_plan
+from featkit._features.pipeline import make_pipeline
 from featkit._inputs.data_dir import DataDir, by_speaker
 from featkit._rows import BLOCK_BYTES, Array
+from featkit._run.request import Request
 from featkit._run.settings import Settings
 from featkit._streams.inputs import Inputs
 from featkit._streams.names import WriteSpecifier, to_bytes
@@ -64,18 +64,18 @@ class Index:
     ) -> None:
         """Index what is written, and replace `lists`. `newest` is when an input last changed."""
         file, folder, features = self._directory.file, self._folder, self._settings.features
-        plan = make_plan(features, rate)
+        seconds, columns = make_pipeline(features, rate).frame_seconds, features.columns
         texts = {
             **{name: [line + b"\n" for line in lines] for name, lines in lists.items()},
             **(
                 {} if self._keeps_config else {self._config: [to_bytes(self._settings.as_config())]}
             ),
-            "frame_shift": [f"{plan.shift / plan.rate!r}\n".encode()],
-            "feats_dim": [b"%d\n" % plan.columns],
+            "frame_shift": [f"{seconds!r}\n".encode()],
+            "feats_dim": [b"%d\n" % columns],
             "feats_type": [f"{features.name}\n".encode()],
             "utt2num_frames": written.lines("%d", written.frames),
             "utt2dur": written.lines("%.7g", written.seconds),
-            "feats_shape": written.lines(f"%d,{plan.columns}", written.frames),
+            "feats_shape": written.lines(f"%d,{columns}", written.frames),
         }
         self._names = [*texts, "cmvn.scp", "global_cmvn.stats", "feats.scp"]
         with reporting(file("conf")):
@@ -85,8 +85,8 @@ class Index:
             for name, text in texts.items():
                 outputs.listing(file(name)).write(text)
             writer = ArkWriter(outputs, WriteSpecifier("ark", folder.cmvn, file("cmvn.scp")))
-            overall = np.zeros((2, plan.columns + 1))
-            for speaker, total in _statistics(folder, written, speakers, plan.columns):
+            overall = np.zeros((2, columns + 1))
+            for speaker, total in _statistics(folder, written, speakers, columns):
                 writer.write([(speaker, total)])
                 overall += total
             outputs.archive(file("global_cmvn.stats")).write(encode_global(overall, "binary"))

@@ -16,9 +16,9 @@ from pathlib import Path
 import featkit
 from featkit._audio.sources import Source
 from featkit._commands.parts.records import sealed, unsealed
-from featkit._commands.request import Request
 from featkit._errors import DataError
 from featkit._run.ledger import Warnings
+from featkit._run.request import Request
 from featkit._run.run import Run
 from featkit._run.settings import Settings
 from featkit._run.summaries import DirectorySummary
@@ -65,7 +65,7 @@ class Watch:
             is_same = last["asked"] == self._asked and parts in (None, last["summary"]["parts"])
             if self._is_sure and is_same and last["stamps"] == _digest(stamps):
                 now = {"elapsed_seconds": run.counts()["elapsed_seconds"], "jobs": run.pool.threads}
-                now["lists_to_fix"] = tuple(last["summary"]["lists_to_fix"])
+                now |= {name: tuple(x) for name, x in last["summary"].items() if type(x) is list}
                 summary = DirectorySummary(**last["summary"] | now)
                 for warning in last["warnings"].items():
                     run.warnings.once(*warning)

@@ -9,6 +9,7 @@ from featkit._commands.inspection.comparison import Comparison
 from featkit._commands.inspection.features import survey_features
 from featkit._commands.inspection.findings import Findings
 from featkit._errors import UsageError
+from featkit._inputs.data_dir import lists_in
 from featkit._inputs.forms import holds_audio
 from featkit._inputs.frames import find_frame_rate
 from featkit._options.keywords import also_takes
@@ -37,7 +38,7 @@ def survey(
     if tolerance is not None and (against is None or not tolerance >= 0):
         raise UsageError("--tolerance is a difference of zero or more, and only for --against")
     with Run(RunFlags(**flags), Problems(findings.add)) as run:
-        access, lists = run.begin(trust_pickle=trust_pickle), directory.lists_in(name)
+        access, lists = run.begin(trust_pickle=trust_pickle), lists_in(name)
         if lists and "feats.scp" not in lists:
             name, segments = lists["wav.scp"], segments or lists.get("segments")
         if segments is not None or ("feats.scp" not in lists and holds_audio(name, access)):

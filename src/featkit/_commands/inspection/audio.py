@@ -5,10 +5,9 @@ from typing import Any
 
 from featkit._commands.inspection.findings import Findings, by_frequency, no_such_key
 from featkit._commands.inspection.values import Measure
-from featkit._features.batches import long_features
 from featkit._features.cpu.backend import CpuBackend
 from featkit._features.options import INT16_SCALE
-from featkit._features.plan import Plan
+from featkit._features.pipeline import Pipeline
 from featkit._inputs.corpus import Corpus
 from featkit._inputs.utterances import UtteranceList
 from featkit._rows import Rows, whole
@@ -26,14 +25,14 @@ def survey_audio(
     corpus, report = Corpus(parse_read(name), segments, ("", ""), access), dict[str, Any]()
     counts = {title: Counter[Any]() for title in ("sample_rates", "channels", "encodings")}
 
-    def look(result: Result, plan: Plan, measures: list[Measure]) -> list[str]:
+    def look(result: Result, pipeline: Pipeline, measures: list[Measure]) -> list[str]:
         audio, samples = result.origin, result.value
         findings.seconds.append(result.seconds)
         findings.values.add(measures, 1 if samples.dtype.itemsize == 2 else INT16_SCALE)
         for title, fact in zip(counts, (audio.rate, audio.channels, audio.encoding), strict=True):
             counts[title][fact] += 1
         if key is not None:
-            matrix = long_features(key, samples, plan, CpuBackend())
+            matrix = pipeline.long(key, samples, CpuBackend())
             matrix = matrix if isinstance(samples, Rows) else whole(matrix)
             report.update(key=key, shape=list(matrix.shape), matrix=matrix)
         return []

@@ -20,10 +20,14 @@ def cause_of_shapes(ours: tuple[int, ...], theirs: tuple[int, ...]) -> str:
         return "one has an energy column: see --use-energy"
     if wide == 3 * narrow:
         return "one has deltas added"
+    if wide % narrow == 0 and wide > narrow and many > 1.9 * few - 2:
+        return "one has frames stacked: see --stack-frames and --stack-shift"
     if wide != narrow:
         return f"--num-mel-bins is {ours[1]} and {theirs[1]}. A config that is silent means 23"
+    if many in (3000, 1024):
+        return "one is padded to a model's window: see --pad-to"
     if many - few <= 2:
-        return "up to two more frames in one: see --snip-edges"
+        return "up to two more frames in one: see --snip-edges, --framing and --drop-last-frame"
     return "the frame counts are far apart: see --frame-shift, the sample rate and the segments"
 
 
@@ -42,8 +46,12 @@ def cause_of_values(ours: Array, theirs: Array, storage: set[str]) -> str:
         return "rounding to float16: to allow for it, give --tolerance"
     if len(ours) < 3:
         return ""
+    if cause := _cause_in_places(ours, theirs):
+        return cause
     if np.median(difference.std(axis=0)) < 0.01:
-        return "each column is off by a constant: CMVN, --subtract-mean or a change of gain"
+        return "each column is off by a constant: CMVN, --subtract-mean, --mel-norm or a gain"
+    if np.std(ours - (slope := ours.std() / theirs.std()) * theirs) < ours.std() / 100:
+        return f"all values are scaled by {slope:.3g}: see --log-base and --value-scale"
     centred = [values - values.mean(axis=0) for values in (ours, theirs)]
     standard = [values / (values.std(axis=0) + 1e-30) for values in centred]
     if abs(standard[0] - standard[1]).mean() < 1e-3:
@@ -52,4 +60,19 @@ def cause_of_values(ours: Array, theirs: Array, storage: set[str]) -> str:
     loud_error, quiet_error = (np.median(abs(difference[part])) for part in (loud, quiet))
     if loud_error < 0.02 and quiet_error > 20 * loud_error:
         return "loud bins agree and quiet ones do not: see --dither, which is 1 in Kaldi"
+    return ""
+
+
+def _cause_in_places(ours: Array, theirs: Array) -> str:
+    """Where the two agree but for a few frames, a few bins, or their lowest values."""
+    size = abs(ours - theirs)
+    if len(size) > 12 and size[4:-4].max() < size.max() / 100:
+        return "only the first or the last frames differ: see --edges and --pad-to"
+    lower, higher = sorted((ours, theirs), key=np.min)
+    if abs(np.maximum(lower, higher.min()) - higher).max() < size.max() / 100:
+        return "one has a higher floor: see --log-floor and --dynamic-range"
+    by_bin = size.mean(axis=0)
+    is_at_top = len(by_bin) > 20 and by_bin.argmax() >= 0.9 * len(by_bin)
+    if is_at_top and by_bin[-2] > 20 * np.median(by_bin):  # The last alone may be an energy.
+        return "the top bins differ most: one was resampled otherwise, see --resampler"
     return ""

@@ -14,13 +14,20 @@ from featkit._features.compare import (
     MEAN_TOLERANCE,
     amplitude_errors,
 )
+from featkit._features.options import LOG_SCALES
 from featkit._rows import Array, Map, Rows, held, rows_of, whole
 from featkit._tables.catalogs.base import Catalog
 
 _BLOCK_VALUES = 2**18  # Each takes about 100 bytes while it is compared.
+# The most for the mean difference, and for any.
+_NORMALISED = 1e-4, 0.05
+_BY_DIFFERENCE = {"normalised": _NORMALISED, "other": (MEAN_TOLERANCE, LARGEST_TOLERANCE)}
 _RULES = {
     "log-mel": f"log-mel: amplitudes within {AMPLITUDE_TOLERANCE:g} of the frame's largest",
     "mel": f"mel: amplitudes within {AMPLITUDE_TOLERANCE:g} of the frame's largest",
+    "decibels": f"decibels: amplitudes within {AMPLITUDE_TOLERANCE:g} of the frame's largest",
+    "normalised": f"normalised log-mel: a mean difference within {_NORMALISED[0]:g}, "
+    f"and none above {_NORMALISED[1]:g}",
     "other": f"a mean difference within {MEAN_TOLERANCE:g}, and none above {LARGEST_TOLERANCE:g}",
 }
 
@@ -33,9 +40,13 @@ def _kind(values: Array) -> str:
     logs = np.log(values + 1e-7) if is_linear else values
     centred = logs - logs.mean(axis=0)
     unit = centred / (np.linalg.norm(centred, axis=0) + 1e-30)
-    if not np.mean((unit[:, 1:] * unit[:, :-1]).sum(axis=0)) > 0.6 or abs(logs).max() > 80:
+    if not np.mean((unit[:, 1:] * unit[:, :-1]).sum(axis=0)) > 0.6 or abs(logs).max() > 101:
         return "other"
-    return "mel" if is_linear else "log-mel"
+    if is_linear:
+        return "mel"
+    if logs.min() < -24 or np.ptp(logs) > 60:  # No natural logarithm goes so low, or so far.
+        return "decibels"
+    return "normalised" if abs(logs.mean()) < 2 and logs.std() < 1.5 else "log-mel"
 
 
 class _Difference(NamedTuple):
@@ -106,10 +117,9 @@ class Comparison:
         largest, worst = (max(x, key=lambda one: one.score) for x in (plain, amplitudes))
         if self._tolerance is not None:
             fails = largest.score > self._tolerance
-        elif kind == "other":
-            fails = (
-                largest.score > LARGEST_TOLERANCE or total / rows / len(columns) > MEAN_TOLERANCE
-            )
+        elif kind in _BY_DIFFERENCE:
+            mean, most = _BY_DIFFERENCE[kind]
+            fails = largest.score > most or total / rows / len(columns) > mean
         else:
             fails = worst.score > AMPLITUDE_TOLERANCE
             # A column of another kind, such as pitch, would vanish beside the loud bins.
@@ -157,8 +167,9 @@ def _compare_block(pair: list[Array], kind: str, first: int) -> tuple[Any, ...]:
         ours, theirs = pair
         same = (ours == theirs) | (np.isnan(ours) & np.isnan(theirs))
         difference, plain = _, worst = largest(abs(ours - theirs))
-        if kind != "other":
-            worst = largest(amplitude_errors(ours, theirs, log=kind == "log-mel", power=True))[1]
+        if kind not in _BY_DIFFERENCE:
+            logs = [x / LOG_SCALES["dB"] for x in pair] if kind == "decibels" else pair
+            worst = largest(amplitude_errors(*logs, log=kind != "mel", power=True))[1]
         return difference.sum(axis=0), difference.sum(), plain, worst
 
 

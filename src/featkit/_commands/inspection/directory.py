@@ -7,22 +7,13 @@ from collections.abc import Iterable
 
 from featkit._commands.inspection.findings import Findings
 from featkit._errors import DataError
+from featkit._inputs.data_dir import BY_SPEAKER, BY_UTTERANCE
 from featkit._inputs.segments import SEGMENT_FORM
 from featkit._streams.lines import KeyedList, split_fields
 from featkit._streams.names import to_bytes
 from featkit._tables.access import Access
 
 _log = logging.getLogger(__name__)
-
-_BY_UTTERANCE = ("utt2spk", "segments", "wav.scp", "feats.scp", "text", "utt2dur", "utt2num_frames")
-_BY_SPEAKER = ("spk2utt", "cmvn.scp", "spk2gender")
-
-
-def lists_in(folder: str) -> dict[str, str]:
-    """The paths of a data directory's files by name, or nothing if this is not one."""
-    paths = {name: os.path.join(folder, name) for name in _BY_UTTERANCE + _BY_SPEAKER}
-    paths = {name: path for name, path in paths.items() if os.path.isfile(path)}
-    return paths if paths.keys() & {"wav.scp", "feats.scp"} else {}
 
 
 def cross_check(paths: dict[str, str], access: Access, findings: Findings) -> None:
@@ -34,11 +25,11 @@ def cross_check(paths: dict[str, str], access: Access, findings: Findings) -> No
             access.at(place).whole()
         except DataError as error:
             findings.add(f"{paths['cmvn.scp']}: {speaker}: {error.message}", key=speaker)
-    by_utterance = {name: lists[name] for name in _BY_UTTERANCE if name in lists}
+    by_utterance = {name: lists[name] for name in BY_UTTERANCE if name in lists}
     if "segments" in lists:
         by_utterance.pop("wav.scp", None)  # Its keys are recordings.
     speakers = lists.get("utt2spk", {})
-    by_speaker = {name: lists[name] for name in _BY_SPEAKER if name in lists}
+    by_speaker = {name: lists[name] for name in BY_SPEAKER if name in lists}
     if "utt2spk" in lists:
         by_speaker["utt2spk"] = dict.fromkeys(speakers.values(), "")
     for group in (by_utterance, by_speaker):

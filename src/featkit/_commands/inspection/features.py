@@ -28,7 +28,7 @@ def survey_features(
         nonlocal rate
         name, where, value = result.utterance.key, result.utterance.source.where, result.value
         if rate.is_assumed and (seconds := result.origin.frame_seconds):
-            rate = FrameRate(1 / seconds, seconds * 1000, seconds, "the first header")
+            rate = FrameRate.of(seconds, "the first header")
         findings.frames[name], problems = result.frames, []
         findings.seconds.append(result.frames * rate.seconds)
         findings.values.add(measures)

@@ -10,14 +10,15 @@ from featkit._audio.sources import Source
 from featkit._commands.parts.dispatch import make_due_parts, run_for, settle_parts
 from featkit._commands.parts.files import PartFiles, absolute
 from featkit._commands.parts.plan import Timeline, parts_of
-from featkit._commands.parts.records import Written
-from featkit._commands.request import Request, summary_fields, warn_of_mixed_rates
+from featkit._commands.parts.records import Record, Written
 from featkit._errors import DataError, UsageError
 from featkit._inputs.corpus import Corpus
 from featkit._inputs.forms import form_of, is_stream
 from featkit._inputs.utterances import in_chunks
 from featkit._run.audio import screened
 from featkit._run.output import SideFiles, check
+from featkit._run.pieces import line_key
+from featkit._run.request import Request, summary_fields, warn_of_mixed_rates
 from featkit._run.run import Run
 from featkit._run.settings import Settings
 from featkit._run.summaries import PartsSummary
@@ -53,7 +54,9 @@ def in_parts(
         planned = parts_of(listed, numbers, [only] if only else range(1, parts + 1), stamp)
         records, work = make_due_parts(run, request, settings, planned, files, corpus.places)
 
-        (written := Written(records, [utterance.key for utterance in listed])).count(run)
+        keys = [utterance.key for utterance in listed]
+        keys = _pieces_in_order(records, keys) if settings.inputs.chunk else keys
+        (written := Written(records, keys)).count(run)
         if side_files:
             run.ledger.close(run.utterances)
             warn_of_mixed_rates(run, settings)
@@ -68,6 +71,11 @@ def in_parts(
                     )
                 run.outputs.commit()
     return PartsSummary(**summary_fields(run, settings), **work)
+
+
+def _pieces_in_order(records: list[Record], lines: list[str]) -> list[str]:
+    turns = {key: turn for turn, key in enumerate(lines)}
+    return sorted((key for x in records for key in x.keys), key=lambda key: turns[line_key(key)])
 
 
 def _outputs(

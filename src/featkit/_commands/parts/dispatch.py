@@ -12,13 +12,14 @@ from featkit._commands.parts.files import PartFiles
 from featkit._commands.parts.job import Answer, Job
 from featkit._commands.parts.plan import Part, Timeline
 from featkit._commands.parts.records import Record, recorded_options
-from featkit._commands.request import Request
 from featkit._errors import UsageError, needs_extra
 from featkit._features.backends import check_names, choose
 from featkit._inputs.corpus import Places
 from featkit._inputs.utterances import UtteranceList
 from featkit._options.declare import flag
 from featkit._run.audio import guess_seconds
+from featkit._run.pieces import line_key
+from featkit._run.request import Request
 from featkit._run.run import Run
 from featkit._run.settings import Settings
 
@@ -81,8 +82,12 @@ def make_due_parts(
     files.prepare()
     found = {part.number: record for part in planned if (record := job.finished(part))}
     if bad := {key: number for number, record in found.items() for key, *_ in record.bad}:
-        failed = UtteranceList([x] for part in planned for x in part.utterances if x.key in bad)
-        job = replace(job, redone=frozenset(bad[key] for key in job.readable(failed)))
+        # With --chunk, what failed is a piece of a line, or else all of it.
+        line_of = line_key if settings.inputs.chunk else str
+        lines = {*bad, *map(line_of, bad)}
+        failed = UtteranceList([x] for part in planned for x in part.utterances if x.key in lines)
+        mended = {own for key in job.readable(failed) for own in (key, line_of(key)) if own in bad}
+        job = replace(job, redone=frozenset(bad[key] for key in mended))
     due = {x.number: x for x in planned if x.number not in found or x.number in job.redone}
     made, records = _made(run, job, list(due.values()), request.scheduler), []
     for part in planned:  # In order, so that the rejects do not depend on who was first.

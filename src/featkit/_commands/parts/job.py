@@ -25,6 +25,7 @@ from featkit._rows import Rows, blocks
 from featkit._run.audio import AudioReader
 from featkit._run.ledger import Failures, Warnings
 from featkit._run.output import Encoder, Output
+from featkit._run.pieces import audio_reader
 from featkit._run.run import Result, Run, apply
 from featkit._run.settings import RunFlags, Settings
 from featkit._streams.names import WriteSpecifier
@@ -68,8 +69,8 @@ class Job:
     def readable(self, failed: UtteranceList) -> set[str]:
         """Those that can be read now. A command, for one, may have failed for a passing reason."""
         with self._own_run(self.flags) as run:
-            found = set()
-            for results in run.batches([failed], self._reader(run, [failed], None), _nothing):
+            found, reader = set(), self._reader(run, [failed], None)
+            for results in run.batches([reader.split(failed)], reader, _nothing):
                 long = [result for result in results if isinstance(result.value, Rows)]
                 apply(lambda result: deque(blocks(result.value, run.pool.map), 0), long)
                 found |= {x.utterance.key for x in results if not isinstance(x.value, DataError)}
@@ -80,9 +81,9 @@ class Job:
         output, groups = self.settings.output, [part.utterances for part in parts]
         reader = self._reader(run, groups, backend)
         encoder = Encoder(output, output.binary, self.files.has_statistics)
-        batches = run.batches(groups, reader, encoder)
+        batches = run.batches(map(reader.split, groups), reader, encoder)
         for part in parts:
-            own = _batches_of(part, batches, run)
+            own = _batches_of(part, batches, reader, run)
             with self.files.writing(part.number):
                 if record := self.finished(part):  # Another run has just made it.
                     deque(own, 0)
@@ -119,7 +120,7 @@ class Job:
         self, run: Run, groups: Sequence[UtteranceList], backend: Backend | None
     ) -> AudioReader:
         uses = {source: count for group in groups for source, count in group.uses.items()}
-        return AudioReader(run, self.places, uses, self.settings, backend)
+        return audio_reader(run, self.places, uses, self.settings, backend)
 
     def _write(
         self,
@@ -161,12 +162,14 @@ class Job:
         return record
 
 
-def _batches_of(part: Part, batches: Iterator[list[Result]], run: Run) -> Iterator[list[Result]]:
+def _batches_of(
+    part: Part, batches: Iterator[list[Result]], reader: AudioReader, run: Run
+) -> Iterator[list[Result]]:
     left = len(part.utterances)
     while left:
         yield (results := next(batches))
-        left -= len(results)
-        run.advance(len(results))
+        left -= (done := reader.lines_in(results))
+        run.advance(done)
 
 
 @functools.lru_cache(maxsize=4)

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from featkit._errors import DataError, Filtered
+from featkit._options.declare import spell
 from featkit._run.ledger import Failures
 from featkit._run.run import Result, Run
 from featkit._run.settings import Settings
@@ -37,6 +38,7 @@ class Record:
     frames: list[int] = field(default_factory=list)
     seconds: list[float] = field(default_factory=list)
     rates: list[int] = field(default_factory=list)
+    mixed: int = 0  # how many of them were several channels
     # What they lack: [key, reason], and [key, message, hint].
     filtered: list[list[str]] = field(default_factory=list)
     bad: list[list[str]] = field(default_factory=list)
@@ -47,6 +49,7 @@ class Record:
         self.frames += [result.frames for result in written]
         self.seconds += [result.seconds for result in written]
         self.rates += [result.rate for result in written]
+        self.mixed += sum([result.is_mixed for result in written])
 
     def leave_out(self, failures: Failures) -> None:
         for key, error in failures:
@@ -60,7 +63,7 @@ class Record:
         return [*filtered, *((key, DataError(message, hint)) for key, message, hint in self.bad)]
 
     def encode(self) -> bytes:
-        return sealed(_FORMAT, vars(self))
+        return sealed(_FORMAT, {name: x for name, x in vars(self).items() if x or name != "mixed"})
 
 
 def decode(contents: bytes) -> Record | None:
@@ -91,10 +94,10 @@ def recorded_options(settings: Settings) -> dict[str, Any]:
     # The warps that these two name are part of the inputs.
     inputs = dataclasses.replace(settings.inputs, vtln_map="", utt2spk="")
     options = {
-        name: getattr(group, name)
+        name: spell(value) if isinstance(value, tuple) else value
         for group in (settings.features, inputs)
         for name, declared in group.fields().items()
-        if getattr(group, name) != declared.default
+        if (value := getattr(group, name)) != declared.default
     }
     if (output := settings.output).compress:
         options["compression_method"] = output.compression_method
@@ -121,9 +124,11 @@ class Written:
         )
         self.numbers = column([n] * len(record.keys) for n, record in enumerate(records, 1))
         self.items = column(range(len(record.keys)) for record in records)  # within their parts
+        self._mixed = sum(record.mixed for record in records)
 
     def count(self, run: Run) -> None:
         run.count(self.frames, self.seconds, self.rates)
+        run.mixed += self._mixed
 
     def lines(self, form: str, *columns: Iterable[Any]) -> list[bytes]:
         """The text of a list, in which `form` follows each key."""

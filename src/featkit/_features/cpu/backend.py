@@ -37,6 +37,11 @@ class CpuBackend:
         return compute_batch(clips, arena, fill)
 
 
+def features(clip: Clip) -> Matrix:
+    fill([clip], rows := np.empty((clip.frames, clip.plan.columns), np.float32))
+    return rows
+
+
 def fill(clips: Sequence[Clip], rows: Matrix) -> None:
     options, jobs, width = clips[0].plan.options, list[int](), clips[0].samples.itemsize
     place, row_bytes = address(rows), 4 * clips[0].plan.columns
@@ -78,8 +83,10 @@ class _Prepared:
             dither=options.dither > 0,
             energy=("raw" if options.raw_energy else "windowed") if options.use_energy else "none",
             power=options.use_power,
-            log=options.use_log_fbank,
+            log=plan.log,
             cepstra=0 if plan.dct is None else len(plan.dct),
+            edges=plan.edges,
+            power_offset=options.power_offset,
         )
         target = current_target()
         self._kernel = loader.load("featkit._features.cpu.kernel", shape, 4, target)
@@ -88,7 +95,7 @@ class _Prepared:
         # The samples are never scaled: the window and the other factors are.
         scale = options.sample_scale / shape.unit / (INT16_SCALE if int16 else 1)
         factors = {
-            Factor.PREEMPHASIS: options.preemphasis_coefficient,
+            Factor.PREEMPHASIS: plan.preemphasis,
             Factor.REMOVE_DC: options.remove_dc_offset,
             Factor.DITHER: options.dither / scale,
             Factor.ENERGY_SCALE: scale**2 if options.raw_energy else 1,
@@ -137,7 +144,7 @@ def _interleave_filters(plan: Plan) -> tuple[NDArray[np.int64], NDArray[np.float
         taps = max(len(filter.weights) for filter in group)
         starts, block = [0] * QUAD, np.zeros((taps, QUAD), np.float32)
         for i, (first_bin, weights) in enumerate(group):
-            starts[i] = min(first_bin, plan.fft_length // 2 - taps)  # Stay inside the spectrum.
+            starts[i] = min(first_bin, plan.fft_length // 2 + 1 - taps)  # Stay in the spectrum.
             block[first_bin - starts[i] :, i][: len(weights)] = weights
         spans.append([taps, *starts])
         blocks.append(block)

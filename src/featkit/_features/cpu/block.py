@@ -7,7 +7,7 @@ from featkit._features import dither
 from featkit._features.cpu import lanes
 from featkit._features.cpu.fft import Reader, Spectrum, radices
 from featkit._features.cpu.layout import CEPSTRA, HEAD, QUAD, Factor, Lane, Region, Setting, Shape
-from featkit._features.plan import EPSILON
+from featkit._features.plan import Log
 from featkit._native.program import Function, Variable
 from featkit._native.values import F32, I16, I32, I64, Pointer, Value, vector
 
@@ -59,11 +59,11 @@ class Block:
             self._write_energy(
                 lambda i, j: (self._spectrum + i)[j] - mean if raw else windowed(i, j)
             )
-        spectrum = Spectrum(f, shape.fft_length, self._frames, self._spectrum, power=shape.power)
+        spectrum = Spectrum(f, shape, self._frames, self._spectrum)
         spectrum.emit(windowed, shape.length)
         self._apply_filters()
         if shape.log:
-            self._take_logarithm()
+            self._take_logarithm(shape.log)
         if not shape.cepstra:
             self._write_columns(self._frames, shape.mel_bins, Setting.MEL_COLUMN)
         else:
@@ -178,11 +178,14 @@ class Block:
                 (self._frames + group * QUAD)[i] = total.value
             used.value += taps * QUAD
 
-    def _take_logarithm(self) -> None:
+    def _take_logarithm(self, log: Log) -> None:
         with self._f.loop(0, self._shape.mel_bins, QUAD) as first:
             sums = self._frames + first
             for i in range(QUAD):
-                sums[i] = lanes.log(sums[i].at_least(EPSILON))
+                value = lanes.log(
+                    (sums[i] + log.offset if log.offset else sums[i]).at_least(log.floor)
+                )
+                sums[i] = value if log.scale == 1 else value * log.scale
 
     def _transform(self) -> None:
         """Put cepstra in the place of the mel bins.

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from functools import partial
 
 from featkit._features.cpu.codelets import Complex, Term, dft
+from featkit._features.cpu.layout import Shape
 from featkit._native.program import Function
 from featkit._native.values import F32, I64, Pointer, Value
 
@@ -41,8 +42,9 @@ def radices(size: int) -> list[int]:
 class Spectrum:
     """Writes the code that leaves |X[k]|², or |X[k]|, in `spectrum[k]` for k up to size/2."""
 
-    def __init__(self, f: Function, size: int, frames: Pointer, spectrum: Pointer, *, power: bool):
-        self._f, self._size, self._power = f, size, power
+    def __init__(self, f: Function, shape: Shape, frames: Pointer, spectrum: Pointer) -> None:
+        self._f, self._size, self._power = f, shape.fft_length, shape.power
+        self._offset = shape.power_offset
         self._frames, self._spectrum = frames, spectrum
         self._zero = f.constant(f.floats, 0)
 
@@ -156,5 +158,5 @@ class Spectrum:
 
     def _magnitude(self, value: Complex) -> Value:
         re, im = (Term(part.value, abs(part.factor)).settle(self._zero) for part in value)
-        power = re.mul_add(re, im * im)
+        power = re.mul_add(re, im.mul_add(im, self._offset) if self._offset else im * im)
         return power if self._power else power.sqrt()

@@ -29,7 +29,7 @@ def generate(program: Program, shape: Shape) -> None:
             tables[Lane.SOURCE][lane] = samples.address() + start * width
             with f.when((start < 0) | (start + shape.reach > count)):
                 copy = memory.region(Region.EDGES).view(memory.sample) + lane * shape.reach
-                _copy_mirrored(f, samples, count, start, shape.reach, copy)
+                _copy_extended(f, samples, count, start, shape, copy)
                 tables[Lane.SOURCE][lane] = copy.address()
             tables[Lane.ROW][lane] = result + frame * row_bytes
             _prefetch(tables[Lane.ROW][lane], 4 * (shape.cepstra or shape.mel_bins))
@@ -57,13 +57,20 @@ def _prefetch(address: Value, size: int) -> None:
         (address + offset).pointer_to(I8).prefetch()
 
 
-def _copy_mirrored(
-    f: Function, samples: Pointer, count: Value, start: Value, length: int, copy: Pointer
+def _copy_extended(
+    f: Function, samples: Pointer, count: Value, start: Value, shape: Shape, copy: Pointer
 ) -> None:
-    """Copy a frame out of a clip that is mirrored at both ends, as often as it takes."""
-    period = 2 * count
+    """Copy a frame out of a clip that goes on with zeros, or turns back as often as it takes."""
+    if shape.edges == "zeros":
+        with f.loop(0, shape.reach) as i:
+            copy[i] = 0
+            with f.when((start + i >= 0) & (start + i < count)):
+                copy[i] = samples[start + i]
+        return
+    turn = 2 * count - (1 if shape.edges == "mirror" else 2)  # A sample and its image add to this.
+    period = turn + 1 if shape.edges == "mirror" else turn.at_least(1)
     phase = f.variable((start % period + period) % period)
-    with f.loop(0, length) as i:
-        copy[i] = samples[phase.value.at_most(period - 1 - phase.value)]
+    with f.loop(0, shape.reach) as i:
+        copy[i] = samples[phase.value.at_most(turn - phase.value)]
         ahead = phase.value + 1
         phase.value = (ahead < period).choose(ahead, 0)

@@ -3,6 +3,8 @@
 from enum import IntEnum
 from typing import Literal, NamedTuple
 
+from featkit._features.plan import Log
+
 # Mel filters are summed this many at a time, and samples move in pieces of this many words.
 QUAD = 4
 # Cepstra are summed this many at a time. It must be even.
@@ -19,8 +21,10 @@ class Shape(NamedTuple):
     dither: bool
     energy: Literal["none", "raw", "windowed"]
     power: bool
-    log: bool
+    log: Log | None
     cepstra: int = 0  # none for fbank
+    edges: str = "mirror"
+    power_offset: float = 0.0
 
     @property
     def tile(self) -> int:

@@ -30,7 +30,7 @@ class Ragged(NamedTuple):
     @classmethod
     def of_rows(cls, samples: Tensor, counts: Tensor, seeds: Tensor, frames: int) -> "Ragged":
         """From a padded batch, with `frames` rows for every clip."""
-        clips = torch.arange(len(samples), device=samples.device)
+        clips = torch.arange(samples.shape[0], device=samples.device)
         columns = clips * samples.shape[1], counts.clamp(min=1), clips * frames, seeds
         owners = clips[:, None].expand(-1, frames).reshape(-1).contiguous()
         return cls(samples.reshape(-1).contiguous(), torch.stack(columns, dim=1), owners)

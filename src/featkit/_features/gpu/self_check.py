@@ -22,7 +22,8 @@ from featkit._features.plan import Clip, Matrix, Plan
 
 _log = logging.getLogger(__name__)
 
-TRITON_FFT_LENGTHS = (128, 256, 512, 1024, 2048)
+# Even, and with no prime factor above 7.
+TRITON_FFT_LENGTHS = {size for size in range(128, 2049, 2) if 210**11 % size == 0}
 TRITON_MEL_BINS = 256
 _PROBE_FRAMES = 19
 
@@ -38,7 +39,8 @@ def first_line(error: Exception) -> str:
 
 def self_check(plan: Plan, dtype: torch.dtype, compute: Callable[[list[Clip]], Matrix]) -> str:
     """How `compute` differs from the CPU kernel on two clips of a sweep over noise, or nothing."""
-    count = plan.length + min(_PROBE_FRAMES * plan.shift, max(plan.shift, 2**20))
+    count = plan.fft_length + plan.shift * plan.options.drop_last_frame
+    count += min(_PROBE_FRAMES * plan.shift, max(plan.shift, 2**20))
     sweep = 3000 * np.sin(np.pi / 2 * np.arange(count) ** 2 / count) + 500
     loud = sweep + np.random.default_rng(0).normal(0, 2000, count)
     signals = np.array([loud, loud[::-1] / 100])
@@ -70,7 +72,6 @@ class Engines:
     def _build(self, plan: Plan, dtype: torch.dtype) -> Engine:
         # Tables made in inference mode could never take part in a backward pass.
         with torch.inference_mode(False):
-            plan = plan.bare
             engine = self._triton(plan, dtype) or self._torch(plan, dtype)
         self.used[engine.name] = None
         return engine

@@ -1,75 +1,149 @@
 """Features of a padded batch on its own device. Nothing here waits for the device or reads it."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from featkit._errors import UsageError
+from featkit._features import transforms
 from featkit._features.dither import utterance_seed
 from featkit._features.gpu.ragged import Ragged
 from featkit._features.gpu.self_check import Engines
+from featkit._features.gpu.torch_engine import Tables
 from featkit._features.options import INT16_SCALE
-from featkit._features.plan import Plan
-from featkit._features.resample import resampling
+from featkit._features.pipeline import Pipeline
+from featkit._features.resample import KaldiResampler, Soxr, resampling
+from featkit._features.steps import Step
+from featkit._rows import Array
 
 _engines = functools.cache(Engines)
 
+# Values, with the clips on the first axis and time on the second, and the length of each.
+Padded = tuple[Tensor, Tensor]
+
 
 def padded_features(
-    samples: Tensor, lengths: Tensor | None, keys: Sequence[str], plan: Plan, backend: str
-) -> tuple[Tensor, Tensor]:
-    """(clips, frames, columns) with zeros after each clip's end, and the frames of each."""
-    device, (clips, width) = samples.device, samples.shape
-    if samples.is_floating_point():
-        samples = samples.float()
-    counts = torch.full((clips,), width, device=device)
-    if lengths is not None:
-        counts = lengths.to(device, torch.int64, non_blocking=not lengths.is_cuda).clamp(0, width)
-    if plan.rate != plan.input_rate:
-        samples = _resample(samples, counts, plan)
-    frames, most = plan.unclipped_frame_count(counts).clamp(min=0), plan.frame_count(width)
-
-    seeds = torch.zeros_like(counts)
-    if plan.options.dither:
-        on_host = torch.tensor(
-            [utterance_seed(plan.options.seed, key) for key in keys], device="cpu"
-        )
+    samples: Tensor, lengths: Tensor | None, keys: Sequence[str], pipeline: Pipeline, backend: str
+) -> Padded:
+    device, options, seeds = samples.device, pipeline.options, None
+    if options.dither:
+        on_host = torch.tensor([utterance_seed(options.seed, key) for key in keys], device="cpu")
         seeds = on_host.to(device, non_blocking=True)
-    engine = _engines(device, backend).get(plan, samples.dtype)
-    rows = engine(Ragged.of_rows(samples, plan.resampled_count(counts), seeds, most))
-    features = rows.view(clips, most, -1)
 
-    if lengths is None and not plan.options.subtract_mean:
-        return features, frames
-    padding = (torch.arange(most, device=device) >= frames[:, None])[..., None]
-    features = features.masked_fill(padding, 0)
-    if plan.options.subtract_mean:
-        mean = features.sum(dim=1, keepdim=True) / frames.clamp(min=1)[:, None, None]
-        features = (features - mean).masked_fill(padding, 0)
-    return features, frames
+    def engine(batch: Ragged) -> Tensor:
+        return _engines(device, backend).get(pipeline.plan, batch.samples.dtype)(batch)
+
+    return _lowered(pipeline, device)(samples, lengths, seeds, engine)
 
 
-@functools.lru_cache(maxsize=16)
-def _filter_on(device: torch.device, old_rate: int, new_rate: int) -> tuple[Tensor, Tensor]:
-    _, starts, weights = resampling(old_rate, new_rate)
-    with torch.inference_mode(False):
-        return torch.tensor(starts, device=device), torch.tensor(weights, device=device)
+class TensorSteps:
+    """A pipeline's steps in torch. No shape depends on a value, and no branch on a length."""
+
+    def __init__(self, pipeline: Pipeline, device: torch.device) -> None:
+        self._pipeline, tables = pipeline, dict[str, Array]()
+        for step in (*pipeline.before, *pipeline.after):
+            if isinstance(step, Soxr):
+                raise UsageError(
+                    f"soxr cannot take {step.old_rate} Hz to {step.new_rate} Hz on a GPU, in a "
+                    "graph or with a gradient",
+                    "Resample first, or pass resampler='kaldi', which moves the top mel bins.",
+                )
+            if isinstance(step, KaldiResampler):
+                _, tables["starts"], tables["weights"] = resampling(step.old_rate, step.new_rate)
+                self._stride = resampling(step.old_rate, step.new_rate).stride
+            if isinstance(step, transforms.Affine):
+                tables |= {"shift": step.shift, "scale": step.scale}
+        with torch.inference_mode(False):
+            self.tables = Tables(device, **tables)
+
+    def __call__(
+        self,
+        samples: Tensor,
+        lengths: Tensor | None,
+        seeds: Tensor | None,
+        engine: Callable[[Ragged], Tensor],
+    ) -> Padded:
+        """(clips, frames, columns) with zeros after each clip's end, and the frames of each."""
+        pipeline, plan, (clips, width) = self._pipeline, self._pipeline.plan, samples.shape
+        if samples.is_floating_point() or pipeline.before:
+            samples = samples.float() / (1 if samples.is_floating_point() else INT16_SCALE)
+        counts = torch.zeros(clips, dtype=torch.int64, device=samples.device) + width
+        if lengths is not None:
+            lengths = lengths.to(samples.device, torch.int64, non_blocking=not lengths.is_cuda)
+            counts = torch.minimum(lengths.clamp(min=0), counts)
+        is_empty = counts == 0
+        for step in pipeline.before:
+            samples, counts = self._on_samples(step, _masked(samples, counts), counts)
+        frames = plan.unclipped_frame_count(counts).clamp(min=0).masked_fill(is_empty, 0)
+        most = plan.unclipped_frame_count(samples.shape[1])
+        batch = Ragged.of_rows(samples, counts, counts * 0 if seeds is None else seeds, most)
+        features = engine(batch).view(clips, most, plan.columns)
+        for step in pipeline.after:
+            features, frames = self._on_frames(step, _masked(features, frames), frames)
+        return features if lengths is None else _masked(features, frames), frames
+
+    def _on_samples(self, step: Step, samples: Tensor, counts: Tensor) -> Padded:
+        if isinstance(step, transforms.Emphasis):
+            return samples - step.coefficient * pad(samples, (1, -1)), counts
+        if isinstance(step, transforms.Silence):
+            return pad(samples, (0, step.total - samples.shape[1])), counts * 0 + step.total
+        assert isinstance(step, KaldiResampler)
+        # A tap at a time: a convolution would run in TF32, or in half precision under autocast.
+        starts, weights, stride = self.tables["starts"], self.tables["weights"], self._stride
+        phases, taps = weights.shape
+        new = torch.arange(step.count(samples.shape[1]), device=samples.device)
+        padded, phase = pad(samples, (taps, taps + stride)), new % phases
+        first = new // phases * stride + starts[phase] + taps
+        total = padded[:, first] * weights[phase, 0]
+        for tap in range(1, taps):
+            total = total + padded[:, first + tap] * weights[phase, tap]
+        return total, step.count(counts)
+
+    def _on_frames(self, step: Step, features: Tensor, frames: Tensor) -> Padded:
+        if isinstance(step, transforms.Floor):
+            largest = _masked(features, frames, -torch.inf).amax(dim=(1, 2), keepdim=True)
+            return torch.maximum(features, largest - min(step.depth, 1e38)), frames
+        if isinstance(step, transforms.Standardised):
+            return _standardised(step, features, frames), frames
+        if isinstance(step, transforms.Padding):  # Any silence has gone through the engine.
+            padded = pad(features, (0, 0, 0, step.total - features.shape[1]))
+            return padded, (frames > 0) * step.total
+        if isinstance(step, transforms.Stacked):
+            return _stacked(step, features, frames), (frames + step.shift - 1) // step.shift
+        assert isinstance(step, transforms.Affine)
+        return (features + self.tables["shift"]) * self.tables["scale"], frames
 
 
-def _resample(samples: Tensor, counts: Tensor, plan: Plan) -> Tensor:
-    """A tap at a time: a convolution would run in TF32, or in half precision under autocast."""
-    device, width = samples.device, samples.shape[1]
-    stride = resampling(plan.input_rate, plan.rate).stride
-    starts, weights = _filter_on(device, plan.input_rate, plan.rate)
-    phases, taps = weights.shape
-    count = plan.resampled_count(width)
-    samples = samples if samples.is_floating_point() else samples.float() / INT16_SCALE
-    samples = samples.masked_fill(torch.arange(width, device=device) >= counts[:, None], 0)
-    padded = pad(samples, (taps, taps + stride))
-    first = torch.arange(-(-count // phases), device=device)[:, None] * stride + starts + taps
-    total = padded[:, first] * weights[:, 0]
-    for tap in range(1, taps):
-        total = total + padded[:, tap:][:, first] * weights[:, tap]
-    return total.flatten(1)[:, :count]
+_lowered = functools.lru_cache(maxsize=64)(TensorSteps)
+
+
+def _masked(values: Tensor, lengths: Tensor, fill: float = 0) -> Tensor:
+    beyond = torch.arange(values.shape[1], device=values.device) >= lengths[:, None]
+    return values.masked_fill(beyond if values.dim() == 2 else beyond[..., None], fill)
+
+
+def _standardised(step: transforms.Standardised, features: Tensor, frames: Tensor) -> Tensor:
+    """From the first frame, so that a column that does not vary comes to exactly zero."""
+    count, moved = frames[:, None, None], _masked(features - features[:, :1], frames)
+    centred = moved - moved.sum(dim=1, keepdim=True) / count.clamp(min=1)
+    features = centred if step.centres else features
+    if step.lost_freedom is None:
+        return features
+    spread = _masked(centred, frames).square().sum(dim=1, keepdim=True)
+    variance = spread / (count - step.lost_freedom).clamp(min=1) + step.variance_offset
+    deviation = variance.clamp(min=1e-30).sqrt() + step.deviation_offset
+    return (features / deviation).masked_fill(deviation < 1e-14, 0)
+
+
+def _stacked(step: transforms.Stacked, features: Tensor, frames: Tensor) -> Tensor:
+    device, count = features.device, frames[:, None, None]
+    rows = torch.arange((features.shape[1] + step.shift - 1) // step.shift, device=device)
+    wanted = rows[:, None] * step.shift + (torch.arange(step.size, device=device) - step.lead)
+    clips = torch.arange(features.shape[0], device=device)[:, None, None]
+    stacks = features[clips, torch.minimum(wanted, count - 1).clamp(min=0)]
+    if step.fill is not None:
+        stacks = stacks.masked_fill((wanted >= count)[..., None], step.fill)
+    return stacks.flatten(2)

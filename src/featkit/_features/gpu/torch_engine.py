@@ -1,5 +1,8 @@
 """Features through torch's FFT, for every option and on any device. It is differentiable."""
 
+from collections.abc import Callable
+from typing import Self
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -7,7 +10,8 @@ from torch.nn.functional import pad
 
 from featkit._features import dither
 from featkit._features.gpu.ragged import Ragged
-from featkit._features.plan import EPSILON, Plan
+from featkit._features.plan import Plan
+from featkit._rows import Array
 
 _BLOCK_SAMPLES = 2**23  # in the frames that are worked on at once; each takes about 50 bytes
 
@@ -18,11 +22,30 @@ def _total(values: Tensor) -> Tensor:
     torch's own sums and matrix products choose their order by the size of the batch, which would
     show in the last bits, and a product may run in TF32, which is too coarse for quiet bins.
     """
-    width = 1 << (values.shape[-1] - 1).bit_length()
-    values = pad(values, (0, width - values.shape[-1]))
+    width = 1 << ((count := int(values.shape[-1])) - 1).bit_length()
+    values = pad(values, (0, width - count))
     while width := width // 2:
         values = values[..., :width] + values[..., width:]
     return values[..., 0]
+
+
+class Tables(torch.nn.Module):
+    """Constants that go with a model to its device, but are not saved or cast with its weights."""
+
+    def __init__(self, device: torch.device, **tables: Array) -> None:
+        super().__init__()
+        for name, table in tables.items():
+            exact = table.astype(np.float32) if table.dtype.kind == "f" else table
+            self.register_buffer(name, torch.tensor(exact, device=device), persistent=False)
+
+    def __getitem__(self, name: str) -> Tensor:
+        table: Tensor = getattr(self, name)
+        return table
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        for name, table in list(self.named_buffers()):
+            setattr(self, name, table.to(fn(table).device))
+        return self
 
 
 class TorchEngine:
@@ -36,39 +59,46 @@ class TorchEngine:
         for row, (first, own) in enumerate(plan.filters):
             bins[row, : len(own)] = first + np.arange(len(own))
             weights[row, : len(own)] = own
-        self._bins, self._weights, self._window, self._steps = (
-            torch.from_numpy(table).to(device)
-            for table in (bins, weights, plan.window.astype(np.float32), np.arange(plan.length))
-        )
-        self._dct = None
-        if plan.dct is not None:
-            self._dct = torch.from_numpy(plan.dct.T.astype(np.float32)).to(device)
+        tables: dict[str, Array] = {"bins": bins, "weights": weights, "window": plan.window}
+        tables |= {} if plan.dct is None else {"dct": plan.dct.T}
+        self.tables = Tables(device, steps=np.arange(plan.length), **tables)
 
     def __call__(self, batch: Ragged) -> Tensor:
         step = max(1, _BLOCK_SAMPLES // self._plan.fft_length)
         starts = range(0, len(batch.owners), step)
-        blocks = [self._features(self._frames(batch, start, start + step)) for start in starts]
+        blocks = [
+            self.at_once(batch._replace(owners=batch.owners[at : at + step]), at) for at in starts
+        ]
         return torch.cat(blocks) if len(blocks) > 1 else blocks[0]
 
-    def _frames(self, batch: Ragged, first_row: int, stop_row: int) -> Tensor:
-        plan, owners = self._plan, batch.owners[first_row:stop_row]
+    def at_once(self, batch: Ragged, first_row: int = 0) -> Tensor:
+        """With no loop over the rows, so that their number can stay free in a graph."""
+        return self._features(self._frames(batch, first_row))
+
+    def _frames(self, batch: Ragged, first_row: int) -> Tensor:
+        plan, owners = self._plan, batch.owners
         origin, count, row_origin, seed = batch.pieces[owners].T[..., None].unbind()
-        rows = torch.arange(first_row, first_row + len(owners), device=owners.device)
+        rows = first_row + torch.arange(owners.shape[0], device=owners.device)
         number = rows[:, None] - row_origin
-        index = plan.first_sample + number * plan.shift + self._steps
-        if plan.options.snip_edges:
-            index = torch.minimum(index, count - 1)  # Only the rows that pad a batch go beyond.
+        wanted = index = plan.first_sample + number * plan.shift + self.tables["steps"]
+        # With Kaldi's snipped edges, only the rows that pad a batch go beyond.
+        if plan.edges == "zeros" or (plan.options.snip_edges and plan.options.framing == "kaldi"):
+            index = torch.minimum(index.clamp(min=0), count - 1)
         else:
-            index = index % (2 * count)
-            index = torch.minimum(index, 2 * count - 1 - index)
+            turn = 2 * count - (1 if plan.edges == "mirror" else 2)
+            index = index % (turn + 1 if plan.edges == "mirror" else turn.clamp(min=1))
+            index = torch.minimum(index, turn - index)
         frames = batch.samples[origin + index].float() * batch.scale(plan)
+        if plan.edges == "zeros":
+            frames = frames.masked_fill(index != wanted, 0)
         if plan.options.dither:
             frames = frames + plan.options.dither * self._noise(seed, number)
         return frames
 
     def _noise(self, seed: Tensor, number: Tensor) -> Tensor:
         state = dither.frame_state(seed.int(), (seed >> 32).int(), number.int())
-        radius, angle, sign = dither.draw(state, self._steps[: (self._plan.length + 1) // 2].int())
+        pair = self.tables["steps"][: (self._plan.length + 1) // 2].int()
+        radius, angle, sign = dither.draw(state, pair)
         radius = torch.sqrt(-2 * torch.log((radius.float() + 0.5) * dither.RADIUS_STEP))
         radius = torch.where(sign < 0, -radius, radius)
         angle = (angle.float() - 1023.5) * dither.ANGLE_STEP
@@ -81,22 +111,25 @@ class TorchEngine:
             # A tensor as divisor: a number would become a reciprocal, and leave a constant signal
             # a rounding error above Kaldi's floor.
             frames = frames - (_total(frames) / frames.new_full((1,), plan.length))[:, None]
-        previous = torch.cat([frames[:, :1], frames[:, :-1]], dim=1)
-        # Neighbours cancel before they are rounded, which keeps the lowest bins exact.
-        emphasised = (frames - previous) + (1 - options.preemphasis_coefficient) * previous
-        windowed = emphasised * self._window
-        spectrum = torch.fft.rfft(windowed, n=plan.fft_length)
-        power = spectrum.real.square() + spectrum.imag.square()
+        emphasised = frames
+        if plan.preemphasis:
+            previous = torch.cat([frames[:, :1], frames[:, :-1]], dim=1)
+            # Neighbours cancel before they are rounded, which keeps the lowest bins exact.
+            emphasised = (frames - previous) + (1 - plan.preemphasis) * previous
+        windowed = emphasised * self.tables["window"]
+        parts = torch.view_as_real(torch.fft.rfft(windowed, n=plan.fft_length)).square()
+        power = parts[..., 0] + parts[..., 1] + options.power_offset
         if not options.use_power:
             power = power.clamp(min=1e-37).sqrt()  # At zero the gradient would be infinite.
-        mel = _total(power[:, self._bins] * self._weights)
-        if options.use_log_fbank:
-            mel = mel.clamp(min=EPSILON).log()
+        mel = _total(power[:, self.tables["bins"]] * self.tables["weights"])
+        if log := plan.log:
+            mel = (mel + log.offset).clamp(min=log.floor).log() * log.scale
         column = None
-        if self._dct is not None:
-            cepstra = mel[:, :1] * self._dct[0]
-            for row in range(1, len(self._dct)):  # Not a matrix product, for _total's reasons.
-                cepstra = cepstra + mel[:, row : row + 1] * self._dct[row]
+        if plan.dct is not None:
+            dct = self.tables["dct"]
+            cepstra = mel[:, :1] * dct[0]
+            for row in range(1, len(dct)):  # Not a matrix product, for _total's reasons.
+                cepstra = cepstra + mel[:, row : row + 1] * dct[row]
             column, mel = cepstra[:, :1], cepstra[:, 1:]
         if options.use_energy:
             energy = _total((frames if options.raw_energy else windowed).square())

@@ -13,9 +13,10 @@ from featkit._features.batches import compute_batch
 from featkit._features.dither import utterance_seed
 from featkit._features.gpu.self_check import failed_check, first_line, self_check
 from featkit._features.gpu.staging import blaming_device, describe
-from featkit._features.options import INT16_SCALE, FeatureOptions
+from featkit._features.options import INT16_SCALE, FeatureOptions, LogOptions, ModelFrameOptions
 from featkit._features.plan import Clip, Matrix, Plan, make_plan
 from featkit._native.arena import Arena
+from featkit._options.declare import flag
 
 # The options that torchaudio takes under the same name and with the same meaning.
 _SHARED = (
@@ -24,6 +25,7 @@ _SHARED = (
     *("round_to_power_of_two", "use_energy", "use_log_fbank", "use_power", "window_type"),
     *("vtln_high", "vtln_low", "vtln_warp", "num_ceps", "cepstral_lifter"),
 )
+_LACKING = ("mel_scale", "mel_norm", *ModelFrameOptions.fields(), *LogOptions.fields())
 
 
 class TorchaudioBackend:
@@ -41,6 +43,11 @@ class TorchaudioBackend:
             raise UsageError("torchaudio has no --window-type=sine", hint)
         if options.num_mel_bins < 4:
             raise UsageError("torchaudio has no --num-mel-bins below 4", hint)
+        for name in _LACKING:
+            if getattr(options, name) != options.fields()[name].default:
+                raise UsageError(
+                    f"torchaudio computes only Kaldi's features: no {flag(name)}", hint
+                )
         self._compute, self._device = getattr(kaldi, options.name), device
         self.device = describe(device)
         self._lock = threading.Lock()  # Its dither comes from torch's one generator.
@@ -58,7 +65,7 @@ class TorchaudioBackend:
         np.concatenate([self._features(clip) for clip in clips], out=rows)
 
     def _check_now(self, plan: Plan) -> None:
-        plan = make_plan(dataclasses.replace(plan.bare.options, dither=0), plan.rate)
+        plan = make_plan(dataclasses.replace(plan.options, dither=0), plan.rate)
         problem = self_check(
             plan, torch.int16, lambda clips: np.concatenate([self._features(c) for c in clips])
         )

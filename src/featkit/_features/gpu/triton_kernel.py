@@ -1,9 +1,10 @@
 """One fused kernel from samples to features. Frames and spectra never reach GPU memory.
 
-A program takes FRAMES frames. Even and odd samples are the real and imaginary parts of HALF
-complex points. Their FFT is radix 2 with the same geometry in every stage, which leaves the bins
-in bit-reversed order; the tables that follow it are in that order too. All of it is float32 with
-no matrix units, since TF32 is too coarse for quiet bins.
+A program takes FRAMES frames. Even and odd samples are the real and imaginary parts of complex
+points. If their number is a power of two, the FFT is radix 2 with the same geometry in every stage,
+which leaves the bins in bit-reversed order; the tables that follow it are in that order too. Any
+other number is padded, and each pass gathers its terms by a table. All of it is float32 with no
+matrix units, since TF32 is too coarse for quiet bins.
 """
 
 # mypy: disable-error-code="untyped-decorator, no-untyped-def"
@@ -12,14 +13,15 @@ no matrix units, since TF32 is too coarse for quiet bins.
 import triton
 import triton.language as tl
 
-from featkit._features import dither, plan
+from featkit._features import dither
 from featkit._features.gpu.ragged import Piece
 
 RUN_TAPS = 4  # Filters are summed in runs of so many bins, and then over their runs.
 DCT_ROWS = 8  # Cepstra are summed so many at a time.
+LARGEST_RADIX = 7
 
 _RUN_TAPS, _DCT_ROWS = tl.constexpr(RUN_TAPS), tl.constexpr(DCT_ROWS)
-_EPSILON = tl.constexpr(plan.EPSILON)
+_LARGEST_RADIX = tl.constexpr(LARGEST_RADIX)
 _PIECE_COLUMNS = tl.constexpr(len(Piece))
 _STRIDE = tl.constexpr(dither.STRIDE)
 _MIX_1, _MIX_2 = tl.constexpr(dither.MIX_1), tl.constexpr(dither.MIX_2)
@@ -50,10 +52,17 @@ def _noise(seed, number, pair):
 
 
 @triton.jit
-def _load_mirrored(clip, count, index, inside):
-    # Mirroring at the start is ~index, and unlike index itself that has a sure remainder.
-    phase = tl.where(index < 0, -1 - index, index) % (2 * count)
-    return tl.load(clip + tl.minimum(phase, 2 * count - 1 - phase), inside, 0)
+def _load_extended(clip, count, index, inside, EDGES: tl.constexpr):
+    if EDGES == "zeros":
+        inside, place = inside & (index >= 0) & (index < count), index
+    elif EDGES == "mirror":
+        # Mirroring at the start is ~index, and unlike index itself that has a sure remainder.
+        phase = tl.where(index < 0, -1 - index, index) % (2 * count)
+        place = tl.minimum(phase, 2 * count - 1 - phase)
+    else:
+        phase = tl.abs(index) % tl.maximum(2 * count - 2, 1)
+        place = tl.minimum(phase, 2 * count - 2 - phase)
+    return tl.load(clip + place, inside, 0)
 
 
 @triton.jit
@@ -86,6 +95,25 @@ def _fft(re, im, twiddles, STAGES: tl.constexpr):
             cos, sin = tl.load(turn), tl.load(turn + WIDTH)
             re_less, im_less = re_less * cos + im_less * sin, im_less * cos - re_less * sin
         re, im = tl.interleave(re_0 + re_1, re_less), tl.interleave(im_0 + im_1, im_less)
+    return re, im
+
+
+@triton.jit
+def _mixed_fft(re, im, sources, twiddles, PASSES: tl.constexpr, RADICES: tl.constexpr):
+    """Stockham's passes. The radices are the octal digits of RADICES, from the last."""
+    WIDTH: tl.constexpr = re.shape[1]
+    column = tl.arange(0, WIDTH)[None, :]
+    for stage in tl.static_range(PASSES):
+        first = tl.load(sources + stage * _LARGEST_RADIX * WIDTH + column)
+        new_re, new_im = _take(re, first), _take(im, first)
+        for term in range(1, (RADICES >> (3 * stage)) & 7):
+            row = stage * _LARGEST_RADIX + term
+            source, turn = tl.load(sources + row * WIDTH + column), twiddles + 2 * row * WIDTH
+            cos, sin = tl.load(turn + column), tl.load(turn + WIDTH + column)
+            far_re, far_im = _take(re, source), _take(im, source)
+            new_re += far_re * cos + far_im * sin
+            new_im += far_im * cos - far_re * sin
+        re, im = new_re, new_im
     return re, im
 
 
@@ -125,11 +153,13 @@ def fbank_kernel(
     result,
     window,
     twiddles,
+    sources,
     partners,
     unpacking,
     run_bins,
     run_weights,
     filter_runs,
+    nyquist_weights,
     dct,
     rows,
     shift,
@@ -138,9 +168,17 @@ def fbank_kernel(
     dither_amount,
     emphasis_rest,
     energy_floor,
+    power_offset,
+    log_offset,
+    log_floor,
+    log_scale,
     FRAMES: tl.constexpr,
     LENGTH: tl.constexpr,
+    EDGES: tl.constexpr,
     STAGES: tl.constexpr,
+    PASSES: tl.constexpr,
+    RADICES: tl.constexpr,
+    NYQUIST: tl.constexpr,
     RUNS: tl.constexpr,
     BINS: tl.constexpr,
     FILTER_RUNS: tl.constexpr,
@@ -152,6 +190,7 @@ def fbank_kernel(
     RAW_ENERGY: tl.constexpr,
     DITHER: tl.constexpr,
     REMOVE_DC: tl.constexpr,
+    EMPHASIS: tl.constexpr,
     POWER: tl.constexpr,
     LOG: tl.constexpr,
 ):
@@ -165,8 +204,8 @@ def fbank_kernel(
     pair = tl.arange(0, 1 << STAGES)[None, :]
     has_even, has_odd = 2 * pair < LENGTH, 2 * pair + 1 < LENGTH
     if tl.max(((start < 0) | (start + LENGTH > count)).to(tl.int32)) > 0:
-        raw_even = _load_mirrored(clip, count, start + 2 * pair, has_even)
-        raw_odd = _load_mirrored(clip, count, start + 2 * pair + 1, has_odd)
+        raw_even = _load_extended(clip, count, start + 2 * pair, has_even, EDGES)
+        raw_odd = _load_extended(clip, count, start + 2 * pair + 1, has_odd, EDGES)
     else:
         raw_even = tl.load(clip + start + 2 * pair, has_even, 0)
         raw_odd = tl.load(clip + start + 2 * pair + 1, has_odd, 0)
@@ -181,9 +220,11 @@ def fbank_kernel(
         total = tl.sum(even + odd, 1)[:, None]
         mean = tl.div_rn(total, tl.full(total.shape, LENGTH, tl.float32))
         even, odd = tl.where(has_even, even - mean, 0), tl.where(has_odd, odd - mean, 0)
-    before = tl.where(pair > 0, _take(odd, tl.maximum(pair - 1, 0)), even)
-    re = ((even - before) + emphasis_rest * before) * tl.load(window + 2 * pair)
-    im = ((odd - even) + emphasis_rest * even) * tl.load(window + 2 * pair + 1)
+    re, im = even, odd
+    if EMPHASIS:
+        before = tl.where(pair > 0, _take(odd, tl.maximum(pair - 1, 0)), even)
+        re, im = (even - before) + emphasis_rest * before, (odd - even) + emphasis_rest * even
+    re, im = re * tl.load(window + 2 * pair), im * tl.load(window + 2 * pair + 1)
 
     out = result + row * (CEPSTRA if CEPSTRA else MEL_BINS + ENERGY)
     if ENERGY:
@@ -191,14 +232,22 @@ def fbank_kernel(
         energy = tl.maximum(tl.sum(squares, 1)[:, None], energy_floor, tl.PropagateNan.ALL)
         tl.store(out + ENERGY_COLUMN, tl.log(energy), wanted)
 
-    re, im = _fft(re, im, twiddles, STAGES)
-    power = _power(re, im, partners, unpacking)
+    if NYQUIST:  # The complex points leave it no place among the other bins.
+        last = tl.sum(re - im, 1)[:, None]
+        last = last * last + power_offset
+    if PASSES:
+        re, im = _mixed_fft(re, im, sources, twiddles, PASSES, RADICES)
+    else:
+        re, im = _fft(re, im, twiddles, STAGES)
+    power = _power(re, im, partners, unpacking) + power_offset
     if not POWER:
         power = tl.sqrt(power)
     mel = _filter(power, run_bins, run_weights, filter_runs, RUNS, BINS, FILTER_RUNS)
-    if LOG:
-        mel = tl.log(tl.maximum(mel, _EPSILON, tl.PropagateNan.ALL))
     column = tl.arange(0, BINS)[None, :]
+    if NYQUIST:
+        mel += (last if POWER else tl.sqrt(last)) * tl.load(nyquist_weights + column)
+    if LOG:
+        mel = tl.log(tl.maximum(mel + log_offset, log_floor, tl.PropagateNan.ALL)) * log_scale
     if CEPSTRA:
         for first in range(0, CEPSTRA, _DCT_ROWS):
             order = first + tl.arange(0, _DCT_ROWS)

@@ -1,5 +1,6 @@
 """The kinds of table that can be read, and which one a name means."""
 
+import dataclasses
 import os
 import re
 from collections.abc import Mapping
@@ -10,7 +11,7 @@ from featkit._streams.stores import File, read_bytes
 from featkit._tables import values
 from featkit._tables.access import Access
 from featkit._tables.catalogs.archive import Archive
-from featkit._tables.catalogs.base import Catalog
+from featkit._tables.catalogs.base import Catalog, Entry
 from featkit._tables.catalogs.files import FILE_EXTENSIONS, Arrays, Folder
 from featkit._tables.catalogs.pack import Pack
 from featkit._tables.catalogs.script import Script
@@ -50,10 +51,18 @@ def open_catalog(source: str, access: Access) -> Catalog:
     return Archive(name, access)
 
 
+def open_statistics(name: str, access: Access) -> Catalog | Entry:
+    """A table of CMVN statistics, or the one matrix of global ones."""
+    policy = dataclasses.replace(access.policy, headerless="")
+    catalog = open_catalog(name, Access(policy, access.inputs, access.problems))
+    catalog = catalog.or_arrays() if isinstance(catalog, Archive) else catalog
+    return (catalog.as_statistics() if isinstance(catalog, Arrays) else None) or catalog
+
+
 def _is_no_archive(name: str, head: bytes, size: int, access: Access) -> bool:
     if access.policy.headerless:
         return not name.lower().endswith(".ark")
-    named_so = name.lower().endswith((*FILE_EXTENSIONS, ".json"))
+    named_so = name.lower().endswith((*FILE_EXTENSIONS, ".json", ".mvn"))
     return values.has_no_keys(head, size) or (named_so and not _FIRST_ENTRY.match(head))
 
 

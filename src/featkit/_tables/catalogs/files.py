@@ -7,12 +7,12 @@ from collections.abc import Callable, Iterable, Mapping
 from featkit._errors import DataError, located
 from featkit._streams.names import from_bytes, split_offset, to_bytes
 from featkit._streams.stores import unreadable
-from featkit._tables import values
+from featkit._tables import statistics, values
 from featkit._tables.access import Access
 from featkit._tables.catalogs.base import Catalog, Entry
 from featkit._tables.filenames import key_of_stem
 from featkit._tables.ranges import split_range
-from featkit._tables.stored import Stored
+from featkit._tables.stored import Loaded, Stored
 
 FILE_EXTENSIONS = (".npy", ".npz", ".pt", ".pth", *values.PICKLE_EXTENSIONS, *values.HTK_EXTENSIONS)
 # What people keep beside features in a folder. Any other file is tried, and fails if it is not one.
@@ -76,6 +76,12 @@ class Arrays(Catalog):
         if not self.has_keys:
             path = split_offset(split_range(from_bytes(os.fsencode(name)))[0])[0]
             self._arrays = {key_of_file(path): self._arrays[""]}
+
+    def as_statistics(self) -> Entry | None:
+        """Its one matrix of global CMVN statistics, if it is not a table."""
+        if statistics.is_espnets(self._arrays):
+            return Entry("", self.name, lambda: Loaded(statistics.from_espnet(self._arrays), "npz"))
+        return None if self.has_keys else next(self.scan())
 
     def keys(self) -> Iterable[str]:
         return self._arrays

@@ -109,7 +109,13 @@ class PackWriter:
             self._append(_END)
             self._flush()
 
-    def close(self, dtype: str, labels: Mapping[str, int], vocabulary: Vocabulary | None) -> None:
+    def close(
+        self,
+        dtype: str,
+        labels: Mapping[str, int],
+        vocabulary: Vocabulary | None,
+        front_end: Mapping[str, object] | None,
+    ) -> None:
         self._end_shard()
         lines = b"".join(self._lines[row] for row in sorted(self._lines))
         manifest = {
@@ -122,6 +128,8 @@ class PackWriter:
             "vocabulary": None,
             "labels": labels,
         }
+        if front_end:
+            manifest["front_end"] = front_end
         if vocabulary:
             tokens = vocabulary.as_file()
             manifest["vocabulary"] = vocabulary.spelling._asdict() | {"crc32": zlib.crc32(tokens)}

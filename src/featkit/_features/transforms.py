@@ -1,0 +1,177 @@
+"""The steps that front ends take before and after an engine's work."""
+
+import functools
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+import numpy as np
+
+from featkit._features.cmvn import accumulate
+from featkit._features.options import INT16_SCALE
+from featkit._features.steps import Step, extended
+from featkit._options.declare import Numbers
+from featkit._rows import Array, Rows, rows_of
+
+
+def as_floats(samples: Array) -> Array:
+    return samples * np.float32(1 / INT16_SCALE) if samples.itemsize == 2 else samples
+
+
+@dataclass(frozen=True)
+class Emphasis(Step):
+    """Over the whole signal. The first sample stays as it is."""
+
+    coefficient: float
+
+    def first_needed(self, row: int) -> int:
+        return row - 1
+
+    def read(self, source: Array | Rows, first: int, stop: int) -> Array:
+        samples = as_floats(rows_of(source, max(0, first - 1), stop))
+        result = np.empty_like(samples)
+        result[0] = 0
+        np.multiply(samples[:-1], np.float32(-self.coefficient), out=result[1:])
+        result += samples
+        return result[1:] if first else result
+
+
+@dataclass(frozen=True)
+class Silence(Step):
+    """Zeros up to a `total`, but no more than `enough`, whose last frame stands for the rest."""
+
+    total: int
+    enough: int
+
+    def count(self, rows: int) -> int:
+        return min(self.total, rows + self.enough)
+
+    def ready(self, rows: int) -> int:
+        return rows
+
+    def read(self, source: Array | Rows, first: int, stop: int) -> Array:
+        return extended(source, first, stop)
+
+
+@dataclass(frozen=True)
+class Padding(Step):
+    """Up to a `total` of frames: zeros, or else the last frame again."""
+
+    total: int
+    repeats: bool
+
+    def count(self, rows: int) -> int:
+        return self.total
+
+    def ready(self, rows: int) -> int:
+        return rows
+
+    def first_needed(self, row: int) -> int:
+        return row - 1
+
+    def read(self, source: Array | Rows, first: int, stop: int) -> Array:
+        count = source.shape[0]
+        fill = rows_of(source, count - 1, count) if self.repeats and stop > count else 0
+        return extended(source, first, stop, fill)
+
+
+@dataclass(frozen=True)
+class _InPlace(Step):
+    change: Callable[[Array], object]
+
+    def read(self, source: Array | Rows, first: int, stop: int) -> Array:
+        self.change(rows := rows_of(source, first, stop))
+        return rows
+
+
+@dataclass(frozen=True)
+class Floor(Step):
+    """So far below the largest value."""
+
+    depth: float
+    needs_whole = "dynamic_range"
+
+    def fitted(self, source: Iterable[Array]) -> Step:
+        least = max(block.max() for block in source) - np.float32(min(self.depth, 1e38))
+        return _InPlace(lambda rows: rows.clip(least, _HIGHEST, out=rows))
+
+
+_HIGHEST = np.float32(np.inf)  # NumPy clips to two bounds several times as fast as to one.
+
+
+@dataclass(frozen=True)
+class Standardised(Step):
+    """Each column by its own mean and deviation. One that does not vary is divided to zero."""
+
+    centres: bool
+    lost_freedom: int | None  # 1 for a sample's variance and 0 for a population's; None for neither
+    variance_offset: float
+    deviation_offset: float
+
+    @property
+    def needs_whole(self) -> str:  # type: ignore[override]
+        return "subtract_mean" if self.centres else "unit_variance"
+
+    def fitted(self, source: Iterable[Array]) -> Step:
+        total = functools.reduce(lambda sums, block: accumulate([block], sums)[0], source, None)
+        assert total is not None
+        (sums, squares), count = total[:, :-1], total[0, -1]
+        mean, scale = sums / count, None
+        if self.lost_freedom is not None:
+            spread = np.where((rest := squares - sums * mean) > 1e-12 * squares, rest, 0)
+            variance = spread / max(1, count - self.lost_freedom) + self.variance_offset
+            deviation = np.sqrt(variance) + self.deviation_offset
+            scale = (1 / np.where(deviation > 0, deviation, np.inf)).astype(np.float32)
+
+        def change(rows: Array) -> None:
+            if self.centres:
+                rows -= mean
+            if scale is not None:
+                rows *= scale
+
+        return _InPlace(change)
+
+
+@dataclass(frozen=True)
+class Stacked(Step):
+    """`size` frames side by side, from `lead` before each `shift`th one. Beyond the ends lie the
+    end frames again, or else after the last a `fill`."""
+
+    size: int
+    shift: int
+    lead: int
+    fill: float | None
+
+    def count(self, rows: int) -> int:
+        return -(-rows // self.shift)
+
+    def width(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        return (self.size * shape[0],)
+
+    def ready(self, rows: int) -> int:
+        return (rows + self.lead - self.size) // self.shift + 1
+
+    def first_needed(self, row: int) -> int:
+        return row * self.shift - self.lead
+
+    def read(self, source: Array | Rows, first: int, stop: int) -> Array:
+        count = source.shape[0]
+        wanted = np.arange(first, stop)[:, None] * self.shift + (np.arange(self.size) - self.lead)
+        places = wanted.clip(0, count - 1)
+        low, high = int(places[0, 0]), int(places[-1, -1]) + 1
+        rows = rows_of(source, low, high).take(places - low, axis=0)
+        if self.fill is not None:
+            rows[wanted >= count] = self.fill
+        return np.reshape(rows, (stop - first, -1))
+
+
+class Affine(Step):
+    """(x + shift) * scale"""
+
+    def __init__(self, shift: Numbers, scale: Numbers) -> None:
+        self.shift, self.scale = (np.array(x, np.float32).squeeze() for x in (shift, scale))
+
+    def read(self, source: Array | Rows, first: int, stop: int) -> Array:
+        rows = rows_of(source, first, stop)
+        rows += self.shift
+        rows *= self.scale
+        return rows

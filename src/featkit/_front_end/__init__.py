@@ -1,0 +1,182 @@
+"""`featkit.FrontEnd`."""
+
+import numbers
+import os
+import warnings
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, Self
+
+from featkit._audio.base import MIX
+from featkit._audio.loading import load
+from featkit._errors import DataError, UsageError, located, needs_extra
+from featkit._features import api, arguments
+from featkit._features.pipeline import Pipeline
+from featkit._features.stream import Stream
+from featkit._options.declare import flag
+from featkit._run.request import Choice
+from featkit._run.settings import ExtractionOutput, InputOptions, config_at_hand
+from featkit._streams.commands import Commands
+from featkit._streams.inputs import Inputs
+from featkit._streams.names import Name
+
+if TYPE_CHECKING:
+    import torch
+
+_ONLY_FOR_JOBS = (InputOptions.fields() | ExtractionOutput.fields()).keys() - {"channel"}
+_PICKLE_VERSION = 1
+
+
+class FrontEnd:
+    """What turns audio into a model's features. It never changes, and any thread may call it.
+
+    `options` are those of `featkit fbank`, with underscores, and they beat the `preset`. With
+    `features="mfcc"` they are those of `featkit mfcc`.
+
+    >>> import numpy as np, featkit
+    >>> front = featkit.FrontEnd("whisper", num_mel_bins=128)
+    >>> front(np.zeros(16000, np.float32), sample_rate=16000).shape
+    (3000, 128)
+    >>> featkit.FrontEnd("parakeet")("clips/spk1-utt1.wav").shape[1]
+    80
+    """
+
+    __module__ = "featkit"
+
+    def __init__(self, preset: str = "featkit", *, features: str = "fbank", **options: Any) -> None:
+        self._choose(features, options, preset=preset)
+
+    @classmethod
+    def from_model(cls, path: Name, **options: Any) -> Self:
+        """As `--model`: from a model's folder, its preprocessor_config.json or its YAML."""
+        return cls.__new__(cls)._choose(None, options, model=path)
+
+    @classmethod
+    def from_config(cls, path: Name, *, features: str | None = None, **options: Any) -> Self:
+        """From what `--print-config` gave, a Kaldi config, a data directory or a pack."""
+        if path == "":
+            raise UsageError("the config is an empty name")
+        return cls.__new__(cls)._choose(features, options, config=path)
+
+    def _choose(self, features: str | None, options: dict[str, Any], **source: Any) -> Self:
+        for name in options.keys() & _ONLY_FOR_JOBS:
+            raise UsageError(f"{flag(name)} is an option of the commands, not of a front end")
+        with Commands() as commands:
+            settings = Choice(features, **source, **options).settings(Inputs(commands))
+        self._settings, self._pipelines = settings.of_front_end(), dict[float, Pipeline]()
+        self._peak = arguments.plausible_peak(settings.features, "sample_scale" in options)
+        return self
+
+    @property
+    def sample_rate(self) -> int | None:
+        """The rate that it works at, or None if that is the audio's own."""
+        return self._settings.features.sample_frequency
+
+    @property
+    def columns(self) -> int:
+        return self._settings.features.columns
+
+    @property
+    def frame_rate(self) -> float:
+        """Rows of features in a second. Without a rate of its own, as at 16 kHz."""
+        return 1 / self._pipeline(None).frame_seconds
+
+    def config(self) -> str:
+        """The text that `--print-config` prints, and `from_config` reads from a file."""
+        return self._settings.as_config()
+
+    @api.uncompiled
+    def __call__(
+        self,
+        audio: Any,
+        sample_rate: int | None = None,
+        *,
+        lengths: Any = None,
+        key: str | Sequence[str] = "",
+        backend: str = "auto",
+    ) -> Any:
+        """Features as float32 (frames, columns), or a list of them for a list of `audio`.
+
+        `audio` is a path, a file's bytes, or samples as for `featkit.fbank`, which also explains
+        the keywords. Their `sample_rate` is by default the front end's, or else 16000.
+        """
+        is_list = isinstance(audio, list | tuple) and lengths is None
+        if is_list and not (audio and isinstance(audio[0], numbers.Number)):
+            keys = arguments.clip_keys(key, len(audio), numbered=True)
+            pairs = zip(audio, keys, strict=True)
+            return [self(one, sample_rate, key=own, backend=backend) for one, own in pairs]
+        if isinstance(audio, str | os.PathLike | bytes):
+            if lengths is not None:
+                raise UsageError("lengths are for a padded batch, not for a file")
+            return self._of_file(audio, sample_rate, key, backend)
+        return api.features_of(
+            audio, lengths, self._pipeline(sample_rate), key, self._peak, backend
+        )
+
+    def _of_file(self, audio: Any, stated: int | None, key: Any, backend: str) -> Any:
+        name = "the audio" if isinstance(audio, bytes) else os.fsdecode(audio)
+        channel = self._settings.inputs.channel
+        samples, rate, channels = load(audio, MIX if isinstance(channel, str) else channel)
+        if stated not in (None, rate):
+            raise UsageError(f"{name} is at {rate} Hz, but sample_rate is {stated}", "Drop it.")
+        if channel == -1 and channels > 1:
+            message = f"{name} has {channels} channels. The first is used; choose with channel=."
+            warnings.warn(message, stacklevel=4)
+        try:
+            return api.features_of(samples, None, self._pipeline(rate), key, float("inf"), backend)
+        except DataError as error:
+            raise (error if isinstance(audio, bytes) else located(error, name)) from None
+
+    def stream(self, sample_rate: int | None = None, *, key: str = "") -> Stream:
+        """For one utterance as it arrives: `accept(samples)` and `finish()` give the new frames.
+
+        However the audio is cut, they are those of one call, to the bit.
+
+        >>> import numpy as np, featkit
+        >>> stream = featkit.FrontEnd().stream(sample_rate=16000)
+        >>> [len(stream.accept(np.zeros(1600, np.int16))) for _ in range(3)], len(stream.finish())
+        ([8, 10, 10], 0)
+        """
+        return Stream(self._pipeline(sample_rate), key, self._peak)
+
+    def module(self, sample_rate: int | None = None) -> "torch.nn.Module":
+        """A torch module for the inside of a model, which `torch.export` and `torch.compile` take.
+
+        `module(samples)` gives (clips, frames, columns) for (clips, samples), and
+        `module(samples, lengths)` the frames of each clip as well.
+        """
+        try:
+            from featkit._front_end.module import FrontEndModule
+        except ModuleNotFoundError as error:
+            raise UsageError(needs_extra("module()", "torch")) from error
+        return FrontEndModule(self, sample_rate)
+
+    def _pipeline(self, sample_rate: float | None) -> Pipeline:
+        rate = (self.sample_rate or api.USUAL_RATE) if sample_rate is None else float(sample_rate)
+        if not (pipeline := self._pipelines.get(rate)):
+            pipeline = api.pipeline_for(self._settings.features, rate)
+            if len(self._pipelines) < 64:
+                self._pipelines[rate] = pipeline
+        return pipeline
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, FrontEnd) and self.config() == other.config()
+
+    def __hash__(self) -> int:
+        return hash(self.config())
+
+    def __repr__(self) -> str:
+        kind, rate = self._settings.features.name, self.sample_rate or "any"
+        return f"<FrontEnd {self._settings.base}: {kind}, {self.columns} columns, {rate} Hz>"
+
+    def __getstate__(self) -> dict[str, Any]:
+        """As a config, which every later release reads."""
+        named = {"features": self._settings.features.name, "base": self._settings.base}
+        return {"version": _PICKLE_VERSION, "config": self.config(), "peak": self._peak} | named
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if state["version"] != _PICKLE_VERSION:
+            cause = f"this front end was pickled in version {state['version']}"
+            raise DataError(cause, "Load it with a newer featkit.")
+        self._choose(state["features"], {}, config=config_at_hand("a pickle", state["config"]))
+        self._settings, self._peak = replace(self._settings, base=state["base"]), state["peak"]

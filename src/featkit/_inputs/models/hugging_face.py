@@ -1,0 +1,90 @@
+"""The feature extractors of transformers. A silent config means the class's default."""
+
+from collections.abc import Callable
+
+from featkit._features.presets import MODELS, Values
+from featkit._inputs.models.section import Model, Section
+
+_OF_ANY = ("processor_class", "_processor_class", "return_attention_mask", "transformers_version")
+
+
+def _whisper(config: Section) -> Values:
+    config.only(padding_value=0)
+    values = MODELS["whisper"] | {
+        "num_mel_bins": config.number("feature_size", 80),
+        "win_length": config.number("n_fft", 400),
+        "hop_length": config.number("hop_length", 160),
+        "pad_to": config.number("chunk_length", 30),
+        "dither": config.number("dither", 0),
+    }
+    config.finish(*_OF_ANY, "n_samples", "nb_max_frames", "mel_filters")  # It works them out anew.
+    return values
+
+
+def _parakeet(config: Section) -> Values:
+    config.only(padding_value=0)
+    values = MODELS["parakeet"] | {
+        "num_mel_bins": config.number("feature_size", 80),
+        "n_fft": config.number("n_fft", 512),
+        "win_length": config.number("win_length", 400),
+        "hop_length": config.number("hop_length", 160),
+        "preemphasis_coefficient": config.number("preemphasis", 0.97, if_null=0),
+    }
+    config.finish(*_OF_ANY)
+    return values
+
+
+def _ast(config: Section) -> Values:
+    mean, deviation = config.number("mean", -4.2677393), config.number("std", 4.5689974)
+    if not deviation:
+        raise config.refusal("std", 0, "the values are divided by it")
+    scales = config.switch("do_normalize", True)
+    values = MODELS["ast"] | {
+        "num_mel_bins": config.number("num_mel_bins", 128),
+        "pad_to": config.number("max_length", 1024) / 100,
+        "value_shift": -mean if scales else 0,
+        "value_scale": 1 / (2 * deviation) if scales else 1,
+    }
+    config.finish(*_OF_ANY, "feature_size", "padding_value")
+    return values
+
+
+def _seamless(config: Section) -> Values:
+    config.only(stride=2)
+    values = MODELS["w2v-bert"] | {
+        "num_mel_bins": config.number("num_mel_bins", 80),
+        "win_length": 400,
+        "hop_length": 160,
+        "stack_fill": config.number("padding_value", 0),
+    }
+    config.finish(*_OF_ANY, "feature_size", "language_code")
+    return values
+
+
+def _speech2text(config: Section) -> Values:
+    names = "do_ceptral_normalize", "normalize_means", "normalize_vars"
+    normalises, means, variances = (config.switch(name, True) for name in names)
+    values = MODELS["speech2text"] | {
+        "num_mel_bins": config.number("num_mel_bins", 80),
+        "dither": config.number("dither", 0),
+        "subtract_mean": normalises and means,
+        "unit_variance": "population" if normalises and variances else "none",
+    }
+    config.finish(*_OF_ANY, "feature_size", "padding_value")
+    return values
+
+
+CLASSES: dict[str, Callable[[Section], Values]] = {
+    "WhisperFeatureExtractor": _whisper,
+    "ParakeetFeatureExtractor": _parakeet,
+    "ASTFeatureExtractor": _ast,
+    "SeamlessM4TFeatureExtractor": _seamless,
+    "Speech2TextFeatureExtractor": _speech2text,
+}
+
+
+def from_transformers(config: Section) -> Model:
+    read = config.choice("feature_extractor_type", None, CLASSES)
+    config.only(padding_side="right")
+    rate = config.number("sampling_rate", 16000)
+    return Model(read(config) | {"sample_frequency": rate})

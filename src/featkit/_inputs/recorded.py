@@ -1,0 +1,40 @@
+"""The front end that a data directory or a pack says its features came from."""
+
+import contextlib
+import json
+import os
+from typing import NamedTuple
+
+from featkit._errors import DataError
+from featkit._features.options import KINDS
+from featkit._streams.inputs import Inputs
+from featkit._streams.lines import read_lines
+from featkit._streams.names import parse_read
+from featkit._tables.packs import MANIFEST
+
+
+class Recorded(NamedTuple):
+    features: str
+    frame_seconds: float
+    config: str
+
+
+def recorded_front_end(source: str, inputs: Inputs) -> Recorded | None:
+    """Of a pack, a data directory or its feats.scp. Other programs' directories have none."""
+
+    def text(*names: str) -> str:
+        path = os.path.join(folder, *names)
+        return "\n".join(x for _, x in read_lines(path, inputs)) if os.path.isfile(path) else ""
+
+    folder = parse_read(source).name
+    folder = os.path.dirname(folder) or "." if os.path.basename(folder) == "feats.scp" else folder
+    with contextlib.suppress(DataError, ValueError, KeyError, TypeError, RecursionError):
+        if os.path.isfile(path := os.path.join(folder, MANIFEST)):
+            with inputs.open(path) as file:
+                found = Recorded(**json.load(file)["front_end"])
+        else:
+            seconds, kind = float(text("frame_shift")), text("feats_type")
+            found = Recorded(kind, seconds, text("conf", f"{kind}.conf") if kind in KINDS else "")
+        if found.features in KINDS and 0 < found.frame_seconds < 1e6 and "--" in str(found.config):
+            return found._replace(config=str(found.config))
+    return None

@@ -1,0 +1,128 @@
+"""What every extraction is asked for, and what it answers."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from featkit._errors import UsageError
+from featkit._features.options import KINDS
+from featkit._options.declare import take
+from featkit._run.settings import RunFlags, Settings, resolve
+from featkit._streams.inputs import Inputs
+from featkit._streams.names import Name, optional_name
+
+if TYPE_CHECKING:
+    from featkit._inputs.recorded import Recorded
+    from featkit._run.run import Run
+
+
+class Choice:
+    """The keywords that choose a front end. None is checked here, since no output is open yet.
+
+    With no `kind`, the model or the config tells it.
+    """
+
+    def __init__(
+        self,
+        kind: str | None,
+        /,
+        *,
+        preset: str | None = None,
+        model: Name | None = None,
+        config: Name | Sequence[Name] | None = None,
+        global_cmvn: Name | None = None,
+        **options: Any,
+    ) -> None:
+        self._kind, self._preset, self._options = kind, preset, options
+        self._model, self._statistics = optional_name(model), optional_name(global_cmvn)
+        configs = [config] if isinstance(config, str | os.PathLike) else config or ()
+        self.configs, self.allow_commands = [os.fspath(x) for x in configs], False
+        named: dict[str, object] = {
+            "preset": preset,
+            "model": model,
+            "config": self.configs or None,
+        }
+        named |= {"global_cmvn": global_cmvn, "features": kind}
+        self.given = [name for name, value in named.items() if value is not None] + list(options)
+
+    def settings(self, inputs: Inputs) -> Settings:
+        if "" in (self._model, self._statistics):
+            raise UsageError("--model or --global-cmvn is an empty name", "Is a variable not set?")
+        kind, statistics, model = self._kind, self._statistics, None
+        if self._model:
+            from featkit._inputs.models import read_model  # Most runs need none of these.
+
+            if self._preset:
+                raise UsageError("--preset and --model both choose the front end", "Give one.")
+            values, own, beside = read_model(self._model, inputs)
+            if (kind := kind or own) != own:
+                raise UsageError(f"{self._model} takes {own}, not {kind}", f"Run featkit {own}.")
+            model, statistics = (self._model, values), statistics or beside
+        if kind is None:
+            from featkit._run.front_ends import kind_of
+
+            kind = kind_of(self.configs, inputs)
+        if kind not in KINDS:
+            raise UsageError(f"the features must be {' or '.join(KINDS)}, not '{kind}'")
+        given = self._preset, self.configs, self._options, inputs
+        settings = resolve(*given, allow_commands=self.allow_commands, kind=kind, model=model)
+        if not statistics:
+            return settings
+        from featkit._run.front_ends import with_global_cmvn
+
+        return replace(settings, features=with_global_cmvn(settings.features, statistics, inputs))
+
+
+def named_front_end(inputs: Inputs, **names: Any) -> "Recorded | None":
+    """For a command on stored features, which may be told what they came from."""
+    if not (choice := Choice(None, **names)).given:
+        return None
+    from featkit._run.front_ends import as_recorded
+
+    return as_recorded(choice.settings(inputs))
+
+
+class Request(Choice):
+    """All the keywords of an extraction."""
+
+    def __init__(
+        self,
+        kind: str | None,
+        /,
+        *,
+        device: str = "auto",
+        backend: str = "auto",
+        parts: int | None = None,
+        part: int | None = None,
+        scheduler: str | None = None,
+        **options: Any,
+    ) -> None:
+        self.flags = RunFlags(**take(options, RunFlags))
+        super().__init__(kind, **options)
+        self.device, self.backend, self.allow_commands = device, backend, self.flags.allow_commands
+        self.parts, self.part, self.scheduler = parts, part, scheduler
+
+
+def summary_fields(run: "Run", settings: Settings) -> dict[str, Any]:
+    """Those of a Summary that do not depend on where the work was done."""
+    rate = settings.features.sample_frequency
+    return run.counts() | {
+        "audio_seconds": run.seconds,
+        "jobs": run.pool.threads,
+        "preset": settings.base,
+        "sample_rates": (rate,) if rate else tuple(sorted(run.rates)),
+        "resampled": run.utterances - run.rates[rate] if rate else 0,
+        "resampler": settings.features.resampler,
+        "mixed_down": run.mixed,
+    }
+
+
+def warn_of_mixed_rates(run: "Run", settings: Settings) -> None:
+    if len(run.rates) > 1 and settings.features.sample_frequency is None:
+        counts = ", ".join(f"{count} at {rate} Hz" for rate, count in run.rates.most_common())
+        run.warnings.once(
+            "rates",
+            f"mixed sample rates, so a column does not mean one frequency: {counts}. "
+            "To resample, give --sample-frequency with --allow-downsample or --allow-upsample.",
+        )

@@ -1,0 +1,111 @@
+"""lhotse's extractors. Importing this registers the names that their manifests carry."""
+
+import copy
+import dataclasses
+from typing import Any, Self
+
+import numpy as np
+import torch
+from lhotse import Fbank, Mfcc
+from lhotse.features.base import FeatureExtractor, register_extractor
+from lhotse.utils import compute_num_frames_from_samples
+
+from featkit._errors import UsageError
+from featkit._front_end import FrontEnd
+from featkit._inputs.models.section import Section
+from featkit._run.settings import config_at_hand
+
+_SAME = ("round_to_power_of_two", "remove_dc_offset", "window_type", "dither", "snip_edges")
+
+
+@dataclasses.dataclass
+class Config:
+    features: str = "fbank"
+    config: str = ""
+
+    def to_dict(self) -> dict[str, str]:
+        return dataclasses.asdict(self)
+
+    @classmethod
+    def from_dict(cls, fields: dict[str, str]) -> Self:
+        return cls(**fields)
+
+
+@register_extractor
+class Extractor(FeatureExtractor):  # type: ignore[misc]
+    name, config_type = "featkit", Config
+
+    def __init__(self, config: Config | None = None) -> None:
+        super().__init__(config)
+        text = config_at_hand("lhotse's config", self.config.config)
+        self.front = FrontEnd.from_config(text, features=self.config.features)
+
+    @property
+    def frame_shift(self) -> float:
+        return self.front._pipeline(None).frame_seconds
+
+    def feature_dim(self, sampling_rate: int) -> int:
+        return self.front.columns
+
+    def extract(self, samples: Any, sampling_rate: int) -> Any:
+        """lhotse works out the number of frames from the duration, and refuses any other."""
+        samples = samples[0] if samples.ndim == 2 else samples
+        rows = self.front(samples, sampling_rate)
+        count = compute_num_frames_from_samples(len(samples), self.frame_shift, sampling_rate)
+        return rows[:count] if count <= len(rows) else rows[np.arange(count).clip(0, len(rows) - 1)]
+
+    def extract_batch(self, samples: Any, sampling_rate: int, lengths: Any = None) -> Any:
+        """Each clip without its padding, which would change a step over the utterance."""
+        if lengths is not None:
+            clips = [
+                clip[:length].numpy() for clip, length in zip(samples.cpu(), lengths, strict=True)
+            ]
+            rows = super().extract_batch(clips, sampling_rate)
+            return rows[0] if len(clips) == 1 else rows
+        if isinstance(samples, torch.Tensor) and samples.ndim == 1:
+            return self.extract(samples, sampling_rate)
+        return super().extract_batch(samples, sampling_rate)
+
+
+@register_extractor
+class LogMelExtractor(Extractor):
+    """Natural logarithms of power, which lhotse can mix without the audio."""
+
+    name = "featkit-fbank"
+    mix, compute_energy = staticmethod(Fbank.mix), staticmethod(Fbank.compute_energy)
+    scale = staticmethod(getattr(Fbank, "scale", None))  # type: ignore[arg-type]
+
+
+def adapted(front: Any) -> Any:
+    if type(front) in (Fbank, Mfcc):
+        (ours := copy.deepcopy(front)).extractor = _front_end_of(front).module().to(front.device)
+        return ours
+    if not isinstance(front, FrontEnd):
+        kind = type(front).__name__
+        raise UsageError(f"for_lhotse takes a featkit.FrontEnd, an Fbank or an Mfcc, not a {kind}")
+    options, pipeline = front._settings.features, front._pipeline(None)
+    if options.pad_to:
+        raise UsageError("lhotse's features must last as long as their audio", "Pass pad_to=0.")
+    log, is_mel = pipeline.plan.log, pipeline.plan.dct is None and not options.use_energy
+    can_mix = log and log.scale == 1 and is_mel and options.use_power and not pipeline.after
+    return (LogMelExtractor if can_mix else Extractor)(Config(options.name, front.config()))
+
+
+def _front_end_of(extractor: Any) -> FrontEnd:
+    config = Section(type(extractor).__name__, extractor.config.to_dict())
+    config.only(use_energy=False, norm_filters=False, torchaudio_compatible_mel_scale=True)
+    options = {name: config.take(name) for name in (*_SAME, "low_freq", "high_freq")} | {
+        "sample_frequency": (rate := config.number("sampling_rate", 0)),
+        "win_length": int(config.number("frame_length", 0) * rate),
+        "hop_length": int(config.number("frame_shift", 0) * rate),
+        "preemphasis_coefficient": config.take("preemph_coeff"),
+        "num_mel_bins": config.take("num_filters"),
+    }
+    if is_mfcc := isinstance(extractor, Mfcc):
+        config.only(use_fft_mag=False)
+        options |= {name: config.take(name) for name in ("num_ceps", "cepstral_lifter")}
+    else:
+        options["use_power"] = not config.take("use_fft_mag")
+    config.finish("device", "energy_floor", "raw_energy")
+    # A scale that is named lets samples of any size through, as lhotse does.
+    return FrontEnd("lhotse", features="mfcc" if is_mfcc else "fbank", sample_scale=1, **options)

@@ -1,0 +1,142 @@
+"""`FrontEnd.module()`, called directly and in graphs."""
+
+import copy
+import io
+
+import numpy as np
+import pytest
+import torch
+from torch.export import Dim
+from torch.fx.experimental.proxy_tensor import make_fx
+
+import featkit
+from featkit._features.presets import MODELS
+from tests.support.backends import device
+from tests.support.definitions import assert_as_good
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*cover no FFT bin", "ignore::DeprecationWarning")
+FRONT_ENDS = {
+    **{name: {"preset": name} for name in MODELS},
+    "whisper": {"preset": "whisper", "pad_to": 2},
+    "unpadded": {"preset": "whisper", "pad_to": 0},
+    "kaldi": {"preset": "kaldi", "dither": 0, "snip_edges": False},
+    "dither": {"dither": 1},
+    "mfcc": {"features": "mfcc"},
+}
+QUICK = ("whisper", "parakeet", "funasr")
+each_front_end = pytest.mark.parametrize(
+    "name", [pytest.param(x, marks=() if x in QUICK else pytest.mark.slow) for x in FRONT_ENDS]
+)
+
+
+def batch_of(voice, *lengths):
+    """What pads it is not silent."""
+    rows = [voice[1000 * row :][: max(lengths)] / np.float32(32768) for row in range(len(lengths))]
+    return torch.tensor(np.stack(rows), device=device()), torch.tensor(lengths, device=device())
+
+
+def check(run, front, voice, *batches, rate=None):
+    for lengths in batches:
+        samples, counts = batch_of(voice, *lengths)
+        features, frames = run(samples, counts)
+        for row, count in enumerate(frames.tolist()):
+            theirs = front(samples[row, : lengths[row]].cpu().numpy(), rate)
+            assert_as_good(features[row, :count].detach().cpu(), theirs, largest=0.1)
+            assert not features[row, count:].any()
+
+
+def exported(module, voice, most=32000):
+    free = {"samples": {0: Dim.DYNAMIC, 1: Dim.DYNAMIC(max=most)}, "lengths": {0: Dim.DYNAMIC}}
+    return torch.export.export(module, batch_of(voice, 8000, 5000), dynamic_shapes=free)
+
+
+@each_front_end
+def test_an_exported_module_takes_any_length_and_batch(voice, name):
+    front = featkit.FrontEnd(**FRONT_ENDS[name])
+    torch.export.save(exported(front.module().to(device()), voice), file := io.BytesIO())
+    loaded = torch.export.load(io.BytesIO(file.getvalue())).module()
+    check(loaded, front, voice, (8000, 5000), (12345, 2100, 7777), (3001, 3000), (8161, 8161))
+
+
+@each_front_end
+def test_a_compiled_module_needs_one_graph_for_any_length(voice, name):
+    def counting(graph, _):
+        graphs.append(graph)
+        return graph
+
+    torch.compiler.reset()
+    front, graphs = featkit.FrontEnd(**FRONT_ENDS[name]), []
+    module = front.module().to(device())
+    compiled = torch.compile(module, dynamic=True, fullgraph=True, backend=counting)
+    check(compiled, front, voice, (8000, 5000, 4000), (12345, 2100, 7777), (3001, 3000, 2999))
+    assert len(graphs) == 1
+
+
+@pytest.mark.slow
+def test_inductor_compiles_it(voice):
+    front = featkit.FrontEnd("whisper", pad_to=0)
+    compiled = torch.compile(front.module().to(device()), dynamic=True, fullgraph=True)
+    check(compiled, front, voice, (8000, 5000), (12345, 2100))
+
+
+def test_a_graph_resamples_with_kaldis_resampler_and_refuses_soxr(voice):
+    with pytest.raises(featkit.UsageError, match="soxr cannot"):
+        featkit.FrontEnd("espnet").module(sample_rate=22050)
+    front = featkit.FrontEnd("espnet", resampler="kaldi")
+    graph = exported(front.module(sample_rate=22050).to(device()), voice).module()
+    check(graph, front, voice, (12345, 2100, 7777), rate=22050)
+
+
+@pytest.mark.parametrize("options", [{"preset": "whisper"}, {"preset": "ast"}], ids=str)
+def test_no_graph_cuts_audio_that_is_past_the_window(voice, options):
+    module = featkit.FrontEnd(**options, pad_to=0.75).module().to(device())
+    short, long = batch_of(voice, 8000, 5000), batch_of(voice, 13000, 5000)
+    graphs = exported(module, voice, 12000).module(), torch.jit.trace(module, short)
+    for run in (module, *graphs, torch.compile(module, backend="eager", dynamic=True)):
+        run(*short)
+        with pytest.raises((featkit.DataError, RuntimeError, AssertionError)):
+            run(*long)
+
+
+def test_it_takes_one_clip_or_a_batch_with_no_lengths(voice):
+    front, (samples, _) = featkit.FrontEnd("parakeet"), batch_of(voice, 8000, 8000)
+    module = front.module()
+    assert_as_good(module(samples[1]).cpu(), front(samples[1].cpu().numpy()))
+    assert torch.equal(module(samples)[1], module(samples[1]))
+
+
+@pytest.mark.parametrize("preset", ["whisper", "parakeet", "hifigan", "speech2text"])
+def test_gradients_are_finite_even_in_silence(voice, preset):
+    samples, lengths = batch_of(voice, 8000, 5000)
+    samples[1] = 0
+    features, _ = featkit.FrontEnd(preset, pad_to=0).module()(samples.requires_grad_(), lengths)
+    (features[:, ::2] ** 2).sum().backward()
+    assert samples.grad.isfinite().all() and samples.grad[0].any()
+
+
+def test_a_model_saves_no_weights_of_it_and_casts_none(voice):
+    front = featkit.FrontEnd("espnet")
+    module = copy.deepcopy(front.module()).to(device()).half()
+    assert not module.state_dict()
+    check(exported(module, voice).module(), front, voice, (9000, 3000))
+
+
+class Calling(torch.nn.Module):
+    def forward(self, samples):
+        return featkit.fbank(samples) + 1
+
+
+@pytest.mark.parametrize(
+    "record",
+    [torch.jit.trace, lambda f, x: make_fx(f)(*x), torch.export.export],
+    ids=["trace", "make_fx", "export"],
+)
+def test_the_function_is_not_baked_into_a_graph(voice, record):
+    with pytest.raises(featkit.UsageError, match=r"(?s)cannot be traced.*module\(\)"):
+        record(Calling(), (torch.tensor(voice),))
+
+
+def test_the_function_is_right_under_compile(voice):
+    compiled = torch.compile(Calling(), backend="eager")
+    for samples in (voice[:8000], voice[8000:16000], voice[:5000]):
+        np.testing.assert_array_equal(compiled(torch.tensor(samples)), featkit.fbank(samples) + 1)

@@ -1,0 +1,141 @@
+"""The models' presets, beside their definitions in float64 and the real libraries."""
+
+import numpy as np
+import pytest
+import soundfile
+
+import featkit
+from featkit._features.presets import MODELS
+from tests.support import definitions, libraries
+from tests.support.definitions import DEFINITIONS, assert_as_good, rate_of
+from tests.support.files import extract, wav_bytes, write
+from tests.support.long import speech_of
+from tests.support.oracles import need
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*cover no FFT bin")
+each_preset = pytest.mark.parametrize("preset", MODELS)
+# In silence these divide one rounding error by another, where featkit and float64 give zero.
+DIVIDING = ("parakeet", "w2v-bert", "speech2text")
+
+
+def signals(voice):
+    speech = voice / np.float32(32768)
+    quiet = np.zeros(4000, np.float32)
+    odd = [speech[3000:][:count] for count in (2049, 2239, 2240, 2241, 4097, 16001)]
+    return [speech, np.concatenate([quiet, speech[:9000], quiet]), *odd]
+
+
+@each_preset
+def test_it_is_its_definition(voice, preset):
+    for samples in [*signals(voice), np.zeros(8000, np.float32)]:
+        assert_as_good(featkit.fbank(samples, preset=preset), DEFINITIONS[preset](samples))
+
+
+@each_preset
+def test_it_is_what_its_library_gives(voice, preset):
+    theirs, front = libraries.reference(preset), featkit.FrontEnd(preset)
+    silence = [] if preset in DIVIDING else [np.zeros(8000, np.float32)]
+    for samples in signals(voice) + silence:
+        assert_as_good(front(samples), theirs(samples))
+
+
+@pytest.mark.slow
+@each_preset
+def test_it_is_what_its_library_gives_for_real_speech(speech, preset):
+    theirs, front = libraries.reference(preset), featkit.FrontEnd(preset)
+    for samples in list(speech.values())[::5]:
+        samples = samples[:160_000]
+        assert_as_good(front(samples), theirs(samples / np.float32(32768)), largest=0.1)
+
+
+@pytest.mark.parametrize("count", [1, 159, 160, 479_000, 479_799, 479_801, 479_999, 480_000])
+def test_whispers_padding_is_right_up_to_the_end_of_its_window(voice, count):
+    samples = speech_of(voice, count) / np.float32(32768)
+    assert_as_good(featkit.fbank(samples, preset="whisper"), definitions.whisper(samples))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"subtract_mean": True, "unit_variance": "sample"},
+        {"stack_frames": 3, "stack_shift": 2},
+        {"dither": 1e-3},
+        {"framing": "valid", "n_fft": 1024},
+        {"snip_edges": False},
+    ],
+    ids=str,
+)
+def test_padding_gives_the_bits_of_audio_that_comes_padded(voice, options):
+    ours = featkit.fbank(voice[:9001], preset="whisper", pad_to=2, **options)
+    padded = np.pad(voice[:9001], (0, 32000 - 9001))
+    np.testing.assert_array_equal(
+        ours, featkit.fbank(padded, preset="whisper", pad_to=0, **options)
+    )
+
+
+@pytest.mark.parametrize(("preset", "most"), [("whisper", 480_000), ("ast", 400 + 1024 * 160 - 1)])
+def test_audio_past_the_window_is_refused_and_never_cut(voice, preset, most):
+    samples = speech_of(voice, most + 1)
+    assert len(featkit.fbank(samples[:most], preset=preset)) in (3000, 1024)
+    with pytest.raises(featkit.DataError, match=r"(?s)past the window.*--chunk"):
+        featkit.fbank(samples, preset=preset)
+
+
+def test_the_bin_at_nyquist_counts_where_a_filter_reaches_it():
+    samples = np.tile(np.float32([0.5, -0.5]), 2000)
+    ours = featkit.fbank(samples, preset="espnet", high_freq=9000, use_log_fbank=False)
+    power = definitions.power(samples, 512, 128, 256)
+    weights = definitions.filters(16000, 512, 80, 9000)
+    np.testing.assert_allclose(ours, power @ weights, rtol=1e-4, atol=1e-6)
+    assert (power[:, :-1] @ weights[:-1]).max() < ours.max() / 2
+
+
+@pytest.mark.parametrize("rate", [8000, 22050, 44100, 48000])
+@pytest.mark.parametrize("preset", ["whisper", "vocos"])
+def test_any_file_is_taken_as_librosa_loads_it(voice, preset, rate):
+    need("librosa")
+    import librosa
+
+    left = speech_of(voice, rate + 7)
+    for name in ("stereo.wav", "stereo.flac"):
+        soundfile.write(name, np.stack([left, left[::-1] // 3], 1), rate)
+        samples, _ = librosa.load(name, sr=rate_of(preset))
+        np.testing.assert_array_equal(
+            extract(name, preset=preset)["stereo"], featkit.fbank(samples, preset=preset)
+        )
+
+
+@pytest.mark.parametrize("rate", [16000, 11025])
+@pytest.mark.parametrize("preset", sorted(MODELS.keys() - {"ast"}))
+def test_a_long_utterance_has_the_bits_of_the_whole(voice, preset, rate):
+    flags = {"hop_length": 4, "pad_to": 0} | ({"pad_to": 9} if preset == "whisper" else {})
+    write("utt.wav", wav_bytes(samples := speech_of(voice, 8 * rate + 3), rate))
+    whole = featkit.FrontEnd(preset, **flags)(samples, rate)
+    assert whole.nbytes > 2**23
+    np.testing.assert_array_equal(extract("utt.wav", preset=preset, jobs=2, **flags)["utt"], whole)
+
+
+def test_a_flag_in_milliseconds_beats_a_presets_samples(voice):
+    assert len(featkit.fbank(voice[:22050], preset="hifigan", frame_shift=20)) == 49
+    assert len(featkit.fbank(voice[:16000], preset="espnet", snip_edges=True)) == 122
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"hop_length": 160}, "--hop-length needs --sample-frequency"),
+        ({"n_fft": 256}, "--n-fft must be even and at least a frame"),
+        ({"value_shift": (1, 2)}, "2 numbers, for 80 columns"),
+        ({"value_scale": "1,x"}, "must be a number"),
+        ({"pad_to": 0.001}, "less than a frame"),
+        ({"high_freq": 9000}, "holds 0 to 8000 Hz"),
+    ],
+)
+def test_impossible_options_are_refused(voice, options, cause):
+    with pytest.raises(featkit.UsageError, match=cause):
+        featkit.fbank(voice, **options)
+
+
+def test_a_models_preset_has_no_cepstra(voice):
+    with pytest.raises(featkit.UsageError, match="preset of fbank"):
+        featkit.mfcc(voice, preset="whisper")

@@ -1,0 +1,199 @@
+"""`--model`."""
+
+import io
+import json
+import tarfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import featkit
+from tests.support import definitions, libraries
+from tests.support.definitions import assert_as_good
+from tests.support.files import run, write
+from tests.support.kaldi import read_ark
+from tests.support.oracles import need
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*cover no FFT bin")
+from_model = featkit.FrontEnd.from_model
+
+NEMO = """name: a model
+model:
+  sample_rate: 16000
+  preprocessor:
+    _target_: nemo.collections.asr.modules.AudioToMelSpectrogramPreprocessor
+    sample_rate: ${model.sample_rate}
+    normalize: "per_feature"
+    window_size: 0.025
+    window_stride: 0.01
+    window: hann
+    features: 80
+    n_fft: 512
+    log: true
+    frame_splicing: 1
+    dither: 1e-5
+    pad_to: 0
+"""
+FUNASR = (
+    "frontend: WavFrontend\nfrontend_conf:\n  fs: 16000\n  n_mels: 80\n  lfr_m: 7\n  lfr_n: 6\n"
+)
+WENET = """dataset_conf:
+  resample_conf: {resample_rate: 16000}
+  speed_perturb: true
+  fbank_conf: {num_mel_bins: 80, frame_shift: 10, frame_length: 25, dither: 0.1}
+"""
+
+
+@pytest.fixture
+def speech(voice):
+    return voice / np.float32(32768)
+
+
+@pytest.mark.parametrize(
+    ("preset", "settings"),
+    [
+        *((preset, {}) for preset in libraries.CLASSES),
+        ("whisper", {"feature_size": 128, "chunk_length": 5, "n_fft": 512, "hop_length": 200}),
+        ("whisper", {"sampling_rate": 12000}),
+        ("parakeet", {"feature_size": 128, "win_length": 321, "preemphasis": None}),
+        ("ast", {"max_length": 500, "mean": -6.8, "std": 5.5, "num_mel_bins": 64}),
+        ("ast", {"do_normalize": False, "sampling_rate": 8000}),
+        ("w2v-bert", {"padding_value": 1}),
+        ("speech2text", {"normalize_means": False}),
+        ("speech2text", {"do_ceptral_normalize": False, "num_mel_bins": 40}),
+    ],
+    ids=str,
+)
+def test_a_saved_extractor_gives_its_own_features(speech, preset, settings):
+    (theirs := libraries.extractor(preset, **settings)).save_pretrained("model")
+    for samples in (speech[:16000], speech[:16160]):
+        assert_as_good(from_model("model")(samples), libraries.through(theirs)(samples))
+
+
+def test_a_saved_processor_is_read_too():
+    theirs = libraries.extractor("whisper", feature_size=128)
+    import transformers
+
+    transformers.WhisperProcessor(theirs, transformers.WhisperTokenizer()).save_pretrained("model")
+    assert from_model("model").columns == 128
+
+
+def test_the_command_takes_a_model_and_flags_beat_it(clips):
+    config = {"feature_extractor_type": "WhisperFeatureExtractor", "feature_size": 128}
+    Path("model").mkdir()
+    write("model/preprocessor_config.json", "\ufeff" + json.dumps(config))
+    said = run("fbank", "--model=model", "--pad-to=0", "wav.scp", "out.ark").stderr
+    assert "preset from model; at 16000 Hz" in said
+    expected = definitions.whisper(clips["spk1-utt1"] / 32768, total=0, bins=128)
+    assert_as_good(read_ark("out.ark")["spk1-utt1"], expected)
+    run("fbank", "--model=model", "--preset=whisper", "wav.scp", "out.ark", status=2)
+
+
+def test_nemo(speech):
+    expected = definitions.parakeet(speech)
+    assert_as_good(from_model(write("a.yaml", NEMO.replace("\n", "\r\n")))(speech), expected)
+    with tarfile.open("a.nemo", "w:gz") as archive:
+        (member := tarfile.TarInfo("./model_config.yaml")).size = len(NEMO)
+        archive.addfile(member, io.BytesIO(NEMO.encode()))
+    assert_as_good(from_model("a.nemo")(speech), expected)
+
+
+def test_a_silent_nemo_config_means_20_ms_and_64_bins(speech):
+    text = "preprocessor: {_target_: AudioToMelSpectrogramPreprocessor, normalize: NA}"
+    emphasised = speech - 0.97 * np.append(0, speech[:-1])
+    power = definitions.power(emphasised, 512, 160, 256, "zeros", 320, periodic=False)[:-1]
+    expected = np.log(power @ definitions.filters(16000, 512, 64) + 2.0**-24)
+    assert_as_good(from_model(write("a.yaml", text))(speech), expected)
+
+
+def test_espnet(speech):
+    text = "frontend: default\nfrontend_conf: {fs: 16k}\nnormalize: global_mvn\n"
+    assert_as_good(from_model(write("a.yaml", text))(speech), definitions.espnet(speech))
+
+
+@pytest.mark.parametrize("center", [True, False])
+def test_espnet_with_other_settings_is_torchs_transform_and_librosas_filters(speech, center):
+    need("torch"), need("librosa")
+    import librosa
+    import torch
+
+    own = {"fs": "8k", "win_length": 401, "hop_length": 80, "window": "hamming", "center": center}
+    own |= {"n_mels": 40, "fmin": 60, "fmax": 3800, "htk": True}
+    window, samples = torch.hamming_window(401), torch.tensor(speech)
+    spectra = torch.stft(samples, 512, 80, 401, window, center, return_complex=True).abs() ** 2
+    weights = librosa.filters.mel(sr=8000, n_fft=512, n_mels=40, fmin=60, fmax=3800, htk=True)
+    ours = from_model(write("a.yaml", json.dumps({"frontend_conf": own})))(speech)
+    assert_as_good(ours, np.log(np.maximum(weights @ spectra.numpy(), 1e-10)).T)
+
+
+def test_wenet(speech):
+    assert_as_good(from_model(write("a.yaml", WENET))(speech), featkit.fbank(speech))
+    cepstra = from_model(
+        write("a.yaml", "dataset_conf: {feats_type: mfcc, mfcc_conf: {num_ceps: 20}}")
+    )
+    assert_as_good(cepstra(speech), featkit.mfcc(speech, num_ceps=20, use_energy=False))
+    assert "Run featkit mfcc" in run("fbank", "--model=a.yaml", "--print-config", status=2).stderr
+    whisper = from_model(write("a.yaml", "dataset_conf: {feats_type: log_mel_spectrogram}"))
+    assert_as_good(whisper(speech), definitions.whisper(speech, total=0))
+
+
+@pytest.mark.parametrize("named", ["", "  cmvn_file: /somewhere/else/am.mvn\n"])
+def test_funasr_applies_the_statistics_beside_its_config(speech, named):
+    shift, scale = np.linspace(-14, -8, 560), np.linspace(0.1, 0.2, 560)
+    layers = [
+        f"<{name}> 560 560 \n<LearnRateCoef> 0 [ {' '.join(map(str, numbers))} ]\n"
+        for name, numbers in (("AddShift", shift), ("Rescale", scale))
+    ]
+    Path("model").mkdir()
+    write("model/am.mvn", f"<Nnet> \n<Splice> 560 560\n[ 0 ]\n{''.join(layers)}</Nnet> \n")
+    write("model/config.yaml", FUNASR + named)
+    write("kept.conf", (front := from_model("model")).config())
+    Path("model/am.mvn").unlink()
+    assert_as_good(front(speech), (definitions.funasr(speech) + shift) * scale)
+    np.testing.assert_array_equal(featkit.FrontEnd.from_config("kept.conf")(speech), front(speech))
+
+
+def test_funasr_without_its_statistics_is_not_silent(caplog):
+    from_model(write("config.yaml", FUNASR))
+    assert "no CMVN is applied" in caplog.text
+    with pytest.raises(featkit.DataError, match=r"lost\.mvn"):
+        from_model(write("config.yaml", FUNASR + "  cmvn_file: lost.mvn\n"))
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "cause"),
+    [
+        ("a.json", '{"feature_extractor_type": "ClapFeatureExtractor"}', "is ClapFeatureExtractor"),
+        ("a.json", '{"feature_extractor_type": "ASTFeatureExtractor", "x": 1}', "the setting x"),
+        ("a.json", '{"feature_extractor_type": "ASTFeatureExtractor", "std": []}', "std is"),
+        ("a.json", '{"feature_extractor_type": "WhisperFeatureExtractor", "n_fft": -4}', "least"),
+        ("a.json", '{"hidden_size": 3}', "no front end"),
+        ("a.json", "{", "cannot be read"),
+        ("a.json", "[1]", "settings by name"),
+        ("a.yaml", NEMO + "    exact_pad: true\n", "exact_pad is True"),
+        (
+            "a.yaml",
+            NEMO + "    novelty: 1\n",
+            "preprocessor: featkit does not know the setting nov",
+        ),
+        ("a.yaml", NEMO.replace("per_feature", "all_features"), "normalize is all_features"),
+        ("a.yaml", NEMO.replace("MelSpectrogram", "MFCC"), "AudioToMFCCPreprocessor"),
+        ("a.yaml", NEMO.replace("model.sample", "lost"), "not in this file"),
+        ("a.yaml", "frontend: s3prl", "frontend is s3prl"),
+        ("a.yaml", "frontend_conf: {frontend_conf: {use_wpe: true}}", "use_wpe is True"),
+        ("a.yaml", FUNASR + "  lfr_x: 1\n", "the setting lfr_x"),
+        ("a.yaml", WENET.replace("dither", "jitter"), "the setting jitter"),
+        ("a.yaml", "x: !!python/object/apply:os.mkdir [ran]", "cannot be read"),
+        ("a.nemo", "no archive", "cannot be read"),
+    ],
+)
+def test_what_featkit_does_not_know_is_refused_by_name(name, text, cause):
+    with pytest.raises(featkit.DataError, match=f"^{name}.*{cause}"):
+        from_model(write(name, text))
+    assert not Path("ran").exists()
+
+
+def test_a_name_on_a_hub_is_not_downloaded():
+    with pytest.raises(featkit.DataError, match="Nothing is downloaded"):
+        from_model("openai/whisper-tiny")
