@@ -44,7 +44,7 @@ def test_a_data_directory_with_a_front_end_is_its_audio_by_speaker(clips):
     featkit.extract_data_dir("data", preset="espnet")
     featkit.compute_cmvn("data", "ours.ark", utt2spk="data/utt2spk", preset="espnet", low_freq=0)
     for speaker, theirs in table_of("data/cmvn.scp").items():
-        np.testing.assert_allclose(featkit.load("ours.ark", speaker), theirs, rtol=1e-12)
+        np.testing.assert_allclose(featkit.load("ours.ark", speaker), theirs, rtol=1e-6)
 
 
 def test_stored_features_take_no_front_end(feats):

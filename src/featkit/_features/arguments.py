@@ -8,12 +8,14 @@ from numpy.typing import NDArray
 
 from featkit import _limits as limits
 from featkit._errors import DataError, UsageError
+from featkit._features import extremes
 from featkit._features.options import INT16_SCALE, FeatureOptions
 from featkit._features.pipeline import Pipeline
 from featkit._features.plan import Samples
 
 # Real float audio overshoots ±1 a little, and audio on the int16 scale by far more than this.
 _PLAUSIBLE_PEAK = 16
+_FLOAT32 = np.dtype(np.float32)
 
 
 def as_batch(samples: Any, lengths: Any) -> Any:
@@ -86,8 +88,10 @@ def checked_samples(samples: NDArray[Any], plausible: float) -> Samples:
         return np.ascontiguousarray(samples, np.int16)
     if samples.dtype.kind != "f":
         raise unknown_scale(samples.dtype)
-    low, high = (x.reduce(samples, None, initial=0) for x in (np.minimum, np.maximum))
-    peak = max(-float(low), float(high))
+    if samples.dtype != _FLOAT32 or not samples.flags.c_contiguous:
+        with np.errstate(over="ignore"):
+            samples = np.ascontiguousarray(samples, np.float32)
+    peak = extremes.peak(samples) if samples.size else 0
     if not peak <= limits.SAMPLE_PEAK:
         raise DataError("the samples include NaN, infinity or numbers far too large for audio")
     if peak > plausible:
@@ -96,4 +100,4 @@ def checked_samples(samples: NDArray[Any], plausible: float) -> Samples:
             "If they are on the int16 scale, divide them by 32768, or for Kaldi's features "
             "pass sample_scale=1.",
         )
-    return np.ascontiguousarray(samples, np.float32)
+    return samples

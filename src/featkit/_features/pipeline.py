@@ -27,7 +27,7 @@ class Pipeline:
         padded, self.longest = _window(plan) if options.pad_to else (0, None)
         if self.longest is not None:  # in samples of the input
             self.longest = self.longest * input_rate // rate
-        self.before, self.after = [*self._on_samples()], [*self._on_frames(padded)]
+        self.before, self.after = [*self._on_samples()], self._on_frames(padded)
         self.is_plain = not (self.before or self.after)
         # The most memory that a sample of the input comes to, as samples or as features.
         columns = max(plan.columns, self.columns / options.stack_shift)
@@ -46,31 +46,32 @@ class Pipeline:
             total, quiet = round(options.pad_to * plan.rate), 2 * (plan.fft_length + plan.shift)
             yield transforms.Silence(total, total if options.dither else quiet)
 
-    def _on_frames(self, padded: int) -> Iterator[Step]:
-        options, is_silence = self.options, self.options.pad_with == "silence"
-        padding = [transforms.Padding(padded, repeats=is_silence)] if padded else []
+    def _on_frames(self, padded: int) -> list[Step]:
+        options, steps = self.options, list[Step]()
+        size, shift = options.stack_frames, options.stack_shift
         lost = {"none": None, "sample": 1, "population": 0}[options.unit_variance]
         if options.dynamic_range:
-            yield transforms.Floor(options.dynamic_range)
+            steps.append(transforms.Floor(options.dynamic_range))
+        first_to_count = len(steps)
         if options.subtract_mean or lost is not None:
-            if padding and is_silence:  # Silence counts in the statistics.
-                yield padding.pop()
             offsets = options.variance_offset, options.deviation_offset
-            yield transforms.Standardised(options.subtract_mean, lost, *offsets)
-        size, shift = options.stack_frames, options.stack_shift
-        # Frames that repeat are added as late as they can be, which spares the work on them.
-        if padding and (size * shift > 1 or not is_silence):
-            yield padding.pop()
+            steps.append(transforms.Standardised(options.subtract_mean, lost, *offsets))
+        if padded and options.pad_with == "zeros":
+            steps.append(transforms.Padding(padded, repeats=False))
         if size * shift > 1:
-            edges = (
-                ((size - 1) // 2, None)
-                if options.stack_edges == "repeat"
-                else (0, options.stack_fill)
-            )
-            yield transforms.Stacked(size, shift, *edges)
-        if (options.value_shift, options.value_scale) != ((0,), (1,)):
-            yield transforms.Affine(options.value_shift, options.value_scale)
-        yield from padding
+            is_centred = options.stack_edges == "repeat"
+            edges = ((size - 1) // 2, None) if is_centred else (0, options.stack_fill)
+            steps.append(transforms.Stacked(size, shift, *edges))
+        counts_frames = len(steps) > first_to_count
+        if (numbers := options.value_shift + options.value_scale) != (0, 1):
+            if steps and not counts_frames and len(numbers) == 2:
+                steps[0] = transforms.Floor(options.dynamic_range, *numbers)
+            else:
+                steps.append(transforms.Affine(options.value_shift, options.value_scale))
+        if padded and options.pad_with == "silence":  # As late as can be, which spares work on it.
+            place = first_to_count if counts_frames else len(steps)
+            steps.insert(place, transforms.Padding(padded, repeats=True))
+        return steps
 
     def frame_count(self, samples: int) -> int:
         """The rows that so many samples of the input give, if they are not too long."""
@@ -110,17 +111,37 @@ class Pipeline:
         return matrix
 
     def on_cpu(self, key: str, samples: Samples, out: Matrix | None = None) -> Matrix:
-        clip = self.clip(key, samples)
+        """The bits of `clip` and `finish`, with as few copies as can be."""
+        if self.options.stack_frames * self.options.stack_shift > 1:
+            rows = self.finish(cpu.features(self.clip(key, samples)))
+            return rows if out is None else np.positive(rows, out=out)
         if out is None:
-            return self.finish(cpu.features(clip))
-        if self.after:
-            out[:] = self.finish(cpu.features(clip))
-        else:
-            cpu.fill([clip], out)
+            out = np.empty((self.frame_count(len(samples)), self.columns), np.float32)
+        clips = self._clips(key, samples)
+        cpu.fill(clips, rows := out[: sum([clip.frames for clip in clips])])
+        for step in self.after:
+            if isinstance(step, transforms.Padding):
+                step.complete(out, len(rows))
+                rows = out
+            else:
+                step.whole(rows)  # in place
         return out
 
-    def steps(self, key: str, compute: Callable[[Clip], Matrix]) -> list[Step]:
-        return [*self.before, _Frames(key, self.plan, compute), *self.after]
+    def _clips(self, key: str, samples: Samples) -> list[Clip]:
+        """Only the frames that reach into the silence are taken from a copy that has it."""
+        plan = self.plan
+        for step in self.before:
+            if isinstance(step, transforms.Silence):
+                count = step.count(len(samples))
+                frames = plan.frame_count(count)
+                inside = min(frames - 1, (len(samples) - 3 * plan.fft_length - 32) // plan.shift)
+                if inside > 0:
+                    low = plan.samples_of(inside, frames)[0]
+                    end = step.read(samples, low, count), plan, frames - inside
+                    start = Clip(key, samples, plan, inside, Window(0, 0, count))
+                    return [start, Clip(key, *end, Window(inside, low, count))]
+            samples = step.whole(samples)
+        return [Clip(key, samples, plan, plan.frame_count(len(samples)))]
 
     def long(self, key: str, samples: Samples | Rows, backend: Backend) -> Matrix | Rows:
         """Computed when they are read, a window at a time."""
@@ -131,7 +152,7 @@ class Pipeline:
         if not backend.takes_windows:
             return self.finish(compute(self.clip(key, whole(samples))))
         rows: Array | Rows = samples
-        for step in self.steps(key, compute):
+        for step in (*self.before, _Frames(key, self.plan, compute), *self.after):
             rows = Stepped(step, rows, self.weigh(samples.shape[0]) / backend.batch_bytes)
         return rows
 
@@ -141,7 +162,7 @@ make_pipeline = functools.lru_cache(maxsize=256)(Pipeline)
 
 @dataclass(frozen=True)
 class _Frames(Step):
-    """An engine's work as a step."""
+    """An engine's work on a long utterance."""
 
     key: str
     plan: Plan
@@ -152,14 +173,6 @@ class _Frames(Step):
 
     def width(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         return (self.plan.columns,)
-
-    def ready(self, rows: int) -> int:
-        plan = self.plan
-        inside = (rows - plan.first_sample - plan.length) // plan.shift + 1
-        return min(inside, plan.frame_count(rows)) if rows > -plan.first_sample else 0
-
-    def first_needed(self, row: int) -> int:
-        return self.plan.samples_of(row, row)[0]
 
     def read(self, source: Array | Rows, first: int, stop: int) -> Array:
         (low, high), count = self.plan.samples_of(first, stop), source.shape[0]

@@ -9,12 +9,13 @@ from featkit._features import arguments
 from featkit._features.cpu import backend as cpu
 from featkit._features.pipeline import Pipeline
 from featkit._features.plan import Matrix
+from featkit._features.steps import Flow
 from featkit._features.transforms import as_floats
 from featkit._options.declare import flag
 
 
 class Stream:
-    """For one utterance, and one thread at a time. It keeps about a frame of audio."""
+    """For one utterance, and one thread at a time. It keeps about a second of audio."""
 
     def __init__(self, pipeline: Pipeline, key: str, plausible_peak: float) -> None:
         if names := [step.needs_whole for step in pipeline.after if step.needs_whole]:
@@ -24,7 +25,8 @@ class Stream:
                 "Call it on each utterance. Turning that step off would change the values.",
             )
         self._pipeline, self._peak, self._count = pipeline, plausible_peak, 0
-        self._flows = [step.flow() for step in pipeline.steps(key, cpu.features)]
+        before, after = ([step.flow() for step in x] for x in (pipeline.before, pipeline.after))
+        self._flows: list[Flow] = [*before, cpu.FrameFlow(key, pipeline.plan), *after]
 
     def accept(self, samples: Any) -> Matrix:
         """The frames that these further samples complete, as (frames, columns): perhaps none."""

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from featkit._features import extremes
 from featkit._features.cmvn import accumulate
 from featkit._features.options import INT16_SCALE
 from featkit._features.steps import Step, extended
@@ -73,6 +74,13 @@ class Padding(Step):
         fill = rows_of(source, count - 1, count) if self.repeats and stop > count else 0
         return extended(source, first, stop, fill)
 
+    def complete(self, rows: Array, count: int) -> None:
+        """In place, where the first so many are there."""
+        last = rows[count - 1]
+        # Silence is nearly always one value, which fills several times as fast as a row does.
+        is_flat = last.tobytes() == last[:1].tobytes() * len(last)
+        rows[count:] = (last[0] if is_flat else last) if self.repeats else 0
+
 
 @dataclass(frozen=True)
 class _InPlace(Step):
@@ -85,17 +93,16 @@ class _InPlace(Step):
 
 @dataclass(frozen=True)
 class Floor(Step):
-    """So far below the largest value."""
+    """So far below the largest value. It can take on an `Affine` of two numbers for nothing."""
 
     depth: float
+    shift: float = 0
+    scale: float = 1
     needs_whole = "dynamic_range"
 
     def fitted(self, source: Iterable[Array]) -> Step:
-        least = max(block.max() for block in source) - np.float32(min(self.depth, 1e38))
-        return _InPlace(lambda rows: rows.clip(least, _HIGHEST, out=rows))
-
-
-_HIGHEST = np.float32(np.inf)  # NumPy clips to two bounds several times as fast as to one.
+        least = max(map(extremes.largest, source)) - min(self.depth, 1e38)
+        return _InPlace(lambda rows: extremes.floor(rows, least, self.shift, self.scale))
 
 
 @dataclass(frozen=True)

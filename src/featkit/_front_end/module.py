@@ -57,8 +57,5 @@ class FrontEndModule(torch.nn.Module):
     def _in_graph(self, batch: Tensor, lengths: Tensor | None) -> tuple[Tensor, Tensor]:
         if batch.dtype != torch.int16 and not batch.is_floating_point():
             raise arguments.unknown_scale(batch.dtype)
-        if (longest := self._pipeline.longest) is not None:
-            # A graph would cut what is longer. Splitting off the rest fails instead, at any length.
-            batch.new_empty(longest).narrow(0, 0, batch.shape[1])
         seeds = torch.full((batch.shape[0],), self._seed, device=batch.device)
-        return self._steps(batch, lengths, seeds, self._engine.at_once)
+        return self._steps(batch, lengths, seeds, self._engine.of_padded)

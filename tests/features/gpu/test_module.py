@@ -31,7 +31,7 @@ each_front_end = pytest.mark.parametrize(
 
 def batch_of(voice, *lengths):
     """What pads it is not silent."""
-    rows = [voice[1000 * row :][: max(lengths)] / np.float32(32768) for row in range(len(lengths))]
+    rows = [np.resize(voice[1000 * row :], max(lengths)) / np.float32(32768) for row in range(len(lengths))]
     return torch.tensor(np.stack(rows), device=device()), torch.tensor(lengths, device=device())
 
 
@@ -46,7 +46,8 @@ def check(run, front, voice, *batches, rate=None):
 
 
 def exported(module, voice, most=32000):
-    free = {"samples": {0: Dim.DYNAMIC, 1: Dim.DYNAMIC(max=most)}, "lengths": {0: Dim.DYNAMIC}}
+    clips, count = Dim("clips"), Dim("count", min=3000, max=most)
+    free = {"samples": {0: clips, 1: count}, "lengths": {0: clips}}
     return torch.export.export(module, batch_of(voice, 8000, 5000), dynamic_shapes=free)
 
 
@@ -55,7 +56,17 @@ def test_an_exported_module_takes_any_length_and_batch(voice, name):
     front = featkit.FrontEnd(**FRONT_ENDS[name])
     torch.export.save(exported(front.module().to(device()), voice), file := io.BytesIO())
     loaded = torch.export.load(io.BytesIO(file.getvalue())).module()
-    check(loaded, front, voice, (8000, 5000), (12345, 2100, 7777), (3001, 3000), (8161, 8161))
+    check(loaded, front, voice, (8000, 5000), (12345, 2100, 7777), (3001, 3000), (32000, 8161), (4000,))
+
+
+@pytest.mark.parametrize("strict", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("clips", [1, 2])
+def test_an_export_with_a_fixed_batch_takes_any_length(voice, clips, strict):
+    module = featkit.FrontEnd("whisper", pad_to=0).module().to(device())
+    example, other = (batch_of(voice, *[count] * clips)[0] for count in (8000, 12345))
+    free = ({1: Dim("count", min=800, max=480_000)},)
+    graph = torch.export.export(module, (example,), dynamic_shapes=free, strict=strict).module()
+    assert_as_good(graph(other).cpu(), module(other).cpu().numpy())
 
 
 @each_front_end

@@ -21,6 +21,7 @@ from featkit._rows import BLOCK_BYTES, Array
 
 _INT16 = np.dtype(np.int16)
 _JOB_COLUMNS = len(Job)
+_SPARE_SAMPLES = 2**14
 _per_thread = threading.local()
 
 
@@ -70,6 +71,39 @@ def fill_stack(
     return [rows[first:stop] for first, stop in itertools.pairwise([0, *ends.tolist()])]
 
 
+class FrameFlow:
+    """The frames of a stream of float32 samples. A piece is so short that Python's share of the
+    time counts, so the buffer and the kernel's job are kept from one to the next."""
+
+    def __init__(self, key: str, plan: Plan) -> None:
+        self._plan, self._run = plan, _prepare(plan, False).run
+        self._buffer, self._address = np.empty(0, np.float32), 0
+        self._origin = self._count = self._done = 0  # The first is the buffer's, in all samples.
+        self._job = array("q", [0] * len(Job))
+        self._job[Job.SEED] = utterance_seed(plan.options.seed, key)
+
+    def push(self, rows: Array, is_last: bool) -> Array:
+        plan, first, count = self._plan, self._done, self._count + len(rows)
+        if count - self._origin > len(self._buffer):
+            self._make_room(len(rows))
+        self._buffer[self._count - self._origin : count - self._origin], self._count = rows, count
+        stop = plan.frame_count(count)
+        if not is_last:  # Only those that will read nothing from beyond the end.
+            inside = (count - plan.first_sample - plan.length) // plan.shift + 1
+            stop = max(first, min(stop, inside)) if count > -plan.first_sample else 0
+        result, job, self._done = np.empty((stop - first, plan.columns), np.float32), self._job, stop
+        job[0], job[1], job[2], job[3] = self._address - 4 * self._origin, count, first, stop
+        job[4] = address(result) - 4 * first * plan.columns
+        self._run(job)
+        return result
+
+    def _make_room(self, more: int) -> None:
+        origin = min(self._count, self._plan.samples_of(self._done, self._done)[0])
+        kept = self._buffer[origin - self._origin : self._count - self._origin]
+        self._buffer, self._origin = np.empty(len(kept) + more + _SPARE_SAMPLES, np.float32), origin
+        self._buffer[: len(kept)], self._address = kept, address(self._buffer)
+
+
 class _Prepared:
     """A kernel, and a plan in the form in which the kernel reads it."""
 
@@ -87,6 +121,8 @@ class _Prepared:
             cepstra=0 if plan.dct is None else len(plan.dct),
             edges=plan.edges,
             power_offset=options.power_offset,
+            paired=options.framing != "kaldi",
+            as_they_are=not (plan.preemphasis or options.remove_dc_offset),
         )
         target = current_target()
         self._kernel = loader.load("featkit._features.cpu.kernel", shape, 4, target)

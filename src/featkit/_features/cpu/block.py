@@ -51,6 +51,8 @@ class Block:
 
         def windowed(column: Value, more: int = 0) -> Value:
             weight = (window + column)[more].spread(f.lanes)
+            if shape.as_they_are:
+                return (self._frames + column)[more] * weight
             # Negated, which no magnitude shows: x86 can read only the second operand from memory.
             return (offset - (self._frames + column)[more]) * weight
 
@@ -122,9 +124,8 @@ class Block:
 
         def load_tile(tile: Value, count: int) -> None:
             for i, sample in enumerate(read_tile(tile)[:count]):
-                (self._frames + tile * shape.tile)[i] = previous.value.mul_add(
-                    minus_preemphasis, sample
-                )
+                emphasised = previous.value.mul_add(minus_preemphasis, sample)
+                (self._frames + tile * shape.tile)[i] = sample if shape.as_they_are else emphasised
                 if shape.energy == "raw":
                     (self._spectrum + tile * shape.tile)[i] = sample
                 totals[i % len(totals)].value += sample

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from functools import cache, partial, reduce
 from typing import NamedTuple
 
 from featkit._native.values import Value
@@ -53,6 +54,9 @@ class Complex(NamedTuple):
     def plus(self, other: "Complex") -> "Complex":
         return Complex(self.re + other.re, self.im + other.im)
 
+    def times(self, factor: float) -> "Complex":
+        return Complex(self.re * factor, self.im * factor)
+
     def conjugate(self) -> "Complex":
         return Complex(self.re, self.im * -1)
 
@@ -65,7 +69,7 @@ class Complex(NamedTuple):
 Input = Callable[[], Complex]
 
 
-def dft(inputs: Sequence[Input], *, real: bool = False) -> Iterator[tuple[int, Complex]]:
+def dft(inputs: Sequence[Input], *, real: bool = False, paired: bool = True) -> Iterator[tuple[int, Complex]]:
     """Yield (k, X[k]), by decimation in time. For `real` input, only k up to n/2 is yielded.
 
     Inputs are fetched as late, and outputs yielded as early, as possible, to spare registers.
@@ -77,15 +81,39 @@ def dft(inputs: Sequence[Input], *, real: bool = False) -> Iterator[tuple[int, C
         return
     radix = next(factor for factor in range(2, size + 1) if size % factor == 0)
     step = size // radix
-    parts = [dict(dft(inputs[first::radix], real=real)) for first in range(radix)]
+    parts = [dict(dft(inputs[first::radix], real=real, paired=paired)) for first in range(radix)]
     for k in sorted(parts[0]):
         turned = [part[k].turned(j * k / size) for j, part in enumerate(parts)]
+        butterfly = _in_pairs(turned) if paired and radix % 2 else partial(_term_by_term, turned)
         for q in range(radix):
             index = k + q * step
             mirrored = real and 2 * index > size
             if mirrored and 2 * k % step == 0:
                 continue  # Its mirror image comes from this same k.
-            total = turned[0]
-            for j in range(1, radix):
-                total = total.plus(turned[j].turned(j * q / radix))
+            total = butterfly(q)
             yield (size - index, total.conjugate()) if mirrored else (index, total)
+
+
+def _term_by_term(points: Sequence[Complex], q: int) -> Complex:
+    turned = (point.turned(j * q / len(points)) for j, point in enumerate(points) if j)
+    return reduce(Complex.plus, turned, points[0])
+
+
+def _in_pairs(points: Sequence[Complex]) -> Callable[[int], Complex]:
+    """For an odd number. Points j and -j share a cosine, and outputs q and -q all their products,
+    which leaves two fifths of the work."""
+    size = len(points)
+    sums = {j: points[j].plus(points[-j]) for j in range(1, (size + 1) // 2)}
+    differences = {j: points[j].plus(points[-j].times(-1)) for j in sums}
+
+    @cache
+    def halves(q: int) -> tuple[Complex, Complex]:
+        angle = math.tau * q / size
+        even = reduce(Complex.plus, (x.times(math.cos(j * angle)) for j, x in sums.items()), points[0])
+        return even, reduce(Complex.plus, (x.times(math.sin(j * angle)) for j, x in differences.items()))
+
+    def output(q: int) -> Complex:
+        even, odd = halves(min(q, size - q))
+        return even.plus(odd.turned(0.25 if 2 * q < size else 0.75))
+
+    return output

@@ -44,7 +44,7 @@ class Spectrum:
 
     def __init__(self, f: Function, shape: Shape, frames: Pointer, spectrum: Pointer) -> None:
         self._f, self._size, self._power = f, shape.fft_length, shape.power
-        self._offset = shape.power_offset
+        self._offset, self._dft = shape.power_offset, partial(dft, paired=shape.paired)
         self._frames, self._spectrum = frames, spectrum
         self._zero = f.constant(f.floats, 0)
 
@@ -71,7 +71,7 @@ class Spectrum:
                 return Complex(Term(read(column, offset) if offset < length else None))
 
             inputs = [partial(sample, count * j) for j in range(radix)]
-            for k, value in dft(inputs, real=True):
+            for k, value in self._dft(inputs, real=True):
                 self._store(self._frames + column, count, k, radix, k, value)
 
     def _direct_first_stage(self, read: Reader, radix: int) -> None:
@@ -108,8 +108,8 @@ class Spectrum:
             at_zero = [partial(Complex, Term(value)) for value in values[:radix]]
             # X[size/2] lies half a step off the grid: the odd outputs of a DFT twice as long.
             at_half = [partial(Complex, Term(value)) for value in values[radix:] + [None] * radix]
-            outputs = {k * size: x for k, x in dft(at_zero, real=True)}
-            for k, value in dft(at_half, real=True):
+            outputs = {k * size: x for k, x in self._dft(at_zero, real=True)}
+            for k, value in self._dft(at_half, real=True):
                 if k % 2:
                     outputs[k * size // 2] = value
             for pair, (k, value) in enumerate(sorted(outputs.items())):
@@ -137,7 +137,7 @@ class Spectrum:
                     re, im = im.mul_add(sin, re * cos), re.mul_add(-sin, im * cos)
                 return Complex(Term(re), Term(im))
 
-            for q, value in dft([partial(turned, j) for j in range(radix)]):
+            for q, value in self._dft([partial(turned, j) for j in range(radix)]):
                 if not last:
                     rows[count * 2 * q] = value.re.settle(self._zero)
                     rows[count * (2 * q + 1)] = value.im.settle(self._zero)

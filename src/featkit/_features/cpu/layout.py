@@ -25,6 +25,10 @@ class Shape(NamedTuple):
     cepstra: int = 0  # none for fbank
     edges: str = "mirror"
     power_offset: float = 0.0
+    # Whether odd radices take the short way. Kaldi's framing keeps the rounding of the long one,
+    # since its output must stay the same to the byte.
+    paired: bool = False
+    as_they_are: bool = False  # no mean to take off the samples, and no pre-emphasis
 
     @property
     def tile(self) -> int:

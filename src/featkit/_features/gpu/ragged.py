@@ -30,14 +30,15 @@ class Ragged(NamedTuple):
     @classmethod
     def of_rows(cls, samples: Tensor, counts: Tensor, seeds: Tensor, frames: int) -> "Ragged":
         """From a padded batch, with `frames` rows for every clip."""
-        clips = torch.arange(samples.shape[0], device=samples.device)
+        clips = torch.arange(len(samples), device=samples.device)
         columns = clips * samples.shape[1], counts.clamp(min=1), clips * frames, seeds
         owners = clips[:, None].expand(-1, frames).reshape(-1).contiguous()
         return cls(samples.reshape(-1).contiguous(), torch.stack(columns, dim=1), owners)
 
-    def scale(self, plan: Plan) -> float:
-        """What brings the samples to the scale that the options ask for."""
-        return plan.options.sample_scale / (1 if self.samples.is_floating_point() else INT16_SCALE)
+
+def scale_of(samples: Tensor, plan: Plan) -> float:
+    """What brings the samples to the scale that the options ask for."""
+    return plan.options.sample_scale / (1 if samples.is_floating_point() else INT16_SCALE)
 
 
 class Engine(Protocol):

@@ -33,8 +33,9 @@ def padded_features(
         on_host = torch.tensor([utterance_seed(options.seed, key) for key in keys], device="cpu")
         seeds = on_host.to(device, non_blocking=True)
 
-    def engine(batch: Ragged) -> Tensor:
-        return _engines(device, backend).get(pipeline.plan, batch.samples.dtype)(batch)
+    def engine(samples: Tensor, counts: Tensor, seeds: Tensor, frames: int) -> Tensor:
+        run = _engines(device, backend).get(pipeline.plan, samples.dtype)
+        return run(Ragged.of_rows(samples, counts, seeds, frames)).view(len(samples), frames, -1)
 
     return _lowered(pipeline, device)(samples, lengths, seeds, engine)
 
@@ -64,7 +65,7 @@ class TensorSteps:
         samples: Tensor,
         lengths: Tensor | None,
         seeds: Tensor | None,
-        engine: Callable[[Ragged], Tensor],
+        engine: Callable[[Tensor, Tensor, Tensor, int], Tensor],
     ) -> Padded:
         """(clips, frames, columns) with zeros after each clip's end, and the frames of each."""
         pipeline, plan, (clips, width) = self._pipeline, self._pipeline.plan, samples.shape
@@ -79,8 +80,7 @@ class TensorSteps:
             samples, counts = self._on_samples(step, _masked(samples, counts), counts)
         frames = plan.unclipped_frame_count(counts).clamp(min=0).masked_fill(is_empty, 0)
         most = plan.unclipped_frame_count(samples.shape[1])
-        batch = Ragged.of_rows(samples, counts, counts * 0 if seeds is None else seeds, most)
-        features = engine(batch).view(clips, most, plan.columns)
+        features = engine(samples, counts, counts * 0 if seeds is None else seeds, most)
         for step in pipeline.after:
             features, frames = self._on_frames(step, _masked(features, frames), frames)
         return features if lengths is None else _masked(features, frames), frames
@@ -89,7 +89,7 @@ class TensorSteps:
         if isinstance(step, transforms.Emphasis):
             return samples - step.coefficient * pad(samples, (1, -1)), counts
         if isinstance(step, transforms.Silence):
-            return pad(samples, (0, step.total - samples.shape[1])), counts * 0 + step.total
+            return _padded(samples, step.total), counts * 0 + step.total
         assert isinstance(step, KaldiResampler)
         # A tap at a time: a convolution would run in TF32, or in half precision under autocast.
         starts, weights, stride = self.tables["starts"], self.tables["weights"], self._stride
@@ -105,12 +105,12 @@ class TensorSteps:
     def _on_frames(self, step: Step, features: Tensor, frames: Tensor) -> Padded:
         if isinstance(step, transforms.Floor):
             largest = _masked(features, frames, -torch.inf).amax(dim=(1, 2), keepdim=True)
-            return torch.maximum(features, largest - min(step.depth, 1e38)), frames
+            floored = torch.maximum(features, largest - min(step.depth, 1e38))
+            return (floored + step.shift) * step.scale, frames
         if isinstance(step, transforms.Standardised):
             return _standardised(step, features, frames), frames
         if isinstance(step, transforms.Padding):  # Any silence has gone through the engine.
-            padded = pad(features, (0, 0, 0, step.total - features.shape[1]))
-            return padded, (frames > 0) * step.total
+            return _padded(features, step.total), (frames > 0) * step.total
         if isinstance(step, transforms.Stacked):
             return _stacked(step, features, frames), (frames + step.shift - 1) // step.shift
         assert isinstance(step, transforms.Affine)
@@ -123,6 +123,15 @@ _lowered = functools.lru_cache(maxsize=64)(TensorSteps)
 def _masked(values: Tensor, lengths: Tensor, fill: float = 0) -> Tensor:
     beyond = torch.arange(values.shape[1], device=values.device) >= lengths[:, None]
     return values.masked_fill(beyond if values.dim() == 2 else beyond[..., None], fill)
+
+
+def _padded(values: Tensor, total: int) -> Tensor:
+    """`pad` alone would cut what is longer."""
+    clips, count, *row = values.shape
+    if torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]  # It records no checks.
+        return torch.cat([values, values.new_zeros((clips, total - count, *row))], dim=1)
+    torch._check(count <= total)
+    return pad(values, (*[0, 0] * len(row), 0, total - count))
 
 
 def _standardised(step: transforms.Standardised, features: Tensor, frames: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from featkit._features import dither
-from featkit._features.gpu.ragged import Ragged
+from featkit._features.gpu.ragged import Ragged, scale_of
 from featkit._features.plan import Plan
 from featkit._rows import Array
 
@@ -66,20 +66,34 @@ class TorchEngine:
     def __call__(self, batch: Ragged) -> Tensor:
         step = max(1, _BLOCK_SAMPLES // self._plan.fft_length)
         starts = range(0, len(batch.owners), step)
-        blocks = [
-            self.at_once(batch._replace(owners=batch.owners[at : at + step]), at) for at in starts
-        ]
+        blocks = [self._block(batch, start, start + step) for start in starts]
         return torch.cat(blocks) if len(blocks) > 1 else blocks[0]
 
-    def at_once(self, batch: Ragged, first_row: int = 0) -> Tensor:
-        """With no loop over the rows, so that their number can stay free in a graph."""
-        return self._features(self._frames(batch, first_row))
-
-    def _frames(self, batch: Ragged, first_row: int) -> Tensor:
-        plan, owners = self._plan, batch.owners
+    def _block(self, batch: Ragged, first_row: int, stop_row: int) -> Tensor:
+        owners = batch.owners[first_row:stop_row]
         origin, count, row_origin, seed = batch.pieces[owners].T[..., None].unbind()
-        rows = first_row + torch.arange(owners.shape[0], device=owners.device)
-        number = rows[:, None] - row_origin
+        rows = torch.arange(first_row, first_row + len(owners), device=owners.device)
+        place = count, rows[:, None] - row_origin, seed
+        return self._features(self._frames(lambda at: batch.samples[origin + at], *place))
+
+    def of_padded(self, samples: Tensor, counts: Tensor, seeds: Tensor, frames: int) -> Tensor:
+        """(clips, frames, columns), for a graph whose sizes stay free.
+
+        So there is no loop, and indices in place of `view`, whose conditions torch.export cannot
+        prove. That goes for the one inside an FFT of more than two axes too.
+        """
+        clips, device = samples.shape[0], samples.device
+        rows = torch.arange(clips * frames, device=device)[:, None]
+        clip = rows // frames
+        place = counts.clamp(min=1)[clip], rows - clip * frames, seeds[clip]
+        features = self._features(self._frames(lambda at: samples[clip, at], *place))
+        firsts = torch.arange(clips, device=device)[:, None] * frames
+        return features[firsts + torch.arange(frames, device=device)]
+
+    def _frames(
+        self, read: Callable[[Tensor], Tensor], count: Tensor, number: Tensor, seed: Tensor
+    ) -> Tensor:
+        plan = self._plan
         wanted = index = plan.first_sample + number * plan.shift + self.tables["steps"]
         # With Kaldi's snipped edges, only the rows that pad a batch go beyond.
         if plan.edges == "zeros" or (plan.options.snip_edges and plan.options.framing == "kaldi"):
@@ -88,7 +102,7 @@ class TorchEngine:
             turn = 2 * count - (1 if plan.edges == "mirror" else 2)
             index = index % (turn + 1 if plan.edges == "mirror" else turn.clamp(min=1))
             index = torch.minimum(index, turn - index)
-        frames = batch.samples[origin + index].float() * batch.scale(plan)
+        frames = (raw := read(index)).float() * scale_of(raw, plan)
         if plan.edges == "zeros":
             frames = frames.masked_fill(index != wanted, 0)
         if plan.options.dither:
@@ -103,17 +117,17 @@ class TorchEngine:
         radius = torch.where(sign < 0, -radius, radius)
         angle = (angle.float() - 1023.5) * dither.ANGLE_STEP
         pairs = torch.stack([radius * torch.cos(angle), radius * torch.sin(angle)], dim=-1)
-        return pairs.flatten(1)[:, : self._plan.length]
+        return pairs.flatten(-2)[..., : self._plan.length]
 
     def _features(self, frames: Tensor) -> Tensor:
         plan, options = self._plan, self._plan.options
         if options.remove_dc_offset:
             # A tensor as divisor: a number would become a reciprocal, and leave a constant signal
             # a rounding error above Kaldi's floor.
-            frames = frames - (_total(frames) / frames.new_full((1,), plan.length))[:, None]
+            frames = frames - (_total(frames) / frames.new_full((1,), plan.length))[..., None]
         emphasised = frames
         if plan.preemphasis:
-            previous = torch.cat([frames[:, :1], frames[:, :-1]], dim=1)
+            previous = torch.cat([frames[..., :1], frames[..., :-1]], dim=-1)
             # Neighbours cancel before they are rounded, which keeps the lowest bins exact.
             emphasised = (frames - previous) + (1 - plan.preemphasis) * previous
         windowed = emphasised * self.tables["window"]
@@ -121,19 +135,19 @@ class TorchEngine:
         power = parts[..., 0] + parts[..., 1] + options.power_offset
         if not options.use_power:
             power = power.clamp(min=1e-37).sqrt()  # At zero the gradient would be infinite.
-        mel = _total(power[:, self.tables["bins"]] * self.tables["weights"])
+        mel = _total(power[..., self.tables["bins"]] * self.tables["weights"])
         if log := plan.log:
             mel = (mel + log.offset).clamp(min=log.floor).log() * log.scale
         column = None
         if plan.dct is not None:
             dct = self.tables["dct"]
-            cepstra = mel[:, :1] * dct[0]
+            cepstra = mel[..., :1] * dct[0]
             for row in range(1, len(dct)):  # Not a matrix product, for _total's reasons.
-                cepstra = cepstra + mel[:, row : row + 1] * dct[row]
-            column, mel = cepstra[:, :1], cepstra[:, 1:]
+                cepstra = cepstra + mel[..., row : row + 1] * dct[row]
+            column, mel = cepstra[..., :1], cepstra[..., 1:]
         if options.use_energy:
             energy = _total((frames if options.raw_energy else windowed).square())
-            column = energy.clamp(min=plan.energy_floor).log()[:, None]
+            column = energy.clamp(min=plan.energy_floor).log()[..., None]
         if column is None:
             return mel
-        return torch.cat([mel, column] if options.htk_compat else [column, mel], dim=1)
+        return torch.cat([mel, column] if options.htk_compat else [column, mel], dim=-1)

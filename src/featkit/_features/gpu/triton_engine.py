@@ -11,7 +11,7 @@ import triton
 from numpy.typing import NDArray
 from torch import Tensor
 
-from featkit._features.gpu.ragged import Ragged
+from featkit._features.gpu.ragged import Ragged, scale_of
 from featkit._features.gpu.triton_kernel import DCT_ROWS, LARGEST_RADIX, RUN_TAPS, fbank_kernel
 from featkit._features.plan import Log, Plan
 
@@ -92,7 +92,7 @@ class TritonEngine:
     def arguments(self, batch: Ragged) -> dict[str, Any]:
         rows = len(batch.owners)
         result = batch.samples.new_empty((rows, self._plan.columns), dtype=torch.float32)
-        varying = {"result": result, "rows": rows, "scale": batch.scale(self._plan)}
+        varying = {"result": result, "rows": rows, "scale": scale_of(batch.samples, self._plan)}
         return self._fixed | batch._asdict() | varying
 
     def __call__(self, batch: Ragged) -> Tensor:
