@@ -148,13 +148,18 @@ def features_of(
     peak: float,
     backend: str = "auto",
 ) -> Any:
-    if not (on_torch := is_tensor(samples)) and backend not in ("auto", *ON_THE_CPU):
+    if not (on_torch := type(samples) is not np.ndarray and is_tensor(samples)) and backend not in (
+        "auto",
+        *ON_THE_CPU,
+    ):
         raise UsageError(f"an array takes the backend auto or cpu, not '{backend}'")
     batch = arguments.as_batch(samples if on_torch else np.asarray(samples), lengths)
     keys = arguments.clip_keys(key, len(batch), numbered=lengths is not None)
     if lengths is None and not on_torch:  # The commonest call, without a batch's bookkeeping.
-        arguments.check_count(batch.shape[1], pipeline)
-        return pipeline.on_cpu(keys[0], arguments.checked_samples(batch[0], peak))
+        frames = arguments.checked_frames(batch.shape[1], pipeline)
+        rows = np.empty((frames, pipeline.columns), np.float32)
+        pipeline.on_cpu(keys[0], arguments.checked_samples(batch[0], peak), rows)
+        return rows
     compute = _of_tensor if on_torch else _of_array
     features, frames = compute(batch, lengths, _Request(pipeline, keys, peak, backend))
     return features[0] if lengths is None else (features, frames)
@@ -184,7 +189,7 @@ def _fitted(batch: Any, lengths: NDArray[Any] | None, pipeline: Pipeline) -> Any
     if lengths is not None:
         arguments.check_window(max(arguments.checked_lengths(lengths, batch.shape[1])), pipeline)
         batch = batch[:, : pipeline.longest]
-    arguments.check_count(batch.shape[1], pipeline)
+    arguments.checked_frames(batch.shape[1], pipeline)
     return batch
 
 

@@ -39,10 +39,11 @@ def not_a_batch(shape: tuple[int, ...], lengths: Any) -> UsageError:
     )
 
 
-def check_count(count: int, pipeline: Pipeline) -> None:
-    if not pipeline.frame_count(count):
+def checked_frames(count: int, pipeline: Pipeline) -> int:
+    if not (frames := pipeline.frame_count(count)):
         raise DataError(f"{count} samples at {pipeline.input_rate} Hz are too few for one frame")
     check_window(count, pipeline)
+    return frames
 
 
 def check_window(count: int, pipeline: Pipeline) -> None:

@@ -33,3 +33,9 @@ def floor(values: Array, least: float, shift: float, scale: float) -> None:
     """In place: (max(values, least) + shift) * scale."""
     factors = array("f", (least, shift, scale))
     _kernel("floor")(address(values), values.size, factors.buffer_info()[0])
+
+
+def repeat(rows: Array, count: int) -> None:
+    """In place: the last of the first so many rows becomes all the others."""
+    width = rows.shape[1]
+    _kernel("repeat")(address(rows) + 4 * count * width, rows.size - count * width, width)

@@ -110,13 +110,11 @@ class Pipeline:
             matrix = step.whole(matrix)
         return matrix
 
-    def on_cpu(self, key: str, samples: Samples, out: Matrix | None = None) -> Matrix:
+    def on_cpu(self, key: str, samples: Samples, out: Matrix) -> None:
         """The bits of `clip` and `finish`, with as few copies as can be."""
         if self.options.stack_frames * self.options.stack_shift > 1:
-            rows = self.finish(cpu.features(self.clip(key, samples)))
-            return rows if out is None else np.positive(rows, out=out)
-        if out is None:
-            out = np.empty((self.frame_count(len(samples)), self.columns), np.float32)
+            out[:] = self.finish(cpu.features(self.clip(key, samples)))
+            return
         clips = self._clips(key, samples)
         cpu.fill(clips, rows := out[: sum([clip.frames for clip in clips])])
         for step in self.after:
@@ -125,7 +123,6 @@ class Pipeline:
                 rows = out
             else:
                 step.whole(rows)  # in place
-        return out
 
     def _clips(self, key: str, samples: Samples) -> list[Clip]:
         """Only the frames that reach into the silence are taken from a copy that has it."""

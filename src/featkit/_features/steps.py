@@ -44,7 +44,9 @@ class Step:
         return self
 
     def whole(self, source: Array) -> Array:
-        return self.fitted([source]).read(source, 0, self.count(len(source)))
+        if (fitted := self.fitted([source])) is not self:
+            return fitted.whole(source)
+        return self.read(source, 0, self.count(len(source)))
 
     def flow(self) -> Flow:
         return _Tail(self)

@@ -76,15 +76,19 @@ class Padding(Step):
 
     def complete(self, rows: Array, count: int) -> None:
         """In place, where the first so many are there."""
-        last = rows[count - 1]
-        # Silence is nearly always one value, which fills several times as fast as a row does.
-        is_flat = last.tobytes() == last[:1].tobytes() * len(last)
-        rows[count:] = (last[0] if is_flat else last) if self.repeats else 0
+        if self.repeats:
+            extremes.repeat(rows, count)
+        else:
+            rows[count:] = 0
 
 
-@dataclass(frozen=True)
+@dataclass
 class _InPlace(Step):
     change: Callable[[Array], object]
+
+    def whole(self, source: Array) -> Array:
+        self.change(source)
+        return source
 
     def read(self, source: Array | Rows, first: int, stop: int) -> Array:
         self.change(rows := rows_of(source, first, stop))

@@ -7,6 +7,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Self
 
+import numpy as np
+
 from featkit._audio.base import MIX
 from featkit._audio.loading import load
 from featkit._errors import DataError, UsageError, located, needs_extra
@@ -100,15 +102,15 @@ class FrontEnd:
         `audio` is a path, a file's bytes, or samples as for `featkit.fbank`, which also explains
         the keywords. Their `sample_rate` is by default the front end's, or else 16000.
         """
-        is_list = isinstance(audio, list | tuple) and lengths is None
-        if is_list and not (audio and isinstance(audio[0], numbers.Number)):
-            keys = arguments.clip_keys(key, len(audio), numbered=True)
-            pairs = zip(audio, keys, strict=True)
-            return [self(one, sample_rate, key=own, backend=backend) for one, own in pairs]
-        if isinstance(audio, str | os.PathLike | bytes):
-            if lengths is not None:
-                raise UsageError("lengths are for a padded batch, not for a file")
-            return self._of_file(audio, sample_rate, key, backend)
+        if type(audio) is not np.ndarray:  # The commonest needs none of these looks.
+            if isinstance(audio, str | os.PathLike | bytes):
+                if lengths is not None:
+                    raise UsageError("lengths are for a padded batch, not for a file")
+                return self._of_file(audio, sample_rate, key, backend)
+            is_list = isinstance(audio, list | tuple) and lengths is None
+            if is_list and not (audio and isinstance(audio[0], numbers.Number)):
+                pairs = zip(audio, arguments.clip_keys(key, len(audio), numbered=True), strict=True)
+                return [self(one, sample_rate, key=own, backend=backend) for one, own in pairs]
         return api.features_of(
             audio, lengths, self._pipeline(sample_rate), key, self._peak, backend
         )

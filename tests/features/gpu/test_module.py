@@ -31,7 +31,10 @@ each_front_end = pytest.mark.parametrize(
 
 def batch_of(voice, *lengths):
     """What pads it is not silent."""
-    rows = [np.resize(voice[1000 * row :], max(lengths)) / np.float32(32768) for row in range(len(lengths))]
+    rows = [
+        np.resize(voice[1000 * row :], max(lengths)) / np.float32(32768)
+        for row in range(len(lengths))
+    ]
     return torch.tensor(np.stack(rows), device=device()), torch.tensor(lengths, device=device())
 
 
@@ -56,7 +59,16 @@ def test_an_exported_module_takes_any_length_and_batch(voice, name):
     front = featkit.FrontEnd(**FRONT_ENDS[name])
     torch.export.save(exported(front.module().to(device()), voice), file := io.BytesIO())
     loaded = torch.export.load(io.BytesIO(file.getvalue())).module()
-    check(loaded, front, voice, (8000, 5000), (12345, 2100, 7777), (3001, 3000), (32000, 8161), (4000,))
+    check(
+        loaded,
+        front,
+        voice,
+        (8000, 5000),
+        (12345, 2100, 7777),
+        (3001, 3000),
+        (32000, 8161),
+        (4000,),
+    )
 
 
 @pytest.mark.parametrize("strict", [False, pytest.param(True, marks=pytest.mark.slow)])

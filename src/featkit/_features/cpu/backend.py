@@ -91,7 +91,11 @@ class FrameFlow:
         if not is_last:  # Only those that will read nothing from beyond the end.
             inside = (count - plan.first_sample - plan.length) // plan.shift + 1
             stop = max(first, min(stop, inside)) if count > -plan.first_sample else 0
-        result, job, self._done = np.empty((stop - first, plan.columns), np.float32), self._job, stop
+        result, job, self._done = (
+            np.empty((stop - first, plan.columns), np.float32),
+            self._job,
+            stop,
+        )
         job[0], job[1], job[2], job[3] = self._address - 4 * self._origin, count, first, stop
         job[4] = address(result) - 4 * first * plan.columns
         self._run(job)

@@ -69,7 +69,9 @@ class Complex(NamedTuple):
 Input = Callable[[], Complex]
 
 
-def dft(inputs: Sequence[Input], *, real: bool = False, paired: bool = True) -> Iterator[tuple[int, Complex]]:
+def dft(
+    inputs: Sequence[Input], *, real: bool = False, paired: bool = True
+) -> Iterator[tuple[int, Complex]]:
     """Yield (k, X[k]), by decimation in time. For `real` input, only k up to n/2 is yielded.
 
     Inputs are fetched as late, and outputs yielded as early, as possible, to spare registers.
@@ -109,8 +111,12 @@ def _in_pairs(points: Sequence[Complex]) -> Callable[[int], Complex]:
     @cache
     def halves(q: int) -> tuple[Complex, Complex]:
         angle = math.tau * q / size
-        even = reduce(Complex.plus, (x.times(math.cos(j * angle)) for j, x in sums.items()), points[0])
-        return even, reduce(Complex.plus, (x.times(math.sin(j * angle)) for j, x in differences.items()))
+        even = reduce(
+            Complex.plus, (x.times(math.cos(j * angle)) for j, x in sums.items()), points[0]
+        )
+        return even, reduce(
+            Complex.plus, (x.times(math.sin(j * angle)) for j, x in differences.items())
+        )
 
     def output(q: int) -> Complex:
         even, odd = halves(min(q, size - q))

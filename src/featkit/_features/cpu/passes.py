@@ -1,4 +1,4 @@
-"""The source of three passes over float32 values, each twice as fast as NumPy's several."""
+"""The source of some passes over float32 values, which NumPy takes twice as long for."""
 
 from collections.abc import Callable
 
@@ -13,11 +13,14 @@ def generate(program: Program, name: str) -> None:
 
     `largest` and `peak`, the largest magnitude or else NaN, return the bits of a float32.
     `floor` makes each value (max(value, factors[0]) + factors[1]) * factors[2].
+    `repeat` takes a width in place of the factors, and copies the row before the values into them.
     """
     f = program.function("kernel", 3)
     values, count, factors = f.arguments[0].pointer_to(F32), *f.arguments[1:]
     if name == "floor":
         _floor(f, values, count, factors.pointer_to(F32))
+    elif name == "repeat":
+        _repeat(f, values, count, factors)
     elif name == "largest":
         f.finish(_most(f, values, count, lambda x: x).bits_as(I32).to(I64))
     else:  # As integers, magnitudes keep their order, and NaN comes after infinity.
@@ -46,4 +49,15 @@ def _floor(f: Function, values: Pointer, count: Value, factors: Pointer) -> None
         with f.loop(start, stop, lanes) as i:
             place = (values + i).view(vector(F32, lanes))
             place[0] = (place[0].at_least(least) + shift) * scale
+    f.finish()
+
+
+def _repeat(f: Function, values: Pointer, count: Value, width: Value) -> None:
+    row, whole, start = values + -width, width & -f.lanes, f.variable(f.constant(I64, 0))
+    with f.repeat(lambda: start.value < count):
+        for first, stop, lanes in ((0, whole, f.lanes), (whole, width, 1)):
+            with f.loop(first, stop, lanes) as i:
+                kind = vector(F32, lanes)
+                (values + (start.value + i)).view(kind)[0] = (row + i).view(kind)[0]
+        start.value += width
     f.finish()
