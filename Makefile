@@ -6,13 +6,15 @@ VENV ?= .venv
 SPEECH ?=
 # A folder of files from other tools, for `make test`.
 SAMPLES ?=
+# A folder with openai/whisper-tiny, for `make test-slow`. `make whisper` fetches it.
+WHISPER ?= $(wildcard $(CURDIR)/.tools/whisper-tiny)
 # Kaldi's programs. Without them, the tests that need them are skipped.
 KALDI_BIN ?= $(CURDIR)/.tools/kaldi/bin
 
 BIN := $(VENV)/bin
 export KALDI_BIN
 
-.PHONY: demo test test-slow lint bench stress install-check gpu-check kaldi docs bytecode clean
+.PHONY: demo test test-slow lint bench stress install-check gpu-check kaldi whisper docs bytecode clean
 
 demo: $(VENV)/$(if $(shell command -v nvidia-smi),.torch,.base)
 	PATH="$$(cd $(BIN) && pwd):$$PATH" recipes/demo/run.sh build/demo
@@ -21,6 +23,7 @@ test: CHOSEN = not slow
 test-slow: CHOSEN = slow
 test test-slow: $(VENV)/.dev bytecode
 	OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 FEATKIT_SPEECH="$(SPEECH)" FEATKIT_SAMPLES="$(SAMPLES)" \
+	  FEATKIT_WHISPER="$(WHISPER)" \
 	  $(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal -m "$(CHOSEN)" $(ARGS)
 
 lint: $(VENV)/.dev
@@ -56,6 +59,10 @@ bytecode: | $(BIN)/python
 kaldi:
 	test -x .tools/kaldi/bin/compute-fbank-feats || \
 	  micromamba create -y -q -p "$(CURDIR)/.tools/kaldi" -c conda-forge 'kaldi=5.5.1172=cpu*'
+
+whisper: $(VENV)/.dev
+	$(BIN)/python -c "import huggingface_hub as hub; hub.snapshot_download('openai/whisper-tiny', \
+	  local_dir='.tools/whisper-tiny', allow_patterns=['*.json', '*.txt', 'model.safetensors'])"
 
 docs: $(VENV)/.dev
 	$(BIN)/python -m tests.support.reference_page

@@ -12,7 +12,7 @@ import soundfile
 import featkit
 from tests.support import definitions
 from tests.support.data_dirs import make_data_dir
-from tests.support.files import extract, run, store, table_of, write
+from tests.support.files import ROOT, extract, run, store, table_of, write
 from tests.support.kaldi import kaldi_program
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*cover no FFT bin")
@@ -51,6 +51,11 @@ def test_a_data_directory_and_its_packs_give_the_front_end_again(clips, preset, 
         )
     said = run("slice", f"--preset={preset}", "plain.ark", "segments", "cut.npy").stderr
     assert f"{rate:g} frames a second, from the front end" in said
+
+
+def test_the_record_in_a_committed_pack_is_read():
+    front = featkit.FrontEnd.from_config(ROOT / "tests/data/pack-v1-front-end")
+    assert front == featkit.FrontEnd("hifigan", num_mel_bins=3)
 
 
 def test_a_pack_claims_no_front_end_that_it_was_not_told_of(clips):

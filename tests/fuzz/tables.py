@@ -108,6 +108,7 @@ def htk_json_seeds():
     yield htk.HEADER.pack(6, 100000, 2, 0o12011) + struct.pack(">ffhhh", 2, 1, 3, 4, 0)
     yield struct.pack(">i", 13) + bytes(52)
     yield b'{"mean_stat": [1], "var_stat": [2], "frame_num": 3}'
+    yield b"<Nnet> <Splice> 1 1 [ 0 ] <AddShift> 1 1 <LearnRateCoef> 0 [ 1 ] <Rescale> 1 1 [ 2 ]"
 
 
 def parse_htk_json(data):

@@ -35,9 +35,9 @@ def environment():
     return outside_make | {"PATH": os.pathsep.join(filter(None, path))}
 
 
-def bash(script):
+def bash(script, timeout=120):
     return subprocess.run(
-        ["bash", "-c", script], env=environment(), capture_output=True, timeout=120
+        ["bash", "-c", script], env=environment(), capture_output=True, timeout=timeout
     )
 
 

@@ -14,6 +14,7 @@ def _of_fbank_and_mfcc() -> list[Flag]:
     """They are not listed again."""
     flags = {x.name: x for group in (InputOptions, *KINDS.values()) for x in flags_of(group)}
     flags |= {name: Flag(f"--{name}", heading="") for name in ("device", "backend")}
+    del flags["utt2spk"]  # Here it groups the statistics.
     for flag in flags.values():
         flag.hidden = True
     return list(flags.values())

@@ -156,8 +156,8 @@ def features_of(
     batch = arguments.as_batch(samples if on_torch else np.asarray(samples), lengths)
     keys = arguments.clip_keys(key, len(batch), numbered=lengths is not None)
     if lengths is None and not on_torch:  # The commonest call, without a batch's bookkeeping.
-        frames = arguments.checked_frames(batch.shape[1], pipeline)
-        rows = np.empty((frames, pipeline.columns), np.float32)
+        count = arguments.checked_frames(batch.shape[1], pipeline)
+        rows = np.empty((count, pipeline.columns), np.float32)
         pipeline.on_cpu(keys[0], arguments.checked_samples(batch[0], peak), rows)
         return rows
     compute = _of_tensor if on_torch else _of_array
