@@ -1,5 +1,6 @@
 """Samples or frames that need not be in memory. Whatever is long travels as `Rows`."""
 
+import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Protocol, TypeVar
@@ -66,6 +67,10 @@ class Rows:
 def spans(count: int, step: int) -> Iterator[Span]:
     step = max(1, step)
     return ((first, min(count, first + step)) for first in range(0, count, step))
+
+
+def unstacked(rows: Array, counts: Iterable[int]) -> list[Array]:
+    return [rows[a:b] for a, b in itertools.pairwise(itertools.accumulate(counts, initial=0))]
 
 
 def blocks(value: Array | Rows, each: Map = map) -> Iterable[Array]:

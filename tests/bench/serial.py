@@ -4,6 +4,7 @@ It reads data/ in the current folder. All the time of this process counts as the
 whichever thread. That of the workers is known once the job has waited for them.
 """
 
+import gc
 import json
 import resource
 import sys
@@ -18,6 +19,7 @@ def children_time():
 
 
 def main(form, parts, jobs):
+    gc.set_threshold(100_000)  # as the command does
     # Naming a function imports it.
     if form == "table":
         extract, flags = featkit.extract_fbank, {}

@@ -1,6 +1,8 @@
 """The short cuts for small utterances, whose batch is read in one call."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -9,9 +11,10 @@ from featkit._audio.base import Audio, Samples
 from featkit._audio.sources import Source
 from featkit._columns import columns
 from featkit._native.arena import Arena, address
-from featkit._rows import LONG_BYTES
+from featkit._rows import LONG_BYTES, Array
 from featkit._streams.bulk import read_files
 
+MANY = 32  # utterances in a batch, from which on they are handled as arrays
 # A long FLAC file is still worth holding: libsndfile would take four times as long over it.
 _LARGEST = {".wav": LONG_BYTES, "flac": 2 * LONG_BYTES}
 
@@ -37,7 +40,34 @@ class InMemory:
         return self.samples[self.origin + first : self.origin + stop]
 
 
-def read_small_files(sources: Sequence[Source], arena: Arena) -> list[InMemory | None]:
+@dataclass
+class PlainFiles(Sequence[InMemory]):
+    """Many WAV files as columns."""
+
+    samples: Samples
+    origins: Array
+    lengths: Array
+    rates: Array
+
+    def __len__(self) -> int:
+        return len(self.origins)
+
+    def __getitem__(self, i: Any) -> Any:
+        origin, length, rate = (int(x[i]) for x in (self.origins, self.lengths, self.rates))
+        return InMemory(self.samples, origin, length, rate, "PCM_16")
+
+
+def extents(files: Sequence[Any]) -> tuple[Array, Array, Array] | None:
+    """Their addresses, lengths and rates, if all of them are in memory."""
+    if isinstance(files, PlainFiles):
+        return address(files.samples) + 2 * files.origins, files.lengths, files.rates
+    if not all(files):
+        return None
+    places, lengths, rates = np.array([(x.address, x.length, x.rate) for x in files]).T
+    return places, lengths, rates
+
+
+def read_small_files(sources: Sequence[Source], arena: Arena) -> Sequence[InMemory | None]:
     """None for each source that needs the general reader, which also explains any failure."""
     results: list[InMemory | None] = [None] * len(sources)
     names, _, kinds, sizes, *_ = columns(sources)
@@ -50,9 +80,15 @@ def read_small_files(sources: Sequence[Source], arena: Arena) -> list[InMemory |
         return results
     if len(likely) < len(names):
         names, sizes = ([column[i] for i in likely] for column in (names, sizes))
-    (memory, spans), others = read_files(names, sizes, arena), {}
+    (memory, starts, stops), others = read_files(names, sizes, arena), {}
     contents, samples = memory.data, memory.view(np.int16)
-    for i, (start, stop) in zip(likely, spans, strict=True):
+    if (
+        len(likely) == len(sources) >= MANY
+        and (rates := wav.plain_rates(memory, starts, stops)) is not None
+    ):
+        origins = (starts + wav.PLAIN_BYTES) // 2
+        return PlainFiles(samples, origins, stops // 2 - origins, rates)
+    for i, start, stop in zip(likely, starts.tolist(), stops.tolist(), strict=True):
         if found := wav.plain_layout(contents, start, stop):
             results[i] = InMemory(
                 samples, found[1] // 2, (stop - found[1]) // 2, found[0], "PCM_16"

@@ -7,8 +7,12 @@ silence, and because opening a file with it costs more than the features of a sh
 import re
 import struct
 
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
 from featkit._audio.base import FETCH_AGAIN, BadAudio
 from featkit._audio.pcm import HARMLESS_TAIL, Layout, shortfall, surplus
+from featkit._rows import Array
 from featkit._streams.stores import Store, read_bytes
 
 MAGIC = (b"RIFF", b"RF64", b"BW64")
@@ -19,6 +23,14 @@ UNKNOWN_FROM = 0x7FFF0000
 _CHUNK = struct.Struct("<4sI")
 _FORMAT = struct.Struct("<HHIIHH")
 _PLAIN = struct.Struct("<4s4x16sI4x4s4sI")  # the 44 bytes that most writers produce
+_PLAIN_FIELDS = np.dtype(
+    {
+        "names": ["riff", "form", "rate", "widths", "name", "size"],
+        "formats": ["V4", "V16", "<u4", "V4", "V4", "<u4"],
+        "offsets": [0, 8, 24, 32, 36, 40],
+    }
+)
+PLAIN_BYTES = _PLAIN.size
 _MARKS = b"RIFF", b"WAVEfmt \20\0\0\0\1\0\1\0", b"\2\0\20\0", b"data"
 _EXTENSIBLE = 0xFFFE
 _CODINGS = {
@@ -39,7 +51,7 @@ _TRAILER_REACH = 2**14
 def plain_layout(memory: memoryview, start: int, stop: int) -> tuple[int, int] | None:
     """The rate and where the samples start, if the whole file here is of the commonest kind: the
     format, perhaps one more chunk as ffmpeg writes, and then nothing but mono 16-bit samples."""
-    if (offset := start + 44) >= stop or (stop - start) % 2:
+    if (offset := start + PLAIN_BYTES) >= stop or (stop - start) % 2:
         return None
     riff, form, rate, widths, name, size = _PLAIN.unpack_from(memory, start)
     if name == b"LIST" and (offset := offset + size + size % 2 + 8) < stop:
@@ -47,6 +59,18 @@ def plain_layout(memory: memoryview, start: int, stop: int) -> tuple[int, int] |
     return (
         (rate, offset) if offset + size == stop and (riff, form, widths, name) == _MARKS else None
     )
+
+
+def plain_rates(memory: Array, starts: Array, stops: Array) -> Array | None:
+    """The same for many files at once, if all have just those 44 bytes before their samples."""
+    heads = sliding_window_view(memory, PLAIN_BYTES)[starts].view(_PLAIN_FIELDS)[:, 0]
+    sizes, marks = (
+        stops - starts - PLAIN_BYTES,
+        zip(["riff", "form", "widths", "name"], _MARKS, strict=True),
+    )
+    is_plain = all(heads[name].tobytes() == mark * len(heads) for name, mark in marks)
+    fits = (heads["size"] == sizes) & (sizes > 0) & (sizes % 2 == 0)
+    return heads["rate"] if is_plain and fits.all() else None
 
 
 def layout(data: Store, *, streamed: bool) -> Layout | None:

@@ -9,6 +9,7 @@ import numpy as np
 
 from featkit._features.plan import Clip, Matrix
 from featkit._native.arena import Arena
+from featkit._rows import unstacked
 
 # Fills the rows with the features of clips that share a plan and a sample type.
 Fill = Callable[[Sequence[Clip], Matrix], None]
@@ -36,8 +37,7 @@ def compute_batch(clips: Sequence[Clip], arena: Arena, fill: Fill) -> list[Matri
     matrices: list[Matrix] = []
     for (plan, _), group in itertools.groupby(clips, _KIND):
         run = list(group)
-        starts = [0, *itertools.accumulate([clip.frames for clip in run])]
-        rows = arena.take(4 * starts[-1] * plan.columns).view(np.float32).reshape(starts[-1], -1)
-        fill(run, rows)
-        matrices += [rows[first:stop] for first, stop in itertools.pairwise(starts)]
+        total = sum(frames := [clip.frames for clip in run])
+        fill(run, rows := arena.take(4 * total * plan.columns).view(np.float32).reshape(total, -1))
+        matrices += unstacked(rows, frames)
     return matrices

@@ -13,7 +13,7 @@ import numpy as np
 from featkit import _limits as limits
 from featkit._audio.base import MIX, Audio, BadAudio, Samples
 from featkit._audio.recordings import Recordings
-from featkit._audio.small_files import InMemory, read_small_files, read_stretch
+from featkit._audio.small_files import MANY, InMemory, extents, read_small_files, read_stretch
 from featkit._audio.sources import Source
 from featkit._columns import columns
 from featkit._errors import DataError, Filtered
@@ -36,7 +36,6 @@ Extent = tuple[int, int, int]  # the first sample, the one after the last, and t
 _BYTES_A_SECOND = 32_000
 # How much a file grows when it is decoded, by its name. Any other is taken to be lossy.
 _GROWTH = {".wav": 1, ".WAV": 1, ".sph": 1, "flac": 2}
-_MANY = 32  # utterances in a batch, from which on they are cut as arrays
 
 
 def screened(
@@ -164,7 +163,7 @@ class AudioReader:
         audio, (_, names, starts, ends, *_) = None, columns(segments)
         span = max(ends) - min(starts)
         is_dense = span < 2 * (sum(ends) - sum(starts)) and TO_THE_END not in ends
-        if is_dense and names.count(names[0]) == len(names) >= _MANY:
+        if is_dense and names.count(names[0]) == len(names) >= MANY:
             with contextlib.suppress(DataError):  # Each segment then finds its own fault.
                 whole = self._recordings.open(sources[0])
                 is_usual = whole.channels == 1 and whole.rate < 2**16
@@ -172,10 +171,10 @@ class AudioReader:
                     audio = read_stretch(whole, min(starts), max(ends), arena)
         return [audio] * len(names)
 
-    def _stacked(self, batch: Batch, ahead: list[Any], memory: Arena) -> Stack | None:
+    def _stacked(self, batch: Batch, ahead: Sequence[Any], memory: Arena) -> Stack | None:
         """The short cut for many alike. It leaves anything unusual to `_each`."""
         options, (keys, _, segments, warps) = self._options, columns(batch)
-        if not (len(batch) >= _MANY and isinstance(self._backend, CpuBackend) and all(ahead)):
+        if not (len(batch) >= MANY and isinstance(self._backend, CpuBackend) and ahead[0]):
             return None
         rate, length, is_int16 = ahead[0].rate, ahead[0].length, ahead[0].samples.itemsize == 2
         if segments[0]:
@@ -190,9 +189,10 @@ class AudioReader:
                 [x.samples(rate, length, options.segment_rounding) for x in segments]
             ).T
             places, counts = ahead[0].address + 2 * firsts, stops - firsts
+        elif found := extents(ahead):
+            places, counts, is_int16 = *found[:2], bool((found[2] == rate).all())
         else:
-            places, counts, rates = np.array([(x.address, x.length, x.rate) for x in ahead]).T
-            is_int16 = bool((rates == rate).all())
+            return None
         pipeline = self._pipelines.get((rate, None))
         if not (pipeline and pipeline.is_plain and is_int16) or any(warps) or self._channel > 0:
             return None
@@ -201,8 +201,8 @@ class AudioReader:
         is_heavy = counts.sum() * pipeline.bytes_a_sample > OVERFLOW * self.batch_bytes
         if is_heavy or min(frames.min(), counts.min()) <= 0 or seconds.min() < options.min_duration:
             return None
-        matrices = fill_stack(plan, keys, places, counts, frames, memory)
-        return Stack(batch, matrices, frames.tolist(), seconds.tolist(), rate)
+        rows = fill_stack(plan, keys, places, counts, frames, memory)
+        return Stack(batch, rows, frames.tolist(), seconds.tolist(), rate)
 
     def _each(
         self, batch: Batch, ahead: Sequence[Audio | None], samples: Arena, memory: Arena

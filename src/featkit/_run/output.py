@@ -201,7 +201,7 @@ class PlainOutput(Output):
     _listener: SideFiles
 
     def take_stack(self, stack: Stack) -> None:
-        self.writer.write(zip(keys := columns(stack.utterances)[0], stack.matrices, strict=True))
+        self.writer.write_stack(keys := columns(stack.utterances)[0], stack.rows, stack.frames)
         self._listener.write(zip(keys, stack.frames, stack.seconds, strict=True))
 
 

@@ -12,7 +12,7 @@ from typing import Any, Protocol, Self, runtime_checkable
 from featkit._errors import DataError, Filtered, UsageError, skippable
 from featkit._inputs.utterances import Utterance, UtteranceList
 from featkit._native.arena import Arena
-from featkit._rows import Array, Rows
+from featkit._rows import Array, Rows, unstacked
 from featkit._run.ledger import Failures, Ledger, Warnings
 from featkit._run.pool import Pool
 from featkit._run.settings import RunFlags
@@ -52,7 +52,7 @@ class Stack:
     more than its features. A destination that does not `take_stack` gets them one by one."""
 
     utterances: Batch
-    matrices: list[Array]
+    rows: Array  # of all, one after another
     frames: list[int]
     seconds: list[float]
     rate: int
@@ -62,7 +62,7 @@ class Stack:
 
     def results(self) -> list[Result]:
         facts = itertools.repeat(None), self.frames, self.seconds, itertools.repeat(self.rate)
-        return list(map(Result, self.utterances, self.matrices, *facts))
+        return list(map(Result, self.utterances, unstacked(self.rows, self.frames), *facts))
 
 
 class Reader(Protocol):

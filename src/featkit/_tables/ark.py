@@ -10,7 +10,7 @@ import numpy as np
 
 from featkit import _limits as limits
 from featkit._errors import DataError, JobError, UsageError, located
-from featkit._rows import Rows
+from featkit._rows import Array, Rows
 from featkit._streams.file_sink import FileSink
 from featkit._streams.framing import UNFIT, key_problem
 from featkit._streams.names import SPACE, WriteSpecifier, to_bytes
@@ -90,6 +90,21 @@ class ArkWriter(TableWriter):
         if pieces:
             self._sink.write(pieces)
         self._note(labels, offsets, position)
+
+    def write_stack(self, keys: Sequence[str], rows: Array, frames: Sequence[int]) -> None:
+        """Matrices that lie one after another, with no step in Python for each."""
+        if not self.holds_compressed:
+            return super().write_stack(keys, rows, frames)
+        labels, counts, data = _labels(keys), np.array(frames), rows.data.cast("B")
+        heads = {count: _head(count, rows.shape[1]) for count in set(frames)}
+        edges = np.append(0, counts.cumsum()) * rows.strides[0]
+        pieces: list[Any] = [None] * (3 * len(keys))
+        pieces[0::3], pieces[1::3] = labels, map(heads.__getitem__, frames)
+        pieces[2::3] = map(data.__getitem__, map(slice, edges[:-1].tolist(), edges[1:].tolist()))
+        self._sink.write([whole := b"".join(pieces)])
+        before = np.cumsum([*map(len, labels)]) + len(heads[frames[0]]) * np.arange(len(keys))
+        offsets = self._position + before + edges[:-1]
+        return self._note(labels, offsets.tolist(), self._position + len(whole))
 
     def _pieces(self, key: str, value: Any) -> Iterator[Bytes]:
         try:

@@ -1,10 +1,10 @@
 """What every writer of a table offers."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from featkit._rows import Array, Map, Rows, Span, blocks
+from featkit._rows import Array, Map, Rows, Span, blocks, unstacked
 from featkit._streams.cursor import Cursor
 from featkit._streams.sinks import Bytes, WriteAt
 from featkit._streams.spool import Spool
@@ -48,6 +48,10 @@ class TableWriter:
     def write(self, entries: Iterable[tuple[str, Any]]) -> None:
         """Store arrays, or rows that cannot fail, under new keys. Their memory is used again."""
         raise NotImplementedError
+
+    def write_stack(self, keys: Sequence[str], rows: Array, frames: Sequence[int]) -> None:
+        """The same for float32 matrices of so many rows each, one after another."""
+        self.write(zip(keys, unstacked(rows, frames), strict=True))
 
     @contextlib.contextmanager
     def reserve(self, key: str, like: Any, spool: Spool) -> Iterator[Fill]:

@@ -4,10 +4,10 @@ import contextlib
 import gc
 import json
 import logging
-import logging.handlers
 import os
 import signal
 import sys
+import threading
 from collections import deque
 from collections.abc import Generator, Sequence
 from multiprocessing.connection import Connection, Pipe, wait
@@ -92,12 +92,22 @@ def _receive(line: Any, child: Any, part: Part) -> Any:
         ) from None
 
 
-class _Line(logging.handlers.QueueHandler):
+class _Line(logging.Handler):
     """A worker's way to the command, for any of its threads."""
 
-    def enqueue(self, message: Any) -> None:
-        with self.lock:  # type: ignore[union-attr]
-            self.queue.send(message)  # type: ignore[attr-defined]
+    def __init__(self, connection: Any) -> None:
+        super().__init__()
+        self._connection, self._sending = connection, threading.Lock()
+
+    def send(self, message: Any) -> None:
+        with self._sending:
+            self._connection.send(message)
+
+    def emit(self, record: logging.LogRecord) -> None:
+        with contextlib.suppress(OSError):
+            self.send(
+                logging.makeLogRecord({"levelno": record.levelno, "msg": record.getMessage()})
+            )
 
 
 def serve() -> None:
@@ -111,7 +121,7 @@ def serve() -> None:
         while True:
             job, part, threads = connection.recv()
             try:
-                line.enqueue(job.make_alone(part, threads, lambda _, done: line.enqueue(done)))
+                line.send(job.make_alone(part, threads, lambda _, done: line.send(done)))
             except (FeatkitError, OSError, MemoryError) as error:
-                line.enqueue(error)
+                line.send(error)
     os._exit(0)  # Nothing is left to clean up, and the command is waiting.

@@ -1,7 +1,6 @@
 """Run clips through the compiled kernel."""
 
 import functools
-import itertools
 import threading
 from array import array
 from collections.abc import Sequence
@@ -59,7 +58,7 @@ def fill(clips: Sequence[Clip], rows: Matrix) -> None:
 
 def fill_stack(
     plan: Plan, keys: Sequence[str], addresses: Array, counts: Array, frames: Array, arena: Arena
-) -> list[Matrix]:
+) -> Matrix:
     """As `fill`, of whole int16 utterances that are given as columns."""
     ends, options = frames.cumsum(), plan.options
     rows = arena.take(4 * int(ends[-1]) * plan.columns).view(np.float32).reshape(-1, plan.columns)
@@ -68,7 +67,7 @@ def fill_stack(
     jobs[:, Job.RESULT] = address(rows) + (ends - frames) * 4 * plan.columns
     jobs[:, Job.SEED] = [utterance_seed(options.seed, key) for key in keys] if options.dither else 0
     _prepare(plan, True).run(array("q", jobs.tobytes()))
-    return [rows[first:stop] for first, stop in itertools.pairwise([0, *ends.tolist()])]
+    return rows
 
 
 class FrameFlow:

@@ -4,7 +4,6 @@ With a release around each open, read and close, threads spend more time waking 
 they do on one-second files.
 """
 
-import itertools
 from array import array
 from collections.abc import Sequence
 
@@ -20,16 +19,15 @@ _ALIGNMENT = 64
 
 def read_files(
     paths: Sequence[str], sizes: Sequence[int], arena: Arena
-) -> tuple[NDArray[np.uint8], list[tuple[int, int]]]:
+) -> tuple[NDArray[np.uint8], NDArray[np.int64], NDArray[np.int64]]:
     """The memory that holds them, and where each starts and stops in it.
 
     One that cannot be read, or does not have that size, is empty. 64 spare bytes follow each.
     """
     names = array("B", to_bytes("\0".join(paths) + "\0"))
-    rooms = [size + 2 * _ALIGNMENT - size % _ALIGNMENT for size in sizes]  # This shows growth too.
-    memory = arena.take(sum(rooms))
-    counts = array("q", rooms)
-    kernel = loader.load("featkit._streams.bulk.kernel", None, 4)
-    kernel(names.buffer_info()[0], address(memory), *counts.buffer_info())
-    found = zip(itertools.accumulate(rooms, initial=0), sizes, counts, strict=False)
-    return memory, [(at, at + size if count == size else at) for at, size, count in found]
+    expected = np.array(sizes, np.int64)
+    counts = (expected | (_ALIGNMENT - 1)) + (_ALIGNMENT + 1)  # Room that shows growth too.
+    starts = (ends := counts.cumsum()) - counts
+    memory, kernel = arena.take(int(ends[-1])), loader.load("featkit._streams.bulk.kernel", None, 4)
+    kernel(names.buffer_info()[0], address(memory), address(counts), len(counts))
+    return memory, starts, starts + expected * (counts == expected)
