@@ -11,6 +11,10 @@ from tests.support.kaldi import read_ark
 
 pytest_plugins = ["tests.support.oracle_hooks"]
 
+# It must be set before Triton is imported, which transformers and torch.compile do too.
+if not (os.path.exists("/proc/driver/nvidia") or shutil.which("nvidia-smi")):
+    os.environ["TRITON_INTERPRET"] = "1"
+
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
 

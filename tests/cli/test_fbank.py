@@ -52,7 +52,7 @@ def test_every_spelling_of_the_flags_means_the_same(line):
         ("wav.scp", "both AUDIO and OUT"),
         ("wav.scp a.ark a.scp more", "unexpected extra argument"),
         ("--jobs=0 wav.scp out.ark", "--jobs must be"),
-        ("--preset=espnet wav.scp out.ark", "featkit, kaldi, wenet, lhotse"),
+        ("--preset=htk wav.scp out.ark", "featkit, kaldi, wenet, lhotse"),
         ("--frame-shift=0 wav.scp out.ark", "in milliseconds"),
         ("--frame_length 0.025 wav.scp out.ark", "in milliseconds"),
         ("wav.scp out.ark --use-energy 0", "write --use-energy=0"),

@@ -212,7 +212,7 @@ def test_global_statistics_go_through_a_pipe_or_an_npy_but_in_no_table(feats):
     applied = run("convert", "--cmvn=-", "feats.ark", "-", input=piped).stdout
     assert applied == run("convert", "--cmvn=stats.npy", "feats.ark", "-").stdout
     assert np.load("stats.npy").shape == (2, 81)
-    assert "no key" in run("cmvn", "feats.ark", "stats.npz", status=2).stderr
+    assert "no key" in run("cmvn", "feats.ark", "stats.pkl", status=2).stderr
 
 
 def test_one_place_is_an_input(feats):

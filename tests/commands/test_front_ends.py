@@ -12,7 +12,7 @@ import soundfile
 import featkit
 from tests.support import definitions
 from tests.support.data_dirs import make_data_dir
-from tests.support.files import ROOT, extract, run, store, table_of, write
+from tests.support.files import ROOT, extract, refused, run, store, table_of, write
 from tests.support.kaldi import kaldi_program
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*cover no FFT bin")
@@ -116,3 +116,25 @@ def test_global_cmvn_comes_after_a_presets_own_scaling(clips):
     np.testing.assert_allclose([values.mean(axis=0) + 1, values.std(axis=0)], 1, atol=1e-4)
     with pytest.raises(featkit.DataError, match=r"stats\.json: it has 80 columns"):
         featkit.FrontEnd("funasr", global_cmvn="stats.json")
+
+
+def test_a_pack_records_no_front_end_that_its_features_cannot_have(feats):
+    message = refused(featkit.pack, "feats.ark", "pack", preset="funasr", error=featkit.UsageError)
+    assert "gives 560 columns, and feats.ark has 80" in message
+
+
+@pytest.mark.parametrize("preset", ["espnet", "featkit", "funasr"])
+def test_no_preset_shows_through_a_printed_config(preset):
+    printed = run("fbank", f"--preset={preset}", "--print-config").stdout
+    again = run("fbank", "--preset=whisper", "--config", write("a.conf", printed), "--print-config")
+    assert again.stdout == printed
+
+
+def test_new_statistics_for_a_model_are_gathered_without_its_old_ones(clips):
+    run("cmvn", "--preset=funasr", "clips", "am.mvn")
+    write("config.yaml", "frontend: WavFrontend\nfrontend_conf: {lfr_m: 7, lfr_n: 6}")
+    run("cmvn", "--model=.", "clips", "new.mvn")
+    assert Path("new.mvn").read_bytes() == Path("am.mvn").read_bytes()
+    assert (
+        "means --format wenet" in run("cmvn", "--format=espnet", "clips", "a.json", status=2).stderr
+    )

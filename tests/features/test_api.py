@@ -56,7 +56,7 @@ def test_unusable_samples_are_refused(samples, cause):
         ({"num_mel_bins": 40.5}, "whole number"),
         ({"dither": float("nan")}, "must be a number"),
         ({"window_type": "hann"}, "one of povey"),
-        ({"preset": "espnet"}, "no preset"),
+        ({"preset": "htk"}, "no preset"),
         ({"frame_length": 0.025}, "in milliseconds"),
         ({"frame_length": 1e6}, "must be 2 to 32768"),
         ({"frame_shift": 0.01}, "less than a sample"),

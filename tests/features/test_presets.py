@@ -115,6 +115,11 @@ def test_a_long_utterance_has_the_bits_of_the_whole(voice, preset, rate):
     np.testing.assert_array_equal(extract("utt.wav", preset=preset, jobs=2, **flags)["utt"], whole)
 
 
+def test_a_window_that_filled_its_fft_fills_a_new_one(voice):
+    mel = definitions.power(voice / 32768, 1024, 128, 512) @ definitions.filters(16000, 1024, 80)
+    assert_as_good(featkit.fbank(voice, preset="espnet", n_fft=1024), np.log(mel.clip(1e-10)))
+
+
 def test_a_flag_in_milliseconds_beats_a_presets_samples(voice):
     assert len(featkit.fbank(voice[:22050], preset="hifigan", frame_shift=20)) == 49
     assert len(featkit.fbank(voice[:16000], preset="espnet", snip_edges=True)) == 122

@@ -1,5 +1,6 @@
 import doctest
 import pickle
+import subprocess
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +10,7 @@ import soundfile
 import featkit
 from featkit._features.presets import PRESETS
 from tests.support.files import ROOT, extract, run, write
+from tests.support.oracles import program
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*cover no FFT bin")
 PATH = "clips/spk1-utt1.wav"
@@ -74,6 +76,12 @@ def test_a_pickle_of_version_1_loads(voice):
     same(front(voice), featkit.fbank(voice, preset="whisper", num_mel_bins=128))
 
 
+def test_the_bytes_of_any_file_give_what_its_path_does(clips):
+    subprocess.run([program("ffmpeg"), "-v", "error", "-i", PATH, "a.m4a"], check=True)
+    front = featkit.FrontEnd("whisper")
+    same(front(Path("a.m4a").read_bytes()), front("a.m4a"))
+
+
 def test_several_channels_are_mixed_chosen_or_warned_of(voice):
     soundfile.write("two.wav", np.stack([voice, voice[::-1]], 1), 16000)
     mean = (voice / 32768 + voice[::-1] / 32768) / 2
@@ -91,6 +99,9 @@ def test_several_channels_are_mixed_chosen_or_warned_of(voice):
         (lambda front: front("clips"), "clips"),
         (lambda front: front(Path(PATH).read_bytes()[:-99]), "truncated"),
         (lambda front: front(b""), "empty"),
+        (lambda front: front(None), "not NoneType"),
+        (lambda front: front([PATH, "absent.wav"]), "item 1: cannot read absent.wav"),
+        (lambda _: featkit.FrontEnd.from_config(write("a.json", "{}")), "from_model"),
         (lambda front: front(PATH, 8000), "is at 16000 Hz"),
         (lambda front: front(PATH, lengths=[1]), "not for a file"),
         (lambda front: front(np.full(9000, 3000.0)), "divide them by 32768"),

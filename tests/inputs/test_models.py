@@ -96,7 +96,9 @@ def test_nemo(speech):
     with tarfile.open("a.nemo", "w:gz") as archive:
         (member := tarfile.TarInfo("./model_config.yaml")).size = len(NEMO)
         archive.addfile(member, io.BytesIO(NEMO.encode()))
-    assert_as_good(from_model("a.nemo")(speech), expected)
+    assert from_model(".") == from_model("a.nemo") == featkit.FrontEnd("parakeet")
+    awkward = NEMO.replace("${model.", "${..").replace("true", '"true"') + "x: !!python/tuple [1]"
+    assert from_model(write("a.yaml", awkward)) == from_model("a.nemo")
 
 
 def test_a_silent_nemo_config_means_20_ms_and_64_bins(speech):

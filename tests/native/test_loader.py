@@ -51,7 +51,7 @@ def test_an_unknown_processor_is_refused():
 
 @pytest.mark.parametrize(
     ("module", "old", "new"),
-    [("dither", "MIX_1 = 2146121005", "MIX_1 = 2146121007"), ("plan", "2.0**-23", "2.0**23")],
+    [("dither", "MIX_1 = 2146121005", "MIX_1 = 2146121007"), ("options", "2.0**-23", "2.0**23")],
 )
 def test_an_upgrade_of_any_module_never_loads_stale_code(module, old, new):
     shutil.copytree(Path(featkit.__file__).parent, "new/featkit")

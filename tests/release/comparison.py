@@ -24,9 +24,11 @@ _NEW_IN_SUMMARY = re.compile(
     r'|, "(sample_rates": \[[^]]*]|resampled": \d+|resampler": "kaldi"|mixed_down": 0)'
     r'|"mixed_down": 0, '
 )
+_FRONT_END_OF_PACK = re.compile(rb',\n "front_end": \{\n.*?\n \}', re.S)
 
 
 def _alike(contents):
+    contents = _FRONT_END_OF_PACK.sub(b"", contents) if contents[:1] == b"{" else contents
     return _FLAC_ERROR.sub(b"FLAC", contents) if len(contents) < 2**16 else contents
 
 

@@ -70,6 +70,10 @@ def test_pieces_of_segments_of_a_stream_and_at_another_rate(voice):
     assert_same(extract("wav.ark", segments="segments", **flags), pieces(cuts, 44100, 44100))
 
 
+def test_short_pieces_can_be_filtered(audio):
+    assert list(extract("a.wav", chunk=1, min_duration=0.1)) == ["a-0000"]
+
+
 def test_a_command_runs_once(audio):
     write("wav.scp", "b echo >> count; cat b.wav |\n")
     assert len(extract(chunk=0.25)) == 10 and Path("count").read_text() == "\n"

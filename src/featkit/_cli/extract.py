@@ -133,7 +133,7 @@ def fbank(**flags: Any) -> None:
     \b
     Examples:
       featkit fbank wav.scp out.ark out.scp
-      featkit fbank --preset whisper --chunk 30 podcasts/ out.ark out.scp
+      featkit fbank --preset whisper --chunk 30 wav.scp out.ark out.scp
       featkit fbank --segments segments --skip-bad 1% wav.scp out.ark out.scp
       featkit fbank --config=conf/fbank.conf scp:wav.scp ark:- | copy-feats ark:- ark,t:-
       featkit fbank --parts 64 wav.scp out.JOB.ark out.scp

@@ -92,7 +92,9 @@ def compute_cmvn(
 def _form(name: str, chosen: str | None, binary: bool, is_table: bool) -> str:
     if chosen is not None and chosen not in _FORMATS.values():
         raise UsageError(f"--format must be one of {', '.join(_FORMATS.values())}, not '{chosen}'")
-    form = chosen or _FORMATS.get(os.path.splitext(name)[1].lower(), "kaldi")
+    by_name = _FORMATS.get(ending := os.path.splitext(name)[1].lower(), "kaldi")
+    if (form := chosen or by_name) != by_name != "kaldi":
+        raise UsageError(f"a name with {ending} means --format {by_name}", "Choose another.")
     if is_table and form == "espnet" and not chosen:  # Any table may be an .npz.
         form = "kaldi"
     return form if form != "kaldi" else "binary" if binary else "text"
@@ -133,6 +135,7 @@ def _audio_in(
 
 def _checked_settings(request: Request, run: Run) -> Settings:
     check_names(request.device, request.backend)
+    request.applies_statistics = False  # These are to take their place.
     settings = request.settings(run.inputs)
     if {request.parts, request.part, request.scheduler} != {None}:
         raise UsageError("cmvn makes no parts", "Store the features, and run it on those.")

@@ -1,6 +1,7 @@
 """From a table and its texts and labels to a pack."""
 
 import contextlib
+import logging
 import os
 import re
 from dataclasses import replace
@@ -15,10 +16,11 @@ from featkit._inputs.utterances import Utterance
 from featkit._options.declare import take
 from featkit._options.keywords import also_takes
 from featkit._rows import Rows
+from featkit._run.front_ends import as_recorded
 from featkit._run.output import Encoder, SideFiles, check
 from featkit._run.request import Choice, named_front_end
 from featkit._run.run import Result, Run, apply
-from featkit._run.settings import OutputOptions, RunFlags, config_at_hand
+from featkit._run.settings import OutputOptions, RunFlags, Settings, config_at_hand
 from featkit._run.summaries import TableSummary
 from featkit._run.tables import TableReader
 from featkit._streams.framing import key_problem
@@ -29,6 +31,8 @@ from featkit._tables.catalogs import open_catalog
 from featkit._tables.catalogs.pack import Pack
 from featkit._tables.packs.writer import PackWriter, Record, encode_record
 from featkit._tables.vocabulary import Spelling, Vocabulary
+
+_log = logging.getLogger(__name__)
 
 _SIZE = re.compile(r"([0-9]{1,15}(?:\.[0-9]+)?) *([kmgt]?)b?", re.IGNORECASE)
 
@@ -68,13 +72,14 @@ def pack(
     check(options, TableWriter)
     if (dtype := options.dtype or "float32") == "float64" or not options.binary:
         raise UsageError("a pack holds float32 or float16, in binary form", "Drop the flag.")
-    named = zip(Spelling._fields, (unit, start_token, end_token, unknown_token), strict=True)
-    asked = {name: value for name, value in named if value is not None}
+    tokens = zip(Spelling._fields, (unit, start_token, end_token, unknown_token), strict=True)
+    asked = {name: value for name, value in tokens if value is not None}
     spelling = Spelling(**asked).checked()
     with Run(RunFlags(**flags)) as run:
         writer = PackWriter(run.outputs, os.fspath(output), _bytes_of(shard_size))
         beside = source if captions is not None or options.write_utt2dur else ""
-        front = named_front_end(run.inputs, preset=preset, model=model, config=config)
+        named = named_front_end(run.inputs, preset=preset, model=model, config=config)
+        front = as_recorded(named) if named else None
         rate = find_frame_rate(
             frame_rate, frame_shift, beside, run.inputs, front, assume=captions is None
         )
@@ -105,17 +110,32 @@ def pack(
                 vocabulary = stored if spelling == stored.spelling else None
         if records.texts and not vocabulary:
             vocabulary = Vocabulary.gather(records.texts, spelling)
-        front = front or _own_front_end(source, run.inputs)
+        front = _front_end(source, named, records.widths, run.inputs)
         writer.close(dtype, label_ids, vocabulary, front._asdict() if front else None)
     return TableSummary(**run.counts())
 
 
-def _own_front_end(source: str, inputs: Inputs) -> Recorded | None:
-    """A data directory's config may be its user's own, and name other files."""
+def _front_end(
+    source: str, named: Settings | None, widths: set[tuple[int, ...]], inputs: Inputs
+) -> Recorded | None:
+    """The one that is named, or else the source's own, as long as it fits the records."""
+    own = None
     if recorded := recorded_front_end(source, inputs):
-        with contextlib.suppress(FeatkitError):
-            choice = Choice(recorded.features, config=config_at_hand(source, recorded.config))
-            return recorded._replace(config=choice.settings(inputs).of_front_end().as_config())
+        with contextlib.suppress(FeatkitError):  # A directory's config may be its user's own.
+            config = config_at_hand(source, recorded.config)
+            own = Choice(recorded.features, config=config).settings(inputs)
+    if named:
+        if widths != {(named.features.columns,)}:
+            found = " and ".join(sorted("x".join(map(str, width or "1")) for width in widths))
+            cause = (
+                f"that front end gives {named.features.columns} columns, and {source} has {found}"
+            )
+            raise UsageError(cause, "Name the one that these features came from.")
+        if own and own.features != named.features:
+            _log.warning("%s records another front end than the one that is named", source)
+        return as_recorded(named)
+    if recorded and own and widths == {(own.features.columns,)}:
+        return recorded._replace(config=own.of_front_end().as_config())
     return None
 
 
@@ -143,7 +163,7 @@ class _Records:
     ) -> None:
         self._run, self._rows, self._writer = run, rows, writer
         self._encoder, self._side_files = encoder, side_files
-        self.texts, self.labels = list[str](), set[str]()
+        self.texts, self.labels, self.widths = list[str](), set[str](), set[tuple[int, ...]]()
 
     def load(self, result: Result) -> Any:
         value, result.extra = self._rows.contents(result.utterance.source.row, result.origin)
@@ -151,6 +171,7 @@ class _Records:
             raise DataError("it has no frames")
         if problem := key_problem(result.utterance.key):
             raise DataError(problem, "Rename it.")
+        self.widths.add(value.shape[1:])
         return value
 
     def prepare(self, results: list[Result]) -> None:

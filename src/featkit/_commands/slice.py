@@ -14,6 +14,7 @@ from featkit._inputs.segments import SEGMENT_FORM, Segment, read_segments
 from featkit._inputs.utterances import Utterance
 from featkit._options.declare import take
 from featkit._options.keywords import also_takes
+from featkit._run.front_ends import as_recorded
 from featkit._run.output import open_output
 from featkit._run.request import named_front_end
 from featkit._run.run import Run
@@ -69,7 +70,8 @@ def slice_features(
             raise UsageError("--frame-length and --min-segment-length must be zero or more")
         options = OutputOptions(**given)
         options = replace(options, compress=options.compress or None)  # No slice comes compressed.
-        front = named_front_end(run.inputs, preset=preset, model=model, config=config)
+        named = named_front_end(run.inputs, preset=preset, model=model, config=config)
+        front = as_recorded(named) if named else None
         rate = find_frame_rate(
             frame_rate, frame_shift, source, run.inputs, front, assume=rule != "captions"
         )

@@ -19,7 +19,9 @@ _FLOAT32 = np.dtype(np.float32)
 
 
 def as_batch(samples: Any, lengths: Any) -> Any:
-    shape = tuple(samples.shape)
+    if not (shape := tuple(samples.shape)):
+        kind = type(samples.item()).__name__
+        raise UsageError(f"samples must be an array, a tensor or a list of numbers, not {kind}")
     if lengths is None:
         if len(shape) != 1 and not (len(shape) == 2 and 1 in shape):
             raise UsageError(

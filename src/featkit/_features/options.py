@@ -74,7 +74,7 @@ class FrameOptions(Options):
 
 
 def _in_samples(what: str) -> int:
-    return _beyond_kaldi(0, f"{what} 0 leaves it to that.", low=0, high=limits.FRAME_SAMPLES)
+    return _beyond_kaldi(0, f"{what} 0 leaves it to that.", low=0, high=10**9)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -121,6 +121,9 @@ class MelOptions(Options):
     )
     mel_norm: str = _beyond_kaldi(
         "none", "none, or slaney for filters of equal area.", choices=("none", "slaney")
+    )
+    allow_empty_filters: bool = _beyond_kaldi(
+        False, "Do not warn of filters that cover no FFT bin."
     )
     vtln_warp: float = option(1.0, "VTLN warp factor.", low=LOWEST_WARP, high=HIGHEST_WARP)
     vtln_low: float = option(100.0, "Lower knee of the VTLN warp, in Hz.")

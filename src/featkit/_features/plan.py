@@ -86,7 +86,7 @@ class Plan:
     def warning(self) -> str:
         """What is legal about these options but probably not meant, if anything."""
         empty = sum(not len(filter.weights) for filter in self.filters)
-        if not empty:
+        if not empty or self.options.allow_empty_filters:
             return ""
         return (
             f"{empty} of the {len(self.filters)} mel filters cover no FFT bin at {self.rate} Hz, "

@@ -41,12 +41,18 @@ _STFT = MODEL | {
     "mel_norm": "slaney",
     "log_floor": 1e-10,
 }
-_VOCODER = _STFT | {"win_length": 1024, "hop_length": 256, "use_power": False}
+
+
+def _sizes(fft: int, hop: int) -> Values:
+    return {"n_fft": fft, "win_length": fft, "hop_length": hop}
+
+
+_VOCODER = _STFT | _sizes(1024, 256) | {"use_power": False}
 
 MODELS: dict[str, Values] = {
     "whisper": {
         **_STFT,
-        "round_to_power_of_two": False,
+        **_sizes(400, 160),
         "drop_last_frame": True,
         "high_freq": 8000.0,
         "log_base": "10",
@@ -68,7 +74,7 @@ MODELS: dict[str, Values] = {
         "unit_variance": "sample",
         "deviation_offset": 1e-5,
     },
-    "espnet": _STFT | {"frame_length": 32.0, "frame_shift": 8.0},
+    "espnet": _STFT | _sizes(512, 128),
     "hifigan": {
         **_VOCODER,
         "sample_frequency": 22050,
@@ -88,8 +94,7 @@ MODELS: dict[str, Values] = {
     "librosa": {
         **_STFT,
         "sample_frequency": 22050,
-        "win_length": 2048,
-        "hop_length": 512,
+        **_sizes(2048, 512),
         "edges": "zeros",
         "num_mel_bins": 128,
         "log_base": "dB",
@@ -100,6 +105,7 @@ MODELS: dict[str, Values] = {
         "sample_scale": 1.0,
         "window_type": "hanning",
         "num_mel_bins": 128,
+        "allow_empty_filters": True,
         "pad_to": 10.24,
         "pad_with": "zeros",
         "value_shift": 4.2677393,
@@ -132,7 +138,8 @@ _DISPLACED_BY = {
 def preset_values(kind: str, name: str) -> Values:
     """They include options of the input."""
     if name not in PRESETS:
-        raise OptionError(f"there is no preset '{name}'", f"Use one of {', '.join(PRESETS)}.")
+        hint = f"Use one of {', '.join(PRESETS)}. For a model's folder, use --model or from_model."
+        raise OptionError(f"there is no preset '{name}'", hint)
     if name in MODELS and kind != "fbank":
         raise OptionError(f"the preset {name} has no {kind}", "It is a preset of fbank.")
     return PRESETS[name]
@@ -142,6 +149,9 @@ def overlay(*layers: Mapping[str, object]) -> Values:
     """Later ones win, also where they say the same thing under another name."""
     values: Values = {}
     for layer in layers:
+        # A window that filled its FFT fills the new one, as in torch and librosa.
+        if "n_fft" in layer and values.get("win_length", -1) == values.get("n_fft"):
+            values["win_length"] = layer["n_fft"]
         for name in layer.keys() & _DISPLACED_BY:
             values.pop(_DISPLACED_BY[name], None)
         values |= layer

@@ -11,9 +11,10 @@ import numpy as np
 
 from featkit._audio.base import MIX
 from featkit._audio.loading import load
-from featkit._errors import DataError, UsageError, located, needs_extra
+from featkit._errors import DataError, FeatkitError, UsageError, located, needs_extra
 from featkit._features import api, arguments
 from featkit._features.pipeline import Pipeline
+from featkit._features.plan import make_plan
 from featkit._features.stream import Stream
 from featkit._options.declare import flag
 from featkit._run.request import Choice
@@ -110,10 +111,18 @@ class FrontEnd:
             is_list = isinstance(audio, list | tuple) and lengths is None
             if is_list and not (audio and isinstance(audio[0], numbers.Number)):
                 pairs = zip(audio, arguments.clip_keys(key, len(audio), numbered=True), strict=True)
-                return [self(one, sample_rate, key=own, backend=backend) for one, own in pairs]
+                return [
+                    self._of_item(n, *pair, sample_rate, backend) for n, pair in enumerate(pairs)
+                ]
         return api.features_of(
             audio, lengths, self._pipeline(sample_rate), key, self._peak, backend
         )
+
+    def _of_item(self, number: int, audio: Any, key: str, rate: int | None, backend: str) -> Any:
+        try:
+            return self(audio, rate, key=key, backend=backend)
+        except FeatkitError as error:
+            raise type(error)(f"item {number}: {error.message}", error.hint) from None
 
     def _of_file(self, audio: Any, stated: int | None, key: Any, backend: str) -> Any:
         name = "the audio" if isinstance(audio, bytes) else os.fsdecode(audio)
@@ -161,11 +170,20 @@ class FrontEnd:
                 self._pipelines[rate] = pipeline
         return pipeline
 
+    def _meaning(self) -> object:
+        """The same for sizes in milliseconds and in samples."""
+        options = self._settings.features
+        if self.sample_rate:
+            plan = make_plan(options, self.sample_rate)
+            sizes = {"win_length": plan.length, "hop_length": plan.shift, "n_fft": plan.fft_length}
+            options = options.picked(vars(options) | sizes | {"round_to_power_of_two": True})
+        return options, self._settings.inputs
+
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, FrontEnd) and self.config() == other.config()
+        return isinstance(other, FrontEnd) and self._meaning() == other._meaning()
 
     def __hash__(self) -> int:
-        return hash(self.config())
+        return hash(self._meaning())
 
     def __repr__(self) -> str:
         kind, rate = self._settings.features.name, self.sample_rate or "any"

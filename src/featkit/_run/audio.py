@@ -267,7 +267,9 @@ class AudioReader:
             )
         if excess := pipeline.excess(count):
             window = f"{self._features.pad_to:g}"
-            raise Unfit(excess, f"Cut it into pieces with --chunk {window}, or use --pad-to 0.")
+            raise Unfit(
+                excess, f"Cut it with --chunk {window} or with segments, or use --pad-to 0."
+            )
         if channel >= audio.channels:
             raise Unfit(f"has no channel {channel}, of {audio.channels}", "They count from 0.")
         if channel == -1 and audio.channels > 1:

@@ -22,7 +22,7 @@ from featkit._tables.values import Policy
 
 def recorded_in(folder: str, inputs: Inputs) -> Recorded:
     if not (recorded := recorded_front_end(folder, inputs)):
-        hint = "fbank --data-dir leaves one, and so does pack if it is told of one or finds one."
+        hint = "fbank --data-dir and pack leave one. For a model, use --model or from_model."
         raise DataError(f"{folder} is a folder with no record of a front end", hint)
     return recorded
 

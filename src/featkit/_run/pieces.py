@@ -87,6 +87,8 @@ class _PieceReader(AudioReader):
         pipeline, count = self._pipeline(audio.rate, line.warp), extent[1] - extent[0]
         if is_tail and not pipeline.fills_a_frame(count):
             raise Filtered(f"the last {count} samples of {line.key} are too few for a frame")
+        if (seconds := count / audio.rate) < self._options.min_duration:
+            raise Filtered(f"{seconds:.3f} s is less than --min-duration")
         return self._samples(utterance, audio, pipeline, extent, arena)
 
     def lines_in(self, results: Sequence[Result]) -> int:  # type: ignore[override]

@@ -13,7 +13,6 @@ from featkit._streams.inputs import Inputs
 from featkit._streams.names import Name, optional_name
 
 if TYPE_CHECKING:
-    from featkit._inputs.recorded import Recorded
     from featkit._run.run import Run
 
 
@@ -22,6 +21,8 @@ class Choice:
 
     With no `kind`, the model or the config tells it.
     """
+
+    applies_statistics = True  # those that a model brings along
 
     def __init__(
         self,
@@ -55,7 +56,8 @@ class Choice:
 
             if self._preset:
                 raise UsageError("--preset and --model both choose the front end", "Give one.")
-            values, own, beside = read_model(self._model, inputs)
+            wants_statistics = self.applies_statistics and not statistics
+            values, own, beside = read_model(self._model, inputs, with_statistics=wants_statistics)
             if (kind := kind or own) != own:
                 raise UsageError(f"{self._model} takes {own}, not {kind}", f"Run featkit {own}.")
             model, statistics = (self._model, values), statistics or beside
@@ -74,13 +76,9 @@ class Choice:
         return replace(settings, features=with_global_cmvn(settings.features, statistics, inputs))
 
 
-def named_front_end(inputs: Inputs, **names: Any) -> "Recorded | None":
+def named_front_end(inputs: Inputs, **names: Any) -> Settings | None:
     """For a command on stored features, which may be told what they came from."""
-    if not (choice := Choice(None, **names)).given:
-        return None
-    from featkit._run.front_ends import as_recorded
-
-    return as_recorded(choice.settings(inputs))
+    return choice.settings(inputs) if (choice := Choice(None, **names)).given else None
 
 
 class Request(Choice):

@@ -177,6 +177,12 @@ def resolve(
     base = preset or ("kaldi" if configs else "featkit")
     base, defaults = (f"from {model[0]}", model[1]) if model else (base, preset_values(kind, base))
     from_configs, places = _read_configs(configs, fields, inputs, allow_commands)
+    own = KINDS[kind].fields()
+    if_set = {name: field.default for name, field in own.items() if field.metadata["if_set"]}
+    for config, layer in zip(configs, from_configs, strict=True):
+        if own.keys() - if_set <= layer.keys():  # It was printed, and is a whole front end.
+            base = f"from {config}" if layer.keys() & if_set else base
+            layer |= if_set | layer
     values = overlay(defaults, *from_configs, given)
     try:
         groups = (group.picked(values) for group in (InputOptions, ExtractionOutput))
@@ -212,6 +218,9 @@ def _read_configs(
                 values[name], places[name] = convert(fields[name], text), place
             except UsageError as error:
                 problems.add(f"{place}: {error.message}", error.hint)
+        if problems.count and config.lower().endswith((".json", ".yaml", ".yml")):
+            hint = "If it is a model's, use --model or from_model."
+            raise DataError(f"{config} is no Kaldi config", hint)
     problems.refuse_any()
     return layers, places
 

@@ -49,6 +49,9 @@ class Extractor(FeatureExtractor):  # type: ignore[misc]
 
     def extract(self, samples: Any, sampling_rate: int) -> Any:
         """lhotse works out the number of frames from the duration, and refuses any other."""
+        if round(self.frame_shift * sampling_rate, 9) % 1:
+            cause = f"lhotse cannot count these frames in audio at {sampling_rate} Hz"
+            raise UsageError(cause, f"Use cuts.resample({self.front.sample_rate or 16000}) first.")
         samples = samples[0] if samples.ndim == 2 else samples
         rows = self.front(samples, sampling_rate)
         count = compute_num_frames_from_samples(len(samples), self.frame_shift, sampling_rate)

@@ -8,7 +8,8 @@ from featkit._features import dither
 from featkit._features.cpu import backend, kernel
 from featkit._features.cpu.layout import Shape
 from featkit._features.options import FbankOptions, MfccOptions
-from featkit._features.plan import Clip, make_plan
+from featkit._features.pipeline import make_pipeline
+from featkit._features.plan import Clip, Log, make_plan
 from featkit._features.presets import feature_options
 from featkit._native import target
 from featkit._native.arena import Arena
@@ -107,8 +108,8 @@ def test_any_even_fft_length(voice, length, monkeypatch):
 @pytest.mark.parametrize("name", stored.CASES)
 def test_equals_stored_kaldi_output(name, monkeypatch):
     options = {"num_mel_bins": 23} | stored.CASES[name]
-    samples = clip_samples(stored.CLIP)
-    ours = fenced_features(samples, make_plan(FbankOptions(**options), 16000), True, monkeypatch)
+    clip = make_pipeline(FbankOptions(**options), 16000).clip("", clip_samples(stored.CLIP))
+    ours = fenced_features(clip.samples, clip.plan, True, monkeypatch)
     assert_features_close(ours, read_ark(stored.FOLDER / f"{name}.ark")["clip"], options)
 
 
@@ -140,7 +141,7 @@ def test_full_scale_samples_do_not_overflow():
 )
 def test_each_baseline_uses_its_widest_registers_and_no_wider(name, widest):
     program = Program(target.BASELINES[name][0])
-    kernel.generate(program, Shape(400, 512, 80, True, False, "none", True, True))
+    kernel.generate(program, Shape(400, 512, 80, True, False, "none", True, Log()))
     code = program.target.machine().emit_assembly(program.optimised())
     assert next(register for register in ("zmm", "ymm", "xmm") if register in code) == widest
 

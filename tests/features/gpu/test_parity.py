@@ -72,7 +72,7 @@ def test_a_constant_signal_sits_on_the_floor(place):
 
 
 def test_sizes_without_a_fused_kernel_go_to_torch(clips):
-    options = {"round_to_power_of_two": False, **where("triton")}
+    options = {"round_to_power_of_two": False, "frame_length": 22, **where("triton")}  # 32 * 11
     assert featkit.extract_fbank("wav.scp", "out.ark", **options).backend == "torch"
 
 

@@ -23,7 +23,8 @@ def cause_of_shapes(ours: tuple[int, ...], theirs: tuple[int, ...]) -> str:
     if wide % narrow == 0 and wide > narrow and many > 1.9 * few - 2:
         return "one has frames stacked: see --stack-frames and --stack-shift"
     if wide != narrow:
-        return f"--num-mel-bins is {ours[1]} and {theirs[1]}. A config that is silent means 23"
+        silent = ". A config that is silent means 23" if 23 in (narrow, wide) else ""
+        return f"--num-mel-bins is {ours[1]} and {theirs[1]}{silent}"
     if many in (3000, 1024):
         return "one is padded to a model's window: see --pad-to"
     if many - few <= 2:

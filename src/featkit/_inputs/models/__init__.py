@@ -1,9 +1,12 @@
 """`--model`: from a model's own config to the values of a front end."""
 
+import glob
+import gzip
 import json
 import logging
 import os
 import tarfile
+import zlib
 from typing import IO, Any
 
 from featkit._errors import DataError
@@ -21,19 +24,23 @@ _NAMES = (
 _LARGEST = 2**26  # bytes. An ESPnet config lists every token.
 
 
-def read_model(name: str, inputs: Inputs) -> Model:
+def read_model(name: str, inputs: Inputs, *, with_statistics: bool) -> Model:
     """`name` is a config, a .nemo file, or a folder with a config."""
     if os.path.isdir(path := name):
-        if not (found := [x for x in _NAMES if os.path.exists(os.path.join(name, x))]):
-            raise DataError(f"{name} holds none of {', '.join(_NAMES)}", "Name the config itself.")
+        found = [x for x in _NAMES if os.path.exists(os.path.join(name, x))]
+        if not found and len(found := glob.glob("*.nemo", root_dir=name)) != 1:
+            raise DataError(
+                f"{name} holds none of {', '.join(_NAMES)}, nor one .nemo file",
+                "Name the config itself.",
+            )
         path = os.path.join(name, found[0])
     elif not os.path.exists(name):
         hint = "Nothing is downloaded: give the model's folder or config, or a --preset."
         raise DataError(f"there is no file or folder {name}", hint)
     with inputs.open(path) as file:
         model = _front_end(Section(path, _parsed(file, path)))
-    if not model.statistics:
-        return model
+    if not (model.statistics and with_statistics):
+        return model._replace(statistics="")
     # A config names it as on the machine that the model was trained on.
     beside = os.path.join(os.path.dirname(path), os.path.basename(model.statistics))
     if model.statistics == toolkits.FUNASR_STATISTICS and not os.path.exists(beside):
@@ -45,6 +52,11 @@ def read_model(name: str, inputs: Inputs) -> Model:
 def _parsed(file: IO[bytes], path: str) -> Any:
     import yaml
 
+    class Loader(yaml.SafeLoader):
+        """It takes a tuple for a list."""
+
+    as_list: Any = Loader.construct_yaml_seq
+    Loader.add_constructor("tag:yaml.org,2002:python/tuple", as_list)
     try:
         if path.endswith(".nemo"):
             with tarfile.open(fileobj=file, mode="r:*") as archive:
@@ -56,8 +68,11 @@ def _parsed(file: IO[bytes], path: str) -> Any:
             data = file.read(_LARGEST + 1)
         if len(data) > _LARGEST:
             raise ValueError("it is far too large for a config")
-        return json.loads(data) if path.lower().endswith(".json") else yaml.safe_load(data)
-    except (ValueError, yaml.YAMLError, tarfile.TarError, EOFError, RecursionError) as error:
+        return json.loads(data) if path.lower().endswith(".json") else yaml.load(data, Loader)
+    except (tarfile.TarError, EOFError, zlib.error, gzip.BadGzipFile):
+        hint = "Was all of it downloaded, and not just a pointer to it?"
+        raise DataError(f"{path} cannot be read as a tar archive, which a .nemo is", hint) from None
+    except (ValueError, yaml.YAMLError, RecursionError) as error:
         cause = " ".join(str(error).split()).replace('in "<byte string>", ', "in ")
         raise DataError(f"{path} cannot be read as a config: {cause:.300}") from None
 

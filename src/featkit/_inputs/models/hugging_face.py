@@ -12,7 +12,7 @@ def _whisper(config: Section) -> Values:
     config.only(padding_value=0)
     values = MODELS["whisper"] | {
         "num_mel_bins": config.number("feature_size", 80),
-        "win_length": config.number("n_fft", 400),
+        **dict.fromkeys(("n_fft", "win_length"), config.number("n_fft", 400)),
         "hop_length": config.number("hop_length", 160),
         "pad_to": config.number("chunk_length", 30),
         "dither": config.number("dither", 0),

@@ -3,13 +3,13 @@
 import math
 import re
 import reprlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from featkit._errors import DataError
 from featkit._features.presets import Values
 
-_REFERENCE = re.compile(r"\$\{([\w.]+)\}")  # as OmegaConf writes them
+_REFERENCE = re.compile(r"\$\{(\.*)([\w.]+)\}")  # OmegaConf's, from the top or relative
 BY_FLAGS = "If featkit's options can say it, give a --preset and flags in place of --model."
 
 
@@ -20,11 +20,11 @@ class Model(NamedTuple):
 
 
 class Section:
-    def __init__(self, where: str, settings: object, root: object = None) -> None:
+    def __init__(self, where: str, settings: object, outer: Sequence[object] = ()) -> None:
         if not isinstance(settings := {} if settings is None else settings, Mapping):
             raise DataError(f"{where} should hold settings by name, not {reprlib.repr(settings)}")
         self.where, self._left = where, dict(settings)
-        self._root = settings if root is None else root
+        self._levels = *outer, settings
 
     def __contains__(self, name: str) -> bool:
         return name in self._left
@@ -37,15 +37,15 @@ class Section:
         for _ in range(8):  # References may lead in a circle.
             if not (match := isinstance(value, str) and _REFERENCE.fullmatch(value)):
                 break
-            value = self._root
-            for part in match[1].split("."):
+            value = self._levels[-min(len(match[1]), len(self._levels))]
+            for part in match[2].split("."):
                 if not (isinstance(value, Mapping) and part in value):
                     raise self.refusal(name, match[0], "that is not in this file")
                 value = value[part]
         return value
 
     def inner(self, name: str) -> "Section":
-        return Section(f"{self.where}: {name}", self.take(name), self._root)
+        return Section(f"{self.where}: {name}", self.take(name), self._levels)
 
     def number(self, name: str, default: float, if_null: float | None = None) -> float:
         if (value := self.take(name, default)) is None and if_null is not None:
@@ -60,7 +60,7 @@ class Section:
     def choice(self, name: str, default: Any, meanings: Mapping[Any, Any]) -> Any:
         value = self.take(name, default)
         for known, meaning in meanings.items():
-            if value == known:
+            if value == known or str(known).lower() == (isinstance(value, str) and value.lower()):
                 return meaning
         raise self.refusal(name, value, f"featkit knows only {', '.join(map(str, meanings))}")
 

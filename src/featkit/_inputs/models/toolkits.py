@@ -26,7 +26,7 @@ def from_nemo(config: Section) -> Model:
 
     guard = config.number("log_zero_guard_value", 2.0**-24)
     adds = config.choice("log_zero_guard_type", "add", {"add": True, "clamp": False})
-    by_bin = {"per_feature": True} | dict.fromkeys(("NA", "None", "none", None, False), False)
+    by_bin = {"per_feature": True} | dict.fromkeys(("NA", "none", None, False), False)
     normalises = config.choice("normalize", "per_feature", by_bin)
     values = MODELS["parakeet"] | {
         "sample_frequency": rate,
@@ -109,7 +109,7 @@ def from_wenet(dataset: Section) -> Model:
     if kind == _LOG_MEL:
         config.only(padding=0)
         values |= {
-            "win_length": config.number("n_fft", 400),
+            **dict.fromkeys(("n_fft", "win_length"), config.number("n_fft", 400)),
             "hop_length": config.number("hop_length", 160),
             "high_freq": 0,
             "pad_to": config.number("max_duration", 30) * config.switch("pad_or_trim", False),
