@@ -3,6 +3,7 @@
 import json
 import shutil
 import subprocess
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
@@ -138,3 +139,47 @@ def test_new_statistics_for_a_model_are_gathered_without_its_old_ones(clips):
     assert (
         "means --format wenet" in run("cmvn", "--format=espnet", "clips", "a.json", status=2).stderr
     )
+
+
+def test_a_data_directory_records_the_one_rate_that_its_audio_had(clips, voice):
+    make_data_dir("data")
+    for line in Path("data/wav.scp").read_text().splitlines():
+        soundfile.write(line.split()[1], voice, 8000)
+    featkit.extract_data_dir("data")
+    featkit.pack("data", "pack")
+    for record in ("data", "pack"):
+        front = featkit.FrontEnd.from_config(record)
+        assert np.array_equal(front(voice), featkit.fbank(voice, 8000))
+        with pytest.raises(featkit.FeatkitError, match="--sample-frequency is 8000"):
+            front(voice, 16000)
+
+
+def test_cmvn_gives_each_piece_to_the_speaker_of_its_line(clips):
+    make_data_dir("data")
+    flags = "--chunk=0.5", "--utt2spk=data/utt2spk", "--min-duration=0.1"
+    assert "; at 16000 Hz" in run("cmvn", *flags, "data/wav.scp", "ark:spk.mvn").stderr
+    run("fbank", flags[0], flags[2], "data/wav.scp", "out.ark")
+    speakers = dict(map(str.split, Path("data/utt2spk").read_text().splitlines()))
+    expected = Counter()
+    for key, matrix in featkit.read("out.ark"):
+        expected[speakers[key[:-5]]] += len(matrix)
+    assert {key: x[0, -1] for key, x in featkit.read("ark:spk.mvn")} == expected
+
+
+def test_a_slice_of_centred_frames_keeps_its_last_two():
+    store("in.ark", {"rec": np.zeros((500, 80), np.float32)})
+    write("segments", "a rec 1 2\n")
+    for flags, frames in ((["--preset=parakeet"], 100), (["--preset=wespeaker"], 98), ([], 98)):
+        run("slice", *flags, "in.ark", "segments", "out.ark")
+        assert len(table_of("out.ark")["a"]) == frames
+
+
+@pytest.mark.parametrize("framing", ["kaldi", "center", "same", "valid"])
+def test_audio_as_long_as_the_window_fits_any_framing(voice, framing):
+    options = {"pad_to": 1, "pad_with": "zeros", "framing": framing}
+    assert len(featkit.fbank(voice[:16000], **options)) == 100 + (framing == "center")
+
+
+def test_numbers_for_each_column_may_be_a_list(voice):
+    shifted = featkit.fbank(voice, num_mel_bins=3, value_shift=[0, 1, 2])
+    assert np.allclose(shifted, featkit.fbank(voice, num_mel_bins=3) + np.arange(3))

@@ -165,3 +165,17 @@ def test_lhotse_gets_no_padded_features():
     need("lhotse")
     with pytest.raises(featkit.UsageError, match="pad_to=0"):
         for_lhotse(featkit.FrontEnd("whisper"))
+
+
+def test_lhotse_gets_the_channel_that_was_chosen(voice):
+    need("lhotse")
+    both = np.stack([voice, voice[::-1]]) / np.float32(32768)
+    for channel, samples in ((-1, both[0]), (1, both[1]), ("mix", both.mean(0))):
+        front = featkit.FrontEnd("lhotse", channel=channel)
+        np.testing.assert_array_equal(for_lhotse(front).extract(both, 16000), front(samples))
+
+
+def test_no_more_than_two_frames_are_made_up_for_lhotse(voice):
+    need("lhotse")
+    with pytest.raises(featkit.UsageError, match="snip_edges=False"):
+        for_lhotse(featkit.FrontEnd(frame_length=100)).extract(voice / np.float32(32768), 16000)

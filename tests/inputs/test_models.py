@@ -187,6 +187,8 @@ def test_funasr_without_its_statistics_is_not_silent(caplog):
         ("a.yaml", FUNASR + "  lfr_x: 1\n", "the setting lfr_x"),
         ("a.yaml", WENET.replace("dither", "jitter"), "the setting jitter"),
         ("a.yaml", "x: !!python/object/apply:os.mkdir [ran]", "cannot be read"),
+        ("a.yaml", WENET + "  pitch_conf: {}\n", "the setting pitch_conf"),
+        ("a.yaml", "collate_conf: {}\ndataset_conf: {sort: true}", "no fbank_conf"),
         ("a.nemo", "no archive", "cannot be read"),
     ],
 )

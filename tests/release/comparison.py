@@ -52,6 +52,8 @@ def _names(folder):
     for parent, folders, files in os.walk(folder):  # It does not follow the link to the inputs.
         for name in (*folders, *files):
             path = Path(parent, name).relative_to(folder)
+            if name == "sample_frequency":  # new in a data directory
+                continue
             if ".featkit" not in path.parts[:-1] or path.suffix in (".stats", ".record"):
                 names.add(path)
     return names

@@ -57,4 +57,5 @@ def cmvn(**flags: Any) -> None:
       featkit cmvn --preset espnet wav.scp feats_stats.npz
       featkit cmvn --utt2spk utt2spk feats.scp cmvn.ark cmvn.scp
     """
-    shared.summarise("cmvn", shared.run_job("cmvn", "cmvn.compute_cmvn", flags))
+    summary = shared.run_job("cmvn", "cmvn.compute_cmvn", flags)
+    shared.summarise("cmvn", summary, more=shared.rates(summary))

@@ -194,7 +194,7 @@ def _summarise(kind: str, summary: Any, part: int | None) -> None:
             f"{summary.device} with {report.plural(summary.jobs, 'job')}"
         )
     hours = f"{summary.audio_seconds / 3600:.{2 if summary.audio_seconds >= 360 else 4}f} hours"
-    more = f"{speed}; backend {summary.backend}, preset {summary.preset}{_rates(summary)}"
+    more = f"{speed}; backend {summary.backend}, preset {summary.preset}{shared.rates(summary)}"
     shared.summarise(kind, summary, amount=hours, counts=counts, more=more)
     if getattr(summary, "lists_to_fix", ()):
         report.say(
@@ -204,13 +204,6 @@ def _summarise(kind: str, summary: Any, part: int | None) -> None:
             "sorted, tidied or trimmed to match feats.scp. "
             "Run featkit again with --fix-data-dir, or Kaldi's fix_data_dir.sh.",
         )
-
-
-def _rates(summary: Any) -> str:
-    text = f"; at {' and '.join(map(str, summary.sample_rates))} Hz" if summary.sample_rates else ""
-    if summary.resampled:
-        text += f", {summary.resampled:,} resampled with {summary.resampler}"
-    return text + (f", {summary.mixed_down:,} mixed down" if summary.mixed_down else "")
 
 
 def _print_config(kind: str, flags: dict[str, Any]) -> None:

@@ -126,3 +126,13 @@ def summarise(
         f"{summary.skipped:,} skipped{too_short}{counts}; "
         f"{report.duration(summary.elapsed_seconds)}{more}",
     )
+
+
+def rates(summary: Any) -> str:
+    """What was done to the audio, if there was any."""
+    if not getattr(summary, "sample_rates", ()):
+        return ""
+    text = f"; at {' and '.join(map(str, summary.sample_rates))} Hz"
+    if summary.resampled:
+        text += f", {summary.resampled:,} resampled with {summary.resampler}"
+    return text + (f", {summary.mixed_down:,} mixed down" if summary.mixed_down else "")

@@ -27,7 +27,7 @@ _PARAMETERS: list[click.Parameter] = [
     ),
     Flag("--columns", heading="Cutting", metavar="LIST", help="Keep only these, such as 0-12,40."),
     *shared.frame_rate(),
-    *shared.origin("which gives the frame rate"),
+    *shared.origin("which gives the frame rate, length and edges"),
     *shared.reading(),
     *shared.output(),
     shared.jobs(),

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from featkit._commands.extract import feed_features
+from featkit._commands.extract import feed_features, summary_of
 from featkit._errors import DataError, UsageError
 from featkit._features.backends import check_names
 from featkit._features.cmvn import accumulate
@@ -18,6 +18,7 @@ from featkit._inputs.speakers import Speakers
 from featkit._options.declare import flag
 from featkit._options.keywords import also_takes
 from featkit._rows import BLOCK_BYTES, Array, Map, Rows, Span, held, rows_of, spans
+from featkit._run.pieces import line_key
 from featkit._run.request import Choice, Request
 from featkit._run.run import Result, Run, apply
 from featkit._run.settings import ExtractionOutput, RunFlags, Settings
@@ -76,9 +77,11 @@ def compute_cmvn(
         )
         run.problems.refuse_any()
 
-        sums = _Sums(run.pool.map, speakers, write if is_table and not speakers else None)
-        if audio:
-            feed_features(run, *audio, _checked_settings(request, run), request, access, sums)
+        settings = _checked_settings(request, run) if audio else None
+        owner = _owner(speakers, is_cut=bool(settings and settings.inputs.chunk))
+        sums = _Sums(run.pool.map, owner, write if is_table and not speakers else None)
+        if audio and settings:
+            backend_used = feed_features(run, *audio, settings, request, access, sums)
         elif catalog is not None:
             run.ledger.total = catalog.known_length()
             run.feed(matrices(run, catalog), TableReader(), sums)
@@ -86,7 +89,14 @@ def compute_cmvn(
             _log.warning("%d speakers, such as %s, have no features to count", len(idle), min(idle))
         if sums.totals:
             write(sorted(sums.totals.items(), key=lambda item: to_bytes(item[0])))
-    return TableSummary(**run.counts())
+    return summary_of(run, settings, backend_used) if settings else TableSummary(**run.counts())
+
+
+def _owner(speakers: Speakers | None, *, is_cut: bool) -> Callable[[str], str]:
+    """From a key to the name of its statistics."""
+    if speakers is None:
+        return lambda _: "global"
+    return (lambda key: speakers.of(line_key(key))) if is_cut else speakers.of
 
 
 def _form(name: str, chosen: str | None, binary: bool, is_table: bool) -> str:
@@ -95,7 +105,7 @@ def _form(name: str, chosen: str | None, binary: bool, is_table: bool) -> str:
     by_name = _FORMATS.get(ending := os.path.splitext(name)[1].lower(), "kaldi")
     if (form := chosen or by_name) != by_name != "kaldi":
         raise UsageError(f"a name with {ending} means --format {by_name}", "Choose another.")
-    if is_table and form == "espnet" and not chosen:  # Any table may be an .npz.
+    if is_table and form in ("espnet", "funasr") and not chosen:  # A table may have such a name.
         form = "kaldi"
     return form if form != "kaldi" else "binary" if binary else "text"
 
@@ -147,8 +157,8 @@ def _checked_settings(request: Request, run: Run) -> Settings:
 class _Sums:
     """Added up in the table's order, or else each given to `write`."""
 
-    def __init__(self, each: Map, speakers: Speakers | None, write: _Write | None) -> None:
-        self._each, self._speakers, self._write = each, speakers, write
+    def __init__(self, each: Map, owner: Callable[[str], str], write: _Write | None) -> None:
+        self._each, self._owner, self._write = each, owner, write
         self.totals: dict[str, Array] = {}
         self._columns: int | None = None
 
@@ -157,7 +167,7 @@ class _Sums:
 
     def _checked(self, result: Result) -> Array | Rows:
         rows: Array | Rows = result.value
-        result.extra = self._speakers.of(result.utterance.key) if self._speakers else "global"
+        result.extra = self._owner(result.utterance.key)
         if rows.ndim != 2 or not rows.size or rows.dtype.kind == "c":
             raise DataError(f"it is {rows.dtype} {rows.shape}, not a matrix with frames")
         return rows if isinstance(rows := held(rows), Rows) else _statistics(rows, map)

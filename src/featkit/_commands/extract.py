@@ -78,6 +78,10 @@ def _extract(
         table = open_output(run, writer, settings.output, settings.features.frame_seconds)
         access = run.begin(audio, verbose=settings.output.verbose > 0)
         backend = feed_features(run, os.fspath(audio), cuts, settings, request, access, table)
+    return summary_of(run, settings, backend)
+
+
+def summary_of(run: Run, settings: Settings, backend: Backend) -> Summary:
     return Summary(**summary_fields(run, settings), device=backend.device, backend=backend.name)
 
 

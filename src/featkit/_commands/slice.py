@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from featkit._errors import DataError, Filtered, JobError, UsageError, located, skippable
+from featkit._features.options import FbankOptions
 from featkit._inputs.captions import CAPTION_FORM, read_captions
 from featkit._inputs.frames import RULES, Cutting, find_frame_rate
 from featkit._inputs.segments import SEGMENT_FORM, Segment, read_segments
@@ -18,7 +19,7 @@ from featkit._run.front_ends import as_recorded
 from featkit._run.output import open_output
 from featkit._run.request import named_front_end
 from featkit._run.run import Run
-from featkit._run.settings import OutputOptions, RunFlags
+from featkit._run.settings import OutputOptions, RunFlags, Settings
 from featkit._run.summaries import SliceSummary
 from featkit._run.tables import TableReader
 from featkit._streams.lines import KeyedList
@@ -46,8 +47,8 @@ def slice_features(
     preset: str | None = None,
     model: Name | None = None,
     config: Name | None = None,
-    frame_length: float = 25.0,
-    snip_edges: bool = True,
+    frame_length: float | None = None,
+    snip_edges: bool | None = None,
     min_segment_length: float = 0.0,
     columns: str | None = None,
     trust_pickle: bool = False,
@@ -66,7 +67,7 @@ def slice_features(
         writer = open_writer(run.outputs, os.fspath(output), optional_name(index), may_point=True)
         if rule not in RULES:
             raise UsageError(f"--rule must be one of {', '.join(RULES)}, not '{rule}'")
-        if not (0 <= frame_length < 1e9 and 0 <= min_segment_length < 1e9):
+        if not (0 <= (frame_length or 0) < 1e9 and 0 <= min_segment_length < 1e9):
             raise UsageError("--frame-length and --min-segment-length must be zero or more")
         options = OutputOptions(**given)
         options = replace(options, compress=options.compress or None)  # No slice comes compressed.
@@ -78,11 +79,18 @@ def slice_features(
         table = open_output(run, writer, options, rate.seconds)
         catalog = open_catalog(source, run.begin(source, trust_pickle=trust_pickle))
 
-        cutting = Cutting(rule, rate, frame_length, snip_edges)
+        cutting = Cutting(rule, rate, *_framing(named, frame_length, snip_edges))
         kept = None if columns is None else _parse_columns(columns)
         slicer = _Slicer(run, cutting, kept, min_segment_length, writer.holds_values)
         run.feed(slicer.slices(catalog, os.fspath(segments)), TableReader(), table)
     return SliceSummary(**run.counts(), frame_rate=rate.hertz, frame_rate_origin=rate.origin)
+
+
+def _framing(named: Settings | None, length: float | None, snips: bool | None) -> tuple[float, bool]:
+    """From the flags, else from the front end, else Kaldi's."""
+    own = named.features if named else FbankOptions()
+    fit_inside = own.framing == "valid" or (own.framing == "kaldi" and own.snip_edges)
+    return own.frame_length if length is None else length, fit_inside if snips is None else snips
 
 
 def _parse_columns(text: str) -> list[int]:

@@ -87,7 +87,7 @@ def fbank(
     >>> featkit.fbank(np.zeros((2, 16000)), lengths=[16000, 8000])[1].tolist()
     [98, 48]
     """
-    pipeline, peak = _resolved("fbank", sample_rate and float(sample_rate), preset, **options)
+    pipeline, peak = _resolved("fbank", sample_rate, preset, options)
     return features_of(samples, lengths, pipeline, key, peak, backend)
 
 
@@ -126,7 +126,7 @@ def mfcc(
     >>> featkit.mfcc(np.zeros(16000, np.int16), sample_rate=16000).shape
     (98, 13)
     """
-    pipeline, peak = _resolved("mfcc", sample_rate and float(sample_rate), preset, **options)
+    pipeline, peak = _resolved("mfcc", sample_rate, preset, options)
     return features_of(samples, lengths, pipeline, key, peak, backend)
 
 
@@ -165,8 +165,17 @@ def features_of(
     return features[0] if lengths is None else (features, frames)
 
 
-@functools.lru_cache(maxsize=256)
 def _resolved(
+    kind: str, rate: float | None, preset: str, given: dict[str, Any]
+) -> tuple[Pipeline, float]:
+    for name in ("value_shift", "value_scale"):
+        if name in given and isinstance(given[name], list | np.ndarray):
+            given[name] = tuple(np.ravel(given[name]).tolist())
+    return _remembered(kind, rate and float(rate), preset, **given)
+
+
+@functools.lru_cache(maxsize=256)
+def _remembered(
     kind: str, rate: float | None, preset: str, **given: object
 ) -> tuple[Pipeline, float]:
     options = feature_options(kind, preset, given)
@@ -180,7 +189,7 @@ def pipeline_for(options: FeatureOptions, sample_rate: float) -> Pipeline:
         raise UsageError(f"sample_rate must be a whole number of Hz, not {sample_rate!r}")
     pipeline = make_pipeline(options, int(sample_rate))
     if warning := pipeline.plan.warning():
-        warnings.warn(warning, stacklevel=5)
+        warnings.warn(warning, stacklevel=6)
     return pipeline
 
 

@@ -199,6 +199,6 @@ def _window(plan: Plan) -> tuple[int, int | None]:
     """The frames that --pad-to gives, and the most samples that fit."""
     samples = round(plan.options.pad_to * plan.rate)
     is_silence = plan.options.pad_with == "silence"
-    if not (frames := plan.frame_count(samples) if is_silence else samples // plan.shift):
+    if not (frames := max(plan.frame_count(samples), 0 if is_silence else samples // plan.shift)):
         raise OptionError("--pad-to is less than a frame", "It is in seconds.", ["pad_to"])
     return frames, samples if is_silence else plan.most_samples(frames)

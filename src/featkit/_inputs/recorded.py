@@ -7,10 +7,13 @@ from typing import NamedTuple
 
 from featkit._errors import DataError
 from featkit._features.options import KINDS
+from featkit._options.config import OURS
 from featkit._streams.inputs import Inputs
 from featkit._streams.lines import read_lines
 from featkit._streams.names import parse_read
 from featkit._tables.packs import MANIFEST
+
+RATE_FILE = "sample_frequency"
 
 
 class Recorded(NamedTuple):
@@ -34,7 +37,10 @@ def recorded_front_end(source: str, inputs: Inputs) -> Recorded | None:
                 found = Recorded(**json.load(file)["front_end"])
         else:
             seconds, kind = float(text("frame_shift")), text("feats_type")
-            found = Recorded(kind, seconds, text("conf", f"{kind}.conf") if kind in KINDS else "")
+            config = text("conf", f"{kind}.conf") if kind in KINDS else ""
+            if (rate := text(RATE_FILE)).isdecimal():
+                config = config.replace(f"{OURS}--sample-frequency=auto", f"--sample-frequency={rate}")
+            found = Recorded(kind, seconds, config)
         if found.features in KINDS and 0 < found.frame_seconds < 1e6 and "--" in str(found.config):
             return found._replace(config=str(found.config))
     return None

@@ -15,6 +15,7 @@ from featkit._front_end import FrontEnd
 from featkit._inputs.models.section import Section
 from featkit._run.settings import config_at_hand
 
+_MOST_TO_FIT = 2  # frames, by which 25 ms every 10 ms fall short of the audio
 _SAME = ("round_to_power_of_two", "remove_dc_offset", "window_type", "dither", "snip_edges")
 
 
@@ -52,10 +53,21 @@ class Extractor(FeatureExtractor):  # type: ignore[misc]
         if round(self.frame_shift * sampling_rate, 9) % 1:
             cause = f"lhotse cannot count these frames in audio at {sampling_rate} Hz"
             raise UsageError(cause, f"Use cuts.resample({self.front.sample_rate or 16000}) first.")
-        samples = samples[0] if samples.ndim == 2 else samples
-        rows = self.front(samples, sampling_rate)
+        rows = self.front(samples := self._one_channel(samples), sampling_rate)
         count = compute_num_frames_from_samples(len(samples), self.frame_shift, sampling_rate)
+        if abs(count - len(rows)) > _MOST_TO_FIT:
+            cause = f"lhotse expects {count} frames of this cut, and the front end gives {len(rows)}"
+            raise UsageError(cause, "Pass snip_edges=False.")
         return rows[:count] if count <= len(rows) else rows[np.arange(count).clip(0, len(rows) - 1)]
+
+    def _one_channel(self, samples: Any) -> Any:
+        if samples.ndim != 2:
+            return samples
+        if isinstance(channel := self.front._settings.inputs.channel, str):
+            return samples.mean(0) if len(samples) > 1 else samples[0]
+        if channel >= len(samples):
+            raise UsageError(f"a cut of {len(samples)} channels has no channel {channel}")
+        return samples[max(channel, 0)]
 
     def extract_batch(self, samples: Any, sampling_rate: int, lengths: Any = None) -> Any:
         """Each clip without its padding, which would change a step over the utterance."""

@@ -65,9 +65,9 @@ def extract_data_dir(
         (written := contents.kept(records)).count(run)
         run.ledger.close(run.utterances)
         warn_of_mixed_rates(run, settings)
-        lists, rate = contents.mend(written.keys), run.rates.most_common(1)[0][0]
+        lists = contents.mend(written.keys)
         with folder.indexing(records):
-            index.write(written, contents.speakers, lists, rate, watch.newest)
+            index.write(written, contents.speakers, lists, run.rates, watch.newest)
             # What was skipped is tried again, and new lists may give the next run another plan.
             if not (run.ledger.skipped or (lists and (fix_data_dir or run.ledger.left_out))):
                 watch.add(index.files(len(records)))

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+from collections import Counter
 from collections.abc import Iterator, Mapping
 
 import numpy as np
@@ -11,6 +12,7 @@ from featkit._commands.parts.records import Written
 from featkit._errors import DataError
 from featkit._features.pipeline import make_pipeline
 from featkit._inputs.data_dir import DataDir, by_speaker
+from featkit._inputs.recorded import RATE_FILE
 from featkit._rows import BLOCK_BYTES, Array
 from featkit._run.request import Request
 from featkit._run.settings import Settings
@@ -59,11 +61,12 @@ class Index:
         written: Written,
         speakers: Mapping[str, str],
         lists: Mapping[str, list[bytes]],
-        rate: int,
+        rates: Counter[int],
         newest: int,
     ) -> None:
         """Index what is written, and replace `lists`. `newest` is when an input last changed."""
         file, folder, features = self._directory.file, self._folder, self._settings.features
+        rate = rates.most_common(1)[0][0]
         seconds, columns = make_pipeline(features, rate).frame_seconds, features.columns
         texts = {
             **{name: [line + b"\n" for line in lines] for name, lines in lists.items()},
@@ -73,6 +76,8 @@ class Index:
             "frame_shift": [f"{seconds!r}\n".encode()],
             "feats_dim": [b"%d\n" % columns],
             "feats_type": [f"{features.name}\n".encode()],
+            # What a config's `auto` came to.
+            RATE_FILE: [f"{features.sample_frequency or (rate if len(rates) == 1 else 'auto')}\n".encode()],
             "utt2num_frames": written.lines("%d", written.frames),
             "utt2dur": written.lines("%.7g", written.seconds),
             "feats_shape": written.lines(f"%d,{columns}", written.frames),

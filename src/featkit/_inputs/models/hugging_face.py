@@ -8,7 +8,7 @@ from featkit._inputs.models.section import Model, Section
 _OF_ANY = ("processor_class", "_processor_class", "return_attention_mask", "transformers_version")
 
 
-def _whisper(config: Section) -> Values:
+def _whisper(config: Section, rate: float) -> Values:
     config.only(padding_value=0)
     values = MODELS["whisper"] | {
         "num_mel_bins": config.number("feature_size", 80),
@@ -21,7 +21,7 @@ def _whisper(config: Section) -> Values:
     return values
 
 
-def _parakeet(config: Section) -> Values:
+def _parakeet(config: Section, rate: float) -> Values:
     config.only(padding_value=0)
     values = MODELS["parakeet"] | {
         "num_mel_bins": config.number("feature_size", 80),
@@ -34,14 +34,14 @@ def _parakeet(config: Section) -> Values:
     return values
 
 
-def _ast(config: Section) -> Values:
+def _ast(config: Section, rate: float) -> Values:
     mean, deviation = config.number("mean", -4.2677393), config.number("std", 4.5689974)
     if not deviation:
         raise config.refusal("std", 0, "the values are divided by it")
     scales = config.switch("do_normalize", True)
     values = MODELS["ast"] | {
         "num_mel_bins": config.number("num_mel_bins", 128),
-        "pad_to": config.number("max_length", 1024) / 100,
+        "pad_to": config.number("max_length", 1024) * (rate // 100) / max(rate, 1),
         "value_shift": -mean if scales else 0,
         "value_scale": 1 / (2 * deviation) if scales else 1,
     }
@@ -49,7 +49,7 @@ def _ast(config: Section) -> Values:
     return values
 
 
-def _seamless(config: Section) -> Values:
+def _seamless(config: Section, rate: float) -> Values:
     config.only(stride=2)
     values = MODELS["w2v-bert"] | {
         "num_mel_bins": config.number("num_mel_bins", 80),
@@ -61,7 +61,7 @@ def _seamless(config: Section) -> Values:
     return values
 
 
-def _speech2text(config: Section) -> Values:
+def _speech2text(config: Section, rate: float) -> Values:
     names = "do_ceptral_normalize", "normalize_means", "normalize_vars"
     normalises, means, variances = (config.switch(name, True) for name in names)
     values = MODELS["speech2text"] | {
@@ -74,7 +74,7 @@ def _speech2text(config: Section) -> Values:
     return values
 
 
-CLASSES: dict[str, Callable[[Section], Values]] = {
+CLASSES: dict[str, Callable[[Section, float], Values]] = {
     "WhisperFeatureExtractor": _whisper,
     "ParakeetFeatureExtractor": _parakeet,
     "ASTFeatureExtractor": _ast,
@@ -87,4 +87,4 @@ def from_transformers(config: Section) -> Model:
     read = config.choice("feature_extractor_type", None, CLASSES)
     config.only(padding_side="right")
     rate = config.number("sampling_rate", 16000)
-    return Model(read(config) | {"sample_frequency": rate})
+    return Model(read(config, rate) | {"sample_frequency": rate})

@@ -2,14 +2,24 @@
 
 import re
 
+from featkit._errors import DataError
 from featkit._features.presets import MODEL, MODELS, PRESETS
-from featkit._inputs.models.section import Model, Section
+from featkit._inputs.models.section import BY_FLAGS, Model, Section
 
 FUNASR_STATISTICS = "am.mvn"  # It loads a file of this name beside the config, if there is one.
 
 _TORCH_WINDOWS = {"hann": "hanning", "hamming": "hamming", "blackman": "blackman"}
 _KALDI_WINDOWS = {name: name for name in ("povey", "hamming", "hanning", "rectangular", "blackman")}
 _LOG_MEL = "log_mel_spectrogram"
+# What WeNet does to a training set, or with its text.
+_WENET_TRAINING = [
+    f"{name}{ending}"
+    for name in (
+        *("filter", "speed_perturb", "spec_aug", "spec_sub", "spec_trim", "shuffle", "sort"),
+        *("list_shuffle", "batch", "speaker", "language", "cycle", "split_num"),
+    )
+    for ending in ("", "_conf")
+]
 _NEMO_CLASS = "AudioToMelSpectrogramPreprocessor"
 
 
@@ -99,6 +109,8 @@ def from_funasr(config: Section) -> Model:
 def from_wenet(dataset: Section) -> Model:
     """Its CMVN is a layer of the model, and its dither only for training."""
     kind = dataset.choice("feats_type", "fbank", {x: x for x in ("fbank", "mfcc", _LOG_MEL)})
+    if kind == "fbank" and "fbank_conf" not in dataset:  # Other toolkits have a dataset_conf too.
+        raise DataError(f"{dataset.where}: it has no fbank_conf, as WeNet's has", BY_FLAGS)
     config, resampling = dataset.inner(f"{kind}_conf"), dataset.inner("resample_conf")
     values = MODELS["whisper"] if kind == _LOG_MEL else MODEL | PRESETS["wenet"]
     values = values | {
@@ -121,4 +133,5 @@ def from_wenet(dataset: Section) -> Model:
         values["window_type"] = config.choice("window_type", "povey", _KALDI_WINDOWS)
     resampling.finish()
     config.finish("dither")
+    dataset.finish(*_WENET_TRAINING, "fbank_conf", "mfcc_conf", f"{_LOG_MEL}_conf")
     return Model(values | {"use_energy": False}, "mfcc" if kind == "mfcc" else "fbank")
