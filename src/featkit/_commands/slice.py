@@ -86,7 +86,9 @@ def slice_features(
     return SliceSummary(**run.counts(), frame_rate=rate.hertz, frame_rate_origin=rate.origin)
 
 
-def _framing(named: Settings | None, length: float | None, snips: bool | None) -> tuple[float, bool]:
+def _framing(
+    named: Settings | None, length: float | None, snips: bool | None
+) -> tuple[float, bool]:
     """From the flags, else from the front end, else Kaldi's."""
     own = named.features if named else FbankOptions()
     fit_inside = own.framing == "valid" or (own.framing == "kaldi" and own.snip_edges)

@@ -222,7 +222,9 @@ def _of_tensor(batch: "Tensor", lengths: Any, request: _Request) -> "tuple[Tenso
     import torch
 
     pipeline, keys, peak, backend = request
-    if backend != "torch" and is_traced():
+    # make_fx can record torch's own operations, for one shape. The others promise more than that.
+    is_graph = torch.jit.is_tracing() or torch.compiler.is_compiling()  # type: ignore[attr-defined, no-untyped-call]
+    if is_traced() and (is_graph or backend != "torch"):
         raise UsageError(
             "this call cannot be traced or exported: its result would become a constant",
             "Put featkit.FrontEnd(...).module() in the model.",

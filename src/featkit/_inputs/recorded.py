@@ -39,7 +39,9 @@ def recorded_front_end(source: str, inputs: Inputs) -> Recorded | None:
             seconds, kind = float(text("frame_shift")), text("feats_type")
             config = text("conf", f"{kind}.conf") if kind in KINDS else ""
             if (rate := text(RATE_FILE)).isdecimal():
-                config = config.replace(f"{OURS}--sample-frequency=auto", f"--sample-frequency={rate}")
+                config = config.replace(
+                    f"{OURS}--sample-frequency=auto", f"--sample-frequency={rate}"
+                )
             found = Recorded(kind, seconds, config)
         if found.features in KINDS and 0 < found.frame_seconds < 1e6 and "--" in str(found.config):
             return found._replace(config=str(found.config))

@@ -56,7 +56,9 @@ class Extractor(FeatureExtractor):  # type: ignore[misc]
         rows = self.front(samples := self._one_channel(samples), sampling_rate)
         count = compute_num_frames_from_samples(len(samples), self.frame_shift, sampling_rate)
         if abs(count - len(rows)) > _MOST_TO_FIT:
-            cause = f"lhotse expects {count} frames of this cut, and the front end gives {len(rows)}"
+            cause = (
+                f"lhotse expects {count} frames of this cut, and the front end gives {len(rows)}"
+            )
             raise UsageError(cause, "Pass snip_edges=False.")
         return rows[:count] if count <= len(rows) else rows[np.arange(count).clip(0, len(rows) - 1)]
 

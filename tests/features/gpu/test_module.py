@@ -145,8 +145,10 @@ def test_a_model_saves_no_weights_of_it_and_casts_none(voice):
 
 
 class Calling(torch.nn.Module):
+    backend = "auto"
+
     def forward(self, samples):
-        return featkit.fbank(samples) + 1
+        return featkit.fbank(samples, backend=self.backend) + 1
 
 
 @pytest.mark.parametrize(
@@ -157,6 +159,14 @@ class Calling(torch.nn.Module):
 def test_the_function_is_not_baked_into_a_graph(voice, record):
     with pytest.raises(featkit.UsageError, match=r"(?s)cannot be traced.*module\(\)"):
         record(Calling(), (torch.tensor(voice),))
+
+
+@pytest.mark.parametrize("record", [torch.jit.trace, torch.export.export], ids=["trace", "export"])
+def test_nor_is_its_length_on_the_torch_back_end(voice, record):
+    model = Calling()
+    model.backend = "torch"
+    with pytest.raises(featkit.UsageError, match=r"(?s)cannot be traced.*module\(\)"):
+        record(model, (torch.tensor(voice),))
 
 
 def test_the_function_is_right_under_compile(voice):

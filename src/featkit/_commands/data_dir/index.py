@@ -77,7 +77,9 @@ class Index:
             "feats_dim": [b"%d\n" % columns],
             "feats_type": [f"{features.name}\n".encode()],
             # What a config's `auto` came to.
-            RATE_FILE: [f"{features.sample_frequency or (rate if len(rates) == 1 else 'auto')}\n".encode()],
+            RATE_FILE: [
+                f"{features.sample_frequency or (rate if len(rates) == 1 else 'auto')}\n".encode()
+            ],
             "utt2num_frames": written.lines("%d", written.frames),
             "utt2dur": written.lines("%.7g", written.seconds),
             "feats_shape": written.lines(f"%d,{columns}", written.frames),
