@@ -64,8 +64,6 @@ class Block:
         spectrum = Spectrum(f, shape, self._frames, self._spectrum)
         spectrum.emit(windowed, shape.length)
         self._apply_filters()
-        if shape.log:
-            self._take_logarithm(shape.log)
         if not shape.cepstra:
             self._write_columns(self._frames, shape.mel_bins, Setting.MEL_COLUMN)
         else:
@@ -161,8 +159,8 @@ class Block:
         lanes.scatter([floored], [row + column for row in self._pointers(Lane.ROW)])
 
     def _apply_filters(self) -> None:
-        """Sum the spectrum into mel bins, which take the place of the frames."""
-        f = self._f
+        """Sum the spectrum into mel bins, or their logarithms, in the place of the frames."""
+        f, log = self._f, self._shape.log
         spans = self._settings[Setting.MEL_SPANS].pointer_to(I64)
         weights = self._settings[Setting.MEL_WEIGHTS].pointer_to(F32)
         used = f.variable(f.constant(I64, 0))
@@ -176,17 +174,9 @@ class Block:
                     weight = (group_weights + tap * QUAD)[i].spread(f.lanes)
                     total.value = start[tap].mul_add(weight, total.value)
             for i, total in enumerate(totals):
-                (self._frames + group * QUAD)[i] = total.value
+                value = _logarithm(total.value, log) if log else total.value
+                (self._frames + group * QUAD)[i] = value
             used.value += taps * QUAD
-
-    def _take_logarithm(self, log: Log) -> None:
-        with self._f.loop(0, self._shape.mel_bins, QUAD) as first:
-            sums = self._frames + first
-            for i in range(QUAD):
-                value = lanes.log(
-                    (sums[i] + log.offset if log.offset else sums[i]).at_least(log.floor)
-                )
-                sums[i] = value if log.scale == 1 else value * log.scale
 
     def _transform(self) -> None:
         """Put cepstra in the place of the mel bins.
@@ -223,6 +213,11 @@ class Block:
             write(first, QUAD)
         if whole < count:
             write(f.constant(I64, whole), count - whole)
+
+
+def _logarithm(total: Value, log: Log) -> Value:
+    value = lanes.log((total + log.offset if log.offset else total).at_least(log.floor))
+    return value if log.scale == 1 else value * log.scale
 
 
 def _total(variables: list[Variable]) -> Value:
