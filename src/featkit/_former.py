@@ -22,9 +22,11 @@ _FORMER = {
 _FORMER_IN_TRAINING = ("augment", "batches", "dataset", "loader", "sampler")
 _HOMES = {
     "featkit._audio.base": "BadAudio",
+    "featkit._commands.parts.summaries": "DirectorySummary",
+    "featkit._commands.slice": "SliceSummary",
     "featkit._errors": "EntryError JobError",
     "featkit._options.declare": "OptionError",
-    "featkit._run.summaries": "DirectorySummary SliceSummary Summary TableSummary",
+    "featkit._run.summaries": "Summary TableSummary",
     "featkit._streams.commands": "CommandFailed",
     "featkit._tables.api": "Table",
     "featkit._tables.values": "Policy",

@@ -2,29 +2,41 @@
 
 import contextlib
 import gc
+import importlib
 import logging
 import os
 import re
 import signal
 import sys
-from typing import NoReturn
+from collections import UserDict
+from typing import Any, NoReturn
 
 import click
 
 import featkit
 from featkit._cli import report, signals
-from featkit._cli.cmvn import cmvn
-from featkit._cli.convert import convert
-from featkit._cli.extract import fbank, mfcc
-from featkit._cli.inspect import inspect
-from featkit._cli.pack import pack
-from featkit._cli.slice import slice_
 from featkit._errors import FeatkitError, UsageError
 from featkit._streams.framing import FAILED_ENTRY
 
 
+class _Commands(UserDict[str, Any]):
+    """Each is imported when it is asked for, so that one does not wait for the flags of all."""
+
+    def __getitem__(self, name: str) -> Any:
+        module, function = self.data[name].split(".")
+        return getattr(importlib.import_module(f"featkit._cli.{module}"), function)
+
+
 @click.group(
-    commands=[fbank, mfcc, convert, slice_, inspect, cmvn, pack],
+    commands=_Commands(
+        fbank="extract.fbank",
+        mfcc="extract.mfcc",
+        convert="convert.convert",
+        slice="slice.slice_",
+        inspect="inspect.inspect",
+        cmvn="cmvn.cmvn",
+        pack="pack.pack",
+    ),
     context_settings={"help_option_names": ["--help", "-h"], "max_content_width": 100},
 )
 @click.version_option(featkit.__version__, message="featkit %(version)s")
@@ -58,8 +70,6 @@ def _fail_reader(arguments: list[str]) -> None:
 
 
 def main() -> NoReturn:
-    # Imports and lists make many objects and no garbage. Looking for it is wasted time.
-    gc.set_threshold(100_000)
     _fill_closed_streams()
     log = logging.getLogger("featkit")
     log.addHandler(report.LogHandler())
@@ -70,7 +80,7 @@ def main() -> NoReturn:
     except signals.Signalled as signalled:
         report.say("error", "red", "interrupted")
         status = 128 + int(signalled.args[0])
-    gc.freeze()  # Nor is there any to look for on the way out.
+    gc.freeze()  # There is no garbage to look for on the way out.
     sys.exit(status)
 
 

@@ -20,7 +20,7 @@ from featkit._run.output import open_output
 from featkit._run.request import named_front_end
 from featkit._run.run import Run
 from featkit._run.settings import OutputOptions, RunFlags, Settings
-from featkit._run.summaries import SliceSummary
+from featkit._run.summaries import TableSummary
 from featkit._run.tables import TableReader
 from featkit._streams.lines import KeyedList
 from featkit._streams.names import Name, optional_name
@@ -32,6 +32,12 @@ from featkit._tables.stored import Stored
 from featkit._tables.writers import open_writer
 
 _COLUMNS = re.compile(r"([0-9]{1,7})(?:[-:]([0-9]{1,7}))?")
+
+
+@dataclass(frozen=True, kw_only=True)
+class SliceSummary(TableSummary):
+    frame_rate: float
+    frame_rate_origin: str
 
 
 @also_takes(OutputOptions, RunFlags)

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, TypeVar, dataclass_transform
 
 from featkit import _limits as limits
 from featkit._options.declare import Numbers, OptionError, Options, flag, option
@@ -19,13 +19,19 @@ ON_THE_CPU = ("cpu", "numba")  # The second is its former name.
 WINDOWS = ("povey", "hamming", "hanning", "rectangular", "sine", "blackman")
 
 
+@dataclass_transform(kw_only_default=True, frozen_default=True)
+def _group(cls: type[T]) -> type[T]:
+    """Only lends its fields to others. Generating methods for it would slow every start."""
+    return dataclass(frozen=True, kw_only=True, init=False, repr=False, eq=False)(cls)
+
+
 def _beyond_kaldi(default: T, help: str, **rules: Any) -> T:
     """A printed config has it only if it is set, and in plain view: Kaldi had better refuse such a
     config than compute other features from it."""
     return option(default, help, if_set=True, **rules)
 
 
-@dataclass(frozen=True, kw_only=True)
+@_group
 class FrameOptions(Options):
     """Frames"""
 
@@ -77,7 +83,7 @@ def _in_samples(what: str) -> int:
     return _beyond_kaldi(0, f"{what} 0 leaves it to that.", low=0, high=10**9)
 
 
-@dataclass(frozen=True, kw_only=True)
+@_group
 class ModelFrameOptions(Options):
     """Frames of other models"""
 
@@ -107,7 +113,7 @@ def _mel_bins(default: int) -> int:
     return option(default, "Number of triangular filters.", low=3, high=limits.MEL_BINS)
 
 
-@dataclass(frozen=True, kw_only=True)
+@_group
 class MelOptions(Options):
     """Mel filters"""
 
@@ -130,7 +136,7 @@ class MelOptions(Options):
     vtln_high: float = option(-500.0, "Upper knee, in Hz. Less than zero counts from Nyquist.")
 
 
-@dataclass(frozen=True, kw_only=True)
+@_group
 class LogOptions(Options):
     """Logarithm"""
 
@@ -140,7 +146,7 @@ class LogOptions(Options):
     log_base: str = _beyond_kaldi("e", "dB is ten times base 10.", choices=tuple(LOG_SCALES))
 
 
-@dataclass(frozen=True, kw_only=True)
+@_group
 class StepOptions(Options):
     """Steps over the utterance, in order, with --subtract-mean before --unit-variance"""
 
@@ -180,15 +186,17 @@ class StepOptions(Options):
     value_scale: Numbers = _beyond_kaldi((1.0,), "Then multiplies them.", low=-1e15, high=1e15)
 
 
-@dataclass(frozen=True, kw_only=True)
+@_group
 class _SharedColumns(Options):
+    """Values"""
+
     raw_energy: bool = option(True, "Measure energy before pre-emphasis and the window.")
     energy_floor: float = option(0.0, "Least energy, before the logarithm.", high=1e30)
     htk_compat: bool = option(False, "Put the energy, or the zeroth cepstrum, in the last column.")
     subtract_mean: bool = option(False, "Subtract each column's mean over the utterance.")
 
 
-@dataclass(frozen=True, kw_only=True)
+@_group
 class _FbankColumns(_SharedColumns):
     """Values"""
 
@@ -197,14 +205,14 @@ class _FbankColumns(_SharedColumns):
     use_log_fbank: bool = option(True, "Take the logarithm of the filters' sums.")
 
 
-@dataclass(frozen=True, kw_only=True)
+@_group
 class _MfccFilters(MelOptions):
     """Mel filters"""
 
     num_mel_bins: int = _mel_bins(23)
 
 
-@dataclass(frozen=True, kw_only=True)
+@_group
 class _MfccColumns(_SharedColumns):
     """Values"""
 
@@ -215,7 +223,7 @@ class _MfccColumns(_SharedColumns):
     )
 
 
-@dataclass(frozen=True, kw_only=True)
+@_group
 class _FrontEnd(StepOptions, LogOptions, ModelFrameOptions, FrameOptions):
     """What does not depend on the kind of features."""
 
@@ -247,9 +255,10 @@ class _FrontEnd(StepOptions, LogOptions, ModelFrameOptions, FrameOptions):
                 raise OptionError(cause, "Give one, or one for each column.", [name])
 
 
-# The groups of these two are the headings of --help.
 @dataclass(frozen=True, kw_only=True)
 class FbankOptions(_FbankColumns, MelOptions, _FrontEnd):
+    """Its groups are the headings of --help."""
+
     name = "fbank"
     groups = FrameOptions, MelOptions, _FbankColumns, ModelFrameOptions, LogOptions, StepOptions
 
@@ -260,6 +269,8 @@ class FbankOptions(_FbankColumns, MelOptions, _FrontEnd):
 
 @dataclass(frozen=True, kw_only=True)
 class MfccOptions(_MfccColumns, _MfccFilters, _FrontEnd):
+    """Its groups are the headings of --help."""
+
     name = "mfcc"
     groups = FrameOptions, _MfccFilters, _MfccColumns, ModelFrameOptions, LogOptions, StepOptions
     use_power = use_log_fbank = True

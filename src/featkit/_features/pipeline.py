@@ -157,7 +157,7 @@ class Pipeline:
 make_pipeline = functools.lru_cache(maxsize=256)(Pipeline)
 
 
-@dataclass(frozen=True)
+@dataclass(repr=False, eq=False)
 class _Frames(Step):
     """An engine's work on a long utterance."""
 

@@ -49,7 +49,7 @@ def resampling(old_rate: int, new_rate: int) -> Resampling:
     return Resampling(old_rate // common, starts, weights.astype(np.float32))
 
 
-@dataclass(frozen=True)
+@dataclass(repr=False, eq=False)
 class Resampler(Step):
     old_rate: int
     new_rate: int
@@ -119,7 +119,7 @@ class _SoxrFlow:
         return result
 
 
-@dataclass(frozen=True)
+@dataclass(repr=False, eq=False)
 class _Recorded(Step):
     store: Store
 

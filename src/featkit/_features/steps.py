@@ -16,7 +16,10 @@ class Flow(Protocol):
 
 
 class Step:
-    """By default a row comes from the same row of the source, and is as wide."""
+    """By default a row comes from the same row of the source, and is as wide.
+
+    Those that are dataclasses have only `__init__` generated, since each method slows every start.
+    """
 
     needs_whole = ""  # the option that asks for it, if it must see all rows before it gives any
 

@@ -18,7 +18,7 @@ def as_floats(samples: Array) -> Array:
     return samples * np.float32(1 / INT16_SCALE) if samples.itemsize == 2 else samples
 
 
-@dataclass(frozen=True)
+@dataclass(repr=False, eq=False)
 class Emphasis(Step):
     """Over the whole signal. The first sample stays as it is."""
 
@@ -36,7 +36,7 @@ class Emphasis(Step):
         return result[1:] if first else result
 
 
-@dataclass(frozen=True)
+@dataclass(repr=False, eq=False)
 class Silence(Step):
     """Zeros up to a `total`, but no more than `enough`, whose last frame stands for the rest."""
 
@@ -53,7 +53,7 @@ class Silence(Step):
         return extended(source, first, stop)
 
 
-@dataclass(frozen=True)
+@dataclass(repr=False, eq=False)
 class Padding(Step):
     """Up to a `total` of frames: zeros, or else the last frame again."""
 
@@ -82,7 +82,7 @@ class Padding(Step):
             rows[count:] = 0
 
 
-@dataclass
+@dataclass(repr=False, eq=False)
 class _InPlace(Step):
     change: Callable[[Array], object]
 
@@ -95,7 +95,7 @@ class _InPlace(Step):
         return rows
 
 
-@dataclass(frozen=True)
+@dataclass(repr=False, eq=False)
 class Floor(Step):
     """So far below the largest value. It can take on an `Affine` of two numbers for nothing."""
 
@@ -109,7 +109,7 @@ class Floor(Step):
         return _InPlace(lambda rows: extremes.floor(rows, least, self.shift, self.scale))
 
 
-@dataclass(frozen=True)
+@dataclass(repr=False, eq=False)
 class Standardised(Step):
     """Each column by its own mean and deviation. One that does not vary is divided to zero."""
 
@@ -142,7 +142,7 @@ class Standardised(Step):
         return _InPlace(change)
 
 
-@dataclass(frozen=True)
+@dataclass(repr=False, eq=False)
 class Stacked(Step):
     """`size` frames side by side, from `lead` before each `shift`th one. Beyond the ends lie the
     end frames again, or else after the last a `fill`."""

@@ -29,7 +29,7 @@ from featkit._streams.names import (
 from featkit._streams.spool import Spool
 from featkit._streams.stores import Handle
 from featkit._tables.access import Access
-from featkit._tables.catalogs.files import FILE_EXTENSIONS
+from featkit._tables.values import FILE_EXTENSIONS
 
 
 def _of_list(name: str, shown: str, inputs: Inputs, problems: Problems) -> Iterator[Chunk]:

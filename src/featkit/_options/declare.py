@@ -1,7 +1,6 @@
 """An option is declared once, as a dataclass field. That gives its flag, config key and help."""
 
 import dataclasses
-import difflib
 import math
 import numbers
 import os
@@ -72,6 +71,8 @@ def spell(value: object) -> str:
 
 
 def unknown_option(name: str, known: Collection[str]) -> OptionError:
+    import difflib  # Only a mistake waits for it.
+
     nearest = difflib.get_close_matches(name, known, n=1, cutoff=0.5)
     hint = f"Did you mean {flag(nearest[0])}?" if nearest else "See --help for the options."
     return OptionError(f"there is no option {flag(name)}", hint, [name])
@@ -122,7 +123,7 @@ def convert(field: Option, given: object, *, is_item: bool = False) -> object:
     return int(number) if is_whole else number
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
+@dataclasses.dataclass(frozen=True, kw_only=True, init=False, repr=False, eq=False)
 class Options:
     """Base of the option classes. Every value is checked and converted on the way in."""
 

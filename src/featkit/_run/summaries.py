@@ -1,10 +1,12 @@
-"""What the public functions return."""
+"""What the public functions return, unless they have more to say."""
 
 from dataclasses import dataclass
 
 
 @dataclass(frozen=True, kw_only=True)
 class TableSummary:
+    """What a job wrote, and what it left out."""
+
     utterances: int
     frames: int
     skipped: int
@@ -13,13 +15,9 @@ class TableSummary:
 
 
 @dataclass(frozen=True, kw_only=True)
-class SliceSummary(TableSummary):
-    frame_rate: float
-    frame_rate_origin: str
-
-
-@dataclass(frozen=True, kw_only=True)
 class Summary(TableSummary):
+    """Of a job that computed features."""
+
     audio_seconds: float
     device: str
     backend: str
@@ -29,15 +27,3 @@ class Summary(TableSummary):
     resampled: int = 0  # utterances
     resampler: str = "kaldi"
     mixed_down: int = 0  # utterances
-
-
-@dataclass(frozen=True, kw_only=True)
-class PartsSummary(Summary):
-    parts: int
-    parts_made: int
-
-
-@dataclass(frozen=True, kw_only=True)
-class DirectorySummary(PartsSummary):
-    trimmed: int  # utterances that fix_data_dir left out, since a list lacked them
-    lists_to_fix: tuple[str, ...]

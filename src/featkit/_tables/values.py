@@ -15,6 +15,7 @@ from featkit._tables.stored import Loaded, Stored
 
 PICKLE_EXTENSIONS = (".pkl", ".pickle", ".p")
 HTK_EXTENSIONS = (".htk", ".mfc", ".fbk", ".plp", ".fea")
+FILE_EXTENSIONS = (".npy", ".npz", ".pt", ".pth", *PICKLE_EXTENSIONS, *HTK_EXTENSIONS)
 _PICKLED_ENTRY = b"PKL"
 _JSON_STARTS = (b'{"', b"{\n", b"{\r")  # WeNet calls its statistics global_cmvn
 

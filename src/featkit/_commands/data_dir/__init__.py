@@ -9,6 +9,7 @@ from featkit._commands.data_dir.index import Index
 from featkit._commands.data_dir.watch import Watch
 from featkit._commands.parts.dispatch import make_due_parts, makers, run_for, settle_parts
 from featkit._commands.parts.records import Written
+from featkit._commands.parts.summaries import DirectorySummary
 from featkit._errors import UsageError
 from featkit._features.options import KINDS
 from featkit._inputs.data_dir import LISTS, DataDir
@@ -17,7 +18,6 @@ from featkit._run.output import check
 from featkit._run.request import Choice, Request, summary_fields, warn_of_mixed_rates
 from featkit._run.run import Run
 from featkit._run.settings import RunFlags, Settings
-from featkit._run.summaries import DirectorySummary
 from featkit._streams.names import Name, optional_name
 from featkit._tables.ark import ArkWriter
 

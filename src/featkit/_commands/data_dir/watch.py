@@ -16,12 +16,12 @@ from pathlib import Path
 import featkit
 from featkit._audio.sources import Source
 from featkit._commands.parts.records import sealed, unsealed
+from featkit._commands.parts.summaries import DirectorySummary
 from featkit._errors import DataError
 from featkit._run.ledger import Warnings
 from featkit._run.request import Request
 from featkit._run.run import Run
 from featkit._run.settings import Settings
-from featkit._run.summaries import DirectorySummary
 from featkit._streams.names import to_bytes
 from featkit._streams.outputs import Outputs
 

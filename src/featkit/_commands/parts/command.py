@@ -11,6 +11,7 @@ from featkit._commands.parts.dispatch import make_due_parts, run_for, settle_par
 from featkit._commands.parts.files import PartFiles, absolute
 from featkit._commands.parts.plan import Timeline, parts_of
 from featkit._commands.parts.records import Record, Written
+from featkit._commands.parts.summaries import PartsSummary
 from featkit._errors import DataError, UsageError
 from featkit._inputs.corpus import Corpus
 from featkit._inputs.forms import form_of, is_stream
@@ -21,7 +22,6 @@ from featkit._run.pieces import line_key
 from featkit._run.request import Request, summary_fields, warn_of_mixed_rates
 from featkit._run.run import Run
 from featkit._run.settings import Settings
-from featkit._run.summaries import PartsSummary
 from featkit._streams.file_sink import FileSink
 from featkit._streams.names import ReadSpecifier, WriteSpecifier, output_command, parse_read
 from featkit._streams.spool import chunks_of

@@ -12,7 +12,7 @@ from featkit._tables import values
 from featkit._tables.access import Access
 from featkit._tables.catalogs.archive import Archive
 from featkit._tables.catalogs.base import Catalog, Entry
-from featkit._tables.catalogs.files import FILE_EXTENSIONS, Arrays, Folder
+from featkit._tables.catalogs.files import Arrays, Folder
 from featkit._tables.catalogs.pack import Pack
 from featkit._tables.catalogs.script import Script
 from featkit._tables.filenames import FOLDER_FORM
@@ -62,7 +62,7 @@ def open_statistics(name: str, access: Access) -> Catalog | Entry:
 def _is_no_archive(name: str, head: bytes, size: int, access: Access) -> bool:
     if access.policy.headerless:
         return not name.lower().endswith(".ark")
-    named_so = name.lower().endswith((*FILE_EXTENSIONS, ".json", ".mvn"))
+    named_so = name.lower().endswith((*values.FILE_EXTENSIONS, ".json", ".mvn"))
     return values.has_no_keys(head, size) or (named_so and not _FIRST_ENTRY.match(head))
 
 

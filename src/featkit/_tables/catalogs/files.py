@@ -7,14 +7,14 @@ from collections.abc import Callable, Iterable, Mapping
 from featkit._errors import DataError, located
 from featkit._streams.names import from_bytes, split_offset, to_bytes
 from featkit._streams.stores import unreadable
-from featkit._tables import statistics, values
+from featkit._tables import statistics
 from featkit._tables.access import Access
 from featkit._tables.catalogs.base import Catalog, Entry
 from featkit._tables.filenames import key_of_stem
 from featkit._tables.ranges import split_range
 from featkit._tables.stored import Loaded, Stored
+from featkit._tables.values import FILE_EXTENSIONS
 
-FILE_EXTENSIONS = (".npy", ".npz", ".pt", ".pth", *values.PICKLE_EXTENSIONS, *values.HTK_EXTENSIONS)
 # What people keep beside features in a folder. Any other file is tried, and fails if it is not one.
 _COMPANIONS = (".txt", ".md", ".json", ".scp", ".log", ".csv", ".tsv", ".yaml", "frame_shift")
 
