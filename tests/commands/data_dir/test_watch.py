@@ -186,6 +186,19 @@ def test_the_summary_and_the_warnings_are_those_of_the_slow_way(caplog, oddity):
     assert quick == told()
 
 
+def test_a_run_that_stops_before_the_old_parts_are_gone_is_finished_by_the_next():
+    make_data_dir(recordings=6)
+    featkit.extract_data_dir(DATA, parts=3)
+    (surplus := DATA / "data/raw_fbank_train.3.ark").rename("aside")
+    surplus.mkdir()  # It cannot be unlinked.
+    with pytest.raises(featkit.DataError, match=surplus.name):
+        featkit.extract_data_dir(DATA, parts=2)
+    surplus.rmdir()
+    os.rename("aside", surplus)
+    assert featkit.extract_data_dir(DATA, parts=2).parts_made == 0
+    assert not surplus.exists()
+
+
 def test_a_record_of_version_1_is_opened(marked):
     stored = ROOT / "tests/data/joined-v1/raw_fbank_train.joined"
     fields = fields_of(stored)

@@ -68,10 +68,11 @@ def extract_data_dir(
         lists = contents.mend(written.keys)
         with folder.indexing(records):
             index.write(written, contents.speakers, lists, run.rates, watch.newest)
-            # What was skipped is tried again, and new lists may give the next run another plan.
-            if not (run.ledger.skipped or (lists and (fix_data_dir or run.ledger.left_out))):
-                watch.add(index.files(len(records)))
-                watch.remember(_summary(run, settings, contents, work | makers(records)))
+            watch.add(index.files(len(records)))
+        # The record comes last, since it says that nothing is left to do, nor any part to remove.
+        # What was skipped is tried again, and new lists may give the next run another plan.
+        if not (run.ledger.skipped or (lists and (fix_data_dir or run.ledger.left_out))):
+            watch.remember(_summary(run, settings, contents, work | makers(records)))
     return _summary(run, settings, contents, work)
 
 
