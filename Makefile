@@ -6,7 +6,7 @@ VENV ?= .venv
 SPEECH ?=
 # A folder of files from other tools, for `make test`.
 SAMPLES ?=
-# A folder with Kaldi's steps/ and utils/, such as its egs/wsj/s5, for the tests.
+# A folder with Kaldi's steps/ and utils/, such as its egs/wsj/s5, for tests and benchmarks.
 KALDI_SCRIPTS ?=
 # A folder with openai/whisper-tiny, for `make test-slow`. `make whisper` fetches it.
 WHISPER ?= $(wildcard $(CURDIR)/.tools/whisper-tiny)
@@ -37,7 +37,7 @@ lint: $(VENV)/.dev
 bench: $(VENV)/.bench bytecode
 	@test -n "$(SPEECH)" || { echo "Name a folder of 16 kHz speech: make bench SPEECH=DIR" >&2; exit 2; }
 	@test -x "$(KALDI_BIN)/compute-fbank-feats" || $(MAKE) kaldi
-	$(BIN)/python -m tests.bench --speech "$(SPEECH)" $(ARGS)
+	FEATKIT_KALDI_SCRIPTS="$(KALDI_SCRIPTS)" $(BIN)/python -m tests.bench --speech "$(SPEECH)" $(ARGS)
 
 stress: $(VENV)/.dev bytecode
 	$(BIN)/python -m tests.stress $(ARGS)

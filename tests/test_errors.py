@@ -8,7 +8,7 @@ import pytest
 
 import featkit
 from featkit._cli.main import cli
-from featkit._features.options import KINDS
+from featkit._features.kinds import KINDS
 from featkit._spelling import FLAGS, in_python
 from tests.support.data_dirs import make_data_dir
 from tests.support.files import run, write
@@ -16,7 +16,7 @@ from tests.support.files import run, write
 
 def test_every_flag_that_is_a_keyword_is_known():
     flags = {x.opts[0] for command in cli.commands.values() for x in command.params}
-    own = {"--json", "--plot", "--print-config", "--no-commands"}
+    own = {"--json", "--plot", "--print-config", "--no-commands", "--link"}
     assert {x[2:] for x in flags - own if x.startswith("--")} == set(FLAGS.split())
 
 

@@ -14,10 +14,11 @@ if TYPE_CHECKING:
     from featkit._commands.cmvn import compute_cmvn
     from featkit._commands.convert import convert
     from featkit._commands.data_dir import extract_data_dir
-    from featkit._commands.extract import extract_fbank, extract_mfcc
+    from featkit._commands.extract import extract_fbank, extract_features, extract_mfcc
     from featkit._commands.inspection import inspect
     from featkit._commands.pack import pack
     from featkit._commands.slice import slice_features
+    from featkit._commands.vad import compute_vad
     from featkit._features.api import fbank, mfcc
     from featkit._front_end import FrontEnd
     from featkit._front_end.audio import load_audio
@@ -30,9 +31,11 @@ __all__ = [
     "FrontEnd",
     "UsageError",
     "compute_cmvn",
+    "compute_vad",
     "convert",
     "extract_data_dir",
     "extract_fbank",
+    "extract_features",
     "extract_mfcc",
     "fbank",
     "inspect",
@@ -50,13 +53,16 @@ __all__ = [
 _HOMES = {
     "FrontEnd": "featkit._front_end",
     "compute_cmvn": "featkit._commands.cmvn",
+    "compute_vad": "featkit._commands.vad",
     "convert": "featkit._commands.convert",
     "extract_data_dir": "featkit._commands.data_dir",
     "inspect": "featkit._commands.inspection",
     "load_audio": "featkit._front_end.audio",
     "pack": "featkit._commands.pack",
     "slice_features": "featkit._commands.slice",
-    **dict.fromkeys(("extract_fbank", "extract_mfcc"), "featkit._commands.extract"),
+    **dict.fromkeys(
+        ("extract_fbank", "extract_features", "extract_mfcc"), "featkit._commands.extract"
+    ),
     **dict.fromkeys(("fbank", "mfcc"), "featkit._features.api"),
     **dict.fromkeys(("load", "open_table", "read", "write"), "featkit._tables.api"),
 }

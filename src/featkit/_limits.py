@@ -1,10 +1,12 @@
 """Sizes beyond which input is refused. docs/input.md lists them; a test keeps it current."""
 
 LINE_CHARACTERS = 65_536
-RECORD_CHARACTERS = 2**24  # of a manifest
+RECORD_CHARACTERS = 2**24  # of a manifest or a config
 KEY_BYTES = 4_096
 FRAME_SAMPLES = 32_768
 MEL_BINS = 2_048
+COLUMNS = 2**20  # that a step gives
+PITCH_CANDIDATES = 8_192
 LOWEST_RATE = 100
 HIGHEST_RATE = 1_000_000
 CHANNELS = 1_024

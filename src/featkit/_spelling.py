@@ -6,25 +6,34 @@ from collections.abc import Collection
 # Only these are changed, so that another program's flags and the user's text stay as they are.
 # A test keeps them current.
 FLAGS = """
-    against allow-downsample allow-empty-filters allow-upsample audio-column audio-root backend
-    binary blackman-coeff captions cepstral-lifter channel chunk cmvn columns command-timeout
-    compress compression-method config data-dir debug-mel deviation-offset device dither
-    drop-last-frame dtype dynamic-range edges end-column end-token energy-floor feat-dir
-    features fix-data-dir format frame-length frame-rate frame-shift framing global-cmvn
-    high-freq hop-length htk-compat htk-in jobs key-column keys labels log-base log-floor
-    log-offset low-freq max-feature-vectors mel-norm mel-scale min-duration min-segment-length
-    model n-fft no-sync norm-vars num-ceps num-mel-bins output-format pad-to pad-with part parts
-    periodic-window power-offset preemphasis-coefficient preemphasis-scope preset print-args
-    raw-energy rejects relocate remove-dc-offset resampler round-to-power-of-two rule
-    sample-frequency sample-scale scheduler seed segment-rounding segments shard-size shuffle
-    skip-bad snip-edges speaker-column speed speed-dir sphinx-in stack-edges stack-fill
-    stack-frames stack-shift start-column start-token subtract-mean text text-column tolerance
-    trust-pickle unit unit-variance unknown-token use-energy use-log-fbank use-power utt2spk
-    value-scale value-shift variance-offset verbose vocab vtln-high vtln-low vtln-map vtln-warp
-    win-length window-type write-cuts write-num-frames write-segments write-text write-utt2dur
-    write-utt2spk
+    add-delta-pitch add-normalized-log-pitch add-pov-feature add-raw-log-pitch against
+    allow-downsample allow-empty-filters allow-upsample audio-column audio-root backend binary
+    blackman-coeff captions cepstral-lifter cepstral-scale channel chunk cmvn columns
+    command-timeout compress compress-factor compression-method config data-dir debug-mel delay
+    delta-pitch delta-pitch-noise-stddev delta-pitch-scale delta-window deviation-offset device
+    dither drop-last-frame dtype dynamic-range edges end-column end-token energy-floor feat-dir
+    features fix-data-dir format frame-length frame-rate frame-shift frames-per-chunk framing
+    global-cmvn high-freq hop-length htk-compat htk-in jobs key-column keys labels log-base
+    log-floor log-offset low-freq lowpass-cutoff lowpass-filter-width lpc-order max-f0
+    max-feature-vectors max-frames-latency mel-norm mel-scale min-duration min-f0
+    min-segment-length model n-fft nccf-ballast nccf-ballast-online no-sync norm-vars
+    normalization-left-context normalization-right-context num-ceps num-mel-bins
+    omit-unvoiced-utts output-format pad-to pad-with part parts penalty-factor periodic-window
+    pitch-config pitch-options pitch-scale pov-offset pov-scale power-offset
+    preemphasis-coefficient preemphasis-scope preset print-args process raw-energy
+    recompute-frame rejects relocate remove-dc-offset resample-frequency resampler
+    return-raw-fft round-to-power-of-two rule sample-frequency sample-scale scheduler seed
+    segment-rounding segments shard-size shuffle simulate-first-pass-online skip-bad snip-edges
+    soft-min-f0 speaker-column speed speed-dir sphinx-in srand stack-edges stack-fill
+    stack-frames stack-shift start-column start-token subtract-mean text text-column then
+    tolerance trust-pickle unit unit-variance unknown-token upsample-filter-width use-energy
+    use-log-fbank use-power utt2spk vad-energy-mean-scale vad-energy-threshold
+    vad-frames-context vad-proportion-threshold value-scale value-shift variance-offset verbose
+    vocab vtln-high vtln-low vtln-map vtln-warp win-length window-type with-pitch write-cuts
+    write-num-frames write-segments write-text write-utt2dur write-utt2spk
 """
-_QUOTED = r"`[^`\n]*`|(?<!\w)'[^'\n]*'|^  \| .*|\b(?:fbank|mfcc|convert|cmvn|pack|inspect) --\S+"
+_COMMANDS = "fbank|mfcc|vad|kaldi|convert|cmvn|pack|inspect"
+_QUOTED = rf"`[^`\n]*`|(?<!\w)'[^'\n]*'|^  \| .*|\b(?:{_COMMANDS}) --\S+"
 _FLAG = re.compile(
     rf"{_QUOTED}|(?<![\w/.-])--([a-z][\w-]*)"
     r"(?:(?:=| (?=[0-9]|all\b|each\b|mix\b))([\w%.,]*[\w%]))?",

@@ -14,6 +14,7 @@ from tests.bench import (
     fbank,
     flac,
     front_ends,
+    kaldi,
     large,
     long,
     manifests,
@@ -32,6 +33,7 @@ BENCHMARKS = {
     for group in (
         fbank,
         flac,
+        kaldi,
         front_ends,
         resampling,
         decoding,

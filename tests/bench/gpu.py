@@ -17,7 +17,7 @@ import torch
 
 import featkit
 from featkit._features.backends import choose
-from featkit._features.options import FbankOptions
+from featkit._features.kinds import FbankOptions
 from featkit._features.plan import Clip, make_plan
 from featkit._run.cores import usable_cores
 from featkit._run.pool import Pool

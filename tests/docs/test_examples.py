@@ -30,6 +30,9 @@ def _what_the_examples_name(feats):
         "conf/fbank.conf": "--num-mel-bins=40",
         "conf/mfcc.conf": "--use-energy=false",
         "conf/mfcc_hires.conf": "--num-mel-bins=40\n--num-ceps=40",
+        "conf/plp.conf": "--lpc-order=14",
+        "conf/pitch.conf": "--sample-frequency=16000",
+        "conf/vad.conf": "--vad-energy-threshold=5.5",
         "segments": "spk1-word spk1-utt1 0.2 1.2",
         "captions.tsv": "video\t1\t3\tsome words",
         "utt2spk": "\n".join(f"{key} {key[:4]}" for key in feats),
@@ -73,12 +76,15 @@ def test_the_examples_of_each_command(section):
         kaldi_program("copy-feats")
     if "--plot" in examples:
         need("matplotlib")
+    if section.startswith("vad"):
+        featkit.extract_data_dir("data/train", "mfcc")
     assert examples
     run_shell(examples)
 
 
-def test_the_new_command_lines_for_those_who_move_over():
-    lines = re.findall(r"\| `(featkit [^`]*)`", PAGES["migrating.md"])
+@pytest.mark.parametrize("page", ["migrating.md", "kaldi.md"])
+def test_the_new_command_lines_for_those_who_move_over(page):
+    lines = re.findall(r"\| `(featkit [^`]*)`", PAGES[page])
     assert len(lines) > 10
     run_shell("\n".join(lines))
 

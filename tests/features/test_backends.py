@@ -9,7 +9,7 @@ import pytest
 
 import featkit
 from featkit._features import backends
-from featkit._features.options import FbankOptions
+from featkit._features.kinds import FbankOptions
 from tests.support.backends import need
 from tests.support.files import run, write
 

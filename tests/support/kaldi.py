@@ -18,6 +18,13 @@ def kaldi(name, *arguments, check=True, **settings):
     return result
 
 
+def ours(name, *arguments):
+    """`featkit kaldi NAME`, in this process."""
+    from featkit._cli.main import cli
+
+    cli.main(["kaldi", name, *map(str, arguments)], standalone_mode=False)
+
+
 def matrix_at(path, offset):
     """A binary float matrix, read without featkit, and also where kaldiio is not installed."""
     with open(path, "rb") as file:

@@ -5,8 +5,9 @@ from typing import Any
 import click
 
 from featkit._cli import shared
-from featkit._cli.flags import Flag, KaldiCommand, apply_configs
+from featkit._cli.flags import Flag, KaldiCommand, config_flag, flags_of
 from featkit._errors import UsageError
+from featkit._features.options import ThenOptions
 
 _PARAMETERS: list[click.Parameter] = [
     *shared.arguments("source", "output", "index?"),
@@ -27,18 +28,10 @@ _PARAMETERS: list[click.Parameter] = [
     shared.file("--cmvn", "CMVN", "Subtract the means of these statistics: global, or a table."),
     shared.file("--utt2spk", "CMVN", "The speaker of each utterance, for statistics by speaker."),
     shared.switch("--norm-vars", "CMVN", "Divide by the standard deviations too."),
+    *flags_of(ThenOptions),
     *shared.output(),
     shared.jobs(),
-    Flag(
-        "--config",
-        heading="Running",
-        metavar="FILE",
-        multiple=True,
-        is_eager=True,
-        expose_value=False,
-        callback=apply_configs,
-        help="Read flags from a Kaldi config.",
-    ),
+    config_flag(),
     *shared.kaldis_standard_flags(),
 ]
 
@@ -56,6 +49,7 @@ def convert(relocate: tuple[str, ...], **flags: Any) -> None:
     Examples:
       featkit convert --compress feats.scp small.ark small.scp
       featkit convert --dtype float16 --cmvn global_cmvn feats.scp feats.npz
+      featkit convert --then add-deltas --then 'splice-feats --left-context=2' feats.scp wide.ark
       featkit convert feats.ark feats.scp
       featkit convert --relocate /old/exp=/new/exp feats.scp moved.scp
     """

@@ -1,13 +1,16 @@
-"""`featkit fbank` and `featkit mfcc`."""
+"""`featkit fbank`, and the commands for the other kinds of features."""
 
+import functools
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import click
 
 from featkit._cli import report, shared
 from featkit._cli.flags import Flag, KaldiCommand, flags_of
-from featkit._features.options import BACKENDS, KINDS
+from featkit._features.kinds import KINDS
+from featkit._features.options import BACKENDS
 from featkit._features.presets import MODELS, PRESETS
 from featkit._inputs.options import ManifestOptions
 from featkit._run.request import Request
@@ -26,12 +29,7 @@ _DIRECTORY_FLAGS = [
         help="Read a Kaldi data directory, and leave feats.scp, cmvn.scp and the rest in it. "
         "A second run does only what is missing or stale.",
     ),
-    Flag(
-        "--feat-dir",
-        heading=_DIRECTORY,
-        metavar="DIR",
-        help="Where the archives go.  [default: data/ in the data directory]",
-    ),
+    shared.feat_dir(),
     Flag(
         "--speed-dir",
         heading=_DIRECTORY,
@@ -40,29 +38,6 @@ _DIRECTORY_FLAGS = [
     ),
     shared.switch(
         "--fix-data-dir", _DIRECTORY, "Back up the lists, then sort and trim them until all agree."
-    ),
-]
-_PART_FLAGS = [
-    shared.number(
-        "--parts",
-        "Parts",
-        "N",
-        "Cut the work into so many archives, numbered at the JOB in OUT. Parts fill any number of "
-        "cores, and a second run makes only those that are missing or stale.  "
-        "[default with --data-dir or --scheduler: as in the last run, or by the lists' size]",
-    ),
-    shared.number(
-        "--part",
-        "Parts",
-        "N",
-        "Make only this part, from 1, by default with one job on the CPU. "
-        "A last run without it joins the parts.",
-    ),
-    Flag(
-        "--scheduler",
-        heading="Parts",
-        metavar="ADDRESS",
-        help="Make the parts on this Dask cluster, by default with one job each.",
     ),
 ]
 
@@ -105,8 +80,9 @@ def _parameters(kind: str) -> list[click.Parameter]:
         *shared.commands(),
         *flags_of(ManifestOptions),
         *_DIRECTORY_FLAGS,
-        *_PART_FLAGS,
+        *shared.parts(),
         *(flag for group in KINDS[kind].groups for flag in flags_of(group)),
+        *[shared.pitch_config()] * ("with_pitch" in KINDS[kind].fields()),
         *shared.output(ExtractionOutput),
         shared.jobs(),
         Flag(
@@ -128,7 +104,22 @@ def _parameters(kind: str) -> list[click.Parameter]:
     ]
 
 
-@click.command(cls=KaldiCommand, usage=_USAGE, params=_parameters("fbank"))
+def _command(kind: str) -> Callable[[Callable[..., None]], click.Command]:
+    """Its flags are made when they are needed, since those of all kinds would slow every start."""
+
+    class Command(KaldiCommand):
+        @functools.cached_property
+        def params(self) -> list[click.Parameter]:  # type: ignore[override]
+            return _parameters(kind)
+
+    def decorate(function: Callable[..., None]) -> click.Command:
+        del (command := click.command(cls=Command, usage=_USAGE)(function)).params
+        return command
+
+    return decorate
+
+
+@_command("fbank")
 def fbank(**flags: Any) -> None:
     """Compute log-mel features: Kaldi's, or with --preset or --model those of another model.
 
@@ -153,7 +144,7 @@ def fbank(**flags: Any) -> None:
     _run("fbank", shared.given(flags))
 
 
-@click.command(cls=KaldiCommand, usage=_USAGE, params=_parameters("mfcc"))
+@_command("mfcc")
 def mfcc(**flags: Any) -> None:
     """Compute Kaldi's mel-frequency cepstra.
 
@@ -163,8 +154,52 @@ def mfcc(**flags: Any) -> None:
     Examples:
       featkit mfcc wav.scp out.ark out.scp
       featkit mfcc --config=conf/mfcc_hires.conf --data-dir data/train --feat-dir mfcc
+      featkit mfcc --with-pitch --then add-deltas wav.scp out.ark out.scp
     """
     _run("mfcc", shared.given(flags))
+
+
+@_command("plp")
+def plp(**flags: Any) -> None:
+    """Compute Kaldi's cepstra by perceptual linear prediction.
+
+    AUDIO, OUT and OUT_SCP are as for fbank.
+
+    \b
+    Examples:
+      featkit plp wav.scp out.ark out.scp
+      featkit plp --config=conf/plp.conf --with-pitch --data-dir data/train --feat-dir plp
+    """
+    _run("plp", shared.given(flags))
+
+
+@_command("spectrogram")
+def spectrogram(**flags: Any) -> None:
+    """Compute Kaldi's log power spectrum, with the log energy in the place of the bin at 0 Hz.
+
+    AUDIO, OUT and OUT_SCP are as for fbank.
+
+    \b
+    Examples:
+      featkit spectrogram wav.scp out.ark out.scp
+      featkit spectrogram --sample-frequency 8000 --compress wav.scp out.ark out.scp
+    """
+    _run("spectrogram", shared.given(flags))
+
+
+@_command("pitch")
+def pitch(**flags: Any) -> None:
+    """Track pitch as Kaldi does: for each frame, how voiced it is (NCCF) and its pitch in Hz.
+
+    AUDIO, OUT and OUT_SCP are as for fbank. To have pitch beside other features, give those
+    --with-pitch.
+
+    \b
+    Examples:
+      featkit pitch wav.scp out.ark out.scp
+      featkit pitch --process --config=conf/pitch.conf wav.scp out.ark out.scp
+    """
+    _run("pitch", shared.given(flags))
 
 
 def _run(kind: str, flags: dict[str, Any]) -> None:
@@ -181,7 +216,8 @@ def _run(kind: str, flags: dict[str, Any]) -> None:
     elif "output" not in flags:
         raise _misuse("both AUDIO and OUT are needed, or else --data-dir")
     else:
-        _summarise(kind, shared.run_job(kind, f"extract.extract_{kind}", flags), flags.get("part"))
+        summary = shared.run_job(kind, "extract.extract_features", flags | {"features": kind})
+        _summarise(kind, summary, flags.get("part"))
 
 
 def _misuse(message: str) -> click.UsageError:
@@ -190,15 +226,7 @@ def _misuse(message: str) -> click.UsageError:
 
 def _summarise(kind: str, summary: Any, part: int | None) -> None:
     made, parts, trimmed = (getattr(summary, x, 0) for x in ("parts_made", "parts", "trimmed"))
-    counts, speed = f", {trimmed:,} trimmed" if trimmed else "", ""
-    if part:
-        counts += f"; part {part} of {parts} {'made' if made else 'was up to date'}"
-        counts += ", to be indexed by a run without --part"
-    elif parts:
-        counts += f"; {made} of {report.plural(parts, 'part')} made"
-        counts += (
-            ", the rest up to date" if 0 < made < parts else "" if made else ", all up to date"
-        )
+    counts, speed = (f", {trimmed:,} trimmed" if trimmed else "") + shared.made(summary, part), ""
     if made == (1 if part else parts):
         speed = (
             f", {summary.audio_seconds / summary.elapsed_seconds:,.0f} times real time on "
@@ -218,7 +246,7 @@ def _summarise(kind: str, summary: Any, part: int | None) -> None:
 
 
 def _print_config(kind: str, flags: dict[str, Any]) -> None:
-    names = {"preset", "model", "config", "global_cmvn", *fields_of(kind)}
+    names = {"preset", "model", "config", "global_cmvn", "pitch_config", *fields_of(kind)}
     request = Request(
         kind,
         allow_commands=not flags.get("no_commands"),

@@ -1,7 +1,7 @@
 """Flags that read as Kaldi's do, made from the option classes."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import click
@@ -13,6 +13,7 @@ from featkit._options.declare import (
     Numbers,
     Option,
     Options,
+    Texts,
     flag,
     is_boolean,
     spell,
@@ -52,15 +53,23 @@ class Flag(click.Option):
 
 
 def flags_of(kind: type[Options]) -> Iterator[Flag]:
+    return flags_for(kind.fields(), kind.__doc__ or "", {})
+
+
+def flags_for(
+    fields: Mapping[str, Option], heading: str, defaults: Mapping[str, object]
+) -> Iterator[Flag]:
     """Values stay text, and None if not given: the job converts them, as it does a config's."""
-    for field in kind.fields().values():
-        default = f"  [default: {spell(field.default)}]" if field.default != "" else ""
+    for field in fields.values():
+        usual = defaults.get(field.name, field.default)
+        default = f"  [default: {spell(usual)}]" if usual not in ("", ()) else ""
         yield Flag(
             flag(field.name),
-            heading=kind.__doc__ or "",
+            heading=heading,
+            multiple=field.type is Texts,
             boolean=is_boolean(field),
             words=field.metadata["choices"],
-            metavar=_metavar(field),
+            metavar=field.metadata["metavar"] or _metavar(field),
             help=field.metadata["help"] + _choices(field) + default,
             hidden=field.metadata["hidden"],
         )
@@ -119,7 +128,20 @@ class KaldiCommand(click.Command):
                 formatter.write_dl(records)
 
 
-def apply_configs(ctx: click.Context, _: click.Parameter, names: tuple[str, ...]) -> None:
+def config_flag() -> Flag:
+    return Flag(
+        "--config",
+        heading="Running",
+        metavar="FILE",
+        multiple=True,
+        is_eager=True,
+        expose_value=False,
+        callback=_apply_configs,
+        help="Read flags from a Kaldi config.",
+    )
+
+
+def _apply_configs(ctx: click.Context, _: click.Parameter, names: tuple[str, ...]) -> None:
     """Make the options in Kaldi configs the defaults of the other flags."""
     if ctx.resilient_parsing:  # The shell is completing a word.
         return

@@ -31,7 +31,9 @@ class _Commands(UserDict[str, Any]):
 @click.group(
     commands=_Commands(
         fbank="extract.fbank",
-        mfcc="extract.mfcc",
+        **{kind: f"extract.{kind}" for kind in ("mfcc", "plp", "spectrogram", "pitch")},
+        vad="vad.vad",
+        kaldi="kaldi.kaldi",
         convert="convert.convert",
         slice="slice.slice_",
         inspect="inspect.inspect",

@@ -8,7 +8,7 @@ import click
 
 from featkit._cli import report
 from featkit._cli.flags import Flag, complete_file, flags_of
-from featkit._features.options import KINDS
+from featkit._features.kinds import KINDS
 from featkit._features.presets import PRESETS
 from featkit._inputs.options import ManifestOptions
 from featkit._native.startup import import_numpy
@@ -69,18 +69,28 @@ def front_end(heading: str, preset: str, model: str, config: str) -> list[Flag]:
     ]
 
 
+def pitch_config() -> Flag:
+    help = "Kaldi's pitch.conf, or its config for the processing. May be repeated."
+    return Flag("--pitch-config", heading="Pitch", metavar="FILE", multiple=True, help=help)
+
+
 def of_audio(*own: str) -> list[Flag]:
-    """For an IN that may be AUDIO. The options of fbank and mfcc are not listed again, and the
+    """For an IN that may be AUDIO. The options of the features are not listed again, and the
     command has its `own` use for some."""
     groups = InputOptions, ManifestOptions, *KINDS.values()
     flags = {x.name: x for group in groups for x in flags_of(group)}
     flags |= {name: Flag(f"--{name}", heading="") for name in ("device", "backend")}
+    flags["pitch_config"] = pitch_config()
     flags = {name: flag for name, flag in flags.items() if name not in ("utt2spk", "text", *own)}
     for flag in flags.values():
         flag.hidden = True
     return [
         Flag(
-            "--features", heading="Audio", metavar="NAME", words=list(KINDS), help="fbank or mfcc."
+            "--features",
+            heading="Audio",
+            metavar="NAME",
+            words=list(KINDS),
+            help=f"One of {', '.join(KINDS)}.",
         ),
         file("--segments", "Audio", "As for fbank."),
         *flags.values(),
@@ -111,8 +121,39 @@ def leaving_out() -> list[Flag]:
     ]
 
 
-def jobs() -> Flag:
-    help = "Cores to use. The output does not depend on it.  [default: the usable cores]"
+def feat_dir() -> Flag:
+    help = "Where the archives go.  [default: data/ in the data directory]"
+    return Flag("--feat-dir", heading="Data directory", metavar="DIR", help=help)
+
+
+def parts() -> list[Flag]:
+    return [
+        number(
+            "--parts",
+            "Parts",
+            "N",
+            "Cut the work into so many archives, numbered at the JOB in OUT. Parts fill any "
+            "number of cores, and a second run makes only those that are missing or stale.  "
+            "[default with --data-dir or --scheduler: as in the last run, or by the lists' size]",
+        ),
+        number(
+            "--part",
+            "Parts",
+            "N",
+            "Make only this part, from 1, by default with one job on the CPU. "
+            "A last run without it joins the parts.",
+        ),
+        Flag(
+            "--scheduler",
+            heading="Parts",
+            metavar="ADDRESS",
+            help="Make the parts on this Dask cluster, by default with one job each.",
+        ),
+    ]
+
+
+def jobs(default: str = "the usable cores") -> Flag:
+    help = f"Cores to use. The output does not depend on it.  [default: {default}]"
     return number("--jobs", "Running", "N", help)
 
 
@@ -140,17 +181,33 @@ def run_job(label: str, function: str, flags: Mapping[str, Any]) -> Any:
 
 
 def summarise(
-    label: str, summary: Any, *, amount: str = "", counts: str = "", more: str = ""
+    label: str,
+    summary: Any,
+    *,
+    amount: str = "",
+    counts: str = "",
+    more: str = "",
+    filtered: str = "too short",
 ) -> None:
-    too_short = f", {summary.filtered:,} too short" if summary.filtered else ""
+    too_short = f", {summary.filtered:,} {filtered}" if summary.filtered else ""
+    amount = amount or (report.plural(summary.frames, "frame") if summary.frames else "")
     report.say(
         label,
         "yellow" if summary.skipped else "green",
-        f"{report.plural(summary.utterances, 'utterance')}, "
-        f"{amount or report.plural(summary.frames, 'frame')}, "
+        f"{report.plural(summary.utterances, 'utterance')}, {amount and f'{amount}, '}"
         f"{summary.skipped:,} skipped{too_short}{counts}; "
         f"{report.duration(summary.elapsed_seconds)}{more}",
     )
+
+
+def made(summary: Any, part: int | None) -> str:
+    """What was done about the parts, if there were any."""
+    count, parts = (getattr(summary, name, 0) for name in ("parts_made", "parts"))
+    if part:
+        done = "made" if count else "was up to date"
+        return f"; part {part} of {parts} {done}, to be indexed by a run without --part"
+    rest = ", the rest up to date" if 0 < count < parts else "" if count else ", all up to date"
+    return f"; {count} of {report.plural(parts, 'part')} made{rest}" if parts else ""
 
 
 def rates(summary: Any) -> str:

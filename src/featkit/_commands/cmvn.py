@@ -1,25 +1,21 @@
 """Gathering CMVN statistics, of stored features or of audio."""
 
-import functools
 import logging
 import os
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
 from featkit._commands.audio_or_features import audio_in, settings_for
 from featkit._commands.extract import corpus_of, feed_features, summary_of
-from featkit._errors import DataError, UsageError
-from featkit._features.cmvn import accumulate
+from featkit._errors import UsageError
 from featkit._inputs.options import ManifestOptions
 from featkit._inputs.speakers import Speakers
 from featkit._options.keywords import also_takes
-from featkit._rows import BLOCK_BYTES, Array, Map, Rows, Span, held, rows_of, spans
 from featkit._run.request import Choice, Request
-from featkit._run.run import Result, Run, apply
+from featkit._run.run import Run
 from featkit._run.settings import InputOptions, RunFlags
 from featkit._run.summaries import TableSummary
+from featkit._run.sums import Sums, Write
 from featkit._run.tables import TableReader, matrices
 from featkit._run.variants import Variants
 from featkit._streams.names import Name, optional_name, parse_write, to_bytes
@@ -29,10 +25,8 @@ from featkit._tables.statistics import encode_global
 from featkit._tables.writers import is_archive, open_writer
 
 _log = logging.getLogger(__name__)
-_Write = Callable[[list[tuple[str, Array]]], None]
 _FORMATS = {"": "kaldi", ".json": "wenet", ".npz": "espnet", ".mvn": "funasr"}
 _OWNERS = {"wenet": "WeNet's JSON", "espnet": "ESPnet's file", "funasr": "FunASR's am.mvn"}
-_BLOCK_ROWS = 2**14  # Each such block is summed on its own, which the last bits depend on.
 
 
 @also_takes(RunFlags, Choice)
@@ -79,7 +73,7 @@ def compute_cmvn(
         owner = _owner(
             speakers, variants := Variants(settings.inputs if settings else InputOptions())
         )
-        sums = _Sums(run.pool.map, owner, write if is_table and not speakers else None)
+        sums = Sums(run.pool.map, owner, write if is_table and not speakers else None)
         if audio and settings:
             backend_used = feed_features(
                 run, corpus_of(*audio, access, settings), settings, request, sums
@@ -118,7 +112,7 @@ def _form(name: str, chosen: str | None, binary: bool, is_table: bool) -> str:
     return form if form != "kaldi" else "binary" if binary else "text"
 
 
-def _writer(outputs: Outputs, name: str, index: str | None, form: str, is_table: bool) -> _Write:
+def _writer(outputs: Outputs, name: str, index: str | None, form: str, is_table: bool) -> Write:
     is_kaldis = form in ("binary", "text")
     if is_table and not is_kaldis:
         raise UsageError(f"{_OWNERS[form]} holds only global statistics", "Name an archive.")
@@ -134,52 +128,3 @@ def _writer(outputs: Outputs, name: str, index: str | None, form: str, is_table:
         )
     sink = outputs.archive(name)
     return lambda totals: sink.write(encode_global(totals[0][1], form))
-
-
-class _Sums:
-    """Added up in the table's order, or else each given to `write`."""
-
-    def __init__(self, each: Map, owner: Callable[[str], str], write: _Write | None) -> None:
-        self._each, self._owner, self._write = each, owner, write
-        self.totals: dict[str, Array] = {}
-        self._columns: int | None = None
-
-    def prepare(self, results: list[Result]) -> None:
-        apply(self._checked, results)
-
-    def _checked(self, result: Result) -> Array | Rows:
-        rows: Array | Rows = result.value
-        result.extra = self._owner(result.utterance.key)
-        if rows.ndim != 2 or not rows.size or rows.dtype.kind == "c":
-            raise DataError(f"it is {rows.dtype} {rows.shape}, not a matrix with frames")
-        return rows if isinstance(rows := held(rows), Rows) else _statistics(rows, map)
-
-    def take(self, results: list[Result]) -> None:
-        apply(self._add, results)
-
-    def take_long(self, result: Result) -> None:
-        result.value = _statistics(result.value, self._each)
-        self._add(result)
-
-    def _add(self, result: Result) -> None:
-        columns = result.value.shape[1] - 1
-        if self._columns not in (None, columns):
-            raise DataError(f"it has {columns} columns, and those before it {self._columns}")
-        if not np.isfinite(result.value).all():
-            raise DataError("it holds NaN or infinity, which would spoil the statistics")
-        self._columns = columns
-        if self._write:
-            self._write([(result.utterance.key, result.value)])
-        else:
-            self.totals[result.extra] = self.totals.get(result.extra, 0) + result.value
-
-
-def _statistics(matrix: Array | Rows, each: Map) -> Array:
-    def of_block(span: Span) -> Array:
-        total = np.zeros((2, matrix.shape[1] + 1))
-        for first, stop in spans(span[1] - span[0], BLOCK_BYTES // (4 * matrix.shape[1])):
-            accumulate([rows_of(matrix, span[0] + first, span[0] + stop)], total)
-        return total
-
-    with np.errstate(all="ignore"):
-        return functools.reduce(np.add, each(of_block, spans(matrix.shape[0], _BLOCK_ROWS)))

@@ -1,23 +1,27 @@
 """From any table to any other."""
 
 import logging
+import math
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from featkit._commands.normalising import normaliser
-from featkit._errors import DataError, UsageError, located
+from featkit._errors import UsageError
+from featkit._features.options import ThenOptions
 from featkit._inputs.frames import find_frame_rate
 from featkit._inputs.utterances import Utterance
-from featkit._options.declare import take
+from featkit._options.declare import Texts, take
+from featkit._options.declare import convert as convert_option
 from featkit._options.keywords import also_takes
-from featkit._run.output import open_output
-from featkit._run.run import Run
+from featkit._run.output import check, open_output
+from featkit._run.run import Result, Run
 from featkit._run.settings import OutputOptions, RunFlags
 from featkit._run.summaries import TableSummary
-from featkit._run.tables import TableReader, matrices
+from featkit._run.tables import Change, TableReader, chosen, matrices
 from featkit._streams.lines import KeyedList
 from featkit._streams.names import Name, from_bytes, optional_name
+from featkit._tables.access import Access
 from featkit._tables.catalogs import open_catalog
 from featkit._tables.catalogs.base import Catalog, Entry
 from featkit._tables.catalogs.script import Script
@@ -37,6 +41,7 @@ def convert(
     cmvn: Name | None = None,
     utt2spk: Name | None = None,
     norm_vars: bool = False,
+    then: str | Sequence[str] = (),
     htk_in: bool = False,
     sphinx_in: bool = False,
     frame_rate: float | None = None,
@@ -57,7 +62,9 @@ def convert(
         options = OutputOptions(**given)
         beside = source if options.write_utt2dur else ""  # Only then is a frame_shift file read.
         rate = find_frame_rate(frame_rate, frame_shift, beside, run.inputs)
-        table = open_output(run, writer, options, rate.seconds, changes_values=bool(cmvn))
+        steps = convert_option(ThenOptions.fields()["then"], then)
+        assert isinstance(steps, tuple)
+        check(options, writer, changes_values=bool(cmvn or steps))
         if options.write_utt2dur and rate.is_assumed:
             _log.info("durations assume 100 frames a second, unless a file states its own")
         if cmvn is None and (utt2spk or norm_vars):
@@ -70,7 +77,10 @@ def convert(
             if not isinstance(catalog, Script):
                 raise UsageError("--relocate changes the paths in an scp, and the input is not one")
             catalog.relocate = _relocator(relocate, catalog)
-        change = None if cmvn is None else normaliser(cmvn, utt2spk, norm_vars, access)
+        normalise = None if cmvn is None else normaliser(cmvn, utt2spk, norm_vars, access)
+        change, pace = _change(normalise, steps, access)
+        table = open_output(run, writer, options, rate.seconds * pace)
+        run.inputs.check_again()
         run.ledger.total = catalog.known_length()
         utterances = matrices(run, catalog) if keys is None else _chosen(run, catalog, keys)
         run.feed(utterances, TableReader(change), table)
@@ -98,21 +108,24 @@ def _is_under(path: str, place: str) -> bool:
     return place.startswith(path) and place[len(path) :][:1] in ("", "/", ":", "[")
 
 
+def _change(normalise: Change | None, then: Texts, access: Access) -> tuple[Change | None, float]:
+    """And by how much the time between frames grows."""
+    if not then:
+        return normalise, 1
+    from featkit._features.then.links import linked  # Most runs need none of it.
+    from featkit._run.then import StepFiles, followed
+
+    links = linked(then, StepFiles(access.inputs, access.policy))
+
+    def change(result: Result) -> Any:
+        result.value = normalise(result) if normalise else result.value
+        return followed(links, result)
+
+    return change, math.prod(link.step.pace for link in links)
+
+
 def _chosen(run: Run, catalog: Catalog, keys: Name) -> Iterator[Utterance[Entry]]:
-    """In the table's order, so that a stream need not be held."""
     file = KeyedList(os.fspath(keys), "KEY ...", run.inputs, run.problems)
     lines = file.first_words()
     run.problems.refuse_any()
-    run.ledger.total, absent = len(lines), dict(lines)
-
-    def fault(key: str) -> tuple[str, DataError]:
-        return f"{file.name}:{absent.pop(key)}", DataError(f"{key} is not in {catalog.name}")
-
-    if catalog.known_length() is not None:  # Then they are left out first, and together.
-        present = lines.keys() & catalog.keys()
-        lost = [(key, *fault(key)) for key in lines if key not in present]
-        run.leave_out([(key, located(error, where)) for key, where, error in lost])
-    for utterance in matrices(run, catalog, lines):
-        del absent[utterance.key]
-        yield utterance
-    yield from (Utterance(key, Entry.of(key, *fault(key))) for key in list(absent))
+    return chosen(run, catalog, lines, file.name)

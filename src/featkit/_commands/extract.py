@@ -64,6 +64,27 @@ def extract_mfcc(
     return _extract(audio, output, index, segments, Request("mfcc", **flags))
 
 
+@also_takes(RunFlags, Request, Choice)
+def extract_features(
+    audio: Name,
+    output: Name,
+    index: Name | None = None,
+    *,
+    features: str = "fbank",
+    segments: Name | None = None,
+    **flags: Any,
+) -> Summary:
+    """Do what the command does that `features` names: fbank, mfcc, plp, spectrogram or pitch.
+
+    The other keywords are as for `extract_fbank`.
+
+    >>> import featkit
+    >>> featkit.extract_features("clips", "out.ark", features="pitch", process=True).utterances
+    4
+    """
+    return _extract(audio, output, index, segments, Request(features, **flags))
+
+
 def _extract(
     audio: Name, output: Name, index: Name | None, segments: Name | None, request: Request
 ) -> Summary:

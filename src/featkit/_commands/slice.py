@@ -1,14 +1,14 @@
 """Cutting stored features by time."""
 
 import os
-import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from featkit._errors import DataError, Filtered, JobError, UsageError, located, skippable
-from featkit._features.options import FbankOptions
+from featkit._features.kinds import FbankOptions
+from featkit._features.then.options import column_numbers
 from featkit._inputs.captions import CAPTION_FORM, read_captions
 from featkit._inputs.frames import RULES, Cutting, find_frame_rate
 from featkit._inputs.segments import SEGMENT_FORM, Segment, read_segments
@@ -30,8 +30,6 @@ from featkit._tables.catalogs.base import Catalog, Entry
 from featkit._tables.ranges import Part
 from featkit._tables.stored import Stored
 from featkit._tables.writers import open_writer
-
-_COLUMNS = re.compile(r"([0-9]{1,7})(?:[-:]([0-9]{1,7}))?")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -86,8 +84,8 @@ def slice_features(
         catalog = open_catalog(source, run.begin(source, trust_pickle=trust_pickle))
 
         cutting = Cutting(rule, rate, *_framing(named, frame_length, snip_edges))
-        kept = None if columns is None else _parse_columns(columns)
-        slicer = _Slicer(run, cutting, kept, min_segment_length, writer.holds_values)
+        kept = None if columns is None else column_numbers(columns, "--columns")
+        slicer = Slicer(run, cutting, kept, min_segment_length, writer.holds_values)
         run.feed(slicer.slices(catalog, os.fspath(segments)), TableReader(), table)
     return SliceSummary(**run.counts(), frame_rate=rate.hertz, frame_rate_origin=rate.origin)
 
@@ -97,28 +95,18 @@ def _framing(
 ) -> tuple[float, bool]:
     """From the flags, else from the front end, else Kaldi's."""
     own = named.features if named else FbankOptions()
-    fit_inside = own.framing == "valid" or (own.framing == "kaldi" and own.snip_edges)
+    fit_inside = own.fits_frames_inside
     return own.frame_length if length is None else length, fit_inside if snips is None else snips
 
 
-def _parse_columns(text: str) -> list[int]:
-    """As select-feats spells them: 0-12,20."""
-    columns: list[int] = []
-    for part in text.split(","):
-        match = _COLUMNS.fullmatch(part.strip())
-        if not match or not (run := range(int(match[1]), int(match[2] or match[1]) + 1)):
-            raise UsageError(f"--columns cannot be '{text}'", "Write 0-12 or 0,2,5-9, from 0.")
-        columns += run
-    return columns
-
-
 @dataclass
-class _Slicer:
+class Slicer:
     run: Run
     cutting: Cutting
     columns: Sequence[int] | None
     shortest: float
     reads_values: bool
+    too_short: Callable[[str], DataError] = Filtered
 
     def slices(self, catalog: Catalog, name: str) -> Iterator[Utterance[Entry]]:
         """In the list's order. A source is opened once: what is cut from it for later, waits."""
@@ -186,7 +174,7 @@ class _Slicer:
         if len(rows) > int(self.shortest * self.cutting.rate.hertz + 0.5):
             return Part(whole, rows, self.columns)
         if self.shortest:
-            raise Filtered(f"{len(rows)} frames: see --min-segment-length")
+            raise self.too_short(f"{len(rows)} frames: see --min-segment-length")
         if self.cutting.rule == "captions":
             raise Filtered("it holds no frame")
         hint = "To leave out short ones without counting them as bad, use --min-segment-length."

@@ -11,7 +11,8 @@ from numpy.typing import ArrayLike, NDArray
 
 from featkit._errors import UsageError
 from featkit._features import arguments
-from featkit._features.options import ON_THE_CPU, FeatureOptions
+from featkit._features.kinds import FeatureOptions
+from featkit._features.options import ON_THE_CPU
 from featkit._features.pipeline import Pipeline, make_pipeline
 from featkit._features.plan import Matrix
 from featkit._features.presets import MODELS, feature_options
@@ -160,11 +161,13 @@ def features_of(
     if lengths is None and not on_torch:  # The commonest call, without a batch's bookkeeping.
         count = arguments.checked_frames(batch.shape[1], pipeline)
         rows = np.empty((count, pipeline.columns), np.float32)
-        pipeline.on_cpu(keys[0], arguments.checked_samples(batch[0], peak), rows)
-        return rows
+        filled = pipeline.on_cpu(keys[0], arguments.checked_samples(batch[0], peak), rows)
+        return rows if filled == count else rows[:filled]
     compute = _of_tensor if on_torch else _of_array
     features, frames = compute(batch, lengths, _Request(pipeline, keys, peak, backend))
-    return features[0] if lengths is None else (features, frames)
+    if lengths is None:
+        return features[0] if pipeline.is_counted else features[0, : frames[0]]
+    return features, frames
 
 
 def _resolved(
@@ -173,6 +176,8 @@ def _resolved(
     for name in ("value_shift", "value_scale"):
         if name in given and isinstance(given[name], list | np.ndarray):
             given[name] = tuple(arguments.as_array(given[name], name).ravel().tolist())
+    if isinstance(given.get("then"), list):
+        given["then"] = tuple(given["then"])
     try:
         return _remembered(kind, rate and float(rate), preset, **given)
     except TypeError:  # A value that cannot be hashed is wrong, and this names it.
@@ -193,7 +198,7 @@ def pipeline_for(options: FeatureOptions, sample_rate: float) -> Pipeline:
     if not float(sample_rate).is_integer():
         raise UsageError(f"sample_rate must be a whole number of Hz, not {sample_rate!r}")
     pipeline = make_pipeline(options, int(sample_rate))
-    if warning := pipeline.plan.warning():
+    if warning := pipeline.warning():
         warnings.warn(in_python(warning), stacklevel=7)
     return pipeline
 
@@ -218,7 +223,7 @@ def _of_array(
     for row, count in enumerate(frames):
         samples = arguments.checked_samples(batch[row, : counts[row]], peak)
         if count:
-            pipeline.on_cpu(keys[row], samples, features[row, :count])
+            count = frames[row] = pipeline.on_cpu(keys[row], samples, features[row, :count])
         features[row, count:] = 0
     return features, np.array(frames, np.int64)
 

@@ -9,7 +9,8 @@ from numpy.typing import NDArray
 from featkit import _limits as limits
 from featkit._errors import DataError, UsageError
 from featkit._features import extremes
-from featkit._features.options import INT16_SCALE, FeatureOptions
+from featkit._features.kinds import FeatureOptions
+from featkit._features.options import INT16_SCALE
 from featkit._features.pipeline import Pipeline
 from featkit._features.plan import Samples
 

@@ -10,7 +10,8 @@ from collections.abc import Callable
 from featkit._errors import UsageError, needs_extra
 from featkit._features.batches import Backend
 from featkit._features.cpu.backend import CpuBackend
-from featkit._features.options import BACKENDS, ON_THE_CPU, FeatureOptions
+from featkit._features.kinds import FeatureOptions, PitchOptions
+from featkit._features.options import BACKENDS, ON_THE_CPU
 
 _log = logging.getLogger(__name__)
 
@@ -33,6 +34,10 @@ def choose(
     device: str, backend: str, options: FeatureOptions, seconds: Callable[[], float], jobs: int
 ) -> Backend:
     """The back end for about `seconds()` of audio. torch is imported only if it is used."""
+    if isinstance(options, PitchOptions):
+        if device.startswith("cuda") or backend not in ("auto", *ON_THE_CPU):
+            raise UsageError("pitch is tracked only on the CPU", "Drop --device and --backend.")
+        return CpuBackend()
     if backend in ON_THE_CPU or (device, backend) == ("cpu", "auto"):
         return CpuBackend()
     has_torch = importlib.util.find_spec("torch") is not None

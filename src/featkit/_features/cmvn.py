@@ -5,9 +5,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from featkit._errors import DataError
+from featkit._features.steps import Step
 from featkit._native import loader
 from featkit._native.arena import address
-from featkit._rows import Array, Rows, mapped
+from featkit._rows import Array, Rows, mapped, rows_of
 
 _LEAST_VARIANCE = 1e-20  # Kaldi's floor
 
@@ -38,19 +39,44 @@ def mean_and_scale(statistics: Array, *, variances: bool) -> tuple[Array, Array]
     return mean, np.maximum(squares[0] - mean**2, _LEAST_VARIANCE) ** -0.5
 
 
-class Normaliser:
+def without(statistics: Array, columns: Sequence[int]) -> Array:
+    """With a mean of 0 and a variance of 1 in these columns, so that they stay as they are."""
+    if not columns:
+        return statistics
+    if statistics.ndim != 2 or len(statistics) != 2 or max(columns) >= statistics.shape[1] - 1:
+        raise DataError(f"statistics of the shape {statistics.shape} have no column {max(columns)}")
+    statistics = statistics.astype(np.float64)
+    statistics[:, columns] = [[0], [statistics[0, -1]]]
+    return statistics
+
+
+class Normaliser(Step):
     """Rounds as apply-cmvn does: a scale and an offset for each column, in float32."""
 
-    def __init__(self, statistics: Array, *, variances: bool) -> None:
+    def __init__(self, statistics: Array, *, variances: bool, reverse: bool = False) -> None:
         mean, scale = mean_and_scale(statistics, variances=variances)
-        self._scale, self._offset = scale.astype(np.float32), (-mean * scale).astype(np.float32)
+        scale, offset = (1 / scale, mean) if reverse else (scale, -mean * scale)
+        self.scale, self.offset = scale.astype(np.float32), offset.astype(np.float32)
+
+    def width(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        if shape != self.scale.shape:
+            raise DataError(f"there are {shape[0]} columns, and statistics for {len(self.scale)}")
+        return shape
+
+    def read(self, source: Array | Rows, first: int, stop: int) -> Array:
+        return self._applied(rows_of(source, first, stop))
+
+    def _applied(self, block: Array) -> Array:
+        result: Array = block * self.scale
+        result += self.offset
+        return result
 
     def __call__(self, matrix: Rows) -> Array | Rows:
+        """Of stored values of any type."""
         if not matrix.size:
             return matrix.whole()
-        if matrix.ndim != 2 or matrix.shape[1] != len(self._scale):
+        if matrix.ndim != 2 or matrix.shape[1] != len(self.scale):
             raise DataError(
-                f"its shape is {matrix.shape}, but the statistics have {len(self._scale)} columns"
+                f"its shape is {matrix.shape}, but the statistics have {len(self.scale)} columns"
             )
-        dtype = np.result_type(matrix.dtype, np.float32)
-        return mapped(matrix, lambda block: block * self._scale + self._offset, dtype)
+        return mapped(matrix, self._applied, np.result_type(matrix.dtype, np.float32))

@@ -36,16 +36,19 @@ def disagreement(ours: Matrix, trusted: Matrix, plan: Plan) -> str:
             return f"the log energy is off by {error:.2g}"
     if plan.dct is not None:
         # A lifter magnifies rounding too, so the errors are those of the cepstra without it.
-        gains = np.roll(np.linalg.norm(plan.dct, axis=1), -options.htk_compat)
+        gains = np.abs(plan.gains) if plan.gains else np.linalg.norm(plan.dct, axis=1)
+        gains = np.roll(gains, -options.htk_compat)
         errors = np.ptp(both, axis=0) / np.maximum(gains, 1)
         if errors.mean() <= MEAN_TOLERANCE and errors.max() <= LARGEST_TOLERANCE:
             return ""
         return f"the cepstra are off by {errors.mean():.2g} on average"
-    mel = both[..., plan.mel_column :][..., : options.num_mel_bins]
-    mel = mel / plan.log.scale if plan.log else mel
-    error = amplitude_errors(
-        mel[0], mel[1], log=options.use_log_fbank, power=options.use_power
-    ).max()
+    if plan.filters:
+        mel = both[..., plan.mel_column :][..., : len(plan.filters)]
+        mel = mel / plan.log.scale if plan.log else mel
+        errors = amplitude_errors(mel[0], mel[1], log=bool(plan.log), power=options.use_power)
+    else:
+        errors = np.ptp(both, axis=0) / (abs(both[1]).max(axis=1, keepdims=True) + 1e-30)
+    error = errors.max()
     if not error <= AMPLITUDE_TOLERANCE:
         return f"an amplitude is off by {error:.2g} of its frame's largest"
     return ""

@@ -37,7 +37,10 @@ def _slaney_hertz(mel: NDArray[np.float64]) -> NDArray[np.float64]:
     return 1000 * np.where(mel < 15, mel / 15, np.exp((mel - 15) * _SLANEY_STEP))
 
 
-def mel_filters(options: MelOptions, rate: int, fft_length: int) -> list[Filter]:
+def mel_filters(
+    options: MelOptions, rate: int, fft_length: int, *, as_heard: bool = False
+) -> list[Filter]:
+    """`as_heard`, each has the height of Hermansky's curve of equal loudness at its centre."""
     nyquist, is_kaldi = rate / 2, options.mel_scale == "kaldi"
     low = options.low_freq
     high = options.high_freq if options.high_freq > 0 else nyquist + options.high_freq
@@ -55,6 +58,9 @@ def mel_filters(options: MelOptions, rate: int, fft_length: int) -> list[Filter]
         edges = mel(_warp(hertz(edges), options, low, high, nyquist))
     widths = hertz(edges[2:]) - hertz(edges[:-2])
     heights = 2 / widths if options.mel_norm == "slaney" else np.ones(len(widths))
+    if as_heard:
+        square = hertz(edges[1:-1]) ** 2
+        heights *= (square / (square + 1.6e5)) ** 2 * (square + 1.44e6) / (square + 9.61e6)
 
     bins = np.arange(fft_length // 2 + 1) * rate / fft_length
     # Kaldi never uses the bin at Nyquist.

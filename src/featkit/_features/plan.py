@@ -8,14 +8,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from featkit import _limits as limits
-from featkit._features.mel import mel_filters
-from featkit._features.options import (
-    EPSILON,
-    LEAST_FLOOR,
-    LOG_SCALES,
-    FeatureOptions,
+from featkit._features.kinds import (
     MfccOptions,
+    PlpOptions,
+    SpectralOptions,
+    SpectrogramOptions,
 )
+from featkit._features.mel import Filter, mel_filters
+from featkit._features.options import EPSILON, LEAST_FLOOR, LOG_SCALES
 from featkit._options.declare import OptionError
 
 if TYPE_CHECKING:
@@ -35,20 +35,35 @@ class Log(NamedTuple):
 
 
 class Plan:
-    def __init__(self, options: FeatureOptions, rate: int) -> None:
+    def __init__(self, options: SpectralOptions, rate: int) -> None:
         self.options, self.rate = options, rate
-        self.length = options.win_length or _in_samples(options.frame_length, rate)
+        self.length, self.fft_length = _frame_length(options, rate), fft_length(options, rate)
         self.shift = options.hop_length or _in_samples(options.frame_shift, rate)
-        self.fft_length = self._checked_fft_length()
+        if self.shift < 1:
+            raise OptionError(
+                f"a shift of {options.frame_shift:g} ms is less than a sample at {rate} Hz",
+                "Change --frame-shift, which is in milliseconds.",
+                ["frame_shift", "sample_frequency"],
+            )
         self.first_sample, self._surplus = self._framing()
         self.edges = options.edges or ("mirror" if options.framing == "kaldi" else "reflect")
         self.preemphasis = options.preemphasis_coefficient * (options.preemphasis_scope == "frame")
         self.window = _window(options, self.length)
-        self.filters = mel_filters(options, rate, self.fft_length)
-        floor, scale = max(options.log_floor, LEAST_FLOOR), LOG_SCALES[options.log_base]
-        self.log = Log(options.log_offset, floor, scale) if options.use_log_fbank else None
+        # With no filters, a row is the transform itself.
+        self.filters = _filters(options, rate, self.fft_length)
         self.energy_floor = max(options.energy_floor, EPSILON)
-        self.dct = _dct(options) if isinstance(options, MfccOptions) else None
+        self.log: Log | None = None
+        self.dct: NDArray[np.float64] | None = None  # (rows, filters)
+        # If there are any, the logarithm is undone before the DCT, which then gives an
+        # autocorrelation. A row is the cepstra of its linear prediction, times these.
+        self.gains: tuple[float, ...] = ()
+        if isinstance(options, PlpOptions):
+            self.log, self.dct = Log(0, LEAST_FLOOR, options.compress_factor), _inverse(options)
+            self.gains = tuple((options.cepstral_scale * _lifter(options)).tolist())
+        elif options.use_log_fbank:
+            floor, scale = max(options.log_floor, LEAST_FLOOR), LOG_SCALES[options.log_base]
+            self.log = Log(options.log_offset, floor, scale)
+            self.dct = _dct(options) if isinstance(options, MfccOptions) else None
         # One column may stand apart, first or last: the energy, or else the zeroth cepstrum.
         apart = options.use_energy or self.dct is not None
         self.columns = options.frame_columns
@@ -91,7 +106,7 @@ class Plan:
     def _oddities(self) -> Iterator[str]:
         options, rate = self.options, self.rate
         empty = sum(not len(filter.weights) for filter in self.filters)
-        if empty and not options.allow_empty_filters:
+        if empty and not getattr(options, "allow_empty_filters", False):
             yield (
                 f"{empty} of the {len(self.filters)} mel filters cover no FFT bin at {rate} Hz, "
                 "so their columns are constant. Fewer bins or a longer frame would fill them."
@@ -106,39 +121,6 @@ class Plan:
                     f"{time:g} ms is {count} samples at {rate} Hz, since Kaldi rounds down. "
                     f"For {count + 1}, give --{other} {count + 1} and --sample-frequency."
                 )
-
-    def _checked_fft_length(self) -> int:
-        at_rate = f"at {self.rate} Hz"
-        if not 2 <= self.length <= limits.FRAME_SAMPLES:
-            raise OptionError(
-                f"a frame of {self.options.frame_length:g} ms is {self.length} samples {at_rate}, "
-                f"and must be 2 to {limits.FRAME_SAMPLES}",
-                "Change --frame-length, which is in milliseconds.",
-                ["frame_length", "sample_frequency"],
-            )
-        if self.shift < 1:
-            raise OptionError(
-                f"a shift of {self.options.frame_shift:g} ms is less than a sample {at_rate}",
-                "Change --frame-shift, which is in milliseconds.",
-                ["frame_shift", "sample_frequency"],
-            )
-        if size := self.options.n_fft:
-            if size < self.length or size % 2:
-                raise OptionError(
-                    f"--n-fft must be even and at least a frame, {self.length} samples {at_rate}",
-                    "Change it, or --win-length.",
-                    ["n_fft", "win_length", "frame_length"],
-                )
-            return size
-        if self.options.round_to_power_of_two:
-            return 1 << (self.length - 1).bit_length()
-        if self.length % 2:
-            raise OptionError(
-                f"a frame is {self.length} samples {at_rate}, and Kaldi's FFT has no odd lengths",
-                "Change --frame-length, or use --round-to-power-of-two=true.",
-                ["round_to_power_of_two", "frame_length"],
-            )
-        return self.length
 
 
 make_plan = functools.lru_cache(maxsize=256)(Plan)
@@ -167,10 +149,62 @@ def _in_samples(milliseconds: float, rate: int) -> int:
     return int(rate * 0.001 * float(np.float32(milliseconds)))
 
 
+def _frame_length(options: SpectralOptions, rate: int) -> int:
+    return options.win_length or _in_samples(options.frame_length, rate)
+
+
+def fft_length(options: SpectralOptions, rate: int) -> int:
+    length, at_rate = _frame_length(options, rate), f"at {rate} Hz"
+    if not 2 <= length <= limits.FRAME_SAMPLES:
+        raise OptionError(
+            f"a frame of {options.frame_length:g} ms is {length} samples {at_rate}, "
+            f"and must be 2 to {limits.FRAME_SAMPLES}",
+            "Change --frame-length, which is in milliseconds.",
+            ["frame_length", "sample_frequency"],
+        )
+    if size := options.n_fft:
+        if size < length or size % 2:
+            raise OptionError(
+                f"--n-fft must be even and at least a frame, {length} samples {at_rate}",
+                "Change it, or --win-length.",
+                ["n_fft", "win_length", "frame_length"],
+            )
+        return size
+    if options.round_to_power_of_two:
+        return 1 << (length - 1).bit_length()
+    if length % 2:
+        raise OptionError(
+            f"a frame is {length} samples {at_rate}, and Kaldi's FFT has no odd lengths",
+            "Change --frame-length, or use --round-to-power-of-two=true.",
+            ["round_to_power_of_two", "frame_length"],
+        )
+    return length
+
+
+def _filters(options: SpectralOptions, rate: int, size: int) -> list[Filter]:
+    if isinstance(options, SpectrogramOptions):
+        bins = () if options.return_raw_fft else range(1, size // 2 + 1)
+        return [Filter(each, np.ones(1)) for each in bins]
+    return mel_filters(options, rate, size, as_heard=isinstance(options, PlpOptions))
+
+
+def _lifter(options: MfccOptions | PlpOptions) -> NDArray[np.float64]:
+    lifter = options.cepstral_lifter
+    return 1 + lifter / 2 * np.sin(np.pi * np.arange(options.num_ceps) / (lifter or 1))
+
+
+def _inverse(options: PlpOptions) -> NDArray[np.float64]:
+    """The inverse transform of an even spectrum whose end bins come again at 0 Hz and Nyquist."""
+    steps = options.num_mel_bins + 1
+    cosines = np.cos(np.pi / steps * np.outer(range(options.lpc_order + 1), range(steps + 1)))
+    cosines[:, [1, -2]] += cosines[:, [0, -1]] / 2
+    return np.asarray(cosines[:, 1:-1] / steps)
+
+
 def _dct(options: MfccOptions) -> NDArray[np.float64]:
     """(cepstra, mel bins), with the lifter."""
-    bins, lifter, order = options.num_mel_bins, options.cepstral_lifter, np.arange(options.num_ceps)
-    scales = np.sqrt(2 / bins) * (1 + lifter / 2 * np.sin(np.pi * order / (lifter or 1)))
+    bins, order = options.num_mel_bins, np.arange(options.num_ceps)
+    scales = np.sqrt(2 / bins) * _lifter(options)
     if not options.htk_compat:  # HTK's transform is not orthonormal.
         scales[0] /= np.sqrt(2)
     return np.asarray(
@@ -178,7 +212,7 @@ def _dct(options: MfccOptions) -> NDArray[np.float64]:
     )
 
 
-def _window(options: FeatureOptions, length: int) -> NDArray[np.float64]:
+def _window(options: SpectralOptions, length: int) -> NDArray[np.float64]:
     angle = np.linspace(0, 2 * np.pi, length, not options.periodic_window, dtype=np.float64)
     cosine = np.cos(angle)
     windows = {

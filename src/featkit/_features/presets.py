@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from featkit._features.options import KINDS, FeatureOptions
+from featkit._features.kinds import KINDS, FeatureOptions
 from featkit._options.declare import OptionError, unknown_option
 
 Values = dict[str, object]

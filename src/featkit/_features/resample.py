@@ -31,6 +31,12 @@ def resampling(old_rate: int, new_rate: int) -> Resampling:
     return _windowed_sinc(Fraction(old_rate, new_rate), _KALDI_CUTOFF, _KALDI_REACH, _hann)
 
 
+def low_pass(old_rate: int, new_rate: int, cutoff: float, crossings: int) -> Resampling:
+    """The same, with a cutoff in Hz."""
+    share = 2 * cutoff / min(old_rate, new_rate)
+    return _windowed_sinc(Fraction(old_rate, new_rate), share, crossings / share, _hann)
+
+
 def _hann(x: Array) -> Array:
     return 0.5 + 0.5 * np.cos(np.pi * x)
 
@@ -116,6 +122,15 @@ class Resampler(Step):
 class KaldiResampler(Resampler, _Filtered):
     def _filter(self) -> Polyphase:
         return _kaldi_filter(self.old_rate, self.new_rate)
+
+
+class LowPass(Resampler, _Filtered):
+    def __init__(self, old_rate: int, new_rate: int, cutoff: float, crossings: int) -> None:
+        super().__init__(old_rate, new_rate)
+        self._polyphase = Polyphase(low_pass(old_rate, new_rate, cutoff, crossings))
+
+    def _filter(self) -> Polyphase:
+        return self._polyphase
 
 
 class Soxr(Resampler):

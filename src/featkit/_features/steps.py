@@ -7,6 +7,8 @@ import numpy as np
 
 from featkit._rows import Array, Map, Rows, Span, blocks, rows_of, spans
 
+_NEAR_ROWS = 4096
+
 
 class Flow(Protocol):
     """A step at work on a stream."""
@@ -22,6 +24,12 @@ class Step:
     """
 
     needs_whole = ""  # the option that asks for it, if it must see all rows before it gives any
+    pace = 1.0  # rows of the source for each of its own
+    is_counted = True  # If not, `count` is only the most, until it is `of` an utterance.
+
+    def of(self, key: str, features: Array | Rows) -> "Step":
+        """For this utterance, whose `features` have been through no step of --then yet."""
+        return self
 
     def count(self, rows: int) -> int:
         return rows
@@ -105,6 +113,19 @@ class _Tail(Rows):
         origin = min(max(self._origin, step.first_needed(self._done)), count)
         self._kept, self._origin = kept[origin - self._origin :].copy(), origin
         return result
+
+
+def taken(source: Array | Rows, places: Array) -> Array:
+    """A new array of these rows, which are in order. Wide gaps are not read."""
+    low, high = int(places[0]), int(places[-1]) + 1
+    if isinstance(source, Rows) and high - low > 2 * len(places) + _NEAR_ROWS:
+        return np.concatenate([taken(source, half) for half in np.array_split(places, 2)])
+    return rows_of(source, low, high).take(places - low, axis=0)
+
+
+def around(source: Array | Rows, first: int, stop: int) -> Array:
+    """These rows, where those beyond the ends are the end rows again."""
+    return taken(source, np.arange(first, stop).clip(0, source.shape[0] - 1))
 
 
 def extended(source: Array | Rows, first: int, stop: int, fill: Array | float = 0) -> Array:

@@ -18,15 +18,19 @@ class Stream:
     """For one utterance, and one thread at a time. It keeps about a second of audio."""
 
     def __init__(self, pipeline: Pipeline, key: str, plausible_peak: float) -> None:
-        if names := [step.needs_whole for step in pipeline.after if step.needs_whole]:
+        plan, names = pipeline.plan, [flag(x.needs_whole) for x in pipeline.after if x.needs_whole]
+        names += ["--with-pitch"] * plan.options.with_pitch
+        if names := names + [link.name for link in pipeline.links if link.step.needs_whole]:
             raise UsageError(
-                f"this front end cannot stream: {' and '.join(map(flag, names))} needs the whole "
-                "utterance",
+                f"this front end cannot stream: {' and '.join(names)} needs the whole utterance",
                 "Call it on each utterance. Turning that step off would change the values.",
             )
         self._pipeline, self._peak, self._count = pipeline, plausible_peak, 0
-        before, after = ([step.flow() for step in x] for x in (pipeline.before, pipeline.after))
-        self._flows: list[Flow] = [*before, cpu.FrameFlow(key, pipeline.plan), *after]
+        then = [link.step.of(key, np.empty((0, 0))) for link in pipeline.links]
+        before, after = (
+            [x.flow() for x in own] for own in (pipeline.before, pipeline.after + then)
+        )
+        self._flows: list[Flow] = [*before, cpu.FrameFlow(key, plan), *after]
 
     def accept(self, samples: Any) -> Matrix:
         """The frames that these further samples complete, as (frames, columns): perhaps none."""

@@ -11,6 +11,7 @@ import numpy as np
 from featkit._audio.base import MIX
 from featkit._errors import DataError, FeatkitError, UsageError, located, needs_extra
 from featkit._features import api, arguments
+from featkit._features.kinds import PitchOptions
 from featkit._features.pipeline import Pipeline
 from featkit._features.plan import make_plan
 from featkit._features.stream import Stream
@@ -34,7 +35,7 @@ class FrontEnd:
     """What turns audio into a model's features. It never changes, and any thread may call it.
 
     `options` are those of `featkit fbank`, with underscores, and they beat the `preset`. With
-    `features="mfcc"` they are those of `featkit mfcc`.
+    `features` of "mfcc", "plp", "spectrogram" or "pitch", they are those of that command.
 
     >>> import numpy as np, featkit
     >>> front = featkit.FrontEnd("whisper", num_mel_bins=128)
@@ -177,11 +178,13 @@ class FrontEnd:
     def _meaning(self) -> object:
         """The same for sizes in milliseconds and in samples."""
         options = self._settings.features
-        if self.sample_rate:
+        texts = tuple(map(repr, options.then))
+        options = replace(options, then=())
+        if self.sample_rate and not isinstance(options, PitchOptions):
             plan = make_plan(options, self.sample_rate)
             sizes = {"win_length": plan.length, "hop_length": plan.shift, "n_fft": plan.fft_length}
             options = options.picked(vars(options) | sizes | {"round_to_power_of_two": True})
-        return options, self._settings.inputs
+        return options, texts, self._settings.inputs
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, FrontEnd) and self._meaning() == other._meaning()

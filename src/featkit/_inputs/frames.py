@@ -81,6 +81,7 @@ class Cutting:
     rate: FrameRate
     frame_length: float  # in milliseconds
     snip_edges: bool
+    overshoot: float = MAX_OVERSHOOT_SECONDS
 
     def rows(self, segment: Segment, total: int) -> range:
         """Clipped to the `total`, and perhaps empty. A segment far beyond that is an error."""
@@ -101,6 +102,6 @@ class Cutting:
             raise DataError(f"it starts at {start:.2f} s, {length}")
         if end == TO_THE_END:
             return range(first, total)
-        if stop - total > MAX_OVERSHOOT_SECONDS * rate.hertz:
+        if stop - total > self.overshoot * rate.hertz:
             raise DataError(f"it ends at {end:.2f} s, {length}")
         return range(total)[first : max(0, stop)]

@@ -4,8 +4,9 @@ import contextlib
 import os
 from typing import NamedTuple
 
+from featkit import _limits as limits
 from featkit._errors import DataError
-from featkit._features.options import KINDS
+from featkit._features.kinds import KINDS
 from featkit._options.config import OURS
 from featkit._streams.inputs import Inputs
 from featkit._streams.lines import read_lines
@@ -26,7 +27,8 @@ def recorded_front_end(source: str, inputs: Inputs) -> Recorded | None:
 
     def text(*names: str) -> str:
         path = os.path.join(folder, *names)
-        return "\n".join(x for _, x in read_lines(path, inputs)) if os.path.isfile(path) else ""
+        lines = read_lines(path, inputs, longest=limits.RECORD_CHARACTERS)
+        return "\n".join(x for _, x in lines) if os.path.isfile(path) else ""
 
     folder = parse_read(source).name
     folder = os.path.dirname(folder) or "." if os.path.basename(folder) == "feats.scp" else folder

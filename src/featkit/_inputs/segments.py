@@ -59,11 +59,11 @@ class Segment(NamedTuple):
             stop = first + int((self.end - self.start) * rate)
         return min(first, total), total if self.end == TO_THE_END else min(stop, total)
 
-    def misfit(self, duration: float) -> str:
+    def misfit(self, duration: float, overshoot: float = MAX_OVERSHOOT_SECONDS) -> str:
         """Why the segment does not lie in a recording of so many seconds, or nothing."""
         if self.start > duration:
             edge = f"starts at {self.start:.2f}"
-        elif self.end > duration + MAX_OVERSHOOT_SECONDS:
+        elif self.end > duration + overshoot:
             edge = f"ends at {self.end:.2f}"
         else:
             return ""

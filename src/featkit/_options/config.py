@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from featkit import _limits as limits
 from featkit._streams.inputs import Inputs, display_name
 from featkit._streams.lines import Problems, read_lines
 from featkit._streams.names import SPACE
@@ -26,7 +27,9 @@ def read_config(
 ) -> Iterator[ConfigLine]:
     """From the file, unless its `text` is at hand."""
     for number, line in (
-        read_lines(name, inputs) if text is None else enumerate(text.split("\n"), 1)
+        read_lines(name, inputs, longest=limits.RECORD_CHARACTERS)  # A step may hold a matrix.
+        if text is None
+        else enumerate(text.split("\n"), 1)
     ):
         place = f"{display_name(name)}:{number}"
         if ours := _OURS.match(line):

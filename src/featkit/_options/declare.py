@@ -5,13 +5,14 @@ import math
 import numbers
 import os
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import Any, Self, TypeVar
+from typing import Any, Self, TypeVar, dataclass_transform
 
 from featkit._errors import UsageError
 
 T = TypeVar("T")
 Option = dataclasses.Field[Any]
 Numbers = tuple[float, ...]
+Texts = tuple[str, ...]  # Its flag may be repeated.
 
 BOOLEANS = {"true": True, "t": True, "1": True, "false": False, "f": False, "0": False}
 AUTO = "auto"
@@ -35,15 +36,22 @@ def option(
     in_kaldi: bool = True,
     hidden: bool = False,
     if_set: bool = False,
+    metavar: str = "",
 ) -> T:
-    """A field of type bool, int, float, str or `Numbers`.
+    """A field of type bool, int, float, str, `Numbers` or `Texts`.
 
     The first two may allow None, spelled `auto`, and a number may allow `choices` as well.
     A printed config hides it from Kaldi unless it is `in_kaldi`, and may have it only `if_set`.
     """
     rules = {"low": low, "high": high, "choices": choices}
     about = {"help": help, "in_kaldi": in_kaldi, "hidden": hidden, "if_set": if_set}
-    return dataclasses.field(default=default, metadata=rules | about)
+    return dataclasses.field(default=default, metadata=rules | about | {"metavar": metavar})
+
+
+@dataclass_transform(kw_only_default=True, frozen_default=True)
+def group(cls: type[T]) -> type[T]:
+    """Only lends its fields to others. Generating methods for it would slow every start."""
+    return dataclasses.dataclass(frozen=True, kw_only=True, init=False, repr=False, eq=False)(cls)
 
 
 def is_boolean(field: Option) -> bool:
@@ -70,11 +78,15 @@ def spell(value: object) -> str:
     return AUTO if value is None else str(value)
 
 
-def unknown_option(name: str, known: Collection[str]) -> OptionError:
+def nearest(name: str, known: Collection[str]) -> str:
     import difflib  # Only a mistake waits for it.
 
-    nearest = difflib.get_close_matches(name, known, n=1, cutoff=0.5)
-    hint = f"Did you mean {flag(nearest[0])}?" if nearest else "See --help for the options."
+    return "".join(difflib.get_close_matches(name, known, n=1, cutoff=0.5))
+
+
+def unknown_option(name: str, known: Collection[str]) -> OptionError:
+    close = nearest(name, known)
+    hint = f"Did you mean {flag(close)}?" if close else "See --help for the options."
     return OptionError(f"there is no option {flag(name)}", hint, [name])
 
 
@@ -100,6 +112,11 @@ def convert(field: Option, given: object, *, is_item: bool = False) -> object:
         if (choices := field.metadata["choices"]) and text not in (field.default, *choices):
             raise refuse(f"one of {', '.join(choices)}")
         return text
+    if field.type is Texts:
+        texts = given if isinstance(given, list | tuple) else [given or ""]
+        if not all(isinstance(text, str) for text in texts):
+            raise refuse("text, or a list of texts")
+        return tuple(text for text in texts if str(text).strip())
     if field.type is Numbers and not is_item:
         items = given.split(",") if isinstance(given, str) else given
         items = list(items) if isinstance(items, Iterable) else [items]
@@ -124,7 +141,7 @@ def convert(field: Option, given: object, *, is_item: bool = False) -> object:
     return int(number) if is_whole else number
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True, init=False, repr=False, eq=False)
+@group
 class Options:
     """Base of the option classes. Every value is checked and converted on the way in."""
 

@@ -5,7 +5,7 @@ import dataclasses
 import operator
 import threading
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence, Sized
+from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from typing import Any, TypeVar
 
 import numpy as np
@@ -20,10 +20,10 @@ from featkit._errors import DataError, Filtered
 from featkit._features import extremes
 from featkit._features.batches import Backend
 from featkit._features.cpu.backend import CpuBackend, fill_stack
-from featkit._features.options import INT16_SCALE
+from featkit._features.options import INT16_SCALE, MelOptions
 from featkit._features.pipeline import Pipeline, make_pipeline
 from featkit._inputs.corpus import Corpus, Places, Unfit
-from featkit._inputs.segments import TO_THE_END, Segment
+from featkit._inputs.segments import MAX_OVERSHOOT_SECONDS, TO_THE_END, Segment
 from featkit._inputs.unpacker import Unpacker
 from featkit._inputs.utterances import USUAL_SECONDS, Chunk, Utterance, UtteranceList
 from featkit._native.arena import Arena
@@ -96,11 +96,19 @@ def _checked(samples: Samples) -> Samples:
     return samples
 
 
+def _counted(result: Result, features_of: Callable[[str, Any, Any], Any], more: Any) -> Any:
+    """A step may leave fewer frames than were reckoned with."""
+    features = features_of(result.utterance.key, result.value, more)
+    result.frames = features.shape[0]
+    return features
+
+
 class AudioReader:
     """A value is the utterance's features. With no back end it is its samples, and its `extra`
     their pipeline."""
 
     measures = False  # whether each piece of a line is to tell how long its whole recording is
+    overshoot = MAX_OVERSHOOT_SECONDS
 
     def __init__(
         self,
@@ -232,7 +240,7 @@ class AudioReader:
     def _each(
         self, batch: Batch, ahead: Sequence[Audio | None], samples: Arena, memory: Arena
     ) -> list[Result]:
-        results, short, room = [], [], float(OVERFLOW * self.batch_bytes)
+        results, short, clips, room = [], [], [], float(OVERFLOW * self.batch_bytes)
         for utterance, audio in zip(batch, ahead, strict=True):
             try:
                 result = self._cut(utterance, audio, samples)
@@ -245,18 +253,18 @@ class AudioReader:
                 break
             short.append(result)
             room -= result.extra.weigh(len(result.value))
-            if self._backend:  # now, while the samples are in the cache
-                result.value = result.extra.clip(utterance.key, result.value)
+            # Now, while the samples are in the cache.
+            if self._backend and (clip := result.extra.clip(utterance.key, result.value)):
+                clips.append(clip)
             if room <= 0:
                 break
         if self._backend:
-            matrices = self._backend.compute([result.value for result in short], memory)
-            for result, matrix in zip(short, matrices, strict=True):
-                result.value = result.extra.finish(matrix)
+            matrices = iter(self._backend.compute(clips, memory))
+            apply(lambda x: _counted(x, x.extra.finish, next(matrices, None)), short)
         return results
 
     def _of_long(self, result: Result) -> Any:
-        return result.extra.long(result.utterance.key, result.value, self._backend)
+        return _counted(result, result.extra.long, self._backend)
 
     def _cut(self, utterance: Utterance[Any], audio: Audio | None, arena: Arena) -> Result:
         audio, segment = self._open(utterance, audio)
@@ -275,7 +283,7 @@ class AudioReader:
         first, stop, channel = 0, audio.reach(needed), self._channel
         if segment:
             duration = stop / rate
-            if misfit := segment.misfit(duration):
+            if misfit := segment.misfit(duration, self.overshoot):
                 raise Unfit(misfit)
             end = duration if segment.end == TO_THE_END else min(segment.end, duration)
             if end - segment.start < self._shortest_segment:
@@ -336,13 +344,13 @@ class AudioReader:
         if pipeline := self._pipelines.get((rate, warp)):
             return pipeline
         features = self._features
-        if warp is not None:
+        if warp is not None and isinstance(features, MelOptions):
             features = dataclasses.replace(features, vtln_warp=warp)
         try:
             pipeline = make_pipeline(features, rate)
         except OptionError as error:
             raise DataError(error.message, error.hint) from None
-        if warning := pipeline.plan.warning():
+        if warning := pipeline.warning():
             self._warnings.once("filters", warning)
         if len(self._pipelines) < 256:
             self._pipelines[rate, warp] = pipeline

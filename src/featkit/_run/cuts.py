@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from featkit._features.options import FeatureOptions
+from featkit._features.kinds import FeatureOptions
 from featkit._features.pipeline import make_pipeline
 from featkit._run.lists import Described
 
@@ -12,7 +12,7 @@ Record = dict[str, Any]
 
 def cut_of(options: FeatureOptions, x: Described) -> str:
     pipeline, own = make_pipeline(options, x.rate), x.notes.cut or {}
-    rate, hop = pipeline.plan.rate, pipeline.plan.shift * options.stack_shift
+    rate, hop = pipeline.rate, max(1, round(pipeline.frame_seconds * pipeline.rate))
     # lhotse counts frames as --snip-edges=false does. Any other count needs a duration that fits.
     fits = (round(x.seconds * rate) + hop // 2) // hop == x.frames
     duration, channel = x.seconds if fits else x.frames * hop / rate, x.channel or 0

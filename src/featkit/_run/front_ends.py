@@ -8,16 +8,25 @@ import numpy as np
 
 from featkit._errors import DataError, UsageError, located
 from featkit._features.cmvn import mean_and_scale
-from featkit._features.options import FeatureOptions
+from featkit._features.kinds import FeatureOptions, PitchOptions
 from featkit._features.pipeline import make_pipeline
 from featkit._inputs.recorded import Recorded, recorded_front_end
+from featkit._options.config import read_config
 from featkit._run.settings import Settings
 from featkit._streams.inputs import Inputs
-from featkit._streams.lines import Problems, read_lines
+from featkit._streams.lines import Problems
 from featkit._tables.access import Access
 from featkit._tables.catalogs import open_statistics
 from featkit._tables.catalogs.base import Entry
 from featkit._tables.values import Policy
+
+# In this order, since PLP has the options of MFCC too.
+_TELLING = {
+    "plp": {"lpc_order", "compress_factor", "cepstral_scale"},
+    "mfcc": {"num_ceps", "cepstral_lifter"},
+    "spectrogram": {"return_raw_fft"},
+    "pitch": {"min_f0", "max_f0"},
+}
 
 
 def recorded_in(folder: str, inputs: Inputs) -> Recorded:
@@ -40,10 +49,11 @@ def kind_of(configs: Sequence[str], inputs: Inputs) -> str:
         if os.path.isdir(path):
             return recorded_in(path, inputs).features
         if os.path.isfile(path):
-            text = "".join(line for _, line in read_lines(path, inputs)).replace("_", "-")
-            is_named_so = "mfcc" in os.path.basename(path).lower() and "--use-power" not in text
-            if is_named_so or "--num-ceps" in text or "--cepstral-lifter" in text:
-                return "mfcc"
+            names = {line.name for line in read_config(path, inputs, Problems())}
+            title = "" if "use_power" in names else os.path.basename(path).lower()
+            for kind, own in _TELLING.items():
+                if names & own or (kind in title and not (kind == "pitch" and "fbank" in title)):
+                    return kind
     return "fbank"
 
 
@@ -60,6 +70,11 @@ def with_global_cmvn(features: FeatureOptions, name: str, inputs: Inputs) -> Fea
             raise DataError(f"it has {len(mean)} columns, and the features {features.columns}")
     except DataError as error:
         raise located(error, name) from None
+    if isinstance(features, PitchOptions) or features.then or features.with_pitch:
+        from featkit._features.then.links import written_out
+
+        last = f"apply-cmvn --norm-vars {written_out(statistics)}"
+        return replace(features, then=(*features.then, last))
     own = np.array(features.value_scale)
     shift = np.array(features.value_shift) - mean / np.where(own, own, 1)
     # As short as float32 allows, since they go into configs.

@@ -41,6 +41,8 @@ class Warnings:
 
 
 class Ledger:
+    filtered_for = "too short"
+
     def __init__(self, limit: int | str | None, rejects: Listing | None, verbose: bool) -> None:
         self.skipped = 0
         self.filtered = 0
@@ -100,7 +102,7 @@ class Ledger:
         if not written:
             self._problems.refuse_any("No utterance is left to write.")
             cause = (
-                f"all {self.filtered} utterances are too short"
+                f"all {self.filtered} utterances are {self.filtered_for}"
                 if self.total
                 else "the input is empty"
             )

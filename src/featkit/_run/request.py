@@ -1,12 +1,13 @@
 """What every extraction is asked for, and what it answers."""
 
 import os
+import shlex
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from featkit._errors import UsageError
-from featkit._features.options import KINDS
+from featkit._features.kinds import KINDS, unknown_kind
 from featkit._options.declare import take
 from featkit._run.settings import RunFlags, Settings, resolve
 from featkit._streams.inputs import Inputs
@@ -14,6 +15,11 @@ from featkit._streams.names import Name, optional_name
 
 if TYPE_CHECKING:
     from featkit._run.run import Run
+
+
+def _names(names: Name | Sequence[Name] | None) -> list[str]:
+    listed = [names] if isinstance(names, str | os.PathLike) else names or ()
+    return [os.fspath(name) for name in listed]
 
 
 class Choice:
@@ -33,12 +39,14 @@ class Choice:
         model: Name | None = None,
         config: Name | Sequence[Name] | None = None,
         global_cmvn: Name | None = None,
+        pitch_config: Name | Sequence[Name] | None = None,
         **options: Any,
     ) -> None:
         self._kind, self._preset, self._options = kind, preset, options
         self._model, self._statistics = optional_name(model), optional_name(global_cmvn)
-        configs = [config] if isinstance(config, str | os.PathLike) else config or ()
-        self.configs, self.allow_commands = [os.fspath(x) for x in configs], False
+        self.configs, self.allow_commands = _names(config), False
+        if configs := [shlex.quote(f"--config={name}") for name in _names(pitch_config) if name]:
+            options["pitch_options"] = " ".join([*configs, str(options.get("pitch_options", ""))])
         named: dict[str, object] = {
             "preset": preset,
             "model": model,
@@ -69,7 +77,7 @@ class Choice:
 
             kind = kind_of(self.configs, inputs)
         if kind not in KINDS:
-            raise UsageError(f"the features must be {' or '.join(KINDS)}, not '{kind}'")
+            raise unknown_kind(kind)
         given = self._preset, self.configs, self._options, inputs
         settings = resolve(*given, allow_commands=self.allow_commands, kind=kind, model=model)
         if not statistics:

@@ -3,9 +3,11 @@
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from featkit._errors import DataError, UsageError, of_config
-from featkit._features.options import KINDS, FeatureOptions
+from featkit._features.kinds import KINDS, FeatureOptions, PitchOptions
+from featkit._features.options import MelOptions, ThenOptions
 from featkit._features.presets import overlay, preset_values
 from featkit._inputs.options import ManifestOptions
 from featkit._inputs.segments import ROUNDINGS
@@ -15,6 +17,7 @@ from featkit._options.declare import (
     Option,
     OptionError,
     Options,
+    Texts,
     convert,
     flag,
     is_boolean,
@@ -133,12 +136,14 @@ class Settings:
         lines = []
         for group, name, field in self._declared():
             value, rules = getattr(group, name), field.metadata
-            line = f"{flag(name)}={spell(value)}"
-            if "#" in line or "\n" in line:
-                raise UsageError(f"a config cannot hold {line!r}", "Rename the file.")
-            if value != "" and not (rules["if_set"] and value == field.default):
-                in_kaldi = rules["in_kaldi"] and value not in (None, "mix", "each")
-                lines.append(line if in_kaldi else OURS + line)
+            for item in value if field.type is Texts else [value]:
+                line = f"{flag(name)}={spell(item)}"
+                if "#" in line or "\n" in line:
+                    raise UsageError(f"a config cannot hold {line!r}", "Rename the file.")
+                if item != "" and not (rules["if_set"] and item == field.default):
+                    in_kaldi = rules["in_kaldi"] and item not in (None, "mix", "each")
+                    is_plain = in_kaldi and name not in self.features.kaldi_lacks
+                    lines.append(line if is_plain else OURS + line)
         return "".join(f"{line}\n" for line in lines)
 
     def _declared(self) -> Iterator[tuple[Options, str, Option]]:
@@ -168,9 +173,8 @@ def fields_of(kind: str) -> dict[str, Option]:
 
 def _unknown(name: str, fields: Mapping[str, Option]) -> OptionError:
     error = unknown_option(name, fields)
-    for kind, options in KINDS.items():
-        if name in options.fields():
-            error.hint = f"It is an option of featkit {kind}."
+    if kinds := [kind for kind, options in KINDS.items() if name in options.fields()]:
+        error.hint = f"It is an option of featkit {kinds[0]}."
     return error
 
 
@@ -203,6 +207,8 @@ def resolve(
             layer |= if_set | layer
     values = overlay(defaults, *from_configs, given)
     try:
+        if values.get("then") or values.get("pitch_options"):
+            values |= _with_files_read(values, inputs, allow_commands)
         groups = (group.picked(values) for group in JOB_GROUPS)
         settings = Settings(base, KINDS[kind].picked(values), *groups)  # type: ignore[arg-type]
         _check_together(settings)
@@ -215,12 +221,27 @@ def resolve(
     return settings
 
 
+def _with_files_read(
+    values: Mapping[str, object], inputs: Inputs, allow_commands: bool
+) -> dict[str, object]:
+    from featkit._features.then.links import linked, pitch_values  # Most runs need none of it.
+    from featkit._options.command_line import spelled
+    from featkit._run.then import StepFiles
+    from featkit._tables.values import Policy
+
+    files = StepFiles(inputs, Policy(allow_commands=allow_commands))
+    texts = convert(ThenOptions.fields()["then"], values.get("then"))
+    assert isinstance(texts, tuple)
+    pitch = pitch_values(str(values.get("pitch_options", "")), files)
+    return {"then": linked(texts, files), "pitch_options": " ".join(spelled(pitch))}
+
+
 def _read_configs(
     configs: Sequence[str], fields: Mapping[str, Option], inputs: Inputs, allow_commands: bool
 ) -> tuple[list[dict[str, object]], dict[str, str]]:
     layers, places, problems = [], {}, Problems()
     for config in configs:
-        layers.append(values := dict[str, object]())
+        layers.append(values := dict[str, Any]())
         for name, text, place in read_config(config, inputs, problems, _recorded(config, inputs)):
             try:
                 if name == "config":
@@ -233,7 +254,8 @@ def _read_configs(
                     raise UsageError(f"{flag(name)} needs a value", f"Write {flag(name)}=VALUE.")
                 if not allow_commands and _runs_command(name, text):
                     raise UsageError(f"{flag(name)} names a command", NO_COMMANDS)
-                values[name], places[name] = convert(fields[name], text), place
+                value, places[name] = convert(fields[name], text), place
+                values[name] = values.get(name, ()) + value if fields[name].type is Texts else value
             except UsageError as error:
                 problems.add(f"{place}: {error.message}", error.hint)
         if problems.count and config.lower().endswith((".json", ".yaml", ".yml")):
@@ -257,6 +279,8 @@ def _recorded(config: str, inputs: Inputs) -> str | None:
 
 
 def _runs_command(name: str, text: str) -> bool:
+    if name in ("then", "pitch_options"):
+        return "|" in text
     if name.startswith("write_"):
         return output_command(parse_write(text).name) is not None
     return input_command(parse_read(text).name) is not None
@@ -276,14 +300,18 @@ def _check_together(settings: Settings) -> None:
     if 0 < features.pad_to < settings.inputs.chunk:
         cause = f"--chunk is longer than the window of {features.pad_to:g} s"
         raise OptionError(cause, "Shorten it, or use --pad-to 0.", ["chunk", "pad_to"])
+    if settings.inputs.vtln_map and not isinstance(features, MelOptions):
+        raise OptionError(f"{features.name} has no mel filters for --vtln-map", "", ["vtln_map"])
     if features.sample_frequency:
         make_pipeline(features, features.sample_frequency)
-    elif 0 < features.high_freq <= features.low_freq:
+    elif isinstance(features, MelOptions) and 0 < features.high_freq <= features.low_freq:
         raise OptionError("--high-freq must be above --low-freq", "", ["high_freq", "low_freq"])
     else:
         for name in ("frame_length", "frame_shift"):
             if getattr(features, name) < 0.125:  # Two samples at 16 kHz: seconds were meant.
                 raise OptionError(f"{flag(name)} is too small", "It is in milliseconds.", [name])
+        if pitch := features if isinstance(features, PitchOptions) else features.pitch:
+            make_pipeline(pitch, pitch.sample_frequency or pitch.resample_frequency)
 
 
 def _check_inputs(inputs: InputOptions, output: ExtractionOutput) -> None:

@@ -1,13 +1,18 @@
 """Reading a table in the job loop."""
 
-from collections.abc import Callable, Container, Iterator
+import functools
+from collections.abc import Callable, Container, Iterator, Mapping
 from typing import Any
 
 from featkit._errors import DataError, located
 from featkit._inputs.utterances import Utterance
 from featkit._native.arena import Arena
+from featkit._rows import Array, Rows, mapped, whole
 from featkit._run.run import OVERFLOW, Batch, Result, Run
 from featkit._tables.catalogs.base import Catalog, Entry
+from featkit._tables.stored import cast
+
+Change = Callable[[Result], Any]
 
 
 def matrices(
@@ -21,12 +26,49 @@ def matrices(
             yield Utterance(entry.key, entry)
 
 
+def chosen(
+    run: Run, catalog: Catalog, lines: Mapping[str, int], name: str, hint: str = ""
+) -> Iterator[Utterance[Entry]]:
+    """Those on these lines of a list, in the table's order, so that a stream need not be held."""
+    run.ledger.total, absent = len(lines), dict(lines)
+
+    def fault(key: str) -> tuple[str, DataError]:
+        return f"{name}:{absent.pop(key)}", DataError(f"{key} is not in {catalog.name}", hint)
+
+    if catalog.known_length() is not None:  # Then they are left out first, and together.
+        present = lines.keys() & catalog.keys()
+        lost = [(key, *fault(key)) for key in lines if key not in present]
+        run.leave_out([(key, located(error, where)) for key, where, error in lost])
+        for key, _ in catalog.missing():
+            absent.pop(key, None)
+    for utterance in matrices(run, catalog, lines):
+        del absent[utterance.key]
+        yield utterance
+    yield from (Utterance(key, Entry.of(key, *fault(key))) for key in list(absent))
+
+
+def as_floats(value: Array | Rows) -> Array | Rows:
+    """In memory, unless it is long."""
+    return mapped(value, functools.partial(cast, dtype="float32"), "float32")
+
+
+def as_matrix(result: Result) -> Array | Rows:
+    """As Kaldi's programs read one: float32, and of one row if it is text on one line."""
+    rows = as_floats(result.value)
+    if rows.ndim == 1 and result.origin.encoding == "text":
+        rows = whole(rows).reshape(int(bool(rows.size)), rows.size)
+        result.frames = len(rows)
+    if rows.ndim != 2:
+        raise DataError(f"its shape is {rows.shape}, and not that of a matrix")
+    return rows
+
+
 class TableReader:
     """A value is the stored matrix, still unread, or what `change` makes of it."""
 
     batch_bytes = 2**22
 
-    def __init__(self, change: Callable[[Result], Any] | None = None) -> None:
+    def __init__(self, change: Change | None = None) -> None:
         self._change = change
         self._usual_bytes = self.batch_bytes  # The last batch tells what an unknown one may weigh.
 
@@ -41,11 +83,13 @@ class TableReader:
                 stored = utterance.source.opener()
                 room -= stored.nbytes
                 result = Result(utterance, stored, stored, stored.shape[0] if stored.shape else 1)
-                result.value = self._change(result) if self._change else stored
+                if self._change:
+                    result.value = self._change(result)
+                    room -= max(0, getattr(result.value, "nbytes", 0) - stored.nbytes)
             except DataError as error:
                 result = Result(utterance, error.with_traceback(None))
             results.append(result)
-            if room <= 0 or (result.origin and result.origin.is_long):
+            if room <= 0 or getattr(result.value, "is_long", False):
                 break
         self._usual_bytes = max(2**18, (OVERFLOW * self.batch_bytes - room) // len(results))
         return results

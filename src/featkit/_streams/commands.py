@@ -213,7 +213,7 @@ class Commands:
                 owner, arguments, stdin=stdin, stdout=subprocess.PIPE, stderr=subprocess.PIPE
             )
             assert child.stdout and child.stderr
-            words = LastWords(child.stderr)
+            words = LastWords(child.stderr, relays=stream)
             pipe = _Pipe(child.stdout.fileno(), words, lambda: self._killed, self._limit, stream)
             try:
                 with child.stdout:

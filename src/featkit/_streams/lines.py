@@ -112,9 +112,11 @@ def _trimmed(first: int, block: str) -> Iterator[tuple[int, str]]:
             yield number, line
 
 
-def read_lines(name: str, inputs: Inputs) -> Iterator[tuple[int, str]]:
+def read_lines(
+    name: str, inputs: Inputs, *, longest: int = limits.LINE_CHARACTERS
+) -> Iterator[tuple[int, str]]:
     """The number and the trimmed text of each line that is not blank."""
-    for first, block in _read_blocks(name, inputs, None, limits.LINE_CHARACTERS):
+    for first, block in _read_blocks(name, inputs, None, longest):
         yield from _trimmed(first, block)
 
 

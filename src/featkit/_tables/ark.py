@@ -18,7 +18,7 @@ from featkit._streams.outputs import Listing, Outputs
 from featkit._streams.sinks import Bytes
 from featkit._streams.spool import Spool
 from featkit._tables import kaldi_values
-from featkit._tables.base import Fill, Layout, TableWriter, in_spool
+from featkit._tables.base import Fill, Layout, TableWriter
 
 _FLOAT32 = np.dtype(np.float32)
 _head = functools.lru_cache(maxsize=64)(kaldi_values.matrix_head)
@@ -128,9 +128,8 @@ class ArkWriter(TableWriter):
                     yield layout.filling(write_at)
                 self._note([opening], [self._position + len(opening)], self._position + layout.size)
                 return
-        fill, rows = in_spool(like.body if isinstance(like, Layout) else like, spool)
-        yield fill
-        self.write([(key, like._replace(body=rows) if isinstance(like, Layout) else rows)])
+        with super().reserve(key, like, spool) as fill:
+            yield fill
 
     def _note(self, labels: list[bytes], offsets: list[int], end: int) -> None:
         self.offsets, self._position = offsets, end

@@ -60,9 +60,9 @@ class TableWriter:
 
         Where bytes must come in order, or cannot be taken back, the rows wait in the spool.
         """
-        fill, rows = in_spool(like, spool)
+        fill, rows = in_spool(like.body if isinstance(like, Layout) else like, spool)
         yield fill
-        self.write([(key, rows)])
+        self.write([(key, like._replace(body=rows) if isinstance(like, Layout) else rows)])
 
     def places(self) -> list[str]:
         """Of the values that were written last, as an index has them."""

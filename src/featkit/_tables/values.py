@@ -94,6 +94,7 @@ def has_no_keys(head: bytes, size: int) -> bool:
         b"PK\5\6",
         b"cnumpy.",
         b" [",
+        b"[ ",
         b"[\n",
         *_JSON_STARTS,
     )

@@ -9,10 +9,10 @@ from featkit._rows import Array, Rows
 from featkit._streams.extensions import AUDIO_EXTENSIONS
 from featkit._streams.names import WriteSpecifier, output_command, parse_write
 from featkit._streams.outputs import Outputs
-from featkit._streams.sinks import Sink
-from featkit._tables import npy, npz, pickles, torch_files
+from featkit._streams.sinks import Bytes, Sink
+from featkit._tables import kaldi_values, npy, npz, pickles, torch_files
 from featkit._tables.ark import ArkWriter, IndexWriter
-from featkit._tables.base import TableWriter
+from featkit._tables.base import Layout, TableWriter
 from featkit._tables.filenames import FOLDER_FORM
 from featkit._tables.folders import FolderWriter
 
@@ -31,6 +31,29 @@ class _LoneNpy(TableWriter):
     def close(self) -> None:
         if self._count != 1:
             raise JobError(f"{self._sink.name} holds exactly one matrix", "Write npy:DIR or x.npz.")
+
+
+class LoneWriter(TableWriter):
+    """One of Kaldi's values with no key, as its programs write to a plain name."""
+
+    holds_float16 = False
+
+    def __init__(self, outputs: Outputs, name: str) -> None:
+        self._sink, self._is_text = outputs.archive(name), False
+
+    def prefer_text(self) -> None:
+        self._is_text = True
+
+    def write(self, entries: Iterable[tuple[str, Any]]) -> None:
+        for _, value in entries:
+            if self._is_text:
+                pieces: Iterable[Bytes] = kaldi_values.text(value)
+            else:
+                pieces = (
+                    value if isinstance(value, Layout) else kaldi_values.layout(value)
+                ).pieces()
+            for piece in filter(len, pieces):
+                self._sink.write([piece])
 
 
 # Each has a `close`, which ends its format.

@@ -11,6 +11,7 @@ from lhotse.features.base import FeatureExtractor, register_extractor
 from lhotse.utils import compute_num_frames_from_samples
 
 from featkit._errors import UsageError
+from featkit._features.kinds import FbankOptions
 from featkit._front_end import FrontEnd
 from featkit._inputs.models.section import Section
 from featkit._run.settings import config_at_hand
@@ -103,8 +104,9 @@ def adapted(front: Any) -> Any:
     options, pipeline = front._settings.features, front._pipeline(None)
     if options.pad_to:
         raise UsageError("lhotse's features must last as long as their audio", "Pass pad_to=0.")
-    log, is_mel = pipeline.plan.log, pipeline.plan.dct is None and not options.use_energy
-    can_mix = log and log.scale == 1 and is_mel and options.use_power and not pipeline.after
+    is_mel = isinstance(options, FbankOptions) and options.use_power and not options.use_energy
+    is_own = not (pipeline.after or pipeline.links or getattr(options, "with_pitch", False))
+    can_mix = is_mel and is_own and (log := pipeline.plan.log) and log.scale == 1
     return (LogMelExtractor if can_mix else Extractor)(Config(options.name, front.config()))
 
 

@@ -10,7 +10,8 @@ import numpy as np
 
 from featkit._errors import DataError, UsageError
 from featkit._features import api
-from featkit._features.options import FbankOptions, FeatureOptions, StepOptions
+from featkit._features.kinds import FbankOptions
+from featkit._features.options import StepOptions
 from featkit._features.pipeline import Pipeline, make_pipeline
 from featkit._inputs.models.hugging_face import from_transformers
 from featkit._inputs.models.section import Section
@@ -26,7 +27,7 @@ class _Adapted:
     __slots__ = ()
     _pipelines: list[Pipeline]
 
-    def _options(self, options: FeatureOptions) -> list[FeatureOptions]:
+    def _options(self, options: FbankOptions) -> list[FbankOptions]:
         return [replace(options, subtract_mean=False, **_NO_STEPS)]
 
     def _pipeline(self, which: int = 0) -> Pipeline:
@@ -54,7 +55,7 @@ class _Whisper(_Adapted):
     __slots__ = ()
     hook = "_np_extract_fbank_features"
 
-    def _options(self, options: FeatureOptions) -> list[FeatureOptions]:
+    def _options(self, options: FbankOptions) -> list[FbankOptions]:
         return [replace(options, pad_to=0), options]
 
     def _of_batch(self, batch: Array, device: str, original: Any) -> Any:
@@ -80,7 +81,7 @@ class _Parakeet(_Adapted):
     __slots__ = ()
     hook = "_torch_extract_fbank_features"
 
-    def _options(self, options: FeatureOptions) -> list[FeatureOptions]:
+    def _options(self, options: FbankOptions) -> list[FbankOptions]:
         return super()._options(replace(options, preemphasis_coefficient=0, drop_last_frame=False))
 
     def _torch_extract_fbank_features(self, waveform: Any, device: str = "cpu") -> Any:

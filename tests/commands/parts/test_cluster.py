@@ -10,9 +10,9 @@ from pathlib import Path
 import pytest
 
 import featkit
-from featkit._commands.parts import cluster, job
+from featkit._commands.parts import cluster, work
 from featkit._features import backends
-from featkit._features.options import FbankOptions
+from featkit._features.kinds import FbankOptions
 from tests.support.backends import need
 from tests.support.dask import dask_cluster
 from tests.support.data_dirs import assert_valid, edit, make_data_dir, read_list, stored_bytes
@@ -103,4 +103,4 @@ def test_a_worker_takes_a_gpu_however_small_its_part(monkeypatch):
     monkeypatch.setattr(backends, "_sees_nvidia_driver", lambda: True)
     monkeypatch.setattr(devices, "why_no_cuda", lambda index: "")
     monkeypatch.setattr(devices, "open_backend", lambda *arguments: "a GPU")
-    assert job._lasting_backend.__wrapped__("auto", "auto", FbankOptions()) == "a GPU"
+    assert work._lasting_backend.__wrapped__("auto", "auto", FbankOptions()) == "a GPU"

@@ -7,7 +7,7 @@ import featkit
 from featkit._features import dither
 from featkit._features.cpu import backend, kernel
 from featkit._features.cpu.layout import Shape
-from featkit._features.options import FbankOptions, MfccOptions
+from featkit._features.kinds import FbankOptions, MfccOptions
 from featkit._features.pipeline import make_pipeline
 from featkit._features.plan import Clip, Log, make_plan
 from featkit._features.presets import feature_options

@@ -11,8 +11,9 @@ from featkit._commands.data_dir.watch import Watch
 from featkit._commands.parts.dispatch import make_due_parts, makers, run_for, settle_parts
 from featkit._commands.parts.records import Written
 from featkit._commands.parts.summaries import DirectorySummary
+from featkit._commands.parts.work import Extraction
 from featkit._errors import UsageError
-from featkit._features.options import KINDS
+from featkit._features.kinds import KINDS, unknown_kind
 from featkit._inputs.data_dir import LISTS, DataDir, Fixable
 from featkit._options.declare import flag
 from featkit._options.keywords import also_takes
@@ -34,7 +35,7 @@ def extract_data_dir(
     fix_data_dir: bool = False,
     **flags: Any,
 ) -> DirectorySummary:
-    """Do what `featkit fbank --data-dir` does, or with `features="mfcc"`, `featkit mfcc`.
+    """Do what `featkit fbank --data-dir` does, or the command that `features` names.
 
     The other keywords are as for `extract_fbank`.
 
@@ -53,7 +54,8 @@ def extract_data_dir(
         access = run.begin(verbose=settings.output.verbose > 0)
         directory.check()
         target = DataDir(os.fspath(speed_dir or data_dir))
-        folder = FeatureFolder(target.path, optional_name(feat_dir), features)
+        named = f"{features}_pitch" if getattr(settings.features, "with_pitch", False) else features
+        folder = FeatureFolder(target.path, optional_name(feat_dir), named)
         folder.disk = run.outputs.disk
         index = Index(target, folder, settings, request.configs, run.inputs)
         where = directory.path, target.path, folder.path
@@ -65,7 +67,8 @@ def extract_data_dir(
         contents = kind(run, directory, settings, access, fixing=fix_data_dir)
         parts = settle_parts(request, folder, contents.timeline)
         planned = contents.plan(parts, request.part, watch.sources.of)
-        records, work = make_due_parts(run, request, settings, planned, folder, contents.places)
+        extraction = Extraction(settings, contents.places, measures=True)
+        records, work = make_due_parts(run, request, extraction, planned, folder)
         if request.part:
             Written(records, records[0].keys).count(run)
             return _summary(run, settings, contents, work)
@@ -98,7 +101,7 @@ def _check_arguments(
     features: str, data_dir: Name, feat_dir: Name | None, speed_dir: Name | None
 ) -> None:
     if features not in KINDS:
-        raise UsageError(f"the features must be {' or '.join(KINDS)}, not '{features}'")
+        raise unknown_kind(features)
     for option, name in (("data-dir", data_dir), ("feat-dir", feat_dir), ("speed-dir", speed_dir)):
         if name == "":
             raise UsageError(f"--{option} is an empty name", "Is a variable not set?")

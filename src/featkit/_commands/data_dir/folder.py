@@ -22,15 +22,15 @@ from featkit._streams.sinks import reporting
 
 class FeatureFolder(PartFiles):
     has_statistics = True
+    _prefix, _indexes = "raw_", ["feats.scp", "cmvn.scp"]
 
     def __init__(self, data_dir: str, feat_dir: str | None, kind: str) -> None:
         self._data_dir = os.path.realpath(data_dir)
         name = f"{kind}_{os.path.basename(absolute(data_dir))}"
         folder = absolute(os.path.join(data_dir, "data") if feat_dir is None else feat_dir)
-        super().__init__(folder, (f"raw_{name}.", ".ark"), f"{self._data_dir}/feats.scp")
-        self._shared_lock, self.joined = (
-            f"{self._hidden}/raw_{name}.{x}" for x in ("lock", "joined")
-        )
+        stem = self._prefix + name
+        super().__init__(folder, (f"{stem}.", ".ark"), f"{self._data_dir}/{self._indexes[0]}")
+        self._shared_lock, self.joined = (f"{self._hidden}/{stem}.{x}" for x in ("lock", "joined"))
         self.cmvn = os.path.join(folder, f"cmvn_{name}.ark")
         if "\n" in self.cmvn or "\r" in self.cmvn:
             raise UsageError(f"an index cannot hold the name {self.cmvn!r}", "Choose another.")
@@ -61,7 +61,7 @@ class FeatureFolder(PartFiles):
                 self.disk.sync_path(backups)
 
     def _withdraw(self, index: str) -> None:
-        for name in ("feats.scp", "cmvn.scp"):
+        for name in self._indexes:
             self.back_up(name)
             self.disk.remove(os.path.join(self._data_dir, name))
 
@@ -81,3 +81,10 @@ class FeatureFolder(PartFiles):
                 with reporting(self._shared_lock):
                     os.ftruncate(descriptor, os.pwrite(descriptor, ours, 0))
             yield descriptor
+
+
+class VadFolder(FeatureFolder):
+    """With the names of compute_vad_decision.sh."""
+
+    has_statistics = False
+    _prefix, _indexes = "", ["vad.scp"]

@@ -3,47 +3,45 @@
 import hashlib
 import itertools
 import os
-import re
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from featkit._audio.sources import Source
 from featkit._columns import columns
 from featkit._commands.parts.dispatch import make_due_parts, run_for, settle_parts
-from featkit._commands.parts.files import PartFiles, absolute
+from featkit._commands.parts.files import PartFiles
+from featkit._commands.parts.names import as_named, part_files, stored_as
 from featkit._commands.parts.plan import Timeline, parts_of
 from featkit._commands.parts.records import Record, Written
 from featkit._commands.parts.stamps import Stamp, Stamps
 from featkit._commands.parts.summaries import PartsSummary
-from featkit._errors import DataError, UsageError
+from featkit._commands.parts.work import Extraction
 from featkit._inputs.corpus import Corpus
 from featkit._inputs.forms import form_by_name, is_stream
 from featkit._inputs.utterances import Utterance, UtteranceList, in_chunks
 from featkit._run.audio import screened
 from featkit._run.lists import Lists, wanted_by
-from featkit._run.output import SideFiles, check
+from featkit._run.output import SideFiles
 from featkit._run.request import Request, summary_fields, warn_of_mixed_rates
 from featkit._run.run import Run
-from featkit._run.settings import Settings
 from featkit._run.variants import Variants
 from featkit._streams.file_sink import FileSink
 from featkit._streams.names import (
     ReadSpecifier,
-    WriteSpecifier,
     from_bytes,
-    output_command,
     parse_read,
 )
 from featkit._streams.spool import chunks_of
-from featkit._tables.ark import ArkWriter, open_index
-from featkit._tables.writers import checked_specifier, is_archive
+from featkit._tables.ark import open_index
 
 
 def in_parts(
     audio: str, segments: str | None, output: str, index: str | None, request: Request
 ) -> PartsSummary:
     with run_for(request) as run:
-        target, settings, files = _outputs(output, index, request, request.settings(run.inputs))
+        settings = request.settings(run.inputs)
+        target, files = part_files(output, index, request.part, settings.features.name)
+        settings = replace(settings, output=stored_as(target, settings.output))
         only, files.disk = request.part, run.outputs.disk
         listing = (
             None if only or target.scp is None else open_index(run.outputs, target.scp, target.name)
@@ -64,18 +62,16 @@ def in_parts(
         own = in_chunks(x for x in listed if numbers[x.recording] == only)
         listed = UtteranceList(screened(run, corpus, own if only else listed.chunks()))
         planned = parts_of(listed.chunks(), numbers, [only] if only else range(1, parts + 1), stamp)
-        records, work = make_due_parts(run, request, settings, planned, files, corpus.places)
+        records, work = make_due_parts(
+            run, request, Extraction(settings, corpus.places), planned, files
+        )
 
         variants = Variants(settings.inputs)
         (written := Written(records, _keys_in_order(records, listed, variants))).count(run)
         if side_files and lists is not None:
             run.ledger.close(run.utterances)
             warn_of_mixed_rates(run, settings)
-
-            def archive(number: int) -> str:  # An index names it as the user did.
-                name = os.path.basename(files.archive(number))
-                return os.path.join(os.path.dirname(target.name), name)
-
+            archive = as_named(target, files)
             with files.indexing(records):
                 side_files.write(zip(written.keys, written.frames, written.seconds, strict=True))
                 if lists:
@@ -104,39 +100,6 @@ def _lines_of(
     for own, group in itertools.groupby(variants.line_of(key) for key in keys):
         line = next(line for line in lines if line.key == own)
         yield from (line for _ in group)
-
-
-def _outputs(
-    output: str, index: str | None, request: Request, settings: Settings
-) -> tuple[WriteSpecifier, Settings, PartFiles]:
-    target = checked_specifier(output, index)
-    folder, name = os.path.split(target.name)
-    if not is_archive(output) or target.name == "-" or output_command(target.name) is not None:
-        raise UsageError("parts are archives in files", "Write out.JOB.ark out.scp, then convert.")
-    _check_names(folder, name, os.path.basename(target.scp or ""), request.part)
-    check(settings.output, ArkWriter)
-    binary = not target.text if target.kind else settings.output.binary
-    scp, kind = target.scp and os.path.realpath(target.scp), settings.features.name
-    files = PartFiles(absolute(folder), name.split("JOB"), scp, features=kind)
-    return target, replace(settings, output=replace(settings.output, binary=binary)), files
-
-
-def _check_names(folder: str, archive: str, index: str, part: int | None) -> None:
-    """run.pl puts the part's number in the place of every JOB before featkit sees it."""
-    if "JOB" not in archive and str(part) not in re.findall("[0-9]+", archive):
-        raise UsageError(
-            f"with parts, the archive's own name, {archive}, needs JOB in it",
-            "Write out.JOB.ark: each part's number takes its place. Under run.pl, add --part JOB.",
-        )
-    is_twin = "JOB" not in archive and os.path.splitext(index)[0] == os.path.splitext(archive)[0]
-    if "JOB" in index or is_twin or f".{part}." in index:
-        raise UsageError(
-            f"all parts share one index, so {index} cannot have JOB, or a part's number, in it",
-            "Give each part the whole list and the same index. For a split list, drop --parts.",
-        )
-    if not os.path.isdir(folder or "."):
-        only = " JOB counts only in the archive's own name." if "JOB" in folder else ""
-        raise DataError(f"there is no folder {folder} for the parts", f"Create it first.{only}")
 
 
 def _for_all_workers(

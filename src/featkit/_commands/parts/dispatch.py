@@ -11,16 +11,13 @@ from featkit._commands.parts.files import PartFiles
 from featkit._commands.parts.job import Answer, Job
 from featkit._commands.parts.plan import Part, Timeline
 from featkit._commands.parts.reasons import tell_what_is_replaced, unproved
-from featkit._commands.parts.records import Record, recorded_options
+from featkit._commands.parts.records import Record
+from featkit._commands.parts.work import Work
 from featkit._errors import UsageError, needs_extra
-from featkit._features.backends import check_names, choose
-from featkit._inputs.corpus import Places
+from featkit._features.backends import check_names
 from featkit._inputs.utterances import UtteranceList
-from featkit._run.audio import guess_seconds
 from featkit._run.request import Request
 from featkit._run.run import Run
-from featkit._run.settings import Settings
-from featkit._run.variants import Variants
 
 # From here up, threads would wait for the GIL and for their one archive.
 _JOBS_FOR_PROCESSES = 4
@@ -57,19 +54,13 @@ def settle_parts(request: Request, files: PartFiles, timeline: Timeline) -> int:
 
 
 def make_due_parts(
-    run: Run,
-    request: Request,
-    settings: Settings,
-    planned: Sequence[Part],
-    files: PartFiles,
-    places: Places,
+    run: Run, request: Request, work: Work, planned: Sequence[Part], files: PartFiles
 ) -> tuple[list[Record], dict[str, Any]]:
     """The records of all these parts, and what the summary says of the work."""
     job = Job(
         files=files,
-        places=places,
-        settings=settings,
-        options=recorded_options(settings) | files.options,
+        work=work,
+        options=work.options() | files.options,
         parts=request.parts or len(planned),
         flags=replace(run.flags, rejects=None, progress=None, skip_bad=run.ledger.limit),
         total=run.ledger.total,
@@ -82,7 +73,7 @@ def make_due_parts(
     redone = unproved(job, planned, found)
     if bad := {key: number for number in found.keys() - redone for key, *_ in found[number].bad}:
         # What failed is one of the utterances of a line, or else all of it.
-        line_of = Variants(settings.inputs).line_of
+        line_of = work.line_of
         lines = {*bad, *map(line_of, bad)}
         failed = UtteranceList([x] for part in planned for x in part.utterances if x.key in lines)
         mended = {own for key in job.readable(failed) for own in (key, line_of(key)) if own in bad}
@@ -116,8 +107,7 @@ def _made(run: Run, job: Job, due: Sequence[Part], scheduler: str | None) -> Ite
 
         answers = on_cluster(scheduler, job, due, jobs, _Bar(run).hear)
     else:
-        seconds = (guess_seconds(part.utterances.chunks()) for part in due)
-        backend = choose(job.device, job.backend, job.settings.features, lambda: sum(seconds), jobs)
+        backend = job.work.backend(job.device, job.backend, [x.utterances for x in due], jobs)
         if jobs < _JOBS_FOR_PROCESSES or len(due) < 2 or backend.name != "cpu":
             yield from job.make(run, due, backend)
             return

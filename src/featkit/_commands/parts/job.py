@@ -1,8 +1,6 @@
 """Make parts, and commit each one whole. This runs in the command, or in a worker."""
 
 import contextlib
-import functools
-import math
 import os
 import time
 import zlib
@@ -14,23 +12,18 @@ from typing import Any
 import numpy as np
 
 import featkit
-from featkit._audio.recordings import Uses
 from featkit._commands.parts.files import PartFiles
 from featkit._commands.parts.plan import Part
 from featkit._commands.parts.records import Record
+from featkit._commands.parts.work import Work
 from featkit._errors import DataError
-from featkit._features.backends import choose
 from featkit._features.batches import Backend
-from featkit._features.options import FeatureOptions
-from featkit._inputs.corpus import Places
 from featkit._inputs.utterances import UtteranceList
 from featkit._rows import Rows, blocks
-from featkit._run.audio import AudioReader
 from featkit._run.ledger import Failures, Warnings
 from featkit._run.output import Encoder, Output
-from featkit._run.pieces import audio_reader
-from featkit._run.run import Result, Run, apply
-from featkit._run.settings import RunFlags, Settings
+from featkit._run.run import Reader, Result, Run, apply
+from featkit._run.settings import RunFlags
 from featkit._streams.names import WriteSpecifier
 from featkit._streams.outputs import Outputs
 from featkit._tables.ark import ArkWriter
@@ -51,8 +44,7 @@ class Job:
     """All that the parts of one run share. It is sent to the workers."""
 
     files: PartFiles
-    places: Places
-    settings: Settings
+    work: Work
     options: dict[str, Any]  # as a record has them
     parts: int
     flags: RunFlags
@@ -92,7 +84,7 @@ class Job:
     def readable(self, failed: UtteranceList) -> set[str]:
         """Those that can be read now. A command, for one, may have failed for a passing reason."""
         with self._own_run(self.flags) as run:
-            found, reader = set(), self._reader(run, [failed], None)
+            found, reader = set(), self.work.reader(run, [failed], None)
             for results in run.batches([reader.split(failed)], reader, _nothing):
                 long = [result for result in results if isinstance(result.value, Rows)]
                 apply(lambda result: deque(blocks(result.value, run.pool.map), 0), long)
@@ -101,8 +93,8 @@ class Job:
 
     def make(self, run: Run, parts: Sequence[Part], backend: Backend) -> Iterator[Record]:
         """The parts flow through one pool of threads, which so has work at the end of each."""
-        output, groups = self.settings.output, [part.utterances for part in parts]
-        reader = self._reader(run, groups, backend)
+        output, groups = self.work.output, [part.utterances for part in parts]
+        reader = self.work.reader(run, groups, backend)
         encoder = Encoder(output, output.binary, self.files.has_statistics)
         batches = run.batches(map(reader.split, groups), reader, encoder)
         for part in parts:
@@ -130,7 +122,7 @@ class Job:
                 report(part.number, done)
 
         with self._own_run(replace(self.flags, jobs=jobs, progress=progress)) as run:
-            backend = _lasting_backend(self.device, self.backend, self.settings.features)
+            backend = self.work.backend(self.device, self.backend, (), 1)
             [record] = self.make(run, [part], backend)
         return record, run.warnings.said
 
@@ -141,29 +133,18 @@ class Job:
             run.ledger.total, run.warnings = self.total, Warnings(quiet=True)
             yield run
 
-    def _reader(
-        self, run: Run, groups: Sequence[UtteranceList], backend: Backend | None
-    ) -> AudioReader:
-        uses = Uses()
-        for own in (group.uses for group in groups):
-            for source, count in own.counts.items():
-                uses.add(source, count, own.ends[source])
-        reader = audio_reader(run, self.places, uses, self.settings, backend)
-        reader.measures = self.files.has_statistics  # A data directory has a reco2dur.
-        return reader
-
     def _write(
         self,
         run: Run,
         part: Part,
         batches: Iterator[list[Result]],
-        reader: AudioReader,
+        reader: Reader,
         encoder: Encoder,
         backend: Backend,
     ) -> Record:
         def note(written: list[Result]) -> None:
             record.note(written, writer.offsets)
-            record.columns = self.settings.features.columns
+            record.columns = self.work.columns
             for sink in statistics:
                 sink.write([data := raw(np.array([result.extra for result in written], "<f8"))])
                 record.checksum = zlib.crc32(data, record.checksum)
@@ -196,16 +177,10 @@ class Job:
 
 
 def _batches_of(
-    part: Part, batches: Iterator[list[Result]], reader: AudioReader, run: Run
+    part: Part, batches: Iterator[list[Result]], reader: Reader, run: Run
 ) -> Iterator[list[Result]]:
     left = len(part.utterances)
     while left:
         yield (results := next(batches))
         left -= (done := reader.lines_in(results))
         run.advance(done)
-
-
-@functools.lru_cache(maxsize=4)
-def _lasting_backend(device: str, backend: str, options: FeatureOptions) -> Backend:
-    """A worker lives long enough to repay starting a GPU."""
-    return choose(device, backend, options, lambda: math.inf, 1)

@@ -8,7 +8,6 @@ from featkit._commands.parts.job import Job
 from featkit._commands.parts.plan import Part
 from featkit._commands.parts.records import Record
 from featkit._options.declare import flag, spell
-from featkit._run.settings import fields_of
 
 _log = logging.getLogger(__name__)
 
@@ -61,7 +60,7 @@ def tell_what_is_replaced(job: Job, due: Sequence[Part]) -> None:
 def _changes(job: Job, old: Mapping[str, Any]) -> str:
     if (kind := old.get("features")) != (new_kind := job.options.get("features")):
         return f"kind of features ({kind}, now {new_kind})"
-    usual = {name: x.default for name, x in fields_of(job.settings.features.name).items()}
+    usual = job.work.defaults()
     was, now = (
         usual | dict(x) | {"compress": "compression_method" in x} for x in (old, job.options)
     )

@@ -112,6 +112,8 @@ def recorded_options(settings: Settings) -> dict[str, Any]:
         for name, declared in group.fields().items()
         if (value := getattr(group, name)) != declared.default
     }
+    if links := settings.features.links:
+        options["then"] = "; ".join(link.record for link in links)
     if column := settings.manifests.audio_column:  # A row of Parquet may hold several files.
         options["audio_column"] = column
     if (output := settings.output).compress:

@@ -2,13 +2,18 @@
 
 from dataclasses import dataclass
 
-from featkit._run.summaries import Summary
+from featkit._run.summaries import Summary, TableSummary
 
 
 @dataclass(frozen=True, kw_only=True)
-class PartsSummary(Summary):
+class TablePartsSummary(TableSummary):
     parts: int
     parts_made: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class PartsSummary(TablePartsSummary, Summary):
+    pass
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -115,7 +115,7 @@ class _Prepared:
         shape = Shape(
             length=plan.length,
             fft_length=plan.fft_length,
-            mel_bins=options.num_mel_bins,
+            mel_bins=len(plan.filters),
             int16=int16,
             dither=options.dither > 0,
             energy=("raw" if options.raw_energy else "windowed") if options.use_energy else "none",
@@ -126,6 +126,7 @@ class _Prepared:
             power_offset=options.power_offset,
             paired=options.framing != "kaldi",
             as_they_are=not (plan.preemphasis or options.remove_dc_offset),
+            gains=plan.gains,
         )
         target = current_target()
         self._kernel = loader.load("featkit._features.cpu.kernel", shape, 4, target)
@@ -177,7 +178,7 @@ def _scratch(size: int) -> int:
 
 def _interleave_filters(plan: Plan) -> tuple[NDArray[np.int64], NDArray[np.float32]]:
     """The MEL_SPANS and MEL_WEIGHTS tables. The filters of a group are padded to one length."""
-    spans, blocks = [], []
+    spans, blocks = [], [np.empty((0, QUAD), np.float32)]
     for first in range(0, len(plan.filters), QUAD):
         group = plan.filters[first : first + QUAD]
         taps = max(len(filter.weights) for filter in group)

@@ -3,7 +3,7 @@
 from functools import reduce
 from operator import add
 
-from featkit._features import dither
+from featkit._features import dither, prediction
 from featkit._features.cpu import lanes
 from featkit._features.cpu.fft import Reader, Spectrum, radices
 from featkit._features.cpu.layout import CEPSTRA, HEAD, QUAD, Factor, Lane, Region, Setting, Shape
@@ -63,12 +63,16 @@ class Block:
             )
         spectrum = Spectrum(f, shape, self._frames, self._spectrum)
         spectrum.emit(windowed, shape.length)
-        self._apply_filters()
-        if not shape.cepstra:
-            self._write_columns(self._frames, shape.mel_bins, Setting.MEL_COLUMN)
+        if not shape.mel_bins:
+            self._spectrum[1] = self._spectrum[shape.fft_length]
+            self._write_columns(self._spectrum, shape.width, Setting.MEL_COLUMN)
+        elif not shape.cepstra:
+            self._apply_filters()
+            self._write_columns(self._frames, shape.width, Setting.MEL_COLUMN)
         else:
+            self._apply_filters()
             self._transform()
-            self._write_columns(self._frames + 1, shape.cepstra - 1, Setting.MEL_COLUMN)
+            self._write_columns(self._frames + 1, shape.width - 1, Setting.MEL_COLUMN)
             if shape.energy == "none":
                 self._write_columns(self._frames, 1, Setting.ENERGY_COLUMN)
         f.finish()
@@ -175,7 +179,7 @@ class Block:
                     total.value = start[tap].mul_add(weight, total.value)
             for i, total in enumerate(totals):
                 value = _logarithm(total.value, log) if log else total.value
-                (self._frames + group * QUAD)[i] = value
+                (self._frames + group * QUAD)[i] = lanes.exp(value) if self._shape.gains else value
             used.value += taps * QUAD
 
     def _transform(self) -> None:
@@ -198,6 +202,10 @@ class Block:
                     total.value = folded[k % 2].mul_add(own[k].spread(f.lanes), total.value)
             for k, total in enumerate(totals):
                 (self._frames + first)[k] = total.value
+        if gains := self._shape.gains:
+            lags = [self._frames[k] for k in range(self._shape.cepstra)]
+            for k, value in enumerate(prediction.cepstra(lags, gains, Value.at_least, lanes.log)):
+                self._frames[k] = value
 
     def _write_columns(self, values: Pointer, count: int, start: Setting) -> None:
         f, column = self._f, self._settings[start]

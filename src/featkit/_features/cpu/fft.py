@@ -40,13 +40,17 @@ def radices(size: int) -> list[int]:
 
 
 class Spectrum:
-    """Writes the code that leaves |X[k]|², or |X[k]|, in `spectrum[k]` for k up to size/2."""
+    """Writes the code that leaves |X[k]|², or |X[k]|, in `spectrum[k]` for k up to size/2.
+
+    For a shape with no mel bins it leaves X[k] itself, in `spectrum[2 * k]` and the next.
+    """
 
     def __init__(self, f: Function, shape: Shape, frames: Pointer, spectrum: Pointer) -> None:
         self._f, self._size, self._power = f, shape.fft_length, shape.power
         self._offset, self._dft = shape.power_offset, partial(dft, paired=shape.paired)
         self._frames, self._spectrum = frames, spectrum
         self._zero = f.constant(f.floats, 0)
+        self._is_raw, self._sign = not shape.mel_bins, 1 if shape.as_they_are else -1
 
     def emit(self, read: Reader, length: int) -> None:
         first, *later = radices(self._size)
@@ -114,7 +118,7 @@ class Spectrum:
                     outputs[k * size // 2] = value
             for pair, (k, value) in enumerate(sorted(outputs.items())):
                 if last:
-                    self._spectrum[k] = self._magnitude(value)
+                    self._finish(self._f.constant(I64, 0), k, value)
                 else:
                     self._store(rows, count, k, whole, pair, value)
         return sorted(outputs)[1:-1]
@@ -128,7 +132,6 @@ class Spectrum:
             rows = self._frames + (column + (pair + 1) * (2 * radix * count))
             twiddle = twiddles + pair * (2 * radix)
             k = frequency_of[pair]
-            upwards, downwards = self._spectrum + k, self._spectrum + (0 - k)
 
             def turned(j: int) -> Complex:
                 re, im = rows[count * j], rows[count * (radix + j)]
@@ -142,12 +145,25 @@ class Spectrum:
                     rows[count * 2 * q] = value.re.settle(self._zero)
                     rows[count * (2 * q + 1)] = value.im.settle(self._zero)
                 elif 2 * q + 1 < radix:
-                    upwards[size * q] = self._magnitude(value)
+                    self._finish(k, size * q, value)
                 elif 2 * q + 1 > radix:
-                    downwards[whole - size * q] = self._magnitude(value)
+                    self._finish(0 - k, whole - size * q, Complex(value.re, value.im * -1))
                 else:
                     index = k + size * q
-                    self._spectrum[index.at_most(whole - index)] = self._magnitude(value)
+                    if self._is_raw:
+                        im = value.im.settle(self._zero)
+                        value = Complex(value.re, Term((2 * index < whole).choose(im, -im)))
+                    self._finish(index.at_most(whole - index), 0, value)
+
+    def _finish(self, moving: Value, fixed: int, value: Complex) -> None:
+        """The bin at the sum of the two. The frames may have come negated."""
+        if self._is_raw:
+            for side, part in enumerate(value):
+                (self._spectrum + 2 * moving)[2 * fixed + side] = (part * self._sign).settle(
+                    self._zero
+                )
+        else:
+            (self._spectrum + moving)[fixed] = self._magnitude(value)
 
     def _store(self, rows: Pointer, count: int, k: int, size: int, pair: int, x: Complex) -> None:
         if 2 * k % size == 0:

@@ -32,7 +32,7 @@ def generate(program: Program, shape: Shape) -> None:
                 _copy_extended(f, samples, count, start, shape, copy)
                 tables[Lane.SOURCE][lane] = copy.address()
             tables[Lane.ROW][lane] = result + frame * row_bytes
-            _prefetch(tables[Lane.ROW][lane], 4 * (shape.cepstra or shape.mel_bins))
+            _prefetch(tables[Lane.ROW][lane], 4 * shape.width)
             ahead = start + f.lanes * shift + shape.length // 2
             _prefetch(samples.address() + ahead * width, shape.length // 2 * width)
             if shape.dither:

@@ -73,6 +73,7 @@ def _fit(
 
 _ROOT_HALF = math.sqrt(0.5)
 _log1p_over_x = _fit(lambda x: np.log1p(x) / x, 6, (_ROOT_HALF - 1, 2 * _ROOT_HALF - 1))
+_exp2 = _fit(np.exp2, 6, (-0.5, 0.5))
 _sin_over_x = _fit(lambda x2: np.sin(np.sqrt(x2)) / np.sqrt(x2), 3, (0, math.pi**2 / 4))
 _cos = _fit(lambda x2: np.cos(np.sqrt(x2)), 3, (0, math.pi**2 / 4))
 
@@ -84,6 +85,15 @@ def log(x: Value) -> Value:
     exponent = (bits - int(np.float32(_ROOT_HALF).view(np.int32))) & -(1 << 23)
     near_zero = (bits - exponent).bits_as(F32) - 1
     return exponent.to(F32).mul_add(math.log(2) / (1 << 23), near_zero * _log1p_over_x(near_zero))
+
+
+def exp(x: Value) -> Value:
+    """Where the result is a normal float."""
+    twos, rounder = x * (1 / math.log(2)), 1.5 * 2**23
+    rounded = twos + rounder  # Its lowest bits are now the nearest whole number.
+    return (_exp2(twos - (rounded - rounder)).bits_as(I32) + (rounded.bits_as(I32) << 23)).bits_as(
+        F32
+    )
 
 
 def cos_sin(angle: Value) -> tuple[Value, Value]:

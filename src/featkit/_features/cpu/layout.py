@@ -16,19 +16,25 @@ class Shape(NamedTuple):
 
     length: int
     fft_length: int
-    mel_bins: int
+    mel_bins: int  # none for the transform itself
     int16: bool
     dither: bool
     energy: Literal["none", "raw", "windowed"]
     power: bool
     log: Log | None
-    cepstra: int = 0  # none for fbank
+    cepstra: int = 0  # rows of the DCT
     edges: str = "mirror"
     power_offset: float = 0.0
     # Whether odd radices take the short way. Kaldi's framing keeps the rounding of the long one,
     # since its output must stay the same to the byte.
     paired: bool = False
     as_they_are: bool = False  # no mean to take off the samples, and no pre-emphasis
+    gains: tuple[float, ...] = ()  # as in a plan
+
+    @property
+    def width(self) -> int:
+        """The columns, but for an energy that takes no other's place."""
+        return len(self.gains) or self.cepstra or self.mel_bins or self.fft_length
 
     @property
     def tile(self) -> int:
@@ -49,7 +55,7 @@ class Shape(NamedTuple):
     @property
     def region(self) -> int:
         """Vectors in each region of the scratch memory."""
-        return max(self.fft_length, self.reach, self.mel_bins) + 2 * QUAD
+        return max(self.fft_length, self.reach, self.mel_bins + 2) + 2 * QUAD
 
 
 class Region(IntEnum):

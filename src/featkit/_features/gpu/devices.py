@@ -6,7 +6,7 @@ from featkit._errors import UsageError
 from featkit._features.batches import Backend
 from featkit._features.gpu.self_check import Engines
 from featkit._features.gpu.staging import StagedBackend
-from featkit._features.options import FeatureOptions
+from featkit._features.kinds import FeatureOptions
 
 
 def why_no_cuda(index: int) -> str:

@@ -79,10 +79,14 @@ class Engines:
     def _triton(self, plan: Plan, dtype: torch.dtype) -> Engine | None:
         if not self._try_triton:
             return None
-        if plan.fft_length not in TRITON_FFT_LENGTHS or len(plan.filters) > TRITON_MEL_BINS:
+        has_size = (
+            plan.fft_length in TRITON_FFT_LENGTHS and 0 < len(plan.filters) <= TRITON_MEL_BINS
+        )
+        if plan.gains or not has_size:
             if self._asked_for_triton and "torch" not in self.used:
                 sizes = f"an FFT of {plan.fft_length} points with {len(plan.filters)} mel bins"
-                _log.info("there is no Triton kernel for %s; the torch back end takes it", sizes)
+                what = "linear prediction" if plan.gains else sizes
+                _log.info("there is no Triton kernel for %s; the torch back end takes it", what)
             return None
         try:
             if self.device.type == "cpu" and "triton" not in sys.modules:

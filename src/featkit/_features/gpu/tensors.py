@@ -10,14 +10,14 @@ from torch.nn.functional import pad
 from featkit._errors import UsageError
 from featkit._features import transforms
 from featkit._features.dither import utterance_seed
+from featkit._features.gpu.links import TensorLink, stacked
 from featkit._features.gpu.ragged import Ragged
 from featkit._features.gpu.self_check import Engines
 from featkit._features.gpu.torch_engine import Tables
 from featkit._features.options import INT16_SCALE
-from featkit._features.pipeline import Pipeline
+from featkit._features.pipeline import Pipeline, no_pitch
 from featkit._features.resample import KaldiResampler, Soxr, resampling
 from featkit._features.steps import Step
-from featkit._rows import Array
 
 _engines = functools.cache(Engines)
 
@@ -28,7 +28,7 @@ Padded = tuple[Tensor, Tensor]
 def padded_features(
     samples: Tensor, lengths: Tensor | None, keys: Sequence[str], pipeline: Pipeline, backend: str
 ) -> Padded:
-    device, options, seeds = samples.device, pipeline.options, None
+    device, options, seeds = samples.device, pipeline.plan.options, None
     if options.dither:
         on_host = torch.tensor([utterance_seed(options.seed, key) for key in keys], device="cpu")
         seeds = on_host.to(device, non_blocking=True)
@@ -44,7 +44,10 @@ class TensorSteps:
     """A pipeline's steps in torch. No shape depends on a value, and no branch on a length."""
 
     def __init__(self, pipeline: Pipeline, device: torch.device) -> None:
-        self._pipeline, tables = pipeline, dict[str, Array]()
+        if pipeline.plan.options.with_pitch:
+            raise no_pitch()
+        self._pipeline, self._links = pipeline, [TensorLink(link) for link in pipeline.links]
+        tables = {f"{k}{n}": x for n, own in enumerate(self._links) for k, x in own.tables.items()}
         for step in (*pipeline.before, *pipeline.after):
             if isinstance(step, Soxr):
                 raise UsageError(
@@ -83,6 +86,9 @@ class TensorSteps:
         features = engine(samples, counts, counts * 0 if seeds is None else seeds, most)
         for step in pipeline.after:
             features, frames = self._on_frames(step, _masked(features, frames), frames)
+        for number, link in enumerate(self._links):
+            own = {name: self.tables[f"{name}{number}"] for name in link.tables}
+            features, frames = link(_masked(features, frames), frames, own)
         return features if lengths is None else _masked(features, frames), frames
 
     def _on_samples(self, step: Step, samples: Tensor, counts: Tensor) -> Padded:
@@ -112,7 +118,7 @@ class TensorSteps:
         if isinstance(step, transforms.Padding):  # Any silence has gone through the engine.
             return _padded(features, step.total), (frames > 0) * step.total
         if isinstance(step, transforms.Stacked):
-            return _stacked(step, features, frames), (frames + step.shift - 1) // step.shift
+            return stacked(step, features, frames), (frames + step.shift - 1) // step.shift
         assert isinstance(step, transforms.Affine)
         return (features + self.tables["shift"]) * self.tables["scale"], frames
 
@@ -145,14 +151,3 @@ def _standardised(step: transforms.Standardised, features: Tensor, frames: Tenso
     variance = spread / (count - step.lost_freedom).clamp(min=1) + step.variance_offset
     deviation = variance.clamp(min=1e-30).sqrt() + step.deviation_offset
     return (features / deviation).masked_fill(deviation < 1e-14, 0)
-
-
-def _stacked(step: transforms.Stacked, features: Tensor, frames: Tensor) -> Tensor:
-    device, count = features.device, frames[:, None, None]
-    rows = torch.arange((features.shape[1] + step.shift - 1) // step.shift, device=device)
-    wanted = rows[:, None] * step.shift + (torch.arange(step.size, device=device) - step.lead)
-    clips = torch.arange(features.shape[0], device=device)[:, None, None]
-    stacks = features[clips, torch.minimum(wanted, count - 1).clamp(min=0)]
-    if step.fill is not None:
-        stacks = stacks.masked_fill((wanted >= count)[..., None], step.fill)
-    return stacks.flatten(2)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from featkit._features import dither
+from featkit._features import dither, prediction
 from featkit._features.gpu.ragged import Ragged, scale_of
 from featkit._features.plan import Plan
 from featkit._rows import Array
@@ -53,7 +53,7 @@ class TorchEngine:
 
     def __init__(self, plan: Plan, device: torch.device) -> None:
         self._plan = plan
-        taps = max(1, *(len(filter.weights) for filter in plan.filters))
+        taps = max([1, *(len(filter.weights) for filter in plan.filters)])
         bins = np.zeros((len(plan.filters), taps), np.int64)
         weights = np.zeros(bins.shape, np.float32)
         for row, (first, own) in enumerate(plan.filters):
@@ -131,7 +131,11 @@ class TorchEngine:
             # Neighbours cancel before they are rounded, which keeps the lowest bins exact.
             emphasised = (frames - previous) + (1 - plan.preemphasis) * previous
         windowed = emphasised * self.tables["window"]
-        parts = torch.view_as_real(torch.fft.rfft(windowed, n=plan.fft_length)).square()
+        parts = torch.view_as_real(torch.fft.rfft(windowed, n=plan.fft_length))
+        if not plan.filters:
+            ends = [parts[..., 0, :1], parts[..., -1, :1]]
+            return torch.cat([*ends, parts[..., 1:-1, :].flatten(-2)], dim=-1)
+        parts = parts.square()
         power = parts[..., 0] + parts[..., 1] + options.power_offset
         if not options.use_power:
             power = power.clamp(min=1e-37).sqrt()  # At zero the gradient would be infinite.
@@ -140,10 +144,15 @@ class TorchEngine:
             mel = (mel + log.offset).clamp(min=log.floor).log() * log.scale
         column = None
         if plan.dct is not None:
-            dct = self.tables["dct"]
+            dct, mel = self.tables["dct"], mel.exp() if plan.gains else mel
             cepstra = mel[..., :1] * dct[0]
             for row in range(1, len(dct)):  # Not a matrix product, for _total's reasons.
                 cepstra = cepstra + mel[..., row : row + 1] * dct[row]
+            if plan.gains:
+                lags = cepstra.unbind(-1)
+                cepstra = torch.stack(
+                    prediction.cepstra(lags, plan.gains, torch.clamp, torch.log), -1
+                )
             column, mel = cepstra[..., :1], cepstra[..., 1:]
         if options.use_energy:
             energy = _total((frames if options.raw_energy else windowed).square())

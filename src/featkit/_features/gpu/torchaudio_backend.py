@@ -13,7 +13,8 @@ from featkit._features.batches import compute_batch
 from featkit._features.dither import utterance_seed
 from featkit._features.gpu.self_check import failed_check, first_line, self_check
 from featkit._features.gpu.staging import blaming_device, describe
-from featkit._features.options import INT16_SCALE, FeatureOptions, LogOptions, ModelFrameOptions
+from featkit._features.kinds import FbankOptions, FeatureOptions, MfccOptions
+from featkit._features.options import INT16_SCALE, LogOptions, ModelFrameOptions
 from featkit._features.plan import Clip, Matrix, Plan, make_plan
 from featkit._native.arena import Arena
 from featkit._options.declare import flag
@@ -39,6 +40,8 @@ class TorchaudioBackend:
         except (ImportError, OSError) as error:
             raise UsageError(needs_extra(f"torchaudio ({first_line(error)})", "torch")) from error
         hint = "Use another --backend."
+        if not isinstance(options, FbankOptions | MfccOptions):
+            raise UsageError(f"the torchaudio back end has no {options.name}", hint)
         if options.window_type == "sine":
             raise UsageError("torchaudio has no --window-type=sine", hint)
         if options.num_mel_bins < 4:

@@ -77,7 +77,7 @@ class TritonEngine:
             "RUNS": len(run_bins),
             "BINS": filter_runs.shape[0],
             "FILTER_RUNS": filter_runs.shape[1],
-            "MEL_BINS": options.num_mel_bins,
+            "MEL_BINS": len(plan.filters),
             "CEPSTRA": 0 if plan.dct is None else len(plan.dct),
             "MEL_COLUMN": plan.mel_column,
             "ENERGY_COLUMN": plan.energy_column,

@@ -1,0 +1,115 @@
+"""What a program is, and what most of them share."""
+
+import contextlib
+import inspect
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from featkit._errors import DataError, UsageError
+from featkit._inputs.utterances import Utterance
+from featkit._options.declare import Option, Options
+from featkit._run.output import Output, open_output
+from featkit._run.run import Run
+from featkit._run.settings import OutputOptions, RunFlags
+from featkit._run.summaries import TableSummary
+from featkit._run.tables import matrices
+from featkit._streams.names import parse_read, parse_write
+from featkit._tables.access import Access
+from featkit._tables.catalogs import open_catalog, open_statistics
+from featkit._tables.catalogs.base import Entry
+from featkit._tables.writers import LoneWriter, open_writer
+
+
+@dataclass(frozen=True)
+class Call:
+    """One command line."""
+
+    arguments: Sequence[str]  # The output is the last.
+    given: Mapping[str, Any]
+    flags: RunFlags
+
+    @contextlib.contextmanager
+    def running(self, *more_inputs: str) -> Iterator[Run]:
+        """`,p` on any input lets an utterance be lost, as it is in Kaldi whatever they say."""
+        inputs = [*(self.arguments[:-1] or self.arguments), *more_inputs]
+        flags = self.flags
+        if flags.skip_bad is None and any(parse_read(name).permissive for name in inputs):
+            flags = replace(flags, skip_bad="all")
+        with Run(flags) as run:
+            yield run
+
+    @property
+    def is_lone(self) -> bool:
+        """Whether it names single values with no keys, where a program has such a form."""
+        *inputs, output = self.arguments
+        kinds = {bool(parse_write(output).kind), *(bool(parse_read(name).kind) for name in inputs)}
+        if len(kinds) > 1:
+            hint = "Write ark: or scp: before each table. A plain name is one value with no key."
+            raise UsageError("some of the arguments are tables, and some are not", hint)
+        return not kinds.pop()
+
+
+@dataclass(frozen=True)
+class Tool:
+    name: str
+    usage: str  # its arguments
+    about: str
+    fields: Mapping[str, Option]
+    run: Callable[[Call], TableSummary]
+    defaults: Mapping[str, object] = field(default_factory=dict)  # that are not the fields' own
+    reads_configs: bool = False  # itself
+
+    def check(self, arguments: Sequence[str]) -> None:
+        words = self.usage.split()
+        least = sum(not word.startswith("[") for word in words)
+        if len(arguments) < least or (len(arguments) > len(words) and "..." not in self.usage):
+            count = f"{len(arguments)} argument{'s' * (len(arguments) != 1)}"
+            raise UsageError(f"{self.name} takes {self.usage}, and not {count}")
+
+
+class Program(Options):
+    """The options of one. A subclass is a dataclass, whose docstring is its help."""
+
+    def run(self, call: Call) -> TableSummary:
+        raise NotImplementedError
+
+
+def tools(*programs: tuple[str, type[Program]]) -> dict[str, Tool]:
+    """From the name and usage of each, and its class."""
+
+    def tool(line: str, kind: type[Program]) -> Tool:
+        name, usage = line.split(None, 1)
+        about = inspect.getdoc(kind) or ""
+        return Tool(name, usage, about, kind.fields(), lambda call: kind(**call.given).run(call))
+
+    return {each.name: each for each in (tool(*program) for program in programs)}
+
+
+def table_out(
+    run: Run, name: str, options: OutputOptions | None = None, *, is_lone: bool = False
+) -> Output:
+    writer = LoneWriter(run.outputs, name) if is_lone else open_writer(run.outputs, name, None)
+    return open_output(run, writer, options or OutputOptions(), 0.01)
+
+
+def table_in(
+    run: Run, name: str, access: Access, *, is_lone: bool = False
+) -> Iterable[Utterance[Entry]]:
+    if is_lone:
+        return [Utterance(name, lone(name, access))]
+    catalog = open_catalog(name, access)
+    run.ledger.total = catalog.known_length()
+    return matrices(run, catalog)
+
+
+def lone(name: str, access: Access) -> Entry:
+    if access.policy.headerless:
+        return Entry(name, name, lambda: access.at(name))
+    if not isinstance(entry := open_statistics(name, access), Entry):
+        raise DataError(f"{entry.name} is a table, not one value", "Write ark: or scp: before it.")
+    return entry
+
+
+def summary(run: Run) -> TableSummary:
+    return TableSummary(**run.counts())

@@ -1,0 +1,180 @@
+"""The programs that copy all of a table or some of it, as float32."""
+
+import itertools
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+
+from featkit._commands.kaldi.base import Call, Program, summary, table_in, table_out, tools
+from featkit._errors import DataError, Filtered, UsageError
+from featkit._inputs.utterances import Utterance
+from featkit._options.declare import option
+from featkit._rows import Array, Rows, mapped, whole
+from featkit._run.run import Result, Run
+from featkit._run.settings import OutputOptions
+from featkit._run.summaries import TableSummary
+from featkit._run.tables import Change, TableReader, as_floats, as_matrix, chosen, matrices
+from featkit._streams.lines import KeyedList
+from featkit._tables.catalogs import open_catalog
+from featkit._tables.catalogs.base import Catalog, Entry
+
+_LEAST_LOGGED = 1e-20  # Kaldi's floor
+
+
+def _copy(call: Call, change: Change, options: OutputOptions, headerless: str = "") -> TableSummary:
+    source, output = call.arguments
+    with call.running() as run:
+        table = table_out(run, output, options, is_lone=call.is_lone)
+        values = table_in(run, source, run.begin(headerless=headerless), is_lone=call.is_lone)
+        run.feed(values, TableReader(change), table)
+    return summary(run)
+
+
+def _binary() -> bool:
+    return option(True, "If false, a value with no key is written as text.")
+
+
+@dataclass(frozen=True, kw_only=True, repr=False, eq=False)
+class CopyFeats(Program):
+    """Copy a table of matrices, or with plain names one matrix."""
+
+    compress: bool = option(False, "Compress them.")
+    compression_method: int = option(1, "As for featkit convert.", low=1, high=7)
+    htk_in: bool = option(False, "The values are HTK's.")
+    sphinx_in: bool = option(False, "The values are Sphinx's.")
+    binary: bool = _binary()
+    write_num_frames: str = option("", "Also write each utterance's number of frames here.")
+
+    def run(self, call: Call) -> TableSummary:
+        headerless = "htk" if self.htk_in else "sphinx" if self.sphinx_in else ""
+        return _copy(call, as_matrix, OutputOptions.picked(vars(self)), headerless)
+
+
+@dataclass(frozen=True, kw_only=True, repr=False, eq=False)
+class CopyMatrix(Program):
+    """Copy a table of matrices, or with plain names one matrix, and perhaps change the values."""
+
+    scale: float = option(1.0, "First multiply them by this.", low=-1e30, high=1e30)
+    apply_log: bool = option(False, "Then take the logarithm, of at least 1e-20.")
+    apply_exp: bool = option(False, "Or the exponential.")
+    apply_softmax_per_row: bool = option(False, "Or the softmax of each row.")
+    apply_power: float = option(1.0, "Last, raise them to this power.", low=-1e30, high=1e30)
+    binary: bool = _binary()
+
+    def run(self, call: Call) -> TableSummary:
+        if self.apply_log + self.apply_exp + self.apply_softmax_per_row > 1:
+            raise UsageError("give one of --apply-log, --apply-exp and --apply-softmax-per-row")
+        options = OutputOptions(binary=self.binary)
+        return _copy(call, lambda x: mapped(as_matrix(x), self._changed, "float32"), options)
+
+    @np.errstate(all="ignore")
+    def _changed(self, rows: Array) -> Array:
+        rows = rows if self.scale == 1 else rows * np.float32(self.scale)
+        if self.apply_log:
+            rows = np.log(np.maximum(rows, np.float32(_LEAST_LOGGED)))
+        elif self.apply_exp:
+            rows = np.exp(rows)
+        elif self.apply_softmax_per_row and rows.size:
+            rows = np.exp(rows - rows.max(axis=1, keepdims=True))
+            rows /= rows.sum(axis=1, keepdims=True)
+        if not self.apply_power.is_integer() and (rows < 0).any():
+            raise DataError(f"it has negative values, which have no power of {self.apply_power:g}")
+        return rows if self.apply_power == 1 else rows ** np.float32(self.apply_power)
+
+
+@dataclass(frozen=True, kw_only=True, repr=False, eq=False)
+class CopyVector(Program):
+    """Copy a table of vectors, or with plain names one vector."""
+
+    scale: float = option(1.0, "Multiply them by this.", low=-1e30, high=1e30)
+    change_dim: int = option(-1, "Cut them to this length, or add zeros.", low=-1, high=2**28)
+    binary: bool = _binary()
+
+    def run(self, call: Call) -> TableSummary:
+        return _copy(call, self._changed, OutputOptions(binary=self.binary))
+
+    @np.errstate(all="ignore")
+    def _changed(self, result: Result) -> Array | Rows:
+        vector = as_floats(result.value)
+        if vector.ndim != 1 and vector.size:
+            raise DataError(f"its shape is {vector.shape}, and not that of a vector")
+        if self.change_dim >= 0 or not vector.size:
+            vector = whole(vector).reshape(-1)[: max(0, self.change_dim)]
+            vector = np.pad(vector, (0, max(0, self.change_dim) - len(vector)))
+        return mapped(vector, lambda values: values * np.float32(self.scale), "float32")
+
+
+@dataclass(frozen=True, kw_only=True, repr=False, eq=False)
+class SubsetFeats(Program):
+    """Copy the first matrices of a table, or those that a list has or lacks."""
+
+    n: int = option(10, "How many.", low=1)
+    include: str = option("", "In place of that, those whose keys start this file's lines.")
+    exclude: str = option("", "Or all others.")
+
+    def run(self, call: Call) -> TableSummary:
+        source, output = call.arguments
+        with call.running() as run:
+            table = table_out(run, output)
+            subset = self._subset(run, open_catalog(source, run.begin()))
+            run.feed(subset, TableReader(as_matrix), table)
+        return summary(run)
+
+    def _subset(self, run: Run, catalog: Catalog) -> Iterable[Utterance[Entry]]:
+        if self.include and self.exclude:
+            raise UsageError("give one of --include and --exclude")
+        if not (name := self.include or self.exclude):
+            return (Utterance(x.key, x) for x in itertools.islice(catalog.scan(), self.n))
+        lines = (file := KeyedList(name, "KEY ...", run.inputs, run.problems)).first_words()
+        if self.exclude:  # An empty list is no fault here.
+            return matrices(run, catalog, _AllBut(lines))
+        run.problems.refuse_any()
+        return chosen(run, catalog, lines, file.name)
+
+
+class _AllBut(dict[str, int]):
+    def __contains__(self, key: object) -> bool:
+        return not super().__contains__(key)
+
+
+@dataclass(frozen=True, kw_only=True, repr=False, eq=False)
+class ExtractFeatureSegments(Program):
+    """Cut stored features by time, as featkit slice does."""
+
+    frame_length: float = option(25.0, "Of a frame, in milliseconds.", low=0, high=1e6)
+    frame_shift: float = option(10.0, "Between frames, in milliseconds.", low=1e-3, high=1e6)
+    snip_edges: bool = option(True, "Drop the frames that cross a segment's end.")
+    min_segment_length: float = option(
+        0.1,
+        "Up to so many seconds, a segment is bad; if this is given, only left out.",
+        low=0,
+        high=1e9,
+    )
+    max_overshoot: float = option(0.0, "Seconds by which one may end too late.", low=0, high=1e9)
+
+    def run(self, call: Call) -> TableSummary:
+        from featkit._commands.slice import Slicer  # The others need none of these.
+        from featkit._inputs.frames import Cutting, find_frame_rate
+
+        source, segments, output = call.arguments
+        with call.running() as run:
+            table, rate = (
+                table_out(run, output),
+                find_frame_rate(None, self.frame_shift, "", run.inputs),
+            )
+            cutting = Cutting("kaldi", rate, self.frame_length, self.snip_edges, self.max_overshoot)
+            too_short = Filtered if "min_segment_length" in call.given else DataError
+            slicer = Slicer(run, cutting, None, self.min_segment_length, True, too_short)
+            slices = slicer.slices(open_catalog(source, run.begin()), segments)
+            run.feed(slices, TableReader(as_matrix), table)
+        return summary(run)
+
+
+TOOLS = tools(
+    ("copy-feats IN OUT", CopyFeats),
+    ("copy-matrix IN OUT", CopyMatrix),
+    ("copy-vector IN OUT", CopyVector),
+    ("subset-feats IN OUT", SubsetFeats),
+    ("extract-feature-segments IN SEGMENTS OUT", ExtractFeatureSegments),
+)

@@ -1,0 +1,96 @@
+"""What the parts of a job are made of. It is sent to the workers."""
+
+import functools
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from featkit._audio.recordings import Uses
+from featkit._commands.parts.records import recorded_options
+from featkit._features.backends import choose
+from featkit._features.batches import Backend
+from featkit._features.kinds import FeatureOptions
+from featkit._inputs.corpus import Places
+from featkit._inputs.utterances import UtteranceList
+from featkit._run.audio import guess_seconds
+from featkit._run.pieces import audio_reader
+from featkit._run.run import Reader, Run
+from featkit._run.settings import OutputOptions, Settings, fields_of
+from featkit._run.variants import Variants
+
+
+class ListReader(Reader, Protocol):
+    def split(self, utterances: Iterable[Any]) -> Iterable[Any]:
+        """What the loop is to be fed for these lines of the list."""
+
+
+class Work(Protocol):
+    @property
+    def output(self) -> OutputOptions: ...
+
+    @property
+    def columns(self) -> int: ...
+
+    def options(self) -> dict[str, Any]:
+        """As a record has them: those that shape an archive, and are not the `defaults`."""
+
+    def defaults(self) -> dict[str, Any]: ...
+
+    def line_of(self, key: str) -> str:
+        """The key of the line of the list that an utterance is from."""
+
+    def backend(self, device: str, name: str, due: Sequence[UtteranceList], jobs: int) -> Backend:
+        """With nothing `due`, for a worker."""
+
+    def reader(
+        self, run: Run, groups: Sequence[UtteranceList], backend: Backend | None
+    ) -> ListReader:
+        """With no back end it only finds out whether they can be read."""
+
+
+@dataclass(frozen=True)
+class Extraction:
+    settings: Settings
+    places: Places
+    measures: bool = False  # whole recordings, for a data directory's reco2dur
+
+    @property
+    def output(self) -> OutputOptions:
+        return self.settings.output
+
+    @property
+    def columns(self) -> int:
+        return self.settings.features.columns
+
+    def options(self) -> dict[str, Any]:
+        return recorded_options(self.settings)
+
+    def defaults(self) -> dict[str, Any]:
+        return {name: x.default for name, x in fields_of(self.settings.features.name).items()}
+
+    def line_of(self, key: str) -> str:
+        return Variants(self.settings.inputs).line_of(key)
+
+    def backend(self, device: str, name: str, due: Sequence[UtteranceList], jobs: int) -> Backend:
+        if not due:
+            return _lasting_backend(device, name, self.settings.features)
+        seconds = (guess_seconds(utterances.chunks()) for utterances in due)
+        return choose(device, name, self.settings.features, lambda: sum(seconds), jobs)
+
+    def reader(
+        self, run: Run, groups: Sequence[UtteranceList], backend: Backend | None
+    ) -> ListReader:
+        uses = Uses()
+        for own in (group.uses for group in groups):
+            for source, count in own.counts.items():
+                uses.add(source, count, own.ends[source])
+        reader = audio_reader(run, self.places, uses, self.settings, backend)
+        reader.measures = self.measures
+        return reader
+
+
+@functools.lru_cache(maxsize=4)
+def _lasting_backend(device: str, backend: str, options: FeatureOptions) -> Backend:
+    """A worker lives long enough to repay starting a GPU."""
+    return choose(device, backend, options, lambda: math.inf, 1)

@@ -1,0 +1,58 @@
+"""Kaldi's voice activity decisions, from stored features."""
+
+import os
+from typing import Any
+
+from featkit._commands.vad.deciding import deciding
+from featkit._errors import UsageError
+from featkit._features.then.options import DecisionOptions
+from featkit._options.declare import take
+from featkit._options.keywords import also_takes
+from featkit._run.output import open_output
+from featkit._run.run import Run
+from featkit._run.settings import OutputOptions, RunFlags
+from featkit._run.summaries import TableSummary
+from featkit._run.tables import TableReader, matrices
+from featkit._streams.names import Name, optional_name
+from featkit._tables.catalogs import open_catalog
+from featkit._tables.writers import open_writer
+
+
+@also_takes(DecisionOptions, RunFlags)
+def compute_vad(
+    source: Name,
+    output: Name | None = None,
+    index: Name | None = None,
+    *,
+    feat_dir: Name | None = None,
+    binary: bool = True,
+    trust_pickle: bool = False,
+    parts: int | None = None,
+    part: int | None = None,
+    scheduler: str | None = None,
+    **flags: Any,
+) -> TableSummary:
+    """Do what `featkit vad` does. With no `output`, the source is its --data-dir.
+
+    >>> import featkit
+    >>> _ = featkit.extract_mfcc("clips", "mfcc.ark")
+    >>> featkit.compute_vad("mfcc.ark", "vad.ark", vad_energy_threshold=5.5).utterances
+    4
+    """
+    options, stored = DecisionOptions(**take(flags, DecisionOptions)), OutputOptions(binary=binary)
+    name, target = os.fspath(source), (optional_name(output), optional_name(index))
+    if output is not None and feat_dir is not None:
+        raise UsageError("--feat-dir needs --data-dir")
+    if target[0] is None or {parts, part, scheduler} != {None}:
+        from featkit._commands.vad.parts import Deciding, in_parts  # Most runs need none of it.
+        from featkit._run.request import Request
+
+        request = Request(None, device="cpu", parts=parts, part=part, scheduler=scheduler, **flags)
+        work = Deciding(options, stored, trust_pickle)
+        return in_parts(name, *target, optional_name(feat_dir), request, work)
+    with Run(RunFlags(**flags)) as run:
+        table = open_output(run, open_writer(run.outputs, target[0], target[1]), stored, 0.01)
+        catalog = open_catalog(name, run.begin(name, trust_pickle=trust_pickle))
+        run.ledger.total, run.ledger.filtered_for = catalog.known_length(), "unvoiced"
+        run.feed(matrices(run, catalog), TableReader(deciding(options, run.warnings)), table)
+    return TableSummary(**run.counts())

@@ -1,0 +1,155 @@
+"""The tracker's sizes and tables, for audio at one rate.
+
+A frame's score at a lag is its normalised cross-correlation (NCCF) with the signal so much later.
+It is measured at whole lags, and interpolated to the candidates, which lie in a geometric series.
+"""
+
+import math
+from array import array
+from enum import IntEnum
+from typing import NamedTuple
+
+import numpy as np
+
+from featkit import _limits as limits
+from featkit._features.kinds import PitchOptions
+from featkit._features.resample import LowPass
+from featkit._native.arena import address, aligned
+from featkit._options.declare import OptionError
+from featkit._rows import Array
+
+WIDTH = 16  # values in a vector, on any processor
+GROUP = 2 * WIDTH  # candidates whose best predecessors are looked for together
+_LONGEST_LAG = 2048
+_NEVER = 1e30  # the cost of a candidate that only fills its group
+
+
+class Shape(NamedTuple):
+    """All that is fixed when the kernels are compiled."""
+
+    length: int
+    first_lag: int
+    lags: int  # that are measured, in whole vectors
+    states: int  # candidates, in whole groups
+    height: int  # lags that one vector of candidates is interpolated from
+
+    @property
+    def reach(self) -> int:
+        """The samples that are read for a frame."""
+        return whole_vectors(self.length + self.first_lag + self.lags)
+
+    @property
+    def posts(self) -> int:
+        """Vectors for the first candidate of each group, and the very last."""
+        return whole_vectors(self.states // GROUP + 1) // WIDTH
+
+
+class Table(IntEnum):
+    """The int64 addresses that describe a plan. All but the first are of float32."""
+
+    BAND_STARTS = 0  # for each vector of candidates, the first lag that it is interpolated from
+    BANDS = 1  # and its weights for each lag from there
+    IN_FRAME = 2  # 1 for each sample of a frame, then 0
+    LAG_SHARES = 3  # what gives the mean over the lags
+    BASE_COSTS = 4
+    SOFT_COSTS = 5  # by which a long lag's score counts less
+    PENALTIES = 6  # of a change by each number of candidates, from minus `states`
+    POST_PENALTIES = 7  # for each predecessor, of the change to each post
+    HERTZ = 8
+
+
+def whole_vectors(count: int) -> int:
+    return count + -count % WIDTH
+
+
+class PitchPlan:
+    def __init__(self, options: PitchOptions, rate: int) -> None:
+        self.options, self.rate, low_rate = options, rate, options.resample_frequency
+        self.length, self.shift = (
+            int(low_rate * float(np.float32(time)) / 1000)
+            for time in (options.frame_length, options.frame_shift)
+        )
+        margin = options.upsample_filter_width / (2 * low_rate)
+        first_lag = math.ceil(low_rate * (1 / options.max_f0 - margin))
+        last_lag = math.floor(low_rate * (1 / options.min_f0 + margin))
+        self._check(first_lag, last_lag)
+        self.span = self.length + last_lag
+        self.first_sample = 0 if options.snip_edges else self.shift // 2 - self.span // 2
+        self.low_pass = LowPass(
+            rate, low_rate, options.lowpass_cutoff, options.lowpass_filter_width
+        )
+
+        seconds, measured = _candidates(options), last_lag + 1 - first_lag
+        self.candidates, states = len(seconds), len(seconds) + -len(seconds) % GROUP
+        seconds = np.pad(seconds, (0, spare := states - len(seconds)), "edge")
+        starts, bands = _bands(seconds * low_rate - first_lag, measured, options)
+        self.shape = Shape(self.length, first_lag, whole_vectors(measured), states, bands.shape[1])
+        factor = np.float32(math.log1p(options.delta_pitch) ** 2 * options.penalty_factor)
+        posts = np.arange(self.shape.posts * WIDTH) * GROUP
+        posts = np.minimum(posts, self.candidates - 1)
+        tables = {
+            Table.BANDS: bands,
+            Table.IN_FRAME: np.arange(whole_vectors(self.length)) < self.length,
+            Table.LAG_SHARES: (np.arange(self.shape.lags) < measured) / measured,
+            Table.BASE_COSTS: np.repeat([1, _NEVER], [self.candidates, spare]),
+            Table.SOFT_COSTS: seconds * np.float32(options.soft_min_f0),
+            Table.PENALTIES: np.arange(-states, states) ** 2 * factor,
+            Table.POST_PENALTIES: (posts - np.arange(states)[:, None]) ** 2 * factor,
+            Table.HERTZ: 1 / seconds,
+        }
+        self._tables = [starts, *map(_on_a_line, tables.values())]
+        self.tables = array("q", map(address, self._tables))
+
+    def _check(self, first_lag: int, last_lag: int) -> None:
+        options, rate = self.options, self.options.resample_frequency
+        if not (2 <= self.length <= limits.FRAME_SAMPLES and self.shift):
+            raise OptionError(
+                f"a frame is {self.length} samples at {rate} Hz, and a shift {self.shift}",
+                "--frame-length and --frame-shift are in milliseconds.",
+                ["frame_length", "frame_shift", "resample_frequency"],
+            )
+        if not (options.min_f0 < options.max_f0 and first_lag >= 0 and last_lag <= _LONGEST_LAG):
+            raise OptionError(
+                f"pitch from {options.min_f0:g} to {options.max_f0:g} Hz is not to be found "
+                f"at {rate} Hz",
+                "Change --min-f0, --max-f0 or --resample-frequency.",
+                ["min_f0", "max_f0", "resample_frequency", "upsample_filter_width"],
+            )
+        if 2 * options.lowpass_cutoff > (lower := min(rate, self.rate)):
+            cause = f"--lowpass-cutoff must be at most half of {lower} Hz"
+            raise OptionError(cause, "", ["lowpass_cutoff", "resample_frequency"])
+
+    def frame_count(self, low_samples: int) -> int:
+        if low_samples < self.length:
+            return 0
+        if self.options.snip_edges:
+            return (low_samples - self.length) // self.shift + 1
+        return (2 * low_samples + self.shift) // (2 * self.shift)
+
+
+def _candidates(options: PitchOptions) -> Array:
+    """Their lags in seconds, rounded at each step as in Kaldi."""
+    lags, longest = [np.float32(1 / options.max_f0)], np.float32(1 / options.min_f0)
+    ratio = 1 + float(np.float32(options.delta_pitch))
+    while (lag := np.float32(float(lags[-1]) * ratio)) <= longest:
+        lags.append(lag)
+        if len(lags) > limits.PITCH_CANDIDATES:
+            cause = f"there would be over {limits.PITCH_CANDIDATES} candidates for the pitch"
+            raise OptionError(cause, "Raise --delta-pitch.", ["delta_pitch"])
+    return np.array(lags)
+
+
+def _bands(places: Array, measured: int, options: PitchOptions) -> tuple[Array, Array]:
+    """A sinc under a Hann window, from the measured lags to these places among them."""
+    width, places = options.upsample_filter_width, places.astype(np.float64).reshape(-1, WIDTH)
+    starts = np.ceil(places[:, 0] - width).clip(0).astype(np.int64)
+    height = min(measured, int((np.floor(places[:, -1] + width) + 1 - starts).max()))
+    starts = np.minimum(starts, measured - height)
+    distance = places[:, None, :] - (starts[:, None] + np.arange(height))[..., None]
+    window = (0.5 + 0.5 * np.cos(np.pi * distance / width)) * (abs(distance) < width)
+    return starts, np.sinc(distance) * window
+
+
+def _on_a_line(table: Array) -> Array:
+    (floats := aligned(4 * table.size).view(np.float32))[:] = table.ravel()
+    return floats

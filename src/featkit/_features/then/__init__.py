@@ -1,0 +1,1 @@
+"""Kaldi's steps, which follow a front end or stored features."""

@@ -1,0 +1,50 @@
+"""The options of compute-vad, and how columns are named. `--help` reads them without NumPy."""
+
+import re
+from dataclasses import dataclass
+
+from featkit._errors import UsageError
+from featkit._options.declare import Options, group, option
+
+_COLUMNS = re.compile(r"([0-9]{1,7})(?:[-:]([0-9]{1,7}))?")
+
+
+@group
+class VadOptions(Options):
+    """Voice activity"""
+
+    vad_energy_threshold: float = option(
+        5.0, "A frame is loud if its first column is above this...", low=-1e30, high=1e30
+    )
+    vad_energy_mean_scale: float = option(
+        0.5, "...plus so many times that column's mean.", low=0, high=1e6
+    )
+    vad_frames_context: int = option(0, "Frames on each side that have a say.", low=0, high=10**9)
+    vad_proportion_threshold: float = option(
+        0.6, "The share of them that must be loud.", low=0, high=1
+    )
+
+
+@dataclass(frozen=True, kw_only=True, repr=False, eq=False)
+class DecisionOptions(VadOptions):
+    """Voice activity"""
+
+    omit_unvoiced_utts: bool = option(False, "Leave out utterances with no voiced frame.")
+
+
+def column_numbers(text: str, what: str) -> list[int]:
+    """As select-feats spells them: 0-12,20,24-22."""
+    columns: list[int] = []
+    for part in text.split(","):
+        if not (match := _COLUMNS.fullmatch(part.strip())):
+            raise UsageError(f"{what} cannot be '{text}'", "Write 0-12 or 0,2,5-9, from 0.")
+        first, last = int(match[1]), int(match[2] or match[1])
+        columns += range(first, last + 1) if first <= last else range(first, last - 1, -1)
+    return columns
+
+
+def dimensions(text: str, what: str) -> list[int]:
+    """As --skip-dims spells them: 13:14:15."""
+    if not re.fullmatch("([0-9]{1,7}(:[0-9]{1,7})*)?", text):
+        raise UsageError(f"{what} cannot be '{text}'", "Write 13:14:15, from 0.")
+    return [int(word) for word in text.split(":") if word]

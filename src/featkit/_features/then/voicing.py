@@ -1,0 +1,78 @@
+"""Kaldi's voice activity detection by energy, and the steps that use it."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from featkit._errors import DataError, Filtered
+from featkit._features.steps import Step, taken
+from featkit._features.then.options import VadOptions
+from featkit._rows import Array, Rows, blocks
+
+
+def voiced(features: Array | Rows, options: VadOptions) -> Array:
+    """For each frame, whether enough of those around it have a first column above the threshold."""
+    if not features.size:
+        raise DataError("it has no frames")
+    if isinstance(features, Rows):
+        features.prepare(map)
+    energies = np.concatenate([block[:, 0].astype(np.float32) for block in blocks(features)])
+    if not np.isfinite(mean := energies.mean(dtype=np.float64)):
+        raise DataError("its energies hold NaN or infinity")
+    threshold = np.float32(options.vad_energy_threshold + options.vad_energy_mean_scale * mean)
+    so_far, frames = np.append(0, np.cumsum(energies > threshold)), np.arange(len(energies))
+    starts = np.maximum(frames - options.vad_frames_context, 0)
+    stops = np.minimum(frames + options.vad_frames_context + 1, len(frames))
+    enough = (stops - starts).astype(np.float32) * np.float32(options.vad_proportion_threshold)
+    return np.asarray(so_far[stops] - so_far[starts] >= enough)
+
+
+@dataclass(repr=False, eq=False)
+class Decisions(Step):
+    """A vector of ones and zeros."""
+
+    options: VadOptions
+    omits_unvoiced: bool
+    decided: Array | None = None
+
+    def of(self, key: str, features: Array | Rows) -> Step:
+        if not (decided := voiced(features, self.options)).any() and self.omits_unvoiced:
+            raise Filtered("no frame is voiced")
+        return Decisions(self.options, self.omits_unvoiced, decided.astype(np.float32))
+
+    def width(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        return ()
+
+    def read(self, source: Array | Rows, first: int, stop: int) -> Array:
+        assert self.decided is not None
+        return self.decided[first:stop].copy()
+
+
+@dataclass(repr=False, eq=False)
+class Voiced(Step):
+    """As in Kaldi's recipes, it decides by the features before they were normalised."""
+
+    options: VadOptions
+    needs_whole, is_counted = "then", False
+
+    def of(self, key: str, features: Array | Rows) -> Step:
+        return Selected(voiced(features, self.options))
+
+
+class Selected(Step):
+    def __init__(self, decisions: Array) -> None:
+        if decisions.ndim != 1 or not ((decisions == 0) | (decisions == 1)).all():
+            raise DataError(
+                "its VAD is not a vector of ones and zeros", "Make it with featkit vad."
+            )
+        self._frames, self._places = len(decisions), np.flatnonzero(decisions)
+
+    def count(self, rows: int) -> int:
+        if rows != self._frames:
+            raise DataError(f"it has {rows} frames, and its VAD {self._frames}")
+        if not len(self._places):
+            raise DataError("no frame is voiced")
+        return len(self._places)
+
+    def read(self, source: Array | Rows, first: int, stop: int) -> Array:
+        return taken(source, self._places[first:stop])

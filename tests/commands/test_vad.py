@@ -1,0 +1,58 @@
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import featkit
+from tests.support.data_dirs import assert_valid, make_data_dir, read_list
+from tests.support.files import assert_same, refused, run, store, table_of, write
+
+
+def test_a_frame_is_voiced_if_enough_around_it_are_above_the_threshold():
+    store("f.ark", {"a": np.array([[0, 0, 9, 0, 9, 9, 0, 0, 0, 3]], "f4").T, "b": np.zeros((3, 1))})
+    write("vad.conf", "--vad-energy-threshold=1.5  # and half the mean of 3\n")
+    said = run("vad", "--config=vad.conf", "f.ark", "ark,t:-")
+    assert said.stdout == b"a  [ 0 0 1 0 1 1 0 0 0 0 ]\nb  [ 0 0 0 ]\n"
+    assert "b has no voiced frame" in said.stderr
+    said = run("vad", "--vad-frames-context=1", "--omit-unvoiced-utts", "f.ark", "ark,t:-")
+    assert said.stdout == b"a  [ 0 0 0 1 1 1 0 0 0 0 ]\n" and "1 unvoiced" in said.stderr
+
+
+@pytest.mark.parametrize(("source", "jobs"), [("f.scp", 1), ("f.ark", 4), ("ranges.scp", 1)])
+def test_parts_give_the_same_and_only_stale_ones_are_made_again(clips, source, jobs):
+    featkit.extract_mfcc("wav.scp", "f.ark", "f.scp")
+    write("ranges.scp", Path("f.scp").read_text().replace("\n", "[5:99]\n"))
+
+    def made(threshold=9):
+        options = {"vad_energy_threshold": threshold}
+        featkit.compute_vad(source, "whole.ark", **options)
+        summary = featkit.compute_vad(source, "v.JOB.ark", "v.scp", parts=2, jobs=jobs, **options)
+        assert_same(table_of("v.scp"), table_of("whole.ark"))
+        return summary.parts_made
+
+    assert [made(), made(), made(8)] == [2, 0, 2]
+    featkit.extract_mfcc("wav.scp", "f.ark", "f.scp", sample_scale=9000)
+    assert made(8) == 2
+
+
+def test_a_data_directory_gets_its_vad_scp():
+    featkit.extract_data_dir(folder := make_data_dir(), "mfcc")
+    flags = "--data-dir", folder, "--feat-dir", "mfcc", "--parts", 3
+    assert "part 2 of 3 made" in run("vad", *flags, "--part", 2).stderr
+    assert not (folder / "vad.scp").exists()
+    assert "2 of 3 parts made" in run("vad", *flags).stderr
+    assert read_list(folder / "vad.scp")["a-000"] == f"{Path.cwd()}/mfcc/vad_train.1.ark:6"
+    assert_valid(folder)
+    featkit.compute_vad(folder / "feats.scp", "whole.ark")
+    assert_same(table_of(folder / "vad.scp"), table_of("whole.ark"))
+    before = (folder / "vad.scp").read_bytes()
+    featkit.compute_vad(folder, feat_dir="other")
+    assert (folder / ".backup/vad.scp").read_bytes() == before
+
+
+def test_bad_features_are_named_and_nothing_is_written():
+    store("f.ark", {"a": np.ones((3, 2)), "b": np.full((3, 2), np.nan)})
+    assert "b at byte" in refused(featkit.compute_vad, "f.ark", "vad.ark")
+    assert "has no feats.scp" in refused(featkit.compute_vad, ".")
+    assert featkit.compute_vad("f.ark", "v.JOB.ark", "v.scp", parts=2, skip_bad=1).skipped == 1
+    assert list(table_of("v.scp")) == ["a"]

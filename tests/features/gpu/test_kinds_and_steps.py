@@ -1,0 +1,52 @@
+"""PLP, the spectrogram and the steps in torch, beside the CPU."""
+
+import numpy as np
+import pytest
+import torch
+
+import featkit
+from tests.features.test_steps import STREAMING, two_columns
+from tests.support.backends import device, where
+from tests.support.files import table_of
+from tests.support.tolerance import assert_cepstra_close, assert_close
+
+
+@pytest.mark.parametrize("backend", ["torch", pytest.param("triton", marks=pytest.mark.slow)])
+def test_a_job_gives_the_cpus_plp_and_spectrogram(clips, backend):
+    def made(kind, place, **options):
+        featkit.extract_features("clips/spk1-utt1.wav", "x.ark", features=kind, **place, **options)
+        return table_of("x.ark")["spk1-utt1"]
+
+    places = where(backend), where("cpu")
+    assert_cepstra_close(*(made("plp", x, with_pitch=True, htk_compat=True) for x in places))
+    mine, theirs = (made("spectrogram", x) for x in places)
+    np.testing.assert_allclose(mine[:, 0], theirs[:, 0], atol=2e-3)
+    assert_close(mine[:, 1:], theirs[:, 1:])
+    mine, theirs = (made("spectrogram", x, return_raw_fft=True) for x in places)
+    assert (abs(mine - theirs) <= 1e-4 * abs(theirs).max(axis=1, keepdims=True)).all()
+
+
+@pytest.mark.parametrize("step", STREAMING)
+def test_a_module_takes_each_clip_of_a_batch_through_a_step(voice, step):
+    front, lengths = two_columns(step), [9000, 16000, 700]
+    batch = torch.tensor(voice[None, 4000:20000] / 32768, dtype=torch.float32).repeat(3, 1)
+    features, frames = front.module().to(device())(batch.to(device()), torch.tensor(lengths))
+    for own, count, length in zip(features.cpu(), frames.tolist(), lengths, strict=True):
+        expected = front(voice[4000 : 4000 + length])
+        np.testing.assert_allclose(own[:count], expected, atol=0.02)
+        assert not own[count:].any()
+
+
+@pytest.mark.slow
+def test_plp_with_steps_is_exported_for_any_length(voice):
+    front = featkit.FrontEnd(features="plp", then=["add-deltas", *STREAMING[3:5]])
+    samples = torch.tensor(voice[None] / 32768, dtype=torch.float32)
+    shapes = ({1: torch.export.Dim.AUTO},)
+    graph = torch.export.export(front.module(), (samples[:, :8000],), dynamic_shapes=shapes)
+    np.testing.assert_allclose(graph.module()(samples)[0], front(voice), atol=0.02)
+
+
+@pytest.mark.parametrize("options", [{"with_pitch": True}, {"then": "select-voiced-frames"}])
+def test_a_module_refuses_what_no_graph_can_hold(options):
+    with pytest.raises(featkit.UsageError, match="graph"):
+        featkit.FrontEnd(**options).module()

@@ -1,0 +1,138 @@
+"""Pitch, PLP and the spectrogram, beside Kaldi's programs."""
+
+import numpy as np
+import pytest
+
+import featkit
+from tests.support.files import assert_same, table_of, wav_bytes, write
+from tests.support.kaldi import kaldi, ours, read_ark
+from tests.support.tolerance import assert_cepstra_close, assert_close
+
+NO_NOISE = "--delta-pitch-noise-stddev=0"
+
+
+def both(program, *arguments):
+    ours(program, *arguments, "ark:ours.ark")
+    kaldi(program, *arguments, "ark:theirs.ark")
+    mine, theirs = read_ark("ours.ark"), read_ark("theirs.ark")
+    assert {k: x.shape for k, x in mine.items()} == {k: x.shape for k, x in theirs.items()}
+    return np.concatenate(list(mine.values())), np.concatenate(list(theirs.values()))
+
+
+def listed(samples, rate=16000):
+    lines = (f"{key} {write(f'{key}.wav', wav_bytes(x, rate))}\n" for key, x in samples.items())
+    return "scp:" + write("wav.scp", "".join(lines))
+
+
+def assert_same_pitch(mine, theirs, share=0.99):
+    agree = abs(mine[:, 1] / theirs[:, 1] - 1) <= 0.01
+    assert agree.mean() >= share
+    same = abs(mine[:, 1] / theirs[:, 1] - 1) < 1e-4
+    assert same.mean() > 0.9 and abs(mine[same, 0] - theirs[same, 0]).max() < 2e-3
+
+
+def test_pitch_of_real_speech_is_kaldis(speech):
+    assert_same_pitch(*both("compute-kaldi-pitch-feats", listed(speech)), share=0.995)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        "",
+        "--snip-edges=false",
+        "--frame-length=32 --frame-shift=12.5 --preemphasis-coefficient=0.5",
+        "--min-f0=70 --max-f0=600 --delta-pitch=0.01 --soft-min-f0=20 --penalty-factor=0.2",
+        "--resample-frequency=6000 --lowpass-cutoff=1500 --lowpass-filter-width=3",
+        "--upsample-filter-width=2 --nccf-ballast=100",
+        "--frames-per-chunk=10 --recompute-frame=100",
+        "--frames-per-chunk=10 --nccf-ballast-online",
+        "--frames-per-chunk=7 --simulate-first-pass-online --max-frames-latency=5",
+    ],
+)
+def test_pitch_follows_each_option(clips, options):
+    assert_same_pitch(*both("compute-kaldi-pitch-feats", *options.split(), "scp:wav.scp"))
+
+
+@pytest.mark.parametrize("rate", [8000, 22050, 44100])
+def test_pitch_at_other_rates(clips, rate):
+    audio = listed({key: np.repeat(x, rate // 16000 or 1) for key, x in clips.items()}, rate)
+    assert_same_pitch(*both("compute-kaldi-pitch-feats", f"--sample-frequency={rate}", audio))
+
+
+def test_pitch_has_kaldis_number_of_frames_at_any_length(voice):
+    audio = listed({f"u{n}": voice[8000 : 8000 + n] for n in range(900, 1500, 23)})
+    for edges in ("true", "false"):
+        both("compute-kaldi-pitch-feats", f"--snip-edges={edges}", audio)
+
+
+def test_a_tone_has_its_pitch():
+    tone = (8000 * np.sin(2 * np.pi * 220 * np.arange(16000) / 16000)).astype(np.int16)
+    nccf, hertz = featkit.FrontEnd(features="pitch")(tone, sample_rate=16000)[5:-5].T
+    assert abs(hertz / 220 - 1).max() < 0.006 and nccf.min() > 0.99
+
+
+def test_a_long_recording_has_kaldis_pitch_and_silence_has_some(clips):
+    long = np.tile(np.concatenate([*clips.values(), np.zeros(16000, np.int16)]), 36)
+    assert long.nbytes > 2**23
+    audio = listed({"long": long, "silent": np.zeros(8000)})
+    assert_same_pitch(*both("compute-kaldi-pitch-feats", audio))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        "",
+        "--use-energy=false --htk-compat --cepstral-scale=10",
+        "--lpc-order=16 --num-ceps=17 --compress-factor=0.5 --cepstral-lifter=0",
+        "--num-mel-bins=40 --vtln-warp=1.1 --raw-energy=false --htk-compat --energy-floor=1e6",
+        "--snip-edges=false --window-type=hamming --num-ceps=5 --subtract-mean",
+    ],
+)
+def test_plp_is_kaldis(clips, options):
+    assert_cepstra_close(*both("compute-plp-feats", "--dither=0", *options.split(), "scp:wav.scp"))
+
+
+@pytest.mark.parametrize(
+    "options", ["", "--raw-energy=false --round-to-power-of-two=false", "--energy-floor=1e7"]
+)
+def test_the_spectrogram_is_kaldis(clips, options):
+    mine, theirs = both("compute-spectrogram-feats", "--dither=0", *options.split(), "scp:wav.scp")
+    np.testing.assert_allclose(mine[:, 0], theirs[:, 0], atol=2e-3)
+    assert_close(mine[:, 1:], theirs[:, 1:])
+
+
+def test_the_raw_transform_is_kaldis(clips):
+    mine, theirs = both(
+        "compute-spectrogram-feats", "--dither=0", "--return-raw-fft", "scp:wav.scp"
+    )
+    assert (abs(mine - theirs) <= 1e-4 * abs(theirs).max(axis=1, keepdims=True)).all()
+
+
+@pytest.mark.parametrize("kind", ["fbank", "mfcc", "plp"])
+def test_with_pitch_is_kaldis_pipeline(clips, kind):
+    kaldi(f"compute-{kind}-feats", "--dither=0", "scp:wav.scp", "ark:own.ark")
+    kaldi("compute-kaldi-pitch-feats", "scp:wav.scp", "ark:raw.ark")
+    kaldi("process-kaldi-pitch-feats", NO_NOISE, "ark:raw.ark", "ark:pitch.ark")
+    kaldi("paste-feats", "--length-tolerance=2", "ark:own.ark", "ark:pitch.ark", "ark:theirs.ark")
+    options = {"preset": "kaldi", "dither": 0, "with_pitch": True, "pitch_options": NO_NOISE}
+    featkit.extract_features("wav.scp", "ours.ark", features=kind, **options)
+    for (key, mine), theirs in zip(
+        table_of("ours.ark").items(), read_ark("theirs.ark").values(), strict=True
+    ):
+        assert mine.shape == theirs.shape, key
+        assert_cepstra_close(mine[:, :-3], theirs[:, :-3])
+        assert (abs(mine[:, -3:] - theirs[:, -3:]).max(axis=1) < 0.01).mean() > 0.97
+
+
+def test_the_noise_in_delta_pitch_is_seeded_and_of_kaldis_size(clips):
+    def made(**options):
+        featkit.extract_features("wav.scp", "out.ark", features="pitch", process=True, **options)
+        return table_of("out.ark")
+
+    assert_same(made(jobs=1), made(jobs=3))
+    first, other, none = (
+        np.concatenate(list(made(**x).values()))
+        for x in ({}, {"seed": 1}, {"delta_pitch_noise_stddev": 0})
+    )
+    assert (first[:, :2] == other[:, :2]).all() and (first[:, 2] != other[:, 2]).mean() > 0.99
+    assert (first - none)[:, 2].std() == pytest.approx(10 * 0.005, rel=0.1)
