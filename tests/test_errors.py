@@ -138,9 +138,12 @@ def test_an_extreme_option_is_refused_or_gives_finite_features(kind, voice):
     for name in numeric:
         more = {"unit_variance": "sample"} if name.endswith("_offset") else {}
         more |= {"vtln_warp": 0.9} if name in ("vtln_low", "vtln_high") else {}
+        more |= {"process": True} if kind == "pitch" else {}
         for value in (*EXTREMES, *(-x for x in EXTREMES)):
             try:
-                if not np.isfinite(getattr(featkit, kind)(samples, **more, **{name: value})).all():
+                if not np.isfinite(
+                    featkit.FrontEnd(features=kind, **more, **{name: value})(samples)
+                ).all():
                     wrong.append((name, value))
             except featkit.FeatkitError:
                 pass

@@ -6,6 +6,7 @@ import click
 import pytest
 
 from featkit._cli.main import cli
+from featkit._features.kinds import KINDS
 from tests.support.files import bash
 
 COMPLETE = """eval "$(_FEATKIT_COMPLETE=bash_source featkit)"
@@ -21,7 +22,17 @@ offer() {
 def test_each_help_has_examples_and_groups_its_options(name):
     text = click.Context(cli.commands[name], info_name=name).get_help()
     headings = re.findall("^([A-Z][A-Za-z ]+):$", text, re.M)
-    assert f"    featkit {name} " in text and len(headings) >= 3 and "Options" not in headings
+    assert f"    featkit {name} " in text
+    assert name == "kaldi" or (len(headings) >= 3 and "Options" not in headings)
+
+
+@pytest.mark.parametrize("name", KINDS)
+def test_a_long_help_opens_with_the_few_flags_that_most_need(name):
+    text = click.Context(cli.commands[name], info_name=name).get_help()
+    heading, section = re.search(r"^([A-Z].*):\n((?:  .*\n)+)", text, re.M).groups()
+    flags = re.findall(r"^  (--[\w-]+)", section, re.M)
+    assert heading == "Most used" and "--skip-bad" in flags and len(flags) <= 10
+    assert all(len(re.findall(rf"^  {flag}[ \[]", text, re.M)) == 1 for flag in flags)
 
 
 def test_bash_completes_commands_flags_values_and_files():

@@ -109,7 +109,7 @@ def test_several_channels_are_mixed_chosen_or_warned_of(voice):
         (lambda _: featkit.FrontEnd("whisper", chunk=30), "chunk is an option of the commands"),
         (lambda _: featkit.FrontEnd("wisper"), "no preset 'wisper'"),
         (lambda _: featkit.FrontEnd(n_mels=80), "no option n_mels"),
-        (lambda _: featkit.FrontEnd(features="plp"), "must be fbank or mfcc"),
+        (lambda _: featkit.FrontEnd(features="lpc"), "must be one of fbank, mfcc"),
         (lambda _: featkit.FrontEnd.from_config("clips"), "no record of a front end"),
     ],
 )

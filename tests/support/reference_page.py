@@ -24,11 +24,16 @@ Data goes to standard output. Progress, warnings and the closing summary go to s
 
 def render():
     parent = click.Context(cli, info_name="featkit", terminal_width=100)
-    sections = [
-        f"\n## featkit {name}\n\n```\n{click.Context(command, parent, name).get_help()}\n```\n"
-        for name, command in cli.commands.items()
-    ]
-    return INTRODUCTION + "".join(sections)
+    helps = {name: click.Context(x, parent, name).get_help() for name, x in cli.commands.items()}
+    page, known = INTRODUCTION, helps["fbank"].split("\n\n")
+    for name, text in helps.items():
+        groups = text.split("\n\n")
+        same = [x for x in groups if name != "fbank" and x in known and x[0] != " "]
+        own = "\n\n".join(x for x in groups if x not in same)
+        page += f"\n## featkit {name}\n\n```\n{own}\n```\n"
+        if same:
+            page += f"\nAs for fbank: {'; '.join(x.split(':')[0] for x in same)}.\n"
+    return page
 
 
 if __name__ == "__main__":

@@ -20,6 +20,13 @@ from featkit._streams.inputs import Inputs
 from featkit._streams.names import to_bytes
 
 _USAGE = "(AUDIO OUT [OUT_SCP] | --data-dir DIR)"
+_OWN_FLAGS = {
+    "fbank": "preset model num_mel_bins chunk",
+    "mfcc": "num_ceps num_mel_bins with_pitch",
+    "plp": "num_ceps with_pitch",
+    "spectrogram": "sample_frequency",
+    "pitch": "process min_f0 max_f0",
+}
 _DIRECTORY = "Data directory"
 _DIRECTORY_FLAGS = [
     Flag(
@@ -108,6 +115,8 @@ def _command(kind: str) -> Callable[[Callable[..., None]], click.Command]:
     """Its flags are made when they are needed, since those of all kinds would slow every start."""
 
     class Command(KaldiCommand):
+        most_used = f"{_OWN_FLAGS[kind]} config segments compress skip_bad jobs".split()
+
         @functools.cached_property
         def params(self) -> list[click.Parameter]:  # type: ignore[override]
             return _parameters(kind)
@@ -182,7 +191,7 @@ def spectrogram(**flags: Any) -> None:
     \b
     Examples:
       featkit spectrogram wav.scp out.ark out.scp
-      featkit spectrogram --sample-frequency 8000 --compress wav.scp out.ark out.scp
+      featkit spectrogram --sample-frequency 8000 --allow-downsample wav.scp out.ark out.scp
     """
     _run("spectrogram", shared.given(flags))
 

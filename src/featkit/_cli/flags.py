@@ -94,6 +94,8 @@ def normalise(name: str) -> str:
 class KaldiCommand(click.Command):
     """Names ignore case, `_` equals `-`, and a boolean is bare or has `=true` or `=false`."""
 
+    most_used: Sequence[str] = ()  # The help opens with these, in place of their own headings.
+
     def __init__(self, *arguments: Any, usage: str, **settings: Any) -> None:
         super().__init__(*arguments, **settings)
         self._usage = usage
@@ -120,9 +122,15 @@ class KaldiCommand(click.Command):
 
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         sections: dict[str, list[tuple[str, str]]] = {}
-        for param in self.get_params(ctx):
+        first = {name: turn for turn, name in enumerate(self.most_used)}
+        for param in sorted(
+            self.get_params(ctx), key=lambda x: first.get(x.name or "", len(first))
+        ):
             if isinstance(param, click.Option) and (record := param.get_help_record(ctx)):
-                sections.setdefault(getattr(param, "heading", "Running"), []).append(record)
+                heading = (
+                    "Most used" if param.name in first else getattr(param, "heading", "Running")
+                )
+                sections.setdefault(heading, []).append(record)
         for heading, records in sections.items():
             with formatter.section(heading):
                 formatter.write_dl(records)

@@ -113,7 +113,7 @@ def convert(field: Option, given: object, *, is_item: bool = False) -> object:
             raise refuse(f"one of {', '.join(choices)}")
         return text
     if field.type is Texts:
-        texts = given if isinstance(given, list | tuple) else [given or ""]
+        texts = given if isinstance(given, list | tuple) else ["" if given is None else given]
         if not all(isinstance(text, str) for text in texts):
             raise refuse("text, or a list of texts")
         return tuple(text for text in texts if str(text).strip())

@@ -7,7 +7,7 @@ from typing import Any
 
 from featkit._errors import DataError, UsageError, of_config
 from featkit._features.kinds import KINDS, FeatureOptions, PitchOptions
-from featkit._features.options import MelOptions, ThenOptions
+from featkit._features.options import MelOptions
 from featkit._features.presets import overlay, preset_values
 from featkit._inputs.options import ManifestOptions
 from featkit._inputs.segments import ROUNDINGS
@@ -207,7 +207,8 @@ def resolve(
             layer |= if_set | layer
     values = overlay(defaults, *from_configs, given)
     try:
-        if values.get("then") or values.get("pitch_options"):
+        values["then"] = convert(fields["then"], values.get("then"))
+        if values["then"] or str(values.get("pitch_options", "")):
             values |= _with_files_read(values, inputs, allow_commands)
         groups = (group.picked(values) for group in JOB_GROUPS)
         settings = Settings(base, KINDS[kind].picked(values), *groups)  # type: ignore[arg-type]
@@ -230,7 +231,7 @@ def _with_files_read(
     from featkit._tables.values import Policy
 
     files = StepFiles(inputs, Policy(allow_commands=allow_commands))
-    texts = convert(ThenOptions.fields()["then"], values.get("then"))
+    texts = values["then"]
     assert isinstance(texts, tuple)
     pitch = pitch_values(str(values.get("pitch_options", "")), files)
     return {"then": linked(texts, files), "pitch_options": " ".join(spelled(pitch))}
