@@ -45,7 +45,7 @@ def _command(name: str) -> click.Command:
         except UsageError as error:
             raise click.UsageError(error.message, click.get_current_context()) from None
         given = {"jobs": 1} | shared.given(flags)
-        with report.progress(name) as progress:
+        with shared.working(name) as progress:
             running = RunFlags(**take(given, RunFlags), allow_commands=True, progress=progress)
             summary = program.run(Call(arguments, given, running))
         shared.summarise(name, summary, filtered="left out")

@@ -74,6 +74,7 @@ def _fail_reader(arguments: list[str]) -> None:
 
 
 def main() -> NoReturn:
+    gc.disable()  # until a job begins: imports leave no garbage, but set off many searches for it
     _fill_closed_streams()
     log = logging.getLogger("featkit")
     log.addHandler(report.LogHandler())

@@ -1,7 +1,9 @@
 """The flags and the closing line that several commands have."""
 
+import gc
 import importlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from typing import Any
 
 import click
@@ -174,10 +176,17 @@ def run_job(label: str, function: str, flags: Mapping[str, Any]) -> Any:
     import_numpy()
     options, (module, name) = given(flags), function.split(".")
     allow_commands = not options.pop("no_commands", False)
-    with report.progress(label) as progress:
-        return getattr(importlib.import_module(f"featkit._commands.{module}"), name)(
-            **options, allow_commands=allow_commands, progress=progress
-        )
+    job = getattr(importlib.import_module(f"featkit._commands.{module}"), name)
+    with working(label) as progress:
+        return job(**options, allow_commands=allow_commands, progress=progress)
+
+
+def working(label: str) -> AbstractContextManager[Callable[[int, int | None], None]]:
+    """A progress bar, for a job whose imports are done."""
+    if not gc.isenabled():
+        gc.freeze()
+        gc.enable()
+    return report.progress(label)
 
 
 def summarise(

@@ -1,7 +1,6 @@
 """The kinds of front end. Each is frozen options, whose `groups` are the headings of --help."""
 
 import functools
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from featkit import _limits as limits
@@ -155,7 +154,7 @@ class _FbankColumns(_MelColumns):
 _LATER = ModelFrameOptions, LogOptions, StepOptions
 
 
-@dataclass(frozen=True, kw_only=True)
+@group
 class FbankOptions(WithPitchOptions, _FbankColumns, MelOptions, LogOptions, _SpectralKind):
     name = "fbank"
     groups = FrameOptions, MelOptions, _FbankColumns, WithPitchOptions, ThenOptions, *_LATER
@@ -200,7 +199,7 @@ class _CepstralKind(WithPitchOptions, _Cepstra, _CepstralFilters, _SpectralKind)
             raise OptionError("cepstra have no --dynamic-range", "Drop it.", ["dynamic_range"])
 
 
-@dataclass(frozen=True, kw_only=True)
+@group
 class MfccOptions(LogOptions, _CepstralKind):
     name = "mfcc"
     groups = FrameOptions, _CepstralFilters, _Cepstra, WithPitchOptions, ThenOptions, *_LATER
@@ -224,7 +223,7 @@ class _Prediction(_Cepstra):
     cepstral_scale: float = option(1.0, "Multiplies the cepstra.", low=-1e15, high=1e15)
 
 
-@dataclass(frozen=True, kw_only=True)
+@group
 class PlpOptions(_Prediction, _CepstralKind):
     name = "plp"
     groups = (
@@ -269,7 +268,7 @@ class _SpectrogramColumns(_Energy):
     subtract_mean: bool = _subtract_mean()
 
 
-@dataclass(frozen=True, kw_only=True)
+@group
 class SpectrogramOptions(_SpectrogramColumns, LogOptions, _FixedRate, _SpectralKind):
     name = "spectrogram"
     groups = _FixedRate, _SpectrogramColumns, ThenOptions, *_LATER
@@ -301,7 +300,7 @@ class _Process(ProcessOptions):
     )
 
 
-@dataclass(frozen=True, kw_only=True)
+@group
 class PitchOptions(_Kind, _Process, OnlineOptions, TrackerOptions, RateOptions):
     name = "pitch"
     groups = RateOptions, TrackerOptions, _Process, OnlineOptions, ThenOptions

@@ -1,15 +1,13 @@
 """The options for corpora that are laid out in a way of their own."""
 
-from dataclasses import dataclass
-
-from featkit._options.declare import Options, option
+from featkit._options.declare import Options, group, option
 
 
 def _column(holds: str) -> str:
     return option("", f"The column or field with {holds}.", in_kaldi=False)
 
 
-@dataclass(frozen=True, kw_only=True)
+@group
 class ManifestOptions(Options):
     """Manifests"""
 

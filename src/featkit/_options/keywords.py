@@ -6,10 +6,11 @@ import numbers
 import os
 import types
 import typing
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, TypeVar, cast
 
 from featkit._errors import FeatkitError, UsageError
+from featkit._options.declare import Options
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -22,7 +23,7 @@ def also_takes(*others: Callable[..., Any], without: Collection[str] = ()) -> Ca
     def decorate(function: F) -> F:
         own = inspect.signature(function)
         *named, rest = own.parameters.values()
-        shared = [x for other in others for x in inspect.signature(other).parameters.values()]
+        shared = [x for other in others for x in _parameters(other)]
         named += [x for x in shared if x.kind is x.KEYWORD_ONLY and x.name not in without]
         is_open = shared[-1].kind is rest.kind
         names = {parameter.name for parameter in named}
@@ -39,6 +40,17 @@ def also_takes(*others: Callable[..., Any], without: Collection[str] = ()) -> Ca
         return explained(cast(F, checked))
 
     return decorate
+
+
+def _parameters(function: Callable[..., Any]) -> Iterable[inspect.Parameter]:
+    if not (isinstance(function, type) and issubclass(function, Options)):
+        return inspect.signature(function).parameters.values()
+    return [
+        inspect.Parameter(
+            name, inspect.Parameter.KEYWORD_ONLY, default=x.default, annotation=x.type
+        )
+        for name, x in function.fields().items()
+    ]
 
 
 def explained(function: F) -> F:

@@ -20,6 +20,7 @@ from featkit._options.declare import (
     Texts,
     convert,
     flag,
+    group,
     is_boolean,
     option,
     spell,
@@ -30,7 +31,7 @@ from featkit._streams.lines import Problems
 from featkit._streams.names import Name, input_command, output_command, parse_read, parse_write
 
 
-@dataclass(frozen=True, kw_only=True)
+@group
 class InputOptions(Options):
     """Input"""
 
@@ -71,7 +72,7 @@ class InputOptions(Options):
     text: str = option("", "Each utterance's transcript, for the lists to write.", in_kaldi=False)
 
 
-@dataclass(frozen=True, kw_only=True)
+@group
 class OutputOptions(Options):
     """Output"""
 
@@ -91,7 +92,7 @@ class OutputOptions(Options):
     write_utt2dur: str = option("", "Also write each utterance's duration in seconds here.")
 
 
-@dataclass(frozen=True, kw_only=True)
+@group
 class ExtractionOutput(OutputOptions):
     """Output"""
 
@@ -134,8 +135,8 @@ class Settings:
     def as_config(self) -> str:
         """It gives featkit these features again, and Kaldi accepts it if it has such features."""
         lines = []
-        for group, name, field in self._declared():
-            value, rules = getattr(group, name), field.metadata
+        for own, name, field in self._declared():
+            value, rules = getattr(own, name), field.metadata
             for item in value if field.type is Texts else [value]:
                 line = f"{flag(name)}={spell(item)}"
                 if "#" in line or "\n" in line:
@@ -147,8 +148,8 @@ class Settings:
         return "".join(f"{line}\n" for line in lines)
 
     def _declared(self) -> Iterator[tuple[Options, str, Option]]:
-        for group in (self.features, self.inputs, self.manifests):
-            yield from ((group, name, field) for name, field in group.fields().items())
+        for own in (self.features, self.inputs, self.manifests):
+            yield from ((own, name, field) for name, field in own.fields().items())
 
     def of_front_end(self) -> "Settings":
         """Without what only picks and cuts a corpus's utterances, or stores them."""
@@ -168,7 +169,7 @@ def config_at_hand(name: str, text: str) -> Text:
 
 
 def fields_of(kind: str) -> dict[str, Option]:
-    return KINDS[kind].fields() | {k: x for group in JOB_GROUPS for k, x in group.fields().items()}
+    return KINDS[kind].fields() | {k: x for own in JOB_GROUPS for k, x in own.fields().items()}
 
 
 def _unknown(name: str, fields: Mapping[str, Option]) -> OptionError:
@@ -210,7 +211,7 @@ def resolve(
         values["then"] = convert(fields["then"], values.get("then"))
         if values["then"] or str(values.get("pitch_options", "")):
             values |= _with_files_read(values, inputs, allow_commands)
-        groups = (group.picked(values) for group in JOB_GROUPS)
+        groups = (x.picked(values) for x in JOB_GROUPS)
         settings = Settings(base, KINDS[kind].picked(values), *groups)  # type: ignore[arg-type]
         _check_together(settings)
     except OptionError as error:

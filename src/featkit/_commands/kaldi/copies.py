@@ -2,14 +2,13 @@
 
 import itertools
 from collections.abc import Iterable
-from dataclasses import dataclass
 
 import numpy as np
 
 from featkit._commands.kaldi.base import Call, Program, summary, table_in, table_out, tools
 from featkit._errors import DataError, Filtered, UsageError
 from featkit._inputs.utterances import Utterance
-from featkit._options.declare import option
+from featkit._options.declare import group, option
 from featkit._rows import Array, Rows, mapped, whole
 from featkit._run.run import Result, Run
 from featkit._run.settings import OutputOptions
@@ -35,7 +34,7 @@ def _binary() -> bool:
     return option(True, "If false, a value with no key is written as text.")
 
 
-@dataclass(frozen=True, kw_only=True, repr=False, eq=False)
+@group
 class CopyFeats(Program):
     """Copy a table of matrices, or with plain names one matrix."""
 
@@ -51,7 +50,7 @@ class CopyFeats(Program):
         return _copy(call, as_matrix, OutputOptions.picked(vars(self)), headerless)
 
 
-@dataclass(frozen=True, kw_only=True, repr=False, eq=False)
+@group
 class CopyMatrix(Program):
     """Copy a table of matrices, or with plain names one matrix, and perhaps change the values."""
 
@@ -83,7 +82,7 @@ class CopyMatrix(Program):
         return rows if self.apply_power == 1 else rows ** np.float32(self.apply_power)
 
 
-@dataclass(frozen=True, kw_only=True, repr=False, eq=False)
+@group
 class CopyVector(Program):
     """Copy a table of vectors, or with plain names one vector."""
 
@@ -105,7 +104,7 @@ class CopyVector(Program):
         return mapped(vector, lambda values: values * np.float32(self.scale), "float32")
 
 
-@dataclass(frozen=True, kw_only=True, repr=False, eq=False)
+@group
 class SubsetFeats(Program):
     """Copy the first matrices of a table, or those that a list has or lacks."""
 
@@ -138,7 +137,7 @@ class _AllBut(dict[str, int]):
         return not super().__contains__(key)
 
 
-@dataclass(frozen=True, kw_only=True, repr=False, eq=False)
+@group
 class ExtractFeatureSegments(Program):
     """Cut stored features by time, as featkit slice does."""
 

@@ -2,14 +2,13 @@
 
 from collections import deque
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 
 from featkit._commands.kaldi.base import Call, Program, lone, summary, table_in, table_out, tools
 from featkit._errors import DataError, located
 from featkit._features.then.chain import stepped
 from featkit._features.then.steps import Pasted
 from featkit._inputs.utterances import Utterance
-from featkit._options.declare import option
+from featkit._options.declare import group, option
 from featkit._rows import Array, Rows
 from featkit._run.run import Result
 from featkit._run.settings import OutputOptions
@@ -40,7 +39,7 @@ class _Beside:
         deque(self._rest or (), 0)
 
 
-@dataclass(frozen=True, kw_only=True, repr=False, eq=False)
+@group
 class PasteFeats(Program):
     """Put the columns of several tables side by side, for each key of the first; or with plain
     names, those of single matrices."""

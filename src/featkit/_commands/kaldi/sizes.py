@@ -2,11 +2,11 @@
 
 import itertools
 from collections.abc import Callable
-from dataclasses import dataclass
 
 from featkit._commands.kaldi.base import Call, Program, summary, table_in, tools
 from featkit._errors import DataError
 from featkit._inputs.utterances import Utterance
+from featkit._options.declare import group
 from featkit._run.run import Result, Run
 from featkit._run.summaries import TableSummary
 from featkit._run.tables import TableReader
@@ -46,7 +46,7 @@ def _size(axis: int) -> Callable[[Result], int]:
     return size
 
 
-@dataclass(frozen=True, kw_only=True, repr=False, eq=False)
+@group
 class FeatToDim(Program):
     """Write each matrix's number of columns. If OUT is a plain name, only that of the first."""
 
@@ -64,7 +64,7 @@ class FeatToDim(Program):
         return summary(run)
 
 
-@dataclass(frozen=True, kw_only=True, repr=False, eq=False)
+@group
 class FeatToLen(Program):
     """Write each matrix's number of rows. With no OUT, print their sum."""
 

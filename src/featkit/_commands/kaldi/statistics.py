@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -10,7 +9,7 @@ from featkit._commands.kaldi.base import Call, Program, summary, table_in, table
 from featkit._errors import DataError, UsageError
 from featkit._features.cmvn import without
 from featkit._features.then.options import dimensions
-from featkit._options.declare import option
+from featkit._options.declare import group, option
 from featkit._rows import Array, Rows, blocks
 from featkit._run.run import Result, Run
 from featkit._run.settings import OutputOptions
@@ -25,7 +24,7 @@ from featkit._tables.catalogs.base import Catalog
 _FIX = "Run utils/fix_data_dir.sh first, so that the lists have only what has features."
 
 
-@dataclass(frozen=True, kw_only=True, repr=False, eq=False)
+@group
 class ComputeCmvnStats(Program):
     """Sum the columns and their squares: for each utterance or speaker, or if OUT is a plain name,
     for all."""
@@ -84,7 +83,7 @@ def _by_table(catalog: Catalog) -> Weigh:
     return weigh
 
 
-@dataclass(frozen=True, kw_only=True, repr=False, eq=False)
+@group
 class TwoChannel(Program):
     """The statistics of each side of a call, from the frames where it is the louder. CALLS is a
     reco2file_and_channel."""
@@ -132,7 +131,7 @@ class TwoChannel(Program):
         return weigh
 
 
-@dataclass(frozen=True, kw_only=True, repr=False, eq=False)
+@group
 class ModifyCmvnStats(Program):
     """Give the COLUMNS, such as 13:14:15, statistics that leave them as they are."""
 

@@ -3,7 +3,6 @@
 import itertools
 import struct
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -19,7 +18,7 @@ from featkit._inputs.corpus import Corpus, Places, Unfit
 from featkit._inputs.extras import Wanted
 from featkit._inputs.utterances import Utterance, UtteranceList
 from featkit._native.arena import Arena
-from featkit._options.declare import option
+from featkit._options.declare import group, option
 from featkit._rows import LONG_BYTES, Array, Rows
 from featkit._run.audio import AudioReader, screened
 from featkit._run.run import OVERFLOW, Batch, Destination, Result, Run
@@ -154,7 +153,7 @@ def _as_file(result: Result) -> Layout:
     return Layout(_HEADER.pack(b"RIFF", size + 36, b"WAVEfmt ", *form, b"data", size), result.value)
 
 
-@dataclass(frozen=True, kw_only=True, repr=False, eq=False)
+@group
 class ExtractSegments(Program):
     """Cut audio by a segments file, into an archive of WAV files."""
 
@@ -189,7 +188,7 @@ def _too_short(cause: str) -> Unfit:
     return Unfit(f"is too short: {cause}", "Give that option to leave such segments out.")
 
 
-@dataclass(frozen=True, kw_only=True, repr=False, eq=False)
+@group
 class WavCopy(Program):
     """Copy audio into an archive of WAV files, or with plain names one recording to one file."""
 
@@ -201,7 +200,7 @@ class WavCopy(Program):
         return summary(run)
 
 
-@dataclass(frozen=True, kw_only=True, repr=False, eq=False)
+@group
 class WavToDuration(Program):
     """Write the seconds that each recording lasts."""
 

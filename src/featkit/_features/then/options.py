@@ -1,7 +1,6 @@
 """The options of compute-vad, and how columns are named. `--help` reads them without NumPy."""
 
 import re
-from dataclasses import dataclass
 
 from featkit._errors import UsageError
 from featkit._options.declare import Options, group, option
@@ -25,7 +24,7 @@ class VadOptions(Options):
     )
 
 
-@dataclass(frozen=True, kw_only=True, repr=False, eq=False)
+@group
 class DecisionOptions(VadOptions):
     """Voice activity"""
 

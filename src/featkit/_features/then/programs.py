@@ -3,7 +3,6 @@
 This one declaration serves --then, a `FrontEnd`, its streams, the datasets and `featkit kaldi`.
 """
 
-from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from featkit._errors import UsageError
@@ -14,7 +13,7 @@ from featkit._features.steps import Step
 from featkit._features.then import steps, voicing
 from featkit._features.then.options import VadOptions, column_numbers, dimensions
 from featkit._features.transforms import Stacked
-from featkit._options.declare import Options, option
+from featkit._options.declare import Options, group, option
 from featkit._rows import Array
 
 _MOST = 10**6
@@ -39,7 +38,7 @@ def _speakers() -> str:
     return option("", "Each utterance's speaker, for a table by speaker.")
 
 
-@dataclass(frozen=True, kw_only=True, repr=False, eq=False)
+@group
 class AddDeltas(Program):
     """Add the slopes of the columns over time, and the slopes of those."""
 
@@ -52,7 +51,7 @@ class AddDeltas(Program):
         return steps.Deltas(self.delta_order, self.delta_window, self.truncate)
 
 
-@dataclass(frozen=True, kw_only=True, repr=False, eq=False)
+@group
 class SpliceFeats(Program):
     """Put each frame's neighbours beside it. The end frames are repeated."""
 
@@ -64,7 +63,7 @@ class SpliceFeats(Program):
         return Stacked(self.left_context + 1 + self.right_context, 1, self.left_context, None)
 
 
-@dataclass(frozen=True, kw_only=True, repr=False, eq=False)
+@group
 class ApplyCmvn(Program):
     """Normalise by STATS: one matrix for all, or a table by utterance or by speaker."""
 
@@ -92,7 +91,7 @@ class ApplyCmvn(Program):
         return Normaliser(statistics, variances=self.norm_vars, reverse=self.reverse)
 
 
-@dataclass(frozen=True, kw_only=True, repr=False, eq=False)
+@group
 class ApplyCmvnSliding(Program):
     """Normalise each frame by a window of the frames before it, or around it."""
 
@@ -107,7 +106,7 @@ class ApplyCmvnSliding(Program):
         return steps.Sliding(self.cmn_window, self.center, self.min_cmn_window, self.norm_vars)
 
 
-@dataclass(frozen=True, kw_only=True, repr=False, eq=False)
+@group
 class TransformFeats(Program):
     """Multiply each frame by MATRIX: one for all, or a table by utterance or by speaker. A column
     more than the frames have is an offset."""
@@ -119,7 +118,7 @@ class TransformFeats(Program):
         return steps.Projection(value)
 
 
-@dataclass(frozen=True, kw_only=True, repr=False, eq=False)
+@group
 class SubsampleFeats(Program):
     """Keep every nth frame, or repeat each."""
 
@@ -133,7 +132,7 @@ class SubsampleFeats(Program):
         return steps.Subsampled(max(1, self.n), self.offset, max(1, -self.n))
 
 
-@dataclass(frozen=True, kw_only=True, repr=False, eq=False)
+@group
 class SelectFeats(Program):
     """Keep these COLUMNS, in this order: such as 0,24-22,3-12."""
 
@@ -144,7 +143,7 @@ class SelectFeats(Program):
         return steps.Columns(column_numbers(value, "the columns"))
 
 
-@dataclass(frozen=True, kw_only=True, repr=False, eq=False)
+@group
 class SelectVoicedFrames(Program, VadOptions):
     """Keep the frames that the table VAD has a 1 for. With none, decide as compute-vad does, by
     the features as they were before any step."""
@@ -155,7 +154,7 @@ class SelectVoicedFrames(Program, VadOptions):
         return voicing.Voiced(self) if value is None else voicing.Selected(value)
 
 
-@dataclass(frozen=True, kw_only=True, repr=False, eq=False)
+@group
 class ProcessKaldiPitchFeats(Program, ProcessOptions):
     """Turn raw pitch into features: voicing, normalised log pitch and its slope."""
 
