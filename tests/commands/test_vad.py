@@ -46,13 +46,13 @@ def test_a_data_directory_gets_its_vad_scp():
     featkit.compute_vad(folder / "feats.scp", "whole.ark")
     assert_same(table_of(folder / "vad.scp"), table_of("whole.ark"))
     before = (folder / "vad.scp").read_bytes()
-    featkit.compute_vad(folder, feat_dir="other")
+    featkit.compute_vad(data_dir=folder, feat_dir="other")
     assert (folder / ".backup/vad.scp").read_bytes() == before
 
 
 def test_bad_features_are_named_and_nothing_is_written():
     store("f.ark", {"a": np.ones((3, 2)), "b": np.full((3, 2), np.nan)})
     assert "b at byte" in refused(featkit.compute_vad, "f.ark", "vad.ark")
-    assert "has no feats.scp" in refused(featkit.compute_vad, ".")
+    assert "has no feats.scp" in refused(featkit.compute_vad, data_dir=".")
     assert featkit.compute_vad("f.ark", "v.JOB.ark", "v.scp", parts=2, skip_bad=1).skipped == 1
     assert list(table_of("v.scp")) == ["a"]

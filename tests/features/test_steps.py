@@ -155,3 +155,84 @@ def test_a_step_that_cannot_be_is_refused_before_any_work(clips, then, cause):
     assert cause in refused(
         featkit.extract_mfcc, "wav.scp", "x.ark", then=then, error=featkit.UsageError
     )
+
+
+def test_a_table_from_a_pipe_is_known_by_its_contents_and_is_never_recorded(clips):
+    def made(scale):
+        store("t.ark", {key: np.eye(13, dtype="f4") * scale for key in clips})
+        step = "transform-feats 'ark:cat t.ark; rm t.ark |'"
+        return featkit.extract_mfcc("wav.scp", "JOB.ark", then=step, parts=2, jobs=1).parts_made
+
+    assert [made(1), made(1), made(2)] == [2, 0, 2]
+    store("t.ark", {"a-000": np.eye(80, dtype="f4")})
+    then, error = "transform-feats 'ark:cat t.ark |'", featkit.UsageError
+    assert "from a pipe" in refused(
+        featkit.extract_data_dir, make_data_dir(), then=then, error=error
+    )
+
+
+def test_a_record_leads_to_its_table_from_anywhere_and_a_pickle_only_to_the_same(monkeypatch):
+    table = {speaker: np.eye(13, dtype="f4") for speaker in "abc"}
+    store("t.ark", table)
+    folder, here = make_data_dir().resolve(), Path.cwd()
+    featkit.extract_data_dir(
+        folder, "mfcc", then="transform-feats --utt2spk=data/train/utt2spk t.ark"
+    )
+    assert not featkit.extract_data_dir(folder, "mfcc", config=folder / "conf/mfcc.conf").parts_made
+    monkeypatch.chdir("audio")
+    pickled = pickle.dumps(front := featkit.FrontEnd.from_config(folder))
+    assert pickle.loads(pickled) == front
+    store(here / "t.ark", table | {"c": 2 * table["c"]})
+    assert "has changed" in refused(pickle.loads, pickled)
+
+
+def test_convert_takes_steps_from_a_config_and_decides_before_its_own_cmvn(clips):
+    featkit.extract_mfcc("wav.scp", "f.ark")
+    featkit.compute_cmvn("f.ark", "stats")
+    voiced = "select-voiced-frames --vad-energy-threshold=9"
+    write("steps.conf", f"--then=apply-cmvn stats\n--then={voiced}\n")
+    run("convert", "--config=steps.conf", "f.ark", "first.ark")
+    featkit.convert("f.ark", "second.ark", cmvn="stats", then=voiced)
+    assert_same(table_of("second.ark"), table_of("first.ark"))
+
+
+def test_voiced_frames_are_not_taken_for_the_audios_times():
+    featkit.extract_data_dir(folder := make_data_dir(), "mfcc", then=SPEAKER)
+    write("segments", "x a-000 0 0.1\n")
+    assert "only the voiced" in refused(featkit.slice_features, folder, "segments", "x.ark")
+    options = {"then": SPEAKER, "write_cuts": "x.jsonl", "error": featkit.UsageError}
+    assert "only the voiced" in refused(featkit.extract_mfcc, "audio", "x.ark", **options)
+
+
+def test_global_cmvn_comes_after_the_steps(clips, voice):
+    featkit.compute_cmvn("wav.scp", "stats", features="mfcc", then="add-deltas")
+    featkit.extract_mfcc("wav.scp", "x.ark", then="add-deltas", global_cmvn="stats")
+    rows = np.concatenate(list(table_of("x.ark").values()))
+    np.testing.assert_allclose([rows.mean(0), rows.std(0) - 1], np.zeros((2, 39)), atol=1e-4)
+
+
+def test_a_long_stored_matrix_goes_through_steps_vad_and_pasting():
+    rows = np.random.default_rng(0).normal(10, 3, (2**18 + 9, 8)).astype("f4")
+    store("f.ark", {"long": rows})
+    loud = rows[:, 0] > np.float32(5 + rows[:, 0].mean(dtype="f8") / 2)
+    featkit.compute_vad("f.ark", "vad.ark")
+    assert_same(table_of("vad.ark"), {"long": loud})
+    featkit.convert("f.ark", "x.ark", then=["select-feats 7-0", "select-voiced-frames vad.ark"])
+    assert_same(table_of("x.ark"), {"long": rows[loud, ::-1]})
+    ours("paste-feats", "ark:f.ark", "ark:cat f.ark |", "ark:x.ark")
+    assert_same(table_of("x.ark"), {"long": np.hstack([rows, rows])})
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "kind"),
+    [
+        ("logmel_spectrogram.conf", "--dither=0", "fbank"),
+        ("no_pitch.conf", "--num-mel-bins=40", "fbank"),
+        ("mfcc_not_plp.conf", "--num-ceps=13", "mfcc"),
+        ("plp.conf", "--num-ceps=13", "plp"),
+        ("x.conf", "--lpc-order=14", "plp"),
+        ("pitch.conf", "--sample-frequency=8000", "pitch"),
+    ],
+)
+def test_a_config_tells_its_kind_by_its_options_or_its_whole_name(name, text, kind):
+    assert f": {kind}," in repr(featkit.FrontEnd.from_config(write(name, text)))

@@ -154,15 +154,17 @@ def _apply_configs(ctx: click.Context, _: click.Parameter, names: tuple[str, ...
     if ctx.resilient_parsing:  # The shell is completing a word.
         return
     known = {param.name or "": param for param in ctx.command.params if isinstance(param, Flag)}
-    defaults, problems = {}, Problems()
+    defaults, problems = dict[str, Any](), Problems()
     with Commands() as commands:
         for config in filter(None, names):
             for name, text, place in read_config(config, Inputs(commands), problems):
-                if name not in known or known[name].multiple:
+                if name not in known or (known[name].multiple and name != "then"):
                     error = unknown_option(name, known.keys() - {name})
                     problems.add(f"{place}: {error.message}", error.hint)
                 elif "|" in (text or ""):
                     problems.add(f"{place}: {flag(name)} names a command", "Give it as a flag.")
+                elif known[name].multiple:
+                    defaults[name] = [*defaults.get(name, ()), text or ""]
                 else:
                     defaults[name] = "true" if known[name].boolean and not text else text
     problems.refuse_any()

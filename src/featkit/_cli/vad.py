@@ -34,7 +34,7 @@ _PARAMETERS: list[click.Parameter] = [
 
 
 @click.command(cls=KaldiCommand, usage="(IN OUT [OUT_SCP] | --data-dir DIR)", params=_PARAMETERS)
-def vad(data_dir: str | None, **flags: Any) -> None:
+def vad(**flags: Any) -> None:
     """Decide which frames are voiced, as compute-vad does: a vector of ones and zeros.
 
     IN holds features whose first column is the log energy, as that of mfcc is. IN and OUT are as
@@ -45,11 +45,6 @@ def vad(data_dir: str | None, **flags: Any) -> None:
       featkit vad feats.scp vad.ark vad.scp
       featkit vad --config=conf/vad.conf --data-dir data/train --feat-dir mfcc
     """
-    if (data_dir is None) != (flags["output"] is not None) or (data_dir and flags["source"]):
-        raise click.UsageError(
-            "give both IN and OUT, or else --data-dir", click.get_current_context()
-        )
-    flags["source"] = flags["source"] if data_dir is None else data_dir
     summary = shared.run_job("vad", "vad.compute_vad", flags)
     shared.summarise(
         "vad", summary, counts=shared.made(summary, flags["part"]), filtered="unvoiced"

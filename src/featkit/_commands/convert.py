@@ -18,7 +18,7 @@ from featkit._run.output import check, open_output
 from featkit._run.run import Result, Run
 from featkit._run.settings import OutputOptions, RunFlags
 from featkit._run.summaries import TableSummary
-from featkit._run.tables import Change, TableReader, chosen, matrices
+from featkit._run.tables import Change, TableReader, as_floats, chosen, matrices
 from featkit._streams.lines import KeyedList
 from featkit._streams.names import Name, from_bytes, optional_name
 from featkit._tables.access import Access
@@ -118,8 +118,7 @@ def _change(normalise: Change | None, then: Texts, access: Access) -> tuple[Chan
     links = linked(then, StepFiles(access.inputs, access.policy))
 
     def change(result: Result) -> Any:
-        result.value = normalise(result) if normalise else result.value
-        return followed(links, result)
+        return followed(links, result, as_floats(normalise(result)) if normalise else None)
 
     return change, math.prod(link.step.pace for link in links)
 

@@ -11,6 +11,7 @@ from featkit._features.kinds import FbankOptions
 from featkit._features.then.options import column_numbers
 from featkit._inputs.captions import CAPTION_FORM, read_captions
 from featkit._inputs.frames import RULES, Cutting, find_frame_rate
+from featkit._inputs.recorded import recorded_front_end
 from featkit._inputs.segments import SEGMENT_FORM, Segment, read_segments
 from featkit._inputs.utterances import Utterance
 from featkit._options.declare import take
@@ -77,6 +78,14 @@ def slice_features(
         options = replace(options, compress=options.compress or None)  # No slice comes compressed.
         named = named_front_end(run.inputs, preset=preset, model=model, config=config)
         front = as_recorded(named) if named else None
+        recorded = front or recorded_front_end(source, run.inputs)
+        if (
+            recorded
+            and "--then=select-voiced" in recorded.config
+            and not (frame_rate or frame_shift)
+        ):
+            cause = f"{source} has only the voiced frames, so they are not at the audio's times"
+            raise DataError(cause, "To cut by the time within those frames, give --frame-rate.")
         rate = find_frame_rate(
             frame_rate, frame_shift, source, run.inputs, front, assume=rule != "captions"
         )

@@ -92,8 +92,14 @@ class Pipeline:
         raise NotImplementedError
 
 
-@functools.lru_cache(maxsize=256)
 def make_pipeline(options: FeatureOptions, input_rate: int) -> Pipeline:
+    """One that was kept must not bring along a table that was opened earlier."""
+    make = _made.__wrapped__ if any(link.table for link in options.links) else _made
+    return make(options, input_rate)
+
+
+@functools.lru_cache(maxsize=256)
+def _made(options: FeatureOptions, input_rate: int) -> Pipeline:
     if isinstance(options, PitchOptions):
         from featkit._features.pitch.pipeline import PitchPipeline
 

@@ -178,13 +178,11 @@ class FrontEnd:
     def _meaning(self) -> object:
         """The same for sizes in milliseconds and in samples."""
         options = self._settings.features
-        texts = tuple(map(repr, options.then))
-        options = replace(options, then=())
         if self.sample_rate and not isinstance(options, PitchOptions):
             plan = make_plan(options, self.sample_rate)
             sizes = {"win_length": plan.length, "hop_length": plan.shift, "n_fft": plan.fft_length}
             options = options.picked(vars(options) | sizes | {"round_to_power_of_two": True})
-        return options, texts, self._settings.inputs
+        return options, self._settings.inputs
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, FrontEnd) and self._meaning() == other._meaning()
@@ -199,6 +197,7 @@ class FrontEnd:
     def __getstate__(self) -> dict[str, Any]:
         """As a config, which every later release reads."""
         named = {"features": self._settings.features.name, "base": self._settings.base}
+        named |= {"tables": tables} if (tables := self._tables()) else {}
         return {"version": _PICKLE_VERSION, "config": self.config(), "peak": self._peak} | named
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -207,3 +206,9 @@ class FrontEnd:
             raise DataError(cause, "Load it with a newer featkit.")
         self._choose(state["features"], {}, config=config_at_hand("a pickle", state["config"]))
         self._settings, self._peak = replace(self._settings, base=state["base"]), state["peak"]
+        if self._tables() != state.get("tables", ""):
+            steps = "; ".join(link for link in self._settings.features.links if link.table)
+            raise DataError(f"a table has changed since this front end was pickled: {steps}")
+
+    def _tables(self) -> str:
+        return " ".join(x.table.checksum() for x in self._settings.features.links if x.table)

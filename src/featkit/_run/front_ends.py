@@ -51,9 +51,10 @@ def kind_of(configs: Sequence[str], inputs: Inputs) -> str:
         if os.path.isfile(path):
             names = {line.name for line in read_config(path, inputs, Problems())}
             title = "" if "use_power" in names else os.path.basename(path).lower()
-            for kind, own in _TELLING.items():
-                if names & own or (kind in title and not (kind == "pitch" and "fbank" in title)):
-                    return kind
+            by_title = "mfcc" if "mfcc" in title else title.removesuffix(".conf")
+            by_options = (kind for kind, own in _TELLING.items() if names & own)
+            if (kind := next(by_options, by_title)) in _TELLING:
+                return "plp" if (kind, by_title) == ("mfcc", "plp") else kind
     return "fbank"
 
 

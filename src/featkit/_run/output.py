@@ -217,9 +217,8 @@ def open_output(
     options: OutputOptions,
     frame_seconds: float,
     listener: Listener | None = None,
-    **more: bool,
 ) -> Output:
-    check(options, writer, **more)
+    check(options, writer)
     if not options.binary:
         writer.prefer_text()
     writer.frame_seconds = frame_seconds

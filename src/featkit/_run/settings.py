@@ -135,6 +135,9 @@ class Settings:
     def as_config(self) -> str:
         """It gives featkit these features again, and Kaldi accepts it if it has such features."""
         lines = []
+        for link in (x for x in self.features.links if x.table and not x.table.is_in_files):
+            cause = f"the table of {link.name} is from a pipe, so no config can record it"
+            raise UsageError(cause, "Put it in a file.")
         for own, name, field in self._declared():
             value, rules = getattr(own, name), field.metadata
             for item in value if field.type is Texts else [value]:
@@ -302,6 +305,9 @@ def _check_together(settings: Settings) -> None:
     if 0 < features.pad_to < settings.inputs.chunk:
         cause = f"--chunk is longer than the window of {features.pad_to:g} s"
         raise OptionError(cause, "Shorten it, or use --pad-to 0.", ["chunk", "pad_to"])
+    if settings.output.write_cuts and not all(link.step.is_counted for link in features.links):
+        cause = "only the voiced frames are left, which would not fit the times of a cut"
+        raise OptionError(cause, "Drop --write-cuts.", ["then", "write_cuts"])
     if settings.inputs.vtln_map and not isinstance(features, MelOptions):
         raise OptionError(f"{features.name} has no mel filters for --vtln-map", "", ["vtln_map"])
     if features.sample_frequency:

@@ -4,12 +4,12 @@ import functools
 import hashlib
 import os
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-from featkit._errors import DataError, JobError, UsageError
+from featkit._errors import DataError, JobError, UsageError, skippable
 from featkit._features.then.chain import through
 from featkit._features.then.links import Link, Table
 from featkit._inputs.speakers import Speakers
@@ -20,7 +20,7 @@ from featkit._run.tables import as_matrix
 from featkit._streams.commands import Commands
 from featkit._streams.inputs import Inputs
 from featkit._streams.lines import Problems
-from featkit._streams.names import to_bytes
+from featkit._streams.names import parse_read, to_bytes
 from featkit._tables.access import Access
 from featkit._tables.catalogs import open_statistics
 from featkit._tables.catalogs.base import Catalog, Entry
@@ -46,13 +46,21 @@ class StepFiles:
         access.problems.refuse_any()
         if not len(found):  # This reads an archive's keys now, and not in several threads at once.
             raise DataError(f"{found.name} is empty")
-        return _Table(found, speakers, (name, utt2spk, self._policy))
+        return _Table(found, speakers, (name, utt2spk), self._policy)
 
 
 class _Table:
-    def __init__(self, catalog: Catalog, speakers: Speakers | None, names: Any) -> None:
-        self._catalog, self._speakers, self._names = catalog, speakers, names
-        self._first = catalog.array(next(iter(catalog.keys())))
+    def __init__(
+        self, catalog: Catalog, speakers: Speakers | None, names: tuple[str, str], policy: Policy
+    ) -> None:
+        self._catalog, self._speakers, self._policy = catalog, speakers, policy
+        paths = [parse_read(name).name for name in names]
+        self.is_in_files = all(map(_lasts, filter(None, paths)))
+        own, utt2spk = (
+            name.removesuffix(path) + (os.path.abspath(path) if _lasts(path) else path)
+            for name, path in zip(names, paths, strict=True)
+        )
+        self.names = own, utt2spk
 
     def owner(self, key: str) -> str:
         return self._speakers.of(key) if self._speakers else key
@@ -61,20 +69,26 @@ class _Table:
         try:
             return self._catalog.array(owner)
         except KeyError:
-            hint = (
-                ""
-                if self._speakers or self._first.ndim < 2
-                else "If it is by speaker, give --utt2spk."
-            )
+            may_be_by_speaker = not self._speakers and next(self.sound_entries()).ndim > 1
+            hint = "If it is by speaker, give --utt2spk." if may_be_by_speaker else ""
             raise DataError(f"{self._catalog.name} has nothing for {owner}", hint) from None
 
-    def first(self) -> Array:
-        return self._first
+    def _sound(self) -> Iterator[tuple[str, Array]]:
+        """Any other is the fault of the utterances that need it."""
+        keys = self._catalog.keys()
+        for key in keys:
+            try:
+                yield key, self._catalog.array(key)
+            except DataError as error:
+                skippable(error)
+
+    def sound_entries(self) -> Iterator[Array]:
+        return (array for _, array in self._sound())
 
     @functools.cached_property
     def _checksum(self) -> str:
         digest = hashlib.sha256(ascii(self._speakers and self._speakers.by_utterance).encode())
-        for key, array in self._catalog.arrays():
+        for key, array in self._sound():
             digest.update(to_bytes(f"{key} {array.shape} {array.dtype}"))
             digest.update(np.ascontiguousarray(array).data)
         return digest.hexdigest()[:32]
@@ -83,7 +97,11 @@ class _Table:
         return self._checksum
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Reopened, (*self._names, self._checksum)
+        return _Reopened, (*self.names, self._policy, self._checksum)
+
+
+def _lasts(path: str) -> bool:
+    return (os.path.isfile(path) or os.path.isdir(path)) and not path.startswith("/dev/fd/")
 
 
 class _Reopened:
@@ -102,7 +120,7 @@ class _Reopened:
 
 @functools.lru_cache(maxsize=8)
 def _opened_again(name: str, utt2spk: str, policy: Policy, checksum: str, _: int) -> Table:
-    hint = "A worker opens it by its name, so give the whole path of a file that stays as it is."
+    hint = "A worker opens it by its name, so it must be a file that stays as it is."
     try:
         with Commands() as commands:
             table = StepFiles(Inputs(commands), policy).table(name, utt2spk)
@@ -113,9 +131,11 @@ def _opened_again(name: str, utt2spk: str, policy: Policy, checksum: str, _: int
     return table
 
 
-def followed(links: Sequence[Link], result: Result) -> Array | Rows:
-    """The steps on a stored matrix."""
-    rows = through(links, result.utterance.key, as_matrix(result))
+def followed(
+    links: Sequence[Link], result: Result, changed: Array | Rows | None = None
+) -> Array | Rows:
+    """The steps on a stored matrix, or on what it has been `changed` to."""
+    rows = through(links, result.utterance.key, as_matrix(result), changed)
     result.frames = rows.shape[0]
     for link in links if result.origin.frame_seconds else ():
         result.origin.frame_seconds *= link.step.pace

@@ -68,6 +68,7 @@ CLOSE = [
     "compute-cmvn-stats --weights=ark:vad.ark --spk2utt=ark:spk2utt ark:f.ark",
     "compute-cmvn-stats-two-channel calls ark:sides.ark",
     "compute-cmvn-stats-two-channel --quieter-channel-weight=0.5 calls ark:f.ark",
+    "compute-cmvn-stats-two-channel calls 'ark:cat sides.ark |'",
     "modify-cmvn-stats --convert-to-mean-and-var ark:spk.ark",
     "copy-matrix --scale=0.1 --apply-exp --apply-power=0.5 ark:f.ark",
     "copy-matrix --apply-log ark:f.ark",
@@ -191,6 +192,7 @@ def test_each_of_kaldis_options_is_there_with_its_default(name):
 
 LOSSES = {
     "apply-cmvn ark{}:some.ark ark:f.ark": "some.ark has nothing for spk1-utt1",
+    "apply-cmvn scp{}:stale.scp ark:f.ark": "gone.ark",
     "select-voiced-frames ark:short.ark ark{}:vad.ark": "frames, and its VAD",
     "subsample-feats --n=4 --offset=2 ark{}:f.ark": "none of its 1 frames is left",
     "paste-feats ark:f.ark ark{}:short.ark": "more than 0 apart",
@@ -209,6 +211,8 @@ LOSSES = {
 @pytest.mark.parametrize("line", LOSSES)
 def test_what_kaldi_would_lose_is_an_error_unless_an_input_has_p(tables, clips, line):
     store("some.ark", dict(list(table_of("utt.ark").items())[1:]))
+    featkit.convert("some.ark", "stale.scp")
+    write("stale.scp", "spk1-utt1 gone.ark:5\n" + Path("stale.scp").read_text())
     write("brief", "a spk1-utt1 0 1\nb spk1-utt1 1 1.05\n")
     write("late", f"a spk1-utt1 0 1\nb spk1-utt1 1 {len(clips['spk1-utt1']) / 16000 + 0.2}\n")
     write("gone.scp", Path("wav.scp").read_text() + "z gone.wav\n")

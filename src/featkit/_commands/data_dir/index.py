@@ -53,6 +53,7 @@ class Index:
         self._settings = (
             Settings(settings.base, settings.features, *as_listed) if self._is_new else settings
         )
+        self._text = self._settings.as_config()  # Now, since it may be refused.
         self._states_shift = any(map(_states_shift, configs))
         self._speeds = spell(settings.inputs.speed)
         if self._is_new and not directory.has(_SPEEDS) and any(map(directory.has, LISTS)):
@@ -93,9 +94,7 @@ class Index:
         texts = {
             **({_SPEEDS: [f"{self._speeds}\n".encode()]} if self._is_new else {}),
             **{name: [line + b"\n" for line in lines] for name, lines in lists.items()},
-            **(
-                {} if self._keeps_config else {self._config: [to_bytes(self._settings.as_config())]}
-            ),
+            **({} if self._keeps_config else {self._config: [to_bytes(self._text)]}),
             "frame_shift": [f"{_shift_text(seconds, self._states_shift)}\n".encode()],
             "feats_dim": [b"%d\n" % columns],
             "feats_type": [f"{features.name}\n".encode()],

@@ -68,17 +68,17 @@ class Tool:
             raise UsageError(f"{self.name} takes {self.usage}, and not {count}")
 
 
-class Program(Options):
-    """The options of one. A subclass is a dataclass, whose docstring is its help."""
+class ToolOptions(Options):
+    """The options of one. A subclass's docstring is its help."""
 
     def run(self, call: Call) -> TableSummary:
         raise NotImplementedError
 
 
-def tools(*programs: tuple[str, type[Program]]) -> dict[str, Tool]:
+def tools(*programs: tuple[str, type[ToolOptions]]) -> dict[str, Tool]:
     """From the name and usage of each, and its class."""
 
-    def tool(line: str, kind: type[Program]) -> Tool:
+    def tool(line: str, kind: type[ToolOptions]) -> Tool:
         name, usage = line.split(None, 1)
         about = inspect.getdoc(kind) or ""
         return Tool(name, usage, about, kind.fields(), lambda call: kind(**call.given).run(call))

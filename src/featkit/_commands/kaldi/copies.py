@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from featkit._commands.kaldi.base import Call, Program, summary, table_in, table_out, tools
+from featkit._commands.kaldi.base import Call, ToolOptions, summary, table_in, table_out, tools
 from featkit._errors import DataError, Filtered, UsageError
 from featkit._inputs.utterances import Utterance
 from featkit._options.declare import group, option
@@ -13,7 +13,7 @@ from featkit._rows import Array, Rows, mapped, whole
 from featkit._run.run import Result, Run
 from featkit._run.settings import OutputOptions
 from featkit._run.summaries import TableSummary
-from featkit._run.tables import Change, TableReader, as_floats, as_matrix, chosen, matrices
+from featkit._run.tables import Change, TableReader, as_floats, as_matrix, chosen
 from featkit._streams.lines import KeyedList
 from featkit._tables.catalogs import open_catalog
 from featkit._tables.catalogs.base import Catalog, Entry
@@ -35,7 +35,7 @@ def _binary() -> bool:
 
 
 @group
-class CopyFeats(Program):
+class CopyFeats(ToolOptions):
     """Copy a table of matrices, or with plain names one matrix."""
 
     compress: bool = option(False, "Compress them.")
@@ -51,7 +51,7 @@ class CopyFeats(Program):
 
 
 @group
-class CopyMatrix(Program):
+class CopyMatrix(ToolOptions):
     """Copy a table of matrices, or with plain names one matrix, and perhaps change the values."""
 
     scale: float = option(1.0, "First multiply them by this.", low=-1e30, high=1e30)
@@ -83,7 +83,7 @@ class CopyMatrix(Program):
 
 
 @group
-class CopyVector(Program):
+class CopyVector(ToolOptions):
     """Copy a table of vectors, or with plain names one vector."""
 
     scale: float = option(1.0, "Multiply them by this.", low=-1e30, high=1e30)
@@ -105,7 +105,7 @@ class CopyVector(Program):
 
 
 @group
-class SubsetFeats(Program):
+class SubsetFeats(ToolOptions):
     """Copy the first matrices of a table, or those that a list has or lacks."""
 
     n: int = option(10, "How many.", low=1)
@@ -127,18 +127,13 @@ class SubsetFeats(Program):
             return (Utterance(x.key, x) for x in itertools.islice(catalog.scan(), self.n))
         lines = (file := KeyedList(name, "KEY ...", run.inputs, run.problems)).first_words()
         if self.exclude:  # An empty list is no fault here.
-            return matrices(run, catalog, _AllBut(lines))
+            return (Utterance(x.key, x) for x in catalog.scan() if x.key not in lines)
         run.problems.refuse_any()
         return chosen(run, catalog, lines, file.name)
 
 
-class _AllBut(dict[str, int]):
-    def __contains__(self, key: object) -> bool:
-        return not super().__contains__(key)
-
-
 @group
-class ExtractFeatureSegments(Program):
+class ExtractFeatureSegments(ToolOptions):
     """Cut stored features by time, as featkit slice does."""
 
     frame_length: float = option(25.0, "Of a frame, in milliseconds.", low=0, high=1e6)

@@ -3,7 +3,15 @@
 from collections import deque
 from collections.abc import Iterable, Iterator
 
-from featkit._commands.kaldi.base import Call, Program, lone, summary, table_in, table_out, tools
+from featkit._commands.kaldi.base import (
+    Call,
+    ToolOptions,
+    lone,
+    summary,
+    table_in,
+    table_out,
+    tools,
+)
 from featkit._errors import DataError, located
 from featkit._features.then.chain import stepped
 from featkit._features.then.steps import Pasted
@@ -40,7 +48,7 @@ class _Beside:
 
 
 @group
-class PasteFeats(Program):
+class PasteFeats(ToolOptions):
     """Put the columns of several tables side by side, for each key of the first; or with plain
     names, those of single matrices."""
 

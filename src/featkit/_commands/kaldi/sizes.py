@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Callable
 
-from featkit._commands.kaldi.base import Call, Program, summary, table_in, tools
+from featkit._commands.kaldi.base import Call, ToolOptions, summary, table_in, tools
 from featkit._errors import DataError
 from featkit._inputs.utterances import Utterance
 from featkit._options.declare import group
@@ -47,7 +47,7 @@ def _size(axis: int) -> Callable[[Result], int]:
 
 
 @group
-class FeatToDim(Program):
+class FeatToDim(ToolOptions):
     """Write each matrix's number of columns. If OUT is a plain name, only that of the first."""
 
     def run(self, call: Call) -> TableSummary:
@@ -65,7 +65,7 @@ class FeatToDim(Program):
 
 
 @group
-class FeatToLen(Program):
+class FeatToLen(ToolOptions):
     """Write each matrix's number of rows. With no OUT, print their sum."""
 
     def run(self, call: Call) -> TableSummary:

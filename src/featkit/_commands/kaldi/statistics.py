@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from featkit._commands.kaldi.base import Call, Program, summary, table_in, table_out, tools
+from featkit._commands.kaldi.base import Call, ToolOptions, summary, table_in, table_out, tools
 from featkit._errors import DataError, UsageError
 from featkit._features.cmvn import without
 from featkit._features.then.options import dimensions
@@ -25,7 +25,7 @@ _FIX = "Run utils/fix_data_dir.sh first, so that the lists have only what has fe
 
 
 @group
-class ComputeCmvnStats(Program):
+class ComputeCmvnStats(ToolOptions):
     """Sum the columns and their squares: for each utterance or speaker, or if OUT is a plain name,
     for all."""
 
@@ -84,7 +84,7 @@ def _by_table(catalog: Catalog) -> Weigh:
 
 
 @group
-class TwoChannel(Program):
+class TwoChannel(ToolOptions):
     """The statistics of each side of a call, from the frames where it is the louder. CALLS is a
     reco2file_and_channel."""
 
@@ -132,7 +132,7 @@ class TwoChannel(Program):
 
 
 @group
-class ModifyCmvnStats(Program):
+class ModifyCmvnStats(ToolOptions):
     """Give the COLUMNS, such as 13:14:15, statistics that leave them as they are."""
 
     convert_to_mean_and_var: bool = option(False, "Write means and variances in place of sums.")

@@ -3,7 +3,7 @@
 import itertools
 import struct
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,11 +11,12 @@ from featkit._audio.base import EVERY, Audio, BadAudio, Samples
 from featkit._audio.small_files import InMemory
 from featkit._audio.sources import Source
 from featkit._audio.wav import UNKNOWN_FROM
-from featkit._commands.kaldi.base import Call, Program, summary, tools
+from featkit._commands.kaldi.base import Call, ToolOptions, summary, tools
 from featkit._commands.kaldi.sizes import Numbers
 from featkit._errors import DataError, Filtered, UsageError, located
 from featkit._inputs.corpus import Corpus, Places, Unfit
 from featkit._inputs.extras import Wanted
+from featkit._inputs.segments import MAX_OVERSHOOT_SECONDS
 from featkit._inputs.utterances import Utterance, UtteranceList
 from featkit._native.arena import Arena
 from featkit._options.declare import group, option
@@ -35,9 +36,18 @@ _HEADER = struct.Struct("<4sI8sIHHIIHH4sI")
 Take = Callable[[Utterance[Source], Audio, tuple[int, int, int], Arena], Any]
 
 
-class _Reader(AudioReader):
-    take: Take
+class _Rules(NamedTuple):
+    """For segments. The times are in seconds."""
+
+    shortest: float = 0
+    overshoot: float = MAX_OVERSHOOT_SECONDS
     too_short: Callable[[str], DataError] = Filtered
+
+
+class _Reader(AudioReader):
+    def __init__(self, take: Take, rules: _Rules, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._take, self._too_short, self.overshoot = take, rules.too_short, rules.overshoot
 
     def _each(
         self, batch: Batch, ahead: Sequence[Audio | None], samples: Arena, _: Arena
@@ -47,12 +57,12 @@ class _Reader(AudioReader):
             try:
                 audio, segment = self._open(utterance, opened)
                 first, stop, _channel = extent = self._extent(segment, audio)
-                value = self.take(utterance, audio, extent, samples)
+                value = self._take(utterance, audio, extent, samples)
                 results.append(
                     Result(utterance, value, audio, 0, (stop - first) / audio.rate, audio.rate)
                 )
             except DataError as error:
-                cause = self.too_short(error.message) if isinstance(error, Filtered) else error
+                cause = self._too_short(error.message) if isinstance(error, Filtered) else error
                 results.append(Result(utterance, cause.with_traceback(None)))
             if (room := room - getattr(results[-1].value, "nbytes", 0)) <= 0:
                 break
@@ -67,11 +77,12 @@ def _feed(
     destination: Destination,
     *,
     is_lone: bool = False,
-    shortest: float = 0,
-    **more: Any,
+    rules: _Rules | None = None,
 ) -> None:
-    access = run.begin()
-    settings = resolve(None, (), {"min_segment_length": shortest}, run.inputs, allow_commands=False)
+    access, rules = run.begin(), rules or _Rules()
+    settings = resolve(
+        None, (), {"min_segment_length": rules.shortest}, run.inputs, allow_commands=False
+    )
     if is_lone:
         listed = UtteranceList([[Utterance("the audio", _lone(run, audio))]])
         places, streamed = Places(audio, ""), None
@@ -80,7 +91,7 @@ def _feed(
         is_stream, chunks = corpus.start()
         listed = UtteranceList(() if is_stream else screened(run, corpus, chunks))
         places, streamed = corpus.places, corpus.located(chunks, None) if is_stream else None
-    vars(reader := _Reader(run, places, listed.uses, settings, None)).update(take=take, **more)
+    reader = _Reader(take, rules, run, places, listed.uses, settings, None)
     utterances = itertools.chain.from_iterable(streamed) if streamed else listed
     run.feed(reader.split(utterances), reader, destination)
 
@@ -154,7 +165,7 @@ def _as_file(result: Result) -> Layout:
 
 
 @group
-class ExtractSegments(Program):
+class ExtractSegments(ToolOptions):
     """Cut audio by a segments file, into an archive of WAV files."""
 
     min_segment_length: float = option(
@@ -175,12 +186,9 @@ class ExtractSegments(Program):
 
         with call.running() as run:
             waves = _Waves(run, output)
-            rules: dict[str, Any] = {
-                "shortest": self.min_segment_length,
-                "overshoot": self.max_overshoot,
-            }
-            rules["too_short"] = Filtered if "min_segment_length" in call.given else _too_short
-            _feed(run, audio, segments, take, waves, **rules)
+            too_short = Filtered if "min_segment_length" in call.given else _too_short
+            rules = _Rules(self.min_segment_length, self.max_overshoot, too_short)
+            _feed(run, audio, segments, take, waves, rules=rules)
         return summary(run)
 
 
@@ -189,7 +197,7 @@ def _too_short(cause: str) -> Unfit:
 
 
 @group
-class WavCopy(Program):
+class WavCopy(ToolOptions):
     """Copy audio into an archive of WAV files, or with plain names one recording to one file."""
 
     def run(self, call: Call) -> TableSummary:
@@ -201,7 +209,7 @@ class WavCopy(Program):
 
 
 @group
-class WavToDuration(Program):
+class WavToDuration(ToolOptions):
     """Write the seconds that each recording lasts."""
 
     read_entire_file: bool = option(False, "No header is taken on trust, with this or without.")

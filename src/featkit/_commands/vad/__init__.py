@@ -20,10 +20,11 @@ from featkit._tables.writers import open_writer
 
 @also_takes(DecisionOptions, RunFlags)
 def compute_vad(
-    source: Name,
+    source: Name | None = None,
     output: Name | None = None,
     index: Name | None = None,
     *,
+    data_dir: Name | None = None,
     feat_dir: Name | None = None,
     binary: bool = True,
     trust_pickle: bool = False,
@@ -32,7 +33,7 @@ def compute_vad(
     scheduler: str | None = None,
     **flags: Any,
 ) -> TableSummary:
-    """Do what `featkit vad` does. With no `output`, the source is its --data-dir.
+    """Do what `featkit vad` does.
 
     >>> import featkit
     >>> _ = featkit.extract_mfcc("clips", "mfcc.ark")
@@ -40,9 +41,14 @@ def compute_vad(
     4
     """
     options, stored = DecisionOptions(**take(flags, DecisionOptions)), OutputOptions(binary=binary)
-    name, target = os.fspath(source), (optional_name(output), optional_name(index))
-    if output is not None and feat_dir is not None:
+    if (source is None, output is None) != (data_dir is not None,) * 2:
+        raise UsageError("give both the features and an output, or else --data-dir")
+    if data_dir is None and feat_dir is not None:
         raise UsageError("--feat-dir needs --data-dir")
+    name, target = (
+        os.fspath(source or data_dir or ""),
+        (optional_name(output), optional_name(index)),
+    )
     if target[0] is None or {parts, part, scheduler} != {None}:
         from featkit._commands.vad.parts import Deciding, in_parts  # Most runs need none of it.
         from featkit._run.request import Request

@@ -12,9 +12,11 @@ if TYPE_CHECKING:
     from featkit._features.then.links import Link
 
 
-def through(links: "Sequence[Link]", key: str, features: Array | Rows) -> Array | Rows:
-    """What is long, or becomes so, stays lazy."""
-    rows = features
+def through(
+    links: "Sequence[Link]", key: str, features: Array | Rows, rows: Array | Rows | None = None
+) -> Array | Rows:
+    """What is long, or becomes so, stays lazy. `rows` are the features after an earlier step."""
+    rows = features if rows is None else rows
     for link in links:
         try:
             rows = stepped(link.step.of(key, features), rows)

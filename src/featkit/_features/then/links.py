@@ -23,12 +23,19 @@ from featkit._rows import Array, Rows
 
 
 class Table(Protocol):
+    @property
+    def names(self) -> tuple[str, str]:
+        """Its own and that of its utt2spk, as they hold from any folder."""
+
+    @property
+    def is_in_files(self) -> bool: ...
+
     def owner(self, key: str) -> str:
         """Whose entry an utterance gets."""
 
     def entry(self, owner: str) -> Array: ...
 
-    def first(self) -> Array: ...
+    def sound_entries(self) -> Iterator[Array]: ...
 
     def checksum(self) -> str: ...
 
@@ -72,12 +79,8 @@ class Link(str):
         """It changes if its table does."""
         return f"{self} {self.table.checksum()}" if self.table else str(self)
 
-    def __repr__(self) -> str:
-        return repr(self.record)
-
     def __eq__(self, other: object) -> bool:
-        """A cached pipeline must not bring along a table that was opened earlier."""
-        return str.__eq__(self, other) is True and getattr(other, "table", None) is self.table
+        return self.record == (other.record if isinstance(other, Link) else other)
 
     def __ne__(self, other: object) -> bool:
         return not self == other
@@ -135,7 +138,8 @@ def link(program: Program, arguments: list[str], files: Files) -> Link:
         if changed and isinstance(program, SelectVoicedFrames):
             raise UsageError(f"{name} has the decisions already", "Drop it, or the options.")
         step, table = _ByKey(program, found, name), found
-        arguments = [shlex.quote(name)]
+        arguments = [shlex.quote(found.names[0])]
+        changed |= {"utt2spk": found.names[1]} if program.utt2spk else {}
     made = Link(" ".join([program.name, *command_line.spelled(changed), *arguments]))
     made.name, made.step, made.table = program.name, step, table
     return made
@@ -166,13 +170,22 @@ def _step_of(program: Program, value: Array, where: str) -> Step:
 
 
 class _ByKey(Step):
-    """The table's first entry tells how wide a row gets."""
+    """The table's first sound entry tells how wide a row gets."""
 
     def __init__(self, program: Program, table: Table, name: str) -> None:
         self._program, self._table, self._name = program, table, name
-        self._first = _step_of(program, table.first(), name)
+        self._first, self._rows = self._first_sound()
         self.is_counted = not isinstance(program, SelectVoicedFrames)
         self.needs_whole = "" if self.is_counted else "then"
+
+    def _first_sound(self) -> tuple[Step, int]:
+        fault = DataError(f"{self._name} has no entry that can be read")
+        for value in self._table.sound_entries():
+            try:
+                return _step_of(self._program, value, self._name), len(value)
+            except DataError as error:
+                fault = error
+        raise fault
 
     def width(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         return self._first.width(shape)
@@ -182,7 +195,7 @@ class _ByKey(Step):
         @functools.lru_cache(maxsize=4096 if self._program.utt2spk else 0)
         def of_owner(owner: str) -> Step:
             value, where = self._table.entry(owner), f"{self._name}: {owner}"
-            if self.is_counted and len(value) != len(self._table.first()):
+            if self.is_counted and len(value) != self._rows:
                 raise DataError(f"{where}: its rows are not as many as in the first entry")
             return _step_of(self._program, value, where)
 

@@ -35,7 +35,7 @@ class Archive(Catalog):
         return None
 
     def scan(self) -> Iterator[Entry]:
-        if self._path:
+        if self._path or "_store" in vars(self):  # A stream can be read only once.
             yield from (entry for entry, _ in self._walk(Cursor(self._store)))
             return
         with self._access.inputs.open(self._source) as stream:
