@@ -33,8 +33,9 @@ PACKAGES = {
     **dict.fromkeys(_DASK, _DASK),
     "lhotse": {"lhotse", "kaldi_native_io", *_TORCH},
     "kaldi_native_io": {"kaldi_native_io"},
-    "transformers": {"transformers", *_TORCH},
+    "transformers": {"transformers", "sentencepiece", *_TORCH},
     **{name: {name} for name in ("atheris", "librosa", "matplotlib", "pyarrow", "webdataset")},
+    "sentencepiece": {"sentencepiece"},
 }
 _VARIABLES = (
     "KALDI_BIN",

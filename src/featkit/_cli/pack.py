@@ -44,7 +44,7 @@ def pack(**flags: Any) -> None:
     IN is as for convert, or it is AUDIO as for fbank, with any of fbank's or mfcc's options: then a
     manifest's speakers are the labels. OUT_DIR gets tar shards, which WebDataset reads in order,
     and a manifest, through which featkit reads any record at random. A pack can be moved, and is an
-    IN itself. It holds float32, or float16 with --dtype, and is never compressed or text.
+    IN itself. It holds float32, float16 with --dtype, or a byte a value with --compress.
 
     \b
     Examples:
@@ -53,4 +53,6 @@ def pack(**flags: Any) -> None:
       featkit pack --captions captions.tsv --frame-rate 5 --dtype float16 videos/ pack
     """
     summary = shared.run_job("pack", "pack.pack", flags)
-    shared.summarise("pack", summary, more=shared.rates(summary))
+    share = summary.unknown_share
+    unknown = f"; {share:.2%} of the tokens unknown" if share else ""
+    shared.summarise("pack", summary, more=shared.rates(summary) + unknown)

@@ -20,6 +20,7 @@ from featkit._streams.names import parse_read
 from featkit._tables.access import Access
 from featkit._tables.catalogs.base import Catalog, Entry
 from featkit._tables.catalogs.pack import Pack, PackRecord
+from featkit._tables.compressed import Compressed
 from featkit._tables.index import Index
 from featkit._tables.ranges import Part
 from featkit._tables.stored import Stored
@@ -186,9 +187,11 @@ class Joined:
             raise located(error, entry.where) from None
 
     def contents(self, row: int, stored: Stored) -> tuple[Array | Rows, dict[str, Any]]:
-        """As `load`, of the row's open entry, but what is long stays where it is."""
+        """As `load`, of the row's open entry, but what is long or compressed stays as it is."""
         if not isinstance(stored, PackRecord):
-            return held(stored), self.listed_fields(row)
+            return stored if isinstance(stored, Compressed) else held(stored), self.listed_fields(
+                row
+            )
         value, fields = stored.load()
         del fields["key"]
         return value, fields | self.listed_fields(row)

@@ -64,7 +64,7 @@ def _load(
 
 
 def _object_code(generator: str, shape: Hashable, target: Target) -> bytes:
-    path = _cache_folder() / f"{_fingerprint(generator, shape, target)}.o"
+    path = cache_folder() / f"{_fingerprint(generator, shape, target)}.o"
     with contextlib.suppress(OSError):
         stored = path.read_bytes()
         code = stored[_DIGEST_BYTES:]
@@ -96,7 +96,7 @@ def _say_once(level: int, message: str) -> None:
     _log.log(level, "%s", message)
 
 
-def _cache_folder() -> Path:
+def cache_folder() -> Path:
     if chosen := os.environ.get("FEATKIT_CACHE_DIR"):
         return Path(chosen)
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "featkit")
@@ -104,11 +104,11 @@ def _cache_folder() -> Path:
 
 def _fingerprint(generator: str, shape: Hashable, target: Target) -> str:
     facts = (generator, shape, target, binding().get_process_triple(), llvmlite.__version__)
-    return hashlib.sha256(repr(facts).encode() + _digest_of_source()).hexdigest()[:32]
+    return hashlib.sha256(repr(facts).encode() + digest_of_source()).hexdigest()[:32]
 
 
 @functools.cache
-def _digest_of_source() -> bytes:
+def digest_of_source() -> bytes:
     """Of all of featkit, since a generator may take a constant or a function from any module."""
     digest = hashlib.sha256()
     for folder, inner, files in os.walk(Path(__file__).parents[1]):

@@ -101,6 +101,16 @@ def is_matrix(value: Array | Rows) -> bool:
     return value.ndim == 2 and bool(value.size)
 
 
+def settled(rows: Rows, run: Run) -> Rows:
+    """As float32 that costs little to read again and again."""
+    if isinstance(rows, Dense) and rows.dtype == np.float32:
+        return rows
+    floats = Mapped(rows, functools.partial(cast, dtype="float32"), "float32")
+    fill, kept = in_spool(floats, run.spool)
+    copy(floats, fill, run.pool.map)
+    return kept
+
+
 class Output:
     """The `listeners` are called with the results that have been written."""
 
@@ -123,7 +133,7 @@ class Output:
         rows, is_compressed = result.value, encoder.keeps(result.value)
         if encoder.options.compress and is_matrix(rows) and not is_compressed:
             rows = compress_long(
-                self._settled(rows), encoder.options.compression_method, spool, each
+                settled(rows, self._run), encoder.options.compression_method, spool, each
             )
             is_compressed = encoder.holds_compressed
         result.extra = np.zeros((2, rows.shape[1] + 1)) if encoder.gathers_statistics else None
@@ -143,15 +153,6 @@ class Output:
     def _tell(self, results: list[Result]) -> None:
         for listener in self._listeners:
             listener(results)
-
-    def _settled(self, rows: Rows) -> Rows:
-        """As float32 that costs little to read again and again."""
-        if isinstance(rows, Dense) and rows.dtype == np.float32:
-            return rows
-        floats = Mapped(rows, functools.partial(cast, dtype="float32"), "float32")
-        fill, settled = in_spool(floats, self._run.spool)
-        copy(floats, fill, self._run.pool.map)
-        return settled
 
     def _follow_frame_shift(self, results: list[Result]) -> None:
         """From a format that records it to one that does."""

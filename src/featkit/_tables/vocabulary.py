@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import IO, NamedTuple, Self
 
 from featkit._errors import DataError, UsageError
@@ -14,6 +14,18 @@ _log = logging.getLogger(__name__)
 
 UNITS = ("word", "char")
 SPACE_TOKEN = "<space>"  # stands between words, when the unit is the character
+_MANY_UNKNOWN = 0.05  # A vocabulary of words that fits its corpus misses fewer.
+
+
+def share_of_unknown(encoded: Iterable[Sequence[int]], unknown: int, name: str) -> float | None:
+    """Of these ids, with a warning if it is high. None if there are none."""
+    missed = total = 0
+    for ids in encoded:
+        missed, total = missed + ids.count(unknown), total + len(ids)
+    if missed > _MANY_UNKNOWN * total:
+        message = "%.1f%% of the tokens are unknown to %s. Does it fit the text, its case and unit?"
+        _log.warning(message, 100 * missed / total, name)
+    return missed / total if total else None
 
 
 class Spelling(NamedTuple):
@@ -43,7 +55,7 @@ class Vocabulary:
             if token not in ids:
                 hint = "Add it, or name the start, end and unknown tokens that this vocabulary has."
                 raise DataError(f"{name} has no token {token}", hint)
-        self.ids, self.spelling = ids, spelling
+        self.ids, self.spelling, self.name = ids, spelling, name
 
     @classmethod
     def read(
@@ -70,12 +82,17 @@ class Vocabulary:
         tokens = dict.fromkeys([*spelling[1:], *ranked])
         return cls({token: number for number, token in enumerate(tokens)}, spelling, "")
 
+    @property
+    def unknown(self) -> int:
+        return self.ids[self.spelling.unknown]
+
+    def look_up(self, tokens: Iterable[str]) -> list[int]:
+        ids, unknown = self.ids, self.unknown
+        return [ids.get(token, unknown) for token in tokens]
+
     def encode(self, text: str) -> list[int]:
-        """The start, the tokens, and the end."""
-        ids, spelling = self.ids, self.spelling
-        unknown = ids[spelling.unknown]
-        middle = [ids.get(token, unknown) for token in spelling.tokens(text)]
-        return [ids[spelling.start], *middle, ids[spelling.end]]
+        """With no start and no end."""
+        return self.look_up(self.spelling.tokens(text))
 
     def as_file(self) -> bytes:
         lines = [""] * (max(self.ids.values()) + 1)  # A blank line keeps its number.

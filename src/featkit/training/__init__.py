@@ -3,6 +3,7 @@
 The names in `__all__` are public. Every submodule is private.
 """
 
+from featkit.training._audio import AudioDataset
 from featkit.training._augment import SpecAugment
 from featkit.training._batches import PaddedBatch, PaddedData
 from featkit.training._dataset import FeatureDataset
@@ -10,6 +11,7 @@ from featkit.training._loader import make_loader
 from featkit.training._sampler import BatchSampler
 
 __all__ = [
+    "AudioDataset",
     "BatchSampler",
     "FeatureDataset",
     "PaddedBatch",

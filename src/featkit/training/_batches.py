@@ -90,7 +90,7 @@ class PaddedBatch:
                     **same,
                 )
             elif is_array if padded_keys is None else key in padded_keys:
-                pair = padding_func(values) if padding_func else _pad(key, values, padding_value)
+                pair = padding_func(values) if padding_func else pad(key, values, padding_value)
                 result = PaddedData(*(_converted(part, tensors) for part in pair))
             else:
                 result = _converted(_stacked(values), tensors) if stack else values
@@ -122,6 +122,12 @@ class PaddedBatch:
 
     def pin_memory(self) -> Self:
         return self._change(lambda tensor: tensor.pin_memory(), None)
+
+    @classmethod
+    def _with_padded(cls, examples: list[dict[str, Any]], padded: dict[str, PaddedData]) -> Self:
+        batch = cls([example | dict.fromkeys(padded) for example in examples])
+        batch._fields |= padded.items()
+        return batch
 
     def _as_tensors(self) -> Self:
         return self._change(lambda tensor: tensor, None)
@@ -162,7 +168,9 @@ def _stacked(values: list[Any]) -> Any:
     return values
 
 
-def _pad(key: Hashable, values: list[Any], fill: float) -> tuple[Any, Any]:
+def pad(
+    key: Hashable, values: list[Any], fill: float, empty: Callable[..., Any] = np.empty
+) -> tuple[Any, Any]:
     values = [value if _is_tensor(value) else np.asarray(value) for value in values]
     if len({value.ndim for value in values}) > 1 or not values[0].ndim:
         raise UsageError(f"{key} cannot be padded: its values need one rank, of at least 1")
@@ -177,7 +185,7 @@ def _pad(key: Hashable, values: list[Any], fill: float) -> tuple[Any, Any]:
             *{value.dtype for value in values if value.size} or {values[0].dtype}
         )
         fill = fill if dtype.kind == "f" or math.isfinite(fill) else 0
-        data = np.empty(shape, dtype)
+        data = empty(shape, dtype)
     for row, value in zip(data, values, strict=True):
         row[len(value) if value.shape[1:] == shape[2:] else 0 :] = fill
         row[tuple(map(slice, value.shape))] = value

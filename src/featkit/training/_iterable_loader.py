@@ -1,13 +1,15 @@
 """The loader of an iterable dataset, which has an order of its own."""
 
 import copy
+import functools
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from featkit._errors import DataError, UsageError
 from featkit.training._batches import import_torch
 from featkit.training._resumable import Loader, Place
+from featkit.training._workers import Workers, set_epoch
 
 
 class IterableLoader(Loader):
@@ -15,11 +17,25 @@ class IterableLoader(Loader):
         self._start = (
             copy.deepcopy(dataset.state_dict()) if hasattr(dataset, "state_dict") else None
         )
+        served, self._shared_lap = dataset, None
+        options = options | {"collate_fn": functools.partial(_collated, options["collate_fn"])}
+        # torch shares out and seeds a DataPipe itself, and must see it for that.
+        is_pipe = isinstance(dataset, import_torch().utils.data.IterDataPipe)
+        if options.get("persistent_workers") and not is_pipe:
+            from featkit.training._persistent import Persistent
+
+            served = Persistent(dataset, options.get("worker_init_fn"))
+            options["worker_init_fn"], self._shared_lap = served.start_worker, served.lap
+        self._workers = Workers(served, options)
+        self._inner = self._workers.loader
+        self._seeds = options["generator"] and options["generator"].get_state()
         super().__init__(dataset, nominal_epoch)
-        self._inner = import_torch().utils.data.DataLoader(dataset, **options)
 
     def reset(self) -> None:
         super().reset()
+        self._workers.dismiss()  # Their copies of the dataset have moved on.
+        if self._seeds is not None:
+            self._inner.generator.set_state(self._seeds)
         if self._start is not None:
             self.dataset.load_state_dict(copy.deepcopy(self._start))
 
@@ -33,7 +49,9 @@ class IterableLoader(Loader):
                 "after an error, this iterable dataset would serve its first batches again",
                 "Call reset(), or read the pack with FeatureDataset, which can go on.",
             )
-        return _laps(self._inner, place, endless=bool(self._nominal))
+        return _laps(
+            self._workers, self.dataset, self._shared_lap, place, endless=bool(self._nominal)
+        )
 
     @property
     def _keeps_place(self) -> bool:
@@ -56,12 +74,23 @@ class IterableLoader(Loader):
         self.dataset.load_state_dict(state["dataset"])
 
 
-def _laps(inner: Any, place: Place, *, endless: bool) -> Iterator[tuple[int, int, Any]]:
+def _collated(collate: Callable[[Any], Any], examples: Any) -> Any:
+    try:
+        return collate(examples)
+    except StopIteration as error:  # It would pass for the end of the data.
+        raise RuntimeError("collate_fn raised StopIteration") from error
+
+
+def _laps(
+    workers: Workers, dataset: Any, shared_lap: Any, place: Place, *, endless: bool
+) -> Iterator[tuple[int, int, Any]]:
     for lap in itertools.count(place.lap) if endless else [place.lap]:
         offset = place.offset if lap == place.lap else 0
-        if hasattr(inner.dataset, "set_epoch") and not offset:
-            inner.dataset.set_epoch(lap)
-        for batch in inner:
+        if not offset:
+            set_epoch(dataset, lap)
+        if shared_lap is not None:
+            shared_lap.fill_(lap)
+        for batch in workers:
             yield lap, offset, batch
             offset += 1
         if not offset:

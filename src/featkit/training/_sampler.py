@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from featkit._errors import UsageError
 from featkit._options.keywords import explained
-from featkit.training._dataset import FeatureDataset
+from featkit.training._base import Dataset
 from featkit.training._seeding import generator
 
 _log = logging.getLogger(__name__)
@@ -24,7 +24,7 @@ class BatchSampler:
     """Yields lists of indices: `batch_size` of them, or as many as fit `max_frames` once padded.
 
     With `max_frames`, records of like length go together, except in the modes that keep the order.
-    A dataset that is no FeatureDataset then needs `lengths`. Each of `world_size` ranks gets its
+    A dataset that is not featkit's then needs `lengths`. Each of `world_size` ranks gets its
     own share, in the same number of batches.
 
     >>> from featkit.training import BatchSampler
@@ -52,16 +52,18 @@ class BatchSampler:
             raise UsageError("give a batch_size or max_frames of at least 1")
         if not 0 <= rank < world_size:
             raise UsageError(f"rank must be 0 to {world_size - 1}, not {rank}")
-        self._keeps_order = isinstance(dataset, FeatureDataset) and dataset._keeps_order
+        self._keeps_order = isinstance(dataset, Dataset) and dataset._keeps_order
         if shuffle and self._keeps_order:
             raise UsageError(
                 f"a dataset in the mode {dataset.mode} keeps its order", "Drop shuffle."
             )
         self._size, self._lengths = len(dataset), np.zeros(0)
+        self._dataset, self._varies, self._has_warned = dataset, False, False
         if max_frames is not None:
-            if lengths is None and not isinstance(dataset, FeatureDataset):
+            if lengths is None and not isinstance(dataset, Dataset):
                 raise UsageError("max_frames needs the lengths of this dataset's records")
-            self._lengths = np.asarray(dataset.frames if lengths is None else lengths)
+            self._lengths = np.asarray(dataset._frames(0) if lengths is None else lengths)
+            self._varies = lengths is None and dataset._varies
             if self._lengths.shape != (self._size,):
                 raise UsageError(f"there are {self._lengths.size} lengths for {self._size} records")
             if drop_last and world_size == 1:
@@ -70,6 +72,20 @@ class BatchSampler:
         self._shuffle, self._drop_last, self._seed = shuffle, drop_last, seed
         self._rank, self._world_size, self._epoch = rank, world_size, 0
         self._planned: tuple[int, list[Rows]] = -1, []
+        self._total = int(self._lengths.sum())
+        self._warn_of_long_records(0)
+
+    def _warn_of_long_records(self, epoch: int) -> None:
+        if self._has_warned or not self._max_frames:
+            return
+        if count := int((self._lengths > self._max_frames).sum()):
+            self._has_warned, dataset, index = True, self._dataset, int(self._lengths.argmax())
+            name = dataset._key_at(index, epoch) if isinstance(dataset, Dataset) else f"[{index}]"
+            _log.warning(
+                "%d of the records are longer than max_frames=%d, and each is a batch of its own. "
+                "The longest is %s, with %d. max_duration leaves such records out.",
+                *(count, self._max_frames, name, self._lengths[index]),
+            )
 
     def set_epoch(self, epoch: int) -> None:
         self._epoch = epoch
@@ -82,6 +98,9 @@ class BatchSampler:
 
     def _plan(self, epoch: int) -> list[Rows]:
         if self._planned[0] != epoch:
+            if self._varies:
+                self._lengths = self._dataset._frames(epoch)
+                self._warn_of_long_records(epoch)
             rng = generator(self._seed, "batches", epoch)
             batches = self._cut(self._order(rng))
             if self._shuffle and self._max_frames:
@@ -126,5 +145,5 @@ class BatchSampler:
         return batches
 
     def _settings(self) -> list[Any]:
-        sizes = [self._size, self._batch_size, self._max_frames, int(self._lengths.sum())]
+        sizes = [self._size, self._batch_size, self._max_frames, self._total]
         return [*sizes, self._shuffle, self._drop_last, self._seed, self._world_size]

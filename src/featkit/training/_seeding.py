@@ -7,6 +7,9 @@ import sys
 from collections.abc import Iterator
 
 import numpy as np
+from numpy.typing import NDArray
+
+Hashes = NDArray[np.uint64]
 
 
 def plain(value: object) -> object:
@@ -39,3 +42,31 @@ def seeded_globals(*purpose: object) -> Iterator[None]:
         np.random.set_state(states[1])
         if torch:
             torch.set_rng_state(states[2])
+
+
+def _mixed(x: Hashes) -> Hashes:
+    """SplitMix64's last step."""
+    x = (x ^ x >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
+    x = (x ^ x >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
+    return x ^ x >> np.uint64(31)
+
+
+class Dice:
+    """Random numbers for many records at once, each from a hash of its key and its turn.
+
+    A sampler gets a million in milliseconds, and a worker the same ones for its batch.
+    """
+
+    def __init__(self, seed: int, keys: Hashes, turns: NDArray[np.int64]) -> None:
+        self._seeds = _mixed(keys ^ np.uint64(seed_of(seed))) + turns.astype(np.uint64)
+
+    def uniform(self, purpose: str) -> NDArray[np.float64]:
+        """From 0 up to 1."""
+        hashes = _mixed(self._seeds * np.uint64(0x9E3779B97F4A7C15) + np.uint64(seed_of(purpose)))
+        return np.multiply((hashes >> np.uint64(11)).view(np.int64), 2.0**-53, dtype=np.float64)
+
+    def choice(self, purpose: str, count: int, probability: float) -> NDArray[np.int64]:
+        """One of so many with this probability, and else -1."""
+        drawn = self.uniform(purpose)
+        chosen = np.minimum(drawn / (probability or 1) * count, count - 1).astype(np.int64)
+        return np.where(drawn < probability, chosen, -1)

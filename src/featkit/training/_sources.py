@@ -37,6 +37,7 @@ class Source(Protocol):
     def path(self, row: int) -> str: ...
     def load(self, row: int) -> tuple[Array, Fields]: ...
     def fields(self, row: int) -> Fields: ...
+    def glance(self, row: int) -> Fields: ...
     def frames(self, count: int) -> NDArray[np.int64]: ...
     def fingerprint(self, count: int) -> int: ...
     def stamp(self) -> int: ...
@@ -81,6 +82,15 @@ class TableSource:
 
     def fields(self, row: int) -> Fields:
         return self._rows.fields(row)
+
+    def glance(self, row: int) -> Fields:
+        """The fields, without the cost of verifying them."""
+        entry, listed = self._rows.entry(row), self._rows.listed_fields(row)
+        try:
+            stored = None if self.pack is None else entry.opener()
+            return stored.glance() | listed if isinstance(stored, PackRecord) else listed
+        except DataError as error:
+            raise located(error, entry.where) from None
 
     def fingerprint(self, count: int) -> int:
         """A pack has checksums of everything. Of another table, three records stand for all."""
@@ -170,6 +180,9 @@ class RecordList:
         if (label := self._records[row].get(self._names.label)) is not None:
             fields["label"] = self._named(np.asarray(label).tolist())
         return fields
+
+    def glance(self, row: int) -> Fields:
+        return self.fields(row)
 
     def _named(self, label: Any) -> Any:
         """Beside a stored map, an integer is an id of that map."""

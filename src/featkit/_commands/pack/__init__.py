@@ -9,6 +9,7 @@ from featkit._commands.audio_or_features import audio_in
 from featkit._commands.pack.audio import pack_audio
 from featkit._commands.pack.features import pack_features
 from featkit._commands.pack.records import Records
+from featkit._commands.pack.summaries import PackSummary
 from featkit._errors import UsageError
 from featkit._inputs.frames import find_frame_rate
 from featkit._inputs.joined import Joined, lists_of_directory
@@ -20,7 +21,6 @@ from featkit._run.output import Encoder, SideFiles, check
 from featkit._run.request import Choice, Request, named_front_end
 from featkit._run.run import Run
 from featkit._run.settings import OutputOptions, RunFlags
-from featkit._run.summaries import TableSummary
 from featkit._streams.names import Name, optional_name
 from featkit._tables.access import Access
 from featkit._tables.base import TableWriter
@@ -31,6 +31,12 @@ from featkit._tables.values import Policy
 from featkit._tables.vocabulary import Spelling, Vocabulary
 
 _SIZE = re.compile(r"([0-9]{1,15}(?:\.[0-9]+)?) *([kmgt]?)b?", re.IGNORECASE)
+
+
+class _Holds(TableWriter):
+    """What a pack can store, for `check`."""
+
+    takes_compression = True
 
 
 @also_takes(OutputOptions, RunFlags, Choice, without=("preset", "model", "config"))
@@ -60,7 +66,7 @@ def pack(
     device: str = "auto",
     backend: str = "auto",
     **flags: Any,
-) -> TableSummary:
+) -> PackSummary:
     """Do what `featkit pack` does. For audio, it takes the options of `extract_fbank`.
 
     >>> import featkit
@@ -69,12 +75,13 @@ def pack(
     4
     """
     source, options = os.fspath(source), OutputOptions(**take(flags, OutputOptions))
-    check(options, TableWriter)
+    check(options, _Holds)
     if (dtype := options.dtype or "float32") == "float64" or not options.binary:
         raise UsageError("a pack holds float32 or float16, in binary form", "Drop the flag.")
     tokens = zip(Spelling._fields, (unit, start_token, end_token, unknown_token), strict=True)
     asked = {name: value for name, value in tokens if value is not None}
-    spelling, encoder = Spelling(**asked).checked(), Encoder(replace(options, dtype=dtype))
+    spelling = Spelling(**asked).checked()
+    encoder = Encoder(options if options.compress else replace(options, dtype=dtype), True)
     origin: dict[str, Any] = {"preset": preset, "model": model, "config": config}
     request = Request(features, device=device, backend=backend, **origin, **flags)
     paths = {"text": text, "labels": labels, "captions": captions}
@@ -114,7 +121,7 @@ def pack(
                 records.spelling = stored.spelling._replace(**asked)
                 records.vocabulary = stored if records.spelling == stored.spelling else None
         pack_features(records, rows, source, named, shuffle_seed, has_captions=bool(captions))
-    return TableSummary(**run.counts())
+    return PackSummary(**run.counts(), unknown_share=records.unknown_share)
 
 
 def _bytes_of(size: int | str) -> int:

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping
 from featkit._commands.audio_or_features import settings_for
 from featkit._commands.extract import feed_features, summary_of
 from featkit._commands.pack.records import Records
+from featkit._commands.pack.summaries import AudioPackSummary
 from featkit._errors import JobError, UsageError
 from featkit._features.dither import utterance_seed
 from featkit._inputs.corpus import Corpus
@@ -17,7 +18,6 @@ from featkit._run.lists import one_line
 from featkit._run.pieces import line_of
 from featkit._run.request import Request
 from featkit._run.run import Result
-from featkit._run.summaries import Summary
 from featkit._run.variants import Variants
 from featkit._streams.names import parse_read
 from featkit._streams.sinks import reporting, write_at
@@ -33,7 +33,7 @@ def pack_audio(
     access: Access,
     lists: Mapping[str, str | None],
     seed: int | None,
-) -> Summary:
+) -> AudioPackSummary:
     run, settings = records.run, settings_for("pack", request, records.run)
     if settings.inputs.chunk and lists["text"]:
         raise UsageError("a transcript would not fit the pieces of --chunk", "Drop --text.")
@@ -47,7 +47,8 @@ def pack_audio(
     if shuffler:
         shuffler.finish()
     records.close(as_recorded(settings))
-    return summary_of(run, settings, backend)
+    summary = summary_of(run, settings, backend)
+    return AudioPackSummary(**vars(summary), unknown_share=records.unknown_share)
 
 
 class _Noted:

@@ -1,21 +1,26 @@
 """The destination of the job loop that fills a pack."""
 
+import functools
 from collections.abc import Callable, Mapping
 
 from featkit._errors import DataError
 from featkit._inputs.recorded import Recorded
-from featkit._rows import Rows
-from featkit._run.output import Encoder, SideFiles
+from featkit._rows import Rows, mapped
+from featkit._run.output import Encoder, SideFiles, is_matrix, settled
 from featkit._run.run import Result, Run, apply
 from featkit._streams.names import to_bytes
+from featkit._tables.base import Layout
+from featkit._tables.compressed import compress_long
 from featkit._tables.packs.writer import PackWriter, Record, encode_record
-from featkit._tables.vocabulary import Spelling, Vocabulary
+from featkit._tables.stored import cast
+from featkit._tables.vocabulary import Spelling, Vocabulary, share_of_unknown
 
 
 class Records:
     """A result's `extra` is its fields. Ids that are not given come from what has been written."""
 
     label_ids: Mapping[str, int] | None = None
+    unknown_share: float | None = None
 
     def __init__(
         self,
@@ -32,12 +37,17 @@ class Records:
         self._texts, self._labels = list[str](), set[str]()
 
     def prepare(self, results: list[Result]) -> None:
+        fields = [result.extra for result in results]
         self._encoder(results)
+        for result, own in zip(results, fields, strict=True):
+            result.extra = own  # Compression puts its statistics there.
         apply(self._encode, [x for x in results if not isinstance(x.value, Rows | DataError)])
 
     def _encode(self, result: Result) -> Record:
-        key, run = result.utterance.key, self.run
-        return encode_record(key, result.value, result.extra, run.spool, run.pool.map)
+        key, value, run = result.utterance.key, result.value, self.run
+        if self._encoder.options.compress and not isinstance(value, Layout):  # It is no matrix.
+            value = mapped(value, functools.partial(cast, dtype="float32"), "float32")
+        return encode_record(key, value, result.extra, run.spool, run.pool.map)
 
     def take(self, results: list[Result]) -> None:
         self.write((self.row_of(x), x.utterance.key, x.value) for x in results)
@@ -46,6 +56,13 @@ class Records:
         self._labels |= {x.extra["label"] for x in results if "label" in x.extra}
 
     def take_long(self, result: Result) -> None:
+        rows, options = result.value, self._encoder.options
+        if self._encoder.keeps(rows):
+            result.value = rows.layout()
+        elif options.compress and is_matrix(rows):
+            method, run = options.compression_method, self.run
+            rows = compress_long(settled(rows, run), method, run.spool, run.pool.map)
+            result.value = rows.layout()
         result.value = self._encode(result)
         self.take([result])
 
@@ -53,7 +70,10 @@ class Records:
         labels, vocabulary = self.label_ids, self.vocabulary
         if labels is None:
             labels = {name: n for n, name in enumerate(sorted(self._labels, key=to_bytes))}
-        if self._texts and not vocabulary:
+        if vocabulary:
+            encoded = map(vocabulary.encode, self._texts)
+            self.unknown_share = share_of_unknown(encoded, vocabulary.unknown, vocabulary.name)
+        elif self._texts:
             vocabulary = Vocabulary.gather(self._texts, self.spelling)
         dtype = self._encoder.options.dtype
         self.writer.close(dtype, labels, vocabulary, front._asdict() if front else None)

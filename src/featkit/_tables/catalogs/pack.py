@@ -16,8 +16,8 @@ from featkit._errors import DataError
 from featkit._rows import Array, Map, Rows, rows_of, whole
 from featkit._streams.cursor import Cursor, cut_short
 from featkit._streams.names import from_bytes
-from featkit._streams.stores import File, Store, read_bytes, read_chunks
-from featkit._tables import npy, packs
+from featkit._streams.stores import File, Memory, Store, read_bytes, read_chunks
+from featkit._tables import compressed, npy, packs
 from featkit._tables.access import Access
 from featkit._tables.catalogs.base import Catalog, Entry
 from featkit._tables.index import Index
@@ -130,7 +130,7 @@ class PackRecord(Stored):
         self.shape = tuple(map(int, facts[5].split(",")))
 
     def load(self) -> tuple[Array | Rows, dict[str, Any]]:
-        """The array, unless it is long, and what KEY.json says of it."""
+        """The array, unless it is long or compressed, and what KEY.json says of it."""
         file: Store = (File if self.is_long else _Shard)(self._access.files, self.path)
         offset, size = self._offset, self._size
         if offset + size > file.size:
@@ -146,17 +146,32 @@ class PackRecord(Stored):
             return members[start:stop].tobytes()
 
         try:
-            # In version 1 no checksum covers the manifest's dtype, but the record states its own.
-            start, header = self._values_at, npy.header(self.dtype, self.shape)
-            if start + self.nbytes > size or not part(0, start).endswith(header):
-                raise ValueError
             fields = json.loads(part(self._json_at, size).rstrip(b"\0").decode())
+            start = self._values_at
+            if token := compressed.token_of(head := part(0, start)):
+                store, origin = (file, offset) if members is None else (Memory(members.data), 0)
+                cursor = Cursor(store, origin + start - compressed.HEADER.size)
+                if (matrix := compressed.Compressed(cursor, token)).shape != self.shape:
+                    raise ValueError
+                return matrix, fields
+            # In version 1 no checksum covers the manifest's dtype, but the record states its own.
+            if start + self.nbytes > size or not head.endswith(npy.header(self.dtype, self.shape)):
+                raise ValueError
             if members is None:
                 return Dense(Cursor(file, offset + start), self.shape, self.dtype, ""), fields
             return members[start:][: self.nbytes].view(self.dtype).reshape(self.shape), fields
         except ValueError:
             cause = f"damaged: the record at byte {offset} is not as the manifest says"
             raise DataError(cause, COPY_AGAIN) from None
+
+    def glance(self) -> dict[str, Any]:
+        """What KEY.json says, for a count: the values are not read, and so nothing is verified."""
+        file = _Shard(self._access.files, self.path)
+        text = read_bytes(file, self._offset + self._json_at, self._size - self._json_at)
+        try:
+            return dict(json.loads(text.rstrip(b"\0")))
+        except (ValueError, TypeError):
+            return self.load()[1]
 
     def loaded(self) -> tuple[Array | Rows, dict[str, Any]]:
         self._loaded = self._loaded or self.load()

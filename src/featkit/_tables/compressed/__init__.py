@@ -7,6 +7,7 @@ for each value, column by column: 0 to 64, 64 to 192 and 192 to 255 span the thr
 """
 
 import functools
+import re
 import struct
 from collections import defaultdict
 from collections.abc import Sequence
@@ -28,6 +29,7 @@ HEADER = struct.Struct("<ffii")
 _FLOAT32, _BYTE = np.dtype(np.float32), np.dtype(np.uint8)
 _ENCODING = "featkit._tables.compressed.encoding"
 _DECODING = "featkit._tables.compressed.decoding"
+_TOKEN = re.compile(rb"\0B(CM[23]?) \Z")
 _FEW_ROWS = 64  # They take less memory than the counts that would find their quartiles.
 _LEVELS = {"CM2": 65535, "CM3": 255}
 # For --compression-method 2 to 7: the token, and the least value and the range if they are fixed.
@@ -56,6 +58,16 @@ def decoder(token: str) -> loader.Kernel:
 
 def _head(token: str, header: bytes) -> bytes:
     return BINARY + token.encode() + b" " + header
+
+
+def shape_of(layout: Layout) -> tuple[int, ...]:
+    return HEADER.unpack(layout.head[-HEADER.size :])[2:]
+
+
+def token_of(head: bytes) -> str | None:
+    """If these bytes end as the head of a compressed matrix does."""
+    found = _TOKEN.search(head[-HEADER.size - 6 : -HEADER.size])
+    return found[1].decode() if found else None
 
 
 class Compressed(Stored):

@@ -15,9 +15,9 @@ from featkit._streams.outputs import Outputs
 from featkit._streams.sinks import Bytes
 from featkit._streams.spool import Spool
 from featkit._streams.stores import read_chunks
-from featkit._tables import npy, packs
+from featkit._tables import compressed, npy, packs
 from featkit._tables.ark import label
-from featkit._tables.base import copy
+from featkit._tables.base import Layout, copy
 from featkit._tables.filenames import file_stem
 from featkit._tables.packs import manifest
 from featkit._tables.vocabulary import Vocabulary
@@ -47,12 +47,16 @@ def _header(name: str, size: int) -> bytes:
 
 
 def encode_record(
-    key: str, value: Array | Rows, fields: Mapping[str, Any], spool: Spool, each: Map = map
+    key: str, value: Array | Rows | Layout, fields: Mapping[str, Any], spool: Spool, each: Map = map
 ) -> Record:
-    """A long one waits in the spool."""
+    """A layout is of a compressed matrix. A long value waits in the spool."""
+    if isinstance(value, Layout):
+        array, kind, shape = value, "cm", compressed.shape_of(value)
+    else:
+        array, kind, shape = npy.layout(value), "npy", value.shape
     # WebDataset ends a key at the first dot. KEY.json has the key as it really is.
-    stem, array = file_stem(key).replace(".", "%2E"), npy.layout(value)
-    array = array._replace(head=_header(f"{stem}.npy", size := array.size) + array.head)
+    stem = file_stem(key).replace(".", "%2E")
+    array = array._replace(head=_header(f"{stem}.{kind}", size := array.size) + array.head)
     files = {"txt": to_bytes(fields["text"])} if "text" in fields else {}
     files["json"] = json.dumps({"key": key, **fields}).encode()
     tail = b""
@@ -62,16 +66,16 @@ def encode_record(
     tail += bytes(-size % _BLOCK)
     size = array.size + len(tail)
     members: Iterable[Bytes]
-    if isinstance(value, Rows):
+    if isinstance(array.body, Rows):
         store = spool.reserve(size)
-        copy(value, array.filling(store.write_at), each)
+        copy(array.body, array.filling(store.write_at), each)
         store.write_at(array.size, [tail])
         checksum, members = packs.checksum(read_chunks(store, 0, size)), read_chunks(store, 0, size)
     else:
         members = [np.concatenate([np.frombuffer(x, "u1") for x in (*array.pieces(), tail)]).data]
         checksum = packs.checksum(members)
-    shape = ",".join(map(str, value.shape))
-    return Record(members, size, f"{size} {len(array.head)} {json_at} {checksum} {shape}")
+    sizes = ",".join(map(str, shape))
+    return Record(members, size, f"{size} {len(array.head)} {json_at} {checksum} {sizes}")
 
 
 class PackWriter:
@@ -118,12 +122,13 @@ class PackWriter:
         vocabulary: Vocabulary | None,
         front_end: Mapping[str, object] | None,
     ) -> None:
+        """With no `dtype`, its matrices are compressed."""
         self._end_shard()
         lines = b"".join(self._lines[row] for row in sorted(self._lines))
         fields = {
             "format": packs.FORMAT,
-            "version": packs.VERSION,
-            "dtype": dtype,
+            "version": packs.UNCOMPRESSED_VERSION if dtype else packs.VERSION,
+            "dtype": dtype or "float32",
             "records": len(self._lines),
             "records_crc32": zlib.crc32(lines),
             "shard_bytes": self._sizes,

@@ -1,0 +1,194 @@
+"""`AudioDataset`."""
+
+import os
+import zlib
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from featkit._errors import DataError, UsageError
+from featkit._front_end import FrontEnd
+from featkit._inputs.options import ManifestOptions
+from featkit._options.declare import take
+from featkit._options.keywords import also_takes
+from featkit._rows import Array
+from featkit._run.ledger import Ledger
+from featkit._streams.commands import Commands
+from featkit._streams.identity import changed
+from featkit._streams.inputs import Inputs
+from featkit.training._audio.batch import Batch
+from featkit.training._audio.effects import Noises, Responses
+from featkit.training._audio.lengths import lengths_of
+from featkit.training._audio.lister import Wish, listing_of
+from featkit.training._audio.listing import Listing
+from featkit.training._audio.reader import Cut, Readers
+from featkit.training._audio.waves import WaveOptions, Waves
+from featkit.training._base import Dataset, Loaded, Losses
+from featkit.training._counts import each_count
+from featkit.training._options import DatasetOptions, Lists, Names, for_each, names_of
+from featkit.training._room import Room
+from featkit.training._selection import Draws, Numbers
+
+_PAYLOADS = {"feats": ("feats",), "samples": ("samples",), "both": ("feats", "samples")}
+
+
+class AudioDataset(Dataset):
+    """Items as of `FeatureDataset`, computed from any AUDIO by `front` whenever they are loaded.
+
+    docs/training.md lists the arguments and fields.
+
+    >>> import featkit
+    >>> from featkit.training import AudioDataset
+    >>> item = AudioDataset("clips", featkit.FrontEnd(), speed=(0.9, 1.1), crop=1.0)[0]
+    >>> item["key"], item["feats"].shape
+    ('spk1-utt1', (98, 80))
+    """
+
+    _sources: list[Listing]
+
+    @also_takes(WaveOptions, DatasetOptions, ManifestOptions)
+    def __init__(
+        self,
+        audio: Names,
+        front: FrontEnd,
+        *,
+        segments: Lists = None,
+        text: Lists = None,
+        labels: Lists = None,
+        payload: str = "feats",
+        skip_bad: int | str | None = None,
+        **options: Any,
+    ) -> None:
+        lists = {"segments": segments, "text": text, "labels": labels}
+        named = {"audio": audio, "front": front, "payload": payload, "skip_bad": skip_bad}
+        self._arguments, self._front, names = named | lists | options, front, names_of(audio)
+        if not isinstance(front, FrontEnd):
+            raise UsageError(f"front must be a featkit.FrontEnd, not {front!r:.60}")
+        if payload not in _PAYLOADS:
+            raise UsageError(f"payload is one of {', '.join(_PAYLOADS)}, not {payload!r}")
+        self._payload, self._is_stale = _PAYLOADS[payload], False
+        self._options = shared = DatasetOptions(**take(options, DatasetOptions))
+        shared.check(len(names), gives_features="feats" in self._payload)
+        self._waves = Waves(WaveOptions(**take(options, WaveOptions)), shared.seed)
+        self._check_crop(text)
+        self._ledger = Ledger(skip_bad, None, verbose=True) if skip_bad else None
+        self.skipped: dict[str, str] = {}
+        self._lengths: dict[int, tuple[Array, Array]] = {}
+        settings = replace(front._settings, manifests=ManifestOptions(**options))
+        wish = Wish("", settings, shared.allow_commands, bool(skip_bad))
+        with Commands() as commands:
+            inputs = Inputs(commands)
+            self._sources = [
+                listing_of(wish._replace(audio=name, **own), inputs)  # type: ignore[arg-type]
+                for name, own in zip(names, for_each(len(names), **lists), strict=True)
+            ]
+            self._readers = [Readers(listing, settings) for listing in self._sources]
+            self._open_effects(inputs)
+            self._begin(names, [], inputs)
+        if self._ledger:
+            self._ledger.total = len(self)
+        self._check_fields(names)
+        self._check_rates(names)
+
+    def _check_crop(self, text: Lists) -> None:
+        if not (crop := self._waves.options.crop):
+            return
+        if any(x is not None for x in (text, self._options.vocab, self._options.tokenizer)):
+            raise UsageError("a transcript would not fit a crop", "Drop text, vocab and tokenizer.")
+        pipeline, self._left_out = self._front._pipeline(None), ("text",)
+        if excess := pipeline.excess(count := round(crop * pipeline.input_rate)):
+            raise UsageError(f"the crop {excess}")
+        if not pipeline.frame_count(count):
+            raise UsageError(f"a crop of {crop:g} s is too short for a frame")
+
+    def _open_effects(self, inputs: Inputs) -> None:
+        waves, plain = self._waves, FrontEnd()._settings
+        wish = Wish("", plain, self._options.allow_commands)
+        if (name := waves.options.noise) is not None:
+            waves.noises = Noises(listing_of(wish._replace(audio=os.fspath(name)), inputs), plain)
+        if (name := waves.options.reverb) is not None:
+            waves.responses = Responses(
+                listing_of(wish._replace(audio=os.fspath(name)), inputs), plain
+            )
+
+    def _check_fields(self, names: list[str]) -> None:
+        for field in sorted({"text", "label"} - set(self._left_out)):
+            counts = [listing.having[field] for listing in self._sources]
+            self._leave_out_unless_everywhere(field, counts, names)
+        if self._needs_text and not self._keeps_order:
+            for name, listing in zip(names, self._sources, strict=True):
+                if not listing.having["text"]:
+                    raise DataError(f"{name} has no text", "Give text= or text_column=.")
+
+    def _check_rates(self, names: list[str]) -> None:
+        """A front end with no rate of its own is another one at each rate."""
+        if len(names) == 1 or self._front.sample_rate:
+            return
+        rates = {}
+        for name, readers, rows in zip(names, self._readers, self._selection.rows, strict=True):
+            cuts = (readers.own().cuts([row], is_ranged=True)[0] for row in rows[:20].tolist())
+            rates[name] = next((x.audio.rate for x in cuts if isinstance(x, Cut)), None)
+        if len({*filter(None, rates.values())}) > 1:
+            found = ", ".join(f"{name} at {rate} Hz" for name, rate in rates.items() if rate)
+            hint = "Give the front end a sample_frequency, with allow_downsample or allow_upsample."
+            raise DataError(f"these would get different front ends: {found}", hint)
+
+    @property
+    def _varies(self) -> bool:
+        return super()._varies or (self._waves.changes_speed and not self._waves.options.crop)
+
+    def _measured(self, source: int) -> tuple[Array, Array]:
+        if source not in self._lengths:
+            listing, reader = self._sources[source], self._readers[source].own()
+            skips = bool(self._ledger)
+            self._lengths[source] = lengths_of(listing, self._sizes[source], reader, skips=skips)
+        return self._lengths[source]
+
+    def _seconds(self, source: int, rows: Numbers) -> Array:
+        counts, rates = self._measured(source)
+        return np.where(counts < 0, np.nan, counts / rates)[rows]
+
+    def _own_frames(self, source: int, rows: Numbers, turns: Numbers) -> Numbers:
+        listing, front, frames = self._sources[source], self._front, np.zeros(len(rows), np.int64)
+        is_fixed = self._waves.options.crop
+        counts, rates = (listing.counts, listing.rates) if is_fixed else self._measured(source)
+        counts, rates, hashes = counts[rows].clip(0), rates[rows], listing.hashes[rows]
+        for rate in np.unique(rates).tolist():
+            at, own = rates == rate, counts
+            try:
+                pipeline = self._readers[source].own().pipeline(rate)
+            except DataError:  # The lists have no rate, or whoever loads the record is told.
+                pipeline = front._pipeline(None)
+                own = counts * pipeline.input_rate // rate
+            samples = self._waves.counts(own[at], pipeline, hashes[at], turns[at])
+            frames[at] = each_count(pipeline.frame_count, samples)
+        return frames
+
+    def _load(self, draws: Draws, room: Room | None) -> list[Loaded]:
+        if self._is_stale:
+            raise changed(" or ".join(listing.places.audio for listing in self._sources))
+        batch = Batch(self._waves, self._payload)
+        for source, places, rows in self._selection.by_source(draws.picks):
+            hashes = self._sources[source].hashes[rows]
+            batch.open(self._readers[source].own(), places, rows, hashes, draws.turns[places])
+        return batch.load(room)
+
+    def _account(self, losses: Losses) -> None:
+        """A record counts once, however often it comes."""
+        if losses and self._ledger:
+            new = {key: error for key, error in losses if key not in self.skipped}
+            self.skipped |= {key: error.message for key, error in new.items()}
+            self._ledger.leave_out(list(new.items()))
+
+    def _fingerprint(self) -> int:
+        return zlib.crc32(ascii(self._waves.facts()).encode(), super()._fingerprint())
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"arguments": self._arguments, "epoch": self._epoch, "crc32": self._fingerprint()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        AudioDataset.__init__(self, **state["arguments"])
+        self._epoch = self._lap = state["epoch"]
+        # An error while a task is unpickled would end the worker, and leave its pool waiting.
+        self._is_stale = state["crc32"] != self._fingerprint()

@@ -1,0 +1,109 @@
+"""From the rows of one batch to their features and samples."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from featkit._errors import DataError, skippable
+from featkit._features.pipeline import Pipeline
+from featkit._inputs.corpus import Unfit
+from featkit._rows import Array
+from featkit.training._audio.listing import fields_of
+from featkit.training._audio.reader import Cut, Reader
+from featkit.training._audio.waves import Turn, Waves
+from featkit.training._base import Loaded
+from featkit.training._room import Room
+
+_TOO_LONG = "Leave such utterances out with max_duration, or cut them with segments or crop."
+
+
+class _Job(NamedTuple):
+    reader: Reader
+    cut: Cut
+    origin: int  # the utterance's first sample, before any crop
+    turn: Turn
+    number: int  # of the turn
+    given: Pipeline  # for the audio as it is
+    own: Pipeline  # for the samples that the features are computed from
+    length: int  # of those
+    is_changed: bool
+
+
+class Batch:
+    """All are opened first, which tells their lengths. Each then goes from its samples to its place
+    in the padded batch while it is in the cache."""
+
+    def __init__(self, waves: Waves, payload: Sequence[str]) -> None:
+        self._waves, self._payload = waves, payload
+        self._jobs: dict[int, _Job | DataError] = {}
+
+    def open(self, reader: Reader, places: Array, rows: Array, hashes: Array, turns: Array) -> None:
+        cuts = reader.cuts(rows.tolist(), is_ranged=bool(self._waves.options.crop))
+        drawn = self._waves.turns(hashes, turns)
+        for place, cut, turn, n in zip(places.tolist(), cuts, drawn, turns.tolist(), strict=True):
+            try:
+                self._jobs[place] = (
+                    cut if isinstance(cut, DataError) else self._job(reader, cut, turn, n)
+                )
+            except DataError as error:
+                assert isinstance(cut, Cut)
+                self._jobs[place] = skippable(reader.blame(cut.utterance, error))
+
+    def _job(self, reader: Reader, whole: Cut, turn: Turn, number: int) -> _Job:
+        waves, given = self._waves, reader.pipeline(rate := whole.audio.rate)
+        cut = waves.cut(whole, given, turn)
+        if excess := given.excess(cut.length):
+            raise Unfit(excess, _TOO_LONG)
+        if not (own_rate := given.options.sample_frequency):
+            reader.note_rate(rate, whole.utterance.key)
+        origin = whole.extent[0] if cut.audio is whole.audio else 0
+        if waves.changes(turn) or "samples" in self._payload:
+            own, length = reader.pipeline(own_rate or rate), waves.length(cut, given)
+            return _Job(reader, cut, origin, turn, number, given, own, length, True)
+        return _Job(reader, cut, origin, turn, number, given, given, cut.length, False)
+
+    def load(self, room: Room | None) -> list[Loaded]:
+        jobs = {n: job for n, job in sorted(self._jobs.items()) if isinstance(job, _Job)}
+        places: dict[int, Array] = {}
+        if room and jobs and "feats" in self._payload:
+            frames = [job.own.frame_count(job.length) for job in jobs.values()]
+            columns = next(iter(jobs.values())).own.columns
+            places = dict(zip(jobs, room.places("feats", frames, columns), strict=True))
+        loaded: list[Loaded] = []
+        for place, job in sorted(self._jobs.items()):
+            try:
+                loaded.append(
+                    self._loaded(job, places.get(place)) if isinstance(job, _Job) else job
+                )
+            except DataError as error:
+                assert isinstance(job, _Job)
+                loaded.append(skippable(job.reader.blame(job.cut.utterance, error)))
+        return loaded
+
+    def _loaded(self, job: _Job, place: Array | None) -> Loaded:
+        (key, _, _, _, notes), rate = job.cut.utterance, job.own.input_rate
+        samples, item = job.reader.samples(job.cut), fields_of(notes) | {"key": key}
+        if job.is_changed:
+            samples = self._waves.fitted(samples, job.given, job.length)
+            samples = self._waves.changed(samples, rate, job.turn, (job.number, key))
+        if "feats" in self._payload:
+            item["feats"] = _features(job.own, key, samples, place)
+        if "samples" in self._payload:
+            item |= {"samples": samples, "sample_rate": rate}
+        if crop := self._waves.options.crop:
+            start = (job.cut.extent[0] - job.origin) / job.given.input_rate
+            item |= {"start": start, "end": start + crop}
+        return item, len(samples) / rate
+
+
+def _features(pipeline: Pipeline, key: str, samples: Array, place: Array | None) -> Array:
+    """A transform may have changed the length."""
+    if excess := pipeline.excess(len(samples)):
+        raise Unfit(excess, _TOO_LONG)
+    if not (frames := pipeline.frame_count(len(samples))):
+        raise Unfit(f"has {len(samples)} samples after transform, too few for a frame")
+    if place is None or len(place) != frames:
+        place = np.empty((frames, pipeline.columns), np.float32)
+    pipeline.on_cpu(key, np.ascontiguousarray(samples), place)
+    return place

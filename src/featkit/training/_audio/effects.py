@@ -1,0 +1,109 @@
+"""Reverberation and noise, from recordings."""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from featkit._audio.base import Audio
+from featkit._errors import DataError, JobError
+from featkit._features.resample import KaldiResampler
+from featkit._features.transforms import as_floats
+from featkit._native.arena import Arena
+from featkit._rows import Array, Span
+from featkit._run.changes import Changed
+from featkit._run.settings import Settings
+from featkit.training._audio.listing import Listing
+from featkit.training._audio.reader import Readers
+
+_LONGEST_RESPONSE = 30  # seconds
+
+
+def power(samples: Array) -> float:
+    """Not by BLAS, whose sum depends on its threads, and so on whether this is a worker."""
+    return float(np.square(samples).sum()) / len(samples)
+
+
+class _Recordings:
+    """Their first channels. A bad one is no utterance's fault, and is never skipped."""
+
+    def __init__(self, listing: Listing, settings: Settings) -> None:
+        if not len(listing):
+            raise DataError(f"{listing.places.audio} has no recordings")
+        self.listing, self._readers = listing, Readers(listing, settings)
+
+    def _read(self, row: int, rate: int, wanted: Callable[[int], Span]) -> Array:
+        """The stretch that is `wanted` of so many samples at this rate."""
+        reader = self._readers.own()
+        if isinstance(cut := reader.cuts([row], is_ranged=True)[0], DataError):
+            raise JobError(*cut.args)
+        audio: Audio = cut.audio
+        origin, count = cut.extent[0], cut.length
+        try:
+            if audio.rate != rate and count:
+                reader.pipeline(audio.rate)  # It refuses absurd rates.
+                audio = Changed(audio, [KaldiResampler(audio.rate, rate)], cut.extent[:2], rate)
+                origin, count = 0, audio.reach()
+            if not count:
+                raise DataError("it has no samples")
+            first, stop = wanted(count)
+            samples = as_floats(
+                audio.read(origin + first, origin + stop, max(0, cut.extent[2]), Arena())
+            )
+            if not math.isfinite(power(samples)):
+                raise DataError("its samples include NaN or infinity")
+        except DataError as error:
+            raise JobError(*reader.blame(cut.utterance, error).args) from None
+        return samples
+
+
+class Noises(_Recordings):
+    def add(self, samples: Array, rate: int, row: int, place: float, snr: float) -> None:
+        """In place. `place` is from 0 to 1 in the noise, which goes round if it is the shorter."""
+
+        def wanted(count: int) -> Span:
+            first = int(place * max(0, count - len(samples) + 1))
+            return first, min(count, first + len(samples))
+
+        noise = self._read(row, rate, wanted)
+        if len(noise) < len(samples):
+            noise = np.resize(np.roll(noise, -int(place * len(noise))), len(samples))
+        if strength := power(noise):
+            samples += noise * np.float32(math.sqrt(power(samples) / strength / 10 ** (snr / 10)))
+
+
+class Responses(_Recordings):
+    def apply(self, samples: Array, rate: int, row: int) -> Array:
+        """The direct sound stays at its time, and the length and the power stay as they are."""
+
+        def wanted(count: int) -> Span:
+            if count > _LONGEST_RESPONSE * rate:
+                raise DataError(f"it lasts {count / rate:.0f} s, and is no impulse response")
+            return 0, count
+
+        response = self._read(row, rate, wanted)
+        if not response[peak := int(np.abs(response).argmax())]:
+            name = f"{self.listing.places.audio}: {self.listing.key(row)}"
+            raise JobError(f"{name} is silent, and no impulse response", "Remove it.")
+        result = convolved(samples, response, peak)
+        if strength := power(result):
+            result *= np.float32(math.sqrt(power(samples) / strength))
+        return result
+
+
+def convolved(samples: Array, response: Array, first: int) -> Array:
+    """As many of the convolution's values as there are samples, from the `first`: overlap-save."""
+    taps, count = len(response), len(samples)
+    size = _block_size(taps, count)
+    step = size - taps + 1
+    padded = np.zeros(-(-count // step) * step + taps - 1, np.float32)
+    kept = samples[: len(padded) - (lead := taps - 1 - first)]
+    padded[lead : lead + len(kept)] = kept
+    spectra = np.fft.rfft(sliding_window_view(padded, size)[::step])
+    spectra *= np.fft.rfft(response, size)
+    return np.fft.irfft(spectra, size)[:, taps - 1 :].astype(np.float32).reshape(-1)[:count]
+
+
+def _block_size(taps: int, count: int) -> int:
+    return 1 << (min(4 * taps, count + taps) - 1).bit_length()

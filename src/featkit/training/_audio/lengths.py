@@ -1,0 +1,81 @@
+"""The lengths that a corpus's lists do not tell, from the headers of its files."""
+
+import contextlib
+import logging
+
+import numpy as np
+
+from featkit._audio import sphere, wav
+from featkit._audio.base import FileData
+from featkit._audio.flac.header import read_header
+from featkit._audio.sources import Source
+from featkit._errors import DataError, skippable
+from featkit._inputs.segments import NOMINAL_RATE
+from featkit._rows import Array
+from featkit._streams.stores import AsFile, Files, read_bytes
+from featkit.training._audio.cache import Cached, stamp_of_all
+from featkit.training._audio.listing import UNKNOWN_LENGTH, Listing
+from featkit.training._audio.reader import Reader
+
+_log = logging.getLogger(__name__)
+
+_MANY_COMMANDS = 1000
+
+
+def lengths_of(listing: Listing, size: int, reader: Reader, *, skips: bool) -> tuple[Array, Array]:
+    """The samples and the rate of the first so many rows. With `skips`, a bad one stays unknown."""
+    counts, rates = listing.counts[:size].copy(), listing.rates[:size].copy()
+    if not (rows := np.flatnonzero(counts == UNKNOWN_LENGTH).tolist()):
+        return counts, rates
+    names, commands = [], 0
+    for source in (listing.utterance(row).source for row in rows):
+        for part in source.parts or [source]:
+            commands += part.kind == "command"
+            names += [part.name] * (not part.kind)
+    if commands >= _MANY_COMMANDS:
+        message = (
+            "%s: %d commands are run for their lengths. A data directory's utt2dur spares that."
+        )
+        _log.warning(message, listing.places.audio, commands)
+    cached = None
+    if listing.subject and not commands:
+        cached = Cached((listing.subject, size), listing.state + stamp_of_all(names))
+        if found := cached.load():
+            return found[0], found[1]
+    files = Files()
+    for row in rows:
+        try:
+            counts[row], rates[row] = _measured(row, reader, files)
+        except DataError as error:
+            if not skips:
+                raise
+            skippable(error)
+    if cached:
+        cached.store((counts, rates))
+    return counts, rates
+
+
+def _measured(row: int, reader: Reader, files: Files) -> tuple[int, int]:
+    _, source, segment, *_ = reader.located(row)
+    with contextlib.suppress(DataError):  # The reader explains it better.
+        if not segment and (stated := _stated(source, files)):
+            return stated
+    if isinstance(cut := reader.cuts([row], is_ranged=True)[0], DataError):
+        raise cut
+    return cut.length, cut.audio.rate
+
+
+def _stated(source: Source, files: Files) -> tuple[int, int] | None:
+    """For what the reader would have to decode, in whole or at its ends."""
+    if not (data := source.spooled or (source.kind == "file" and FileData(files, source.name))):
+        return None
+    if read_bytes(data, 0, 8).startswith((*wav.MAGIC, sphere.MAGIC)):
+        return None
+    if header := read_header(data):
+        return (header.length, header.rate) if header.length and header.rate else None
+    import av
+
+    with contextlib.suppress(av.FFmpegError), av.open(AsFile(data), "r") as container:
+        if container.streams.audio and (microseconds := container.duration):
+            return round(microseconds * NOMINAL_RATE / 1e6), NOMINAL_RATE
+    return None

@@ -1,0 +1,125 @@
+"""The commands' reader of audio, for utterances in any order."""
+
+import functools
+import os
+import threading
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from featkit._audio.base import Audio, Samples
+from featkit._audio.recordings import Uses
+from featkit._audio.small_files import read_small_files
+from featkit._audio.sources import Source
+from featkit._errors import DataError, skippable
+from featkit._features.pipeline import Pipeline
+from featkit._inputs.utterances import Utterance
+from featkit._native.arena import Arena
+from featkit._rows import whole
+from featkit._run.audio import AudioReader, Extent
+from featkit._run.run import Run
+from featkit._run.settings import RunFlags, Settings
+from featkit._streams.inputs import unguarded
+from featkit.training._audio.listing import Listing
+
+_NOT_SMALL = Source("")
+# Open recordings that are kept for their next segments. One that had to be decoded holds samples.
+_KEPT, _KEPT_DECODED = 256, 4
+
+
+class Cut(NamedTuple):
+    utterance: Utterance[Source]
+    audio: Audio
+    extent: Extent
+
+    @property
+    def length(self) -> int:
+        return self.extent[1] - self.extent[0]
+
+
+class Reader(AudioReader):
+    """For one thread of one process."""
+
+    def __init__(self, listing: Listing, settings: Settings) -> None:
+        self._run = run = Run(RunFlags(jobs=1))
+        run.begin()
+        run.commands.stop(kill=False)  # Each command then cleans up after itself.
+        super().__init__(run, listing.places, Uses(), settings, None)
+        self._listing, self._arena, self._first_rate = listing, Arena(), 0
+        self._seekable = functools.lru_cache(_KEPT)(self._recordings.open)
+        self._decoded = functools.lru_cache(_KEPT_DECODED)(self._recordings.open)
+
+    def located(self, row: int) -> Utterance[Source]:
+        """Any fault has its place in front."""
+        utterance = self._listing.utterance(row)
+        try:
+            source = utterance.source.located(unguarded)
+            if source.kind == "member":
+                source = next(self._unpacker.attach([utterance])).source
+        except DataError as error:
+            raise self.blame(utterance, error) from None
+        return utterance._replace(source=source)
+
+    def cuts(self, rows: Sequence[int], *, is_ranged: bool = False) -> list[Cut | DataError]:
+        """They are valid until the next call. Unless only ranges of them will be read, the small
+        files among them are read and decoded in one native call."""
+        self._arena.clear()
+        found: list[Any] = []
+        for row in rows:
+            try:
+                found.append(self.located(row))
+            except DataError as error:
+                found.append(skippable(error))
+        small = [
+            _NOT_SMALL
+            if is_ranged or isinstance(x, DataError) or not self._is_small(x)
+            else x.source
+            for x in found
+        ]
+        ahead = [None] * len(rows) if is_ranged else read_small_files(small, self._arena)
+        return [
+            x if isinstance(x, DataError) else self._opened(x, audio)
+            for x, audio in zip(found, ahead, strict=True)
+        ]
+
+    def _opened(self, utterance: Utterance[Source], audio: Audio | None) -> Cut | DataError:
+        source = utterance.source
+        try:
+            if not (audio or source.spooled):
+                is_slow = source.is_slow_to_open() or source.kind != "file"
+                audio = (self._decoded if is_slow else self._seekable)(source._replace(line=0))
+            audio, segment = self._open(utterance, audio)
+            return Cut(utterance, audio, self._extent(segment, audio))
+        except DataError as error:
+            return skippable(self.blame(utterance, error))
+
+    def pipeline(self, rate: int) -> Pipeline:
+        return self._pipeline(rate, None)
+
+    def note_rate(self, rate: int, key: str) -> None:
+        """For a front end that has none of its own."""
+        self._first_rate = self._first_rate or rate
+        if rate != self._first_rate:
+            self._warnings.once(
+                "rates",
+                f"mixed sample rates, so a column does not mean one frequency: {key} is at {rate} "
+                f"Hz, and others at {self._first_rate} Hz. Give the front end a sample_frequency.",
+            )
+
+    def samples(self, cut: Cut) -> Samples:
+        """With the commands' checks and warnings. Nothing may write to them."""
+        (utterance, audio, extent), pipeline = cut, self.pipeline(cut.audio.rate)
+        result = self._samples(utterance, utterance.source, audio, pipeline, extent, Arena())
+        return whole(result.value)
+
+
+class Readers:
+    """A spool or a child process cannot be shared with a fork, nor an arena with a thread."""
+
+    def __init__(self, listing: Listing, settings: Settings) -> None:
+        self._arguments, self._local = (listing, settings), threading.local()
+
+    def own(self) -> Reader:
+        readers: dict[int, Reader] = vars(self._local).setdefault("readers", {})
+        if (process := os.getpid()) not in readers:
+            readers[process] = Reader(*self._arguments)
+        return readers[process]

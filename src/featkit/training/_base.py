@@ -1,0 +1,299 @@
+"""What both datasets share: from a source's records to items."""
+
+import contextlib
+import functools
+import itertools
+import logging
+import operator
+import zlib
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, Protocol
+
+import numpy as np
+
+from featkit._errors import DataError, skippable
+from featkit._rows import Array
+from featkit._run.ledger import Ledger
+from featkit._streams.inputs import Inputs
+from featkit._tables.vocabulary import Spelling, Vocabulary, share_of_unknown
+from featkit.training._augment import Augmenting
+from featkit.training._batches import import_torch
+from featkit.training._options import DatasetOptions
+from featkit.training._room import Room
+from featkit.training._seeding import generator
+from featkit.training._selection import Draws, Numbers, Selection
+from featkit.training._steps import Steps
+from featkit.training._tokens import tokens_for
+
+_log = logging.getLogger(__name__)
+
+_SAMPLED_TEXTS = 500  # of each source, for the share of unknown tokens
+_MOST_STAND_INS = 1000
+
+Item = dict[str, Any]
+Losses = list[tuple[str, DataError]]
+Loaded = tuple[Item, float | None] | DataError  # with its key and its payload; and its seconds
+
+
+class Records(Protocol):
+    def __len__(self) -> int: ...
+    def key(self, row: int) -> str: ...
+    def glance(self, row: int) -> Item: ...
+    def fingerprint(self, count: int) -> int: ...
+    def labels(self) -> Iterable[Hashable]: ...
+    def stored_label_ids(self) -> Mapping[Any, int]: ...
+
+
+class Dataset:
+    """An index stands for a draw, which `_load` reads and `_finished` makes an item of."""
+
+    _options: DatasetOptions
+    _sources: Sequence[Records]
+    _ledger: Ledger | None = None  # if bad records may be skipped
+    _left_out: tuple[str, ...] = ()  # fields that no item is to have
+
+    def _begin(self, names: list[str], stored: list[Vocabulary], inputs: Inputs) -> None:
+        """Once the sources are open."""
+        options = self._options
+        self.mode, self._epoch, self._lap = options.mode, 0, 0
+        self._augment = None if options.augmentor is None else Augmenting(options.augmentor)
+        self._steps, self._tokens = Steps(options, inputs), tokens_for(options, stored, inputs)
+        self._needs_text = options.vocab is not None or options.tokenizer is not None
+        self._sizes = [min(len(x), options.limit or len(x)) for x in self._sources]
+        self._selection = Selection(
+            names, self._sizes, options, duration=self._seconds, tokens=self._token_counts
+        )
+        self.dropped, self._planned = self._selection.dropped, (-1, np.zeros(0, np.int64))
+        given = options.label_ids
+        self.label_ids = self._derive_label_ids() if given is None else dict(given)
+        self.unknown_share = self._sample_unknown()
+
+    def _load(self, draws: Draws, room: Room | None) -> list[Loaded]:
+        raise NotImplementedError
+
+    def _seconds(self, source: int, rows: Numbers) -> Array:
+        raise NotImplementedError
+
+    def _own_frames(self, source: int, rows: Numbers, turns: Numbers) -> Numbers:
+        raise NotImplementedError
+
+    def _leave_out_unless_everywhere(
+        self, field: str, counts: Sequence[int], names: list[str]
+    ) -> None:
+        """So many records of each source have it. A batch needs it in all its items or none."""
+        sizes = [*map(len, self._sources)]
+        is_needed = self._needs_text if field == "text" else self._options.label_ids is not None
+        if 0 < sum(counts) < sum(sizes) and not is_needed:
+            name = next(
+                name for name, n, size in zip(names, counts, sizes, strict=True) if n < size
+            )
+            message = "%d of %d records have no %s, the first in %s, so no item gets that field"
+            _log.warning(message, sum(sizes) - sum(counts), sum(sizes), field, name)
+            self._left_out += (field,)
+
+    def _derive_label_ids(self) -> dict[Any, int]:
+        """From all records, whatever the limits, so that a trial run has the same classes."""
+        stored = [source.stored_label_ids() for source in self._sources]
+        if not ((ids := stored[0]) and stored.count(ids) == len(stored)):
+            pairs = zip(stored, self._sources, strict=True)
+            found = {label for own, source in pairs for label in own or source.labels()}
+            ranked = sorted(found, key=lambda x: (isinstance(x, str), x))
+            ids = {label: number for number, label in enumerate(ranked)}
+        shift = self._options.background and min(ids.values(), default=1) == 0
+        return {label: number + shift for label, number in ids.items()}
+
+    def _token_counts(self, source: int, rows: Numbers) -> Array:
+        """Without a vocabulary or a tokenizer, of words."""
+        split, records = (
+            self._tokens.encode if self._tokens else Spelling().tokens,
+            self._sources[source],
+        )
+
+        def count(row: int) -> float:
+            if isinstance(text := records.glance(row).get("text"), str):
+                return len(split(text))
+            if self._ledger and self._needs_text:  # It is skipped when its turn comes.
+                return np.nan
+            raise DataError(f"{records.key(row)} has no text, for min_tokens or max_tokens")
+
+        return np.fromiter(map(count, rows.tolist()), np.float64, len(rows))
+
+    def _sample_unknown(self) -> float | None:
+        if not (tokens := self._tokens) or tokens.unknown is None or self._keeps_order:
+            return None
+
+        def texts(source: Records, rows: Numbers) -> Iterator[Any]:
+            for row in rows[:: -(-len(rows) // _SAMPLED_TEXTS)].tolist():
+                with contextlib.suppress(DataError):  # Whoever loads it is told.
+                    yield source.glance(row).get("text")
+
+        shares = []
+        for source, rows in zip(self._sources, self._selection.rows, strict=True):
+            encoded = (tokens.encode(x) for x in texts(source, rows) if isinstance(x, str))
+            shares.append(share_of_unknown(encoded, tokens.unknown, tokens.name))
+        return max((share for share in shares if share is not None), default=None)
+
+    @property
+    def _keeps_order(self) -> bool:
+        return self.mode in ("test", "infer")
+
+    @property
+    def _varies(self) -> bool:
+        """Whether the lengths differ between epochs."""
+        return self._selection.quotas is not None
+
+    @property
+    def token_ids(self) -> dict[str, int]:
+        """The vocabulary, or nothing if there is none."""
+        return dict(self._tokens.ids()) if self._tokens else {}
+
+    @property
+    def frames(self) -> Numbers:
+        """Each item's length in this epoch."""
+        return self._frames(self._lap)
+
+    def _frames(self, lap: int) -> Numbers:
+        if (planned := self._planned)[0] != (lap := lap if self._varies else 0):
+            draws, frames = self._selection.draws(lap), np.empty(len(self), np.int64)
+            for source, at, rows in self._selection.by_source(draws.picks):
+                frames[at] = self._own_frames(source, rows, draws.turns[at])
+            planned = self._planned = lap, self._steps.counts(frames)
+        return planned[1]
+
+    def set_epoch(self, epoch: int) -> None:
+        """For other frameworks' loaders. `make_loader` passes the epoch with each batch."""
+        self._epoch = self._lap = epoch
+
+    def __len__(self) -> int:
+        return self._selection.size
+
+    def __iter__(self) -> Iterator[Item]:
+        return map(self.__getitem__, range(len(self)))
+
+    def __getitem__(self, index: int) -> Item:
+        items = self._items([index], losses := Losses(), None)
+        self._account(losses)
+        return items[0]
+
+    def __getitems__(self, indices: Sequence[int]) -> list[Item]:
+        """torch's DataLoader asks for a batch with this."""
+        items = self._fetch(indices, losses := Losses(), None)
+        self._account(losses)
+        return items
+
+    def _fetch(self, indices: Sequence[int], losses: Losses, room: Room | None) -> list[Item]:
+        if type(self).__getitem__ is not Dataset.__getitem__:  # A subclass has items of its own.
+            return [self[index] for index in indices]
+        return self._items(indices, losses, room)
+
+    def _items(self, indices: Sequence[int], losses: Losses, room: Room | None) -> list[Item]:
+        """The sound ones. If none is, another record stands in, so that no rank lacks a batch."""
+        every = range(len(self))
+        slots = np.array([every[operator.index(index)] for index in indices], np.int64)
+        draws = self._selection.draws(self._lap, slots)
+        picks, turns = draws.picks.tolist(), draws.turns.tolist()
+        found = list(self._sound(draws, losses, room))
+        if picks and not found:
+            found = [self._first_sound(picks[0] + 1, turns[0], losses)]
+        for item, pick, turn in found if self._epoch < self._options.mixup_epochs else ():
+            if len(self) > 1:
+                rng = generator(self._options.seed, "mixup", self._epoch, item["key"])
+                other = pick + int(rng.integers(1, len(self)))
+                item["mixup"] = self._first_sound(other, turn, losses, but=pick)[0]
+        return [item for item, *_ in found]
+
+    def _sound(
+        self, draws: Draws, losses: Losses, room: Room | None
+    ) -> Iterator[tuple[Item, int, int]]:
+        each = zip(self._load(draws, room), draws.picks.tolist(), draws.turns.tolist(), strict=True)
+        for loaded, pick, turn in each:
+            try:
+                if isinstance(loaded, DataError):
+                    raise loaded
+                yield self._finished(*loaded, turn), pick, turn
+            except DataError as error:
+                if not self._ledger:
+                    raise
+                losses.append((self._key_of(pick), skippable(error)))
+
+    def _first_sound(
+        self, start: int, turn: int, losses: Losses, but: int = -1
+    ) -> tuple[Item, int, int]:
+        picks = (pick % len(self) for pick in range(start, start + len(self)))
+        for pick in itertools.islice((x for x in picks if x != but), _MOST_STAND_INS):
+            for found in self._sound(Draws(np.array([pick]), np.array([turn])), losses, None):
+                return found
+        cause = f"no sound record is left to stand in for a bad one: {losses[-1][1].message}"
+        raise DataError(cause, losses[-1][1].hint)
+
+    def _account(self, losses: Losses) -> None:
+        """Only a dataset with a ledger has any."""
+
+    def _key_of(self, pick: int) -> str:
+        ((source, _, rows),) = self._selection.by_source(np.array([pick]))
+        return self._sources[source].key(int(rows[0]))
+
+    def _key_at(self, index: int, lap: int) -> str:
+        return self._key_of(int(self._selection.draws(lap, np.array([index])).picks[0]))
+
+    def _finished(self, item: Item, seconds: float | None, turn: int) -> Item:
+        key, options = item["key"], self._options
+        if isinstance(item.get("feats"), np.ndarray):
+            item["feats"] = self._features(item["feats"], key, item.get("label"), turn)
+        for field in self._left_out:
+            item.pop(field, None)
+        if "label" in item:
+            item["label"] = self._label_id(item["label"], key)
+        if self._keeps_order:
+            item = {"id": key} | ({} if seconds is None else {"start": 0.0, "end": seconds}) | item
+            item |= {
+                "init_ids": np.zeros((1, 1), np.int64),
+                "init_scores": np.zeros((1, 1), np.float32),
+            }
+        elif self._tokens and ("text" in item or self._needs_text):
+            if not isinstance(item.get("text"), str):
+                raise DataError(f"{key} has no text", "Give text=, or mode='test'.")
+            item |= self._tokens.fields(item["text"], with_bare=options.tokenizer is not None)
+        return {name: self._as_asked(x) for name, x in item.items()} if options.tensors else item
+
+    def _as_asked(self, value: Any) -> Any:
+        is_array = isinstance(value, np.ndarray) and value.dtype.kind in "fiubc"
+        if self._options.tensors and is_array:
+            return import_torch().from_numpy(np.require(value, requirements=["C", "W"]))
+        return value
+
+    def _features(self, matrix: Array, key: str, label: Any, turn: int) -> Any:
+        """The matrix is new, so an augmentor cannot reach what is stored."""
+        features = self._as_asked(self._steps(key, label, matrix.astype(np.float32, copy=False)))
+        if not self._augment:
+            return features
+        # With weights, a record may come more than once in an epoch.
+        again = () if self._selection.quotas is None else (turn,)
+        features = self._augment(
+            (self._options.seed, "augment", self._epoch, key, *again), features
+        )
+        if self._options.tensors and hasattr(features, "float"):
+            return features.float()
+        return np.asarray(features, np.float32)
+
+    def _label_id(self, label: Any, key: str) -> Any:
+        if isinstance(label, list):
+            return np.array([self._label_id(one, key) for one in label], np.int64)
+        if label in self.label_ids:
+            return self.label_ids[label]
+        raise DataError(f"{key} has the label {label}, which is not in label_ids")
+
+    def _fingerprint(self) -> int:
+        """Changes with the records, their order, and what makes their items random."""
+        options, selection = self._options, self._selection
+        pairs = zip(self._sources, self._sizes, strict=True)
+        first, *others = (source.fingerprint(size) for source, size in pairs)
+        facts = len(self), options.seed, options.mixup_epochs, self.mode, *others
+        crc = zlib.crc32(ascii((*facts, *(selection.quotas or ()))).encode(), first)
+        for rows in selection.rows if any(self.dropped.values()) else ():
+            crc = zlib.crc32(rows.astype("<i8").data, crc)
+        return crc
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Open files do not travel, so a spawned worker opens the sources again.
+        return functools.partial(type(self).__new__, type(self)), (), self.__getstate__()

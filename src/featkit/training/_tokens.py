@@ -1,0 +1,158 @@
+"""From text to ids: by a vocabulary, SentencePiece, a Hugging Face tokenizer or a function."""
+
+import operator
+import os
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from featkit._errors import DataError, UsageError
+from featkit._rows import Array
+from featkit._streams.inputs import Inputs
+from featkit._tables.vocabulary import Spelling, Vocabulary
+from featkit.training._options import DatasetOptions
+
+_USUAL = Spelling()
+
+
+class Tokens(NamedTuple):
+    name: str
+    encode: Callable[[str], list[int]]  # with no start and no end
+    start: list[int]
+    end: list[int]
+    unknown: int | None
+    ids: Callable[[], Mapping[str, int]]
+
+    def fields(self, text: str, *, with_bare: bool) -> dict[str, Array]:
+        bare = self.encode(text)
+        fields = {"tokens": np.array(bare, np.int64)} if with_bare else {}
+        if self.start and self.end:
+            ids = np.array([*self.start, *bare, *self.end], np.int64)
+            fields |= {"word_ids": ids[:-1], "word_ids_next": ids[1:].copy()}
+        return fields
+
+
+def tokens_for(
+    options: DatasetOptions, stored: Sequence[Vocabulary], inputs: Inputs
+) -> Tokens | None:
+    """`stored` are the vocabularies that the sources bring along."""
+    spelling = Spelling(options.unit, options.start_token, options.end_token, options.unknown_token)
+    vocabulary, tokenizer = None, options.tokenizer
+    if options.vocab is not None:
+        vocabulary = Vocabulary.read(os.fspath(options.vocab), spelling.checked(), inputs)
+    if tokenizer is None:
+        vocabulary = vocabulary or _united(stored)
+        return _looking_up(vocabulary, vocabulary.spelling.tokens) if vocabulary else None
+    if options.unit != _USUAL.unit:
+        raise UsageError("unit and tokenizer both say how text is split", "Give one.")
+    if isinstance(tokenizer, str | os.PathLike):
+        tokenizer = _load_sentencepiece(os.fspath(tokenizer), inputs)
+    if hasattr(tokenizer, "piece_to_id"):
+        tokens, split = _of_sentencepiece(tokenizer), tokenizer.encode_as_pieces
+    elif hasattr(tokenizer, "get_vocab") and hasattr(tokenizer, "encode"):
+        tokens, split = _of_hugging_face(tokenizer)
+    elif callable(tokenizer):
+        tokens, split = _of_function(tokenizer), tokenizer
+    else:
+        kinds = "a SentencePiece model or its path, a Hugging Face tokenizer or a function"
+        raise UsageError(f"tokenizer must be {kinds}, not {tokenizer!r:.60}")
+    return _looking_up(vocabulary, split) if vocabulary else _with_named(tokens, spelling)
+
+
+def _united(stored: Sequence[Vocabulary]) -> Vocabulary | None:
+    """The first one's ids stay, and each later one adds the tokens that are new."""
+    if len(stored) < 2:
+        return stored[0] if stored else None
+    first, ids = stored[0], dict(stored[0].ids)
+    for other in stored[1:]:
+        if other.spelling != first.spelling:
+            cause = f"{first.name} and {other.name} have other units or special tokens"
+            raise DataError(cause, "Give one vocab or tokenizer for all.")
+        new = [token for token in other.ids if token not in ids]
+        ids |= {token: number for number, token in enumerate(new, max(ids.values()) + 1)}
+    return Vocabulary(ids, first.spelling, "the packs' vocabularies")
+
+
+def _looking_up(vocabulary: Vocabulary, split: Callable[[str], Any]) -> Tokens:
+    def encode(text: str) -> list[int]:
+        if isinstance(tokens := split(text), str) or (
+            len(tokens) and not isinstance(tokens[0], str)
+        ):
+            raise UsageError(f"beside vocab, tokenizer must give a list of tokens: {tokens!r:.60}")
+        return vocabulary.look_up(tokens)
+
+    start, end = ([vocabulary.ids[token]] for token in vocabulary.spelling[1:3])
+    return Tokens(vocabulary.name, encode, start, end, vocabulary.unknown, lambda: vocabulary.ids)
+
+
+def _load_sentencepiece(path: str, inputs: Inputs) -> Any:
+    hint = "For a Hugging Face tokenizer, give the object."
+    if os.path.isdir(path):
+        raise UsageError(f"{path} is a folder, and no SentencePiece model", hint)
+    try:
+        import sentencepiece
+    except ImportError:
+        raise UsageError(f"{path} needs sentencepiece", "Run: pip install sentencepiece") from None
+    model = sentencepiece.SentencePieceProcessor()
+    with inputs.open(path) as file:
+        try:
+            model.load_from_serialized_proto(file.read())
+        except RuntimeError:
+            raise DataError(f"{path} is no SentencePiece model", hint) from None
+    return model
+
+
+def _of_sentencepiece(model: Any) -> Tokens:
+    def ids() -> dict[str, int]:
+        return {model.id_to_piece(number): number for number in range(model.get_piece_size())}
+
+    start, end = ([number] if number >= 0 else [] for number in (model.bos_id(), model.eos_id()))
+    return Tokens("the SentencePiece model", model.encode_as_ids, start, end, model.unk_id(), ids)
+
+
+def _of_hugging_face(tokenizer: Any) -> tuple[Tokens, Callable[[str], Any]]:
+    """One of transformers, or of tokenizers, whose result is an `Encoding`."""
+
+    def encode(text: str, marked: bool = False) -> list[int]:
+        found = tokenizer.encode(text, add_special_tokens=marked)
+        return list(getattr(found, "ids", found))
+
+    def split(text: str) -> Any:
+        if hasattr(tokenizer, "tokenize"):
+            return tokenizer.tokenize(text)
+        return tokenizer.encode(text, add_special_tokens=False).tokens
+
+    def own(name: str) -> list[int]:
+        return [] if (number := getattr(tokenizer, f"{name}_token_id", None)) is None else [number]
+
+    # What it puts around a text can be several tokens, as Whisper's language and task are.
+    bare, marked = encode("a"), encode("a", True)
+    at = next((i for i in range(len(marked)) if bare and marked[i:][: len(bare)] == bare), 0)
+    start, end = marked[:at] or own("bos"), marked[at + len(bare) :] or own("eos")
+    named = getattr(getattr(tokenizer, "model", None), "unk_token", None)
+    unknown = tokenizer.token_to_id(named) if named else next(iter(own("unk")), None)
+    return Tokens("the tokenizer", encode, start, end, unknown, tokenizer.get_vocab), split
+
+
+def _of_function(function: Callable[[str], Any]) -> Tokens:
+    def encode(text: str) -> list[int]:
+        found = function(text)
+        try:
+            return list(map(operator.index, found))
+        except TypeError:
+            hint = "If it gives tokens, name their vocab."
+            raise UsageError(f"tokenizer must give ids, not {found!r:.60}", hint) from None
+
+    return Tokens("the tokenizer", encode, [], [], None, dict)
+
+
+def _with_named(tokens: Tokens, spelling: Spelling) -> Tokens:
+    """Special tokens that the caller names beat the tokenizer's own."""
+    changes: dict[str, Any] = {}
+    for role in ("start", "end", "unknown"):
+        if (token := getattr(spelling, role)) != getattr(_USUAL, role):
+            if (number := tokens.ids().get(token)) is None:
+                raise UsageError(f"{tokens.name} has no token {token}, the {role}_token")
+            changes[role] = number if role == "unknown" else [number]
+    return tokens._replace(**changes)

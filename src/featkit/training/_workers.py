@@ -1,0 +1,48 @@
+"""torch's DataLoader, without the traps of its persistent workers."""
+
+import copy
+from collections.abc import Iterator
+from typing import Any
+
+from featkit.training._batches import import_torch
+
+
+class Workers:
+    """Persistent ones are used again only if their last pass met with no error.
+
+    torch would go on with a worker that has died or timed out, and with one whose `worker_init_fn`
+    failed, which it reports only once.
+    """
+
+    def __init__(self, dataset: Any, options: dict[str, Any]) -> None:
+        self.loader = import_torch().utils.data.DataLoader(dataset, **options)
+        self._used: Any = None
+
+    @property
+    def are_kept(self) -> bool:
+        return self._used is not None and self.loader.persistent_workers
+
+    def dismiss(self) -> None:
+        self._used = None
+
+    def __iter__(self) -> Iterator[Any]:
+        if self._used is None:
+            self._used = copy.copy(self.loader)  # It is the loader that keeps them.
+        try:
+            yield from self._used
+        except GeneratorExit:
+            raise
+        except BaseException:
+            self.dismiss()
+            raise
+
+
+def set_epoch(dataset: Any, epoch: int) -> None:
+    """Also through torch's Subset, ConcatDataset and ChainDataset."""
+    if hasattr(dataset, "set_epoch"):
+        dataset.set_epoch(epoch)
+    elif hasattr(dataset, "dataset"):
+        set_epoch(dataset.dataset, epoch)
+    elif isinstance(parts := getattr(dataset, "datasets", None), list | tuple):
+        for part in parts:
+            set_epoch(part, epoch)
