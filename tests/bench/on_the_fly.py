@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 import textwrap
+import warnings
 
 import numpy as np
 import soundfile
@@ -85,9 +86,10 @@ def _lhotse_loader(cuts, dataset):
     from lhotse.dataset import DynamicBucketingSampler
 
     buckets = max(2, min(30, len(cuts) // 100))
-    sampler = DynamicBucketingSampler(
-        cuts, max_duration=SECONDS_A_BATCH, num_buckets=buckets, shuffle=True
-    )
+    with warnings.catch_warnings(action="ignore"):  # It would have the cuts read lazily.
+        sampler = DynamicBucketingSampler(
+            cuts, max_duration=SECONDS_A_BATCH, num_buckets=buckets, shuffle=True
+        )
     return DataLoader(dataset, batch_size=None, sampler=sampler, num_workers=WORKERS)
 
 

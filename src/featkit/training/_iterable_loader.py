@@ -90,7 +90,7 @@ def _laps(
             set_epoch(dataset, lap)
         if shared_lap is not None:
             shared_lap.fill_(lap)
-        for batch in workers:
+        for batch in workers.one_pass():
             yield lap, offset, batch
             offset += 1
         if not offset:

@@ -2,10 +2,13 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
+from contextlib import closing
 from typing import Any, NamedTuple
 
 from featkit._errors import DataError, FeatkitError
+from featkit._native.loader import digest_of_source
+from featkit._native.target import current_target
 from featkit.training._base import Dataset, Losses
 from featkit.training._batches import PaddedBatch
 from featkit.training._resumable import Loader, Place
@@ -87,6 +90,8 @@ class MapLoader(Loader):
 
     def _open(self) -> Iterator[tuple[int, int, Any]]:
         inner, fetcher = self._workers.loader, self._workers.loader.dataset
+        if inner.num_workers and isinstance(self.dataset, Dataset):
+            current_target(), digest_of_source()  # Else each worker would, in every epoch.
         # torch's thread for pinning would get a batch before it is out of its slot.
         wants_ring = fetcher.makes_arrays and inner.num_workers and not inner.pin_memory
         # Workers of an abandoned epoch may still be writing to their ring. Persistent ones are
@@ -99,7 +104,7 @@ class MapLoader(Loader):
         if fetcher.ring:
             fetcher.ring.reclaim()
         self._tasks.place, self._tasks.ring, fetcher.ring_is_free = self._place, fetcher.ring, False
-        return _unwrapped(iter(self._workers), fetcher)
+        return _unwrapped(self._workers.one_pass(), fetcher)
 
     @functools.cached_property
     def _data(self) -> Any:
@@ -113,15 +118,16 @@ class MapLoader(Loader):
 
 
 def _unwrapped(
-    results: Iterator[tuple[int, int, int, Losses, Any]], fetcher: Fetcher
+    results: Generator[tuple[int, int, int, Losses, Any]], fetcher: Fetcher
 ) -> Iterator[tuple[int, int, Any]]:
     ring = fetcher.ring
-    for slot, lap, offset, losses, batch in results:
-        if losses:
-            fetcher.dataset._account(losses)
-        if isinstance(batch, FeatkitError):
-            raise batch
-        yield lap, offset, ring.take(slot, batch) if ring else batch
+    with closing(results):  # An error's traceback would keep the workers, as part of a cycle.
+        for slot, lap, offset, losses, batch in results:
+            if losses:
+                fetcher.dataset._account(losses)
+            if isinstance(batch, FeatkitError):
+                raise batch
+            yield lap, offset, ring.take(slot, batch) if ring else batch
     fetcher.ring_is_free = True
 
 

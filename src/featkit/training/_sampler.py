@@ -116,17 +116,15 @@ class BatchSampler:
         return np.argsort(-(self._lengths.astype(np.float64) * blur), kind="stable")
 
     def _cut(self, order: Rows) -> list[Rows]:
-        batches, start = [], 0
+        batches, start, most = [], 0, self._max_frames
+        lengths, counts = self._lengths[order] if most else order, np.arange(1, self._size + 1)
         while start < self._size:
             room = self._batch_size
-            if self._max_frames:
-                room = min(
-                    room, max(1, self._max_frames // max(1, int(self._lengths[order[start]])))
-                )
-                longest = np.maximum.accumulate(self._lengths[order[start : start + room]])
-                padded = longest * np.arange(1, len(longest) + 1)
-                if padded[-1] > self._max_frames:  # A record that is too long goes alone.
-                    room = max(1, int(np.searchsorted(padded, self._max_frames, "right")))
+            if most:
+                room = min(room, most // (int(lengths[start]) or 1) or 1)
+                longest = np.maximum.accumulate(lengths[start : start + room])
+                if longest.item(-1) * len(longest) > most:  # A record that is too long goes alone.
+                    room = int((longest * counts[: len(longest)]).searchsorted(most, "right")) or 1
             batches.append(order[start : start + room])
             start += room
         # Sorted by length, the last batch would hold the same records in every epoch.

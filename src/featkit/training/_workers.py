@@ -1,7 +1,7 @@
 """torch's DataLoader, without the traps of its persistent workers."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Generator
 from typing import Any
 
 from featkit.training._batches import import_torch
@@ -25,7 +25,7 @@ class Workers:
     def dismiss(self) -> None:
         self._used = None
 
-    def __iter__(self) -> Iterator[Any]:
+    def one_pass(self) -> Generator[Any]:
         if self._used is None:
             self._used = copy.copy(self.loader)  # It is the loader that keeps them.
         try:

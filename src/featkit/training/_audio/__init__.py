@@ -8,12 +8,14 @@ from typing import Any
 import numpy as np
 
 from featkit._errors import DataError, UsageError
+from featkit._features.presets import PRESETS
 from featkit._front_end import FrontEnd
 from featkit._inputs.options import ManifestOptions
 from featkit._options.declare import take
 from featkit._options.keywords import also_takes
 from featkit._rows import Array
 from featkit._run.ledger import Ledger
+from featkit._run.settings import InputOptions, Settings
 from featkit._streams.commands import Commands
 from featkit._streams.identity import changed
 from featkit._streams.inputs import Inputs
@@ -31,6 +33,15 @@ from featkit.training._room import Room
 from featkit.training._selection import Draws, Numbers
 
 _PAYLOADS = {"feats": ("feats",), "samples": ("samples",), "both": ("feats", "samples")}
+
+
+def _settings_of(front: FrontEnd, manifests: ManifestOptions) -> Settings:
+    """A front end leaves out how its preset cuts segments, which the command would go by."""
+    settings = front._settings
+    inputs = InputOptions.picked(
+        {**PRESETS.get(settings.base, {}), "channel": settings.inputs.channel}
+    )
+    return replace(settings, inputs=inputs, manifests=manifests)
 
 
 class AudioDataset(Dataset):
@@ -75,7 +86,7 @@ class AudioDataset(Dataset):
         self._ledger = Ledger(skip_bad, None, verbose=True) if skip_bad else None
         self.skipped: dict[str, str] = {}
         self._lengths: dict[int, tuple[Array, Array]] = {}
-        settings = replace(front._settings, manifests=ManifestOptions(**options))
+        settings = _settings_of(front, ManifestOptions(**options))
         wish = Wish("", settings, shared.allow_commands, bool(skip_bad))
         with Commands() as commands:
             inputs = Inputs(commands)

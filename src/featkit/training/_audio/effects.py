@@ -95,15 +95,12 @@ class Responses(_Recordings):
 def convolved(samples: Array, response: Array, first: int) -> Array:
     """As many of the convolution's values as there are samples, from the `first`: overlap-save."""
     taps, count = len(response), len(samples)
-    size = _block_size(taps, count)
+    size = 1 << (min(4 * taps, count + taps) - 1).bit_length()
     step = size - taps + 1
     padded = np.zeros(-(-count // step) * step + taps - 1, np.float32)
     kept = samples[: len(padded) - (lead := taps - 1 - first)]
     padded[lead : lead + len(kept)] = kept
-    spectra = np.fft.rfft(sliding_window_view(padded, size)[::step])
-    spectra *= np.fft.rfft(response, size)
+    # With its usual norm, NumPy transforms float32 in float64, which takes twice as long.
+    spectra = np.fft.rfft(sliding_window_view(padded, size)[::step], norm="ortho")
+    spectra *= np.fft.rfft(response * np.float32(size), size, norm="ortho")
     return np.fft.irfft(spectra, size)[:, taps - 1 :].astype(np.float32).reshape(-1)[:count]
-
-
-def _block_size(taps: int, count: int) -> int:
-    return 1 << (min(4 * taps, count + taps) - 1).bit_length()
