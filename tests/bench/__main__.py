@@ -14,6 +14,7 @@ from tests.bench import (
     fbank,
     flac,
     front_ends,
+    kaldi,
     large,
     long,
     manifests,
@@ -33,6 +34,7 @@ BENCHMARKS = {
     for group in (
         fbank,
         flac,
+        kaldi,
         front_ends,
         resampling,
         decoding,
