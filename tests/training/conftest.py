@@ -1,8 +1,10 @@
+import os
+
 import numpy as np
 import pytest
 
 import featkit
-from tests.support.files import store, write
+from tests.support.files import store, wav_bytes, write
 
 
 @pytest.fixture
@@ -15,3 +17,20 @@ def table():
     write("utt2spk", "".join(f"{key} {'bac'[i % 3]}\n" for i, key in enumerate(records)))
     featkit.pack("a.scp", "pack", text="text", labels="utt2spk", shard_size="20k")
     return records
+
+
+@pytest.fixture
+def noise():
+    """Noise of 5 s in long/ and of 0.3 s in short/, as floats, and a room's response in rirs/."""
+    rng, made = np.random.default_rng(1), {}
+    response = rng.normal(0, 2000, 3000) * np.exp(-np.arange(3000) / 600)
+    response[40] = -20000
+    for name, samples in {
+        "long": rng.normal(0, 3000, 80000) * np.linspace(0.1, 1, 80000),
+        "short": rng.normal(0, 3000, 4800),
+        "rirs": response,
+    }.items():
+        os.mkdir(name)
+        write(f"{name}/{name}.wav", wav_bytes(samples))
+        made[name] = samples.astype("i2") / 32768
+    return made

@@ -15,6 +15,7 @@ import featkit
 from featkit.training import FeatureDataset
 from tests.support.backends import need
 from tests.support.files import ROOT, assert_same, refused, run, store, table_of, write
+from tests.support.kaldi import kaldi, read_ark
 
 
 def shards(folder="pack"):
@@ -33,7 +34,7 @@ def test_a_pack_can_be_moved_and_is_an_input_like_any_other(table):
     assert len(shards("moved")) > 3 and all(os.path.getsize(x) <= 20_000 for x in shards("moved"))
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_a_pack_of_each_version_opens(version):
     dataset = FeatureDataset(ROOT / f"tests/data/pack-v{version}")
     assert [item["key"] for item in dataset] == ["sp0.9-a", "b/发"]
@@ -255,3 +256,35 @@ def test_paths_into_a_pack_come_with_the_same_fields(table):
         np.testing.assert_equal(item, expected)
     key = damage("flip")
     assert key in refused(list, FeatureDataset("pack", payload="path"))
+
+
+@pytest.mark.parametrize("rows", [400, 30_000], ids=["short", "long"])
+def test_a_compressed_pack_holds_kaldis_bytes_in_a_quarter_of_the_room(rows):
+    rng = np.random.default_rng(0)
+    store("a.ark", {key: rng.normal(9, 3, (rows, 80)).astype("f4") for key in "ab"})
+    kaldi("copy-feats", "--compress=true", "ark:a.ark", "ark:kaldi.ark")
+    kaldi("copy-feats", "ark:kaldi.ark", "ark:plain.ark")
+    featkit.pack("a.ark", "floats")
+    featkit.pack("a.ark", "pack", compress=True)
+    with tarfile.open(*shards()) as shard:
+        stored = [f"{key} ".encode() + shard.extractfile(f"{key}.cm").read() for key in "ab"]
+    assert b"".join(stored) == Path("kaldi.ark").read_bytes()
+    assert_same({x["key"]: x["feats"] for x in FeatureDataset("pack")}, read_ark("plain.ark"))
+    assert os.path.getsize(*shards()) < 0.28 * os.path.getsize(*shards("floats"))
+    for source in ("kaldi.ark", "pack"):  # Nothing is lost a second time.
+        featkit.pack(source, "again", compress=True)
+        assert files("again") == files("pack")
+    featkit.pack("pack", "again")
+    assert_same(table_of("again"), read_ark("plain.ark"))
+    versions = [json.loads(files(name)["manifest.json"])["version"] for name in ("pack", "again")]
+    assert versions == [3, 2]
+
+
+def test_a_compressed_pack_from_audio_is_that_of_two_commands_and_shows_damage(feats):
+    featkit.pack("wav.scp", "pack", compress=True, shard_size="20k")
+    featkit.convert("feats.scp", "small.ark", compress=True)
+    assert_same(table_of("pack"), table_of("small.ark"))
+    assert featkit.inspect("pack")["problems"] == []
+    assert damage("flip") in refused(list, FeatureDataset("pack"))
+    featkit.pack(store("v.ark", {"vector": np.arange(3.0)}), "pack", compress=True)
+    assert FeatureDataset("pack")[0]["feats"].tolist() == [0, 1, 2]

@@ -16,7 +16,7 @@ from featkit._rows import Array
 from featkit._streams.commands import Commands
 from featkit._streams.inputs import Inputs
 from featkit._streams.lines import Problems
-from featkit._streams.names import Name, split_offset
+from featkit._streams.names import Name, split_offset, to_bytes
 from featkit._streams.stores import File, read_bytes
 from featkit._tables.access import Access
 from featkit._tables.catalogs import open_catalog
@@ -179,7 +179,7 @@ class FeatureDataset(Dataset):
     def _stamp(self, source: Source) -> int:
         # A tokenizer travels in the pickle, and its vocabulary need not keep its order.
         ids = self.token_ids if self._options.tokenizer is None else {}
-        return zlib.crc32(ascii(ids).encode(), source.stamp())
+        return zlib.crc32(to_bytes(ascii(ids) + self._steps.record()), source.stamp())
 
     def __getstate__(self) -> tuple[Any, ...]:
         pairs = zip(self._accesses, self._sources, strict=True)

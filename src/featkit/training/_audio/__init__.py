@@ -88,6 +88,7 @@ class AudioDataset(Dataset):
         self._lengths: dict[int, tuple[Array, Array]] = {}
         settings = _settings_of(front, ManifestOptions(**options))
         wish = Wish("", settings, shared.allow_commands, bool(skip_bad))
+        wish = wish._replace(wants_text=not (shared.keeps_order or self._waves.options.crop))
         with Commands() as commands:
             inputs = Inputs(commands)
             self._sources = [
@@ -97,6 +98,7 @@ class AudioDataset(Dataset):
             self._readers = [Readers(listing, settings) for listing in self._sources]
             self._open_effects(inputs)
             self._begin(names, [], inputs)
+        self._steps.check(front.columns)
         if self._ledger:
             self._ledger.total = len(self)
         self._check_fields(names)
@@ -128,9 +130,13 @@ class AudioDataset(Dataset):
             counts = [listing.having[field] for listing in self._sources]
             self._leave_out_unless_everywhere(field, counts, names)
         if self._needs_text and not self._keeps_order:
-            for name, listing in zip(names, self._sources, strict=True):
-                if not listing.having["text"]:
-                    raise DataError(f"{name} has no text", "Give text= or text_column=.")
+            for name, listing, rows in zip(names, self._sources, self._selection.rows, strict=True):
+                count = listing.having["text"]
+                is_sound = count == len(listing) or (count and self._ledger)
+                for row in () if is_sound else rows.tolist():
+                    if "text" not in listing.glance(row):
+                        hint = "Give text= or text_column=, or mode='test'."
+                        raise DataError(f"{name} has no text for {listing.key(row)}", hint)
 
     def _check_rates(self, names: list[str]) -> None:
         """A front end with no rate of its own is another one at each rate."""
@@ -183,7 +189,7 @@ class AudioDataset(Dataset):
         for source, places, rows in self._selection.by_source(draws.picks):
             hashes = self._sources[source].hashes[rows]
             batch.open(self._readers[source].own(), places, rows, hashes, draws.turns[places])
-        return batch.load(room)
+        return batch.load(None if self._steps else room)  # Steps give new matrices.
 
     def _account(self, losses: Losses) -> None:
         """A record counts once, however often it comes."""
@@ -193,13 +199,17 @@ class AudioDataset(Dataset):
             self._ledger.leave_out(list(new.items()))
 
     def _fingerprint(self) -> int:
-        return zlib.crc32(ascii(self._waves.facts()).encode(), super()._fingerprint())
+        facts = self._front.columns, round(self._front.frame_rate, 3), *self._waves.facts()
+        return zlib.crc32(ascii(facts).encode(), super()._fingerprint())
+
+    def _stamp(self) -> int:
+        return zlib.crc32(ascii(self._steps.record()).encode(), self._fingerprint())
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"arguments": self._arguments, "epoch": self._epoch, "crc32": self._fingerprint()}
+        return {"arguments": self._arguments, "epoch": self._epoch, "stamp": self._stamp()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         AudioDataset.__init__(self, **state["arguments"])
         self._epoch = self._lap = state["epoch"]
         # An error while a task is unpickled would end the worker, and leave its pool waiting.
-        self._is_stale = state["crc32"] != self._fingerprint()
+        self._is_stale = state["stamp"] != self._stamp()

@@ -105,5 +105,5 @@ def _features(pipeline: Pipeline, key: str, samples: Array, place: Array | None)
         raise Unfit(f"has {len(samples)} samples after transform, too few for a frame")
     if place is None or len(place) != frames:
         place = np.empty((frames, pipeline.columns), np.float32)
-    pipeline.on_cpu(key, np.ascontiguousarray(samples), place)
-    return place
+    filled = pipeline.on_cpu(key, np.ascontiguousarray(samples), place)
+    return place if filled == frames else place[:filled]

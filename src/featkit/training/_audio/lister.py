@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from featkit._audio.base import ALL
 from featkit._audio.sources import Source
 from featkit._errors import DataError, JobError, skippable
 from featkit._inputs.corpus import UNKNOWN, Corpus
@@ -46,6 +47,7 @@ class Wish(NamedTuple):
     settings: Settings
     allow_commands: bool
     skips: bool = False
+    wants_text: bool = True  # of a data directory
     segments: str | None = None
     text: str | None = None
     labels: str | None = None
@@ -59,7 +61,7 @@ class Wish(NamedTuple):
         return self._replace(
             audio=own["wav.scp"],
             segments=self.segments or own.get("segments"),
-            text=self.text or own.get("text"),
+            text=self.text or (own.get("text") if self.wants_text else None),
             labels=self.labels or own.get("utt2spk"),
             durations=durations if os.path.isfile(durations) and not self.segments else None,
         )
@@ -75,7 +77,8 @@ class Wish(NamedTuple):
         return [*map(_text, paths), *self._lists()] if self._are_files(paths) else None
 
     def _lists(self) -> list[str]:
-        return [_text(parse_read(name).name) for name in self[4:] if name]
+        names = self.segments, self.text, self.labels, self.durations
+        return [_text(parse_read(name).name) for name in names if name]
 
     def _are_files(self, paths: list[str]) -> bool:
         return all(os.path.isfile(to_bytes(x)) for x in [*map(_text, paths), *self._lists()])
@@ -195,13 +198,12 @@ class _Lister:
         terms = segment.terms if segment else None
         rate = (terms and terms.rate) or NOMINAL_RATE
         if segment and segment.end != TO_THE_END and not (terms and terms.times == "samples"):
-            return int(min(segment.end * rate, 2**60) + 0.5) - int(
-                min(segment.start * rate, 2**60) + 0.5
-            ), rate
+            first, stop = (int(min(time * rate + 0.5, ALL)) for time in segment[2:4])
+            return stop - first, rate
         if not self._durations or (text := self._durations.get(key)) is None:
             return UNKNOWN_LENGTH, rate
         try:
-            if 0 <= (count := round(float(text) * rate)) < 2**60:
+            if 0 <= (count := round(float(text) * rate)) < ALL:
                 return count, rate
         except (ValueError, OverflowError):
             pass

@@ -1,0 +1,249 @@
+import gzip
+import os
+import pickle
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import soundfile
+
+import featkit
+from featkit import FrontEnd
+from featkit._audio.decoded import Decoded
+from featkit._audio.flac.frames import Frames
+from featkit._inputs.corpus import Corpus
+from featkit.training import AudioDataset, BatchSampler, FeatureDataset
+from featkit.training._audio import lengths, lister
+from tests.support.corpora import cut_of, json_lines, shard_members, tar_bytes, write_parquet
+from tests.support.files import assert_same, extract, refused, wav_bytes, write
+from tests.support.oracles import need
+
+FRONT = FrontEnd()
+
+
+def features(dataset):
+    """In one batch, and backwards."""
+    items = dataset.__getitems__(range(len(dataset))[::-1])[::-1]
+    return {item["key"]: item["feats"] for item in items}
+
+
+def encoded(clips, extension, rate=16000, channels=1):
+    os.mkdir(extension)
+    for key, x in clips.items():
+        soundfile.write(f"{extension}/{key}.{extension}", np.c_[x, x[::-1]][:, :channels], rate)
+    return extension
+
+
+def cuts(clips):
+    listed = [cut_of(key) | {"start": 0.2} for key in clips]
+    listed[1]["recording"]["transforms"] = [{"name": "Speed", "kwargs": {"factor": 1.1}}]
+    return write("cuts.jsonl", json_lines(listed))
+
+
+def parquet(clips):
+    need("pyarrow")
+    return write_parquet("a.parquet", clips)
+
+
+FORMS = {
+    "list": lambda clips: "wav.scp",
+    "flac": lambda clips: encoded(clips, "flac"),
+    "mp3": lambda clips: encoded(clips, "mp3"),
+    "commands": lambda clips: write("a.scp", "".join(f"{x} cat clips/{x}.wav |\n" for x in clips)),
+    "archive": lambda clips: write(
+        "a.ark", b"".join(f"{key} ".encode() + wav_bytes(x) for key, x in clips.items())
+    ),
+    "cuts": cuts,
+    "nemo": lambda clips: write(
+        "a.json", json_lines({"audio_filepath": f"clips/{x}.wav", "duration": 1.2} for x in clips)
+    ),
+    "tar": lambda clips: write("a.tar", tar_bytes(shard_members(clips))),
+    "tar.gz": lambda clips: write("a.tgz", gzip.compress(tar_bytes(shard_members(clips)))),
+    "parquet": parquet,
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_every_form_of_audio_gives_the_commands_bits(clips, form, monkeypatch):
+    expected = extract(audio := FORMS[form](clips))
+    dataset = pickle.loads(pickle.dumps(AudioDataset(audio, FRONT, allow_commands=True)))
+    monkeypatch.chdir("clips")
+    assert_same(features(dataset), expected)
+    slack = 10 if form == "mp3" else 0  # Its header counts the encoder's padding.
+    assert abs(dataset.frames - [len(x) for x in expected.values()]).max() <= slack
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"preset": "whisper", "channel": "mix"},
+        {"preset": "wenet", "channel": 1},
+        {"preset": "kaldi", "allow_downsample": True, "channel": 0, "then": "add-deltas"},
+    ],
+    ids=lambda x: x["preset"],
+)
+def test_segments_of_stereo_at_another_rate_give_the_commands_bits(clips, options):
+    audio = encoded(clips, "flac", 22050, 2)
+    write("segments", "".join(f"{key}-a {key} 0.10003 0.93\n" for key in clips))
+    expected = extract(audio, segments="segments", **options)
+    for payload in ("feats", "both"):
+        dataset = AudioDataset(audio, FrontEnd(**options), segments="segments", payload=payload)
+        assert_same(features(dataset), expected)
+    assert dataset.frames.tolist() == [len(x) for x in expected.values()]
+
+
+@pytest.mark.parametrize("mode", ["train", "test"])
+def test_the_fields_are_those_of_a_pack_of_the_same_audio(clips, mode):
+    featkit.pack(cuts(clips), "pack")
+    options = {"vocab": "pack/vocab.txt", "mode": mode, "mixup_epochs": mode == "train"}
+    packed, direct = FeatureDataset("pack", **options), AudioDataset("cuts.jsonl", FRONT, **options)
+    for ours, theirs in zip(direct, packed, strict=True):
+        assert ours.pop("end", 1) == 1 and theirs.pop("end", 0.98) == 0.98
+        np.testing.assert_equal(ours, theirs)
+
+
+def test_a_data_directory_brings_its_lists_and_its_durations(clips):
+    write("wav.scp", "".join(f"{key} cat clips/{key}.wav; echo >>runs |\n" for key in clips))
+    write("text", "".join(f"{key} of {key}\n" for key in clips))
+    write("utt2spk", "".join(f"{key} {key[:4]}\n" for key in clips))
+    write("utt2dur", "".join(f"{key} {len(x) / 16000}\n" for key, x in clips.items()))
+    assert "is a command" in refused(AudioDataset, ".", FRONT, skip_bad="all")
+    dataset = AudioDataset(".", FRONT, allow_commands=True)
+    assert dataset.frames.tolist() == [(len(x) - 240) // 160 for x in clips.values()]
+    assert not os.path.exists("runs")
+    assert (dataset[3]["text"], dataset[3]["label"]) == ("of spk2-utt2", 1)
+
+
+def test_lengths_take_no_decoding_and_a_crop_only_its_own(clips, monkeypatch):
+    audios, spans, decode = [encoded(clips, "flac"), encoded(clips, "ogg")], [], Frames.decode
+    monkeypatch.setattr(Decoded, "__init__", None)
+    monkeypatch.setattr(Frames, "decode", lambda *x: spans.append(x[2] - x[1]) or decode(*x))
+    monkeypatch.setattr("featkit._audio.flac.batch.decode", None)
+    for audio in audios:
+        frames = AudioDataset(audio, FRONT).frames
+        assert abs(frames - [(len(x) - 240) // 160 for x in clips.values()]).max() <= 1
+    assert not spans and AudioDataset("flac", FRONT, crop=0.5)[0] and spans == [8000]
+
+
+def test_the_batches_are_planned_by_each_epochs_speeds(clips):
+    dataset, seen = AudioDataset("wav.scp", FRONT, speed=(0.5, 1, 2)), set()
+    sampler = BatchSampler(dataset, max_frames=400, shuffle=True)
+    for epoch in range(12):
+        sampler.set_epoch(epoch)
+        dataset.set_epoch(epoch)
+        actual = [len(item["feats"]) for item in dataset]
+        assert dataset.frames.tolist() == actual
+        assert all(len(x) == 1 or len(x) * max(actual[i] for i in x) <= 400 for x in sampler)
+        seen.add(actual[0])
+    count = len(clips["spk1-utt1"])
+    assert seen == {(n - 240) // 160 for n in (2 * count, count, (count + 1) // 2)}
+
+
+def test_padded_samples_give_the_same_features_through_the_module(clips):
+    need("torch")
+    from featkit.training import make_loader
+
+    front = FrontEnd(sample_frequency=8000, allow_downsample=True)
+    options = {"speed": (0.9, 1.1), "gain": (-9, 0)}
+    (batch,) = make_loader(AudioDataset("wav.scp", front, payload="samples", **options), 4)
+    (expected,) = make_loader(AudioDataset("wav.scp", front, **options), 4)
+    assert "feats" not in batch and batch["sample_rate"].tolist() == [8000] * 4
+    for ours, theirs in zip(front.module()(*batch["samples"]), expected["feats"], strict=True):
+        np.testing.assert_array_equal(ours, theirs)
+
+
+def test_a_bad_file_is_an_error_that_names_its_key_or_is_skipped_and_counted(clips, caplog):
+    os.truncate("clips/spk1-utt2.wav", 9000)
+    assert "wav.scp:2: spk1-utt2" in refused(features, AudioDataset("wav.scp", FRONT))
+    assert "spk1-utt2" in refused(lambda: AudioDataset("wav.scp", FRONT).frames)
+    os.remove("clips/spk2-utt1.wav")
+    assert "wav.scp:3: spk2-utt1" in refused(AudioDataset, "wav.scp", FRONT)
+    dataset = AudioDataset("wav.scp", FRONT, skip_bad="50%", min_duration=0.1)
+    for _ in range(2):
+        assert list(features(dataset)) == ["spk1-utt1", "spk2-utt2"]
+    assert sorted(dataset.skipped) == ["spk1-utt2", "spk2-utt1"]
+    assert caplog.text.count("skipping") == 2 and dataset[1]["key"] == "spk2-utt2"
+    dataset = AudioDataset("wav.scp", FRONT, skip_bad=1)
+    for _ in range(2):
+        assert "more than the 1" in refused(features, dataset)
+    shutil.rmtree("clips")
+    assert "no sound record" in refused(features, AudioDataset("wav.scp", FRONT, skip_bad="all"))
+
+
+def test_a_speed_never_takes_an_utterance_past_the_window(clips):
+    front = FrontEnd(pad_to=1.8)
+    dataset = AudioDataset("wav.scp", front, speed=0.5, payload="samples")
+    assert len(dataset[0]["samples"]) == len(clips["spk1-utt1"])
+    assert "spk1-utt2" in (message := refused(lambda: dataset[1])) and "max_duration" in message
+
+
+def test_a_field_that_only_some_have_is_left_out_or_refused(clips, caplog):
+    listed = [cut_of(key) for key in clips]
+    listed[2]["supervisions"] = []
+    write("cuts.jsonl", json_lines(listed))
+    assert AudioDataset("cuts.jsonl", FRONT)[0].keys() == {"key", "feats"}
+    assert "1 of 4 records have no text" in caplog.text
+    message = refused(AudioDataset, "cuts.jsonl", FRONT, tokenizer=str.encode)
+    assert "no text for spk2-utt1" in message
+
+
+def test_other_rates_are_other_front_ends_unless_it_has_its_own(clips, caplog):
+    sources = ["clips", encoded(clips, "flac", 8000)]
+    assert "flac at 8000 Hz" in refused(AudioDataset, sources, FRONT)
+    front = FrontEnd(sample_frequency=16000, allow_upsample=True)
+    assert AudioDataset(sources, front).frames[[0, 4]].tolist() == [156, 314]
+    write("both.scp", "a clips/spk1-utt1.wav\nb flac/spk1-utt1.flac\n")
+    assert features(AudioDataset("both.scp", FRONT)) and "mixed sample rates" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"speed": (0.9, 3)}, "speed must be"),
+        ({"speed": "0.9,1"}, "speed must be"),
+        ({"snr": (20, 10)}, "the least and the most"),
+        ({"noise_prob": 50}, "noise_prob must be"),
+        ({"crop": 0.01}, "too short for a frame"),
+        ({"crop": 1, "tokenizer": len}, "would not fit"),
+        ({"payload": "samples", "then": "add-deltas"}, "works on features"),
+        ({"then": "select-feats 90"}, "select-feats"),
+        ({"text": ["a", "b"]}, "2 lists, for 1"),
+        ({"weights": [0]}, "above 0"),
+        ({"limit": "3"}, "limit must be"),
+    ],
+    ids=str,
+)
+def test_impossible_arguments_are_named(clips, options, words):
+    assert words in refused(AudioDataset, "wav.scp", FRONT, error=featkit.UsageError, **options)
+
+
+def test_a_second_run_reads_no_list_and_no_header_unless_they_have_changed(clips, monkeypatch):
+    def opened():
+        calls.clear()
+        dataset = AudioDataset("wav.scp", FRONT, text="text")
+        return dataset.frames[0], dataset[0]["text"], sorted(set(calls))
+
+    calls, chunks, measured = [], Corpus.chunks, lengths._measured
+    monkeypatch.setattr(lister, "_FEW", 1)
+    monkeypatch.setattr(Corpus, "chunks", lambda *x: calls.append("list") or chunks(*x))
+    monkeypatch.setattr(lengths, "_measured", lambda *x: calls.append("head") or measured(*x))
+    write("text", "".join(f"{key} old\n" for key in clips))
+    assert [opened(), opened()] == [(156, "old", ["head", "list"]), (156, "old", [])]
+    write("clips/spk1-utt1.wav", wav_bytes(np.ones(16000)))
+    assert opened() == (98, "old", ["head"])
+    stale = pickle.dumps(AudioDataset("wav.scp", FRONT, text="text"))
+    write("text", "".join(f"{key} newer\n" for key in clips))
+    assert opened() == (98, "newer", ["head", "list"])
+    assert "wav.scp changed" in refused(list, pickle.loads(stale))
+    for path in Path(os.environ["FEATKIT_CACHE_DIR"]).glob("*.list"):
+        path.write_bytes(path.read_bytes().replace(b"newer", b"never"))
+    assert opened() == (98, "newer", ["list"])
+
+
+def test_a_cached_list_of_shards_follows_its_shards(clips, monkeypatch):
+    monkeypatch.setattr(lister, "_FEW", 1)
+    write("shards.list", "a.tar\n")
+    for keys in (list(clips), list(clips)[2:]):
+        write("a.tar", tar_bytes(shard_members(keys)))
+        assert list(features(AudioDataset("shards.list", FRONT))) == keys
