@@ -126,6 +126,15 @@ def test_lengths_take_no_decoding_and_a_crop_only_its_own(clips, monkeypatch):
     assert not spans and AudioDataset("flac", FRONT, crop=0.5)[0] and spans == [8000]
 
 
+def test_late_segments_of_a_command_get_a_warning(caplog):
+    write("a.wav", wav_bytes(np.ones(130 * 8000), 8000))
+    write("segments", "a long 125 126\n")
+    for place, warns in (("a.wav", False), ("cat a.wav |", True)):
+        write("wav.scp", f"long {place}\n")
+        assert AudioDataset("wav.scp", FRONT, segments="segments", allow_commands=True)[0]
+        assert ("from its start" in caplog.text) == warns
+
+
 def test_the_batches_are_planned_by_each_epochs_speeds(clips):
     dataset, seen = AudioDataset("wav.scp", FRONT, speed=(0.5, 1, 2)), set()
     sampler = BatchSampler(dataset, max_frames=400, shuffle=True)
@@ -192,7 +201,9 @@ def test_other_rates_are_other_front_ends_unless_it_has_its_own(clips, caplog):
     sources = ["clips", encoded(clips, "flac", 8000)]
     assert "flac at 8000 Hz" in refused(AudioDataset, sources, FRONT)
     front = FrontEnd(sample_frequency=16000, allow_upsample=True)
-    assert AudioDataset(sources, front).frames[[0, 4]].tolist() == [156, 314]
+    assert AudioDataset(sources, front).frames[[0, 4]].tolist() == [
+        (n * len(clips["spk1-utt1"]) - 240) // 160 for n in (1, 2)
+    ]
     write("both.scp", "a clips/spk1-utt1.wav\nb flac/spk1-utt1.flac\n")
     assert features(AudioDataset("both.scp", FRONT)) and "mixed sample rates" in caplog.text
 

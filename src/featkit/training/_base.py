@@ -49,6 +49,7 @@ class Dataset:
 
     _options: DatasetOptions
     _sources: Sequence[Records]
+    _gives_features: bool
     _ledger: Ledger | None = None  # if bad records may be skipped
     _left_out: tuple[str, ...] = ()  # fields that no item is to have
 
@@ -82,7 +83,7 @@ class Dataset:
     ) -> None:
         """So many records of each source have it. A batch needs it in all its items or none."""
         sizes = [*map(len, self._sources)]
-        is_needed = self._needs_text if field == "text" else self._options.label_ids is not None
+        is_needed = field == "text" and self._needs_text and not self._keeps_order
         if 0 < sum(counts) < sum(sizes) and not is_needed:
             name = next(
                 name for name, n, size in zip(names, counts, sizes, strict=True) if n < size
@@ -238,7 +239,7 @@ class Dataset:
 
     def _finished(self, item: Item, seconds: float | None, turn: int) -> Item:
         key, options = item["key"], self._options
-        if isinstance(item.get("feats"), np.ndarray):
+        if self._gives_features:
             item["feats"] = self._features(item["feats"], key, item.get("label"), turn)
         for field in self._left_out:
             item.pop(field, None)

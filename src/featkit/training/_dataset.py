@@ -68,8 +68,8 @@ class FeatureDataset(Dataset):
         if payload not in _PAYLOADS:
             raise UsageError(f"payload is one of {', '.join(_PAYLOADS)}, not {payload!r}")
         self._names, self._payload = names_of(source), payload
-        self._options = DatasetOptions(**options)
-        self._options.check(count := len(self._names), gives_features=payload == "feats")
+        self._options, self._gives_features = DatasetOptions(**options), payload == "feats"
+        self._options.check(count := len(self._names), gives_features=self._gives_features)
         self._sources, self._accesses, self._rates = [], list[Access](), list[FrameRate]()
         self._lengths: dict[int, Numbers] = {}
         fields = FieldNames(id_field, path_field, label_field)

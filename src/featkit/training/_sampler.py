@@ -62,8 +62,10 @@ class BatchSampler:
         if max_frames is not None:
             if lengths is None and not isinstance(dataset, Dataset):
                 raise UsageError("max_frames needs the lengths of this dataset's records")
-            self._lengths = np.asarray(dataset._frames(0) if lengths is None else lengths)
-            self._varies = lengths is None and dataset._varies
+            if lengths is None:
+                self._varies = dataset._varies
+                lengths = dataset._frames(0) if self._varies else dataset.frames
+            self._lengths = np.asarray(lengths)
             if self._lengths.shape != (self._size,):
                 raise UsageError(f"there are {self._lengths.size} lengths for {self._size} records")
             if drop_last and world_size == 1:

@@ -130,8 +130,11 @@ def _of_hugging_face(tokenizer: Any) -> tuple[Tokens, Callable[[str], Any]]:
     bare, marked = encode("a"), encode("a", True)
     at = next((i for i in range(len(marked)) if bare and marked[i:][: len(bare)] == bare), 0)
     start, end = marked[:at] or own("bos"), marked[at + len(bare) :] or own("eos")
-    named = getattr(getattr(tokenizer, "model", None), "unk_token", None)
-    unknown = tokenizer.token_to_id(named) if named else next(iter(own("unk")), None)
+    unknown = next(iter(own("unk")), None)
+    if hasattr(tokenizer, "token_to_id"):
+        unknown = tokenizer.token_to_id(
+            getattr(tokenizer.model, "unk_token", None) or _USUAL.unknown
+        )
     return Tokens("the tokenizer", encode, start, end, unknown, tokenizer.get_vocab), split
 
 

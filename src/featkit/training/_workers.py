@@ -28,12 +28,15 @@ class Workers:
     def one_pass(self) -> Generator[Any]:
         if self._used is None:
             self._used = copy.copy(self.loader)  # It is the loader that keeps them.
+        batches = None
         try:
-            yield from self._used
+            yield from (batches := iter(self._used))
         except GeneratorExit:
             raise
         except BaseException:
             self.dismiss()
+            # The traceback would keep them until a collection, which then waits 5 s for each.
+            getattr(batches, "_shutdown_workers", bool)()
             raise
 
 

@@ -80,7 +80,8 @@ class AudioDataset(Dataset):
             raise UsageError(f"payload is one of {', '.join(_PAYLOADS)}, not {payload!r}")
         self._payload, self._is_stale = _PAYLOADS[payload], False
         self._options = shared = DatasetOptions(**take(options, DatasetOptions))
-        shared.check(len(names), gives_features="feats" in self._payload)
+        self._gives_features = "feats" in self._payload
+        shared.check(len(names), gives_features=self._gives_features)
         self._waves = Waves(WaveOptions(**take(options, WaveOptions)), shared.seed)
         self._check_crop(text)
         self._ledger = Ledger(skip_bad, None, verbose=True) if skip_bad else None

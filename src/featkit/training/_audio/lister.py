@@ -106,8 +106,8 @@ def listing_of(wish: Wish, inputs: Inputs) -> Listing:
 
 
 class _Lister:
-    """With `skips`, a bad utterance keeps its row. So all ranks plan the same batches, and a state
-    still fits, whichever files are missing where and when."""
+    """With `skips`, a bad utterance keeps its row. So ranks that lack different files still plan
+    from the same rows."""
 
     def __init__(self, wish: Wish, inputs: Inputs) -> None:
         self._wish, self._folder = wish, from_bytes(os.getcwdb())

@@ -24,6 +24,15 @@ from featkit.training._audio.listing import Listing
 _NOT_SMALL = Source("")
 # Open recordings that are kept for their next segments. One that had to be decoded holds samples.
 _KEPT, _KEPT_DECODED = 256, 4
+_FAR_SECONDS = 120
+_FROM_THE_START = (
+    "is decoded from its start for each of its segments, which is slow in a random order. "
+    "WAV and FLAC files are read by range."
+)
+
+
+def _is_far_in(utterance: Utterance[Source]) -> bool:
+    return bool(utterance.segment and utterance.segment.start > _FAR_SECONDS)
 
 
 class Cut(NamedTuple):
@@ -40,7 +49,7 @@ class Reader(AudioReader):
     """For one thread of one process."""
 
     def __init__(self, listing: Listing, settings: Settings) -> None:
-        self._run = run = Run(RunFlags(jobs=1))
+        run = Run(RunFlags(jobs=1))
         run.begin()
         run.commands.stop(kill=False)  # Each command then cleans up after itself.
         super().__init__(run, listing.places, Uses(), settings, None)
@@ -87,6 +96,8 @@ class Reader(AudioReader):
             if not (audio or source.spooled):
                 is_slow = source.is_slow_to_open() or source.kind != "file"
                 audio = (self._decoded if is_slow else self._seekable)(source._replace(line=0))
+                if source.is_slow_to_open() and _is_far_in(utterance):
+                    self._warnings.once("far", f"{source} {_FROM_THE_START}")
             audio, segment = self._open(utterance, audio)
             return Cut(utterance, audio, self._extent(segment, audio))
         except DataError as error:
