@@ -10,6 +10,7 @@ import featkit
 from featkit._cli.main import cli
 from featkit._features.kinds import KINDS
 from featkit._spelling import FLAGS, in_python
+from featkit.training import AudioDataset, FeatureDataset
 from tests.support.data_dirs import make_data_dir
 from tests.support.files import run, write
 
@@ -80,6 +81,8 @@ def calls(voice):
         ),
         "load": (featkit.load, {"source": "feats.ark:10"}),
         "open_table": (featkit.open_table, {"source": "feats.scp"}),
+        "FeatureDataset": (FeatureDataset, {"source": "feats.scp"}),
+        "AudioDataset": (AudioDataset, {"audio": "wav.scp", "front": front}),
     }
 
 
@@ -102,6 +105,8 @@ def calls(voice):
         "slice_features",
         "load",
         "open_table",
+        "FeatureDataset",
+        "AudioDataset",
     ],
 )
 @pytest.mark.filterwarnings("ignore")

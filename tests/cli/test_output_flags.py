@@ -64,7 +64,7 @@ def test_the_type_and_the_side_files_are_as_asked(command, job, clips, dtype, ou
     [
         *((command, "--compress --dtype=float32", "no --dtype") for command in TO_ARCHIVES),
         *((command, "--dtype=float16", "cannot hold float16") for command in TO_ARCHIVES),
-        ("pack", "--compress --compression-method=2", "only an archive"),
+        ("pack", "--compress --dtype=float16", "no --dtype"),
         ("pack", "--binary=false", "in binary form"),
         ("pack", "--dtype=float64", "float32 or float16"),
     ],

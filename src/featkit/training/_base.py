@@ -59,7 +59,7 @@ class Dataset:
         self.mode, self._epoch, self._lap = options.mode, 0, 0
         self._augment = None if options.augmentor is None else Augmenting(options.augmentor)
         self._steps, self._tokens = Steps(options, inputs), tokens_for(options, stored, inputs)
-        self._needs_text = options.vocab is not None or options.tokenizer is not None
+        self._needs_text = options.sets_tokens
         self._sizes = [min(len(x), options.limit or len(x)) for x in self._sources]
         self._selection = Selection(
             names, self._sizes, options, duration=self._seconds, tokens=self._token_counts

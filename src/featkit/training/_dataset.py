@@ -83,7 +83,7 @@ class FeatureDataset(Dataset):
                 self._accesses.append(Access(policy, inputs, Problems()))
                 self._sources.append(self._open(name, lists, root, fields))
             packs = [x.pack for x in self._sources if isinstance(x, TableSource)]
-            is_given = (self._options.vocab, self._options.tokenizer) != (None, None)
+            is_given = self._options.sets_tokens
             stored = [pack.vocabulary() for pack in packs if pack is not None and not is_given]
             self._begin(self._names, [*filter(None, stored)], inputs)
             if count > 1:

@@ -45,13 +45,17 @@ class DatasetOptions:
     def keeps_order(self) -> bool:
         return self.mode in ("test", "infer")
 
+    @property
+    def sets_tokens(self) -> bool:
+        return self.vocab is not None or self.tokenizer is not None
+
     def check(self, sources: int, *, gives_features: bool) -> None:
         if self.mode not in _MODES:
             raise UsageError(f"mode is one of {', '.join(_MODES)}, not {self.mode!r}")
         if self.limit is not None and self.limit < 1:
             raise UsageError(f"limit must be at least 1, not {self.limit}")
-        for name in ("augmentor", "cmvn", "then"):
-            if getattr(self, name) not in (None, (), []) and not gives_features:
+        for name in () if gives_features else ("augmentor", "cmvn", "then"):
+            if (value := getattr(self, name)) is not None and (name != "then" or len(value)):
                 raise UsageError(f"{name} works on features, so it needs payload='feats'")
         if self.norm_vars and self.cmvn is None:
             raise UsageError("norm_vars is for cmvn", "Name the statistics, or drop it.")

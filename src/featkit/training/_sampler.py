@@ -32,6 +32,9 @@ class BatchSampler:
     [[0], [2, 4], [3, 1]]
     """
 
+    _varying: Dataset | None = None  # if its lengths differ between epochs
+    _has_warned = False
+
     @explained
     def __init__(
         self,
@@ -57,14 +60,14 @@ class BatchSampler:
             raise UsageError(
                 f"a dataset in the mode {dataset.mode} keeps its order", "Drop shuffle."
             )
-        self._size, self._lengths = len(dataset), np.zeros(0)
-        self._dataset, self._varies, self._has_warned = dataset, False, False
+        self._size = len(dataset)
+        self._lengths: NDArray[Any] = np.zeros(0)
         if max_frames is not None:
             if lengths is None and not isinstance(dataset, Dataset):
                 raise UsageError("max_frames needs the lengths of this dataset's records")
             if lengths is None:
-                self._varies = dataset._varies
-                lengths = dataset._frames(0) if self._varies else dataset.frames
+                self._varying = dataset if dataset._varies else None
+                lengths = dataset._frames(0) if dataset._varies else dataset.frames
             self._lengths = np.asarray(lengths)
             if self._lengths.shape != (self._size,):
                 raise UsageError(f"there are {self._lengths.size} lengths for {self._size} records")
@@ -75,13 +78,13 @@ class BatchSampler:
         self._rank, self._world_size, self._epoch = rank, world_size, 0
         self._planned: tuple[int, list[Rows]] = -1, []
         self._total = int(self._lengths.sum())
-        self._warn_of_long_records(0)
+        self._warn_of_long_records(dataset, 0)
 
-    def _warn_of_long_records(self, epoch: int) -> None:
+    def _warn_of_long_records(self, dataset: Any, epoch: int) -> None:
         if self._has_warned or not self._max_frames:
             return
         if count := int((self._lengths > self._max_frames).sum()):
-            self._has_warned, dataset, index = True, self._dataset, int(self._lengths.argmax())
+            self._has_warned, index = True, int(self._lengths.argmax())
             name = dataset._key_at(index, epoch) if isinstance(dataset, Dataset) else f"[{index}]"
             _log.warning(
                 "%d of the records are longer than max_frames=%d, and each is a batch of its own. "
@@ -100,9 +103,9 @@ class BatchSampler:
 
     def _plan(self, epoch: int) -> list[Rows]:
         if self._planned[0] != epoch:
-            if self._varies:
-                self._lengths = self._dataset._frames(epoch)
-                self._warn_of_long_records(epoch)
+            if self._varying is not None:
+                self._lengths = self._varying._frames(epoch)
+                self._warn_of_long_records(self._varying, epoch)
             rng = generator(self._seed, "batches", epoch)
             batches = self._cut(self._order(rng))
             if self._shuffle and self._max_frames:

@@ -108,7 +108,7 @@ class AudioDataset(Dataset):
     def _check_crop(self, text: Lists) -> None:
         if not (crop := self._waves.options.crop):
             return
-        if any(x is not None for x in (text, self._options.vocab, self._options.tokenizer)):
+        if text is not None or self._options.sets_tokens:
             raise UsageError("a transcript would not fit a crop", "Drop text, vocab and tokenizer.")
         pipeline, self._left_out = self._front._pipeline(None), ("text",)
         if excess := pipeline.excess(count := round(crop * pipeline.input_rate)):
