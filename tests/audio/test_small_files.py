@@ -2,11 +2,13 @@ import io
 from pathlib import Path
 
 import numpy as np
+import pytest
 import soundfile
 
 from featkit._audio.small_files import MANY, extents, read_small_files
 from featkit._audio.sources import Source
 from featkit._native.arena import Arena
+from featkit._streams import bulk
 from featkit._streams.spool import Spool
 from featkit._streams.stores import Memory
 from tests.support.files import wav_bytes, write
@@ -25,13 +27,17 @@ def samples_of(audio):
     return audio and audio.read(0, audio.reach(), 0, Arena()).tolist()
 
 
-def test_spooled_bytes_are_told_by_their_content_among_files(voice):
+@pytest.mark.parametrize("is_native", [True, False])
+def test_spooled_bytes_are_told_by_their_content_among_files(voice, monkeypatch, is_native):
     write("a.wav", wav_bytes(voice[:500]))
+    size, time = Path("a.wav").stat().st_size, Path("a.wav").stat().st_mtime_ns
+    monkeypatch.setattr(bulk, "_MTIME_WORD", bulk._MTIME_WORD if is_native else None)
     shrunk = Memory(wav_bytes(voice[:500])[:-2])
     shrunk.size += 2
     cases = [
         (spooled(Memory(wav_bytes(voice[:700]))), voice[:700].tolist()),
-        (Source("a.wav", 0, "file", Path("a.wav").stat().st_size), voice[:500].tolist()),
+        (Source("a.wav", 0, "file", size, time), voice[:500].tolist()),
+        (Source("a.wav", 0, "file", size, time - 1), None),
         (spooled(Spool(budget=0).record([encoded(voice, "FLAC")])), voice.tolist()),
         (Source("cat a.wav |", 0, "command"), None),
         (spooled(Memory(encoded(voice, "FLAC", "PCM_24"))), None),

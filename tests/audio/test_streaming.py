@@ -5,6 +5,7 @@ import os
 import random
 import resource
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -14,8 +15,10 @@ import featkit
 from featkit._audio import decoded
 from featkit._audio.recordings import Recordings, Uses
 from featkit._audio.sources import Source
+from featkit._errors import JobError
 from featkit._native.arena import Arena
 from featkit._streams.commands import Commands
+from featkit._streams.inputs import unguarded
 from featkit._streams.spool import Spool
 from tests.support.encoding import encode, load
 from tests.support.files import assert_same, extract, write
@@ -46,7 +49,7 @@ def opening():
         Commands() as commands,
         contextlib.closing(Recordings(commands, Spool(), Uses(), 1)) as files,
     ):
-        yield lambda name: files.open(Source(str(name), 0, "file"))
+        yield lambda name: files.open(Source(str(name)).located(unguarded))
 
 
 def write_segments(recordings, starts):
@@ -136,15 +139,21 @@ def test_a_recording_that_is_dropped_closes_its_decoder(recordings, name):
 @pytest.mark.parametrize("name", ["a.wav", "a.opus", "a.m4a", "a.aiff"])
 @pytest.mark.parametrize("replace", [shutil.copyfile, os.rename])
 def test_a_recording_replaced_between_two_segments_is_refused(recordings, voice, name, replace):
+    """Or it is read to its end, if its old bytes are still open."""
     if name in recordings:
         shutil.copy(recordings[name], name)
     else:
         soundfile.write(name, np.resize(voice, SECONDS * 48000), 48000, "PCM_24")
     os.utime(name, (0, 0))
-    shutil.copy(name, "other")
+    Path("other").write_bytes(bytes(os.path.getsize(name)))
+    expected = load(name)
     with opening() as open_file:
         audio = open_file(name)
         audio.read(0, audio.reach(9), 0, Arena())
         replace("other", name)
-        with pytest.raises(featkit.DataError, match="changed while"):
-            audio.read(9, audio.reach(), 0, Arena())
+        try:
+            rest = audio.read(9, audio.reach(), 0, Arena())
+        except JobError as error:
+            assert "changed while" in error.message
+        else:
+            assert replace is os.rename and np.array_equal(rest, expected[9:])

@@ -187,7 +187,7 @@ def test_a_command_must_send_the_same_shard_again_and_is_watched_for_change(clip
     assert featkit.extract_fbank("list", "p.JOB.ark", "p.scp", **options).parts_made == 1
     assert (table_of("p.scp")["0"] == featkit.fbank(clips[keys[-1]][:8000])).all()
     write("list", "pipe:cat a.tar; cp old.tar a.tar")
-    with pytest.raises(featkit.DataError, match="has changed since it was listed"):
+    with pytest.raises(featkit.DataError, match="changed while it was being read"):
         featkit.extract_fbank("list", "q.JOB.ark", "q.scp", **options)
 
 

@@ -8,6 +8,7 @@ import pytest
 
 import featkit
 from featkit._streams import disk
+from tests.support.data_dirs import make_data_dir
 from tests.support.files import refused, run, store, table_of, write
 
 ONE = {"a": np.ones((2, 3), "f4")}
@@ -87,3 +88,15 @@ def test_a_file_system_that_cannot_sync_still_takes_outputs(monkeypatch):
     monkeypatch.setattr(os, "fsync", failing(errno.EINVAL))
     store("out.ark", ONE, "out.scp")
     assert list(table_of("out.scp")) == ["a"]
+
+
+@needs_linux
+@pytest.mark.parametrize("flags", [{}, {"fix_data_dir": True}, {"part": 2}])
+def test_a_durable_run_syncs_what_it_keeps_of_a_run_that_did_not(monkeypatch, flags):
+    data, synced = make_data_dir(), set()
+    featkit.extract_data_dir(data, parts=2, no_sync=True, **flags)
+    monkeypatch.setattr(os, "fsync", lambda x: synced.add(os.readlink(f"/proc/self/fd/{x}")))
+    assert featkit.extract_data_dir(data, parts=2, **flags).parts_made == 0
+    names = ["data", "data/raw_fbank_train.2.ark", "data/.featkit/raw_fbank_train.2.record"]
+    names += [] if "part" in flags else ["feats.scp", "utt2dur", "spk2utt", "conf/fbank.conf", "."]
+    assert {os.path.realpath(data / name) for name in names} <= synced

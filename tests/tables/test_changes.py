@@ -12,9 +12,10 @@ import pytest
 
 import featkit
 from featkit._streams import identity, stores
+from featkit._tables.catalogs import archive, script
 from featkit.training import FeatureDataset
 from tests.support.backends import need
-from tests.support.files import assert_same, refused, store, wav_bytes, write
+from tests.support.files import assert_same, bash, refused, store, wav_bytes, write
 
 CHANGED = "changed while it was being read"
 
@@ -52,7 +53,8 @@ def make(source, value):
 
 @pytest.mark.parametrize("form", ["plain", "compressed", "text", "scp", "a.npz", "a.pt"])
 @pytest.mark.parametrize("how", ["overwritten", "backdated", "cut between entries"])
-def test_a_file_that_is_written_to_while_it_is_read_is_refused(form, how):
+def test_a_file_that_is_written_to_while_it_is_read_is_refused(form, how, monkeypatch):
+    monkeypatch.setattr(archive, "_BYTES_BETWEEN_CHECKS", 1)
     if form == "a.pt":
         need("torch")
     name = form if "." in form else "a.ark"
@@ -64,8 +66,24 @@ def test_a_file_that_is_written_to_while_it_is_read_is_refused(form, how):
     next(entries)
     overwrite(name, other[: len(other) // 3] if how == "cut between entries" else other)
     if how == "backdated":
-        os.utime(name, ns=(before.st_atime_ns, before.st_mtime_ns))
+        os.utime(name, ns=(before.st_atime_ns, before.st_mtime_ns - 10**9))
     assert CHANGED in refused(list, entries)
+
+
+@pytest.mark.parametrize("count", [3, 30])
+def test_no_matrix_is_given_before_its_file_is_checked(count, monkeypatch):
+    def read_then_overwrite(*arguments, read=os.preadv):
+        monkeypatch.setattr(os, "preadv", read)
+        done = read(*arguments)
+        overwrite("a.ark", other)
+        return done
+
+    ones, twos = ({f"u{n}": np.full((99, 80), x, "f4") for n in range(count)} for x in (1, 2))
+    other, entries = Path(store("b.ark", twos)).read_bytes(), featkit.read("ark:a.ark")
+    store("a.ark", ones)
+    monkeypatch.setattr(os, "preadv", read_then_overwrite)
+    with pytest.raises(featkit.DataError, match=CHANGED):
+        next(entries)
 
 
 def test_a_job_does_not_skip_the_entries_of_an_archive_that_changed():
@@ -80,14 +98,14 @@ def test_a_job_does_not_skip_the_entries_of_an_archive_that_changed():
 
 
 def test_an_archive_of_audio_that_is_replaced_after_it_was_listed_is_refused():
-    def archive(value):
+    def entries(value):
         return b"".join(b"u%02d %s" % (n, wav_bytes([value] * 400_000)) for n in range(12))
 
     def progress(*_):
         os.replace(write("new", other), "wav.ark")
 
-    other = archive(2)
-    os.utime(write("wav.ark", archive(1)), (9, 9))
+    other = entries(2)
+    os.utime(write("wav.ark", entries(1)), (9, 9))
     with pytest.raises(featkit.DataError, match=CHANGED):
         featkit.extract_fbank("wav.ark", "out.ark", jobs=1, device="cpu", progress=progress)
 
@@ -108,6 +126,92 @@ def test_a_reader_that_still_has_the_old_bytes_goes_on(change):
     change()
     assert_same(opened, table(1))
     assert opened.rows("utt1", 2, 3).tolist() == [[1] * 4]
+
+
+HARMLESS = [
+    "chmod -R u+r data",
+    "chown -R $(id -u) data",
+    "cp -al data snapshot",
+    "cp -al data snapshot; rm -r snapshot",
+    "for x in data/*; do touch -r $x $x; done",  # as tar --atime-preserve does
+]
+
+
+@pytest.mark.parametrize("few", [1, 4096])
+@pytest.mark.parametrize("change", HARMLESS)
+@pytest.mark.parametrize("source", ["a.scp", "data"])
+def test_backups_and_new_modes_do_no_harm(source, change, few, monkeypatch):
+    monkeypatch.setattr(identity, "FEW_FILES", few)
+    opened = featkit.open_table(make(source, 1))
+    pickled, _ = pickle.dumps(opened), opened["utt0"]
+    tick()
+    assert bash(change).returncode == 0
+    assert_same(opened, table(1))
+    assert_same(pickle.loads(pickled), table(1))
+
+
+@pytest.mark.parametrize(
+    ("change", "few"),
+    [
+        *((x, few) for x in ("cp -alf older/. data/", "mv older/* data") for few in (1, 4096)),
+        ("cp -al data snapshot; cp -p older/* data", 4096),
+    ],
+)
+@pytest.mark.parametrize("source", ["a.scp", "data"])
+def test_an_older_file_in_the_place_of_an_unread_one_is_refused(source, change, few, monkeypatch):
+    monkeypatch.setattr(identity, "FEW_FILES", few)
+    make(source, 2)
+    os.rename("data", "older")
+    opened = featkit.open_table(make(source, 1))
+    tick()
+    assert bash(change).returncode == 0
+    assert CHANGED in refused(opened.get, "utt1")
+
+
+def test_a_folder_is_still_watched_after_thousands_of_files():
+    with featkit.write("npy:many", "a.scp", no_sync=True) as out:
+        for number in range(identity.FEW_FILES + 1):
+            out[f"{number}"] = np.ones(1)
+    make("data", 2)
+    os.rename("data", "older")
+    make("data", 1)
+    write("a.scp", Path("a.scp").read_text() + "a data/utt0.npy\nb data/utt1.npy\n")
+    entries = featkit.read("a.scp")
+    assert "a" in (key for key, _ in entries)
+    os.rename("data", "away")
+    os.rename("older", "data")
+    with pytest.raises(featkit.DataError, match=CHANGED):
+        next(entries)
+
+
+def test_an_scp_that_is_made_again_just_after_it_was_read_is_refused(monkeypatch):
+    def read_then_replace(*arguments, read=script.Index):
+        index = read(*arguments)
+        store("a.ark", table(2), "a.scp")
+        return index
+
+    store("a.ark", table(1), "a.scp")
+    monkeypatch.setattr(script, "Index", read_then_replace)
+    with pytest.raises(featkit.DataError, match=f"a.scp {CHANGED}"):
+        featkit.open_table("a.scp")
+
+
+def test_a_pack_that_is_made_again_is_not_called_damaged():
+    dataset = FeatureDataset(make("pack", 1))
+    make("pack", 2)
+    assert "the pack pack was made again" in refused(dataset.__getitem__, 0)
+
+
+def test_a_pickle_that_holds_whole_statuses_is_resumed():
+    opened = featkit.open_table(make("a.scp", 1))
+    kind, arguments, ((machine, since, _), stamp) = opened.__reduce__()
+    paths = [os.getcwdb() + x for x in (b"/", b"/data/", b"/data/utt0.ark")]
+    state = (machine, since, {path: os.stat(path) for path in paths}), stamp
+    for value, expected in [(1, [1] * 3), (2, [None] * 3)]:
+        if value == 2:
+            make("a.scp", 2)
+        (copy := kind(*arguments)).__setstate__(state)
+        assert _values(copy) == expected
 
 
 def _values(opened):

@@ -1,6 +1,5 @@
 """What the readers of audio share: where bytes are kept, and what a reader offers."""
 
-import os
 from typing import Any
 
 import numpy as np
@@ -8,7 +7,6 @@ from numpy.typing import NDArray
 
 from featkit._errors import DataError
 from featkit._native.arena import Arena
-from featkit._streams.identity import is_same
 from featkit._streams.stores import File, Files
 
 Samples = NDArray[np.int16] | NDArray[np.float32]
@@ -70,16 +68,11 @@ class FileData(File):
 
     def __init__(self, files: Files, path: str, start: int = 0) -> None:
         super().__init__(files, path)
-        self.start, self.size = start, self.size - start
+        self._end, self.start, self.size = self.size, start, self.size - start
 
     @property
     def is_tail(self) -> bool:
-        return self.start + self.size == self.status.st_size
+        return self.start + self.size == self._end
 
     def read_into(self, offset: int, target: memoryview) -> int:
         return super().read_into(self.start + offset, target[: max(0, self.size - offset)])
-
-    def check_same(self, now: os.stat_result) -> None:
-        is_renamed_over = self.status.st_nlink and not now.st_nlink
-        if is_renamed_over or not is_same(self.status, now, self._location):
-            raise BadAudio("the file changed while it was being read", "Run the job again.")

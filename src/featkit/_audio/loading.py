@@ -31,7 +31,8 @@ def opened(audio: Name | bytes, *, whole: bool) -> Iterator[Audio]:
         if isinstance(audio, bytes):
             source = Source("", 0, "spooled", len(audio), 0, Memory(audio))
         else:
-            source = Source(name, 0, "file", os.stat(audio).st_size)
+            status = os.stat(audio)
+            source = Source(name, 0, "file", status.st_size, status.st_mtime_ns)
         if not source.size:
             raise DataError("it is empty, or no plain file")
         if whole and (small := read_small_files([source], Arena())[0]):

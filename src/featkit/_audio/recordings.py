@@ -14,7 +14,6 @@ from featkit._audio.sources import Source
 from featkit._audio.views import Gathered
 from featkit._errors import DataError
 from featkit._streams.commands import Commands
-from featkit._streams.identity import changed
 from featkit._streams.names import split_offset
 from featkit._streams.spool import Spool
 from featkit._streams.stores import Files, Store, read_bytes, unreadable
@@ -129,12 +128,11 @@ class Recordings:
             return source.spooled
         if source.kind in ("command", "device"):
             return self._formats.record(source)
-        if source.kind == "file":
-            return FileData(self._files, source.name)
-        path, offset = split_offset(source.name)
+        path, offset = (source.name, 0) if source.kind == "file" else split_offset(source.name)
         data = FileData(self._files, path, offset or 0)
-        if source.modified not in (0, data.status.st_mtime_ns):  # Its offsets are those of another.
-            raise changed(path)
+        source.check(path, data.stamp)
+        if source.kind == "file":
+            return data
         skipped, size = archive.entry_extent(read_bytes(data, 0, archive.HEAD_BYTES))
         data.start, data.size = data.start + skipped, min(data.size - skipped, size)
         return data

@@ -72,14 +72,14 @@ def extents(files: Sequence[Any]) -> tuple[Array, Array, Array] | None:
 
 def read_small_files(sources: Sequence[Source], arena: Arena) -> Sequence[InMemory | None]:
     """None for each source that needs the general reader, which also explains any failure."""
-    names, _, kinds, sizes, _, stores, *_ = columns(sources)
+    names, _, kinds, sizes, times, stores, *_ = columns(sources)
     files = [
         i
         for i, (name, size) in enumerate(zip(names, sizes, strict=True))
         if size < _LARGEST.get(name[-4:], 0) and kinds[i] == "file"
     ]
     if len(files) == len(sources):
-        return _parsed(read_files(names, sizes, arena), arena)
+        return _parsed(read_files(names, sizes, times, arena), arena)
     held = [i for i, store in enumerate(stores) if store and store.size < LONG_BYTES]
     if len(held) == len(sources):
         return _parsed(read_stores(stores, arena), arena)

@@ -11,6 +11,7 @@ from typing import Literal, NamedTuple
 from featkit._audio.base import BadAudio
 from featkit._columns import Columns, columns
 from featkit._streams.extensions import SEEKABLE_EXTENSIONS
+from featkit._streams.identity import PORTABLE, Stamp, changed, lasting_stamp
 from featkit._streams.inputs import Guard
 from featkit._streams.names import input_command, split_offset, to_bytes
 from featkit._streams.stores import Store
@@ -39,6 +40,7 @@ class Source(NamedTuple):
     spooled: Store | None = None
     parts: tuple["Source", ...] = ()
     fault: tuple[str, str] | None = None  # a message that names its place, and a hint
+    lasting: Stamp = ()  # of a file, for a job that keeps records of its inputs
 
     @property
     def shard(self) -> tuple[str, int]:
@@ -57,16 +59,22 @@ class Source(NamedTuple):
         """As it was before it got its bytes."""
         return self._replace(spooled=None) if self.kind in ("member", "packed") else self
 
+    def check(self, path: str, now: Stamp) -> None:
+        """That the file which holds it is as it was listed. Only a whole file's size is known."""
+        size, modified = now[PORTABLE] or (None, None)
+        if modified != self.modified or (self.kind == "file" and size != self.size):
+            raise changed(path)
+
     def __str__(self) -> str:
         return f"`{input_command(self.name)}`" if self.name.endswith("|") else self.name
 
-    def located(self, guard: Guard) -> "Source":
+    def located(self, guard: Guard, lasting: bool = False) -> "Source":
         """With its kind and size. The file must be there."""
         name, line, kind, *_ = self
         if self.fault:
             raise BadAudio(*self.fault)
         if self.parts:
-            return self._replace(parts=tuple(part.located(guard) for part in self.parts))
+            return self._replace(parts=tuple(part.located(guard, lasting) for part in self.parts))
         if kind or name.endswith("|"):
             return self if kind else Source(name, line, "command")
         path, offset = split_offset(name)
@@ -86,7 +94,8 @@ class Source(NamedTuple):
             return Source(name, line, "entry", 0, status.st_mtime_ns)
         if not status.st_size:
             raise BadAudio("the file is empty", "Copy or download it again.")
-        return Source(name, line, "file", status.st_size, status.st_mtime_ns)
+        own = lasting_stamp(status) if lasting else ()
+        return Source(name, line, "file", status.st_size, status.st_mtime_ns, lasting=own)
 
     def is_slow_to_open(self) -> bool:
         """Whether opening it probably means decoding all of it."""
@@ -102,7 +111,7 @@ def joined(sources: Sequence[Source]) -> Source:
     return Source(" and ".join(map(str, sources)) + " together", 0, "joined", parts=tuple(sources))
 
 
-def plain_files(sources: Sequence[Source], guard: Guard) -> Sequence[Source]:
+def plain_files(sources: Sequence[Source], guard: Guard, lasting: bool) -> Sequence[Source]:
     """The short cut for locating many. It gives none unless all are files, and not empty."""
     names, lines, kinds, *_ = columns(sources)
     text = "\0".join(["", *names, ""])
@@ -116,7 +125,8 @@ def plain_files(sources: Sequence[Source], guard: Guard) -> Sequence[Source]:
     if not all(sizes) or not all(map(stat.S_ISREG, set(modes))):
         return []
     list(map(guard, statuses, names))
-    return Columns(Source, names, lines, ["file"] * len(names), sizes, times)
+    found = Columns(Source, names, lines, ["file"] * len(names), sizes, times).columns
+    return Columns(Source, *found[:-1], [*map(lasting_stamp, statuses)] if lasting else found[-1])
 
 
 def _hint_for_missing(path: str) -> str:

@@ -3,6 +3,7 @@
 import bisect
 import contextlib
 import copy
+import functools
 import io
 import itertools
 import os
@@ -10,6 +11,7 @@ import tempfile
 from collections.abc import Iterator, Sequence
 
 from featkit._audio.base import FileData
+from featkit._streams.identity import OpenFile
 from featkit._streams.names import to_bytes
 from featkit._streams.sinks import write_all
 from featkit._streams.spool import blaming_folder
@@ -58,9 +60,13 @@ class OwnFile(io.FileIO):
 
     original: FileData | None = None  # unless it is a copy
 
+    @functools.cached_property
+    def _opened(self) -> OpenFile:
+        return OpenFile(self.fileno(), self.original.path if self.original else "")
+
     def check_same(self) -> None:
         if self.original:
-            self.original.check_same(os.fstat(self.fileno()))
+            self.original.check(self._opened)
 
 
 @contextlib.contextmanager

@@ -66,6 +66,8 @@ class Corpus:
     If `audio` is a copy, errors name its `original`.
     """
 
+    is_for_parts = False  # Then its files come with the stamps that the parts' records need.
+
     def __init__(
         self,
         audio: ReadSpecifier,
@@ -161,7 +163,8 @@ class Corpus:
                 }
                 found: Sequence[Any] = list(map(once.__getitem__, map(id, sources)))
             else:
-                found = plain_files(sources, self._access.inputs.guard) or [*map(locate, sources)]
+                found = plain_files(sources, self._access.inputs.guard, self.is_for_parts)
+                found = found or [*map(locate, sources)]
             if not self._extras and (
                 isinstance(found, Columns) or set(map(type, found)) == {Source}
             ):
@@ -191,7 +194,7 @@ class Corpus:
         if source == UNKNOWN:
             return DataError("it is not listed")
         try:
-            source = source.located(self._access.inputs.guard)
+            source = source.located(self._access.inputs.guard, self.is_for_parts)
         except DataError as error:
             if self._reading.is_manifest and error.message.startswith("No such"):
                 error.hint = _GIVE_ROOT

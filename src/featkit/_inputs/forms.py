@@ -130,7 +130,7 @@ def _of_archive(name: str, reading: Reading) -> Iterator[Chunk]:
         for key, offset, (size, store) in walk:
             if file:
                 place = f"{from_bytes(os.fsencode(name))}:{offset}"
-                yield [Utterance(key, Source(place, 0, "entry", size, file.status.st_mtime_ns))]
+                yield [Utterance(key, Source(place, 0, "entry", size, file.stamp[1]))]
             else:
                 yield [Utterance(key, Source(shown, 0, "spooled", size, 0, store))]
         if not seen:

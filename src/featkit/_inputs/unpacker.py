@@ -9,6 +9,7 @@ from featkit._errors import DataError, JobError
 from featkit._inputs.options import ManifestOptions
 from featkit._inputs.utterances import Utterance
 from featkit._streams.contents import look_into
+from featkit._streams.identity import changed, stamp_of
 from featkit._streams.inputs import Inputs
 from featkit._streams.names import to_bytes
 from featkit._streams.spool import Spool
@@ -25,10 +26,11 @@ class Unpacker:
         self._begun: set[str] = set()
         self._name, self._position = "", -1
         self._data: Store | None = None
-        self._rest: Generator[tuple[int, Store], None, None] = self._contents("", 0)  # never begun
+        self._rest: Generator[tuple[int, Store], None, None] | None = None
 
     def close(self) -> None:
-        self._rest.close()
+        if self._rest:
+            self._rest.close()
 
     def attach(self, utterances: Iterable[Utterance[Source]]) -> Iterator[Utterance[Source]]:
         for utterance in utterances:
@@ -44,48 +46,40 @@ class Unpacker:
     def _fetch(self, source: Source) -> Store:
         name, position = source.shard
         if source.kind == "member":
-            self._check(name, source)
             data = FileData(self._files, name, position)
+            source.check(name, data.stamp)
             data.size = source.size
             return data
         if name not in self._whole and (name != self._name or position < self._position):
-            self._check(name, source)
             self._leave()
             if name in self._begun:
-                stores = self._contents(name, 0)
+                stores = self._contents(source, 0)
                 self._whole[name] = {
                     at: self._spool.record(read_chunks(x, 0, x.size)) for at, x in stores
                 }
             else:
                 self._begun.add(name)
-                self._name, self._rest = name, self._contents(name, position)
-        while name not in self._whole and self._position < position:
+                self._name, self._rest = name, self._contents(source, position)
+        while self._rest and name not in self._whole and self._position < position:
             self._position, self._data = next(self._rest, (position, None))
         found = self._data if self._position == position else None
         found = self._whole[name].get(position) if name in self._whole else found
         if not found or (name.endswith("|") and crc32(found) != source.modified):
-            raise _changed(name)
+            raise changed(name)
         return found
 
     def _leave(self) -> None:
         self.close()
         self._name, self._position, self._data = "", -1, None
 
-    def _check(self, name: str, source: Source) -> None:
-        if name[-1] != "|" and self._files.handle(name).status.st_mtime_ns != source.modified:
-            raise _changed(name)
-
-    def _contents(self, name: str, first: int) -> Generator[tuple[int, Store], None, None]:
+    def _contents(self, source: Source, first: int) -> Generator[tuple[int, Store], None, None]:
         from featkit._inputs.shards import parquet, tar  # Most runs need neither.
 
+        name = source.shard[0]
         with look_into(os.fsdecode(to_bytes(name)), self._inputs) as file:
+            if not name.endswith("|"):
+                source.check(name, stamp_of(to_bytes(name)))
             if file.head.startswith(b"PAR1"):
                 yield from parquet.contents(file, first, self._options)
             else:
                 yield from tar.contents(file, first, self._spool)
-
-
-def _changed(name: str) -> DataError:
-    return DataError(
-        f"{name} has changed since it was listed", "It must be the same each time it is read."
-    )

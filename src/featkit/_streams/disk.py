@@ -11,7 +11,7 @@ import fcntl
 import functools
 import os
 import threading
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -79,6 +79,18 @@ class Disk:
         for name in names if self.syncs else ():
             self.sync_path(os.path.join(folder, os.fsencode(name)))
         self.sync_path(folder)
+
+    def sync_kept(self, paths: Iterable[str]) -> None:
+        """Outputs of an earlier run, which may not have synced them, and then their folders."""
+        folders: dict[str, None] = {}
+        for path in filter(os.path.isfile, paths) if self.syncs else ():
+            with reporting(path):
+                self.sync_path(path)
+            for name in (os.path.realpath(path), path):
+                folders[os.path.dirname(name) or "."] = None
+        for folder in folders:
+            with reporting(folder):
+                self.sync_path(folder)
 
     def remove(self, path: str) -> None:
         with reporting(path):

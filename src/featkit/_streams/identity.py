@@ -1,91 +1,144 @@
 """Whether a file is still the one that it was."""
 
+import ctypes
+import itertools
+import operator
 import os
+import stat
 import time
+from collections.abc import Callable, Iterable
 
 from featkit._errors import JobError
 
-_REMEMBERED = 4096  # files and folders of one table
+Stamp = tuple[int, ...]
 
-# The machine, when the table was opened, and what has been seen of it. Pickles hold this.
-Saved = tuple[str, int, dict[bytes, os.stat_result]]
+# Within a run. ctime is left out: backups, chmod and ln move it, and must not end a job.
+stamp: Callable[[os.stat_result], Stamp] = operator.attrgetter(
+    "st_size", "st_mtime_ns", "st_ino", "st_dev"
+)
+# Across runs, where a false alarm costs only work. No program can set ctime back.
+lasting_stamp: Callable[[os.stat_result], Stamp] = operator.attrgetter(
+    "st_size", "st_mtime_ns", "st_ctime_ns", "st_ino"
+)
+# The part of either that a job sends to its workers: other machines number files in their own way.
+PORTABLE = slice(2)
+# The rest, which no program can choose. It is all that tells one folder from another.
+NUMBERS = slice(2, 4)
+
+FEW_FILES = 4096  # So many are looked at when a table is opened. More would take seconds on NFS.
+_FOLDERS = 2**16
+
+# os.fstat spends most of its time on its result, and on giving up the GIL.
+HAS_C_FSTAT = hasattr(_libc := ctypes.PyDLL(None), "fstat")  # glibc has it from 2.33
+_fstat = getattr(_libc, "fstat", lambda *_: -1)
+STATUS_BYTES = 256  # more than any system's struct stat
+
+# The machine, when the table was opened, and its files and folders. Pickles hold this, and some
+# have a whole status in the place of a stamp.
+Saved = tuple[str, int, dict[bytes, Stamp]]
 
 
-def changed(name: str) -> JobError:
-    """Never one utterance's fault: what is read after it would belong to another table."""
+def changed(name: str, how: str = "changed") -> JobError:
+    """Never one utterance's fault: what is read after it would not belong with the rest."""
     return JobError(
-        f"{name} changed while it was being read",
+        f"{name} {how} while it was being read",
         "Wait for whatever writes it, and then run the job, or open the table, again.",
     )
 
 
-def is_same(old: os.stat_result, now: os.stat_result, path: bytes) -> bool:
-    if (
-        old.st_mtime_ns != now.st_mtime_ns
-        or old.st_size != now.st_size
-        or old.st_ino != now.st_ino
-        or old.st_dev != now.st_dev
-    ):
-        return False
-    # Only ctime shows a writer that sets the time back. But ln, chmod and mv move it too.
-    if old.st_ctime_ns == now.st_ctime_ns or _attributes(old) != _attributes(now):
-        return True
+def stamp_of(path: str | bytes) -> Stamp:
+    """Nothing for a pipe or a device, or if it is not there."""
     try:
-        return not os.path.samestat(now, os.stat(path))
-    except OSError:
-        return True
+        status = os.stat(path)
+    except (OSError, ValueError):
+        return ()
+    return stamp(status) if stat.S_IFMT(status.st_mode) in (stat.S_IFREG, stat.S_IFDIR) else ()
 
 
-def _attributes(status: os.stat_result) -> tuple[int, ...]:
-    return status.st_nlink, status.st_mode, status.st_uid, status.st_gid
+class OpenFile:
+    """One that another program may write to."""
+
+    def __init__(self, descriptor: int, name: str) -> None:
+        self.descriptor, self.name, self.status = descriptor, name, os.fstat(descriptor)
+        self.stamp, self.size = stamp(self.status), self.status.st_size
+        # Threads may share it, since each finds there a status at least as late as its own.
+        self._now, self._approved = bytearray(STATUS_BYTES), b""
+        self._pointer = ctypes.byref(ctypes.c_char.from_buffer(self._now))
+
+    def check(self) -> None:
+        """After a read, since a write changes the file's times before its bytes."""
+        if _fstat(self.descriptor, self._pointer) or self._now != self._approved:
+            now = bytes(self._now)
+            if stamp(os.fstat(self.descriptor)) != self.stamp:
+                raise changed(self.name)
+            self._approved = now
 
 
 class Edition:
     """The files of a table as they were when it was opened.
 
-    To look at all of them then would take seconds for a large table. So one that is opened later
-    must be as it was first seen, or else be older than that moment, in the folder that was there.
+    Any that was not looked at then must be older than that moment, in the folder that was there.
     """
 
     def __init__(self) -> None:
-        self._since, self._seen = 0, dict[bytes, os.stat_result]()
+        self._since, self._files, self._folders = 0, dict[bytes, Stamp](), dict[bytes, Stamp]()
 
-    def begin(self, table: bytes) -> None:
-        """From now on. `table` is its file, its index or its folder."""
+    def begin(self, table: bytes, files: Iterable[bytes]) -> None:
+        """`table` is its file, its index or its folder."""
         self._since = time.time_ns()
         if os.path.isfile(table) or os.path.isdir(table):
             # A file server's clock may be ahead of ours.
             if (written := os.stat(table).st_ctime_ns) > self._since:
                 self._since = written + 10**9
-            self._is_in_place(os.path.join(table, b"") if os.path.isdir(table) else table)
+            self._note_folder(os.path.join(table, b"") if os.path.isdir(table) else table)
+        for path in itertools.islice(files, FEW_FILES):
+            if found := stamp_of(path):
+                self._files.setdefault(path, found)
+                self._note_folder(path)
+
+    def _note_folder(self, path: bytes) -> None:
+        if (folder := _folder_of(path)) not in self._folders:
+            self._folders[folder] = stamp_of(folder)
+
+    def note(self, path: bytes, status: os.stat_result) -> None:
+        """A file that the table names in another way than it did when it was opened."""
+        if len(self._files) < 2 * FEW_FILES and self.admits(path, status):
+            self._files[path] = stamp(status)
 
     def admits(self, path: bytes, status: os.stat_result) -> bool:
-        if not self._since:
-            return True
-        if old := self._seen.get(path):
-            return is_same(old, status, path)
-        is_only_linked = status.st_nlink > 1 and status.st_mtime_ns <= self._since
-        is_newer = self._since < status.st_ctime_ns <= time.time_ns() and not is_only_linked
-        if is_newer or not self._is_in_place(path):
-            return False
-        self._remember(path, status)
-        return True
+        if path in self._files:
+            return self._files[path] == stamp(status)
+        return not self._since or (not self._is_newer(status) and self._is_in_place(path, status))
 
-    def _is_in_place(self, path: bytes) -> bool:
+    def _is_newer(self, status: os.stat_result) -> bool:
+        """A time beyond the file's own ctime was set by hand, and tells nothing."""
+        return self._since < status.st_mtime_ns <= status.st_ctime_ns
+
+    def _is_in_place(self, path: bytes, status: os.stat_result) -> bool:
         """A folder that is renamed, or linked to, leaves the times of its files alone."""
-        status = os.stat(folder := path.rpartition(b"/")[0] + b"/")
-        return os.path.samestat(self._remember(folder, status), status)
-
-    def _remember(self, path: bytes, status: os.stat_result) -> os.stat_result:
-        keep = self._seen.setdefault if len(self._seen) < _REMEMBERED else self._seen.get
-        return keep(path, status)
+        around = os.stat(folder := _folder_of(path))
+        keep = self._folders.setdefault if len(self._folders) < _FOLDERS else self._folders.get
+        first = keep(folder, now := stamp(around))
+        # mv, ln -f and rsync keep a file's time. Unlike chmod or a backup, they change its folder.
+        if self._since < status.st_ctime_ns and (first != now or self._is_newer(around)):
+            return False
+        return first[NUMBERS] == now[NUMBERS]
 
     def saved(self) -> Saved:
-        return os.uname().nodename, self._since, dict(self._seen)
+        return os.uname().nodename, self._since, self._files | self._folders
 
     def resume(self, saved: Saved) -> bool:
         """Go on as that one, and say whether it admits the files that this one has seen."""
-        (machine, self._since, seen), own = saved, self._seen
-        # Another machine has other numbers for the same files, or a copy of them.
-        self._seen = dict(seen) if machine == os.uname().nodename else {}
-        return all(self.admits(path, x) for path, x in own.items() if not path.endswith(b"/"))
+        machine, self._since, seen = saved
+        if machine != os.uname().nodename:  # It has other numbers for the files, or a copy.
+            return not any(os.path.exists(x) and self._is_newer(os.stat(x)) for x in self._files)
+        own, self._files, self._folders = self._files, {}, {}
+        for path, old in seen.items():
+            known = self._folders if path.endswith(b"/") else self._files
+            known[path] = stamp(old) if isinstance(old, os.stat_result) else old
+        others = (x for x in own if own[x] != self._files.get(x) and os.path.exists(x))
+        return all(self.admits(path, os.stat(path)) for path in others)
+
+
+def _folder_of(path: bytes) -> bytes:
+    return path.rpartition(b"/")[0] + b"/"

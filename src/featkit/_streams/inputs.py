@@ -1,13 +1,15 @@
 """Open what an extended file name means: a file, standard input or a command."""
 
 import contextlib
+import io
 import os
 import stat
 from collections.abc import Callable, Iterator
-from typing import IO
+from typing import IO, Any
 
 from featkit._errors import DataError
 from featkit._streams.commands import Commands, shell
+from featkit._streams.identity import OpenFile
 from featkit._streams.names import input_command
 
 # Called with every file that a job reads, and its name; raises if the job would overwrite it.
@@ -24,6 +26,26 @@ def display_name(name: str) -> str:
     return "standard input" if name == "-" else name
 
 
+class _Checked(io.FileIO):
+    """If it is a plain file, it gives the bytes that it had when it was opened, or an error."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__(os.dup(0) if name == "-" else name)
+        self.opened = OpenFile(self.fileno(), display_name(name))
+        self.is_plain = stat.S_ISREG(self.opened.status.st_mode)
+
+    def readinto(self, buffer: Any) -> Any:
+        return self._checked(super().readinto(buffer))
+
+    def readall(self) -> Any:
+        return self._checked(super().readall())
+
+    def _checked(self, result: Any) -> Any:
+        if self.is_plain:
+            self.opened.check()
+        return result
+
+
 class Inputs:
     def __init__(self, commands: Commands, guard: Guard = unguarded) -> None:
         self.commands = commands
@@ -36,6 +58,10 @@ class Inputs:
         """For outputs that were opened since: a config can name one."""
         for status, name in self._opened:
             self.guard(status, name)
+
+    def as_opened(self, name: str) -> os.stat_result:
+        """The file that this name led to the last time. Another may have the name by now."""
+        return next(status for status, own in reversed(self._opened) if own == name)
 
     def take_stdin(self) -> None:
         if self._stdin_taken:
@@ -55,12 +81,12 @@ class Inputs:
             self.take_stdin()
         with contextlib.ExitStack() as stack:
             try:
-                file = stack.enter_context(open(os.dup(0) if name == "-" else name, "rb"))
+                file = stack.enter_context(io.BufferedReader(raw := _Checked(name)))
             except OSError as error:
                 raise DataError(f"cannot read {display_name(name)}: {error.strerror}") from error
-            self._opened.append((os.fstat(file.fileno()), display_name(name)))
+            self._opened.append((raw.opened.status, display_name(name)))
             self.guard(*self._opened[-1])
-            if not stat.S_ISREG(self._opened[-1][0].st_mode):
+            if not raw.is_plain:
                 stack.enter_context(self._as_stream(file))
             yield file
 

@@ -1,6 +1,5 @@
 """Bytes that can be read at any offset, from any thread and after a fork."""
 
-import ctypes
 import errno
 import functools
 import io
@@ -8,19 +7,15 @@ import os
 import resource
 import stat
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Protocol
 
 from featkit._errors import DataError, JobError, exhaustion
-from featkit._streams.identity import Edition, changed, is_same
+from featkit._streams.identity import Edition, OpenFile, changed
 from featkit._streams.inputs import Guard, unguarded
 from featkit._streams.names import to_bytes
 
 OPEN_FILES = 32
-
-# os.fstat spends most of its time on its result, which adds a tenth to reading a usual matrix.
-_fstat = getattr(ctypes.CDLL(None), "fstat", lambda *_: -1)  # glibc has it from 2.33
-_RawStatus = ctypes.c_char * 256
 
 
 class Store(Protocol):
@@ -78,19 +73,8 @@ class Handle:
         return pread_into(self.descriptor, offset, target)
 
 
-class Named(Handle):
-    """A file that another program may write to."""
-
-    def __init__(self, descriptor: int, location: bytes, path: str) -> None:
-        super().__init__(descriptor)
-        self.location, self.path, self._approved = location, path, b""
-
-    def check(self) -> None:
-        """After a read, since a write changes the file's times before its bytes."""
-        if _fstat(self.descriptor, now := _RawStatus()) or now.raw != self._approved:
-            if not is_same(self.status, os.fstat(self.descriptor), self.location):
-                raise changed(self.path)
-            self._approved = now.raw
+class Named(OpenFile, Handle):
+    """One that was opened by its name, and is checked."""
 
 
 class Files:
@@ -100,20 +84,28 @@ class Files:
         self._folder = os.getcwdb()  # A table outlives changes of the working folder.
         self.edition = Edition()
         share = resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4
-        self.handle = functools.lru_cache(maxsize=max(1, min(OPEN_FILES, share)))(
-            functools.partial(_open, guard, self._folder, self.edition)
-        )
+        self.open = functools.partial(_open, guard, self._folder, self.edition)
+        self.handle = functools.lru_cache(maxsize=max(1, min(OPEN_FILES, share)))(self.open)
 
-    def pin(self, table: str) -> None:
-        """From now on, refuse any file that is not as it is now."""
-        self.edition.begin(os.path.join(self._folder, os.fsencode(table)))
+    def pin(self, table: str, paths: Iterable[str]) -> None:
+        """From now on, refuse any of the table's files that is not as it is now."""
+        files = map(self._location, paths)
+        self.edition.begin(os.path.join(self._folder, os.fsencode(table)), files)
+
+    def look_at(self, path: str) -> os.stat_result:
+        """That pins it too."""
+        self.edition.note(location := self._location(path), status := os.stat(location))
+        return status
+
+    def _location(self, path: str) -> bytes:
+        return os.path.join(self._folder, to_bytes(path))
 
 
 def _open(guard: Guard, folder: bytes, edition: Edition, path: str) -> Named:
     location = os.path.join(folder, to_bytes(path))
     try:
         # Without O_NONBLOCK, a FIFO would wait here for a writer.
-        handle = Named(os.open(location, os.O_RDONLY | os.O_NONBLOCK), location, path)
+        handle = Named(os.open(location, os.O_RDONLY | os.O_NONBLOCK), path)
         if not stat.S_ISREG(handle.status.st_mode):
             raise DataError(f"cannot read {path}: it is not a plain file")
         guard(handle.status, path)
@@ -138,20 +130,21 @@ class File:
 
     def __init__(self, files: Files, path: str) -> None:
         handle = files.handle(path)
-        self._files, self.path, self._location = files, path, handle.location
-        self.status, self.size = handle.status, handle.size
+        self._files, self.path, self.stamp, self.size = files, path, handle.stamp, handle.size
 
     def read_into(self, offset: int, target: memoryview) -> int:
         handle = self._files.handle(self.path)
         try:
-            count = handle.read_into(offset, target)
-            self.check_same(os.fstat(handle.descriptor))
+            count = pread_into(handle.descriptor, offset, target)
+            self.check(handle)
         except OSError as error:
             raise unreadable(self.path, error) from None
         return count
 
-    def check_same(self, now: os.stat_result) -> None:
-        if not is_same(self.status, now, self._location):
+    def check(self, opened: OpenFile) -> None:
+        """That what has been read through this descriptor was of the same file."""
+        opened.check()
+        if opened.stamp != self.stamp:
             raise changed(self.path)
 
 

@@ -50,6 +50,7 @@ class Access:
             if head.startswith(label) and (
                 found := whole_matrix.matrix_at(file, offset, head[len(label) :])
             ):
+                file.check()
                 return found[0]
         except (DataError, OSError):
             pass

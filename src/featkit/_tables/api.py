@@ -23,7 +23,7 @@ from featkit._streams.outputs import Outputs
 from featkit._tables import base
 from featkit._tables.access import Access
 from featkit._tables.catalogs import open_catalog
-from featkit._tables.catalogs.base import Entry, replaced
+from featkit._tables.catalogs.base import Entry, resumed
 from featkit._tables.ranges import Part, split_range
 from featkit._tables.stored import NUMERIC_KINDS, as_float32
 from featkit._tables.values import Policy
@@ -64,8 +64,8 @@ class Table(Mapping[str, Array]):
         return Table, self._arguments, (self._edition.saved(), self._catalog.stamp())
 
     def __setstate__(self, state: tuple[Saved, int]) -> None:
-        if not self._edition.resume(state[0]) or state[1] != self._catalog.stamp():
-            self._catalog = replaced(self._arguments[0])
+        name, stamp = self._arguments[0], self._catalog.stamp()
+        self._catalog = resumed(self._catalog, name, self._edition, stamp, state)
 
     def __len__(self) -> int:
         return self._length
@@ -88,6 +88,7 @@ class Table(Mapping[str, Array]):
         """The shape, from the header alone where the format has one."""
         return self._entry(key).open().shape
 
+    @explained
     def rows(self, key: str, start: int, stop: int | None = None) -> Array:
         """`table[key][start:stop]`, without reading the rest where the format allows."""
         entry = self._entry(key)

@@ -28,7 +28,7 @@ def matrix_at(
     file: Named, offset: int, head: bytes, after: bytearray = _NOTHING
 ) -> tuple[Array, int, int] | None:
     """The matrix at `offset`, which starts with `head`; the offset after it; and how much of what
-    follows the same call has put in `after`."""
+    follows the same call has put in `after`. The caller must then check the file."""
     if len(head) < HEAD_BYTES:
         return None
     if head.startswith(_PLAIN):
@@ -37,7 +37,6 @@ def matrix_at(
         if rows > 0 and columns > 0 and width == 4 and start + size <= file.size:
             matrix: Any = np.empty((rows, columns), _FLOAT32)
             if (more := os.preadv(file.descriptor, (matrix, after), start) - size) >= 0:
-                file.check()
                 return matrix, start + size, more
     elif token := _COMPRESSED.get(head[:6]) or _COMPRESSED.get(head[:5]):
         _, _, rows, columns = HEADER.unpack_from(head, len(token) + 3)
@@ -46,7 +45,6 @@ def matrix_at(
             stored: Any = np.empty(size, _BYTE)
             matrix = np.empty((rows, columns), _FLOAT32)
             if (more := os.preadv(file.descriptor, (stored, after), start) - size) >= 0:
-                file.check()
                 header = address(stored)
                 decoder(token)(header, header + HEADER.size, address(matrix), rows, columns)
                 return matrix, start + size, more

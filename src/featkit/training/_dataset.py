@@ -21,7 +21,7 @@ from featkit._streams.names import Name, optional_name, split_offset
 from featkit._streams.stores import File, read_bytes
 from featkit._tables.access import Access
 from featkit._tables.catalogs import open_catalog
-from featkit._tables.catalogs.base import replaced
+from featkit._tables.catalogs.base import resumed
 from featkit._tables.ranges import split_range
 from featkit._tables.values import Policy
 from featkit._tables.vocabulary import Spelling, Vocabulary
@@ -272,6 +272,6 @@ class FeatureDataset:
         arguments, epoch, *known = state  # Older pickles know nothing of their files.
         FeatureDataset.__init__(self, **arguments)
         self._epoch = epoch
-        for saved, stamp in known:
-            if not self._access.files.edition.resume(saved) or stamp != self._stamp():
-                self._source = replaced(os.fspath(arguments["source"]))
+        name, edition = os.fspath(arguments["source"]), self._access.files.edition
+        for own in known:
+            self._source = resumed(self._source, name, edition, self._stamp(), own)

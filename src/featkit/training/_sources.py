@@ -1,6 +1,7 @@
 """What a dataset reads from: a table with its lists, or a pickled list of records."""
 
 import copy
+import itertools
 import logging
 import os
 import re
@@ -134,6 +135,8 @@ class RecordList:
                     f"{where} has the id of record {seen[self.id(row)]}", "Ids must be unique."
                 )
         problems.refuse_any()
+        rows = (n for n, x in enumerate(self._records) if isinstance(x[names.path], str | bytes))
+        access.files.pin(name, itertools.chain([name], map(self.path, rows)))
 
     def warn_if_unlabelled(self) -> None:
         if self._records and not any(self._names.label in record for record in self._records):
@@ -204,7 +207,6 @@ def pickled_list(name: str, access: Access) -> Any:
     """What the file holds, if it is a pickle of a list or a tuple. Else None."""
     if not os.path.isfile(name):
         return None
-    access.files.pin(name)
     file = File(access.files, from_bytes(os.fsencode(name)))
     # After the protocol and a frame's length, a dictionary opens with "}" and an array with a name.
     if not re.match(rb"(\x80[\2-\5](\x95.{8})?)?[(\]]", read_bytes(file, 0, 12), re.DOTALL):

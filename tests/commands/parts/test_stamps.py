@@ -4,6 +4,7 @@ import hashlib
 import logging
 import os
 import shutil
+import time
 from pathlib import Path
 
 import numpy as np
@@ -110,6 +111,9 @@ def test_such_a_part_is_joined_once_with_a_warning_and_not_made_twice(twins, cap
         "wav-reverberate --additive-signals='cat a.wav |,cat a.wav |' --x=a.wav - /dev/stdout |",
         "wav-copy a.wav:2 - |",
         "unzip -p a.wav folder/member.wav |",
+        "/usr/bin/zcat a.wav 2>&1 | gzip -dc - | tar -xOf - member.wav |",
+        "tar xfO a.wav member.wav |",
+        "tar --extract --to-stdout --file=a.wav member.wav |",
     ],
 )
 def test_the_files_of_a_plain_command_are_known(command):
@@ -130,10 +134,13 @@ def test_the_files_of_a_plain_command_are_known(command):
         ),
         *("wav-reverberate --x=a.wav,b.wav - -", "wav-reverberate --x='script a.wav |' - -"),
         *("cat a.wav | script", "catalog a.wav", "wav-copy scp:a.scp -"),
+        *("zcat b", "gzip -dc b", "gunzip -rc .", "unzip -p b a.wav", "./sox a.wav -t wav -"),
+        *("tar -xO -fa.wav b", "tar -xOfa.wav b", "tar cf - .", "tar -c . | tar -xO"),
+        *("wav-reverberate --config=a.wav - -", "sox - - --effects-file a.wav"),
     ],
 )
 def test_any_other_command_may_hide_files(command):
-    os.mkfifo("fifo"), write("a.wav", "x")
+    os.mkfifo("fifo"), write("a.wav", "x"), write("b.gz", "x"), write("sox", "#!/bin/sh\n")
     assert Stamps(unguarded).of(Source(f"{command} |", kind="command"))[2]
 
 
@@ -152,6 +159,32 @@ def test_a_flipped_bit_in_the_statistics_is_noticed():
     assert featkit.extract_data_dir(data).parts_made == 1 and stored_bytes(data) == before
 
 
+def test_a_flipped_bit_in_an_archive_is_noticed_though_its_time_is_set_back():
+    featkit.extract_data_dir(data := make_data_dir(), parts=3)
+    before = stored_bytes(data)
+    time.sleep(0.02)  # Files may be stamped by a coarse clock.
+    flip(data / "data/raw_fbank_train.2.ark", 99)
+    assert featkit.extract_data_dir(data).parts_made == 1 and stored_bytes(data) == before
+
+
+@pytest.mark.parametrize(
+    ("script", "flags", "reason"),
+    [
+        ("touch audio/a.wav", {}, "the size or time of its audio"),
+        ("rm data/data/raw*", {}, "its own files were removed"),
+        ("echo >> data/data/.featkit/*.1.record", {}, "its record is missing, damaged"),
+        ("", {"parts": 2}, "the last run had 1 parts"),
+        ("chmod u+r audio/a.wav", {}, "replaced, moved or touched"),
+    ],
+)
+def test_the_reason_for_making_a_part_again_is_given(twins, caplog, script, flags, reason):
+    write("data/wav.scp", "a audio/a.wav\n")
+    with caplog.at_level(logging.INFO, "featkit"):
+        assert of_directory() and "again" not in caplog.text
+        shell(script)
+        assert of_directory(**flags) and reason in caplog.text
+
+
 STEM = "train/data/.featkit/raw_mfcc_train.1"
 
 
@@ -162,8 +195,8 @@ def stored_part(version):
     os.utime("a.wav", (1, 1))
     record = records.decode(Path(f"{STEM}.record").read_bytes())
     names = "train/data/raw_mfcc_train.1.ark", f"{STEM}.stats"
-    for name, (_, time) in zip(names, record.files, strict=True):
-        os.utime(name, ns=(time, time))  # git keeps no times.
+    for name, (_, written) in zip(names, record.files, strict=True):
+        os.utime(name, ns=(written, written))  # git keeps no times.
     os.utime(f"{STEM}.record")
     return record
 
@@ -184,7 +217,7 @@ def test_a_part_of_version_1_is_joined_with_one_warning_and_watched_from_then_on
     assert resume().parts_made == 1
 
 
-@pytest.mark.parametrize("path", ["a.wav", f"{STEM}.stats"])
+@pytest.mark.parametrize("path", ["a.wav", f"{STEM}.stats", "train/data/raw_mfcc_train.1.ark"])
 def test_version_1_does_not_vouch_for_a_file_that_was_touched_later(path):
     stored_part(1)
     while os.stat(path).st_ctime_ns <= os.stat(f"{STEM}.record").st_mtime_ns:

@@ -40,6 +40,7 @@ class Contents:
         audio = ReadSpecifier("scp", directory.file("wav.scp"))
         segments = directory.table("segments") if directory.has("segments") else None
         self._corpus = Corpus(audio, segments, access, settings.manifests, Wanted(*warps))
+        self._corpus.is_for_parts = True
         self.places, self._listed = self._corpus.places, list(self._corpus)
         self.timeline = Timeline(self._listed, by_name=True)
 

@@ -133,6 +133,10 @@ class Index:
                 remove(file(name))
             if not changed:
                 outputs.cancel()
+            # An earlier run may have mended the lists, or written all this, with --no-sync.
+            kept = [] if changed else [folder.cmvn, *map(file, self._names)]
+            kept += [path for path in map(file, LISTS) if not os.path.islink(path)]
+            folder.disk.sync_kept(kept)
         # For make, whose target this is: it is up to date with all that was read.
         if changed or newest > os.stat(file("feats.scp")).st_mtime_ns:
             os.utime(file("feats.scp"))

@@ -5,7 +5,6 @@ Its record is only a cache. Without it, or on any doubt, the lists and the parts
 
 import contextlib
 import hashlib
-import operator
 import os
 import stat
 from array import array
@@ -23,11 +22,11 @@ from featkit._run.request import Request
 from featkit._run.run import Run
 from featkit._run.settings import Settings
 from featkit._streams.disk import SCRATCH
+from featkit._streams.identity import lasting_stamp
 from featkit._streams.names import to_bytes
 from featkit._streams.outputs import Outputs
 
 FORMAT = b"featkit-joined 1"
-_STAMP = operator.attrgetter("st_size", "st_mtime_ns", "st_ctime_ns", "st_ino")
 
 
 class Watch:
@@ -41,8 +40,8 @@ class Watch:
 
     def _guard(self, status: os.stat_result, name: str) -> None:
         self._run.outputs.guard(status, name)
-        self._stamps.setdefault(name, hash(stamp := _STAMP(status)))
-        self.newest = max(self.newest, stamp[1])
+        self._stamps.setdefault(name, hash(lasting_stamp(status)))
+        self.newest = max(self.newest, status.st_mtime_ns)
         self._is_sure = self._is_sure and stat.S_ISREG(status.st_mode)
 
     def add(self, paths: Iterable[str]) -> None:
@@ -56,7 +55,9 @@ class Watch:
         run, has_command = self._run, "|" in settings.inputs.vtln_map + settings.inputs.utt2spk
         self._is_sure = self._is_sure and not (request.part or run.flags.rejects or has_command)
         context = featkit.__version__, os.getcwd(), request.configs, run.flags.allow_commands
-        self._path, self._asked, parts = path, repr((context, settings, asked)), request.parts
+        # What a run with --no-sync has left is not known to be on the disk.
+        self._asked = repr((context, settings, asked, run.outputs.disk.syncs))
+        self._path, parts = path, request.parts
         with contextlib.suppress(OSError, KeyError, TypeError, AttributeError):
             last = unsealed(FORMAT, Path(path).read_bytes())
             stamps = map(_stamp, to_bytes(last["paths"]).split(b"\0"))
@@ -90,7 +91,7 @@ class Watch:
 
 def _stamp(path: bytes) -> int:
     try:
-        return hash(_STAMP(os.stat(path)))
+        return hash(lasting_stamp(os.stat(path)))
     except OSError:
         return 0
 

@@ -55,6 +55,7 @@ def in_parts(
         source, stamp = _for_all_workers(given := parse_read(audio), run, files, only)
         wanted = wanted_by(settings)
         corpus = Corpus(source, segments, access, settings.manifests, wanted, original=given.name)
+        corpus.is_for_parts = True
         timeline = Timeline(listed := UtteranceList(corpus.chunks()), by_name=False)
         numbers = timeline.split(parts := settle_parts(request, files, timeline))
         run.outputs.will_replace(target.scp or "")

@@ -10,7 +10,7 @@ from featkit import _limits as limits
 from featkit._commands.parts.files import PartFiles
 from featkit._commands.parts.job import Answer, Job
 from featkit._commands.parts.plan import Part, Timeline
-from featkit._commands.parts.reasons import tell_what_is_replaced, unproved
+from featkit._commands.parts.reasons import tell_of_mended, tell_what_is_replaced, unproved
 from featkit._commands.parts.records import Record, recorded_options
 from featkit._errors import UsageError, needs_extra
 from featkit._features.backends import check_names, choose
@@ -87,9 +87,11 @@ def make_due_parts(
         failed = UtteranceList([x] for part in planned for x in part.utterances if x.key in lines)
         mended = {own for key in job.readable(failed) for own in (key, line_of(key)) if own in bad}
         redone |= {bad[key] for key in mended}
+        tell_of_mended(job, planned, {key: bad[key] for key in mended})
     job = replace(job, redone={number: found[number].files for number in redone})
     due = {x.number: x for x in planned if x.number not in found or x.number in job.redone}
     tell_what_is_replaced(job, [x for x in due.values() if x.number not in redone])
+    files.disk.sync_kept(x for number in found if number not in due for x in files.all_of(number))
     made, records = _made(run, job, list(due.values()), request.scheduler), []
     for part in planned:  # In order, so that the rejects do not depend on who was first.
         records.append(next(made) if part.number in due else found[part.number])

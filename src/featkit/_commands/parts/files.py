@@ -18,6 +18,7 @@ from featkit._commands.parts.records import Record, decode
 from featkit._errors import DataError
 from featkit._streams.disk import DURABLE
 from featkit._streams.file_sink import FileSink
+from featkit._streams.identity import PORTABLE, lasting_stamp
 from featkit._streams.outputs import Outputs
 from featkit._streams.sinks import reporting
 from featkit._streams.stores import Handle, crc32
@@ -92,7 +93,7 @@ class PartFiles:
         return record.parts if record else None
 
     def stamps(self, number: int) -> list[list[int]]:
-        return [[status.st_size, status.st_mtime_ns] for status in map(os.stat, self.data(number))]
+        return [list(lasting_stamp(os.stat(path))) for path in self.data(number)]
 
     def read_record(self, number: int) -> Record | None:
         try:
@@ -110,8 +111,21 @@ class PartFiles:
         return crc32(Handle(os.open(self.own(number, "stats"), os.O_RDONLY)))
 
     def is_intact(self, number: int, record: Record) -> bool:
+        """Whether nothing has touched its files since the record was written."""
         try:
-            return self.stamps(number) == record.files
+            if (now := self.stamps(number)) == record.files:
+                return True
+            # A record with only sizes and times is itself the mark to compare the ctimes with.
+            written = os.stat(self.own(number, "record")).st_mtime_ns
+            is_older = all(os.stat(path).st_ctime_ns <= written for path in self.data(number))
+            return is_older and [own[PORTABLE] for own in now] == record.files
+        except FileNotFoundError:
+            return False
+
+    def _is_there(self, number: int, record: Record) -> bool:
+        """A worker on another machine may have had other numbers for the same files."""
+        try:
+            return [x[PORTABLE] for x in self.stamps(number)] == [x[PORTABLE] for x in record.files]
         except FileNotFoundError:
             return False
 
@@ -120,7 +134,7 @@ class PartFiles:
         """To publish an index of these parts. Those of a run that had more go afterwards."""
         with self.publishing():
             for number, record in enumerate(records, 1):
-                if not self.is_intact(number, record):
+                if not self._is_there(number, record):
                     raise DataError(
                         f"{self.archive(number)} is not as this run made or found it",
                         "Does another run use other options? Do all machines share this folder?",

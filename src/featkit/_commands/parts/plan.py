@@ -4,8 +4,6 @@ import bisect
 import hashlib
 import itertools
 import math
-import operator
-import os
 from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
 
@@ -13,6 +11,7 @@ from featkit._audio.sources import Source
 from featkit._commands.parts.stamps import Stamp
 from featkit._inputs.segments import TO_THE_END
 from featkit._inputs.utterances import USUAL_SECONDS, Chunk, Utterance, UtteranceList
+from featkit._streams.identity import NUMBERS
 from featkit._streams.names import to_bytes
 from featkit._streams.spool import Spool
 
@@ -20,8 +19,6 @@ _LEEWAY = 1 / 8  # of a part's size, by which each of its ends may move
 _MANY_PARTS = 64
 _LARGEST_HOURS = 50
 _MOST_WAITING = 2**16  # utterances that are not yet pickled
-# No program can set the first. The device is left out, since each machine has its own numbers.
-_IDENTITY = operator.attrgetter("st_ctime_ns", "st_ino")
 
 
 class Part(NamedTuple):
@@ -104,7 +101,7 @@ class _Draft:
         self._identity, self._changed, self._hidden = hashlib.sha256(), 0, ""
 
     def add(self, utterances: list[Utterance[Source]]) -> None:
-        lines, files, seen = [], list[os.stat_result](), self._seen
+        lines, files, seen = [], list[tuple[int, ...]](), self._seen
         for key, source, segment, warp, _ in utterances:
             if (number := seen.setdefault(hash(source), count := len(seen))) == count:
                 text, own, hides_files = self._stamp(source)
@@ -116,7 +113,7 @@ class _Draft:
             terms = f" {tuple(segment.terms)}" if segment and segment.terms else ""
             lines.append(f"{key} {number} {cut} {warp}{terms}\n")
         self._digest.update(to_bytes("".join(lines)))
-        if identities := list(map(_IDENTITY, files)):
+        if identities := [own[NUMBERS] for own in files]:  # The lines have the rest.
             self._identity.update(b"".join(map(b"%d %d\n".__mod__, identities)))
             self._changed = max(self._changed, max(identities)[0])
         self.utterances.add([x._replace(notes=None) if x.notes else x for x in utterances])

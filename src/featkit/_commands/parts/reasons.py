@@ -1,6 +1,8 @@
 """Tell the user why parts are made again, and which are kept without proof."""
 
 import logging
+import os
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -39,23 +41,39 @@ def unproved(job: Job, planned: Sequence[Part], found: Mapping[int, Record]) -> 
     return numbers
 
 
+def tell_of_mended(job: Job, planned: Sequence[Part], numbers: Mapping[str, int]) -> None:
+    """`numbers` are the parts of utterances that were skipped."""
+    wanted = set(numbers.values())
+    if parts := [part for part in planned if part.number in wanted]:
+        _log.info("making %s again: %s can be read now", _archives(job, parts), min(numbers))
+
+
 def tell_what_is_replaced(job: Job, due: Sequence[Part]) -> None:
-    by_options: dict[str, list[Part]] = {}
-    swapped = []
+    by_options, by_reason = defaultdict[str, list[Part]](list), defaultdict[str, list[Part]](list)
     for part in due:
-        if not (old := job.files.read_record(part.number)):
-            continue
-        if old.options != job.options:
-            by_options.setdefault(_changes(job, old.options), []).append(part)
-        elif old.inputs == part.inputs and old.identity not in ("", part.identity):
-            swapped.append(part)
+        old = job.files.read_record(part.number)
+        if old and old.options != job.options:
+            by_options[_changes(job, old.options)].append(part)
+        elif old:
+            by_reason[_reason(job, part, old)].append(part)
+        elif os.path.exists(job.files.archive(part.number)):
+            by_reason["its record is missing, damaged or of a later featkit"].append(part)
     for changes, parts in by_options.items():
         _log.warning("replacing %s: the last run had another %s", _archives(job, parts), changes)
-    if swapped:
-        _log.info(
-            "making %s again: audio of the same size and time was replaced, moved or touched",
-            _archives(job, swapped),
-        )
+    for reason, parts in by_reason.items():
+        _log.info("making %s again: %s", _archives(job, parts), reason)
+
+
+def _reason(job: Job, part: Part, old: Record) -> str:
+    if old.parts != job.parts:
+        return f"the last run had {old.parts} parts, and this one has {job.parts}"
+    if old.inputs != part.inputs:
+        return "its lines of the lists have changed, or the size or time of its audio"
+    if old.identity not in ("", part.identity):
+        return "audio of the same size and time was replaced, moved or touched"
+    if old.identity or not job.files.is_intact(part.number, old):
+        return "its own files were removed, changed, copied or touched"
+    return "its record, of an earlier featkit, cannot vouch for its audio"
 
 
 def _changes(job: Job, old: Mapping[str, Any]) -> str:

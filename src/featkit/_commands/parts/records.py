@@ -33,7 +33,7 @@ class Record:
     featkit: str
     device: str = ""
     backend: str = ""
-    # The size and the time of change of the archive, and of any statistics.
+    # The lasting stamp of the archive, and of any statistics; or only their sizes and times.
     files: list[list[int]] = field(default_factory=list)
     checksum: int = 0  # the CRC-32 of the statistics
     # What they hold: an item for each utterance.

@@ -20,7 +20,7 @@ Utterances = Iterator[Utterance[Source]]
 def of_one(file: Opened, reading: Reading) -> Utterances:
     """AUDIO itself. If it is a pipe, it cannot be read again."""
     if file.name != "-" and os.path.isfile(file.name):
-        return _of_shard(file, _as_source(file.name), reading)
+        return _of_shard(file, _as_source(file.name, reading), reading)
     return _of_shard(file, Source(display_name(file.name), 0, "device"), reading)
 
 
@@ -65,7 +65,7 @@ def of_many(names: Iterable[tuple[str, str]], reading: Reading) -> Utterances:
     reading.problems.refuse_any()
     for name in found:
         with look_into(name, reading.inputs) as file:
-            yield from _of_shard(file, _as_source(name), reading)
+            yield from _of_shard(file, _as_source(name, reading), reading)
 
 
 def _expanded(name: str) -> Iterator[str]:
@@ -80,11 +80,11 @@ def _expanded(name: str) -> Iterator[str]:
             yield f"{name[: match.start()]}{number:0{width}d}{rest}"
 
 
-def _as_source(name: str) -> Source:
+def _as_source(name: str, reading: Reading) -> Source:
     text = from_bytes(os.fsencode(name))
     if input_command(name) is not None:
         return Source(text, 0, "command")
-    return Source(text, 0, "file", 0, os.stat(name).st_mtime_ns)
+    return Source(text, 0, "file", 0, reading.inputs.as_opened(name).st_mtime_ns)
 
 
 def _of_shard(file: Opened, whole: Source, reading: Reading) -> Utterances:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from featkit._audio.sources import Source
-from featkit._errors import DataError, EntryError, JobError, UsageError, needs_extra
+from featkit._errors import DataError, EntryError, JobError, UsageError, located, needs_extra
 from featkit._inputs.manifests.fields import Fields
 from featkit._inputs.manifests.rows import Row
 from featkit._inputs.options import ManifestOptions
@@ -79,7 +79,7 @@ def _blaming(name: str) -> Iterator[None]:
     except (JobError, UsageError):
         raise
     except DataError as error:
-        raise DataError(f"{name}: {error.message}", error.hint) from None
+        raise located(error, name) from None
     except (OSError, ValueError, NotImplementedError) as error:  # pyarrow's errors are these too.
         cause = f"{name}: truncated or damaged: {str(error).strip()}"
         raise EntryError(cause, "Copy or download it again.") from None

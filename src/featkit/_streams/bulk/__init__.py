@@ -4,6 +4,7 @@ With a release around each open, read and close, threads spend more time waking 
 they do on one-second files.
 """
 
+import os
 from array import array
 from collections.abc import Sequence
 
@@ -13,21 +14,35 @@ from numpy.typing import NDArray
 from featkit._errors import DataError
 from featkit._native import loader
 from featkit._native.arena import Arena, address
+from featkit._streams.identity import HAS_C_FSTAT, PORTABLE, stamp_of
 from featkit._streams.names import to_bytes
 from featkit._streams.stores import Store
 
 _ALIGNMENT = 64
+# Where a struct stat has its mtime. On other systems Python compares the times.
+_IS_KNOWN = os.uname().sysname == "Linux" and os.uname().machine in ("x86_64", "aarch64")
+_MTIME_WORD = 11 if _IS_KNOWN and HAS_C_FSTAT else None
 
 # The memory that holds them, and where each starts and stops in it. 64 spare bytes follow each.
 Contents = tuple[NDArray[np.uint8], NDArray[np.int64], NDArray[np.int64]]
 
 
-def read_files(paths: Sequence[str], sizes: Sequence[int], arena: Arena) -> Contents:
-    """One that cannot be read, or does not have that size, is empty."""
+def read_files(
+    paths: Sequence[str], sizes: Sequence[int], times: Sequence[int], arena: Arena
+) -> Contents:
+    """One that cannot be read, or does not have that size and time of change, is empty."""
     names, expected = array("B", to_bytes("\0".join(paths) + "\0")), np.array(sizes, np.int64)
     memory, starts, counts = _room(expected, arena)
-    kernel = loader.load("featkit._streams.bulk.kernel", None, 4)
-    kernel(names.buffer_info()[0], address(memory), address(counts), len(counts))
+    try:
+        listed = array("q", times)
+    except OverflowError:  # A date beyond the year 2262 is left to the general reader.
+        return memory, starts, starts
+    kernel = loader.load("featkit._streams.bulk.kernel", _MTIME_WORD, 5)
+    places = names.buffer_info()[0], address(memory), address(counts), listed.buffer_info()[0]
+    kernel(*places, len(counts))
+    if _MTIME_WORD is None:
+        now = (stamp_of(to_bytes(path))[PORTABLE] for path in paths)
+        counts *= [x == tuple(old) for x, *old in zip(now, sizes, times, strict=True)]
     return memory, starts, starts + expected * (counts == expected)
 
 

@@ -45,7 +45,7 @@ def open_catalog(source: str, access: Access) -> Catalog:
         return Script(listed, access) if os.path.exists(listed) else Folder(name, access)
     path = from_bytes(os.fsencode(name))
     if not kind and name != "-" and os.path.isfile(name):
-        access.files.pin(name)
+        access.files.pin(name, [path])
         file = File(access.files, path)
         head = read_bytes(file, 0, 512)
         is_other = not (is_json(head) or access.policy.headerless or _FIRST_ENTRY.match(head))

@@ -20,6 +20,7 @@ from featkit._tables.catalogs.files import Arrays
 from featkit._tables.stored import Stored
 
 _PLAIN_KEY = re.compile(rb"([!-~]+) ")
+_BYTES_BETWEEN_CHECKS = 2**18
 
 
 class Archive(Catalog):
@@ -29,7 +30,7 @@ class Archive(Catalog):
         self.name, self._source, self._access = display_name(name), name, access
         self._path = from_bytes(os.fsencode(name)) if name != "-" and os.path.isfile(name) else None
         if self._path:
-            access.files.pin(name)
+            access.files.pin(name, [self._path])
 
     def known_length(self) -> None:
         return None
@@ -47,6 +48,7 @@ class Archive(Catalog):
             return
         store = self._store
         file, offset, seen = self._access.files.handle(self._path), 0, set[str]()
+        unchecked, checked = list[tuple[str, Array]](), 0
         with contextlib.suppress(OSError):
             head, after = os.pread(file.descriptor, 256, 0), bytearray(256)
             while label := _PLAIN_KEY.match(head):
@@ -56,8 +58,14 @@ class Archive(Catalog):
                 ):
                     break
                 seen.add(key)
-                yield key, found[0]
+                unchecked.append((key, found[0]))
                 offset, head = found[1], bytes(after)[: found[2]]
+                if offset - checked >= _BYTES_BETWEEN_CHECKS:
+                    file.check()
+                    yield from unchecked
+                    unchecked, checked = [], offset
+        read_bytes(store, 0, 0)  # It checks the file, and reports what fails.
+        yield from unchecked
         for entry, _ in self._walk(Cursor(store, offset), seen):
             yield entry.key, entry.read()
 

@@ -3,12 +3,14 @@
 import functools
 import zlib
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple, NoReturn, Self
+from typing import NamedTuple, NoReturn, Self, TypeVar, cast
 
 from featkit._errors import DataError, located
 from featkit._rows import Array
-from featkit._streams.identity import changed
+from featkit._streams.identity import Edition, Saved, changed
 from featkit._tables.stored import Stored
+
+T = TypeVar("T")
 
 
 class Entry(NamedTuple):
@@ -100,9 +102,10 @@ class _Replaced:
         raise changed(self._name)
 
 
-def replaced(name: str) -> Any:
-    """Stands for a table that is no longer the one that was pickled, and raises when it is used.
+def resumed(table: T, name: str, edition: Edition, stamp: int, state: tuple[Saved, int]) -> T:
+    """A table that was opened again from a pickle, if it is the one that had this `state`.
 
-    An error while a task is unpickled would end the worker, and leave its pool waiting.
+    Else what raises when it is used: an error while a task is unpickled would end the worker, and
+    leave its pool waiting.
     """
-    return _Replaced(name)
+    return table if edition.resume(state[0]) and stamp == state[1] else cast(T, _Replaced(name))

@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable, Iterable, Mapping
 
 from featkit._errors import DataError, located
+from featkit._streams.identity import NUMBERS, changed, stamp_of
 from featkit._streams.names import from_bytes, split_offset, to_bytes
 from featkit._streams.stores import unreadable
 from featkit._tables import statistics
@@ -24,7 +25,8 @@ class Folder(Catalog):
 
     def __init__(self, name: str, access: Access) -> None:
         self.name, self._access = name, access
-        access.files.pin(name)
+        self._folder = from_bytes(os.fsencode(name))
+        before = stamp_of(name)
         try:
             with os.scandir(os.fsencode(name)) as listing:
                 items = list(listing)
@@ -44,6 +46,9 @@ class Folder(Catalog):
                     access.problems.add(cause, "Remove one.", key)
         self._files = dict(sorted(files.items(), key=lambda item: to_bytes(item[0])))
         access.problems.refuse_any()
+        access.files.pin(name, map(self._path, self._files))
+        if stamp_of(name)[NUMBERS] != before[NUMBERS]:  # Some of those may be another folder's.
+            raise changed(name)
 
     def keys(self) -> Iterable[str]:
         return self._files
@@ -52,8 +57,11 @@ class Folder(Catalog):
         return len(self._files)
 
     def entry(self, key: str) -> Entry:
-        path = os.path.join(from_bytes(os.fsencode(self.name)), self._files[key])
+        path = self._path(key)
         return Entry(key, path, functools.partial(self._access.whole_file, path))
+
+    def _path(self, key: str) -> str:
+        return os.path.join(self._folder, self._files[key])
 
     def source_entry(self, name: str) -> Entry:
         return self.entry(name if name in self._files else key_of_file(name))

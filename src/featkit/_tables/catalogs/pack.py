@@ -1,5 +1,6 @@
 """A pack, read at random through its manifest."""
 
+import contextlib
 import functools
 import io
 import json
@@ -15,8 +16,9 @@ from numpy.typing import NDArray
 from featkit._errors import DataError
 from featkit._rows import Array, Map, Rows, rows_of, whole
 from featkit._streams.cursor import Cursor, cut_short
+from featkit._streams.identity import OpenFile, changed
 from featkit._streams.names import from_bytes
-from featkit._streams.stores import File, Store, read_bytes, read_chunks
+from featkit._streams.stores import File, Store, crc32, read_bytes, read_chunks
 from featkit._tables import npy, packs
 from featkit._tables.access import Access
 from featkit._tables.catalogs.base import Catalog, Entry
@@ -33,7 +35,7 @@ _RECORD = re.compile(rf"(?:{_NUMBER} ){{5}}[0-9a-f]{{32}} {_NUMBER}(?:,{_NUMBER}
 class Pack(Catalog):
     def __init__(self, name: str, access: Access) -> None:
         self.name, self._access = name, access
-        self._folder = from_bytes(os.fsencode(name))
+        self._folder, self.files = from_bytes(os.fsencode(name)), access.files
         path, text = self._path(packs.MANIFEST), self._contents(packs.MANIFEST)
         fields, self._stamp = manifest.decode(text, path), zlib.crc32(text)
         try:
@@ -51,22 +53,32 @@ class Pack(Catalog):
             raise manifest.damaged(path, error) from None
         self._index = Index(os.path.join(name, packs.RECORDS), access.inputs, access.problems)
         if (self._index.crc32(), len(self._index)) != (self.fingerprint, fields.get("records")):
+            self.refuse_if_made_again()
             raise DataError(f"{self._index.name} is damaged or cut short", COPY_AGAIN)
 
     def stamp(self) -> int:
         return self._stamp
 
+    def refuse_if_made_again(self) -> None:
+        """Before a fault is put down to damage."""
+        stamp = self._stamp
+        with contextlib.suppress(DataError, OSError):
+            stamp = crc32(self.files.open(self._path(packs.MANIFEST)))
+        if stamp != self._stamp:
+            raise changed(f"the pack {self.name}", "was made again") from None
+
     def _path(self, file: str) -> str:
         return os.path.join(self._folder, file)
 
     def _contents(self, name: str) -> bytes:
-        file = File(self._access.files, self._path(name))
+        file = File(self.files, self._path(name))
         return read_bytes(file, 0, file.size)
 
     def vocabulary(self) -> Vocabulary | None:
         if not self._spelling:
             return None
         if zlib.crc32(text := self._contents(packs.VOCABULARY)) != self._vocabulary_crc32:
+            self.refuse_if_made_again()
             raise DataError(f"{self._path(packs.VOCABULARY)} has been changed", COPY_AGAIN)
         return Vocabulary.read(
             os.path.join(self.name, packs.VOCABULARY),
@@ -94,7 +106,7 @@ class Pack(Catalog):
         if not _RECORD.fullmatch(line := self._index[key]):
             raise DataError(f"{self._index.name}: the line of {key} is damaged", COPY_AGAIN)
         shard, *facts = line.split()
-        return PackRecord(self._access, self._path(packs.shard_name(shard)), self.dtype, *facts)
+        return PackRecord(self, self._path(packs.shard_name(shard)), *facts)
 
     def entry(self, key: str) -> Entry:
         shard = self._index[key].partition(" ")[0]
@@ -113,7 +125,7 @@ class Pack(Catalog):
 
 
 class _Shard(File):
-    def check_same(self, now: os.stat_result) -> None:
+    def check(self, opened: OpenFile) -> None:
         """For a record that is read once, the checksum tells more than the file's times."""
 
 
@@ -123,15 +135,22 @@ class PackRecord(Stored):
     encoding = "pack"
     _loaded: tuple[Array | Rows, dict[str, Any]] | None = None
 
-    def __init__(self, access: Access, path: str, dtype: np.dtype[Any], *facts: str) -> None:
-        self._access, self.path, self.dtype = access, path, dtype
+    def __init__(self, pack: Pack, path: str, *facts: str) -> None:
+        self._pack, self.path, self.dtype = pack, path, pack.dtype
         self._offset, self._size, self._values_at, self._json_at = map(int, facts[:4])
         self._checksum, self.address = facts[4], f"{path}:{self._offset}"
         self.shape = tuple(map(int, facts[5].split(",")))
 
     def load(self) -> tuple[Array | Rows, dict[str, Any]]:
         """The array, unless it is long, and what KEY.json says of it."""
-        file: Store = (File if self.is_long else _Shard)(self._access.files, self.path)
+        try:
+            return self._load()
+        except DataError:
+            self._pack.refuse_if_made_again()
+            raise
+
+    def _load(self) -> tuple[Array | Rows, dict[str, Any]]:
+        file: Store = (File if self.is_long else _Shard)(self._pack.files, self.path)
         offset, size = self._offset, self._size
         if offset + size > file.size:
             raise cut_short(size, max(0, file.size - offset))

@@ -1,12 +1,12 @@
 """An scp, whose lines point into files of any format."""
 
 import functools
-import os
 import re
 from collections.abc import Callable, Iterable, Iterator
 
 from featkit._errors import DataError, JobError, located
 from featkit._rows import Array
+from featkit._streams.identity import changed, stamp_of
 from featkit._streams.inputs import NO_COMMANDS
 from featkit._streams.names import from_bytes, split_offset, to_bytes
 from featkit._tables.access import STALE, Access
@@ -16,6 +16,9 @@ from featkit._tables.ranges import split_range
 from featkit._tables.stored import Stored
 
 _LAST_WORD = re.compile(rb"([^\0- ]+) $")
+# A run of lines that point into one archive, or else one line.
+_OFFSET = rb"[0-9]++(?:\[.*\])?\n"
+_RUN = re.compile(rb"[^ ]++ (?:(.*):%s(?:[^ ]++ \1:%s)*+|(.*)\n)" % (_OFFSET, _OFFSET))
 _MOVED = "If the archives have moved, see convert --relocate."
 
 
@@ -23,11 +26,23 @@ class Script(Catalog):
     """An scp. `relocate` changes each place before it is used."""
 
     def __init__(self, name: str, access: Access) -> None:
+        before = stamp_of(name)
         self._index, self._access = Index(name, access.inputs, access.problems), access
         self.name = self._index.name
         self.relocate: Callable[[str], str] = str
         access.problems.refuse_any()
-        access.files.pin(name)  # Only now: a command that sends it may write the archives too.
+        # Only now, since a command that sends it may write the archives too.
+        access.files.pin(name, self._paths())
+        if stamp_of(name) != before:  # Those may be the archives of its successor.
+            raise changed(self.name)
+
+    def _paths(self) -> Iterator[str]:
+        seen = set[tuple[bytes, bytes]]()
+        for found in self._index.find_all(_RUN):
+            for archive, other in set(found) - seen:
+                if not other.endswith(b"|"):
+                    yield from_bytes(archive) or split_range(from_bytes(other))[0]
+            seen.update(found)
 
     def stamp(self) -> int:
         return self._index.crc32()
@@ -94,7 +109,7 @@ class Script(Catalog):
         @functools.lru_cache(maxsize=1024)
         def fault(path: str) -> DataError | None:
             try:
-                self._access.inputs.guard(os.stat(to_bytes(path)), path)
+                self._access.inputs.guard(self._access.files.look_at(path), path)
             except OSError as error:
                 return DataError(error.strerror or "", _MOVED)
             return None
