@@ -154,3 +154,14 @@ def test_a_time_that_falls_just_short_of_a_sample_is_told(clips):
     assert "11.6 ms is 255 samples at 22050 Hz" in run("fbank", "--frame-shift=11.6", *flags).stderr
     for sound in ("--frame-shift=10", "--frame-shift=11.61", "--hop-length=256"):
         assert "warning" not in run("fbank", sound, *flags).stderr
+
+
+def test_a_row_that_is_no_whole_number_is_named(feats):
+    with pytest.raises(featkit.UsageError, match="start must be a whole number"):
+        featkit.open_table("feats.scp").rows("spk1-utt1", 1.5, "x")
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.dtype("f2")])
+def test_a_type_may_be_numpys(feats, dtype):
+    featkit.convert("feats.scp", "x.npz", dtype=dtype)
+    assert featkit.open_table("x.npz")["spk1-utt1"].dtype == np.float16

@@ -118,3 +118,11 @@ def test_what_killed_runs_have_left_is_cleared():
         Path(name).touch()
     store("npy:out", {"a": np.ones(1)})
     assert list(snapshot()) == ["out/a.npy"] and os.listdir() == ["out"]
+
+
+@pytest.mark.parametrize("name", [".DS_Store", "._a.npy", ".nfs000000000183c4d200000001"])
+def test_what_the_system_leaves_in_a_folder_does_not_keep_it_from_being_replaced(name):
+    store("npy:out", {"a": np.zeros(1)})
+    Path("out", name).touch()
+    store("npy:out", {"a": np.ones(1)})
+    assert os.listdir("out") == ["a.npy"]

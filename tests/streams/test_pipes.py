@@ -124,11 +124,18 @@ def test_a_child_that_leaves_our_group_does_not_delay_stopping():
         "featkit convert --jobs=0 in.ark - >> in.ark",
         "featkit convert --no-such-flag in.ark ark:- >> in.ark",
         "featkit fbank wav.scp - >> wav.scp",
+        "featkit inspect in.ark >> in.ark",
+        "featkit inspect --json in.scp >> in.ark",
+        "featkit inspect late.scp.wav >> late.scp.wav",
+        "featkit inspect one.scp >> late.scp.wav",
+        "trap '' XFSZ; ulimit -f 1; featkit convert large.ark - >> in.ark",
         "featkit fbank --jobs=1 late.scp - >> late.scp.wav",
     ],
 )
 def test_a_failed_job_leaves_a_file_that_it_appends_to_as_it_was(script):
-    store("in.ark", {"a": np.ones((2, 3), "f4")})
+    store("in.ark", {"a": np.ones((2, 3), "f4")}, "in.scp")
+    store("large.ark", {"a": np.ones((99, 80), "f4")})
+    write("one.scp", "a late.scp.wav\n")
     write("late.scp", GOOD + "late cat late.scp.wav |\n")
     write("late.scp.wav", "no audio")
     before = snapshot()

@@ -71,7 +71,7 @@ def test_after_a_stop_at_any_batch_the_rest_is_that_of_an_unbroken_run(table, na
 
 
 @pytest.mark.parametrize("count", ["epoch", "position", "lap", "offset"])
-@pytest.mark.parametrize(("version", "nominal"), [(1, None), (2, None), (2, 3)])
+@pytest.mark.parametrize(("version", "nominal"), [(1, None), (1, 3), (2, None), (2, 3)])
 def test_a_state_with_a_changed_count_is_refused(count, version, nominal):
     loader = make_loader(range(9), 2, collate_fn=list, looped_nominal_epoch=nominal)
     next(iter(loader))

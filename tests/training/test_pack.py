@@ -242,9 +242,10 @@ def test_integers_have_the_same_values_with_and_without_a_pack(name, expected, c
 
 
 @pytest.mark.parametrize("dtype", ["u1", "?"])
-def test_what_a_dataset_cannot_take_for_floats_is_not_packed(dtype):
-    store("a.npz", {"utt": np.ones((2, 2), dtype)})
-    assert "utt: it holds" in refused(featkit.pack, "a.npz", "pack")
+def test_what_a_dataset_cannot_take_for_floats_is_cast_with_one_warning(dtype, caplog):
+    featkit.pack(store("a.npz", dict.fromkeys("ab", np.ones((2, 2), dtype))), "pack")
+    assert FeatureDataset("pack")[0]["feats"].tolist() == [[1, 1], [1, 1]]
+    assert caplog.text.count("not scaled") == 1
 
 
 def test_paths_into_a_pack_come_with_the_same_fields(table):

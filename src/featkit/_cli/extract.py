@@ -207,7 +207,14 @@ def _summarise(kind: str, summary: Any, part: int | None) -> None:
     hours = f"{summary.audio_seconds / 3600:.{2 if summary.audio_seconds >= 360 else 4}f} hours"
     more = f"{speed}; backend {summary.backend}, preset {summary.preset}{shared.rates(summary)}"
     shared.summarise(kind, summary, amount=hours, counts=counts, more=more)
-    if getattr(summary, "lists_to_fix", ()):
+    if getattr(summary, "lists_to_fix", ()) == ("spk2utt",):
+        report.say(
+            "warning",
+            "yellow",
+            "spk2utt does not say what utt2spk says, so Kaldi will not accept the directory yet. "
+            "The statistics follow utt2spk. To make spk2utt anew, remove it and run featkit again.",
+        )
+    elif getattr(summary, "lists_to_fix", ()):
         report.say(
             "warning",
             "yellow",

@@ -49,7 +49,7 @@ def inspect(context: click.Context, /, plot: str | None, **flags: Any) -> None:
         raise UsageError(
             "--plot draws one KEY into a .png file", "Write: inspect IN KEY --plot x.png"
         )
-    result = shared.run_job("inspect", "inspection.survey", flags)
+    result = shared.run_job("inspect", "inspection.survey", flags | {"printed_to": "/dev/stdout"})
     matrix = result.pop("matrix", None)
 
     from featkit._cli import pictures, tables

@@ -73,11 +73,11 @@ class Fixable(Problems):
 
     def __init__(self, directory: DataDir) -> None:
         super().__init__()
-        self._places = tuple(f"{directory.file(name)}:" for name in LISTS)
+        self._files = set(map(directory.file, LISTS))
 
-    def add(self, message: str, hint: str = "", key: str = "") -> None:
-        if not (hint == UNIQUE_KEYS and message.startswith(self._places)):
-            super().add(message, hint, key)
+    def add_repeat(self, file: str, line: int, key: str, first_line: int) -> None:
+        if file not in self._files:
+            super().add_repeat(file, line, key, first_line)
 
 
 class Lists:

@@ -25,5 +25,6 @@ class Warps:
         owner = self._speakers.of(key) if self._speakers else key
         if owner not in self._factors:
             who = key if owner == key else f"{owner}, the speaker of {key}"
-            raise DataError(f"{self._map.name} has no warp for {who}")
+            hint = f"Add the line `{owner} 1` for no warp. No utterance is trimmed for want of one."
+            raise DataError(f"{self._map.name} has no warp for {who}", hint)
         return self._factors[owner]

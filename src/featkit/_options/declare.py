@@ -92,6 +92,7 @@ def convert(field: Option, given: object, *, is_item: bool = False) -> object:
             raise refuse("true or false")
         return BOOLEANS[text]
     if field.type is str:
+        given = given.__name__ if isinstance(given, type) else given  # such as np.float16
         text = (
             ""
             if given is None

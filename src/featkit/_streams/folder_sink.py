@@ -21,6 +21,8 @@ from featkit._streams.file_sink import claim, hidden_beside
 from featkit._streams.sinks import Bytes, WriteAt, reporting, write_all, write_at
 
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
+# What a file manager leaves, and NFS's name for a removed file that is still open.
+_LITTER = re.compile(r"\.DS_Store|\._.+|Thumbs\.db|\.nfs[0-9a-fA-F.]{4,}")
 
 
 def _exchange(one: bytes, other: bytes) -> bool:
@@ -87,7 +89,7 @@ class FolderSink:
 
     def old_files(self) -> list[str]:
         try:
-            return os.listdir(self.path)
+            return [name for name in os.listdir(self.path) if not _LITTER.fullmatch(name)]
         except FileNotFoundError:
             return []
 
@@ -95,7 +97,7 @@ class FolderSink:
         if names:
             raise DataError(
                 f"{self.name} holds {min(names)}, which this output would not replace",
-                "Name a new folder, or remove this one first.",
+                "Nothing is deleted unasked. Move that away, remove the folder, or name a new one.",
             )
 
     def _lost(self) -> JobError:

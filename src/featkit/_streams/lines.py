@@ -45,6 +45,9 @@ class Problems:
             self._hints[hint] = None
         return None
 
+    def add_repeat(self, file: str, line: int, key: str, first_line: int) -> None:
+        self.add(f"{file}:{line}: {key} is on line {first_line} too", UNIQUE_KEYS, key)
+
     def refuse_second(self, key: str, where: str) -> None:
         self.add(f"{where}: the key comes twice", UNIQUE_KEYS, key)
         self.refuse_any()
@@ -161,8 +164,7 @@ class KeyedList:
                 elif problem := key_problem(key):
                     self.refuse(number, problem, "Rename it.")
                 elif seen.setdefault(key, number) != number:
-                    cause = f"{key} is on line {seen[key]} too"
-                    self.refuse(number, cause, UNIQUE_KEYS, key)
+                    self._problems.add_repeat(self.name, number, key, seen[key])
                 else:
                     yield [number], [key], ["".join(rest)]
 

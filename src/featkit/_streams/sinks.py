@@ -19,7 +19,7 @@ _IOV_MAX = 1024
 
 
 def write_all(descriptor: int, pieces: Sequence[Bytes]) -> None:
-    _write_through(functools.partial(os.writev, descriptor), pieces)
+    write_through(functools.partial(os.writev, descriptor), pieces)
 
 
 def write_at(descriptor: int, offset: int, pieces: Sequence[Bytes]) -> None:
@@ -28,10 +28,10 @@ def write_at(descriptor: int, offset: int, pieces: Sequence[Bytes]) -> None:
         offset += (written := os.pwritev(descriptor, group, offset))
         return written
 
-    _write_through(write, pieces)
+    write_through(write, pieces)
 
 
-def _write_through(write: Callable[[Sequence[Bytes]], int], pieces: Sequence[Bytes]) -> None:
+def write_through(write: Callable[[Sequence[Bytes]], int], pieces: Sequence[Bytes]) -> None:
     for first in range(0, len(pieces), _IOV_MAX):
         group = pieces[first : first + _IOV_MAX]
         written = write(group)

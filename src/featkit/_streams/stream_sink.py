@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from featkit._errors import DataError, JobError
 from featkit._streams.commands import Commands, describe_status, shell, starting
 from featkit._streams.names import output_command
-from featkit._streams.sinks import Bytes, earlier_bytes, reporting, write_all
+from featkit._streams.sinks import Bytes, earlier_bytes, reporting, write_all, write_through
 
 _PIPE_BYTES = 2**20
 _SECONDS_TO_NOTICE_FAILURE = 5
@@ -66,10 +66,9 @@ class StreamSink:
                 self._child = self._commands.start(shell(self._command), stdin=reading)
             finally:
                 os.close(reading)
-        assert self._descriptor is not None
         self._mid_write = True
         try:
-            write_all(self._descriptor, pieces)
+            write_through(self._counted, pieces)
         except OSError as error:
             if isinstance(error, BrokenPipeError) and self._is_stdout:
                 raise
@@ -80,8 +79,11 @@ class StreamSink:
             with reporting(self.name):
                 raise
         self._mid_write = False
-        if self._earlier:
-            self._sent += sum(map(len, pieces))
+
+    def _counted(self, pieces: Sequence[Bytes]) -> int:
+        assert self._descriptor is not None
+        self._sent += (count := os.writev(self._descriptor, pieces))
+        return count
 
     def finish(self) -> None:
         self._send([self._held])
@@ -92,10 +94,10 @@ class StreamSink:
 
     def abandon(self) -> None:
         try:
-            # A write that was interrupted has cut its entry short already.
-            if self._descriptor is not None and not self._mid_write:
+            if self._descriptor is not None and not os.isatty(self._descriptor):
                 with contextlib.suppress(OSError):
-                    if not (os.isatty(self._descriptor) or self._take_back(self._descriptor)):
+                    # A write that was interrupted has cut its entry short already.
+                    if not (self._take_back(self._descriptor) or self._mid_write):
                         write_all(self._descriptor, [self._held, self._on_failure])
             self._close()
             if self._child:
@@ -108,11 +110,13 @@ class StreamSink:
 
     def _take_back(self, descriptor: int) -> bool:
         """Not if another program has appended too."""
+        if not self._earlier:
+            return False
         if self._sent and os.fstat(descriptor).st_size == self._earlier + self._sent:
             with contextlib.suppress(OSError):
                 os.ftruncate(descriptor, self._earlier)
                 return True
-        return bool(self._earlier and not self._sent)
+        return not self._sent
 
     def _close(self) -> None:
         descriptor, self._descriptor = self._descriptor, None

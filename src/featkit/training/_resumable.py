@@ -105,6 +105,6 @@ class Loader:
         ):
             raise UsageError("this state is damaged: no loader comes to such a place")
         # torch.load checks nothing of the checkpoint that it is kept in.
-        if state["version"] > 1 and state.get("crc32") != place.crc32():
+        if (state["version"] > 1 or "crc32" in state) and state.get("crc32") != place.crc32():
             raise UsageError("this state is damaged: its checksum is wrong")
         self._go_to(place)

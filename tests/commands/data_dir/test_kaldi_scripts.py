@@ -14,7 +14,7 @@ from tests.support.data_dirs import (
     read_list,
     with_kaldi_scripts,
 )
-from tests.support.files import assert_same, refused, table_of, write
+from tests.support.files import assert_same, refused, run, table_of, write
 from tests.support.kaldi import kaldi_program
 from tests.support.oracles import folder
 
@@ -136,3 +136,23 @@ def test_no_old_archive_stays_on_a_disk():
     shutil.rmtree("disks")
     with pytest.raises(featkit.DataError, match="Is a disk not mounted"):
         featkit.extract_data_dir(data, feat_dir="feats")
+
+
+def test_a_gap_in_the_warps_says_which_line_to_add():
+    write((data := make_data_dir(recordings=3)) / "utt2warp", "a-000 1\nc-002 1\n")
+    assert "Add the line `b-001 1`" in refused(featkit.extract_data_dir, data, fix_data_dir=True)
+
+
+def test_fixing_excuses_a_repeated_key_only_in_the_directorys_own_lists():
+    data = make_data_dir(recordings=3)
+    warps = write(data / "utt2spk:warps", "a-000 1\na-000 1\nb-001 1\nc-002 1\n")
+    flags = {"fix_data_dir": True, "vtln_map": f"ark:{warps}"}
+    assert "a-000 is on line 1 too" in refused(featkit.extract_data_dir, data, **flags)
+
+
+def test_a_stale_spk2utt_is_named_with_its_remedy():
+    write((data := make_data_dir(recordings=3)) / "spk2utt", "a a-000 b-001 c-002\n")
+    assert "spk2utt does not say what utt2spk says" in run("fbank", "--data-dir", data).stderr
+    os.remove(data / "spk2utt")
+    assert "warning" not in run("fbank", "--data-dir", data).stderr
+    assert_valid(data)

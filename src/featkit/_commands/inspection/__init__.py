@@ -35,14 +35,17 @@ def survey(
     frame_rate: float | None = None,
     frame_shift: float | None = None,
     trust_pickle: bool = False,
+    printed_to: str = "",
     **flags: Any,
 ) -> dict[str, Any]:
-    """As `inspect`, but a long matrix is left as rows."""
+    """As `inspect`, but a long matrix is left as rows. The file that it is `printed_to` is no
+    input."""
     name, findings = os.fspath(source), Findings()
     if tolerance is not None and (against is None or not tolerance >= 0):
         raise UsageError("--tolerance is a difference of zero or more, and only for --against")
     options = ManifestOptions(**take(flags, ManifestOptions))
     with Run(RunFlags(**flags), Problems(findings.add)) as run:
+        run.outputs.will_replace(printed_to)
         access, lists = run.begin(trust_pickle=trust_pickle), lists_in(name)
         if lists and "feats.scp" not in lists:
             name, segments = lists["wav.scp"], segments or lists.get("segments")
@@ -66,7 +69,9 @@ def survey(
     return {"source": os.fspath(source), **report, "problems": findings.problems}
 
 
-@also_takes(survey, ManifestOptions, RunFlags, without=("skip_bad", "rejects", "no_sync"))
+@also_takes(
+    survey, ManifestOptions, RunFlags, without=("skip_bad", "rejects", "no_sync", "printed_to")
+)
 def inspect(source: Name, key: str | None = None, **flags: Any) -> dict[str, Any]:
     """What `featkit inspect --json` prints. With a key, its features are under "matrix" too.
 

@@ -21,7 +21,7 @@ from featkit._run.settings import Settings, config_at_hand
 from featkit._run.tables import TableReader
 from featkit._streams.framing import key_problem
 from featkit._streams.inputs import Inputs
-from featkit._tables.stored import as_float32
+from featkit._tables.stored import as_float32, cast
 
 _log = logging.getLogger(__name__)
 
@@ -42,7 +42,7 @@ def pack_features(
         if problem := key_problem(result.utterance.key):
             raise DataError(problem, "Rename it.")
         widths.add(value.shape[1:])
-        return value if value.dtype.kind in "fc" else _as_loaded(value, result.origin.is_pcm)
+        return value if value.dtype.kind in "fc" else _as_loaded(value, result, run)
 
     run = records.run
     widths, order = set[tuple[int, ...]](), _screen(run, rows, has_captions=has_captions)
@@ -53,13 +53,14 @@ def pack_features(
     records.close(_front_end(source, named, widths, run.inputs))
 
 
-def _as_loaded(integers: Array | Rows, is_pcm: bool) -> Array | Rows:
+def _as_loaded(integers: Array | Rows, result: Result, run: Run) -> Array | Rows:
     """What a dataset would make of them: a pack keeps no trace of their type or format."""
-    floats = functools.partial(as_float32, is_pcm=is_pcm, where="it")
+    floats = functools.partial(as_float32, is_pcm=result.origin.is_pcm, where=result.utterance.key)
     try:
         floats(np.empty(0, integers.dtype))
     except TypeError as error:
-        raise DataError(str(error), "Cast it first, with convert --dtype float32.") from None
+        run.warnings.once("cast", f"{error}. Such values are packed as they are, not scaled.")
+        return mapped(integers, functools.partial(cast, dtype=np.float32), np.float32)
     return mapped(integers, floats, np.float32)
 
 
