@@ -8,6 +8,7 @@ import contextlib
 import logging
 import logging.handlers
 import os
+import re
 import shutil
 import traceback
 import warnings
@@ -17,11 +18,12 @@ import numpy as np
 
 import featkit
 from tests.stress.formats import CASES, RATE
-from tests.stress.tally import TORN, TRACEBACK, WRONG, Tally
+from tests.stress.tally import OTHER, TORN, TRACEBACK, WRONG, Tally
 from tests.support.files import CLIPS, clip_samples, table_of
 
 JOB_COUNTS = (1, 3, 32)
-_HARMS, _REPLACEMENTS = 400, 18
+_HARMS, _REPLACEMENTS = 400, 24
+_WAYS = "renamed over", "overwritten", "halved"
 _SHORT, _LONG = 4, 270  # seconds; the second makes several batches
 
 
@@ -110,10 +112,10 @@ def judge(case, right, jobs, tally, what, progress=lambda *_: None):
             tally.seen["the same"] += 1
         elif any(_agrees(table, reader) for reader in case.readers):
             tally.seen["as another reader"] += 1
-        elif said:
+        elif case.warning and any(re.search(case.warning, x.getMessage()) for x in said):
             tally.seen["with a warning"] += 1
         else:
-            tally.fault(WRONG, what)
+            tally.fault(WRONG, "\n".join([what, *(x.getMessage() for x in said)]))
     return tally.faults.total() == faults
 
 
@@ -141,7 +143,9 @@ def harmed_bytes(settings):
             for number in range(settings.count(_HARMS)):
                 harm = (flip, flip, cut, repeat, swap)[number % 5]
                 kept = settings.folder / f"{name} {number}{file.suffix}"
+                before = file.stat()
                 file.write_bytes(data := harm(sound, random))
+                os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
                 if not judge(case, [right], next(counts), tally, f"{harm.__name__}: {kept}"):
                     kept.write_bytes(data)
                 if case.file.startswith((".featkit", "p.")):  # The run has mended it.
@@ -149,44 +153,64 @@ def harmed_bytes(settings):
         yield tally
 
 
+def _inputs():
+    """The contents of all files here."""
+    files = (x for x in sorted(Path().rglob("*")) if x.is_file() and x.name != "out.ark")
+    return {path: path.read_bytes() for path in files}
+
+
+def _put(files):
+    for path, data in files.items():
+        path.write_bytes(data)
+        os.utime(path, (0, 10**9))
+
+
 def replaced_meanwhile(settings):
-    """By a sound file of other speech, or by half of itself. All must be old, or all new."""
-    tally = Tally("an input replaced during the run")
+    """By sound files of other speech, or by half of themselves. All must be old, or all new."""
+    tallies = [Tally(f"{x} replaced during the run") for x in ("an input", "all inputs")]
     for name, case in _chosen(settings):
         folder, counts = settings.folder / "damage", settings.job_counts(name, JOB_COUNTS)
-        with _made(case, folder, _speech(_LONG, RATE)):
-            other = Path(case.file).read_bytes()
+        with _made(case, folder, _speech(_LONG, RATE)) as new:
+            others = _inputs()
         with _made(case, folder, _speech(_LONG)) as old:
-            sound, right = (file := Path(case.file)).read_bytes(), [old]
-            file.write_bytes(other)
+            sound, file, with_one = _inputs(), Path(case.file), [old]
+            _put({file: others[file]})
             with contextlib.suppress(featkit.FeatkitError):
                 case.run(jobs=1, progress=lambda *_: None)
-                right.append(table_of("out.ark"))
+                with_one.append(table_of("out.ark"))
             for number in range(settings.count(_REPLACEMENTS)):
-                how, turn = ("renamed over", "overwritten", "halved")[number % 3], number // 3 % 2
-                file.write_bytes(sound)
-                os.utime(file, (0, 10**9))
-                progress = _replacing(
-                    file, how, sound[: len(sound) // 2] if how == "halved" else other, turn
-                )
-                jobs = next(counts)
+                how, turn, is_all = _WAYS[number % 3], number // 6 % 2, number // 3 % 2
+                _put(sound)
+                files = others if is_all else {file: others[file]}
+                if how == "halved":
+                    files = {x: sound[x][: len(sound[x]) // 2] for x in files}
+                tally, jobs = tallies[is_all], next(counts)
+                right, progress = [old, new] if is_all else with_one, _Replacer(files, how, turn)
                 what = f"{name}: {how} at turn {turn}, with {jobs} jobs"
-                judge(case._replace(readers=()), right, jobs, tally, what, progress)
-    yield tally
+                judge(case._replace(readers=(), warning=""), right, jobs, tally, what, progress)
+                if not progress.has_fired:
+                    tally.fault(OTHER, f"{what}: the job ended before anything was replaced")
+    yield from tallies
 
 
-def _replacing(file, how, data, turn):
-    calls = iter(range(10**9))
+class _Replacer:
+    """Takes the place of a job's progress bar."""
 
-    def progress(*_):
-        if next(calls) != turn:
+    def __init__(self, files, how, turn):
+        self._files, self._how, self._calls_left = files, how, turn
+        self.has_fired = False
+
+    def __call__(self, *_):
+        self._calls_left -= 1
+        if self._calls_left != -1:
             return
-        if how == "renamed over":
-            Path("new").write_bytes(data)
-            os.replace("new", file)
-        else:
-            with open(file, "r+b") as stream:
-                stream.write(data)
-                stream.truncate()
-
-    return progress
+        for path, data in self._files.items():
+            if self._how == "renamed over":  # by an older file, as rsync -a may
+                Path("new").write_bytes(data)
+                os.utime("new", (0, 10**8))
+                os.replace("new", path)
+            else:
+                with open(path, "r+b") as stream:
+                    stream.write(data)
+                    stream.truncate()
+        self.has_fired = True

@@ -33,6 +33,7 @@ class Case(NamedTuple):
     run: Callable  # with the job's keywords; it writes out.ark
     # Each gives what is right for the file as it now is. A format that has checks needs none.
     readers: tuple = ()
+    warning: str = ""  # the one that tells of other output, as a pattern
 
 
 def _fbank(audio, **more):
@@ -96,14 +97,16 @@ AUDIO = {
     "WAV in floats": _recording(
         "rec.wav", lambda x, y: soundfile.write(x, y / 32768, RATE, "FLOAT"), _soundfile, _pyav
     ),
-    "SPHERE": _recording("rec.sph", _by_libsndfile(format="NIST"), _soundfile, _pyav),
+    "SPHERE": _recording("rec.sph", _by_libsndfile(format="NIST"), _soundfile, _pyav)._replace(
+        warning="bytes follow the samples"
+    ),
     "AIFF": _recording("rec.aiff", _by_libsndfile(), _soundfile, _pyav),
     "FLAC": _recording("rec.flac", _by_libsndfile()),
     "Ogg Vorbis": _recording("rec.ogg", lambda x, y: _vorbis(x, y)),
     "Ogg Opus": _recording("rec.opus", encode),
     "MP3": _recording("rec.mp3", encode, _soundfile, _pyav),
     "M4A": _recording("rec.m4a", encode, _pyav),
-    "WebM": _recording("rec.webm", encode, _pyav),
+    "WebM": _recording("rec.webm", encode, _pyav)._replace(warning="its timestamps skip"),
 }
 
 
@@ -370,7 +373,7 @@ def _resumed(file):
         featkit.extract_fbank(
             "wav.scp", "p.JOB.ark", "p.scp", parts=2, device="cpu", jobs=min(3, flags["jobs"])
         )
-        featkit.convert("p.scp", "out.ark")
+        featkit.convert("p.scp", "out.ark", progress=flags["progress"])
 
     return Case(file, make, run)
 

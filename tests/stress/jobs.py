@@ -59,6 +59,8 @@ RECIPES = {
         "data/feats.scp",
     ),
 }
+# Its archives lie in fbank/storage/, behind links.
+RECIPES["data-dir-storage"] = RECIPES["data-dir"]
 
 
 def contents(folder):
@@ -85,8 +87,10 @@ class Job:
         empty(self.work)
         if "--data-dir=data" in self._recipe.arguments:
             shutil.copytree(folder / "corpus/data", self.work / "data")
+        for number in (1, 2) if name == "data-dir-storage" else ():
+            (self.work / f"fbank/storage/{number}").mkdir(parents=True)
         self.start(1, *self._recipe.older).end(tally, {0})
-        self._old = contents(shutil.copytree(self.work, self.saved))
+        self._old = contents(shutil.copytree(self.work, self.saved, symlinks=True))
         self.start(1).end(tally, {0})
         self._new = contents(self.work)
         self._seconds = {}
@@ -96,7 +100,7 @@ class Job:
 
     def restore(self):
         empty(self.work)
-        shutil.copytree(self.saved, self.work, dirs_exist_ok=True)
+        shutil.copytree(self.saved, self.work, symlinks=True, dirs_exist_ok=True)
 
     def start(self, jobs, *flags, **settings):
         return Run([*self._recipe.arguments, *flags], self.work, jobs=jobs, **settings)

@@ -21,11 +21,14 @@ class Model:
     def __init__(self, before, calls):
         self._names, self._count = {0: {}}, 0
         self._changes, self._pending, self._writes, self._synced = [], [], Counter(), Counter()
+        self._links = {}  # the path that each symbolic link leads to
         self.old = {}  # the paths of the files that were there before
         for path in sorted(before.rglob("*")):
             name = str(path.relative_to(before))
             self._create(name, is_folder=path.is_dir())
             self.old[self._find(name)] = name
+            if path.is_symlink():
+                self._links[self._count] = str(path.resolve().relative_to(before))
         self._pending = []
         # Between two syncs the possible states only grow in number, so the last moment has all.
         self._moments = []
@@ -61,6 +64,9 @@ class Model:
         node = self._find(path)
         if call in ("create", "mkdir") and node is None:
             self._create(path, is_folder=call == "mkdir")
+        elif call == "symlink":
+            self._create(path, is_folder=False)
+            self._links[self._count] = other
         elif call in _WRITES:
             self._writes[node] += 1
         elif call in ("unlink", "rmdir"):
@@ -81,7 +87,9 @@ class Model:
                 for number, change in enumerate(self._changes[:count]):
                     if number not in lost:
                         _apply(names, change)
-                files = _files(names)
+                named = dict(_files(names))
+                led = {x: named.get(self._links.get(node, x)) for x, node in named.items()}
+                files = [(x, node) for x, node in led.items() if node is not None]
                 yield when, {x: n if synced[n] == self._writes[n] else TORN for x, n in files}
 
 

@@ -10,7 +10,7 @@ import shutil  # noqa: F401  It chooses its calls by their identity when it is i
 import threading
 
 _ON_DESCRIPTORS = "write writev pwrite pwritev ftruncate fsync fchmod fstat dup close"
-_ON_PATHS = "open mkdir rmdir unlink rename replace chmod stat listdir utime"
+_ON_PATHS = "open mkdir rmdir unlink rename replace chmod stat listdir utime symlink"
 _flock = fcntl.flock
 
 
@@ -24,6 +24,10 @@ def _whole(place, folder=None):
         return os.readlink(f"/proc/self/fd/{place}")
     path = os.path.join("" if folder is None else _whole(folder), os.fsdecode(place))
     return os.path.abspath(path)
+
+
+def _led_to(link, target):
+    return os.path.join(os.path.dirname(link), target)
 
 
 def install(root, log, *, as_on_nfs=False, failing=None):
@@ -60,6 +64,8 @@ def install(root, log, *, as_on_nfs=False, failing=None):
         return result
 
     def watch(call, function):
+        if call == "symlink":
+            return lambda to, link: spied(call, function, [link, _led_to(link, to)], (to, link), {})
         count = 2 if call in ("rename", "replace") else 1
         return lambda *given, **named: spied(call, function, given[:count] or ".", given, named)
 

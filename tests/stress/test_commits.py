@@ -36,7 +36,7 @@ def cut(job, *flags, **how):
     return tally
 
 
-@pytest.mark.parametrize("name", ["fbank-parts", "convert-npy", "data-dir"])
+@pytest.mark.parametrize("name", ["fbank-parts", "convert-npy", "data-dir", "data-dir-storage"])
 def test_no_power_cut_tears_an_output(job_of, name):
     job = job_of(name)
     for tally in (cut(job), cut(job, as_on_nfs=True)):
