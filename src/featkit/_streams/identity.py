@@ -59,11 +59,12 @@ class OpenFile:
     """One that another program may write to."""
 
     def __init__(self, descriptor: int, name: str) -> None:
+        # Threads may share it, since each finds there a status at least as late as its own.
+        self._now = bytearray(STATUS_BYTES)
+        self._pointer = ctypes.byref(ctypes.c_char.from_buffer(self._now))
+        self._approved = b"" if _fstat(descriptor, self._pointer) else bytes(self._now)
         self.descriptor, self.name, self.status = descriptor, name, os.fstat(descriptor)
         self.stamp, self.size = stamp(self.status), self.status.st_size
-        # Threads may share it, since each finds there a status at least as late as its own.
-        self._now, self._approved = bytearray(STATUS_BYTES), b""
-        self._pointer = ctypes.byref(ctypes.c_char.from_buffer(self._now))
 
     def check(self) -> None:
         """After a read, since a write changes the file's times before its bytes."""
@@ -101,7 +102,7 @@ class Edition:
             self._folders[folder] = stamp_of(folder)
 
     def note(self, path: bytes, status: os.stat_result) -> None:
-        """A file that the table names in another way than it did when it was opened."""
+        """A job looks for all the files before it reads any, which pins more at no cost."""
         if len(self._files) < 2 * FEW_FILES and self.admits(path, status):
             self._files[path] = stamp(status)
 

@@ -81,7 +81,8 @@ class Files:
     """Opens files by name, and keeps only the few that were used last open."""
 
     def __init__(self, guard: Guard = unguarded) -> None:
-        self._folder = os.getcwdb()  # A table outlives changes of the working folder.
+        # A table outlives changes of the working folder.
+        self._folder = os.path.join(os.getcwdb(), b"")
         self.edition = Edition()
         share = resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4
         self.open = functools.partial(_open, guard, self._folder, self.edition)
@@ -89,20 +90,22 @@ class Files:
 
     def pin(self, table: str, paths: Iterable[str]) -> None:
         """From now on, refuse any of the table's files that is not as it is now."""
-        files = map(self._location, paths)
+        files = (_location(self._folder, path) for path in paths)
         self.edition.begin(os.path.join(self._folder, os.fsencode(table)), files)
 
     def look_at(self, path: str) -> os.stat_result:
         """That pins it too."""
-        self.edition.note(location := self._location(path), status := os.stat(location))
+        self.edition.note(location := _location(self._folder, path), status := os.stat(location))
         return status
 
-    def _location(self, path: str) -> bytes:
-        return os.path.join(self._folder, to_bytes(path))
+
+def _location(folder: bytes, path: str) -> bytes:
+    """As os.path.join, which takes as long as opening the file."""
+    return to_bytes(path) if path.startswith("/") else folder + to_bytes(path)
 
 
 def _open(guard: Guard, folder: bytes, edition: Edition, path: str) -> Named:
-    location = os.path.join(folder, to_bytes(path))
+    location = _location(folder, path)
     try:
         # Without O_NONBLOCK, a FIFO would wait here for a writer.
         handle = Named(os.open(location, os.O_RDONLY | os.O_NONBLOCK), path)

@@ -6,11 +6,10 @@ changes no reference counts.
 
 import bisect
 import io
-import itertools
 import re
 import zlib
 from collections.abc import Iterator, Mapping
-from typing import IO, Any
+from typing import IO
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,7 +19,7 @@ from featkit._streams.inputs import Inputs, display_name
 from featkit._streams.lines import KeyedList, Problems
 from featkit._streams.names import from_bytes, to_bytes
 
-_BLOCK, _LINES = 2**20, 2**13
+_BLOCK = 2**20
 _TIDY_LINE = re.compile(rb"^([^\0- \x7f,;]{1,%d}) [^\0- ].*[^\0- ]\n" % limits.KEY_BYTES, re.M)
 _UNTIDY = (b"\0", b"\r", b"\xef\xbb\xbf")
 
@@ -99,10 +98,12 @@ class Index(Mapping[str, str]):
         found = re.finditer(pattern, self._text, re.M)
         return np.fromiter((int(match[1]) for match in found), np.int64, len(self))
 
-    def find_all(self, lines: re.Pattern[bytes]) -> Iterator[list[Any]]:
-        """What the pattern finds, some thousands of lines at a time."""
-        edges = [*self._starts[:-1:_LINES], len(self._text)]
-        return (lines.findall(self._text, *ends) for ends in itertools.pairwise(edges))
+    def sample(self, most: int) -> bytes:
+        """All lines, or so many at even steps."""
+        if len(self) <= most:
+            return self._text
+        rows = range(0, len(self), -(-len(self) // most))
+        return b"".join([self._text[self._starts[row] : self._starts[row + 1]] for row in rows])
 
     def line_number(self, row: int) -> int:
         return row + 1 if self._numbers is None else int(self._numbers[row])

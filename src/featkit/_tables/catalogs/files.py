@@ -25,7 +25,7 @@ class Folder(Catalog):
 
     def __init__(self, name: str, access: Access) -> None:
         self.name, self._access = name, access
-        self._folder = from_bytes(os.fsencode(name))
+        self._folder = os.path.join(from_bytes(os.fsencode(name)), "")
         before = stamp_of(name)
         try:
             with os.scandir(os.fsencode(name)) as listing:
@@ -61,7 +61,7 @@ class Folder(Catalog):
         return Entry(key, path, functools.partial(self._access.whole_file, path))
 
     def _path(self, key: str) -> str:
-        return os.path.join(self._folder, self._files[key])
+        return self._folder + self._files[key]
 
     def source_entry(self, name: str) -> Entry:
         return self.entry(name if name in self._files else key_of_file(name))

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 
 from featkit._errors import DataError, JobError, located
 from featkit._rows import Array
-from featkit._streams.identity import changed, stamp_of
+from featkit._streams.identity import FEW_FILES, changed, stamp_of
 from featkit._streams.inputs import NO_COMMANDS
 from featkit._streams.names import from_bytes, split_offset, to_bytes
 from featkit._tables.access import STALE, Access
@@ -37,12 +37,10 @@ class Script(Catalog):
             raise changed(self.name)
 
     def _paths(self) -> Iterator[str]:
-        seen = set[tuple[bytes, bytes]]()
-        for found in self._index.find_all(_RUN):
-            for archive, other in set(found) - seen:
-                if not other.endswith(b"|"):
-                    yield from_bytes(archive) or split_range(from_bytes(other))[0]
-            seen.update(found)
+        """To go through a million lines for them would take as long again as opening does."""
+        for archive, other in dict.fromkeys(_RUN.findall(self._index.sample(FEW_FILES))):
+            if not other.endswith(b"|"):
+                yield from_bytes(archive) or split_range(from_bytes(other))[0]
 
     def stamp(self) -> int:
         return self._index.crc32()
