@@ -72,7 +72,7 @@ def _record(path):
     del record["featkit"]  # the version that made it
     return record | {
         "heading": heading.split()[0],  # Version 2 adds fields, and the checksum covers the times.
-        "files": [size for size, _ in record["files"]],
+        "files": [size for size, *_ in record["files"]],
         "backend": record["backend"].replace("numba", "cpu"),
     }
 

@@ -61,3 +61,12 @@ def test_a_failed_call_is_reported_and_one_that_is_hidden_is_seen(job_of):
     assert not tally.faults and tally.seen == {"old": 1, "with no index": 1}
     commits.fail_call(job, 1, tally, ("fsync .", 1), planted=HIDE_FAILURE)
     assert tally.faults == {WRONG: 1}
+
+
+def test_a_folder_that_cannot_be_looked_into_is_not_taken_for_empty(job_of):
+    job, tally = job_of("fbank-parts"), Tally("")
+    calls = commits.calls_of(job, 1, tally, as_on_nfs=False)
+    looks = [x for x in calls if x[0] in ("stat .featkit", "listdir .featkit")]
+    for failing in looks:
+        commits.fail_call(job, 1, tally, failing)
+    assert looks and not tally.faults

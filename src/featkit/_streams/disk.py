@@ -15,7 +15,7 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from featkit._streams.sinks import reporting
+from featkit._streams.sinks import is_file, reporting
 
 # EBADF is what some virtiofs servers answer for a folder.
 _UNSUPPORTED = errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EBADF
@@ -83,7 +83,7 @@ class Disk:
     def sync_kept(self, paths: Iterable[str]) -> None:
         """Outputs of an earlier run, which may not have synced them, and then their folders."""
         folders: dict[str, None] = {}
-        for path in filter(os.path.isfile, paths) if self.syncs else ():
+        for path in filter(is_file, paths) if self.syncs else ():
             with reporting(path):
                 self.sync_path(path)
             for name in (os.path.realpath(path), path):

@@ -55,6 +55,20 @@ def reporting(name: str) -> Iterator[None]:
         raise JobError(f"cannot write {name}: {error.strerror}", hint) from error
 
 
+def is_file(path: str) -> bool:
+    """os.path.isfile would take a failing disk for one that lacks the file."""
+    with reporting(path), contextlib.suppress(FileNotFoundError, NotADirectoryError):
+        return stat.S_ISREG(os.stat(path).st_mode)
+    return False
+
+
+def names_in(folder: str) -> list[str]:
+    """A folder that is not there has none."""
+    with reporting(folder), contextlib.suppress(FileNotFoundError, NotADirectoryError):
+        return os.listdir(folder)
+    return []
+
+
 class Sink(Protocol):
     name: str
 

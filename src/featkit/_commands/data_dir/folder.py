@@ -17,7 +17,7 @@ from collections.abc import Iterator
 
 from featkit._commands.parts.files import PartFiles, absolute, locked, remove
 from featkit._errors import DataError, UsageError
-from featkit._streams.sinks import reporting
+from featkit._streams.sinks import is_file, names_in, reporting
 
 
 class FeatureFolder(PartFiles):
@@ -38,9 +38,7 @@ class FeatureFolder(PartFiles):
     def place(self, number: int) -> str:
         """The folder that Kaldi's create_data_link.pl would choose."""
         storage, name = os.path.join(self.path, "storage"), os.path.basename(self.archive(number))
-        with reporting(storage):
-            count = sum(map(str.isdecimal, os.listdir(storage))) if os.path.isdir(storage) else 0
-        if not count:
+        if not (count := sum(map(str.isdecimal, names_in(storage)))):
             return self.archive(number)
         steps = itertools.cycle(n for n in range(1, count + 1) if math.gcd(n, count) == 1)
         total = sum(map(operator.mul, map(int, re.findall("[0-9]+", name)), steps))
@@ -52,7 +50,7 @@ class FeatureFolder(PartFiles):
     def back_up(self, name: str) -> None:
         """Copy a file of the data directory to .backup/, as Kaldi's scripts do."""
         path, backups = os.path.join(self._data_dir, name), os.path.join(self._data_dir, ".backup")
-        if os.path.exists(path):
+        if is_file(path):
             with reporting(backups):
                 self.disk.make_folders(backups)
                 remove(copy := os.path.join(backups, os.path.basename(name)))

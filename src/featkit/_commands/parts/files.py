@@ -20,7 +20,7 @@ from featkit._streams.disk import DURABLE
 from featkit._streams.file_sink import FileSink
 from featkit._streams.identity import PORTABLE, lasting_stamp
 from featkit._streams.outputs import Outputs
-from featkit._streams.sinks import reporting
+from featkit._streams.sinks import is_file, names_in, reporting
 from featkit._streams.stores import Handle, crc32
 
 _log = logging.getLogger(__name__)
@@ -82,13 +82,12 @@ class PartFiles:
         """Of the parts that were ever begun."""
         name = "\0".join(self._pieces).removesuffix(".ark") + ".lock"
         own = re.compile(re.escape(name).replace("\0", "([1-9][0-9]*)"))
-        names = os.listdir(self._hidden) if os.path.isdir(self._hidden) else []
-        return [int(match[1]) for name in names if (match := own.fullmatch(name))]
+        return [int(match[1]) for name in names_in(self._hidden) if (match := own.fullmatch(name))]
 
     def earlier_parts(self) -> int | None:
         """How many parts the last run had."""
         paths = {number: self.own(number, "record") for number in self.numbers()}
-        times = {os.path.getmtime(path): n for n, path in paths.items() if os.path.exists(path)}
+        times = {os.path.getmtime(path): n for n, path in paths.items() if is_file(path)}
         record = self.read_record(times[max(times)]) if times else None
         return record.parts if record else None
 
@@ -149,7 +148,7 @@ class PartFiles:
 
     def withdraw_index_of(self, number: int) -> None:
         """Before an archive is replaced, so that no offset into the old one is taken for true."""
-        if not (self._index and os.path.isfile(self._index)):
+        if not (self._index and is_file(self._index)):
             return
         archive, here = self.archive(number), os.fsencode(self.working_folder)
         ending = os.fsencode(os.path.basename(archive)) + b":"
