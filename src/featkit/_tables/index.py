@@ -98,6 +98,13 @@ class Index(Mapping[str, str]):
         found = re.finditer(pattern, self._text, re.M)
         return np.fromiter((int(match[1]) for match in found), np.int64, len(self))
 
+    def sample(self, most: int) -> bytes:
+        """All lines, or so many at even steps."""
+        if len(self) <= most:
+            return self._text
+        rows = range(0, len(self), -(-len(self) // most))
+        return b"".join([self._text[self._starts[row] : self._starts[row + 1]] for row in rows])
+
     def line_number(self, row: int) -> int:
         return row + 1 if self._numbers is None else int(self._numbers[row])
 

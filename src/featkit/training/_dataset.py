@@ -20,7 +20,7 @@ from featkit._streams.names import Name, split_offset, to_bytes
 from featkit._streams.stores import File, read_bytes
 from featkit._tables.access import Access
 from featkit._tables.catalogs import open_catalog
-from featkit._tables.catalogs.base import replaced
+from featkit._tables.catalogs.base import resumed
 from featkit._tables.ranges import split_range
 from featkit._tables.values import Policy
 from featkit.training._agreement import facts_of, refuse_unless_alike
@@ -190,8 +190,6 @@ class FeatureDataset(Dataset):
         arguments, epoch, *known = state  # Older pickles know nothing of their files.
         FeatureDataset.__init__(self, **arguments)
         self._epoch = self._lap = epoch
-        for n, (saved, stamp) in enumerate(known):
-            if not self._accesses[n].files.edition.resume(saved) or stamp != self._stamp(
-                self._sources[n]
-            ):
-                self._sources[n] = replaced(self._names[n])
+        for n, own in enumerate(known):
+            source, edition = self._sources[n], self._accesses[n].files.edition
+            self._sources[n] = resumed(source, self._names[n], edition, self._stamp(source), own)

@@ -3,7 +3,6 @@
 import contextlib
 import hashlib
 import logging
-import operator
 import os
 import pickle
 import tempfile
@@ -14,13 +13,13 @@ import numpy as np
 
 from featkit._native.loader import cache_folder, digest_of_source
 from featkit._rows import Array
+from featkit._streams.identity import lasting_stamp
 from featkit._streams.names import to_bytes
 from featkit._streams.stores import pread_into
 from featkit._tables.packs import checksum
 
 _log = logging.getLogger(__name__)
 
-lasting_stamp = operator.attrgetter("st_size", "st_mtime_ns", "st_ino", "st_ctime_ns")
 _BLOCK = 64  # The checksum takes whole ones. The last holds that, and where the index starts.
 
 
