@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from featkit._errors import UsageError
 from featkit._options.keywords import explained
-from featkit.training._dataset import FeatureDataset
+from featkit.training._base import Dataset
 from featkit.training._seeding import generator
 
 _log = logging.getLogger(__name__)
@@ -24,13 +24,16 @@ class BatchSampler:
     """Yields lists of indices: `batch_size` of them, or as many as fit `max_frames` once padded.
 
     With `max_frames`, records of like length go together, except in the modes that keep the order.
-    A dataset that is no FeatureDataset then needs `lengths`. Each of `world_size` ranks gets its
+    A dataset that is not featkit's then needs `lengths`. Each of `world_size` ranks gets its
     own share, in the same number of batches.
 
     >>> from featkit.training import BatchSampler
     >>> list(BatchSampler(range(5), max_frames=100, lengths=[90, 10, 50, 20, 45]))
     [[0], [2, 4], [3, 1]]
     """
+
+    _varying: Dataset | None = None  # if its lengths differ between epochs
+    _has_warned = False
 
     @explained
     def __init__(
@@ -52,16 +55,20 @@ class BatchSampler:
             raise UsageError("give a batch_size or max_frames of at least 1")
         if not 0 <= rank < world_size:
             raise UsageError(f"rank must be 0 to {world_size - 1}, not {rank}")
-        self._keeps_order = isinstance(dataset, FeatureDataset) and dataset._keeps_order
+        self._keeps_order = isinstance(dataset, Dataset) and dataset._keeps_order
         if shuffle and self._keeps_order:
             raise UsageError(
                 f"a dataset in the mode {dataset.mode} keeps its order", "Drop shuffle."
             )
-        self._size, self._lengths = len(dataset), np.zeros(0)
+        self._size = len(dataset)
+        self._lengths: NDArray[Any] = np.zeros(0)
         if max_frames is not None:
-            if lengths is None and not isinstance(dataset, FeatureDataset):
+            if lengths is None and not isinstance(dataset, Dataset):
                 raise UsageError("max_frames needs the lengths of this dataset's records")
-            self._lengths = np.asarray(dataset.frames if lengths is None else lengths)
+            if lengths is None:
+                self._varying = dataset if dataset._varies else None
+                lengths = dataset._frames(0) if dataset._varies else dataset.frames
+            self._lengths = np.asarray(lengths)
             if self._lengths.shape != (self._size,):
                 raise UsageError(f"there are {self._lengths.size} lengths for {self._size} records")
             if drop_last and world_size == 1:
@@ -70,6 +77,20 @@ class BatchSampler:
         self._shuffle, self._drop_last, self._seed = shuffle, drop_last, seed
         self._rank, self._world_size, self._epoch = rank, world_size, 0
         self._planned: tuple[int, list[Rows]] = -1, []
+        self._total = int(self._lengths.sum())
+        self._warn_of_long_records(dataset, 0)
+
+    def _warn_of_long_records(self, dataset: Any, epoch: int) -> None:
+        if self._has_warned or not self._max_frames:
+            return
+        if count := int((self._lengths > self._max_frames).sum()):
+            self._has_warned, index = True, int(self._lengths.argmax())
+            name = dataset._key_at(index, epoch) if isinstance(dataset, Dataset) else f"[{index}]"
+            _log.warning(
+                "%d of the records are longer than max_frames=%d, and each is a batch of its own. "
+                "The longest is %s, with %d. max_duration leaves such records out.",
+                *(count, self._max_frames, name, self._lengths[index]),
+            )
 
     def set_epoch(self, epoch: int) -> None:
         self._epoch = epoch
@@ -82,6 +103,9 @@ class BatchSampler:
 
     def _plan(self, epoch: int) -> list[Rows]:
         if self._planned[0] != epoch:
+            if self._varying is not None:
+                self._lengths = self._varying._frames(epoch)
+                self._warn_of_long_records(self._varying, epoch)
             rng = generator(self._seed, "batches", epoch)
             batches = self._cut(self._order(rng))
             if self._shuffle and self._max_frames:
@@ -97,17 +121,15 @@ class BatchSampler:
         return np.argsort(-(self._lengths.astype(np.float64) * blur), kind="stable")
 
     def _cut(self, order: Rows) -> list[Rows]:
-        batches, start = [], 0
+        batches, start, most = [], 0, self._max_frames
+        lengths, counts = self._lengths[order] if most else order, np.arange(1, self._size + 1)
         while start < self._size:
             room = self._batch_size
-            if self._max_frames:
-                room = min(
-                    room, max(1, self._max_frames // max(1, int(self._lengths[order[start]])))
-                )
-                longest = np.maximum.accumulate(self._lengths[order[start : start + room]])
-                padded = longest * np.arange(1, len(longest) + 1)
-                if padded[-1] > self._max_frames:  # A record that is too long goes alone.
-                    room = max(1, int(np.searchsorted(padded, self._max_frames, "right")))
+            if most:
+                room = min(room, most // (int(lengths[start]) or 1) or 1)
+                longest = np.maximum.accumulate(lengths[start : start + room])
+                if longest.item(-1) * len(longest) > most:  # A record that is too long goes alone.
+                    room = int((longest * counts[: len(longest)]).searchsorted(most, "right")) or 1
             batches.append(order[start : start + room])
             start += room
         # Sorted by length, the last batch would hold the same records in every epoch.
@@ -126,5 +148,5 @@ class BatchSampler:
         return batches
 
     def _settings(self) -> list[Any]:
-        sizes = [self._size, self._batch_size, self._max_frames, int(self._lengths.sum())]
+        sizes = [self._size, self._batch_size, self._max_frames, self._total]
         return [*sizes, self._shuffle, self._drop_last, self._seed, self._world_size]

@@ -1,6 +1,7 @@
 """What a dataset reads from: a table with its lists, or a pickled list of records."""
 
 import copy
+import itertools
 import logging
 import os
 import re
@@ -37,6 +38,7 @@ class Source(Protocol):
     def path(self, row: int) -> str: ...
     def load(self, row: int) -> tuple[Array, Fields]: ...
     def fields(self, row: int) -> Fields: ...
+    def glance(self, row: int) -> Fields: ...
     def frames(self, count: int) -> NDArray[np.int64]: ...
     def fingerprint(self, count: int) -> int: ...
     def stamp(self) -> int: ...
@@ -81,6 +83,15 @@ class TableSource:
 
     def fields(self, row: int) -> Fields:
         return self._rows.fields(row)
+
+    def glance(self, row: int) -> Fields:
+        """The fields, without the cost of verifying them."""
+        entry, listed = self._rows.entry(row), self._rows.listed_fields(row)
+        try:
+            stored = None if self.pack is None else entry.opener()
+            return stored.glance() | listed if isinstance(stored, PackRecord) else listed
+        except DataError as error:
+            raise located(error, entry.where) from None
 
     def fingerprint(self, count: int) -> int:
         """A pack has checksums of everything. Of another table, three records stand for all."""
@@ -134,6 +145,8 @@ class RecordList:
                     f"{where} has the id of record {seen[self.id(row)]}", "Ids must be unique."
                 )
         problems.refuse_any()
+        rows = (n for n, x in enumerate(self._records) if isinstance(x[names.path], str | bytes))
+        access.files.pin(name, itertools.chain([name], map(self.path, rows)))
 
     def warn_if_unlabelled(self) -> None:
         if self._records and not any(self._names.label in record for record in self._records):
@@ -171,6 +184,9 @@ class RecordList:
             fields["label"] = self._named(np.asarray(label).tolist())
         return fields
 
+    def glance(self, row: int) -> Fields:
+        return self.fields(row)
+
     def _named(self, label: Any) -> Any:
         """Beside a stored map, an integer is an id of that map."""
         if isinstance(label, list):
@@ -204,7 +220,6 @@ def pickled_list(name: str, access: Access) -> Any:
     """What the file holds, if it is a pickle of a list or a tuple. Else None."""
     if not os.path.isfile(name):
         return None
-    access.files.pin(name)
     file = File(access.files, from_bytes(os.fsencode(name)))
     # After the protocol and a frame's length, a dictionary opens with "}" and an array with a name.
     if not re.match(rb"(\x80[\2-\5](\x95.{8})?)?[(\]]", read_bytes(file, 0, 12), re.DOTALL):

@@ -18,8 +18,9 @@ from featkit._commands.parts.records import Record, decode
 from featkit._errors import DataError
 from featkit._streams.disk import DURABLE
 from featkit._streams.file_sink import FileSink
+from featkit._streams.identity import PORTABLE, lasting_stamp
 from featkit._streams.outputs import Outputs
-from featkit._streams.sinks import reporting
+from featkit._streams.sinks import is_file, names_in, reporting
 from featkit._streams.stores import Handle, crc32
 
 _log = logging.getLogger(__name__)
@@ -81,18 +82,17 @@ class PartFiles:
         """Of the parts that were ever begun."""
         name = "\0".join(self._pieces).removesuffix(".ark") + ".lock"
         own = re.compile(re.escape(name).replace("\0", "([1-9][0-9]*)"))
-        names = os.listdir(self._hidden) if os.path.isdir(self._hidden) else []
-        return [int(match[1]) for name in names if (match := own.fullmatch(name))]
+        return [int(match[1]) for name in names_in(self._hidden) if (match := own.fullmatch(name))]
 
     def earlier_parts(self) -> int | None:
         """How many parts the last run had."""
         paths = {number: self.own(number, "record") for number in self.numbers()}
-        times = {os.path.getmtime(path): n for n, path in paths.items() if os.path.exists(path)}
+        times = {os.path.getmtime(path): n for n, path in paths.items() if is_file(path)}
         record = self.read_record(times[max(times)]) if times else None
         return record.parts if record else None
 
     def stamps(self, number: int) -> list[list[int]]:
-        return [[status.st_size, status.st_mtime_ns] for status in map(os.stat, self.data(number))]
+        return [list(lasting_stamp(os.stat(path))) for path in self.data(number)]
 
     def read_record(self, number: int) -> Record | None:
         try:
@@ -110,8 +110,21 @@ class PartFiles:
         return crc32(Handle(os.open(self.own(number, "stats"), os.O_RDONLY)))
 
     def is_intact(self, number: int, record: Record) -> bool:
+        """Whether nothing has touched its files since the record was written."""
         try:
-            return self.stamps(number) == record.files
+            if (now := self.stamps(number)) == record.files:
+                return True
+            # A record with only sizes and times is itself the mark to compare the ctimes with.
+            written = os.stat(self.own(number, "record")).st_mtime_ns
+            is_older = all(os.stat(path).st_ctime_ns <= written for path in self.data(number))
+            return is_older and [own[PORTABLE] for own in now] == record.files
+        except FileNotFoundError:
+            return False
+
+    def _is_there(self, number: int, record: Record) -> bool:
+        """A worker on another machine may have had other numbers for the same files."""
+        try:
+            return [x[PORTABLE] for x in self.stamps(number)] == [x[PORTABLE] for x in record.files]
         except FileNotFoundError:
             return False
 
@@ -120,7 +133,7 @@ class PartFiles:
         """To publish an index of these parts. Those of a run that had more go afterwards."""
         with self.publishing():
             for number, record in enumerate(records, 1):
-                if not self.is_intact(number, record):
+                if not self._is_there(number, record):
                     raise DataError(
                         f"{self.archive(number)} is not as this run made or found it",
                         "Does another run use other options? Do all machines share this folder?",
@@ -135,7 +148,7 @@ class PartFiles:
 
     def withdraw_index_of(self, number: int) -> None:
         """Before an archive is replaced, so that no offset into the old one is taken for true."""
-        if not (self._index and os.path.isfile(self._index)):
+        if not (self._index and is_file(self._index)):
             return
         archive, here = self.archive(number), os.fsencode(self.working_folder)
         ending = os.fsencode(os.path.basename(archive)) + b":"
