@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import featkit
+from featkit._streams.disk import Disk
 from tests.support.data_dirs import assert_valid, edit, make_data_dir, read_list, stored_bytes
 from tests.support.files import assert_same, bash, refused, run, table_of, wav_bytes, write
 from tests.support.kaldi import kaldi, kaldi_program, read_ark
@@ -200,3 +201,16 @@ def test_misuse_is_refused_before_any_work(arguments, status, words):
     data = make_data_dir(recordings=1)
     assert words in run("mfcc", *arguments.split(), status=status).stderr
     assert not (data / "data").exists()
+
+
+def test_an_index_that_another_worker_withdraws_meanwhile_is_still_backed_up(monkeypatch):
+    def withdraw_too(disk, path, make=Disk.make_folders):
+        make(disk, path)
+        if path.endswith(".backup"):
+            (data / "feats.scp").unlink(missing_ok=True)
+
+    featkit.extract_data_dir(data := make_data_dir(recordings=3))
+    old = (data / "feats.scp").read_bytes()
+    monkeypatch.setattr(Disk, "make_folders", withdraw_too)
+    featkit.extract_data_dir(data, num_mel_bins=23)
+    assert (data / ".backup/feats.scp").read_bytes() == old

@@ -50,13 +50,20 @@ class FeatureFolder(PartFiles):
     def back_up(self, name: str) -> None:
         """Copy a file of the data directory to .backup/, as Kaldi's scripts do."""
         path, backups = os.path.join(self._data_dir, name), os.path.join(self._data_dir, ".backup")
-        if is_file(path):
-            with reporting(backups):
-                self.disk.make_folders(backups)
-                remove(copy := os.path.join(backups, os.path.basename(name)))
-                shutil.copyfile(path, copy)
-                self.disk.sync_path(copy)
-                self.disk.sync_path(backups)
+        if not is_file(path):
+            return
+        # Where there are no locks, another worker may remove either name at any moment.
+        with reporting(backups), contextlib.ExitStack() as files:
+            try:
+                original = files.enter_context(open(path, "rb"))
+            except FileNotFoundError:
+                return
+            self.disk.make_folders(backups)
+            remove(place := os.path.join(backups, os.path.basename(name)))
+            shutil.copyfileobj(original, copy := files.enter_context(open(place, "wb")))
+            copy.flush()
+            self.disk.sync(copy.fileno())
+            self.disk.sync_path(backups)
 
     def _withdraw(self, index: str) -> None:
         for name in ("feats.scp", "cmvn.scp"):
