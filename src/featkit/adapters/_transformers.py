@@ -35,6 +35,7 @@ class _Adapted:
             config = Section(type(self).__name__, self.to_dict())  # type: ignore[attr-defined]
             options = FbankOptions.picked(from_transformers(config).values)
             rate = options.sample_frequency
+            assert rate  # Every model states its own.
             made = [make_pipeline(own, rate) for own in self._options(options)]
             self._pipelines = made  # type: ignore[misc]  # in a slot, which no config saves
         return self._pipelines[which]
