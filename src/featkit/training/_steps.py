@@ -26,7 +26,8 @@ class _Labelled(str):
 
 class _ByKeyOrLabel:
     def __init__(self, table: Table) -> None:
-        self.entry, self.first, self.checksum = table.entry, table.first, table.checksum
+        self.entry, self.sound_entries = table.entry, table.sound_entries
+        self.names, self.checksum = table.names, table.checksum
 
     def owner(self, key: Any) -> str:
         for owner in (key, key.label) if isinstance(key.label, str) else (key,):

@@ -76,8 +76,11 @@ class Link(str):
 
     @property
     def record(self) -> str:
-        """It changes if its table does."""
-        return f"{self} {self.table.checksum()}" if self.table else str(self)
+        """It changes if its table does, and not if that is only moved."""
+        if not self.table:
+            return str(self)
+        words = [x for x in command_line.words_of(self)[:-1] if not x.startswith("--utt2spk=")]
+        return " ".join([*words, self.table.checksum()])
 
     def __eq__(self, other: object) -> bool:
         return self.record == (other.record if isinstance(other, Link) else other)
@@ -85,7 +88,8 @@ class Link(str):
     def __ne__(self, other: object) -> bool:
         return not self == other
 
-    __hash__ = str.__hash__
+    def __hash__(self) -> int:
+        return hash(self.name if self.table else str(self))
 
 
 def linked(texts: Iterable[str], files: Files = NO_FILES) -> tuple[Link, ...]:
