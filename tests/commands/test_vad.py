@@ -56,3 +56,30 @@ def test_bad_features_are_named_and_nothing_is_written():
     assert "has no feats.scp" in refused(featkit.compute_vad, data_dir=".")
     assert featkit.compute_vad("f.ark", "v.JOB.ark", "v.scp", parts=2, skip_bad=1).skipped == 1
     assert list(table_of("v.scp")) == ["a"]
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "is_energy"),
+    [
+        ("mfcc", {"use_energy": False}, True),
+        ("fbank", {"use_energy": True}, True),
+        ("fbank", {}, False),
+        ("mfcc", {"htk_compat": True}, False),
+        ("mfcc", {"subtract_mean": True}, False),
+    ],
+)
+def test_a_first_column_that_is_not_the_energy_gets_a_warning(kind, options, is_energy, caplog):
+    featkit.extract_data_dir(folder := make_data_dir(), kind, **options)
+    featkit.compute_vad(data_dir=folder)
+    then = "select-voiced-frames --vad-energy-threshold=-99"
+    featkit.extract_features("audio", "x.ark", features=kind, then=then, **options)
+    assert caplog.text.count("for the log energy") == (0 if is_energy else 2)
+
+
+def test_new_features_tell_that_the_decisions_are_stale(caplog):
+    featkit.extract_data_dir(folder := make_data_dir(), "mfcc")
+    featkit.compute_vad(data_dir=folder)
+    featkit.extract_data_dir(folder, "mfcc")
+    assert "vad.scp" not in caplog.text
+    featkit.extract_data_dir(folder, "mfcc", snip_edges=False)
+    assert "vad.scp is of earlier features" in caplog.text

@@ -37,7 +37,12 @@ def two_columns(*then, **options):
 @pytest.mark.parametrize("step", [*STREAMING, "select-voiced-frames --vad-energy-threshold=9"])
 def test_a_job_convert_a_front_end_and_the_program_agree(clips, step):
     featkit.extract_mfcc("wav.scp", "plain.ark", num_ceps=2)
-    ours(*shlex.split(step), "ark:plain.ark", "ark:program.ark")
+    name, *words = shlex.split(step)
+    if name == "select-voiced-frames":
+        ours("compute-vad", *words, "ark:plain.ark", "ark:vad.ark")
+        ours(name, "ark:plain.ark", "ark:vad.ark", "ark:program.ark")
+    else:
+        ours(name, *words, "ark:plain.ark", "ark:program.ark")
     featkit.convert("plain.ark", "converted.ark", then=step)
     featkit.extract_mfcc("wav.scp", "job.ark", num_ceps=2, then=step, write_num_frames="frames")
     expected = table_of("program.ark")
@@ -236,3 +241,16 @@ def test_a_long_stored_matrix_goes_through_steps_vad_and_pasting():
 )
 def test_a_config_tells_its_kind_by_its_options_or_its_whole_name(name, text, kind):
     assert f": {kind}," in repr(featkit.FrontEnd.from_config(write(name, text)))
+
+
+@pytest.mark.parametrize("own", ["cmvn.scp", "global_cmvn.stats", "data/cmvn_mfcc_train.ark"])
+def test_a_data_directory_is_not_normalised_by_statistics_that_the_run_replaces(own):
+    featkit.extract_data_dir(folder := make_data_dir(), "mfcc")
+    speakers = "" if "global" in own else f"--utt2spk={folder}/utt2spk"
+    then = f"apply-cmvn {speakers} {folder}/{own}"
+    assert "is also" in refused(featkit.extract_data_dir, folder, "mfcc", then=then)
+
+
+def test_a_table_needs_the_calls_key(voice):
+    store("t.ark", {"a": np.eye(2, dtype="f4")})
+    assert "key=" in refused(two_columns("transform-feats t.ark"), voice, error=featkit.UsageError)

@@ -15,7 +15,10 @@ apply-cmvn-sliding --center --cmn-window=300 ark:mfcc.ark ark:- |
 
 def test_one_command_gives_what_kaldis_four_do(clips):
     kaldi_program("compute-vad")
-    for script in (f"{ROOT}/recipes/speaker/run.sh wav.scp 'my out' --compress=false", KALDI):
+    for script in (
+        f"{ROOT}/recipes/speaker/run.sh wav.scp 'my out' --compress=false --dither=0",
+        KALDI,
+    ):
         done = bash(script)
         assert done.returncode == 0, done.stderr.decode()
     ours, theirs, whole = table_of("my out/feats.scp"), read_ark("theirs.ark"), read_ark("mfcc.ark")

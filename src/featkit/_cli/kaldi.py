@@ -22,7 +22,7 @@ class _Programs(click.Group):
             return _command(cmd_name)
         if ctx.resilient_parsing or cmd_name.startswith("-"):
             return None
-        close = nearest(cmd_name, PROGRAMS)
+        close = nearest(cmd_name, PROGRAMS, 0.9)  # Kaldi has others with much the same names.
         hint = f" Did you mean {close}?" if close else ""
         raise click.UsageError(f"featkit has no program {cmd_name}.{hint}", ctx)
 

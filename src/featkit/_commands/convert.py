@@ -68,7 +68,10 @@ def convert(
         if options.write_utt2dur and rate.is_assumed:
             _log.info("durations assume 100 frames a second, unless a file states its own")
         if cmvn is None and (utt2spk or norm_vars):
-            raise UsageError("--utt2spk and --norm-vars are only for --cmvn", "Add --cmvn STATS.")
+            raise UsageError(
+                "--utt2spk and --norm-vars are only for --cmvn",
+                "Put them inside the quotes of --then." if steps else "Add --cmvn STATS.",
+            )
         headerless = "htk" if htk_in else "sphinx" if sphinx_in else ""
         access = run.begin(source, trust_pickle=trust_pickle, headerless=headerless)
 

@@ -39,6 +39,11 @@ class _Kind(ThenOptions):
         raise NotImplementedError
 
     @property
+    def starts_with_energy(self) -> bool:
+        """Before --then: whether compute-vad's thresholds mean anything in the first column."""
+        return False
+
+    @property
     def own_seconds(self) -> float:
         raise NotImplementedError
 
@@ -90,6 +95,13 @@ class _SpectralKind(_Kind, StepOptions, ModelFrameOptions, FrameOptions):
         values: dict[str, Any] = {name: getattr(self, name) for name in shared}
         values |= {"snip_edges": self.fits_frames_inside, "process": True}
         return PitchOptions(**values | pitch_values(self.pitch_options))
+
+    @property
+    def starts_with_energy(self) -> bool:
+        """Or with the zeroth cepstrum, which Kaldi's recipes also take for that."""
+        own: Any = self
+        is_kept = not (own.htk_compat or own.subtract_mean) and self.unit_variance == "none"
+        return is_kept and (own.use_energy or hasattr(self, "num_ceps"))
 
     @property
     def fits_frames_inside(self) -> bool:

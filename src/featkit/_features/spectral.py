@@ -13,6 +13,7 @@ from featkit._features.pipeline import Pipeline, make_pipeline
 from featkit._features.plan import Clip, Matrix, Plan, Samples, Window, make_plan
 from featkit._features.steps import Step, Stepped
 from featkit._features.then.chain import stepped, through
+from featkit._features.then.voicing import NOT_ENERGY, Voiced
 from featkit._native.arena import Arena
 from featkit._options.declare import OptionError
 from featkit._rows import Array, Rows, rows_of, whole
@@ -30,7 +31,7 @@ class SpectralPipeline(Pipeline):
         self.longest = longest and longest * input_rate // self.rate
         self.before += self._on_samples()
         self.after = self._on_frames(padded)
-        self._pitch = make_pipeline(options.pitch, input_rate) if options.pitch else None
+        self._pitch = _of_pitch(options, input_rate)
         self.is_plain = not (self.before or self.after or self.links or self._pitch)
         columns = max(plan.columns * options.stack_shift, options.own_columns)
         self._measure(plan.shift * options.stack_shift / self.rate, columns)
@@ -41,6 +42,8 @@ class SpectralPipeline(Pipeline):
         return self._plan
 
     def warning(self) -> str:
+        if not self.options.starts_with_energy and any(type(x.step) is Voiced for x in self.links):
+            return f"select-voiced-frames {NOT_ENERGY}"
         return self._plan.warning()
 
     def _on_samples(self) -> Iterator[Step]:
@@ -176,6 +179,14 @@ class _Frames(Step):
         samples = np.ascontiguousarray(rows_of(source, low, min(high, count)))
         window = Window(first, low, count)
         return self.compute(Clip(self.key, samples, self.plan, stop - first, window))
+
+
+def _of_pitch(options: SpectralOptions, input_rate: int) -> Pipeline | None:
+    try:
+        return make_pipeline(options.pitch, input_rate) if options.pitch else None
+    except OptionError as error:
+        hint = "Change that in --pitch-config or --pitch-options."
+        raise OptionError(f"for the pitch, {error.message}", hint, ["pitch_options"]) from None
 
 
 def _window(plan: Plan) -> tuple[int, int | None]:

@@ -78,10 +78,10 @@ def spell(value: object) -> str:
     return AUTO if value is None else str(value)
 
 
-def nearest(name: str, known: Collection[str]) -> str:
+def nearest(name: str, known: Collection[str], cutoff: float = 0.5) -> str:
     import difflib  # Only a mistake waits for it.
 
-    return "".join(difflib.get_close_matches(name, known, n=1, cutoff=0.5))
+    return "".join(difflib.get_close_matches(name, known, n=1, cutoff=cutoff))
 
 
 def unknown_option(name: str, known: Collection[str]) -> OptionError:

@@ -325,7 +325,8 @@ def _check_together(settings: Settings) -> None:
 def _check_inputs(inputs: InputOptions, output: ExtractionOutput) -> None:
     if inputs.utt2spk and not (inputs.vtln_map or output.write_utt2spk or output.write_cuts):
         cause = "--utt2spk is only for --vtln-map, --write-utt2spk and --write-cuts"
-        raise OptionError(cause, "Add one of those, or drop it.", ["utt2spk"])
+        hint = "Add one of those, or drop it. That of a step goes inside the quotes of --then."
+        raise OptionError(cause, hint, ["utt2spk"])
     if inputs.text and not (output.write_text or output.write_cuts):
         cause = "--text is only for --write-text and --write-cuts"
         raise OptionError(cause, "Add one of those, or drop it.", ["text"])

@@ -3,6 +3,7 @@
 import contextlib
 import io
 import os
+import re
 import stat
 from collections.abc import Callable, Iterator
 from typing import IO, Any
@@ -10,7 +11,7 @@ from typing import IO, Any
 from featkit._errors import DataError
 from featkit._streams.commands import Commands, shell
 from featkit._streams.identity import OpenFile
-from featkit._streams.names import input_command
+from featkit._streams.names import input_command, parse_read
 
 # Called with every file that a job reads, and its name; raises if the job would overwrite it.
 Guard = Callable[[os.stat_result, str], None]
@@ -54,8 +55,10 @@ class Inputs:
         self.open_streams: set[IO[bytes]] = set()  # Their next bytes may be long in coming.
         self._opened: list[tuple[os.stat_result, str]] = []
 
-    def check_again(self) -> None:
+    def check_again(self, *tables: str) -> None:
         """For outputs that were opened since: a config can name one."""
+        for path in filter(os.path.isfile, (parse_read(table).name for table in tables)):
+            self.guard(os.stat(path), path)
         for status, name in self._opened:
             self.guard(status, name)
 
@@ -83,7 +86,11 @@ class Inputs:
             try:
                 file = stack.enter_context(io.BufferedReader(raw := _Checked(name)))
             except OSError as error:
-                raise DataError(f"cannot read {display_name(name)}: {error.strerror}") from error
+                hint = (
+                    "If it is a command, end it with |." if re.search(" (-|ark|scp)", name) else ""
+                )
+                cause = f"cannot read {display_name(name)}: {error.strerror}"
+                raise DataError(cause, hint) from error
             self._opened.append((raw.opened.status, display_name(name)))
             self.guard(*self._opened[-1])
             if not raw.is_plain:

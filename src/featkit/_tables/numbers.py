@@ -7,6 +7,7 @@ from featkit._errors import UsageError
 from featkit._streams.framing import BINARY
 from featkit._streams.names import parse_write, to_bytes
 from featkit._streams.outputs import Outputs
+from featkit._streams.stream_sink import StreamSink
 
 
 class NumberWriter:
@@ -18,9 +19,13 @@ class NumberWriter:
             raise UsageError(f"{destination}: a table of numbers has no index", "Use ark,t:FILE.")
         self._binary = specifier.kind == "ark" and not specifier.text
         self._listing = outputs.listing(specifier.name)
+        self._flushes = specifier.flush and isinstance(self._listing.sink, StreamSink)
+        outputs.is_awaited |= self._flushes
 
     def write(self, entries: Iterable[tuple[str, float]]) -> None:
         self._listing.write([to_bytes(key) + b" " + self._encode(value) for key, value in entries])
+        if self._flushes:
+            self._listing.flush()
 
     def _encode(self, number: float) -> bytes:
         whole = isinstance(number, int)

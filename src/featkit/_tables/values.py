@@ -81,7 +81,9 @@ def _parse_file(store: Store, cursor: Cursor, name: str, policy: Policy) -> Mapp
     if head.startswith((b"\x80", b"cnumpy")) or name.endswith(PICKLE_EXTENSIONS):
         return pickles.read(cursor, trust=policy.trust_pickle)
     if head.startswith(COMMON_AUDIO):
-        raise DataError("it is audio, not features", "Compute those first, with featkit fbank.")
+        raise DataError(
+            "it is audio, not features", "Compute those first, with featkit fbank or mfcc."
+        )
     raise DataError(f"it is in no format that featkit reads: it starts with {head[:8]!r}")
 
 

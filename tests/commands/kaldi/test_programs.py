@@ -1,7 +1,9 @@
 """Each program beside Kaldi's, on the same command line."""
 
 import re
+import select
 import shlex
+import subprocess
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +12,7 @@ import pytest
 import featkit
 from featkit._commands.kaldi import PROGRAMS, tool
 from featkit._options.declare import convert
-from tests.support.files import bash, refused, run, store, table_of, wav_bytes, write
+from tests.support.files import FEATKIT, bash, refused, run, store, table_of, wav_bytes, write
 from tests.support.kaldi import kaldi, kaldi_program, ours
 
 
@@ -228,6 +230,7 @@ def test_what_kaldi_would_lose_is_an_error_unless_an_input_has_p(tables, clips, 
     [
         ("add-delta ark:f.ark ark:x", "Did you mean add-deltas?"),
         ("add-deltas ark:f.ark", "takes IN OUT, and not 1 argument"),
+        ("select-voiced-frames ark:f.ark ark:x", "takes IN VAD OUT"),
         ("add-deltas --delta-ordr=1 ark:f.ark ark:x", "--delta-order"),
         ("compute-mfcc-feats --output-format=htk scp:wav.scp ark:x", "not supported"),
         ("copy-feats f.ark ark:x", "some of the arguments are tables"),
@@ -258,3 +261,18 @@ def test_links_run_this_featkit_from_anywhere_and_replace_only_their_own(tables)
     write("my bin/copy-feats", "Kaldi's own")
     assert "copy-feats is there already" in run("kaldi", "--link", "my bin", status=1).stderr
     assert Path("my bin/copy-feats").read_text() == "Kaldi's own"
+
+
+def test_keys_that_only_a_later_table_has_get_a_warning(tables, caplog):
+    for later in ("scp:f.scp", "ark:f.ark"):
+        ours("paste-feats", "ark:all.ark", later, "ark:x")
+    assert caplog.text.count("1 more than the first table, such as spk3-one") == 2
+
+
+def test_with_f_a_number_is_sent_before_the_next_entry_comes(tables):
+    command = [FEATKIT, "kaldi", "feat-to-len", "ark:-", "ark,t,f:-"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as child:
+        child.stdin.write(Path(store("one.ark", {"a": np.ones((3, 2), "f4")})).read_bytes())
+        child.stdin.flush()
+        assert select.select([child.stdout], [], [], 60)[0]
+        assert child.stdout.readline() == b"a 3 \n"

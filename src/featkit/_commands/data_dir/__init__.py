@@ -47,16 +47,20 @@ def extract_data_dir(
     """
     _check_arguments(features, data_dir, feat_dir, speed_dir)
     with run_for(request := Request(features, **flags)) as run:
+        target = DataDir(os.fspath(speed_dir or data_dir))
+        # A step that read these would find other statistics in each run.
+        run.outputs.will_replace(*map(target.file, ("cmvn.scp", "global_cmvn.stats")))
         watch, settings = Watch(run), _checked(request.settings(run.inputs), speed_dir)
         directory = DataDir(os.fspath(data_dir))
         if fix_data_dir:
             run.problems = Fixable(directory)
         access = run.begin(verbose=settings.output.verbose > 0)
         directory.check()
-        target = DataDir(os.fspath(speed_dir or data_dir))
         named = f"{features}_pitch" if getattr(settings.features, "with_pitch", False) else features
         folder = FeatureFolder(target.path, optional_name(feat_dir), named)
         folder.disk = run.outputs.disk
+        run.outputs.will_replace(folder.cmvn)
+        run.inputs.check_again(*(x.table.names[0] for x in settings.features.links if x.table))
         index = Index(target, folder, settings, request.configs, run.inputs)
         where = directory.path, target.path, folder.path
         if last := watch.recall(folder.joined, request, settings, where, fix_data_dir):
@@ -77,6 +81,9 @@ def extract_data_dir(
         (written := contents.kept(records)).count(run)
         run.ledger.close(run.utterances)
         warn_of_mixed_rates(run, settings)
+        if work["parts_made"] and target.has("vad.scp") and not speed_dir:
+            stale = f"{target.file('vad.scp')} is of earlier features. Run featkit vad again."
+            run.warnings.once("vad", stale)
         lists = contents.mend(written.keys)
         with folder.indexing(records):
             index.write(written, contents.speakers, lists, run.rates, watch.newest)

@@ -38,7 +38,7 @@ def _tool(kind: str) -> Tool:
         f"compute-{'kaldi-pitch' if kind == 'pitch' else kind}-feats",
         "WAV OUT",
         f"Compute {_ABOUT[kind]}, as featkit {kind} --preset kaldi does.",
-        {name: known[name] for name in names if name not in own.kaldi_lacks},
+        {name: known[name] for name in names if name not in own.kaldi_lacks or "allow" in name},
         functools.partial(_run, kind),
         PRESETS["kaldi"],
         reads_configs=True,

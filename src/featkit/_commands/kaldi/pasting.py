@@ -1,6 +1,5 @@
 """paste-feats."""
 
-from collections import deque
 from collections.abc import Iterable, Iterator
 
 from featkit._commands.kaldi.base import (
@@ -18,7 +17,7 @@ from featkit._features.then.steps import Pasted
 from featkit._inputs.utterances import Utterance
 from featkit._options.declare import group, option
 from featkit._rows import Array, Rows
-from featkit._run.run import Result
+from featkit._run.run import Result, Run
 from featkit._run.settings import OutputOptions
 from featkit._run.summaries import TableSummary
 from featkit._run.tables import TableReader, as_matrix
@@ -42,9 +41,14 @@ class _Beside:
         except KeyError:
             return Entry.of(key, self._catalog.name, DataError(f"it has no {key}"))
 
-    def finish(self) -> None:
+    def finish(self, asked: set[str], run: Run) -> None:
         """Only its end tells whether a command has failed."""
-        deque(self._rest or (), 0)
+        keys = [*self._passed, *(x.key for x in self._rest)] if self._rest else self._catalog.keys()
+        if others := [key for key in keys if key not in asked]:
+            cause = f"{self._catalog.name} has {len(others)} more than the first table"
+            run.warnings.once(
+                self._catalog.name, f"{cause}, such as {others[0]}; they are not used"
+            )
 
 
 @group
@@ -59,16 +63,17 @@ class PasteFeats(ToolOptions):
 
     def run(self, call: Call) -> TableSummary:
         (first, *others, output), is_lone = call.arguments, call.is_lone
-        waiting: dict[str, list[Entry]] = {}
+        waiting, asked = dict[str, list[Entry]](), set[str]()
 
         def joined(utterances: Iterable[Utterance[Entry]]) -> Iterator[Utterance[Entry]]:
             tables = [] if is_lone else [_Beside(open_catalog(name, access)) for name in others]
             for utterance in utterances:
                 found = [table.entry(utterance.key) for table in tables]
                 waiting[utterance.key] = found or [lone(name, access) for name in others]
+                asked.add(utterance.key)
                 yield utterance
             for table in tables:
-                table.finish()
+                table.finish(asked, run)
 
         def paste(result: Result) -> Array | Rows:
             more = [_matrix(entry) for entry in waiting.pop(result.utterance.key)]

@@ -15,7 +15,7 @@ from featkit._run.run import Result, Run
 from featkit._run.settings import OutputOptions
 from featkit._run.summaries import TableSummary
 from featkit._run.sums import Sums, Weigh
-from featkit._run.tables import TableReader, chosen
+from featkit._run.tables import TableReader, as_matrix, chosen
 from featkit._streams.lines import KeyedList, split_fields
 from featkit._streams.names import parse_write, to_bytes
 from featkit._tables.catalogs import open_catalog
@@ -46,14 +46,14 @@ class ComputeCmvnStats(ToolOptions):
                 speakers, lines, name = _speakers(run, self.spk2utt)
                 sums = Sums(run.pool.map, speakers.__getitem__, None, weigh)
                 utterances = chosen(run, open_catalog(source, access), lines, name, _FIX)
-                run.feed(utterances, TableReader(), sums)
+                run.feed(utterances, TableReader(as_matrix), sums)
                 order = dict.fromkeys(speakers.values())
                 table.writer.write((x, sums.totals[x]) for x in order if x in sums.totals)
             else:
                 sums = Sums(
                     run.pool.map, lambda _: "", None if is_lone else table.writer.write, weigh
                 )
-                run.feed(table_in(run, source, access), TableReader(), sums)
+                run.feed(table_in(run, source, access), TableReader(as_matrix), sums)
                 table.writer.write(sums.totals.items())
         return summary(run)
 
@@ -107,7 +107,7 @@ class TwoChannel(ToolOptions):
             present = lines.keys() & catalog.keys()
             pairs = [keys for keys in sides.values() if len(keys) == 2 and present >= set(keys)]
             sums = Sums(run.pool.map, str, None, self._weigher(run, catalog, pairs))
-            run.feed(chosen(run, catalog, lines, file.name, _FIX), TableReader(), sums)
+            run.feed(chosen(run, catalog, lines, file.name, _FIX), TableReader(as_matrix), sums)
             order = (key for name in sorted(sides, key=to_bytes) for key in sides[name])
             table.writer.write((key, sums.totals[key]) for key in order if key in sums.totals)
         return summary(run)

@@ -4,7 +4,6 @@ import functools
 import inspect
 
 from featkit._commands.kaldi.base import Call, Tool, summary, table_in, table_out
-from featkit._commands.vad import compute_vad
 from featkit._features.then.links import link
 from featkit._features.then.options import DecisionOptions
 from featkit._features.then.programs import STEPS, Program
@@ -25,17 +24,20 @@ def _run(kind: type[Program], call: Call) -> TableSummary:
 
 
 def _comes_second(kind: type[Program]) -> bool:
-    """Kaldi has the decisions after the features, and any other argument before them."""
+    """Kaldi has the decisions after the features. Left out, they would be taken for OUT."""
     return kind.argument == "[VAD]"
 
 
 def _tool(kind: type[Program]) -> Tool:
-    usage = f"IN {kind.argument} OUT" if _comes_second(kind) else f"{kind.argument} IN OUT".strip()
+    usage = "IN VAD OUT" if _comes_second(kind) else f"{kind.argument} IN OUT".strip()
     about = inspect.getdoc(kind) or ""
-    return Tool(kind.name, usage, about, kind.fields(), functools.partial(_run, kind))
+    fields = {} if _comes_second(kind) else kind.fields()
+    return Tool(kind.name, usage, about, fields, functools.partial(_run, kind))
 
 
 def _decide(call: Call) -> TableSummary:
+    from featkit._commands.vad import compute_vad  # The steps do without all that it needs.
+
     source, output = call.arguments
     return compute_vad(source, output, **vars(call.flags), **call.given)
 

@@ -83,10 +83,14 @@ def _changes(job: Job, old: Mapping[str, Any]) -> str:
         usual | dict(x) | {"compress": "compression_method" in x} for x in (old, job.options)
     )
     return ", ".join(
-        f"{flag(name)} ({_shown(was.get(name, ''))}, now {_shown(now.get(name, ''))})"
+        flag(name) + _change(*(_shown(own.get(name, "")) for own in (was, now)))
         for name in sorted(was | now)
         if was.get(name) != now.get(name)
     )
+
+
+def _change(was: str, now: str) -> str:
+    return f" ({was}, now {now})" if was != now else ""
 
 
 def _shown(value: Any) -> str:

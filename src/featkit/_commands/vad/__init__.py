@@ -3,7 +3,7 @@
 import os
 from typing import Any
 
-from featkit._commands.vad.deciding import deciding
+from featkit._commands.vad.deciding import deciding, warn_of_other_features
 from featkit._errors import UsageError
 from featkit._features.then.options import DecisionOptions
 from featkit._options.declare import take
@@ -59,6 +59,7 @@ def compute_vad(
     with Run(RunFlags(**flags)) as run:
         table = open_output(run, open_writer(run.outputs, target[0], target[1]), stored, 0.01)
         catalog = open_catalog(name, run.begin(name, trust_pickle=trust_pickle))
+        warn_of_other_features(name, run)
         run.ledger.total, run.ledger.filtered_for = catalog.known_length(), "unvoiced"
         run.feed(matrices(run, catalog), TableReader(deciding(options, run.warnings)), table)
     return TableSummary(**run.counts())

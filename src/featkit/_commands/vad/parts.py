@@ -15,7 +15,7 @@ from featkit._commands.parts.plan import Timeline, parts_of
 from featkit._commands.parts.records import Written
 from featkit._commands.parts.stamps import Stamp, Stamps
 from featkit._commands.parts.summaries import TablePartsSummary
-from featkit._commands.vad.deciding import deciding
+from featkit._commands.vad.deciding import deciding, warn_of_other_features
 from featkit._errors import DataError, UsageError
 from featkit._features.batches import Backend
 from featkit._features.cpu.backend import CpuBackend
@@ -93,6 +93,7 @@ def in_parts(
             )
         files.disk = run.outputs.disk
         catalog = open_catalog(source, run.begin(source, trust_pickle=work.trust_pickle))
+        warn_of_other_features(source, run)
         run.ledger.total, run.ledger.filtered_for = len(catalog), "unvoiced"
         listed = list(_places(run, catalog))
         keys = catalog.keys()  # Those left out too, so that a missing file moves no part.

@@ -206,6 +206,8 @@ class _ByKey(Step):
         return of_owner
 
     def of(self, key: str, features: Array | Rows) -> Step:
+        if not key:
+            raise UsageError(f"{self._name} is a table by key", "Pass the utterance's key=.")
         return self._of_owner(self._table.owner(key))
 
     def __getstate__(self) -> dict[str, Any]:

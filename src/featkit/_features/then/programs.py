@@ -145,8 +145,8 @@ class SelectFeats(Program):
 
 @group
 class SelectVoicedFrames(Program, VadOptions):
-    """Keep the frames that the table VAD has a 1 for. With none, decide as compute-vad does, by
-    the features as they were before any step."""
+    """Keep the frames that the table VAD has a 1 for. A step that has none decides as compute-vad
+    does, by the features as they were before any step."""
 
     name, argument = "select-voiced-frames", "[VAD]"
 

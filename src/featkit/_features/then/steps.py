@@ -182,7 +182,8 @@ class Pasted(Step):
             raise DataError(
                 f"there are {' and '.join(map(str, counts))} frames to join, which is more than "
                 f"{self.tolerance} apart",
-                "Give all the same framing, and a rate at which the shift is whole samples.",
+                "Give all the same framing. If the shift is not whole samples, resample with "
+                "--sample-frequency 16000 --allow-downsample.",
             )
         return min(counts)
 

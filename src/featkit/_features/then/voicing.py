@@ -9,6 +9,11 @@ from featkit._features.steps import Step, taken
 from featkit._features.then.options import VadOptions
 from featkit._rows import Array, Rows, blocks
 
+NOT_ENERGY = (
+    "takes the first column for the log energy, which in these features it is not. "
+    "Use plain MFCC, or fbank with --use-energy."
+)
+
 
 def voiced(features: Array | Rows, options: VadOptions) -> Array:
     """For each frame, whether enough of those around it have a first column above the threshold."""
