@@ -10,13 +10,15 @@ SAMPLES ?=
 KALDI_SCRIPTS ?=
 # A folder with openai/whisper-tiny, for `make test-slow`. `make whisper` fetches it.
 WHISPER ?= $(wildcard $(CURDIR)/.tools/whisper-tiny)
+# A Python for aarch64, which `make test-slow` runs under qemu. `make aarch64` installs it.
+AARCH64 ?= $(wildcard $(CURDIR)/.tools/aarch64)
 # Kaldi's programs. Without them, the tests that need them are skipped.
 KALDI_BIN ?= $(CURDIR)/.tools/kaldi/bin
 
 BIN := $(VENV)/bin
 export KALDI_BIN
 
-.PHONY: demo test test-slow lint bench stress install-check gpu-check kaldi whisper docs bytecode clean
+.PHONY: demo test test-slow lint bench stress install-check gpu-check kaldi whisper aarch64 docs bytecode clean
 
 demo: $(VENV)/$(if $(shell command -v nvidia-smi),.torch,.base)
 	PATH="$$(cd $(BIN) && pwd):$$PATH" recipes/demo/run.sh build/demo
@@ -26,6 +28,7 @@ test-slow: CHOSEN = slow
 test test-slow: $(VENV)/.dev bytecode
 	OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 FEATKIT_SPEECH="$(SPEECH)" FEATKIT_SAMPLES="$(SAMPLES)" \
 	  FEATKIT_WHISPER="$(WHISPER)" FEATKIT_KALDI_SCRIPTS="$(KALDI_SCRIPTS)" \
+	  FEATKIT_AARCH64="$(AARCH64)" \
 	  $(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal -m "$(CHOSEN)" $(ARGS)
 
 lint: $(VENV)/.dev
@@ -65,6 +68,13 @@ kaldi:
 whisper: $(VENV)/.dev
 	$(BIN)/python -c "import huggingface_hub as hub; hub.snapshot_download('openai/whisper-tiny', \
 	  local_dir='.tools/whisper-tiny', allow_patterns=['*.json', '*.txt', 'model.safetensors'])"
+
+aarch64: | $(BIN)/python
+	test -x .tools/aarch64/bin/python || micromamba create -y -q -p "$(CURDIR)/.tools/aarch64" \
+	  --platform linux-aarch64 -c conda-forge python=3.12 sysroot_linux-aarch64=2.28
+	test -d .tools/aarch64/lib/python3.12/site-packages/llvmlite || $(BIN)/pip install -q \
+	  --target .tools/aarch64/lib/python3.12/site-packages --python-version 3.12 --only-binary :all: \
+	  --platform manylinux_2_28_aarch64 --platform manylinux2014_aarch64 numpy llvmlite
 
 docs: $(VENV)/.dev
 	$(BIN)/python -m tests.support.reference_page

@@ -1,4 +1,4 @@
-"""What a machine may lack: Kaldi, sox, ffmpeg, flac, folders of audio, a model, and some packages.
+"""What a machine may lack: Kaldi and other programs, folders of audio, a model, and some packages.
 
 A test starts without any of them, as on a bare machine, and gets those that it declares:
 `kaldi_program(name)`, `program(name)`, `need(package)`, or a fixture that calls `folder`.
@@ -22,6 +22,7 @@ PROGRAMS = {
     "sox": "soxi?",
     "ffmpeg": "ffmpeg|ffprobe",
     "flac": "flac",
+    "qemu": "qemu-aarch64",
     "kaldi": r".*(-feats|-cmvn).*|(feat|wav|gmm|matrix)-.*|copy-(matrix|vector)"
     r"|extract-(feature-)?segments|add-deltas",
 }
@@ -42,6 +43,7 @@ _VARIABLES = (
     "FEATKIT_SAMPLES",
     "FEATKIT_KALDI_SCRIPTS",
     "FEATKIT_WHISPER",
+    "FEATKIT_AARCH64",
 )
 _SITE = """import os, sys
 sys.modules.update(dict.fromkeys(os.environ.get("UNDECLARED_PACKAGES", "").split()))
