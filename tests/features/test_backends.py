@@ -86,13 +86,12 @@ def test_auto_takes_a_gpu_that_repays_its_start(
     driver, monkeypatch, hours, jobs, card, visible, takes_gpu
 ):
     need("torch")
-    from featkit._features.gpu import devices
+    from tests.support.cards import pretend
 
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
-    monkeypatch.setattr(devices, "why_no_cuda", lambda index: "" if card else "it is gone")
-    monkeypatch.setattr(devices, "StagedBackend", lambda engines: engines)
+    pretend(int(card), monkeypatch.setattr)
     chosen = backends.choose("auto", "auto", FbankOptions(), lambda: hours * 3600, jobs)
-    assert str(chosen.device) == ("cuda:0" if takes_gpu else "cpu")
+    assert chosen.device == ("cuda:0" if takes_gpu else "cpu")
 
 
 def test_numba_is_another_name_for_the_cpu_back_end(clips):

@@ -34,33 +34,53 @@ def choose(
     device: str, backend: str, options: FeatureOptions, seconds: Callable[[], float], jobs: int
 ) -> Backend:
     """The back end for about `seconds()` of audio. torch is imported only if it is used."""
-    if isinstance(options, PitchOptions):
-        if device.startswith("cuda") or backend not in ("auto", *ON_THE_CPU):
-            raise UsageError("pitch is tracked only on the CPU", "Drop --device and --backend.")
-        return CpuBackend()
-    if backend in ON_THE_CPU or (device, backend) == ("cpu", "auto"):
-        return CpuBackend()
-    has_torch = importlib.util.find_spec("torch") is not None
-    automatic = device == backend == "auto"
-    if automatic:
-        if not _sees_nvidia_driver():
-            return CpuBackend()
-        if not has_torch:
+    if not _needs_torch(device, backend, options, seconds, jobs):
+        would_try = device == backend == "auto" and not isinstance(options, PitchOptions)
+        if would_try and _sees_nvidia_driver() and not _has_torch():
             _log.info("%s", needs_extra("there is an NVIDIA driver here, but using it", "torch"))
-            return CpuBackend()
-        frames = seconds() * 1000 / options.frame_shift
-        if frames * _CPU_SECONDS_A_FRAME / jobs < _GPU_START_SECONDS:
-            return CpuBackend()
-    elif not has_torch:
-        flag = f"--device {device}" if backend == "auto" else f"--backend {backend}"
-        raise UsageError(needs_extra(flag, "torch"))
+        return CpuBackend()
 
     from featkit._features.gpu.devices import open_backend, why_no_cuda
 
-    if automatic and (reason := why_no_cuda(0)):
+    if device == backend == "auto" and (reason := why_no_cuda(0)):
         _log.info("staying on the CPU, since %s", reason)
-        return CpuBackend()
     return open_backend(device, backend, options)
+
+
+def cards_for(
+    device: str, backend: str, options: FeatureOptions, seconds: Callable[[], float], jobs: int
+) -> int:
+    """How many GPUs such a job may spread over. It opens none of them."""
+    if device not in ("auto", "cuda") or not _needs_torch(device, backend, options, seconds, jobs):
+        return 0
+
+    from featkit._features.gpu.devices import visible_cards
+
+    return visible_cards()
+
+
+def _needs_torch(
+    device: str, backend: str, options: FeatureOptions, seconds: Callable[[], float], jobs: int
+) -> bool:
+    if isinstance(options, PitchOptions):
+        if device.startswith("cuda") or backend not in ("auto", *ON_THE_CPU):
+            raise UsageError("pitch is tracked only on the CPU", "Drop --device and --backend.")
+        return False
+    if backend in ON_THE_CPU or (device, backend) == ("cpu", "auto"):
+        return False
+    if device == backend == "auto":
+        if not (_sees_nvidia_driver() and _has_torch()):
+            return False
+        frames = seconds() * 1000 / options.frame_shift
+        return frames * _CPU_SECONDS_A_FRAME / jobs >= _GPU_START_SECONDS
+    if not _has_torch():
+        flag = f"--device {device}" if backend == "auto" else f"--backend {backend}"
+        raise UsageError(needs_extra(flag, "torch"))
+    return True
+
+
+def _has_torch() -> bool:
+    return importlib.util.find_spec("torch") is not None
 
 
 def _sees_nvidia_driver() -> bool:

@@ -18,12 +18,14 @@ _KIND = operator.attrgetter("plan", "samples.dtype")
 
 
 class Backend(Protocol):
-    device: str
     batch_bytes: int  # of samples or features that it likes to get at once
     takes_windows: bool  # If not, it gets a long utterance whole.
 
     @property
     def name(self) -> str: ...
+
+    @property
+    def device(self) -> str: ...
 
     def new_arena(self) -> Arena:
         """Memory of the kind that it likes to put results in."""

@@ -5,6 +5,7 @@ import shutil
 import signal
 import socket
 import subprocess
+import uuid
 from pathlib import Path
 
 import pytest
@@ -16,7 +17,7 @@ from featkit._features.kinds import FbankOptions
 from tests.support.backends import need
 from tests.support.dask import dask_cluster
 from tests.support.data_dirs import assert_valid, edit, make_data_dir, read_list, stored_bytes
-from tests.support.files import FEATKIT, run, wait_until, write
+from tests.support.files import FEATKIT, ROOT, run, wait_until, write
 
 
 @pytest.fixture
@@ -104,3 +105,20 @@ def test_a_worker_takes_a_gpu_however_small_its_part(monkeypatch):
     monkeypatch.setattr(devices, "why_no_cuda", lambda index: "")
     monkeypatch.setattr(devices, "open_backend", lambda *arguments: "a GPU")
     assert work._lasting_backend.__wrapped__("auto", "auto", FbankOptions()) == "a GPU"
+
+
+@pytest.mark.slow
+@pytest.mark.only_with("linux")
+def test_the_workers_of_a_machine_spread_over_its_cards(clips, tmp_path_factory, monkeypatch):
+    need("distributed")
+    need("torch")
+    from distributed import Client
+
+    from tests.support.cards import pretend
+
+    monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)
+    with dask_cluster(tmp_path_factory.mktemp("dask"), workers=2) as (address, _):
+        with Client(address, set_as_default=False) as client:
+            client.run(pretend, 2, machine=uuid.uuid4().hex)
+        summary = featkit.extract_fbank("wav.scp", "JOB.ark", "a.scp", parts=4, scheduler=address)
+    assert summary.device == "cuda:0 and cuda:1"

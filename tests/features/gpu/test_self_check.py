@@ -1,14 +1,11 @@
-import json
-import os
-import subprocess
-import sys
-
 import pytest
+import torch
 
 import featkit
+from featkit._features.gpu import staging
 from featkit._features.gpu.torch_engine import TorchEngine
-from tests.support.backends import need, where
-from tests.support.files import ROOT, assert_same, extract, refusal
+from tests.support.backends import where
+from tests.support.files import assert_same, extract, refusal
 from tests.support.kaldi import read_ark
 
 
@@ -57,27 +54,33 @@ def test_nothing_is_written_when_torchaudio_fails_its_check(clips, monkeypatch):
     assert "torchaudio back end failed its self-check" in refusal(**place)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("capability", [80, 90])
-def test_the_kernel_compiles_for_real_gpus_without_spills(capability, tmp_path):
-    need("triton")
-    cases = [
-        {},
-        {"rate": 8000, "num_mel_bins": 23, "use_power": False, "use_log_fbank": False},
-        {"rate": 48000, "dtype": "float32", "dither": 1, "use_energy": True},
-        {"kind": "mfcc", "num_mel_bins": 80, "num_ceps": 80, "use_energy": False},
-        {"preset": "whisper", "high_freq": 9000},
-        {"preset": "librosa", "rate": 22050, "dtype": "float32"},
-    ]
-    env = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
-    command = [
-        sys.executable,
-        "-m",
-        "tests.support.cross_compile",
-        str(capability),
-        json.dumps(cases),
-    ]
-    usages = json.loads(subprocess.check_output(command, cwd=ROOT, env=env))
-    assert [usage["STACK"] for usage in usages] == [0] * len(cases)
-    assert all(usage["shared"] <= 48 * 1024 for usage in usages)
-    assert [usage["stores"] for usage in usages] == [1, 1, 2, 1, 1, 1]  # Only the features.
+def upload_too_early(monkeypatch):
+    staged = staging.StagedBackend._staged
+
+    def early(self, chunk):
+        samples, table = staged(self, chunk)
+        samples[-len(samples) // 4 :] = 0
+        return samples, table
+
+    monkeypatch.setattr(staging.StagedBackend, "_staged", early)
+
+
+def lose_the_download(monkeypatch):
+    monkeypatch.setattr(torch.Tensor, "copy_", lambda self, *_, **__: self)
+
+
+def slip_at_a_seam(monkeypatch):
+    def slipping(clips, at, most):
+        chunk = next_chunk(clips, at, most)
+        chunk.table[0, 0] += at.frame > 0
+        return chunk
+
+    next_chunk = staging.next_chunk
+    monkeypatch.setattr(staging, "next_chunk", slipping)
+
+
+@pytest.mark.parametrize("fault", [upload_too_early, lose_the_download, slip_at_a_seam])
+def test_nothing_is_written_when_the_way_to_the_device_is_at_fault(clips, fault, monkeypatch):
+    extract(**where("torch"))  # It leaves the right answer in memory that is used again.
+    fault(monkeypatch)
+    assert "failed its self-check" in refusal(**where("torch"))

@@ -1,3 +1,5 @@
+import contextlib
+import itertools
 import logging
 
 import numpy as np
@@ -5,9 +7,12 @@ import pytest
 import torch
 
 import featkit
-from featkit._features.gpu import self_check, staging
+from featkit._features.gpu import pinned, self_check, staging
 from featkit._features.gpu.torchaudio_backend import TorchaudioBackend
-from tests.support.backends import where
+from featkit._features.kinds import FbankOptions
+from featkit._features.plan import Clip, make_plan
+from featkit._native.arena import Arena
+from tests.support.backends import device, where
 from tests.support.files import assert_same, extract, refusal, wav_bytes, write
 from tests.support.tolerance import assert_close
 
@@ -99,6 +104,76 @@ def test_running_out_of_memory_halves_the_batch_and_goes_on(ragged, place, watch
     )
 
 
+def rows_tried(voice, watch, monkeypatch, fits):
+    """By each chunk of 4,000 frames of audio. A chunk may have 64."""
+
+    def card(batch):
+        tried.append(len(batch.owners))
+        if not fits(tried):
+            raise torch.OutOfMemoryError("CUDA out of memory.")
+
+    tried, plan = [], make_plan(FbankOptions(), 16000)
+    monkeypatch.setattr(staging, "CHUNK_VALUES", 64 * plan.shift)
+    watch(card)
+    clip = Clip("", np.resize(voice, plan.most_samples(4000)), plan, 4000)
+    staging.StagedBackend(torch.device(device(), 0), "torch").compute([clip], Arena())
+    return tried
+
+
+def test_chunks_grow_again_once_the_memory_is_back(voice, watch, monkeypatch):
+    tried = rows_tried(voice, watch, monkeypatch, lambda tried: len(tried) > 3)
+    assert [rows for rows, _ in itertools.groupby(tried[:-1])] == [64, 32, 16, 8, 16, 32, 64]
+
+
+def test_a_card_that_stays_full_is_asked_ever_more_rarely(voice, watch, monkeypatch):
+    tried = rows_tried(voice, watch, monkeypatch, lambda tried: tried[-1] <= 32)
+    fitted = [len(list(run)) for rows, run in itertools.groupby(tried) if rows == 32]
+    assert fitted[:4] == [8, 16, 32, 64]
+
+
+@pytest.fixture
+def pins(monkeypatch):
+    """The sizes that torch is asked to pin. Without a card it only pretends."""
+
+    def empty(size, *, pin_memory, **kind):
+        sizes.append(size)
+        return real(size, pin_memory=pin_memory and device() == "cuda", **kind)
+
+    sizes, real = [], torch.empty
+    monkeypatch.setattr(torch, "empty", empty)
+    monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
+    monkeypatch.setattr(pinned, "MOST_BYTES", pinned._bytes_in_use + 2**20)
+    return sizes
+
+
+def test_pinned_memory_counts_for_as_long_as_any_of_it_is_held(pins):
+    views = [pinned.pinned(300_000, None)[5:9].view(np.float32) for _ in range(5)]
+    assert pins == [2**19] * 2  # The others are plain.
+    del views[0]
+    assert len(pinned.pinned(300_000, None)) >= 300_000 and len(pins) == 3
+    views.clear()
+    for _ in range(5):
+        pinned.pinned(2**20 - 100, None)
+    assert pins[3:] == [2**20] * 5
+
+
+def test_memory_that_cannot_be_pinned_is_plain_and_does_not_count(pins, monkeypatch):
+    def refuse(*_, **__):
+        raise RuntimeError("CUDA error: out of memory")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(torch, "empty", refuse)
+        assert len(pinned.pinned(600_000, None)) == 600_000
+    pinned.pinned(600_000, None)
+    assert pins == [2**20]
+
+
+def test_torch_on_the_cpu_does_not_start_cuda(clips, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "_lazy_init", lambda: pytest.fail("it has started CUDA"))
+    extract(device="cpu", backend="torch", jobs=1)
+
+
 @pytest.mark.parametrize(
     "error", [torch.OutOfMemoryError("CUDA out of memory."), RuntimeError("CUDA error: ECC")]
 )
@@ -110,14 +185,27 @@ def test_a_device_that_cannot_go_on_fails_the_job_even_when_skipping(ragged, pla
     assert str(error) in refusal(skip_bad="all", **place)
 
 
+def test_nor_is_a_long_recording_skipped_for_the_devices_fault(clips, voice, watch):
+    def broken(batch):
+        if len(batch.owners) > 2000:
+            raise RuntimeError("CUDA error: ECC")
+
+    write("long.wav", wav_bytes(np.resize(voice, 600 * 16000)))
+    write("wav.scp", "short clips/spk1-utt1.wav\nlong long.wav\n")
+    watch(broken)
+    assert "ECC" in refusal(skip_bad="all", **where("torch"))
+
+
 @pytest.mark.only_with("gpu")
 def test_a_long_recording_fits_a_small_share_of_a_real_gpu(voice, place):
     samples = np.resize(voice, 3600 * 16000)
     write("hour.wav", wav_bytes(samples))
     torch.cuda.empty_cache()
-    torch.cuda.set_per_process_memory_fraction(30e6 / torch.cuda.mem_get_info()[1])
+    # Less than its samples. What earlier tests hold, such as cuBLAS's workspace, counts too.
+    allowed = torch.cuda.memory_reserved() + 100e6
+    torch.cuda.set_per_process_memory_fraction(allowed / torch.cuda.mem_get_info()[1])
     try:
-        ours = extract("hour.wav", **place)["hour"]
+        ours = extract("hour.wav", **place | {"device": "cuda:0"})["hour"]
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)
     assert_close(ours, featkit.fbank(samples))

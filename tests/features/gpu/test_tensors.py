@@ -93,6 +93,20 @@ def test_no_value_is_read_on_the_host(options):
     assert features.shape == (3, *featkit.fbank(np.zeros(16000), **options).shape)
 
 
+@pytest.mark.parametrize("where", ["cpu", "meta"])  # The second is treated as a card is.
+def test_batches_of_every_size_share_one_plan_of_the_fft(where, monkeypatch):
+    def watched(frames, n):
+        layouts.add((frames.shape, frames.stride()))
+        return rfft(frames, n=n)
+
+    layouts, rfft = set(), torch.fft.rfft
+    monkeypatch.setattr(torch.fft, "rfft", watched)
+    for clips, count in [(1, 400), (3, 7000), (2, 50001), (4, 700_000 if where == "meta" else 999)]:
+        samples = torch.zeros(clips, count, device=where)
+        featkit.fbank(samples, lengths=[count] * clips, backend="torch")
+    assert len(layouts) == 1
+
+
 def test_autocast_does_not_coarsen_the_features(voice, place):
     samples = torch.tensor(voice / 32768, device=place["device"]).float()
     with torch.autocast(place["device"], torch.bfloat16):

@@ -107,13 +107,18 @@ def _made(run: Run, job: Job, due: Sequence[Part], scheduler: str | None) -> Ite
 
         answers = on_cluster(scheduler, job, due, jobs, _Bar(run).hear)
     else:
-        backend = job.work.backend(job.device, job.backend, [x.utterances for x in due], jobs)
-        if jobs < _JOBS_FOR_PROCESSES or len(due) < 2 or backend.name != "cpu":
-            yield from job.make(run, due, backend)
-            return
+        asked = job.device, job.backend, [x.utterances for x in due], jobs
+        if jobs > 1 and len(due) > 1 and (cards := job.work.cards(*asked)) > 1:
+            most = min(cards, jobs)  # A process for each card, while this one opens none.
+        else:
+            backend = job.work.backend(*asked)
+            if jobs < _JOBS_FOR_PROCESSES or len(due) < 2 or backend.name != "cpu":
+                yield from job.make(run, due, backend)
+                return
+            job, most = replace(job, device="cpu"), len(due)
         from featkit._commands.parts.processes import in_processes
 
-        answers = in_processes(replace(job, device="cpu"), due, jobs, _Bar(run).hear)
+        answers = in_processes(job, due, jobs, most, _Bar(run).hear)
     run.cleanup.callback(answers.close)
     early: dict[int, Answer] = {}
     for part in due:

@@ -36,9 +36,9 @@ def threads_of_workers(jobs: int, parts: int) -> list[int]:
 
 
 def in_processes(
-    job: Job, parts: Sequence[Part], jobs: int, progress: Progress
+    job: Job, parts: Sequence[Part], jobs: int, most: int, progress: Progress
 ) -> Generator[tuple[int, Answer], None, None]:
-    """Each part's number and its answer, as they come."""
+    """Each part's number and its answer, as they come from at most `most` workers."""
     waiting, busy, workers, said = deque(parts), dict[Any, Part](), dict[Any, Any](), set()
     command = sys.executable, "-P", "-c", _START, json.dumps(sys.path, default=str)
 
@@ -57,7 +57,7 @@ def in_processes(
     with contextlib.ExitStack() as stack:
         stack.callback(clear_up)
         commands = stack.enter_context(Commands())
-        for threads in threads_of_workers(jobs, len(parts)):
+        for threads in threads_of_workers(jobs, min(most, len(parts))):
             ours, theirs = Pipe()
             with theirs:
                 child = commands.start([*map(os.fsencode, command)], stdout=theirs.fileno())

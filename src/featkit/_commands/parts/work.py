@@ -8,7 +8,7 @@ from typing import Any, Protocol
 
 from featkit._audio.recordings import Uses
 from featkit._commands.parts.records import recorded_options
-from featkit._features.backends import choose
+from featkit._features.backends import cards_for, choose
 from featkit._features.batches import Backend
 from featkit._features.kinds import FeatureOptions
 from featkit._inputs.corpus import Places
@@ -43,6 +43,9 @@ class Work(Protocol):
     def backend(self, device: str, name: str, due: Sequence[UtteranceList], jobs: int) -> Backend:
         """With nothing `due`, for a worker."""
 
+    def cards(self, device: str, name: str, due: Sequence[UtteranceList], jobs: int) -> int:
+        """How many GPUs it may spread over."""
+
     def reader(
         self, run: Run, groups: Sequence[UtteranceList], backend: Backend | None
     ) -> ListReader:
@@ -75,8 +78,10 @@ class Extraction:
     def backend(self, device: str, name: str, due: Sequence[UtteranceList], jobs: int) -> Backend:
         if not due:
             return _lasting_backend(device, name, self.settings.features)
-        seconds = (guess_seconds(utterances.chunks()) for utterances in due)
-        return choose(device, name, self.settings.features, lambda: sum(seconds), jobs)
+        return choose(device, name, self.settings.features, lambda: _seconds(due), jobs)
+
+    def cards(self, device: str, name: str, due: Sequence[UtteranceList], jobs: int) -> int:
+        return cards_for(device, name, self.settings.features, lambda: _seconds(due), jobs)
 
     def reader(
         self, run: Run, groups: Sequence[UtteranceList], backend: Backend | None
@@ -88,6 +93,10 @@ class Extraction:
         reader = audio_reader(run, self.places, uses, self.settings, backend)
         reader.measures = self.measures
         return reader
+
+
+def _seconds(groups: Sequence[UtteranceList]) -> float:
+    return sum(guess_seconds(utterances.chunks()) for utterances in groups)
 
 
 @functools.lru_cache(maxsize=4)

@@ -66,6 +66,9 @@ class Deciding:
     def backend(self, *_: object) -> Backend:
         return CpuBackend()
 
+    def cards(self, *_: object) -> int:
+        return 0
+
     def reader(self, run: Run, groups: Sequence[UtteranceList], _: Backend | None) -> _AtPlaces:
         policy = Policy(trust_pickle=self.trust_pickle, allow_commands=run.flags.allow_commands)
         access = Access(policy, run.inputs, run.problems)

@@ -11,11 +11,10 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
-from featkit._errors import DataError
+from featkit._errors import JobError
 from featkit._features.compare import disagreement
 from featkit._features.cpu import backend as cpu
-from featkit._features.dither import utterance_seed
-from featkit._features.gpu.ragged import Engine, Ragged
+from featkit._features.gpu.ragged import Engine
 from featkit._features.gpu.torch_engine import TorchEngine
 from featkit._features.options import INT16_SCALE
 from featkit._features.plan import Clip, Matrix, Plan
@@ -55,10 +54,15 @@ def self_check(plan: Plan, dtype: torch.dtype, compute: Callable[[list[Clip]], M
 
 
 class Engines:
-    """The checked engines of one device. `backend` is auto, triton or torch."""
+    """The checked engines of one device. `backend` is auto, triton or torch.
 
-    def __init__(self, device: torch.device, backend: str) -> None:
-        self.device = device
+    `route` takes the probe through an engine by the way that users' samples will go.
+    """
+
+    def __init__(
+        self, device: torch.device, backend: str, route: Callable[[Engine, list[Clip]], Matrix]
+    ) -> None:
+        self.device, self._route = device, route
         self.used: dict[str, None] = {}
         self._asked_for_triton = backend == "triton"
         self._try_triton = self._asked_for_triton or (backend == "auto" and device.type == "cuda")
@@ -111,20 +115,11 @@ class Engines:
         return engine
 
     def _probe(self, engine: Engine, plan: Plan, dtype: torch.dtype) -> str:
-        def compute(clips: list[Clip]) -> Matrix:
-            columns = (
-                np.array([clip.samples for clip in clips]),
-                [len(clip.samples) for clip in clips],
-                [utterance_seed(plan.options.seed, clip.key) for clip in clips],
-            )
-            samples, counts, seeds = (torch.tensor(c, device=self.device) for c in columns)
-            return engine(Ragged.of_rows(samples, counts, seeds, clips[0].frames)).cpu().numpy()
-
-        return self_check(plan, dtype, compute)
+        return self_check(plan, dtype, functools.partial(self._route, engine))
 
 
-def failed_check(backend: str, device: torch.device, problem: str) -> DataError:
-    return DataError(
+def failed_check(backend: str, device: torch.device, problem: str) -> JobError:
+    return JobError(
         f"the {backend} back end failed its self-check on {device}: {problem}",
         "Check the driver and torch's version, or use --device cpu --backend cpu.",
     )

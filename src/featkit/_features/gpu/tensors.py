@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
@@ -11,15 +12,14 @@ from featkit._errors import UsageError
 from featkit._features import transforms
 from featkit._features.dither import utterance_seed
 from featkit._features.gpu.links import TensorLink, stacked
-from featkit._features.gpu.ragged import Ragged
+from featkit._features.gpu.ragged import Engine, Ragged
 from featkit._features.gpu.self_check import Engines
 from featkit._features.gpu.torch_engine import Tables
 from featkit._features.options import INT16_SCALE
 from featkit._features.pipeline import Pipeline, no_pitch
+from featkit._features.plan import Clip, Matrix
 from featkit._features.resample import KaldiResampler, Soxr, resampling
 from featkit._features.steps import Step
-
-_engines = functools.cache(Engines)
 
 # Values, with the clips on the first axis and time on the second, and the length of each.
 Padded = tuple[Tensor, Tensor]
@@ -38,6 +38,20 @@ def padded_features(
         return run(Ragged.of_rows(samples, counts, seeds, frames)).view(len(samples), frames, -1)
 
     return _lowered(pipeline, device)(samples, lengths, seeds, engine)
+
+
+@functools.cache
+def _engines(device: torch.device, backend: str) -> Engines:
+    def probe(engine: Engine, clips: list[Clip]) -> Matrix:
+        columns = (
+            np.array([clip.samples for clip in clips]),
+            [len(clip.samples) for clip in clips],
+            [utterance_seed(clip.plan.options.seed, clip.key) for clip in clips],
+        )
+        samples, counts, seeds = (torch.tensor(column, device=device) for column in columns)
+        return engine(Ragged.of_rows(samples, counts, seeds, clips[0].frames)).cpu().numpy()
+
+    return Engines(device, backend, probe)
 
 
 class TensorSteps:

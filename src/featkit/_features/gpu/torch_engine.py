@@ -14,6 +14,9 @@ from featkit._features.plan import Plan
 from featkit._rows import Array
 
 _BLOCK_SAMPLES = 2**23  # in the frames that are worked on at once; each takes about 50 bytes
+# cuFFT makes and keeps a plan for each number of frames, which takes far longer than running it,
+# and plans may round differently. So every FFT gets the frames of this many samples, or padding.
+_FFT_SAMPLES, _FFT_SAMPLES_ON_CPU = 2**20, 2**16
 
 
 def _total(values: Tensor) -> Tensor:
@@ -53,6 +56,8 @@ class TorchEngine:
 
     def __init__(self, plan: Plan, device: torch.device) -> None:
         self._plan = plan
+        at_once = _FFT_SAMPLES_ON_CPU if device.type == "cpu" else _FFT_SAMPLES
+        self._fft_frames = max(1, at_once // plan.fft_length)
         taps = max([1, *(len(filter.weights) for filter in plan.filters)])
         bins = np.zeros((len(plan.filters), taps), np.int64)
         weights = np.zeros(bins.shape, np.float32)
@@ -64,7 +69,8 @@ class TorchEngine:
         self.tables = Tables(device, steps=np.arange(plan.length), **tables)
 
     def __call__(self, batch: Ragged) -> Tensor:
-        step = max(1, _BLOCK_SAMPLES // self._plan.fft_length)
+        step = max(1, _BLOCK_SAMPLES // self._plan.fft_length // self._fft_frames)
+        step *= self._fft_frames
         starts = range(0, len(batch.owners), step)
         blocks = [self._block(batch, start, start + step) for start in starts]
         return torch.cat(blocks) if len(blocks) > 1 else blocks[0]
@@ -74,7 +80,16 @@ class TorchEngine:
         origin, count, row_origin, seed = batch.pieces[owners].T[..., None].unbind()
         rows = torch.arange(first_row, first_row + len(owners), device=owners.device)
         place = count, rows[:, None] - row_origin, seed
-        return self._features(self._frames(lambda at: batch.samples[origin + at], *place))
+        frames = self._frames(lambda at: batch.samples[origin + at], *place)
+        return self._features(frames, self._tiled_fft)
+
+    def _fft(self, frames: Tensor) -> Tensor:
+        return torch.view_as_real(torch.fft.rfft(frames, n=self._plan.fft_length))
+
+    def _tiled_fft(self, frames: Tensor) -> Tensor:
+        (count, length), tile = frames.shape, self._fft_frames
+        padded = pad(frames, (0, self._plan.fft_length - length, 0, -count % tile))
+        return torch.cat([self._fft(part) for part in padded.split(tile)])[:count]
 
     def of_padded(self, samples: Tensor, counts: Tensor, seeds: Tensor, frames: int) -> Tensor:
         """(clips, frames, columns), for a graph whose sizes stay free.
@@ -86,7 +101,7 @@ class TorchEngine:
         rows = torch.arange(clips * frames, device=device)[:, None]
         clip = rows // frames
         place = counts.clamp(min=1)[clip], rows - clip * frames, seeds[clip]
-        features = self._features(self._frames(lambda at: samples[clip, at], *place))
+        features = self._features(self._frames(lambda at: samples[clip, at], *place), self._fft)
         firsts = torch.arange(clips, device=device)[:, None] * frames
         return features[firsts + torch.arange(frames, device=device)]
 
@@ -119,7 +134,7 @@ class TorchEngine:
         pairs = torch.stack([radius * torch.cos(angle), radius * torch.sin(angle)], dim=-1)
         return pairs.flatten(-2)[..., : self._plan.length]
 
-    def _features(self, frames: Tensor) -> Tensor:
+    def _features(self, frames: Tensor, fft: Callable[[Tensor], Tensor]) -> Tensor:
         plan, options = self._plan, self._plan.options
         if options.remove_dc_offset:
             # A tensor as divisor: a number would become a reciprocal, and leave a constant signal
@@ -131,7 +146,7 @@ class TorchEngine:
             # Neighbours cancel before they are rounded, which keeps the lowest bins exact.
             emphasised = (frames - previous) + (1 - plan.preemphasis) * previous
         windowed = emphasised * self.tables["window"]
-        parts = torch.view_as_real(torch.fft.rfft(windowed, n=plan.fft_length))
+        parts = fft(windowed)
         if not plan.filters:
             ends = [parts[..., 0, :1], parts[..., -1, :1]]
             return torch.cat([*ends, parts[..., 1:-1, :].flatten(-2)], dim=-1)

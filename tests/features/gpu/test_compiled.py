@@ -1,0 +1,40 @@
+"""The binaries that Triton's launch makes for each generation of card."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+from featkit._features.presets import MODELS
+from tests.support.backends import need
+from tests.support.definitions import rate_of
+from tests.support.files import ROOT
+
+pytestmark = [pytest.mark.slow, pytest.mark.only_with("no gpu")]  # A card runs its own.
+CASES = [
+    {},
+    {"rate": 8000, "num_mel_bins": 23, "use_power": False, "use_log_fbank": False},
+    {"rate": 48000, "dtype": "float32", "dither": 1, "use_energy": True},
+    {"kind": "mfcc", "num_mel_bins": 80, "num_ceps": 80, "use_energy": False},
+    {"preset": "whisper", "high_freq": 9000},
+]
+
+
+def check(capability, cases, folder):
+    need("triton")
+    env = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(folder)}
+    command = [sys.executable, "-m", "tests.support.cross_compile", str(capability)]
+    usages = json.loads(subprocess.check_output([*command, json.dumps(cases)], cwd=ROOT, env=env))
+    # With one binary for all batches, the self-check has tried the one that every batch runs.
+    assert [(x["binaries"], x["STACK"]) for x in usages] == [(1, 0)] * len(cases)
+
+
+@pytest.mark.parametrize("capability", [75, 80, 86, 89, 90, 100, 120])
+def test_each_card_gets_one_binary_with_no_spills(capability, tmp_path):
+    check(capability, CASES, tmp_path)
+
+
+def test_so_does_each_models_preset(tmp_path):
+    check(90, [{"preset": x, "rate": rate_of(x), "dtype": "float32"} for x in MODELS], tmp_path)
