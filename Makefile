@@ -53,9 +53,11 @@ gpu-check: GPU_PYTHON ?= $(if $(wildcard $(VENV)/.dev),$(BIN)/python,$(PYTHON))
 gpu-check: export PYTHONPATH := $(CURDIR)/src
 gpu-check:
 	$(GPU_PYTHON) -c "import sys, torch; torch.cuda.is_available() or sys.exit('torch finds no GPU')"
-	CI=true $(GPU_PYTHON) -m pytest -q -n auto --maxprocesses 6 tests/features/gpu
 	mkdir -p build
-	$(GPU_PYTHON) -m tests.bench.gpu $(ARGS) > build/gpu.md; status=$$?; cat build/gpu.md; exit $$status
+	CI=true OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 TORCHINDUCTOR_COMPILE_THREADS=1 \
+	  $(GPU_PYTHON) -m pytest -q -n auto --maxprocesses 8 --dist worksteal tests/features/gpu; tests=$$?; \
+	  $(GPU_PYTHON) -m tests.bench.gpu $(ARGS) > build/gpu.md; bench=$$?; \
+	  cat build/gpu.md; exit $$((tests || bench))
 
 # As an installed package has it. Under PYTHONDONTWRITEBYTECODE each run would compile the source.
 bytecode: | $(BIN)/python

@@ -22,6 +22,7 @@ from featkit._features.plan import Clip, make_plan
 from featkit._run.cores import usable_cores
 from featkit._run.pool import Pool
 from tests.bench.measure import HEADER, Contestant, Row, at_most, check_agreement, faster, race
+from tests.support.definitions import assert_as_good
 from tests.support.files import CLIPS, ROOT, clip_samples, wav_bytes
 from tests.support.tolerance import assert_close
 
@@ -67,6 +68,15 @@ def on_the_device(device, hours):
         assert_close(work()[-1].cpu().numpy(), featkit.fbank(rows[-1]))
         seconds = median_seconds(work, 9 if device == "cuda" else 1)
         yield real_time(f"on the GPU, {backend}", rows.size / RATE / 3600, seconds, 2_000_000)
+
+
+def whispers_module(device, hours):
+    rows = np.resize(np.concatenate(list(utterances(hours))), (int(hours * 120) or 1, 30 * RATE))
+    front, samples = featkit.FrontEnd("whisper"), torch.tensor(rows, device=device) / 32768
+    module = front.module().to(device)
+    assert_as_good(module(samples)[-1].cpu(), front(rows[-1]))
+    seconds = median_seconds(lambda: module(samples), 9 if device == "cuda" else 1)
+    yield real_time("on the GPU, Whisper's `module()`", len(rows) / 120, seconds, 2_000_000)
 
 
 def host_to_host(device, hours):
@@ -156,6 +166,7 @@ def main():
     print(f"torch {torch.__version__}\n\n{HEADER}")
     for rows in (
         on_the_device(device, 5 * scale),
+        whispers_module(device, 2 * scale),
         host_to_host(device, 10 * scale),
         whole_command(device, 20 * scale, arguments.storage),
     ):

@@ -5,6 +5,8 @@ import os
 from tests.support.oracles import need
 
 BACKENDS = ["torch", "triton", "torchaudio"]
+# `make gpu-check` must do without these.
+NOT_BESIDE_A_CARD = ("soundfile", "kaldiio", "av", "soxr")
 
 
 def device():

@@ -1,6 +1,14 @@
+import sys
+
 import pytest
 
-from tests.support.backends import where
+from tests.support.backends import NOT_BESIDE_A_CARD, where
+
+
+@pytest.fixture(autouse=True)
+def _as_beside_a_card(monkeypatch):
+    for package in NOT_BESIDE_A_CARD:
+        monkeypatch.setitem(sys.modules, package, None)
 
 
 @pytest.fixture(params=["torch", "triton"])

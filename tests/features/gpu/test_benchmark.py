@@ -1,16 +1,29 @@
+"""`make gpu-check`, as far as it goes with no card."""
+
+import os
 import subprocess
 import sys
 
 import pytest
 
-from tests.support.backends import need
+from tests.support.backends import NOT_BESIDE_A_CARD, need
 from tests.support.files import ROOT
 
+pytestmark = [pytest.mark.slow, pytest.mark.only_with("no gpu")]
 
-@pytest.mark.slow
-@pytest.mark.only_with("no gpu")  # With one, `make gpu-check` runs it in full.
-def test_the_gpu_benchmark_runs_from_end_to_end(tmp_path):
+
+def output_of(*command):
     need("triton")
-    command = [sys.executable, "-m", "tests.bench.gpu", "--rehearse", f"--storage={tmp_path}"]
-    table = subprocess.check_output(command, cwd=ROOT, text=True)
-    assert table.startswith("A rehearsal") and table.count("\n| ") == 7
+    hidden = " ".join([os.environ["UNDECLARED_PACKAGES"], *NOT_BESIDE_A_CARD])
+    env = os.environ | {"UNDECLARED_PACKAGES": hidden}
+    return subprocess.check_output([sys.executable, "-m", *command], cwd=ROOT, env=env, text=True)
+
+
+def test_the_gpu_benchmark_runs_from_end_to_end(tmp_path):
+    table = output_of("tests.bench.gpu", "--rehearse", f"--storage={tmp_path}")
+    assert table.startswith("A rehearsal") and table.count("\n| ") == 8
+
+
+def test_the_gpu_tests_load_with_no_library_for_audio():
+    listed = output_of("pytest", "-q", "--collect-only", "-pno:cacheprovider", "tests/features/gpu")
+    assert "test_module.py" in listed and "skipped" not in listed.splitlines()[-1]

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import featkit
 from tests.features.test_steps import STREAMING, two_columns
@@ -30,20 +31,53 @@ def test_a_job_gives_the_cpus_plp_and_spectrogram(clips, backend):
 def test_a_module_takes_each_clip_of_a_batch_through_a_step(voice, step):
     front, lengths = two_columns(step), [9000, 16000, 700]
     batch = torch.tensor(voice[None, 4000:20000] / 32768, dtype=torch.float32).repeat(3, 1)
-    features, frames = front.module().to(device())(batch.to(device()), torch.tensor(lengths))
-    for own, count, length in zip(features.cpu(), frames.tolist(), lengths, strict=True):
+    batch = batch.to(device()).requires_grad_(device() == "cpu")  # Or the CPU kernel takes it.
+    features, frames = front.module().to(device())(batch, torch.tensor(lengths))
+    for own, count, length in zip(features.detach().cpu(), frames.tolist(), lengths, strict=True):
         expected = front(voice[4000 : 4000 + length])
         np.testing.assert_allclose(own[:count], expected, atol=0.02)
         assert not own[count:].any()
 
 
+class Devices(TorchDispatchMode):
+    """Those of all tensors that are made."""
+
+    def __init__(self):
+        super().__init__()
+        self.seen = set()
+
+    def __torch_dispatch__(self, operation, types, arguments=(), keywords=None):
+        result = operation(*arguments, **(keywords or {}))
+        if torch.is_tensor(result) and result.dim():
+            self.seen.add(result.device.type)
+        return result
+
+
+@pytest.mark.parametrize("step", STREAMING)
+def test_no_step_makes_a_tensor_on_the_host(step):
+    """Its upload would wait for the card."""
+    module, samples = two_columns(step).module(), torch.empty(2, 9000, device="meta")
+    module(samples)
+    with Devices() as devices:
+        module(samples, torch.empty(2, dtype=torch.int64, device="meta"))
+    assert devices.seen == {"meta"}
+
+
+@pytest.mark.parametrize("kind", ["plp", "spectrogram"])
+def test_a_module_gives_the_cpus_plp_and_spectrogram(voice, kind):
+    front = featkit.FrontEnd(features=kind)
+    samples = torch.tensor(voice / 32768, dtype=torch.float32, device=device())
+    ours = front.module()(samples.requires_grad_(device() == "cpu")).detach().cpu().numpy()
+    (assert_cepstra_close if kind == "plp" else assert_close)(ours, front(voice))
+
+
 @pytest.mark.slow
 def test_plp_with_steps_is_exported_for_any_length(voice):
     front = featkit.FrontEnd(features="plp", then=["add-deltas", *STREAMING[3:5]])
-    samples = torch.tensor(voice[None] / 32768, dtype=torch.float32)
-    shapes = ({1: torch.export.Dim.AUTO},)
-    graph = torch.export.export(front.module(), (samples[:, :8000],), dynamic_shapes=shapes)
-    np.testing.assert_allclose(graph.module()(samples)[0], front(voice), atol=0.02)
+    samples = torch.tensor(voice[None] / 32768, dtype=torch.float32, device=device())
+    module, shapes = front.module().to(device()), ({1: torch.export.Dim.AUTO},)
+    graph = torch.export.export(module, (samples[:, :8000],), dynamic_shapes=shapes)
+    np.testing.assert_allclose(graph.module()(samples)[0].cpu(), front(voice), atol=0.02)
 
 
 @pytest.mark.parametrize("options", [{"with_pitch": True}, {"then": "select-voiced-frames"}])

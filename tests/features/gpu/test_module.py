@@ -125,7 +125,9 @@ def test_it_takes_one_clip_or_a_batch_with_no_lengths(voice):
     front, (samples, _) = featkit.FrontEnd("parakeet"), batch_of(voice, 8000, 8000)
     module = front.module()
     assert_as_good(module(samples[1]).cpu(), front(samples[1].cpu().numpy()))
-    assert torch.equal(module(samples)[1], module(samples[1]))
+    # A card orders the sums of a mean by the size of the batch.
+    slack = 1e-5 if samples.is_cuda else 0
+    torch.testing.assert_close(module(samples)[1], module(samples[1]), rtol=slack, atol=slack)
 
 
 @pytest.mark.parametrize("preset", ["whisper", "parakeet", "hifigan", "speech2text"])
@@ -135,6 +137,11 @@ def test_gradients_are_finite_even_in_silence(voice, preset):
     features, _ = featkit.FrontEnd(preset, pad_to=0).module()(samples.requires_grad_(), lengths)
     (features[:, ::2] ** 2).sum().backward()
     assert samples.grad.isfinite().all() and samples.grad[0].any()
+
+
+def test_its_tables_are_contiguous_as_saving_a_graph_from_a_card_needs():
+    module = featkit.FrontEnd(features="mfcc", num_ceps=2, then="add-deltas").module()
+    assert {table.is_contiguous() for table in module.buffers()} == {True}
 
 
 def test_a_model_saves_no_weights_of_it_and_casts_none(voice):

@@ -55,6 +55,13 @@ def test_a_padded_batch_gives_each_clips_own(voice, preset, backend):
             assert_as_good(features[row, :count].cpu(), theirs)
 
 
+@pytest.mark.parametrize("preset", MODELS)
+def test_a_module_that_is_called_directly_gives_the_definition(voice, preset):
+    samples = torch.tensor(voice[2000:11001] / 32768, dtype=torch.float32, device=device())
+    module = featkit.FrontEnd(**shortened(preset)).module().to(device())
+    assert_as_good(module(samples).cpu(), expected(preset, voice[2000:11001]))
+
+
 @each_engine
 @pytest.mark.parametrize(
     ("size", "edges"), [(400, "reflect"), (512, "zeros"), (140, "mirror"), (1200, "reflect")]

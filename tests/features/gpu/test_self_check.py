@@ -16,7 +16,7 @@ def fail_to_compile(features):
 FAULTS = {
     "compiler": fail_to_compile,
     "slightly off": lambda features: features + 1e-3,
-    "nan": lambda features: features.index_fill(0, features.new_tensor([9]).long(), float("nan")),
+    "nan": lambda features: features.index_fill(0, features.new_tensor([1]).long(), float("nan")),
     "rows swapped": lambda features: features.roll(1, 0),
 }
 

@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import itertools
 import logging
 
@@ -139,6 +140,7 @@ def pins(monkeypatch):
         sizes.append(size)
         return real(size, pin_memory=pin_memory and device() == "cuda", **kind)
 
+    gc.collect()  # Earlier jobs give theirs back.
     sizes, real = [], torch.empty
     monkeypatch.setattr(torch, "empty", empty)
     monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)

@@ -58,8 +58,8 @@ class TensorLink:
             features = _slid(step, features, frames)
         elif isinstance(step, steps.Subsampled):
             late = step.step - 1 - step.offset
-            rows = torch.arange((features.shape[1] + late) // step.step * step.times)
-            features = features[:, step.first_needed(rows.to(features.device))]
+            count = (features.shape[1] + late) // step.step * step.times
+            features = features[:, step.first_needed(torch.arange(count, device=features.device))]
             frames = ((frames + late) // step.step).clamp(min=0) * step.times
         return features, frames
 

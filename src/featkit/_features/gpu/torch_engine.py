@@ -38,7 +38,8 @@ class Tables(torch.nn.Module):
     def __init__(self, device: torch.device, **tables: Array) -> None:
         super().__init__()
         for name, table in tables.items():
-            exact = table.astype(np.float32) if table.dtype.kind == "f" else table
+            # In C's order: torch.export.save does not vouch for any other on a GPU.
+            exact = table.astype(np.float32 if table.dtype.kind == "f" else table.dtype, "C")
             self.register_buffer(name, torch.tensor(exact, device=device), persistent=False)
 
     def __getitem__(self, name: str) -> Tensor:
