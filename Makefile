@@ -10,13 +10,15 @@ SAMPLES ?=
 KALDI_SCRIPTS ?=
 # A folder with openai/whisper-tiny, for `make test-slow`. `make whisper` fetches it.
 WHISPER ?= $(wildcard $(CURDIR)/.tools/whisper-tiny)
+# A Python for aarch64, which `make test-slow` runs under qemu. `make aarch64` installs it.
+AARCH64 ?= $(wildcard $(CURDIR)/.tools/aarch64)
 # Kaldi's programs. Without them, the tests that need them are skipped.
 KALDI_BIN ?= $(CURDIR)/.tools/kaldi/bin
 
 BIN := $(VENV)/bin
 export KALDI_BIN
 
-.PHONY: demo test test-slow lint bench stress install-check gpu-check kaldi whisper docs bytecode clean
+.PHONY: demo test test-slow lint bench stress install-check gpu-check kaldi whisper aarch64 docs bytecode clean
 
 demo: $(VENV)/$(if $(shell command -v nvidia-smi),.torch,.base)
 	PATH="$$(cd $(BIN) && pwd):$$PATH" recipes/demo/run.sh build/demo
@@ -26,6 +28,7 @@ test-slow: CHOSEN = slow
 test test-slow: $(VENV)/.dev bytecode
 	OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 FEATKIT_SPEECH="$(SPEECH)" FEATKIT_SAMPLES="$(SAMPLES)" \
 	  FEATKIT_WHISPER="$(WHISPER)" FEATKIT_KALDI_SCRIPTS="$(KALDI_SCRIPTS)" \
+	  FEATKIT_AARCH64="$(AARCH64)" \
 	  $(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal -m "$(CHOSEN)" $(ARGS)
 
 lint: $(VENV)/.dev
@@ -50,9 +53,11 @@ gpu-check: GPU_PYTHON ?= $(if $(wildcard $(VENV)/.dev),$(BIN)/python,$(PYTHON))
 gpu-check: export PYTHONPATH := $(CURDIR)/src
 gpu-check:
 	$(GPU_PYTHON) -c "import sys, torch; torch.cuda.is_available() or sys.exit('torch finds no GPU')"
-	CI=true $(GPU_PYTHON) -m pytest -q -n auto --maxprocesses 6 tests/features/gpu
 	mkdir -p build
-	$(GPU_PYTHON) -m tests.bench.gpu $(ARGS) > build/gpu.md; status=$$?; cat build/gpu.md; exit $$status
+	CI=true OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 TORCHINDUCTOR_COMPILE_THREADS=1 \
+	  $(GPU_PYTHON) -m pytest -q -n auto --maxprocesses 8 --dist worksteal tests/features/gpu; tests=$$?; \
+	  $(GPU_PYTHON) -m tests.bench.gpu $(ARGS) > build/gpu.md; bench=$$?; \
+	  cat build/gpu.md; exit $$((tests || bench))
 
 # As an installed package has it. Under PYTHONDONTWRITEBYTECODE each run would compile the source.
 bytecode: | $(BIN)/python
@@ -65,6 +70,13 @@ kaldi:
 whisper: $(VENV)/.dev
 	$(BIN)/python -c "import huggingface_hub as hub; hub.snapshot_download('openai/whisper-tiny', \
 	  local_dir='.tools/whisper-tiny', allow_patterns=['*.json', '*.txt', 'model.safetensors'])"
+
+aarch64: | $(BIN)/python
+	test -x .tools/aarch64/bin/python || micromamba create -y -q -p "$(CURDIR)/.tools/aarch64" \
+	  --platform linux-aarch64 -c conda-forge python=3.12 sysroot_linux-aarch64=2.28
+	test -d .tools/aarch64/lib/python3.12/site-packages/llvmlite || $(BIN)/pip install -q \
+	  --target .tools/aarch64/lib/python3.12/site-packages --python-version 3.12 --only-binary :all: \
+	  --platform manylinux_2_28_aarch64 --platform manylinux2014_aarch64 numpy llvmlite
 
 docs: $(VENV)/.dev
 	$(BIN)/python -m tests.support.reference_page
