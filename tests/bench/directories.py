@@ -106,7 +106,7 @@ def dask(corpora):
         with race(3, two, one):
             _check_agreement(two, one)
     work = f"{20 * corpora.scale:g} h of FLAC on two one-thread Dask workers"
-    yield faster(work, "one worker", two.seconds, one.seconds, 1.7)
+    yield faster(work, "one worker", two.seconds, one.seconds, 1.8)
 
 
 def utterances(corpora):

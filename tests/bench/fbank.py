@@ -62,14 +62,14 @@ def kernel(corpora):
         ],
         ours=(0, 2),
     )
-    target = 5 if current_target().lanes == 16 else 3.5
+    target = 6 if current_target().lanes == 16 else 3.5
     yield faster("`featkit.fbank`, one thread, 12 s", "asrfront", ours, theirs, target)
     yield at_most("the same with dither 1", "itself without", dithered, ours, 2)
     with _compiled_for("avx2"):
         times = interleaved(
             [lambda: featkit.fbank(clip, window_type="hamming"), lambda: fbank_raw(clip)]
         )
-    yield faster("`featkit.fbank`, compiled for AVX2 only", "asrfront", *times, 2.5)
+    yield faster("`featkit.fbank`, compiled for AVX2 only", "asrfront", *times, 3.5)
 
 
 @contextlib.contextmanager
@@ -119,7 +119,7 @@ def kaldi(corpora):
     with race(3, ours, theirs):
         check_agreement(ours, theirs)
     work = f"{_hours(corpora, 20)} of WAV, 2 to 22 s each"
-    yield faster(work, "two Kaldi jobs", ours.seconds, theirs.seconds, 10)
+    yield faster(work, "two Kaldi jobs", ours.seconds, theirs.seconds, 12)
 
 
 def torchaudio(corpora):
@@ -147,7 +147,7 @@ def moving(corpora):
         sizes = [sum(ark.stat().st_size for ark in x.folder.glob("*.ark")) for x in (ours, theirs)]
         assert sizes[0] == sizes[1]
     work = f"{_hours(corpora, 20)} of WAV"
-    yield at_most(work, "only reading and writing, two threads", ours.seconds, theirs.seconds, 1.3)
+    yield at_most(work, "only reading and writing, two threads", ours.seconds, theirs.seconds, 1.25)
 
 
 def flac(corpora):
