@@ -74,6 +74,8 @@ class Function:
         self._raw = ir.Function(self._module, ir.FunctionType(I64, [I64] * arguments), name)
         self._raw.attributes.add("nounwind")
         self._raw.attributes.add("noinline")
+        # Else at 3% of stack addresses a spilled vector straddles a page, which costs 70% more.
+        self._raw.attributes.alignstack = 4 * self.lanes
         self._builder = ir.IRBuilder(self._raw.append_basic_block())
         self.arguments = [Value(self._builder, argument) for argument in self._raw.args]
 
