@@ -1,5 +1,7 @@
 """Pitch, PLP and the spectrogram, beside Kaldi's programs."""
 
+import os
+
 import numpy as np
 import pytest
 
@@ -136,3 +138,13 @@ def test_the_noise_in_delta_pitch_is_seeded_and_of_kaldis_size(clips):
     )
     assert (first[:, :2] == other[:, :2]).all() and (first[:, 2] != other[:, 2]).mean() > 0.99
     assert (first - none)[:, 2].std() == pytest.approx(10 * 0.005, rel=0.1)
+
+
+def test_every_width_of_vector_gives_kaldis_numbers(clips, processor):
+    assert_same_pitch(*both("compute-kaldi-pitch-feats", "scp:wav.scp"))
+    mine, theirs = both("compute-spectrogram-feats", "--dither=0", "scp:wav.scp")
+    assert_close(mine[:, 1:], theirs[:, 1:])
+    assert_cepstra_close(*both("compute-plp-feats", "--dither=0", "scp:wav.scp"))
+    os.rename("theirs.ark", "plp.ark")
+    for step in ("add-deltas", "apply-cmvn-sliding"):
+        np.testing.assert_allclose(*both(step, "ark:plp.ark"), atol=1e-4)

@@ -105,9 +105,7 @@ class Setting(IntEnum):
     WINDOW = 6  # address of float32, padded with zeros to the FFT's length
     MEL_SPANS = 7  # address of int64: for each QUAD of filters, a tap count and their first bins
     MEL_WEIGHTS = 8  # address of float32: for each QUAD of filters and each tap, QUAD weights
-    DCT = (
-        9  # address of float32: for each CEPSTRA rows and each bin of the lower half, their weights
-    )
+    DCT = 9  # address of float32: the weights of each CEPSTRA rows, for each bin of the lower half
 
 
 class Factor(IntEnum):
