@@ -1,7 +1,7 @@
 """The steps of --then in torch, on a padded batch. No shape depends on a value."""
 
-from collections.abc import Mapping
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -10,6 +10,7 @@ from torch.nn.functional import pad
 
 from featkit._errors import UsageError
 from featkit._features.cmvn import Normaliser
+from featkit._features.steps import Step
 from featkit._features.then import steps
 from featkit._features.transforms import Stacked
 from featkit._rows import Array
@@ -18,65 +19,89 @@ if TYPE_CHECKING:
     from featkit._features.then.links import Link
 
 
+# Values, with the clips on the first axis and time on the second, and the length of each.
+Padded = tuple[Tensor, Tensor]
+Form = Callable[..., Padded]  # of a step, the features, their frames, and its tables by name
+MakeTable = Callable[[Any], Array]  # from the step
+
+_FORMS: dict[type[Step], tuple[Form, dict[str, MakeTable]]] = {}
+
+
 class TensorLink:
     def __init__(self, link: "Link") -> None:
-        self._step = step = link.step
-        self.tables: dict[str, Array] = {}
-        if isinstance(step, steps.Deltas):
-            taps = [np.pad(own, step.reach - len(own) // 2) for own in step.filters]
-            self.tables = {"taps": np.array(taps).T[..., None]}
-        elif isinstance(step, steps.Projection):
-            self.tables = {"weights": step.matrix.T}
-        elif isinstance(step, steps.Columns):
-            self.tables = {"numbers": step.numbers}
-        elif isinstance(step, Normaliser):
-            self.tables = {"scale": step.scale, "offset": step.offset}
-        elif not isinstance(step, Stacked | steps.Sliding | steps.Subsampled | steps.Copy):
+        if type(link.step) not in _FORMS:
             raise UsageError(
                 f"this {link.name} depends on an utterance's key, or its frames on their values, "
                 "so it does not run in a graph, or on a tensor on a GPU or with a gradient",
                 "Call the front end on arrays.",
             )
+        self._step, (self._form, tables) = link.step, _FORMS[type(link.step)]
+        self.tables = {name: make(link.step) for name, make in tables.items()}
 
-    def __call__(
-        self, features: Tensor, frames: Tensor, tables: Mapping[str, Tensor]
-    ) -> tuple[Tensor, Tensor]:
-        step = self._step
-        if isinstance(step, steps.Deltas):
-            features = _deltas(step, features[..., : step.columns], frames, tables["taps"])
-        elif isinstance(step, steps.Projection):
-            # In float64, which autocast and TF32 leave alone.
-            weights, inner = tables["weights"].double(), features.shape[2]
-            features = (features.double() @ weights[:inner] + weights[inner:].sum(0)).float()
-        elif isinstance(step, steps.Columns):
-            features = features[..., tables["numbers"]]
-        elif isinstance(step, Normaliser):
-            features = features * tables["scale"] + tables["offset"]
-        elif isinstance(step, Stacked):
-            features = stacked(step, features, frames)
-        elif isinstance(step, steps.Sliding):
-            features = _slid(step, features, frames)
-        elif isinstance(step, steps.Subsampled):
-            late = step.step - 1 - step.offset
-            count = (features.shape[1] + late) // step.step * step.times
-            features = features[:, step.first_needed(torch.arange(count, device=features.device))]
-            frames = ((frames + late) // step.step).clamp(min=0) * step.times
-        return features, frames
+    def __call__(self, features: Tensor, frames: Tensor, tables: Mapping[str, Tensor]) -> Padded:
+        return self._form(self._step, features, frames, **tables)
+
+
+def _form_of(kind: type[Step], **tables: MakeTable) -> Callable[[Form], Form]:
+    """The `tables` become buffers, which go with a model to its device."""
+
+    def register(form: Form) -> Form:
+        _FORMS[kind] = form, tables
+        return form
+
+    return register
 
 
 def _rows_at(features: Tensor, places: Tensor) -> Tensor:
     return features[torch.arange(features.shape[0], device=features.device)[:, None], places]
 
 
-def _deltas(step: steps.Deltas, features: Tensor, frames: Tensor, taps: Tensor) -> Tensor:
+def _taps(step: steps.Deltas) -> Array:
+    return np.array([np.pad(own, step.reach - len(own) // 2) for own in step.filters]).T[..., None]
+
+
+@_form_of(steps.Deltas, taps=_taps)
+def _deltas(step: steps.Deltas, features: Tensor, frames: Tensor, taps: Tensor) -> Padded:
+    features = features[..., : step.columns]
     rows, total = torch.arange(features.shape[1], device=features.device), features.new_zeros(())
     for lag, weights in enumerate(taps.unbind(), -step.reach):
         places = torch.minimum(rows + lag, frames[:, None] - 1).clamp(min=0)
         total = total + _rows_at(features, places)[:, :, None] * weights
-    return total.flatten(2)
+    return total.flatten(2), frames
 
 
-def _slid(step: steps.Sliding, features: Tensor, frames: Tensor) -> Tensor:
+@_form_of(steps.Projection, weights=lambda step: step.matrix.T)
+def _projected(_: Step, features: Tensor, frames: Tensor, weights: Tensor) -> Padded:
+    """In float64, which autocast and TF32 leave alone."""
+    weights, inner = weights.double(), features.shape[2]
+    return (features.double() @ weights[:inner] + weights[inner:].sum(0)).float(), frames
+
+
+@_form_of(steps.Columns, numbers=lambda step: step.numbers)
+def _selected(_: Step, features: Tensor, frames: Tensor, numbers: Tensor) -> Padded:
+    return features[..., numbers], frames
+
+
+@_form_of(Normaliser, scale=lambda step: step.scale, offset=lambda step: step.offset)
+def _normalised(_: Step, features: Tensor, frames: Tensor, scale: Tensor, offset: Tensor) -> Padded:
+    return features * scale + offset, frames
+
+
+@_form_of(steps.Copy)
+def _copied(_: Step, features: Tensor, frames: Tensor) -> Padded:
+    return features, frames
+
+
+@_form_of(steps.Subsampled)
+def _subsampled(step: steps.Subsampled, features: Tensor, frames: Tensor) -> Padded:
+    late = step.step - 1 - step.offset
+    count = (features.shape[1] + late) // step.step * step.times
+    features = features[:, step.first_needed(torch.arange(count, device=features.device))]
+    return features, ((frames + late) // step.step).clamp(min=0) * step.times
+
+
+@_form_of(steps.Sliding)
+def _slid(step: steps.Sliding, features: Tensor, frames: Tensor) -> Padded:
     rows, values = torch.arange(features.shape[1], device=features.device), features.double()
     starts, stops = step.bounds(rows, frames[:, None])
     count = (stops - starts).clamp(min=1)[..., None]
@@ -89,7 +114,12 @@ def _slid(step: steps.Sliding, features: Tensor, frames: Tensor) -> Tensor:
     if step.with_variances:
         variance = (mean_of(values * values) - mean * mean).clamp(min=steps.LEAST_VARIANCE)
         centred = (centred / variance.sqrt()).masked_fill(count == 1, 0)
-    return centred.float()
+    return centred.float(), frames
+
+
+@_form_of(Stacked)
+def _spliced(step: Stacked, features: Tensor, frames: Tensor) -> Padded:
+    return stacked(step, features, frames), frames
 
 
 def stacked(step: Stacked, features: Tensor, frames: Tensor) -> Tensor:

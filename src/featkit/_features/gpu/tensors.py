@@ -11,7 +11,7 @@ from torch.nn.functional import pad
 from featkit._errors import UsageError
 from featkit._features import transforms
 from featkit._features.dither import utterance_seed
-from featkit._features.gpu.links import TensorLink, stacked
+from featkit._features.gpu.links import Padded, TensorLink, stacked
 from featkit._features.gpu.ragged import Engine, Ragged
 from featkit._features.gpu.self_check import Engines
 from featkit._features.gpu.torch_engine import Tables
@@ -20,9 +20,6 @@ from featkit._features.pipeline import Pipeline, no_pitch
 from featkit._features.plan import Clip, Matrix
 from featkit._features.resample import KaldiResampler, Soxr, resampling
 from featkit._features.steps import Step
-
-# Values, with the clips on the first axis and time on the second, and the length of each.
-Padded = tuple[Tensor, Tensor]
 
 
 def padded_features(
