@@ -16,6 +16,12 @@ LOWEST_WARP, HIGHEST_WARP = 0.1, 10.0
 BACKENDS = ("auto", "cpu", "triton", "torch", "torchaudio")
 ON_THE_CPU = ("cpu", "numba")  # The second is its former name.
 WINDOWS = ("povey", "hamming", "hanning", "rectangular", "sine", "blackman")
+# The programs of then/programs.py with their arguments, for what may not import NumPy.
+STEP_USAGES = (
+    *("add-deltas", "splice-feats", "apply-cmvn STATS", "apply-cmvn-sliding"),
+    *("transform-feats MATRIX", "subsample-feats", "select-feats COLUMNS"),
+    *("select-voiced-frames [VAD]", "process-kaldi-pitch-feats"),
+)
 
 
 def beyond_kaldi(default: T, help: str, **rules: Any) -> T:
@@ -202,9 +208,7 @@ class ThenOptions(Options):
 
     then: Texts = beyond_kaldi(
         (),
-        "Follow with a step that has the name and options of Kaldi's program: add-deltas, "
-        "splice-feats, apply-cmvn STATS, apply-cmvn-sliding, transform-feats MATRIX, "
-        "subsample-feats, select-feats COLUMNS, select-voiced-frames [VAD] or "
-        "process-kaldi-pitch-feats. May be repeated.",
+        "Follow with a step that has the name and options of Kaldi's program: "
+        f"{', '.join(STEP_USAGES[:-1])} or {STEP_USAGES[-1]}. May be repeated.",
         metavar="'PROGRAM OPTIONS'",
     )

@@ -11,6 +11,8 @@ import pytest
 
 import featkit
 from featkit._commands.kaldi import PROGRAMS, tool
+from featkit._features.options import STEP_USAGES
+from featkit._features.then.programs import STEPS
 from featkit._options.declare import convert
 from tests.support.files import FEATKIT, bash, refused, run, store, table_of, wav_bytes, write
 from tests.support.kaldi import kaldi, kaldi_program, ours
@@ -180,6 +182,10 @@ def test_long_and_stereo_audio_is_copied_and_cut_as_by_kaldi(voice):
         assert Path("ours").read_bytes() == Path("theirs").read_bytes()
     write("segments", "a r 0 1\n")
     assert "fifth column" in refused(ours, "extract-segments", "scp:wav.scp", "segments", "ark:x")
+
+
+def test_the_list_that_help_and_the_links_go_by_has_every_step_with_its_argument():
+    assert [f"{name} {step.argument}".strip() for name, step in STEPS.items()] == list(STEP_USAGES)
 
 
 @pytest.mark.parametrize("name", PROGRAMS)

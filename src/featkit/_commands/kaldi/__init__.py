@@ -3,14 +3,15 @@
 import importlib
 from typing import TYPE_CHECKING
 
+from featkit._features.options import STEP_USAGES
+
 if TYPE_CHECKING:
     from featkit._commands.kaldi.base import Tool
 
 _HOMES = {
     "features": "compute-fbank-feats compute-mfcc-feats compute-plp-feats "
     "compute-spectrogram-feats compute-kaldi-pitch-feats",
-    "steps": "add-deltas splice-feats apply-cmvn apply-cmvn-sliding transform-feats "
-    "subsample-feats select-feats select-voiced-frames process-kaldi-pitch-feats compute-vad",
+    "steps": " ".join([*(usage.split()[0] for usage in STEP_USAGES), "compute-vad"]),
     "statistics": "compute-cmvn-stats compute-cmvn-stats-two-channel modify-cmvn-stats",
     "copies": "copy-feats copy-matrix copy-vector subset-feats extract-feature-segments",
     "pasting": "paste-feats",

@@ -16,8 +16,6 @@ from featkit._run.run import Result, Run
 from featkit._run.settings import config_at_hand
 from featkit._run.tables import Change, as_matrix
 
-_CHANGING = "apply-cmvn", "apply-cmvn-sliding", "transform-feats"
-
 
 def deciding(options: DecisionOptions, warnings: Warnings) -> Change:
     step = Decisions(options, options.omit_unvoiced_utts)
@@ -39,5 +37,5 @@ def warn_of_other_features(source: str, run: Run) -> None:
     with contextlib.suppress(FeatkitError):  # A directory's config may be its user's own.
         config = config_at_hand(source, recorded.config)
         features = Choice(recorded.features, config=config).settings(run.inputs).features
-        if not features.starts_with_energy or any(x.name in _CHANGING for x in features.links):
+        if not features.starts_with_energy or any(x.changes_energy for x in features.links):
             run.warnings.once("energy", f"{source}: the decision {NOT_ENERGY}")

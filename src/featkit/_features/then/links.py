@@ -65,6 +65,10 @@ class Link(str):
     step: Step
     table: Table | None = None
 
+    @property
+    def changes_energy(self) -> bool:
+        return STEPS[self.name].changes_energy
+
     def columns(self, count: int) -> int:
         try:
             count = math.prod(self.step.width((count,)))

@@ -23,6 +23,7 @@ class Program(Options):
     name: ClassVar[str]
     # A word; a matrix for all or a table of them; a table of vectors; or nothing.
     argument: ClassVar[str] = ""
+    changes_energy: ClassVar[bool] = False  # so that compute-vad's thresholds do not fit it
     utt2spk = ""
 
     @property
@@ -68,6 +69,7 @@ class ApplyCmvn(Program):
     """Normalise by STATS: one matrix for all, or a table by utterance or by speaker."""
 
     name, argument = "apply-cmvn", "STATS"
+    changes_energy = True
     utt2spk: str = _speakers()
     norm_means: bool = option(True, "If false, nothing is changed.")
     norm_vars: bool = option(False, "Divide by the standard deviations too.")
@@ -96,6 +98,7 @@ class ApplyCmvnSliding(Program):
     """Normalise each frame by a window of the frames before it, or around it."""
 
     name = "apply-cmvn-sliding"
+    changes_energy = True
     cmn_window: int = option(600, "Frames in the window.", low=1, high=10**9)
     center: bool = option(False, "Put the frame in the window's middle, and not at its end.")
     min_cmn_window: int = option(100, "The least window at the start.", low=0, high=10**9)
@@ -112,6 +115,7 @@ class TransformFeats(Program):
     more than the frames have is an offset."""
 
     name, argument = "transform-feats", "MATRIX"
+    changes_energy = True
     utt2spk: str = _speakers()
 
     def step(self, value: Array) -> Step:
