@@ -112,7 +112,7 @@ class ArkWriter(TableWriter):
     def _pieces(self, key: str, value: Any) -> Iterator[Bytes]:
         try:
             if self.holds_compressed:
-                yield from filter(len, _layout(value).pieces())
+                yield from filter(len, kaldi_values.layout(value).pieces())
             else:
                 yield from kaldi_values.text(value)
         except DataError as error:
@@ -121,7 +121,7 @@ class ArkWriter(TableWriter):
     @contextlib.contextmanager
     def reserve(self, key: str, like: Any, spool: Spool) -> Iterator[Fill]:
         if self.holds_compressed and isinstance(self._sink, FileSink):
-            layout, opening = _layout(like), label(key)
+            layout, opening = kaldi_values.layout(like), label(key)
             layout = layout._replace(head=opening + layout.head)
             if layout.body is like or isinstance(like, Layout):
                 with self._sink.reserve(layout.size) as write_at:
@@ -136,10 +136,6 @@ class ArkWriter(TableWriter):
         if self._index:
             line = b"%s" + self._path.replace(b"%", b"%%") + b":%d\n"
             self._index.write(list(map(line.__mod__, zip(labels, offsets, strict=True))))
-
-
-def _layout(value: Any) -> Layout:
-    return value if isinstance(value, Layout) else kaldi_values.layout(value)
 
 
 class IndexWriter(TableWriter):

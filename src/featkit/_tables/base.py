@@ -37,6 +37,16 @@ class Layout(NamedTuple):
         return raw(block if self.dtype is None else cast(block, self.dtype))
 
 
+class FolderForm(NamedTuple):
+    """How a format is written with a file for each key."""
+
+    extension: str
+    layout: Callable[[Array | Rows, float], Layout]  # of a value, and the seconds between frames
+    is_by_rows: bool = True  # whether its rows can be filled in any order
+    holds_float16: bool = True
+    holds_frame_shift: bool = False
+
+
 class TableWriter:
     holds_float16 = True
     takes_compression = False  # whether --compress means anything to it

@@ -2,8 +2,6 @@
 
 import re
 
-FOLDER_FORM = re.compile("(npy|pickle|htk):(.+)", re.DOTALL)
-
 _NEEDS_ESCAPE = re.compile(r"/|^\.|%(?=2[5EF])")
 _ESCAPED = re.compile(r"%(2[5EF])")
 

@@ -40,9 +40,7 @@ class Index(Mapping[str, str]):
         self, name: str, inputs: Inputs, problems: Problems, form: str = "KEY PLACE"
     ) -> None:
         self.name = display_name(name)
-        self._numbers: NDArray[np.int64] | None = (
-            None  # of the lines, where they are not simply 1, 2, 3...
-        )
+        self._numbers: NDArray[np.int64] | None = None  # of the lines, unless 1, 2, 3...
         with inputs.open(name) as stream:
             self._text = _read_text(stream)
             if any(mark in self._text for mark in _UNTIDY) or not self._locate_lines():

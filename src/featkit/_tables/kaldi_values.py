@@ -151,8 +151,10 @@ def matrix_head(rows: int, columns: int, token: bytes = b"F") -> bytes:
     return _MATRIX.pack(BINARY + token + b"M ", 4, rows, 4, columns)
 
 
-def layout(value: Array | Rows) -> Layout:
-    """In binary form."""
+def layout(value: Array | Rows | Layout) -> Layout:
+    """In binary form, unless it has a form already."""
+    if isinstance(value, Layout):
+        return value
     if (dtype := _storable(value)) is _INTEGER:
         return Layout(_INTEGERS.pack(BINARY, 4, value.size), mapped(value, _with_widths, dtype))
     token = b"F" if dtype.itemsize == 4 else b"D"

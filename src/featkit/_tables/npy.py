@@ -2,15 +2,17 @@
 
 import math
 import re
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
-from featkit._errors import DataError
+from featkit._errors import DataError, JobError
 from featkit._rows import Array, Rows
 from featkit._streams.cursor import Cursor
+from featkit._streams.sinks import Sink
 from featkit._tables import pickles
-from featkit._tables.base import Layout
+from featkit._tables.base import Layout, TableWriter
 from featkit._tables.stored import Dense, Stored, checked_shape
 
 MAGIC = b"\x93NUMPY"
@@ -80,3 +82,21 @@ def header(dtype: np.dtype[Any], shape: tuple[int, ...]) -> bytes:
 
 def layout(value: Array | Rows) -> Layout:
     return Layout(header(value.dtype, value.shape), value)
+
+
+class NpyWriter(TableWriter):
+    """A table of one matrix, whose key is lost."""
+
+    def __init__(self, sink: Sink) -> None:
+        self._sink, self._count = sink, 0
+
+    def write(self, entries: Iterable[tuple[str, Array | Rows]]) -> None:
+        for _, value in entries:
+            self._count += 1
+            self.close()
+            for piece in layout(value).pieces():
+                self._sink.write([piece])
+
+    def close(self) -> None:
+        if self._count != 1:
+            raise JobError(f"{self._sink.name} holds exactly one matrix", "Write npy:DIR or x.npz.")

@@ -18,7 +18,7 @@ from featkit._rows import Array, Rows, whole
 from featkit._streams.cursor import Cursor
 from featkit._streams.sinks import Sink
 from featkit._streams.stores import read_bytes
-from featkit._tables.base import TableWriter
+from featkit._tables.base import Layout, TableWriter
 from featkit._tables.stored import NUMERIC_KINDS, Loaded, Stored, checked_shape
 
 T = TypeVar("T")
@@ -186,6 +186,10 @@ def _as_array(item: Any) -> Array | None:
 def encode(array: Array) -> bytes:
     # Protocol 3 numbers its memo entries, so that pickles can be joined into one dictionary.
     return pickle.dumps(np.asarray(array, order="C"), protocol=3)
+
+
+def layout(value: Array | Rows) -> Layout:
+    return Layout(b"", np.frombuffer(encode(whole(value)), np.uint8))
 
 
 class PickleWriter(TableWriter):

@@ -1,7 +1,9 @@
-"""Tell a value's format by its first bytes, in an archive or in a file of its own."""
+"""The one list of the formats: the names and first bytes that tell each, and what writes it."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -10,13 +12,29 @@ from featkit._streams import espnet
 from featkit._streams.contents import COMMON_AUDIO
 from featkit._streams.cursor import Cursor
 from featkit._streams.framing import BINARY
+from featkit._streams.sinks import Sink
 from featkit._streams.stores import Memory, Store, read_bytes
 from featkit._tables import htk, kaldi_values, npy, npz, pickles, statistics, torch_files
+from featkit._tables.base import FolderForm
 from featkit._tables.stored import Loaded, Stored
 
+# Each has a `close`, which ends its format.
+FILE_WRITERS: dict[str, Callable[[Sink], Any]] = {
+    ".npy": npy.NpyWriter,
+    ".npz": npz.NpzWriter,
+    **dict.fromkeys((".pkl", ".pickle"), pickles.PickleWriter),
+    **dict.fromkeys((".pt", ".pth"), torch_files.TorchWriter),
+}
+FOLDERS = {
+    "npy": FolderForm(".npy", lambda value, _: npy.layout(value)),
+    "pickle": FolderForm(".pkl", lambda value, _: pickles.layout(value), is_by_rows=False),
+    "htk": FolderForm(".htk", htk.layout, holds_float16=False, holds_frame_shift=True),
+}
+FOLDER_FORM = re.compile(f"({'|'.join(FOLDERS)}):(.+)", re.DOTALL)
 PICKLE_EXTENSIONS = (".pkl", ".pickle", ".p")
 HTK_EXTENSIONS = (".htk", ".mfc", ".fbk", ".plp", ".fea")
-FILE_EXTENSIONS = (".npy", ".npz", ".pt", ".pth", *PICKLE_EXTENSIONS, *HTK_EXTENSIONS)
+FILE_EXTENSIONS = tuple(dict.fromkeys([*FILE_WRITERS, *PICKLE_EXTENSIONS, *HTK_EXTENSIONS]))
+STATISTICS_EXTENSIONS = (".json", ".mvn")
 _PICKLED_ENTRY = b"PKL"
 _JSON_STARTS = (b'{"', b"{\n", b"{\r")  # WeNet calls its statistics global_cmvn
 

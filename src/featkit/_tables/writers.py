@@ -1,36 +1,19 @@
 """Choose a writer by the output's name."""
 
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
-from featkit._errors import JobError, UsageError
-from featkit._rows import Array, Rows
+from featkit._errors import UsageError
 from featkit._streams.extensions import AUDIO_EXTENSIONS
 from featkit._streams.names import WriteSpecifier, output_command, parse_write
 from featkit._streams.outputs import Outputs
-from featkit._streams.sinks import Bytes, Sink
-from featkit._tables import kaldi_values, npy, npz, pickles, torch_files
+from featkit._streams.sinks import Bytes
+from featkit._tables import kaldi_values
 from featkit._tables.ark import ArkWriter, IndexWriter
-from featkit._tables.base import Layout, TableWriter
-from featkit._tables.filenames import FOLDER_FORM
+from featkit._tables.base import TableWriter
 from featkit._tables.folders import FolderWriter
-
-
-class _LoneNpy(TableWriter):
-    def __init__(self, sink: Sink) -> None:
-        self._sink, self._count = sink, 0
-
-    def write(self, entries: Iterable[tuple[str, Array | Rows]]) -> None:
-        for _, value in entries:
-            self._count += 1
-            self.close()
-            for piece in npy.layout(value).pieces():
-                self._sink.write([piece])
-
-    def close(self) -> None:
-        if self._count != 1:
-            raise JobError(f"{self._sink.name} holds exactly one matrix", "Write npy:DIR or x.npz.")
+from featkit._tables.values import FILE_WRITERS, FOLDER_FORM, FOLDERS
 
 
 class LoneWriter(TableWriter):
@@ -46,27 +29,15 @@ class LoneWriter(TableWriter):
 
     def write(self, entries: Iterable[tuple[str, Any]]) -> None:
         for _, value in entries:
-            if self._is_text:
-                pieces: Iterable[Bytes] = kaldi_values.text(value)
-            else:
-                pieces = (
-                    value if isinstance(value, Layout) else kaldi_values.layout(value)
-                ).pieces()
+            pieces: Iterable[Bytes] = (
+                kaldi_values.text(value) if self._is_text else kaldi_values.layout(value).pieces()
+            )
             for piece in filter(len, pieces):
                 self._sink.write([piece])
 
 
-# Each has a `close`, which ends its format.
-_FILE_WRITERS: dict[str, Callable[[Sink], Any]] = {
-    ".npy": _LoneNpy,
-    ".npz": npz.NpzWriter,
-    **dict.fromkeys((".pkl", ".pickle"), pickles.PickleWriter),
-    **dict.fromkeys((".pt", ".pth"), torch_files.TorchWriter),
-}
-
-
 def is_archive(output: str) -> bool:
-    other = FOLDER_FORM.match(output) or _extension(output) in (*_FILE_WRITERS, ".scp")
+    other = FOLDER_FORM.match(output) or _extension(output) in (*FILE_WRITERS, ".scp")
     return not other or bool(parse_write(output).kind)
 
 
@@ -95,8 +66,8 @@ def open_writer(
     if is_archive(output):
         return ArkWriter(outputs, specifier)
     if form := FOLDER_FORM.fullmatch(output):
-        return FolderWriter(outputs, form[1], form[2], index)
-    if make := _FILE_WRITERS.get(_extension(output)):
+        return FolderWriter(outputs, FOLDERS[form[1]], form[2], index)
+    if make := FILE_WRITERS.get(_extension(output)):
         if index is not None:
             hint = "Write an archive, or npy:DIR."
             raise UsageError(f"an index cannot point into {output}", hint)

@@ -16,7 +16,6 @@ from featkit._tables.catalogs.base import Catalog, Entry
 from featkit._tables.catalogs.files import Arrays, Folder
 from featkit._tables.catalogs.pack import Pack
 from featkit._tables.catalogs.script import Script
-from featkit._tables.filenames import FOLDER_FORM
 from featkit._tables.packs import MANIFEST, RECORDS
 from featkit._tables.ranges import split_range
 from featkit._tables.statistics import is_json
@@ -30,7 +29,7 @@ def open_catalog(source: str, access: Access) -> Catalog:
     kind, name, _ = parse_read(source)
     if not name:
         raise UsageError("the input is an empty name", "Is a variable not set?")
-    if not kind and (form := FOLDER_FORM.fullmatch(name)):
+    if not kind and (form := values.FOLDER_FORM.fullmatch(name)):
         return Folder(form[2], access)
     if kind == "scp" or (not kind and name.lower().endswith(".scp")):
         return Script(name, access)
@@ -69,7 +68,7 @@ def open_statistics(name: str, access: Access) -> Catalog | Entry:
 def _is_no_archive(name: str, head: bytes, size: int, access: Access) -> bool:
     if access.policy.headerless:
         return not name.lower().endswith(".ark")
-    named_so = name.lower().endswith((*values.FILE_EXTENSIONS, ".json", ".mvn"))
+    named_so = name.lower().endswith((*values.FILE_EXTENSIONS, *values.STATISTICS_EXTENSIONS))
     return values.has_no_keys(head, size) or (named_so and not _FIRST_ENTRY.match(head))
 
 
