@@ -9,6 +9,7 @@ from featkit._inputs.utterances import Utterance
 from featkit._native.arena import Arena
 from featkit._rows import Array, Rows, mapped, whole
 from featkit._run.run import OVERFLOW, Batch, Result, Run
+from featkit._tables.access import Access
 from featkit._tables.catalogs.base import Catalog, Entry
 from featkit._tables.stored import cast
 
@@ -45,6 +46,22 @@ def chosen(
         del absent[utterance.key]
         yield utterance
     yield from (Utterance(key, Entry.of(key, *fault(key))) for key in list(absent))
+
+
+class ByOwner:
+    """A table with an entry for each utterance, or with a utt2spk for each speaker."""
+
+    def __init__(self, catalog: Catalog, utt2spk: str | None, access: Access) -> None:
+        self.catalog, self.speakers = catalog, None
+        if utt2spk is not None:
+            from featkit._inputs.speakers import Speakers  # Most runs need none.
+
+            self.speakers = Speakers(utt2spk, access.inputs, access.problems)
+        access.problems.refuse_any()
+        len(catalog)  # Reads an archive's keys now, and not in several threads at once.
+
+    def owner(self, key: str) -> str:
+        return self.speakers.of(key) if self.speakers else key
 
 
 def as_floats(value: Array | Rows) -> Array | Rows:

@@ -12,11 +12,10 @@ import numpy as np
 from featkit._errors import DataError, JobError, UsageError, skippable
 from featkit._features.then.chain import through
 from featkit._features.then.links import Link, Table
-from featkit._inputs.speakers import Speakers
 from featkit._options.config import ConfigLine, read_config
 from featkit._rows import Array, Rows
 from featkit._run.run import Result
-from featkit._run.tables import as_matrix
+from featkit._run.tables import ByOwner, as_matrix
 from featkit._streams.commands import Commands
 from featkit._streams.inputs import Inputs
 from featkit._streams.lines import Problems
@@ -42,18 +41,15 @@ class StepFiles:
         access = Access(self._policy, self._inputs, Problems())
         if isinstance(found := open_statistics(name, access), Entry):
             return found.read()
-        speakers = Speakers(utt2spk, self._inputs, access.problems) if utt2spk else None
-        access.problems.refuse_any()
-        if not len(found):  # This reads an archive's keys now, and not in several threads at once.
-            raise DataError(f"{found.name} is empty")
-        return _Table(found, speakers, (name, utt2spk), self._policy)
+        return _Table(found, (name, utt2spk), access)
 
 
-class _Table:
-    def __init__(
-        self, catalog: Catalog, speakers: Speakers | None, names: tuple[str, str], policy: Policy
-    ) -> None:
-        self._catalog, self._speakers, self._policy = catalog, speakers, policy
+class _Table(ByOwner):
+    def __init__(self, catalog: Catalog, names: tuple[str, str], access: Access) -> None:
+        super().__init__(catalog, names[1] or None, access)
+        if not len(catalog):
+            raise DataError(f"{catalog.name} is empty")
+        self._policy = access.policy
         paths = [parse_read(name).name for name in names]
         self.is_in_files = all(map(_lasts, filter(None, paths)))
         own, utt2spk = (
@@ -62,23 +58,20 @@ class _Table:
         )
         self.names = own, utt2spk
 
-    def owner(self, key: str) -> str:
-        return self._speakers.of(key) if self._speakers else key
-
     def entry(self, owner: str) -> Array:
         try:
-            return self._catalog.array(owner)
+            return self.catalog.array(owner)
         except KeyError:
-            may_be_by_speaker = not self._speakers and next(self.sound_entries()).ndim > 1
+            may_be_by_speaker = not self.speakers and next(self.sound_entries()).ndim > 1
             hint = "If it is by speaker, give --utt2spk." if may_be_by_speaker else ""
-            raise DataError(f"{self._catalog.name} has nothing for {owner}", hint) from None
+            raise DataError(f"{self.catalog.name} has nothing for {owner}", hint) from None
 
     def _sound(self) -> Iterator[tuple[str, Array]]:
         """Any other is the fault of the utterances that need it."""
-        keys = self._catalog.keys()
+        keys = self.catalog.keys()
         for key in keys:
             try:
-                yield key, self._catalog.array(key)
+                yield key, self.catalog.array(key)
             except DataError as error:
                 skippable(error)
 
@@ -87,7 +80,7 @@ class _Table:
 
     @functools.cached_property
     def _checksum(self) -> str:
-        digest = hashlib.sha256(ascii(self._speakers and self._speakers.by_utterance).encode())
+        digest = hashlib.sha256(ascii(self.speakers and self.speakers.by_utterance).encode())
         for key, array in self._sound():
             digest.update(to_bytes(f"{key} {array.shape} {array.dtype}"))
             digest.update(np.ascontiguousarray(array).data)
