@@ -13,6 +13,7 @@ Samples = NDArray[np.int16] | NDArray[np.float32]
 
 FETCH_AGAIN = "Copy or download the file again."
 ALL = 2**62  # samples
+ROUNDING_SAMPLES = 3  # so many more take in the end of a segment, however that is rounded
 MIX = -2  # in place of a channel's number: the mean of all
 EVERY = -3  # all of them, a column each
 
@@ -23,6 +24,11 @@ class BadAudio(DataError):
 
 class Declined(Exception):
     """In place of its first block, a library says that it cannot read all of a recording."""
+
+
+def nearest_sample(seconds: float, rate: int) -> int:
+    """As extract-segments rounds. A time beyond any audio gives `ALL`."""
+    return int(min(seconds * rate + 0.5, ALL))
 
 
 def too_short(present: int, promised: int, rate: int) -> BadAudio:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from featkit._audio import wav
-from featkit._audio.base import ALL, Audio, Samples
+from featkit._audio.base import ALL, ROUNDING_SAMPLES, Audio, Samples
 from featkit._audio.flac import batch
 from featkit._audio.sources import Source
 from featkit._columns import columns
@@ -112,6 +112,6 @@ def _parsed(contents: Contents, arena: Arena) -> Sequence[InMemory | None]:
 
 def read_stretch(audio: Audio, start: float, end: float, arena: Arena) -> InMemory:
     """For segments between these seconds, however they are rounded. It ends after them."""
-    stop = audio.reach(int(end * audio.rate) + 3)
+    stop = audio.reach(int(end * audio.rate) + ROUNDING_SAMPLES)
     first = min(stop, int(start * audio.rate))
     return InMemory(audio.read(first, stop, 0, arena), -first, stop, audio.rate, audio.encoding)

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from featkit import _limits as limits
-from featkit._audio.base import ALL, EVERY, MIX, Audio, BadAudio, Samples
+from featkit._audio.base import ALL, EVERY, MIX, Audio, BadAudio, Samples, nearest_sample
 from featkit._audio.loading import name_of, opened
 from featkit._errors import DataError, UsageError
 from featkit._features.resample import RESAMPLERS
@@ -83,21 +83,21 @@ def read_file(
         warnings.warn(
             f"{name_of(audio)} has {found.channels} channels. {advice}", stacklevel=stacklevel
         )
-    return samples.reshape(
-        stop - first, found.channels
-    ) if channel == EVERY else samples, found.rate
+    if channel == EVERY:
+        samples = samples.reshape(stop - first, found.channels)
+    return samples, found.rate
 
 
 def _extent(audio: Audio, start: float, end: float | None) -> tuple[int, int]:
     """Rounded and clipped as a segment is."""
     if not (rate := audio.rate):
         raise BadAudio("its sample rate is 0")
-    wanted = ALL if end is None else int(min(end * rate + 0.5, ALL))
+    wanted = ALL if end is None else nearest_sample(end, rate)
     stop = audio.reach(wanted)
     for keyword, time, slack in ("start", start, 0.0), ("end", end or 0, MAX_OVERSHOOT_SECONDS):
         if stop < wanted and time > stop / rate + slack:
             raise DataError(f"{keyword} is {time:g} s, but it is {stop / rate:.2f} s long")
-    return min(stop, int(start * rate + 0.5)), stop
+    return min(stop, nearest_sample(start, rate)), stop
 
 
 def _is(value: object, kind: type) -> bool:

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from featkit import _limits as limits
-from featkit._audio.base import ALL, MIX, Audio, BadAudio, Samples
+from featkit._audio.base import ALL, MIX, ROUNDING_SAMPLES, Audio, BadAudio, Samples
 from featkit._audio.recordings import Recordings, Uses
 from featkit._audio.small_files import MANY, InMemory, extents, read_small_files, read_stretch
 from featkit._audio.sources import Source
@@ -279,7 +279,11 @@ class AudioReader:
 
     def _extent(self, segment: Segment | None, audio: Audio) -> Extent:
         options, rate = self._options, audio.rate
-        needed = int(segment.end * rate) + 3 if segment and segment.end != TO_THE_END else ALL
+        needed = (
+            int(segment.end * rate) + ROUNDING_SAMPLES
+            if segment and segment.end != TO_THE_END
+            else ALL
+        )
         first, stop, channel = 0, audio.reach(needed), self._channel
         if segment:
             duration = stop / rate

@@ -148,6 +148,7 @@ def _transformed(audio: Audio, segment: Segment, terms: Terms) -> Audio:
 
 
 def _samples(seconds: float, rate: int) -> int:
+    """As lhotse rounds, which unlike Kaldi takes what is nearly a half for one."""
     return int(round(seconds * rate, 8) + 0.5)
 
 
