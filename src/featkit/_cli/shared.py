@@ -27,8 +27,8 @@ def arguments(*names: str) -> list[click.Parameter]:
     ]
 
 
-def switch(name: str, heading: str, help: str, *, hidden: bool = False) -> Flag:
-    return Flag(name, heading=heading, boolean=True, type=bool, help=help, hidden=hidden)
+def switch(name: str, heading: str, help: str) -> Flag:
+    return Flag(name, heading=heading, boolean=True, type=bool, help=help)
 
 
 def file(name: str, heading: str, help: str) -> Flag:

@@ -36,7 +36,7 @@ def audio_in(
 def settings_for(command: str, request: Request, run: Run) -> Settings:
     check_names(request.device, request.backend)
     settings = request.settings(run.inputs)
-    if {request.parts, request.part, request.scheduler} != {None}:
+    if request.is_in_parts:
         raise UsageError(f"{command} makes no parts", "Store the features, and run it on those.")
     for name in ExtractionOutput.fields().keys() & request.given:
         raise UsageError(f"{command} writes no table of features, so it has no {flag(name)}")

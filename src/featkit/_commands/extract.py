@@ -91,7 +91,7 @@ def _extract(
     target, cuts = (os.fspath(output), optional_name(index)), optional_name(segments)
     for name in filter(None, target):
         refuse_as_output(name)
-    if {request.parts, request.part, request.scheduler} != {None}:
+    if request.is_in_parts:
         from featkit._commands.parts.command import in_parts  # Most runs need none of it.
 
         return in_parts(os.fspath(audio), cuts, *target, request)

@@ -112,6 +112,10 @@ class Request(Choice):
         self.device, self.backend, self.allow_commands = device, backend, self.flags.allow_commands
         self.parts, self.part, self.scheduler = parts, part, scheduler
 
+    @property
+    def is_in_parts(self) -> bool:
+        return {self.parts, self.part, self.scheduler} != {None}
+
 
 def summary_fields(run: "Run", settings: Settings) -> dict[str, Any]:
     """Those of a Summary that do not depend on where the work was done."""

@@ -8,7 +8,7 @@ from typing import Any
 
 from featkit._errors import DataError, UsageError
 from featkit._inputs.utterances import Utterance
-from featkit._options.declare import Option, Options
+from featkit._options.declare import Option, Options, option
 from featkit._run.output import Output, open_output
 from featkit._run.run import Run
 from featkit._run.settings import OutputOptions, RunFlags
@@ -73,6 +73,10 @@ class ToolOptions(Options):
 
     def run(self, call: Call) -> TableSummary:
         raise NotImplementedError
+
+
+def binary_option() -> bool:
+    return option(True, "If false, a value with no key is written as text.")
 
 
 def tools(*programs: tuple[str, type[ToolOptions]]) -> dict[str, Tool]:

@@ -5,7 +5,15 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from featkit._commands.kaldi.base import Call, ToolOptions, summary, table_in, table_out, tools
+from featkit._commands.kaldi.base import (
+    Call,
+    ToolOptions,
+    binary_option,
+    summary,
+    table_in,
+    table_out,
+    tools,
+)
 from featkit._errors import DataError, Filtered, UsageError
 from featkit._inputs.utterances import Utterance
 from featkit._options.declare import group, option
@@ -30,10 +38,6 @@ def _copy(call: Call, change: Change, options: OutputOptions, headerless: str = 
     return summary(run)
 
 
-def _binary() -> bool:
-    return option(True, "If false, a value with no key is written as text.")
-
-
 @group
 class CopyFeats(ToolOptions):
     """Copy a table of matrices, or with plain names one matrix."""
@@ -42,7 +46,7 @@ class CopyFeats(ToolOptions):
     compression_method: int = option(1, "As for featkit convert.", low=1, high=7)
     htk_in: bool = option(False, "The values are HTK's.")
     sphinx_in: bool = option(False, "The values are Sphinx's.")
-    binary: bool = _binary()
+    binary: bool = binary_option()
     write_num_frames: str = option("", "Also write each utterance's number of frames here.")
 
     def run(self, call: Call) -> TableSummary:
@@ -59,7 +63,7 @@ class CopyMatrix(ToolOptions):
     apply_exp: bool = option(False, "Or the exponential.")
     apply_softmax_per_row: bool = option(False, "Or the softmax of each row.")
     apply_power: float = option(1.0, "Last, raise them to this power.", low=-1e30, high=1e30)
-    binary: bool = _binary()
+    binary: bool = binary_option()
 
     def run(self, call: Call) -> TableSummary:
         if self.apply_log + self.apply_exp + self.apply_softmax_per_row > 1:
@@ -88,7 +92,7 @@ class CopyVector(ToolOptions):
 
     scale: float = option(1.0, "Multiply them by this.", low=-1e30, high=1e30)
     change_dim: int = option(-1, "Cut them to this length, or add zeros.", low=-1, high=2**28)
-    binary: bool = _binary()
+    binary: bool = binary_option()
 
     def run(self, call: Call) -> TableSummary:
         return _copy(call, self._changed, OutputOptions(binary=self.binary))

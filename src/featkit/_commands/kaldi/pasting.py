@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from featkit._commands.kaldi.base import (
     Call,
     ToolOptions,
+    binary_option,
     lone,
     summary,
     table_in,
@@ -59,7 +60,7 @@ class PasteFeats(ToolOptions):
     length_tolerance: int = option(
         0, "Frames by which they may differ; the shortest counts.", low=0
     )
-    binary: bool = option(True, "If false, a value with no key is written as text.")
+    binary: bool = binary_option()
 
     def run(self, call: Call) -> TableSummary:
         (first, *others, output), is_lone = call.arguments, call.is_lone
