@@ -8,7 +8,10 @@ import sys
 import tomllib
 from pathlib import Path
 
+import av
 import pytest
+import soundfile
+import soxr
 
 from tests.support.data_dirs import assert_valid, make_data_dir
 from tests.support.files import ROOT
@@ -30,9 +33,20 @@ audio = [{'bytes': open('clips/spk1-utt1.wav', 'rb').read(), 'path': 'a.wav'}]
 pyarrow.parquet.write_table(pyarrow.table({'audio': audio}), 'a.parquet')
 assert featkit.extract_fbank('a.parquet', 'a.ark').utterances == 1
 " """
+IN_A_LOADER = """python -c "
+import featkit, torch
+from featkit.training import AudioDataset, make_loader
+stored, front = dict(featkit.read('out.scp')), featkit.FrontEnd()
+[batch] = make_loader(AudioDataset('wav.scp', front), batch_size=len(stored))
+assert batch['key'] == list(stored)
+for rows, length, matrix in zip(*batch['feats'], stored.values()):
+    torch.testing.assert_close(rows[:length], torch.from_numpy(matrix))
+assert front.module()(torch.zeros(1, 16000)).shape == (1, 98, 80)
+" """
+ON_TORCH = "featkit fbank --backend torch wav.scp torch.ark"
 # For each extra, a command that needs it, and one that uses it.
 USES = {
-    "torch": ["featkit fbank --backend torch wav.scp torch.ark"] * 2,
+    "torch": [ON_TORCH, f"{ON_TORCH}\n{IN_A_LOADER}"],
     "plot": ["featkit inspect out.scp spk1-utt1 --plot a.png"] * 2,
     "parquet": ["printf PAR1 > a.parquet; featkit fbank a.parquet a.ark", FROM_PARQUET],
     "cluster": ["featkit fbank --data-dir data/train --scheduler 127.0.0.1:1", ON_A_CLUSTER],
@@ -98,6 +112,8 @@ def install(sources, clips):
         check("env/bin/pip", "install", "--no-compile", wanted, *pins)
         make_data_dir()
         run_the_main_job(clips)
+        use_the_lazy_dependencies(clips["spk1-utt1"])
+        run_kaldis_programs(clips)
 
     yield run
     shutil.rmtree("env", ignore_errors=True)  # With torch it is gigabytes.
@@ -112,6 +128,40 @@ def run_the_main_job(clips):
     for key, samples in clips.items():
         assert_close(table[key], reference_fbank(samples))
     assert_valid("data/train")
+
+
+def use_the_lazy_dependencies(samples):
+    """av, soundfile, soxr and PyYAML: the main job imports none of them."""
+    with av.open("a.m4a", "w") as file:  # ALAC is lossless, and libsndfile reads no MP4.
+        stream = file.add_stream("alac", rate=16000, layout="mono", format="s16p")
+        frame = av.AudioFrame.from_ndarray(samples.astype("i2")[None], "s16p", "mono")
+        frame.rate, frame.pts = 16000, 0
+        file.mux([*stream.encode(frame), *stream.encode(None)])
+    soundfile.write("a.aiff", samples.astype("i2"), 16000)
+    Path("train.yaml").write_text("dataset_conf: {fbank_conf: {num_mel_bins: 40}}")
+    succeed("""featkit fbank a.m4a av.ark
+        featkit fbank a.aiff soundfile.ark
+        featkit fbank --sample-frequency 8000 --allow-downsample --resampler soxr a.aiff soxr.ark
+        featkit fbank --model train.yaml a.aiff yaml.ark""")
+    halved = soxr.resample(samples.astype("f4"), 16000, 8000)
+    expected = {
+        "av": reference_fbank(samples),
+        "soundfile": reference_fbank(samples),
+        "soxr": reference_fbank(halved, 8000, length=200, shift=80, fft_length=256),
+        "yaml": reference_fbank(samples, bins=40),
+    }
+    for name, features in expected.items():
+        assert_close(read_ark(f"{name}.ark")["a"], features)
+
+
+def run_kaldis_programs(clips):
+    """As a recipe does, whose PATH has neither featkit nor its Python."""
+    succeed("""featkit kaldi --link linked
+        export PATH="$PWD/linked"
+        compute-fbank-feats --dither=0 scp:wav.scp ark:- | select-feats 0-9 ark:- ark:linked.ark""")
+    table = read_ark("linked.ark")
+    for key, samples in clips.items():
+        assert_close(table[key], reference_fbank(samples, bins=23)[:, :10])
 
 
 def test_the_declared_pythons_start_where_the_requirement_does():
