@@ -16,7 +16,7 @@ from featkit._inputs.corpus import Corpus
 from featkit.training import AudioDataset, BatchSampler, FeatureDataset
 from featkit.training._audio import lengths, lister
 from tests.support.corpora import cut_of, json_lines, shard_members, tar_bytes, write_parquet
-from tests.support.files import assert_same, extract, refused, wav_bytes, write
+from tests.support.files import ROOT, assert_same, extract, refused, wav_bytes, write
 from tests.support.oracles import need
 
 FRONT = FrontEnd()
@@ -212,9 +212,11 @@ def test_other_rates_are_other_front_ends_unless_it_has_its_own(clips, caplog):
     ("options", "words"),
     [
         ({"speed": (0.9, 3)}, "speed must be"),
-        ({"speed": "0.9,1"}, "speed must be"),
+        ({"speed": "fast"}, "speed must be"),
+        ({"snr": 5}, "nothing without noise"),
+        ({"reverb_prob": 1}, "nothing without reverb"),
         ({"snr": (20, 10)}, "the least and the most"),
-        ({"noise_prob": 50}, "noise_prob must be"),
+        ({"noise_prob": 50}, "from 0 to 1, not 50"),
         ({"crop": 0.01}, "too short for a frame"),
         ({"crop": 1, "tokenizer": len}, "would not fit"),
         ({"payload": "samples", "then": "add-deltas"}, "works on features"),
@@ -258,3 +260,104 @@ def test_a_cached_list_of_shards_follows_its_shards(clips, monkeypatch):
     for keys in (list(clips), list(clips)[2:]):
         write("a.tar", tar_bytes(shard_members(keys)))
         assert list(features(AudioDataset("shards.list", FRONT))) == keys
+
+
+def test_a_cached_list_follows_a_pattern_in_a_list_of_shards(clips, monkeypatch):
+    monkeypatch.setattr(lister, "_FEW", 1)
+    write("shards.list", "s*.tar\n")
+    for count, key in enumerate(clips, 1):
+        write(f"s{count}.tar", tar_bytes(shard_members([key])))
+        assert len(AudioDataset("shards.list", FRONT)) == count
+
+
+def test_a_list_with_faults_is_not_cached(clips, monkeypatch):
+    monkeypatch.setattr(lister, "_FEW", 1)
+    write("m.json", json_lines({"audio_filepath": f"{key}.wav"} for key in clips))
+    os.rename("clips", "away")
+    AudioDataset("m.json", FRONT, skip_bad="all")
+    os.rename("away", "clips")
+    assert len(features(AudioDataset("m.json", FRONT, skip_bad="all"))) == 4
+
+
+def test_the_working_directory_counts_only_for_relative_paths(clips, monkeypatch):
+    monkeypatch.setattr(lister, "_FEW", 1)
+    whole = write("whole.scp", f"a {os.path.abspath('clips/spk1-utt1.wav')}\n")
+    whole, relative = map(os.path.abspath, (whole, "wav.scp"))
+    AudioDataset(whole, FRONT), AudioDataset(relative, FRONT)
+    monkeypatch.chdir("clips")
+    assert "No such file" in refused(AudioDataset, relative, FRONT)
+    monkeypatch.setattr(Corpus, "chunks", None)
+    assert AudioDataset(whole, FRONT)[0]["key"] == "a"
+
+
+def test_keys_that_two_sources_share_get_a_warning_and_no_common_list(clips, caplog):
+    write("text", "".join(f"{key} words\n" for key in clips))
+    sources = ["wav.scp", write("b.scp", "x clips/spk1-utt1.wav\nspk2-utt1 clips/spk1-utt1.wav\n")]
+    assert len(AudioDataset(sources, FRONT)) == 6
+    assert "1 keys come again, such as spk2-utt1 in wav.scp and b.scp" in caplog.text
+    assert "share their lines" in refused(AudioDataset, ["wav.scp", "clips"], FRONT, text="text")
+    assert AudioDataset(["wav.scp", "clips"], FRONT, text=["text", "text"])[4]["text"] == "words"
+
+
+def test_a_cut_of_a_whole_recording_is_bad_if_the_file_is_much_longer(clips):
+    (cut := cut_of("spk1-utt2"))["recording"]["num_samples"] = 16000
+    write("cuts.jsonl", json_lines([cut]))
+    assert "its audio is longer" in refused(extract, "cuts.jsonl")
+    assert "its audio is longer" in refused(list, AudioDataset("cuts.jsonl", FRONT))
+
+
+def test_files_of_one_name_are_keyed_by_their_paths(clips):
+    for name in ("all/a 1/x.wav", "all/b/x.flac", "all/b/x.wav"):
+        os.makedirs(os.path.dirname(name), exist_ok=True)
+        soundfile.write(name, clips["spk1-utt1"], 16000)
+    assert "--key-column path" in refused(extract, "all")
+    assert list(extract("all/", key_column="path")) == ["a_1/x", "b/x.flac", "b/x.wav"]
+    assert AudioDataset("all", FRONT, key_column="path", noise="all", reverb="all")[0]
+
+
+def test_bad_noise_is_called_noise(clips):
+    write("noise.scp", "n gone.wav\n")
+    message = refused(AudioDataset, "wav.scp", FRONT, noise="noise.scp")
+    assert message.startswith("noise: ") and "skip" not in message
+    write("gone.wav", b"not audio")
+    dataset = AudioDataset("wav.scp", FRONT, noise="noise.scp", noise_prob=1)
+    assert "noise: noise.scp:1" in refused(list, dataset)
+
+
+@pytest.mark.parametrize(
+    ("function", "words"),
+    [
+        (lambda x, rate: x * 32768, "Full scale"),
+        (lambda x, rate: x[:0], "(0,)"),
+        (lambda x, rate: (x, rate), "only the samples"),
+    ],
+)
+def test_a_wrong_result_of_transform_names_the_key(clips, function, words):
+    dataset = AudioDataset("wav.scp", FRONT, transform=function)
+    assert words in (found := refused(list, dataset, error=ValueError)) and "spk1-utt1" in found
+
+
+@pytest.mark.parametrize("name", ["transform", "tokenizer"])
+def test_an_exception_in_the_callers_function_is_told_the_key(clips, name):
+    with pytest.raises(ZeroDivisionError) as caught:
+        AudioDataset(cuts(clips), FRONT, **{name: lambda *_: 1 / 0})[3]
+    assert caught.value.__notes__ == [f"in the {name}, on the record spk2-utt2"]
+
+
+def test_a_speed_that_would_leave_no_frame_is_not_planned_either():
+    write("a.wav", wav_bytes(np.ones(500)))
+    dataset = AudioDataset("a.wav", FRONT, speed="2,1.9")
+    assert dataset.frames.tolist() == [len(dataset[0]["feats"])] == [1]
+
+
+def test_a_stored_pickle_opens_and_a_later_version_is_refused(clips):
+    dataset = pickle.loads((ROOT / "tests/data/audio-dataset-v1.pkl").read_bytes())
+    assert len(dataset[0]["feats"]) == (2 * len(clips["spk1-utt1"]) - 240) // 160
+    assert "newer featkit" in refused(dataset.__setstate__, {"version": 2})
+
+
+def test_stored_features_are_not_taken_for_what_they_are_not(clips, caplog):
+    assert "AudioDataset" in refused(FeatureDataset, cuts(clips))
+    featkit.pack("wav.scp", "padded", pad_to=3, compress=True, compression_method=7)
+    assert "clips other values" in caplog.text
+    assert "padded to 3 s" in refused(FeatureDataset, "padded", max_duration=2, error=ValueError)

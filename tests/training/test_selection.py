@@ -136,3 +136,15 @@ def test_a_record_beyond_max_frames_is_told_once(table, caplog):
     assert list(BatchSampler(FeatureDataset("pack"), max_frames=25))
     (message,) = caplog.messages
     assert message.startswith("2 of") and f"{max(table, key=lambda x: len(table[x]))}, w" in message
+
+
+def test_the_remainder_of_a_weight_is_carried_from_epoch_to_epoch(table, second):
+    dataset, count = FeatureDataset(["pack", "second"], weights=(11, 1)), 0
+    for epoch in range(4):
+        dataset.set_epoch(epoch)
+        count += sum(item["key"] in second for item in dataset)
+    assert count == 4 * 30 // 12
+
+
+def test_sources_with_the_same_keys_cannot_share_a_list(table):
+    assert "23 keys come again" in refused(FeatureDataset, ["a.scp", "a.ark"], text="text")

@@ -98,3 +98,39 @@ def test_a_wrong_vocabulary_is_told_by_pack_and_by_the_dataset(table, caplog):
     right = featkit.pack("a.scp", "right", text="text", vocab="pack/vocab.txt")
     assert right.unknown_share == FeatureDataset("right").unknown_share == 0 and not caplog.text
     assert FeatureDataset("wrong").unknown_share == 0.5 and "unknown to wrong/vocab" in caplog.text
+
+
+def test_the_settings_of_a_sentencepiece_model_add_nothing_and_draw_nothing(table):
+    model = sentencepiece_model("to be or not")
+    bare, marking = (
+        model.encode("to be to be"),
+        type(model)("bpe.model", add_bos=True, add_eos=True),
+    )
+    assert ids(FeatureDataset("pack", tokenizer=marking)) == [bare, [1, *bare], [*bare, 2]]
+    with pytest.raises(ValueError, match="enable_sampling"):
+        FeatureDataset("pack", tokenizer=type(model)("bpe.model", enable_sampling=True))
+    with pytest.raises(ValueError, match="as tokenizer="):
+        FeatureDataset("pack", vocab="bpe.model")
+
+
+def test_a_tokenizer_neither_cuts_nor_pads_and_takes_the_usual_names(table):
+    need("transformers")
+    import tokenizers
+
+    words = {"<unk>": 0, "<s>": 1, "</s>": 2, "to": 3, "be": 4}
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, "<unk>"))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    tokenizer.enable_truncation(3)
+    tokenizer.enable_padding(length=9)
+    dataset = FeatureDataset("pack", tokenizer=tokenizer, start_token="<s>", end_token="</s>")
+    assert ids(dataset) == [[3, 4, 3, 4], [1, 3, 4, 3, 4], [3, 4, 3, 4, 2]]
+    assert tokenizer.truncation and tokenizer.padding
+
+
+def test_a_processor_is_asked_for_its_tokenizer(table):
+    def processor(audio):
+        raise NotImplementedError
+
+    processor.tokenizer = processor.feature_extractor = None
+    with pytest.raises(ValueError, match=r"its \.tokenizer"):
+        FeatureDataset("pack", tokenizer=processor)

@@ -87,7 +87,7 @@ class Corpus:
             *(access.inputs, access.problems, options, access.policy.allow_commands),
             *(self.places.audio, self.places.is_copy, wanted.notes, wanted.cuts),
         )
-        self.other_files = self._reading.other_files
+        self.other_files, self.searches = self._reading.other_files, self._reading.searches
 
     def chunks(self) -> Iterator[Chunk]:
         recordings = read_audio(self._audio, self._reading)

@@ -1,26 +1,36 @@
 """A folder of audio files in place of a list."""
 
 import os
+from collections import Counter
 from collections.abc import Iterator
 
 from featkit._errors import DataError
-from featkit._inputs.reading import stem
+from featkit._inputs.reading import made_key, path_key, stem
 from featkit._streams.framing import key_problem
 from featkit._streams.lines import Problems
 from featkit._streams.names import from_bytes, to_bytes
 
 
-def keyed_by_stem(paths: list[str], problems: Problems) -> list[tuple[str, str]]:
-    """(key, path), sorted by key in the C locale."""
+def keyed(paths: list[str], folder: str | None, problems: Problems) -> list[tuple[str, str]]:
+    """(key, path), sorted by key in the C locale. A key is the stem, or the path from `folder`."""
     found: dict[str, str] = {}
     hint = "Rename the file, or list the files in a wav.scp with keys of your own."
-    for path in sorted(paths):
-        key = stem(path)
+    way_out = hint if folder else f"{hint} --key-column path keys them by their paths."
+    paths = sorted(paths)
+    keys = _path_keys(paths, folder) if folder else map(stem, paths)
+    for key, path in zip(keys, paths, strict=True):
         if problem := key_problem(key):
             problems.add(f"{path}: {problem}", hint)
         elif found.setdefault(key, path) != path:
-            problems.add(f"{found[key]} and {path} would both have the key {key}", hint)
+            problems.add(f"{found[key]} and {path} would both have the key {key}", way_out)
     return sorted(found.items(), key=lambda item: to_bytes(item[0]))
+
+
+def _path_keys(paths: list[str], folder: str) -> list[str]:
+    """Files that differ only in their extensions keep those."""
+    within = [path.removeprefix(folder).lstrip("/") for path in paths]
+    counts = Counter(keys := [*map(path_key, within)])
+    return [made_key(x) if counts[key] > 1 else key for key, x in zip(keys, within, strict=True)]
 
 
 def find_files(folder: str) -> Iterator[str]:

@@ -9,7 +9,7 @@ from featkit._audio import archive
 from featkit._audio.sources import URL, Source
 from featkit._columns import Columns
 from featkit._errors import DataError
-from featkit._inputs.folders import find_files, keyed_by_stem
+from featkit._inputs.folders import find_files, keyed
 from featkit._inputs.options import ManifestOptions
 from featkit._inputs.reading import RANGE, Reading
 from featkit._inputs.utterances import Chunk, Utterance, in_chunks
@@ -148,12 +148,22 @@ def _of_files(name: str, reading: Reading) -> Iterator[Chunk]:
         raise DataError(f"there are no audio files in {name}", hint)
     reading.other_files.update(_extension(x) for x in found if x not in taken)
     if paths:
-        keyed = keyed_by_stem(paths, reading.problems)
-        return in_chunks(Utterance(key, Source(path)) for key, path in keyed)
+        by_path = reading.options.key_column.lower() == "path" and os.path.isdir(name)
+        listed_files = keyed(
+            paths, from_bytes(os.fsencode(name)) if by_path else None, reading.problems
+        )
+        return in_chunks(Utterance(key, Source(path)) for key, path in listed_files)
     from featkit._inputs import shards
 
     names = (os.fsdecode(x) for x in sorted(map(to_bytes, taken)))
     return in_chunks(shards.of_many(((name, x) for x in names), reading))
+
+
+def is_folder_of_audio(name: str) -> bool:
+    """As opposed to one of shards, or a data directory."""
+    if not os.path.isdir(name) or os.path.exists(os.path.join(name, "wav.scp")):
+        return False
+    return any(_extension(path) in AUDIO_EXTENSIONS for path in find_files(name))
 
 
 def refuse_as_output(name: str) -> None:

@@ -22,6 +22,14 @@ _SPACES = re.compile(f"[{SPACE}]+")
 
 
 @dataclass
+class Searches:
+    """Where files were looked for, so that the same lists may mean others at another time."""
+
+    patterns: list[str] = field(default_factory=list)
+    from_working_directory: bool = False
+
+
+@dataclass
 class Reading:
     inputs: Inputs
     problems: Problems
@@ -36,6 +44,7 @@ class Reading:
     is_manifest: bool = False  # whose paths may start elsewhere
     other_files: Counter[str] = field(default_factory=Counter)  # by extension
     spool: Spool = field(default_factory=Spool)
+    searches: Searches = field(default_factory=Searches)
     _has_warned: bool = False
     _seen: dict[str, int] = field(default_factory=dict)
 
@@ -68,13 +77,15 @@ class Reading:
     def paths(self, manifest: str) -> "Paths":
         self.is_manifest = True
         is_beside = os.path.isfile(manifest) and not self.is_copy
-        return Paths(self.options.audio_root, os.path.dirname(manifest) if is_beside else "")
+        beside = os.path.dirname(manifest) if is_beside else ""
+        return Paths(self.options.audio_root, beside, self.searches)
 
 
 class Paths:
     """Where a manifest's relative paths start. The first one that is found settles it for all."""
 
-    def __init__(self, root: str, beside: str) -> None:
+    def __init__(self, root: str, beside: str, searches: Searches) -> None:
+        self._searches = searches
         old, _, new = from_bytes(os.fsencode(root)).rpartition("\0" if os.path.isdir(root) else "=")
         self._moved, self._root = (
             (old.rstrip("/") + "/", new) if old else None,
@@ -98,6 +109,7 @@ class Paths:
         if path.startswith("/"):
             return Source(path)
         if self._root is None:
+            self._searches.from_working_directory = True
             near = [self._beside, os.path.join(self._beside, "clips")]
             for root in [*near, ""] if is_beside_first else ["", *near]:
                 if os.path.exists(to_bytes(os.path.join(root, split_offset(path)[0]))):

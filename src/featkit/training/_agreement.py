@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import math
 from collections.abc import Sequence
+from typing import Any
 
 from featkit._errors import DataError, FeatkitError
 from featkit._front_end import FrontEnd
@@ -24,8 +25,8 @@ def facts_of(name: str, width: tuple[int, ...] | None, rate: FrameRate, inputs: 
     if recorded := recorded_front_end(name, inputs):
         facts["features"] = recorded.features
         with contextlib.suppress(FeatkitError):  # A directory's config may be its user's own.
-            config = config_at_hand(name, recorded.config)
-            front = FrontEnd.__new__(FrontEnd)._choose(recorded.features, {}, config=config)
+            config: Any = config_at_hand(name, recorded.config)
+            front = FrontEnd.from_config(config, features=recorded.features)
             options = front._settings.features
             facts |= {k: x for k, x in vars(options).items() if k not in _HARMLESS}
             # Sizes may be given in milliseconds or in samples.

@@ -32,7 +32,7 @@ class Augmenting:
         else:
             with seeded_globals(*purpose):
                 result = self._call(array, *more)
-        return result if np.ndim(result) else array
+        return result if isinstance(result, tuple | list) or np.ndim(result) else array
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -18,20 +18,20 @@ from featkit._streams.inputs import Inputs
 from featkit._tables.vocabulary import Spelling, Vocabulary, share_of_unknown
 from featkit.training._augment import Augmenting
 from featkit.training._batches import import_torch
-from featkit.training._options import DatasetOptions
+from featkit.training._options import DatasetOptions, Lists
 from featkit.training._room import Room
 from featkit.training._seeding import generator
 from featkit.training._selection import Draws, Numbers, Selection
 from featkit.training._steps import Steps
+from featkit.training._tally import OPEN_TALLY, Losses, naming, tallying
 from featkit.training._tokens import tokens_for
 
 _log = logging.getLogger(__name__)
 
 _SAMPLED_TEXTS = 500  # of each source, for the share of unknown tokens
-_MOST_STAND_INS = 1000
+MOST_STAND_INS = 1000
 
 Item = dict[str, Any]
-Losses = list[tuple[str, DataError]]
 Loaded = tuple[Item, float | None] | DataError  # with its key and its payload; and its seconds
 
 
@@ -83,7 +83,7 @@ class Dataset:
     ) -> None:
         """So many records of each source have it. A batch needs it in all its items or none."""
         sizes = [*map(len, self._sources)]
-        is_needed = field == "text" and self._needs_text and not self._keeps_order
+        is_needed = field == "text" and self._needs_text and not self._options.keeps_order
         if 0 < sum(counts) < sum(sizes) and not is_needed:
             name = next(
                 name for name, n, size in zip(names, counts, sizes, strict=True) if n < size
@@ -91,6 +91,26 @@ class Dataset:
             message = "%d of %d records have no %s, the first in %s, so no item gets that field"
             _log.warning(message, sum(sizes) - sum(counts), sum(sizes), field, name)
             self._left_out += (field,)
+
+    def _maybe_shared(self, source: int) -> Iterable[int]:
+        """Its rows whose keys another source may have too."""
+        return range(self._sizes[source])
+
+    def _check_keys(self, names: list[str], **lists: Lists) -> None:
+        first, shared = dict[str, int](), list[tuple[str, int]]()
+        for number, source in enumerate(self._sources):
+            keys = map(source.key, self._maybe_shared(number))
+            shared += [(key, number) for key in keys if first.setdefault(key, number) != number]
+        if not shared:
+            return
+        key, number = shared[0]
+        cause = f"{len(shared)} keys come again, such as {key} in {names[first[key]]} and "
+        cause += names[number]
+        for name, given in lists.items():
+            if given is not None and not isinstance(given, list | tuple):
+                hint = f"Give {name} a list for each source, which may be the same file."
+                raise DataError(f"{cause}, and would share their lines of {name}", hint)
+        _log.warning("%s. Records with one key get the same augmentation.", cause)
 
     def _derive_label_ids(self) -> dict[Any, int]:
         """From all records, whatever the limits, so that a trial run has the same classes."""
@@ -112,7 +132,8 @@ class Dataset:
 
         def count(row: int) -> float:
             if isinstance(text := records.glance(row).get("text"), str):
-                return len(split(text))
+                with naming(records.key(row), "tokenizer"):
+                    return len(split(text))
             if self._ledger and self._needs_text:  # It is skipped when its turn comes.
                 return np.nan
             raise DataError(f"{records.key(row)} has no text, for min_tokens or max_tokens")
@@ -120,28 +141,29 @@ class Dataset:
         return np.fromiter(map(count, rows.tolist()), np.float64, len(rows))
 
     def _sample_unknown(self) -> float | None:
-        if not (tokens := self._tokens) or tokens.unknown is None or self._keeps_order:
+        if not (tokens := self._tokens) or tokens.unknown is None or self._options.keeps_order:
             return None
 
-        def texts(source: Records, rows: Numbers) -> Iterator[Any]:
+        def encoded(source: Records, rows: Numbers) -> Iterator[list[int]]:
             for row in rows[:: -(-len(rows) // _SAMPLED_TEXTS)].tolist():
+                text = None
                 with contextlib.suppress(DataError):  # Whoever loads it is told.
-                    yield source.glance(row).get("text")
+                    text = source.glance(row).get("text")
+                if isinstance(text, str):
+                    with naming(source.key(row), "tokenizer"):
+                        ids = tokens.encode(text)
+                    yield ids
 
-        shares = []
-        for source, rows in zip(self._sources, self._selection.rows, strict=True):
-            encoded = (tokens.encode(x) for x in texts(source, rows) if isinstance(x, str))
-            shares.append(share_of_unknown(encoded, tokens.unknown, tokens.name))
+        shares = [
+            share_of_unknown(encoded(source, rows), tokens.unknown, tokens.name)
+            for source, rows in zip(self._sources, self._selection.rows, strict=True)
+        ]
         return max((share for share in shares if share is not None), default=None)
-
-    @property
-    def _keeps_order(self) -> bool:
-        return self.mode in ("test", "infer")
 
     @property
     def _varies(self) -> bool:
         """Whether the lengths differ between epochs."""
-        return self._selection.quotas is not None
+        return self._selection.shares is not None
 
     @property
     def token_ids(self) -> dict[str, int]:
@@ -155,7 +177,7 @@ class Dataset:
 
     def _frames(self, lap: int) -> Numbers:
         if (planned := self._planned)[0] != (lap := lap if self._varies else 0):
-            draws, frames = self._selection.draws(lap), np.empty(len(self), np.int64)
+            draws, frames = self._selection.draws(lap), np.empty(self._selection.size, np.int64)
             for source, at, rows in self._selection.by_source(draws.picks):
                 frames[at] = self._own_frames(source, rows, draws.turns[at])
             planned = self._planned = lap, self._steps.counts(frames)
@@ -169,37 +191,56 @@ class Dataset:
         return self._selection.size
 
     def __iter__(self) -> Iterator[Item]:
-        return map(self.__getitem__, range(len(self)))
+        """Bad records that may be skipped are passed over."""
+        for index in range(len(self)):
+            if not self._ledger:
+                yield self[index]
+                continue
+            with tallying() as tally:
+                item = self[index]
+            for dataset, losses in tally.losses:
+                dataset._account(losses)
+            if not tally.stand_ins:
+                yield item
 
     def __getitem__(self, index: int) -> Item:
-        items = self._items([index], losses := Losses(), None)
-        self._account(losses)
-        return items[0]
+        return self._reported([index], None)[0]
 
     def __getitems__(self, indices: Sequence[int]) -> list[Item]:
         """torch's DataLoader asks for a batch with this."""
-        items = self._fetch(indices, losses := Losses(), None)
-        self._account(losses)
-        return items
+        return self._fetch(indices, None)
 
-    def _fetch(self, indices: Sequence[int], losses: Losses, room: Room | None) -> list[Item]:
+    def _fetch(self, indices: Sequence[int], room: Room | None) -> list[Item]:
         if type(self).__getitem__ is not Dataset.__getitem__:  # A subclass has items of its own.
             return [self[index] for index in indices]
-        return self._items(indices, losses, room)
+        return self._reported(indices, room)
+
+    def _reported(self, indices: Sequence[int], room: Room | None) -> list[Item]:
+        items = self._items(indices, losses := Losses(), room)
+        if not (tally := OPEN_TALLY.get()):
+            self._account(losses)
+        elif losses:
+            tally.losses.append((self, losses))
+        return items
 
     def _items(self, indices: Sequence[int], losses: Losses, room: Room | None) -> list[Item]:
         """The sound ones. If none is, another record stands in, so that no rank lacks a batch."""
-        every = range(len(self))
+        every = range(self._selection.size)
         slots = np.array([every[operator.index(index)] for index in indices], np.int64)
         draws = self._selection.draws(self._lap, slots)
         picks, turns = draws.picks.tolist(), draws.turns.tolist()
         found = list(self._sound(draws, losses, room))
         if picks and not found:
+            if tally := OPEN_TALLY.get():
+                tally.stand_ins += 1
+            elif self._options.keeps_order:
+                hint = f"In the mode {self.mode} none stands in. Iterate, or use make_loader."
+                raise DataError(losses[0][1].message, hint)
             found = [self._first_sound(picks[0] + 1, turns[0], losses)]
         for item, pick, turn in found if self._epoch < self._options.mixup_epochs else ():
-            if len(self) > 1:
+            if self._selection.size > 1:
                 rng = generator(self._options.seed, "mixup", self._epoch, item["key"])
-                other = pick + int(rng.integers(1, len(self)))
+                other = pick + int(rng.integers(1, self._selection.size))
                 item["mixup"] = self._first_sound(other, turn, losses, but=pick)[0]
         return [item for item, *_ in found]
 
@@ -220,8 +261,8 @@ class Dataset:
     def _first_sound(
         self, start: int, turn: int, losses: Losses, but: int = -1
     ) -> tuple[Item, int, int]:
-        picks = (pick % len(self) for pick in range(start, start + len(self)))
-        for pick in itertools.islice((x for x in picks if x != but), _MOST_STAND_INS):
+        picks = (pick % self._selection.size for pick in range(start, start + self._selection.size))
+        for pick in itertools.islice((x for x in picks if x != but), MOST_STAND_INS):
             for found in self._sound(Draws(np.array([pick]), np.array([turn])), losses, None):
                 return found
         cause = f"no sound record is left to stand in for a bad one: {losses[-1][1].message}"
@@ -245,7 +286,7 @@ class Dataset:
             item.pop(field, None)
         if "label" in item:
             item["label"] = self._label_id(item["label"], key)
-        if self._keeps_order:
+        if self._options.keeps_order:
             item = {"id": key} | ({} if seconds is None else {"start": 0.0, "end": seconds}) | item
             item |= {
                 "init_ids": np.zeros((1, 1), np.int64),
@@ -254,7 +295,8 @@ class Dataset:
         elif self._tokens and ("text" in item or self._needs_text):
             if not isinstance(item.get("text"), str):
                 raise DataError(f"{key} has no text", "Give text=, or mode='test'.")
-            item |= self._tokens.fields(item["text"], with_bare=options.tokenizer is not None)
+            with naming(key, "tokenizer"):
+                item |= self._tokens.fields(item["text"], with_bare=options.tokenizer is not None)
         return {name: self._as_asked(x) for name, x in item.items()} if options.tensors else item
 
     def _as_asked(self, value: Any) -> Any:
@@ -269,7 +311,7 @@ class Dataset:
         if not self._augment:
             return features
         # With weights, a record may come more than once in an epoch.
-        again = () if self._selection.quotas is None else (turn,)
+        again = () if self._selection.shares is None else (turn,)
         features = self._augment(
             (self._options.seed, "augment", self._epoch, key, *again), features
         )
@@ -289,11 +331,25 @@ class Dataset:
         options, selection = self._options, self._selection
         pairs = zip(self._sources, self._sizes, strict=True)
         first, *others = (source.fingerprint(size) for source, size in pairs)
-        facts = len(self), options.seed, options.mixup_epochs, self.mode, *others
-        crc = zlib.crc32(ascii((*facts, *(selection.quotas or ()))).encode(), first)
+        facts = self._selection.size, options.seed, options.mixup_epochs, self.mode, *others
+        shares = [int(x) if x.denominator == 1 else float(x) for x in selection.shares or ()]
+        crc = zlib.crc32(ascii((*facts, *shares)).encode(), first)
         for rows in selection.rows if any(self.dropped.values()) else ():
             crc = zlib.crc32(rows.astype("<i8").data, crc)
         return crc
+
+    def _settings(self) -> dict[str, Any]:
+        """By name, what a loader's state must agree in."""
+        options, pairs = self._options, zip(self._sources, self._sizes, strict=True)
+        return {
+            "the records": zlib.crc32(ascii([x.fingerprint(size) for x, size in pairs]).encode()),
+            "the limits": sum(self.dropped.values()),
+            "the dataset's seed": options.seed,
+            "mode": self.mode,
+            "mixup_epochs": options.mixup_epochs,
+            "weights": ascii([*map(float, self._selection.shares or ())]),
+            "cmvn or then": zlib.crc32(ascii(self._steps.record()).encode()),
+        }
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Open files do not travel, so a spawned worker opens the sources again.

@@ -1,5 +1,6 @@
 """`FeatureDataset`."""
 
+import contextlib
 import functools
 import os
 import zlib
@@ -9,8 +10,10 @@ from typing import Any
 import numpy as np
 
 from featkit._errors import DataError, UsageError, located
+from featkit._inputs.forms import holds_audio
 from featkit._inputs.frames import FrameRate, find_frame_rate
 from featkit._inputs.joined import Joined, lists_of_directory
+from featkit._inputs.options import ManifestOptions
 from featkit._options.keywords import also_takes
 from featkit._rows import Array
 from featkit._streams.commands import Commands
@@ -31,6 +34,14 @@ from featkit.training._selection import Draws, Numbers
 from featkit.training._sources import FieldNames, RecordList, Source, TableSource, pickled_list
 
 _PAYLOADS = ("feats", "path", "bytes")
+
+
+def _pointing_on(error: DataError, name: str, inputs: Inputs) -> DataError:
+    with contextlib.suppress(DataError):
+        if holds_audio(name, Access(Policy(), inputs, Problems()), ManifestOptions()):
+            hint = f"{error.hint} AudioDataset trains straight from audio."
+            return DataError(error.message, hint.lstrip())
+    return error
 
 
 class FeatureDataset(Dataset):
@@ -81,13 +92,27 @@ class FeatureDataset(Dataset):
                 is_plain = lists["captions"] is None
                 self._rates.append(find_frame_rate(frame_rate, None, name, inputs, assume=is_plain))
                 self._accesses.append(Access(policy, inputs, Problems()))
-                self._sources.append(self._open(name, lists, root, fields))
+                try:
+                    self._sources.append(self._open(name, lists, root, fields))
+                except DataError as error:
+                    raise _pointing_on(error, name, inputs) from None
+                self._refuse_to_measure_padding(name, inputs)
             packs = [x.pack for x in self._sources if isinstance(x, TableSource)]
             is_given = self._options.sets_tokens
             stored = [pack.vocabulary() for pack in packs if pack is not None and not is_given]
             self._begin(self._names, [*filter(None, stored)], inputs)
             if count > 1:
                 self._check_together(inputs)
+                self._check_keys(self._names, text=text, labels=labels)
+
+    def _refuse_to_measure_padding(self, name: str, inputs: Inputs) -> None:
+        if self._options.min_duration is self._options.max_duration is None:
+            return
+        if seconds := facts_of(name, None, self._rates[-1], inputs).get("pad_to"):
+            raise UsageError(
+                f"{name} is padded to {seconds:g} s, so a limit on duration would measure padding",
+                "Filter the audio's list before its features are computed, or use AudioDataset.",
+            )
 
     def _open(
         self, name: str, lists: dict[str, str | None], root: Name | None, fields: FieldNames

@@ -1,17 +1,21 @@
 """`make_loader`."""
 
 import functools
+import logging
 from collections.abc import Callable
 from typing import Any
 
 from featkit._errors import UsageError
 from featkit._options.keywords import explained
 from featkit.training._batches import PaddedBatch, import_torch
+from featkit.training._fetcher import Fetcher
 from featkit.training._iterable_loader import IterableLoader
-from featkit.training._map_loader import Fetcher, MapLoader, as_it_is
+from featkit.training._map_loader import MapLoader, as_it_is
 from featkit.training._resumable import Loader
 from featkit.training._sampler import BatchSampler
 from featkit.training._schedules import ForeignSchedule, OwnSchedule, Schedule
+
+_log = logging.getLogger(__name__)
 
 
 @explained
@@ -64,9 +68,13 @@ def make_loader(
         return IterableLoader(dataset, looped_nominal_epoch, options)
 
     schedule: Schedule
+    group = torch.distributed
+    is_joined = group.is_available() and group.is_initialized()
+    ranks = world_size or (group.get_world_size() if is_joined else 1)
     if foreign is None:
-        group = torch.distributed
-        is_joined = group.is_available() and group.is_initialized()
+        if ranks > 1 and rank is None and not is_joined:
+            message = "world_size=%d with no rank and no process group: this gets rank 0's share"
+            _log.warning(message, ranks)
         own = BatchSampler(
             dataset,
             1 if batch_size is max_frames is None else batch_size,
@@ -78,7 +86,7 @@ def make_loader(
             rank=(group.get_rank() if is_joined and world_size != 1 else 0)
             if rank is None
             else rank,
-            world_size=world_size or (group.get_world_size() if is_joined else 1),
+            world_size=ranks,
         )
         schedule = OwnSchedule(own)
     elif shuffle or max_frames or rank or world_size:
@@ -88,5 +96,5 @@ def make_loader(
     else:
         size = None if batch_sampler is not None else batch_size or 1
         schedule = ForeignSchedule(foreign, size, drop_last, seed)
-    fetcher = Fetcher(dataset, collate_fn, seed)
+    fetcher = Fetcher(dataset, collate_fn, seed, has_peers=ranks > 1)
     return MapLoader(dataset, looped_nominal_epoch, schedule, fetcher, options)

@@ -2,69 +2,23 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Generator, Iterator
+import logging
+from collections.abc import Generator, Iterator
 from contextlib import closing
-from typing import Any, NamedTuple
+from typing import Any
 
 from featkit._errors import DataError, FeatkitError
 from featkit._native.loader import digest_of_source
 from featkit._native.target import current_target
-from featkit.training._base import Dataset, Losses
-from featkit.training._batches import PaddedBatch
+from featkit.training._base import Dataset
+from featkit.training._fetcher import Fetched, Fetcher, Task
 from featkit.training._resumable import Loader, Place
 from featkit.training._ring import Ring
-from featkit.training._room import Room
 from featkit.training._schedules import Schedule
-from featkit.training._seeding import plain, seeded_globals
-from featkit.training._workers import Workers, set_epoch
+from featkit.training._seeding import plain
+from featkit.training._workers import Workers
 
-
-class _Task(NamedTuple):
-    slot: int  # in the ring, if there is one
-    epoch: int
-    lap: int
-    offset: int
-    indices: list[Any]
-
-
-class Fetcher:
-    """What the DataLoader sees as its dataset: from a task to a whole batch."""
-
-    def __init__(self, dataset: Any, collate: Callable[[list[Any]], Any] | None, seed: int) -> None:
-        self.dataset, self._collate, self._seed = dataset, collate, seed
-        self.ring: Ring | None = None
-        self.ring_is_free = False
-        self._is_ours = isinstance(dataset, Dataset)
-        self.makes_arrays = not collate and self._is_ours and not dataset._options.tensors
-
-    def _batch(self, task: _Task, losses: Losses) -> Any:
-        dataset, ring = self.dataset, self.ring
-        room = Room(ring.memory(task.slot) if ring else None)
-        set_epoch(dataset, task.epoch)
-        if self._is_ours:
-            dataset._lap = task.lap
-            examples = dataset._fetch(task.indices, losses, room if self.makes_arrays else None)
-        elif getattr(dataset, "__getitems__", None):
-            examples = dataset.__getitems__(task.indices)
-        else:
-            examples = [dataset[index] for index in task.indices]
-        if self._collate:
-            return self._collate(examples)
-        if not (self.makes_arrays and all(type(example) is dict for example in examples)):
-            return PaddedBatch(examples, tensors=True)
-        batch = room.collate(examples)
-        return (ring and ring.put(task.slot, batch)) or batch._as_tensors()
-
-    def __getitem__(self, task: _Task) -> tuple[int, int, int, Losses, Any]:
-        losses: Losses = []
-        try:
-            with seeded_globals(self._seed, "batch", task.epoch, task.offset, task.indices[0]):
-                batch = self._batch(task, losses)
-        except StopIteration as error:  # It would pass for the end of the epoch.
-            raise RuntimeError("loading a batch raised StopIteration") from error
-        except FeatkitError as error:  # torch would wrap it in the worker's traceback.
-            batch = error
-        return task.slot, task.lap, task.offset, losses, batch
+_log = logging.getLogger(__name__)
 
 
 def as_it_is(batch: Any) -> Any:
@@ -96,7 +50,8 @@ class MapLoader(Loader):
         wants_ring = fetcher.makes_arrays and inner.num_workers and not inner.pin_memory
         # Workers of an abandoned epoch may still be writing to their ring. Persistent ones are
         # waited for, and could not get a new one anyway.
-        if wants_ring and not (fetcher.ring_is_free or self._workers.are_kept):
+        is_fit = fetcher.ring_is_free and fetcher.ring and not fetcher.ring.retired
+        if wants_ring and not (is_fit or self._workers.are_kept):
             try:
                 fetcher.ring = Ring(inner.num_workers * inner.prefetch_factor + 2)
             except OSError:  # Address space is limited here.
@@ -111,20 +66,36 @@ class MapLoader(Loader):
         dataset = self.dataset
         return dataset._fingerprint() if isinstance(dataset, Dataset) else type(dataset).__name__
 
+    @functools.cached_property
+    def _of_datasets(self) -> dict[str, Any]:
+        ours, found = self._workers.loader.dataset.ours, dict[str, Any]()
+        for number, dataset in enumerate(ours):
+            whose = f" of dataset {number}" if len(ours) > 1 else ""
+            found |= {f"{name}{whose}": x for name, x in dataset._settings().items()}
+        return found
+
+    def _settings(self) -> dict[str, Any]:
+        named = {"looped_nominal_epoch": self._nominal} | self._schedule.named_settings()
+        return {name: plain(x) for name, x in (named | self._of_datasets).items()}
+
     def _identity(self) -> list[Any]:
         size = len(self.dataset) if hasattr(self.dataset, "__len__") else None
         facts = [self._data, size, self._nominal, *self._schedule.settings()]
         return list(map(plain, facts))
 
 
-def _unwrapped(
-    results: Generator[tuple[int, int, int, Losses, Any]], fetcher: Fetcher
-) -> Iterator[tuple[int, int, Any]]:
+def _unwrapped(results: Generator[Fetched], fetcher: Fetcher) -> Iterator[tuple[int, int, Any]]:
     ring = fetcher.ring
     with closing(results):  # An error's traceback would keep the workers, as part of a cycle.
-        for slot, lap, offset, losses, batch in results:
-            if losses:
-                fetcher.dataset._account(losses)
+        for slot, lap, offset, losses, repeats, batch in results:
+            for place, own in losses:
+                fetcher.ours[place]._account(own)
+            if repeats:
+                _log.warning(
+                    "batch %d has only bad records, so another stands in to keep the ranks even. "
+                    "It is served twice: gather the results by key.",
+                    offset,
+                )
             if isinstance(batch, FeatkitError):
                 raise batch
             yield lap, offset, ring.take(slot, batch) if ring else batch
@@ -138,7 +109,7 @@ class _Tasks:
         self._schedule, self._nominal, self.place = schedule, nominal_epoch, Place()
         self.ring: Ring | None = None
 
-    def __iter__(self) -> Iterator[_Task]:
+    def __iter__(self) -> Iterator[Task]:
         place, nominal = self.place, self._nominal
         served = itertools.count(place.position)
         for lap in itertools.count(place.lap) if nominal else [place.lap]:
@@ -146,7 +117,7 @@ class _Tasks:
             for indices in self._schedule.batches(lap, offset):
                 turn = next(served)
                 epoch = place.epoch + (turn // nominal if nominal else 0)
-                yield _Task(self.ring.claim() if self.ring else 0, epoch, lap, offset, indices)
+                yield Task(self.ring.claim() if self.ring else 0, epoch, lap, offset, indices)
                 offset += 1
             if not offset:
                 raise DataError(

@@ -24,9 +24,9 @@ class DatasetOptions:
     vocab: Name | None = None
     tokenizer: Any = None
     unit: str = "word"
-    start_token: str = "<s>"
-    end_token: str = "</s>"
-    unknown_token: str = "<unk>"
+    start_token: str | None = None
+    end_token: str | None = None
+    unknown_token: str | None = None
     mode: str = "train"
     cmvn: Name | None = None
     norm_vars: bool = False

@@ -12,6 +12,10 @@ from featkit._errors import UsageError
 STATE_VERSION = 2
 
 
+class NoBatch:
+    """In the place of one that has lost all its records. The class itself survives a pickle."""
+
+
 @dataclass(frozen=True)
 class Place:
     epoch: int = 0
@@ -73,28 +77,36 @@ class Loader:
                 self._stream = None  # Going on opens the data again, at this batch if it can.
                 raise
             self._place = Place(self.epoch, self.position + 1, lap, offset + 1)
-            yield batch
+            if batch is not NoBatch:
+                yield batch
         self._place = replace(self._place, epoch=self.epoch + 1, position=0)
 
     def _identity(self) -> list[Any]:
         raise NotImplementedError
 
+    def _settings(self) -> dict[str, Any]:
+        """By name. Only those that a state has too are compared, so a release may add more."""
+        return {}
+
     def state_dict(self) -> dict[str, Any]:
         """Plain numbers and strings. It counts the batches that were served, not those fetched."""
         place = asdict(self._place) | {"crc32": self._place.crc32()}
-        return {"version": STATE_VERSION, "identity": self._identity(), **place}
+        known = {"identity": self._identity(), "settings": self._settings()}
+        return {"version": STATE_VERSION, **known, **place}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         if not isinstance(state, Mapping) or state.get("version") not in (1, STATE_VERSION):
             raise UsageError(f"this is no state of a loader of version 1 or {STATE_VERSION}")
         try:
-            identity = list(state["identity"])
+            identity, settings = list(state["identity"]), dict(state.get("settings", {}))
             counts = [operator.index(state[name]) for name in asdict(Place())]
-        except (KeyError, TypeError) as error:
+        except (KeyError, TypeError, ValueError) as error:
             raise UsageError(f"this state is damaged: {type(error).__name__}: {error}") from None
-        if identity != self._identity():
+        odd = [name for name, x in self._settings().items() if settings.get(name, x) != x]
+        if odd or identity != self._identity():
+            which = f": it differs in {', '.join(odd[:5])}" if odd else ""
             raise UsageError(
-                "this state is from other data, or from other settings of the batches",
+                f"this state is from other data, or from other settings of the batches{which}",
                 "Only the workers and the rank may differ. To start afresh, do not load it.",
             )
         place = Place(*counts)

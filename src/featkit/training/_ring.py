@@ -5,9 +5,13 @@ than reading and padding the batch. Here a worker builds its batch in a slot, wh
 holds until it lets go of the batch. From a caller that keeps many, the rest get copies.
 """
 
+import contextlib
 import mmap
+import os
 import pickle
+import threading
 import weakref
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,6 +21,28 @@ from featkit._rows import Array
 
 _SLOT_BYTES = 2**27  # of address space; only what batches touch takes memory
 _MOST_LENT = 3
+
+_rings: "weakref.WeakSet[Ring]" = weakref.WeakSet()
+_thread = threading.local()
+
+
+@contextlib.contextmanager
+def forking_workers() -> Iterator[None]:
+    """A loader's workers are handed no batch, so they must not cost a slot in every epoch."""
+    _thread.forks_workers = True
+    try:
+        yield
+    finally:
+        _thread.forks_workers = False
+
+
+def _retire_lent_slots() -> None:
+    """A child shares the memory of the batches that it inherits, for nobody knows how long."""
+    for ring in () if getattr(_thread, "forks_workers", False) else list(_rings):
+        ring.retired |= ring._lent
+
+
+os.register_at_fork(before=_retire_lent_slots)
 
 
 class Parcel(NamedTuple):
@@ -30,14 +56,15 @@ class Ring:
     def __init__(self, batches: int) -> None:
         self._count = batches + _MOST_LENT
         self._memory = mmap.mmap(-1, self._count * _SLOT_BYTES)
-        self._claimed, self._lent = set[int](), set[int]()
+        self._claimed, self._lent, self.retired = set[int](), set[int](), set[int]()
+        _rings.add(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()  # Only a fork shares the memory. A spawned worker goes without.
 
     def claim(self) -> int:
         """The lowest, so that few are ever touched."""
-        slot = min(set(range(self._count)) - self._claimed - self._lent)
+        slot = min(set(range(self._count)) - self._claimed - self._lent - self.retired)
         self._claimed.add(slot)
         return slot
 
@@ -68,7 +95,7 @@ class Ring:
         if isinstance(batch, Parcel):
             memory = self.memory(slot)
             parts = [memory[start:stop] for start, stop in batch.extents]
-            if len(self._lent) < _MOST_LENT:
+            if len(self._lent | self.retired) < _MOST_LENT:
                 self._lent.add(slot)
                 weakref.finalize(memory, self._lent.discard, slot)
             else:

@@ -55,7 +55,7 @@ class BatchSampler:
             raise UsageError("give a batch_size or max_frames of at least 1")
         if not 0 <= rank < world_size:
             raise UsageError(f"rank must be 0 to {world_size - 1}, not {rank}")
-        self._keeps_order = isinstance(dataset, Dataset) and dataset._keeps_order
+        self._keeps_order = isinstance(dataset, Dataset) and dataset._options.keeps_order
         if shuffle and self._keeps_order:
             raise UsageError(
                 f"a dataset in the mode {dataset.mode} keeps its order", "Drop shuffle."
@@ -146,6 +146,16 @@ class BatchSampler:
             # Only with fewer records than batches is one used twice.
             batches[place : place + 1] = np.array_split(rows, 2) if len(rows) > 1 else [rows, rows]
         return batches
+
+    def _named_settings(self) -> dict[str, Any]:
+        return {
+            "batch_size": self._batch_size if self._batch_size < self._size else None,
+            "max_frames": self._max_frames,
+            "shuffle": self._shuffle,
+            "drop_last": self._drop_last,
+            "the loader's seed": self._seed,
+            "world_size": self._world_size,
+        }
 
     def _settings(self) -> list[Any]:
         sizes = [self._size, self._batch_size, self._max_frames, self._total]

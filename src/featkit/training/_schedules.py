@@ -16,11 +16,13 @@ class Schedule(Protocol):
 
     def count(self, lap: int) -> int: ...
     def settings(self) -> list[Any]: ...
+    def named_settings(self) -> dict[str, Any]: ...
 
 
 class OwnSchedule:
     def __init__(self, sampler: BatchSampler) -> None:
         self._sampler, self.settings = sampler, sampler._settings
+        self.named_settings = sampler._named_settings
 
     def batches(self, lap: int, skip: int) -> Iterator[list[Any]]:
         return (rows.tolist() for rows in self._sampler._plan(lap)[skip:])
@@ -76,6 +78,9 @@ class ForeignSchedule:
     def count(self, lap: int) -> int:
         whole, rest = divmod(len(self._sampler), self._batch_size or 1)
         return whole + bool(rest and not self._drop_last)
+
+    def named_settings(self) -> dict[str, Any]:
+        return {"sampler": type(self._inner).__name__, "the loader's seed": self._seed}
 
     def settings(self) -> list[Any]:
         size = len(self._sampler) if hasattr(self._sampler, "__len__") else None

@@ -1,7 +1,10 @@
 """Which records of which sources make up an epoch: limits, and weights."""
 
+import itertools
 import logging
+import math
 from collections.abc import Callable, Sequence
+from fractions import Fraction
 from typing import NamedTuple
 
 import numpy as np
@@ -46,7 +49,7 @@ class Selection:
                 raise DataError(cause if size else f"{name} has no records")
         self._starts, self._seed = np.cumsum([0, *map(len, self.rows)]), options.seed
         self.size = int(self._starts[-1])
-        self.quotas = None if options.weights is None else _shares(self.size, options.weights)
+        self.shares = None if options.weights is None else _shares(self.size, options.weights)
         self._drawn: tuple[int, Draws] | None = None
 
     def _within_limits(
@@ -65,18 +68,22 @@ class Selection:
     def draws(self, lap: int, indices: Numbers | None = None) -> Draws:
         """What these indices of the dataset, or all, stand for in this pass."""
         indices = np.arange(self.size) if indices is None else indices
-        if self.quotas is None:
+        if self.shares is None:
             return Draws(indices, np.full(len(indices), lap))
         if not (drawn := self._drawn) or drawn[0] != lap:
-            each = [self._weighted(source, quota, lap) for source, quota in enumerate(self.quotas)]
+            served = zip(_served(self.shares, lap), _served(self.shares, lap + 1), strict=True)
+            each = [self._weighted(source, *span) for source, span in enumerate(served)]
             drawn = self._drawn = lap, Draws(*map(np.concatenate, zip(*each, strict=True)))
         return Draws(drawn[1].picks[indices], drawn[1].turns[indices])
 
-    def _weighted(self, source: int, quota: int, lap: int) -> Draws:
+    def _weighted(self, source: int, first: int, stop: int) -> Draws:
         """A source goes round at its own pace, so no record comes again before all have come."""
         size = len(self.rows[source])
-        turns, picks = np.divmod(np.arange(lap * quota, (lap + 1) * quota), size)
-        for turn in {int(turns[0]), int(turns[-1])}:  # Those between are whole, in any order.
+        turns, picks = np.divmod(np.arange(first, stop), size)
+        for turn in {
+            *turns[:1].tolist(),
+            *turns[-1:].tolist(),
+        }:  # Those between are whole, in any order.
             order = generator(self._seed, "weights", source, turn).permutation(size)
             picks[turns == turn] = order[picks[turns == turn]]
         return Draws(picks + self._starts[source], turns)
@@ -90,11 +97,17 @@ class Selection:
         return [(n, at, self.rows[n][picks[at] - self._starts[n]]) for n, at in found]
 
 
-def _shares(total: int, weights: Sequence[float]) -> list[int]:
-    """Whole numbers from 1 up, as near as can be to the weights' shares of the total."""
-    exact = np.array(weights, np.float64) / sum(weights) * total
-    shares = np.maximum(1, exact.astype(np.int64))
-    while excess := int(shares.sum()) - total:
-        gaps = np.where((shares > 1) | (excess < 0), np.sign(excess) * (shares - exact), -np.inf)
-        shares[gaps.argmax()] -= np.sign(excess)
-    return list(map(int, shares))
+def _shares(total: int, weights: Sequence[float]) -> list[Fraction]:
+    """The weights' shares of the total, but for each at least 1."""
+    exact, shares = [Fraction(float(x)) for x in weights], dict[int, Fraction]()
+    left, weight = Fraction(total), sum(exact)
+    for source in sorted(range(len(exact)), key=exact.__getitem__):
+        shares[source] = max(Fraction(1), left * exact[source] / weight)
+        left, weight = left - shares[source], weight - exact[source]
+    return [shares[source] for source in range(len(exact))]
+
+
+def _served(shares: Sequence[Fraction], laps: int) -> list[int]:
+    """Of each source in so many laps. The sums are rounded, so a remainder is carried on."""
+    edges = [math.floor(x * laps + Fraction(1, 2)) for x in itertools.accumulate(shares)]
+    return [high - low for low, high in itertools.pairwise([0, *edges])]

@@ -1,7 +1,10 @@
 """From text to ids: by a vocabulary, SentencePiece, a Hugging Face tokenizer or a function."""
 
+import copy
+import functools
 import operator
 import os
+import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -14,6 +17,7 @@ from featkit._tables.vocabulary import Spelling, Vocabulary
 from featkit.training._options import DatasetOptions
 
 _USUAL = Spelling()
+_FIRST_PIECE = re.compile(rb"\n.\n.{2,40}\x15", re.DOTALL)  # of a SentencePiece model
 
 
 class Tokens(NamedTuple):
@@ -37,9 +41,12 @@ def tokens_for(
     options: DatasetOptions, stored: Sequence[Vocabulary], inputs: Inputs
 ) -> Tokens | None:
     """`stored` are the vocabularies that the sources bring along."""
-    spelling = Spelling(options.unit, options.start_token, options.end_token, options.unknown_token)
+    given = {role: getattr(options, f"{role}_token") for role in ("start", "end", "unknown")}
+    named = {role: token for role, token in given.items() if token is not None}
+    spelling = Spelling(options.unit, **named)
     vocabulary, tokenizer = None, options.tokenizer
     if options.vocab is not None:
+        _refuse_a_model(os.fspath(options.vocab))
         vocabulary = Vocabulary.read(os.fspath(options.vocab), spelling.checked(), inputs)
     if tokenizer is None:
         vocabulary = vocabulary or _united(stored)
@@ -49,15 +56,24 @@ def tokens_for(
     if isinstance(tokenizer, str | os.PathLike):
         tokenizer = _load_sentencepiece(os.fspath(tokenizer), inputs)
     if hasattr(tokenizer, "piece_to_id"):
-        tokens, split = _of_sentencepiece(tokenizer), tokenizer.encode_as_pieces
+        tokens, split = _of_sentencepiece(tokenizer)
     elif hasattr(tokenizer, "get_vocab") and hasattr(tokenizer, "encode"):
         tokens, split = _of_hugging_face(tokenizer)
+    elif hasattr(tokenizer, "tokenizer") and hasattr(tokenizer, "feature_extractor"):
+        raise UsageError(f"a {type(tokenizer).__name__} is no tokenizer", "Give its .tokenizer.")
     elif callable(tokenizer):
         tokens, split = _of_function(tokenizer), tokenizer
     else:
         kinds = "a SentencePiece model or its path, a Hugging Face tokenizer or a function"
         raise UsageError(f"tokenizer must be {kinds}, not {tokenizer!r:.60}")
-    return _looking_up(vocabulary, split) if vocabulary else _with_named(tokens, spelling)
+    return _looking_up(vocabulary, split) if vocabulary else _with_named(tokens, named)
+
+
+def _refuse_a_model(vocab: str) -> None:
+    if os.path.isfile(vocab) and os.access(vocab, os.R_OK):
+        with open(vocab, "rb") as file:
+            if _FIRST_PIECE.match(file.read(64)):
+                raise UsageError(f"{vocab} is a SentencePiece model", "Give it as tokenizer=.")
 
 
 def _united(stored: Sequence[Vocabulary]) -> Vocabulary | None:
@@ -103,16 +119,28 @@ def _load_sentencepiece(path: str, inputs: Inputs) -> Any:
     return model
 
 
-def _of_sentencepiece(model: Any) -> Tokens:
+def _of_sentencepiece(model: Any) -> tuple[Tokens, Callable[[str], Any]]:
+    if getattr(model, "_enable_sampling", False):
+        cause = "with enable_sampling, SentencePiece draws pieces that no run can draw again"
+        raise UsageError(cause, "Turn it off, so that resuming is exact.")
+    encode, split = (
+        functools.partial(model.encode, out_type=kind, add_bos=False, add_eos=False)
+        for kind in (int, str)
+    )
+
     def ids() -> dict[str, int]:
         return {model.id_to_piece(number): number for number in range(model.get_piece_size())}
 
     start, end = ([number] if number >= 0 else [] for number in (model.bos_id(), model.eos_id()))
-    return Tokens("the SentencePiece model", model.encode_as_ids, start, end, model.unk_id(), ids)
+    return Tokens("the SentencePiece model", encode, start, end, model.unk_id(), ids), split
 
 
 def _of_hugging_face(tokenizer: Any) -> tuple[Tokens, Callable[[str], Any]]:
     """One of transformers, or of tokenizers, whose result is an `Encoding`."""
+    if hasattr(tokenizer, "no_padding") and (tokenizer.truncation or tokenizer.padding):
+        tokenizer = copy.deepcopy(tokenizer)
+        tokenizer.no_truncation()
+        tokenizer.no_padding()
 
     def encode(text: str, marked: bool = False) -> list[int]:
         found = tokenizer.encode(text, add_special_tokens=marked)
@@ -150,12 +178,11 @@ def _of_function(function: Callable[[str], Any]) -> Tokens:
     return Tokens("the tokenizer", encode, [], [], None, dict)
 
 
-def _with_named(tokens: Tokens, spelling: Spelling) -> Tokens:
+def _with_named(tokens: Tokens, named: Mapping[str, str]) -> Tokens:
     """Special tokens that the caller names beat the tokenizer's own."""
     changes: dict[str, Any] = {}
-    for role in ("start", "end", "unknown"):
-        if (token := getattr(spelling, role)) != getattr(_USUAL, role):
-            if (number := tokens.ids().get(token)) is None:
-                raise UsageError(f"{tokens.name} has no token {token}, the {role}_token")
-            changes[role] = number if role == "unknown" else [number]
+    for role, token in named.items():
+        if (number := tokens.ids().get(token)) is None:
+            raise UsageError(f"{tokens.name} has no token {token}, the {role}_token")
+        changes[role] = number if role == "unknown" else [number]
     return tokens._replace(**changes)

@@ -1,10 +1,11 @@
 """torch's DataLoader, without the traps of its persistent workers."""
 
 import copy
-from collections.abc import Generator
+from collections.abc import Generator, Iterator, Sequence
 from typing import Any
 
 from featkit.training._batches import import_torch
+from featkit.training._ring import forking_workers
 
 
 class Workers:
@@ -30,7 +31,9 @@ class Workers:
             self._used = copy.copy(self.loader)  # It is the loader that keeps them.
         batches = None
         try:
-            yield from (batches := iter(self._used))
+            with forking_workers():
+                batches = iter(self._used)
+            yield from batches
         except GeneratorExit:
             raise
         except BaseException:
@@ -40,12 +43,24 @@ class Workers:
             raise
 
 
+def _parts(dataset: Any) -> Sequence[Any]:
+    """Of torch's Subset, ConcatDataset and ChainDataset, and of wrappers like them."""
+    if hasattr(dataset, "dataset"):
+        return [dataset.dataset]
+    return parts if isinstance(parts := getattr(dataset, "datasets", None), list | tuple) else ()
+
+
+def within(dataset: Any) -> Iterator[Any]:
+    """It, and all that it wraps."""
+    yield dataset
+    for part in _parts(dataset):
+        if part is not dataset:
+            yield from within(part)
+
+
 def set_epoch(dataset: Any, epoch: int) -> None:
-    """Also through torch's Subset, ConcatDataset and ChainDataset."""
     if hasattr(dataset, "set_epoch"):
         dataset.set_epoch(epoch)
-    elif hasattr(dataset, "dataset"):
-        set_epoch(dataset.dataset, epoch)
-    elif isinstance(parts := getattr(dataset, "datasets", None), list | tuple):
-        for part in parts:
+    else:
+        for part in _parts(dataset):
             set_epoch(part, epoch)

@@ -54,6 +54,9 @@ def _cut(key: str, line: int, cut: Record, paths: Paths, reading: Reading) -> Ut
     wanted = chosen if segment.channel is None else (segment.channel,)
     source, terms = _recording(recording, paths, wanted)
     segment, found = on_recording(segment, terms), None
+    is_whole = not segment.start and round(segment.end * terms.rate) == recording.get("num_samples")
+    if is_whole and segment.terms:
+        segment = segment._replace(terms=segment.terms._replace(times="whole"))
     if reading.wants_notes:
         listed = sorted(_objects(cut, "supervisions"), key=lambda x: _seconds(x, "start"))
         found, heard = (

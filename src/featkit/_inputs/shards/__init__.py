@@ -41,14 +41,15 @@ def of_list(file: Opened, reading: Reading) -> Utterances:
                 lines.refuse(line, f"{text} is a URL", hint)
                 continue
             yield from (
-                (place, os.fsdecode(to_bytes(paths.source(x).name))) for x in _expanded(text)
+                (place, os.fsdecode(to_bytes(paths.source(x).name)))
+                for x in _expanded(text, reading)
             )
 
     return of_many(names(), reading)
 
 
 def of_range(pattern: str, reading: Reading) -> Utterances:
-    return of_many(((pattern, name) for name in _expanded(pattern)), reading)
+    return of_many(((pattern, name) for name in _expanded(pattern, reading)), reading)
 
 
 def of_many(names: Iterable[tuple[str, str]], reading: Reading) -> Utterances:
@@ -68,15 +69,16 @@ def of_many(names: Iterable[tuple[str, str]], reading: Reading) -> Utterances:
             yield from _of_shard(file, _as_source(name, reading), reading)
 
 
-def _expanded(name: str) -> Iterator[str]:
+def _expanded(name: str, reading: Reading) -> Iterator[str]:
     if not (match := RANGE.search(name)):
         is_pattern = "*" in name and input_command(name) is None and not os.path.lexists(name)
+        reading.searches.patterns.extend([name] * is_pattern)
         yield from (is_pattern and sorted(glob.glob(name))) or [name]
         return
     first, last = int(match[1]), int(match[2])
     step, width = 1 if first <= last else -1, len(min(match.groups(), key=len))
     for number in range(first, last + step, step):
-        for rest in _expanded(name[match.end() :]):
+        for rest in _expanded(name[match.end() :], reading):
             yield f"{name[: match.start()]}{number:0{width}d}{rest}"
 
 

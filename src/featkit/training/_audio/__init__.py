@@ -1,7 +1,9 @@
 """`AudioDataset`."""
 
 import os
+import re
 import zlib
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -26,12 +28,15 @@ from featkit.training._audio.lister import Wish, listing_of
 from featkit.training._audio.listing import Listing
 from featkit.training._audio.reader import Cut, Readers
 from featkit.training._audio.waves import WaveOptions, Waves
-from featkit.training._base import Dataset, Loaded, Losses
+from featkit.training._base import Dataset, Loaded
 from featkit.training._counts import each_count
 from featkit.training._options import DatasetOptions, Lists, Names, for_each, names_of
 from featkit.training._room import Room
 from featkit.training._selection import Draws, Numbers
+from featkit.training._tally import Losses
 
+_PICKLE_VERSION = 1
+_NEEDS = {"snr": "noise", "noise_prob": "noise", "reverb_prob": "reverb"}
 _PAYLOADS = {"feats": ("feats",), "samples": ("samples",), "both": ("feats", "samples")}
 
 
@@ -83,6 +88,9 @@ class AudioDataset(Dataset):
         self._gives_features = "feats" in self._payload
         shared.check(len(names), gives_features=self._gives_features)
         self._waves = Waves(WaveOptions(**take(options, WaveOptions)), shared.seed)
+        for name, needed in _NEEDS.items():
+            if name in self._arguments and self._arguments.get(needed) is None:
+                raise UsageError(f"{name} does nothing without {needed}", f"Give {needed} too.")
         self._check_crop(text)
         self._ledger = Ledger(skip_bad, None, verbose=True) if skip_bad else None
         self.skipped: dict[str, str] = {}
@@ -101,9 +109,16 @@ class AudioDataset(Dataset):
             self._begin(names, [], inputs)
         self._steps.check(front.columns)
         if self._ledger:
-            self._ledger.total = len(self)
+            self._ledger.total = self._selection.size
         self._check_fields(names)
         self._check_rates(names)
+        if len(names) > 1:
+            self._check_keys(names, text=text, labels=labels)
+
+    def _maybe_shared(self, source: int) -> Iterable[int]:
+        each = [x.hashes[:size] for x, size in zip(self._sources, self._sizes, strict=True)]
+        rows: list[int] = np.flatnonzero(np.isin(each.pop(source), np.concatenate(each))).tolist()
+        return rows
 
     def _check_crop(self, text: Lists) -> None:
         if not (crop := self._waves.options.crop):
@@ -117,20 +132,17 @@ class AudioDataset(Dataset):
             raise UsageError(f"a crop of {crop:g} s is too short for a frame")
 
     def _open_effects(self, inputs: Inputs) -> None:
-        waves, plain = self._waves, FrontEnd()._settings
-        wish = Wish("", plain, self._options.allow_commands)
+        waves, allow_commands = self._waves, self._options.allow_commands
         if (name := waves.options.noise) is not None:
-            waves.noises = Noises(listing_of(wish._replace(audio=os.fspath(name)), inputs), plain)
+            waves.noises = Noises(os.fspath(name), allow_commands, inputs)
         if (name := waves.options.reverb) is not None:
-            waves.responses = Responses(
-                listing_of(wish._replace(audio=os.fspath(name)), inputs), plain
-            )
+            waves.responses = Responses(os.fspath(name), allow_commands, inputs)
 
     def _check_fields(self, names: list[str]) -> None:
         for field in sorted({"text", "label"} - set(self._left_out)):
             counts = [listing.having[field] for listing in self._sources]
             self._leave_out_unless_everywhere(field, counts, names)
-        if self._needs_text and not self._keeps_order:
+        if self._needs_text and not self._options.keeps_order:
             for name, listing, rows in zip(names, self._sources, self._selection.rows, strict=True):
                 count = listing.having["text"]
                 is_sound = count == len(listing) or (count and self._ledger)
@@ -203,13 +215,25 @@ class AudioDataset(Dataset):
         facts = self._front.columns, round(self._front.frame_rate, 3), *self._waves.facts()
         return zlib.crc32(ascii(facts).encode(), super()._fingerprint())
 
+    def _settings(self) -> dict[str, Any]:
+        front = dict[str, str]()
+        for name, value in re.findall(r"--([\w-]+)=(.*)", self._front.config()):
+            label = f"the front end's {name.replace('-', '_')}"
+            front[label] = front.get(label, "") + value  # `then` comes once for each step.
+        front["the front end's features"] = self._front._settings.features.name
+        return super()._settings() | self._waves.settings() | front
+
     def _stamp(self) -> int:
         return zlib.crc32(ascii(self._steps.record()).encode(), self._fingerprint())
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"arguments": self._arguments, "epoch": self._epoch, "stamp": self._stamp()}
+        known = {"version": _PICKLE_VERSION, "stamp": self._stamp()}
+        return known | {"arguments": self._arguments, "epoch": self._epoch}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        if (version := state.get("version", 1)) != _PICKLE_VERSION:
+            cause = f"this dataset was pickled in version {version}"
+            raise DataError(cause, "Load it with a newer featkit.")
         AudioDataset.__init__(self, **state["arguments"])
         self._epoch = self._lap = state["epoch"]
         # An error while a task is unpickled would end the worker, and leave its pool waiting.

@@ -86,7 +86,7 @@ class Batch:
         samples, item = job.reader.samples(job.cut), fields_of(notes) | {"key": key}
         if job.is_changed:
             samples = self._waves.fitted(samples, job.given, job.length)
-            samples = self._waves.changed(samples, rate, job.turn, (job.number, key))
+            samples = self._waves.changed(samples, rate, job.turn, job.number, key)
         if "feats" in self._payload:
             item["feats"] = _features(job.own, key, samples, place)
         if "samples" in self._payload:

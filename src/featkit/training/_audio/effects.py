@@ -1,7 +1,10 @@
 """Reverberation and noise, from recordings."""
 
+import contextlib
 import math
+import zlib
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -10,14 +13,19 @@ from featkit._audio.base import Audio
 from featkit._errors import DataError, JobError
 from featkit._features.resample import KaldiResampler
 from featkit._features.transforms import as_floats
+from featkit._front_end import FrontEnd
+from featkit._inputs.forms import is_folder_of_audio
+from featkit._inputs.options import ManifestOptions
 from featkit._native.arena import Arena
 from featkit._rows import Array, Span
 from featkit._run.changes import Changed
-from featkit._run.settings import Settings
-from featkit.training._audio.listing import Listing
+from featkit._streams.inputs import Inputs
+from featkit._streams.names import to_bytes
+from featkit.training._audio.lister import Wish, listing_of
 from featkit.training._audio.reader import Readers
 
 _LONGEST_RESPONSE = 30  # seconds
+_COMPARED_BYTES = 2**16
 
 
 def power(samples: Array) -> float:
@@ -28,16 +36,36 @@ def power(samples: Array) -> float:
 class _Recordings:
     """Their first channels. A bad one is no utterance's fault, and is never skipped."""
 
-    def __init__(self, listing: Listing, settings: Settings) -> None:
-        if not len(listing):
-            raise DataError(f"{listing.places.audio} has no recordings")
-        self.listing, self._readers = listing, Readers(listing, settings)
+    _argument: str
+
+    def __init__(self, audio: str, allow_commands: bool, inputs: Inputs) -> None:
+        keys = ManifestOptions(key_column="path" if is_folder_of_audio(audio) else "")
+        settings = replace(FrontEnd()._settings, manifests=keys)
+        try:
+            self.listing = listing_of(Wish(audio, settings, allow_commands, advice=""), inputs)
+            if not len(self.listing):
+                raise DataError(f"{self.listing.places.audio} has no recordings")
+        except DataError as error:
+            raise self._fatal(error) from None
+        self._readers = Readers(self.listing, settings)
+
+    def _fatal(self, error: DataError) -> JobError:
+        return JobError(f"{self._argument}: {error.message}", error.hint)
+
+    def fingerprint(self) -> int:
+        """Of the keys. For the audio, the starts of three files stand for all."""
+        crc, count = self.listing.crc32, len(self.listing)
+        for row in (0, count // 2, count - 1):
+            name = self.listing.utterance(row).source.name
+            with contextlib.suppress(OSError), open(to_bytes(name), "rb") as file:
+                crc = zlib.crc32(file.read(_COMPARED_BYTES), crc)
+        return crc
 
     def _read(self, row: int, rate: int, wanted: Callable[[int], Span]) -> Array:
         """The stretch that is `wanted` of so many samples at this rate."""
         reader = self._readers.own()
         if isinstance(cut := reader.cuts([row], is_ranged=True)[0], DataError):
-            raise JobError(*cut.args)
+            raise self._fatal(cut)
         audio: Audio = cut.audio
         origin, count = cut.extent[0], cut.length
         try:
@@ -54,11 +82,13 @@ class _Recordings:
             if not math.isfinite(power(samples)):
                 raise DataError("its samples include NaN or infinity")
         except DataError as error:
-            raise JobError(*reader.blame(cut.utterance, error).args) from None
+            raise self._fatal(reader.blame(cut.utterance, error)) from None
         return samples
 
 
 class Noises(_Recordings):
+    _argument = "noise"
+
     def add(self, samples: Array, rate: int, row: int, place: float, snr: float) -> None:
         """In place. `place` is from 0 to 1 in the noise, which goes round if it is the shorter."""
 
@@ -74,6 +104,8 @@ class Noises(_Recordings):
 
 
 class Responses(_Recordings):
+    _argument = "reverb"
+
     def apply(self, samples: Array, rate: int, row: int) -> Array:
         """The direct sound stays at its time, and the length and the power stay as they are."""
 

@@ -25,8 +25,13 @@ _MANY_COMMANDS = 1000
 def lengths_of(listing: Listing, size: int, reader: Reader, *, skips: bool) -> tuple[Array, Array]:
     """The samples and the rate of the first so many rows. With `skips`, a bad one stays unknown."""
     counts, rates = listing.counts[:size].copy(), listing.rates[:size].copy()
-    if not (rows := np.flatnonzero(counts == UNKNOWN_LENGTH).tolist()):
+    if not len(unknown := np.flatnonzero(counts == UNKNOWN_LENGTH)):
         return counts, rates
+    # A trial with `limit` must not take the place of the whole corpus's.
+    cached = Cached((listing.subject, size == len(listing)), b"%d %s" % (size, listing.state))
+    if listing.subject and (found := cached.load()) and found[1] == stamp_of_all(found[0]):
+        return found[2], found[3]
+    rows = unknown.tolist()
     names, commands = [], 0
     for source in (listing.utterance(row).source for row in rows):
         for part in source.parts or [source]:
@@ -37,11 +42,7 @@ def lengths_of(listing: Listing, size: int, reader: Reader, *, skips: bool) -> t
             "%s: %d commands are run for their lengths. A data directory's utt2dur spares that."
         )
         _log.warning(message, listing.places.audio, commands)
-    cached = None
-    if listing.subject and not commands:
-        cached = Cached((listing.subject, size), listing.state + stamp_of_all(names))
-        if found := cached.load():
-            return found[0], found[1]
+    stamp = stamp_of_all(names) if listing.subject and not commands else None
     files = Files()
     for row in rows:
         try:
@@ -50,8 +51,8 @@ def lengths_of(listing: Listing, size: int, reader: Reader, *, skips: bool) -> t
             if not skips:
                 raise
             skippable(error)
-    if cached:
-        cached.store((counts, rates))
+    if stamp and (counts != UNKNOWN_LENGTH).all():
+        cached.store((names, stamp, counts, rates))
     return counts, rates
 
 

@@ -36,10 +36,9 @@ from featkit._tables.access import Access
 from featkit._tables.index import Index
 from featkit._tables.values import Policy
 from featkit.training._audio.cache import Cached, stamp_of_all
-from featkit.training._audio.listing import UNKNOWN_LENGTH, Listing, encode_row
+from featkit.training._audio.listing import UNKNOWN_LENGTH, Held, Listing, encode_row
 
 _FEW = 2000  # Fewer are listed in a moment, and would only clutter the cache.
-_SKIP = "Fix the input, or leave out such utterances with --skip-bad 1%."
 
 
 class Wish(NamedTuple):
@@ -52,6 +51,7 @@ class Wish(NamedTuple):
     text: str | None = None
     labels: str | None = None
     durations: str | None = None
+    advice: str = "Fix the input, or leave out such utterances with skip_bad='1%'."
 
     def of_directory(self) -> "Wish":
         """A data directory stands for its lists."""
@@ -92,17 +92,31 @@ def listing_of(wish: Wish, inputs: Inputs) -> Listing:
     wish = wish.of_directory()
     if (files := wish.files()) is None:
         return _Lister(wish, inputs).listing()
-    choices = wish.settings.inputs, wish.settings.manifests
-    subject, state = (os.getcwd(), wish.audio, choices, wish[2:]), stamp_of_all(files)
-    found: tuple[Listing, list[str], bytes] | None = Cached(subject, state).load()
-    if found and found[2] == stamp_of_all(found[1]):
+    subject = [x and os.path.abspath(parse_read(x).name) for x in (wish.audio, wish.segments)]
+    choices = wish.audio, wish.settings.inputs, wish.settings.manifests, wish[2:]
+    state = stamp_of_all(files) + ascii(choices).encode()
+    found: tuple[Listing, _Watched] | None = Cached(subject, state).load()
+    if found and found[0].state == state + found[1].stamp():
         return found[0]
     listing = (lister := _Lister(wish, inputs)).listing()
-    if len(listing) >= _FEW and not listing.held:
-        watched = sorted(lister.watched)
-        listing.subject, listing.state = subject, state + (stamp := stamp_of_all(watched))
-        Cached(subject, state).store((listing, watched, stamp))
+    # Mending a fault need not touch any file that is watched.
+    if len(listing) >= _FEW and not (listing.held or lister.has_faults):
+        watched = lister.watched()
+        listing.subject, listing.state = subject, state + watched.stamp()
+        Cached(subject, state).store((listing, watched))
     return listing
+
+
+class _Watched(NamedTuple):
+    """What a listing proves to depend on, beyond the files that were asked for."""
+
+    files: list[str]  # the archives and shards whose offsets it has
+    patterns: list[str]
+    is_relative: bool  # to the working directory
+
+    def stamp(self) -> bytes:
+        matches = [_text(x) for pattern in self.patterns for x in sorted(glob.glob(pattern))]
+        return stamp_of_all(self.files + matches) + (os.getcwdb() if self.is_relative else b"")
 
 
 class _Lister:
@@ -119,7 +133,12 @@ class _Lister:
         self._durations = wish.durations and Index(wish.durations, inputs, access.problems)
         self._unpacker = Unpacker(inputs, Spool(), manifests)
         self._held: Handle | None = None
-        self.watched = set[str]()  # the archives and shards whose offsets it has
+        self._archives, self._is_relative, self.has_faults = set[str](), False, False
+
+    def watched(self) -> _Watched:
+        searches = self._corpus.searches
+        is_relative = self._is_relative or searches.from_working_directory
+        return _Watched(sorted(self._archives), searches.patterns, is_relative)
 
     def listing(self) -> Listing:
         rows, ends, hashes = bytearray(), array("q", [0]), array("Q")
@@ -162,8 +181,9 @@ class _Lister:
                 utterance = self._extras.added(utterance, corpus.places.audio)
             except DataError as error:
                 fault, is_lasting = fault or skippable(error), True
+            self.has_faults |= bool(fault)
             if fault and not self._wish.skips:
-                self._access.problems.add(fault.message, fault.hint or _SKIP)
+                self._access.problems.add(fault.message, fault.hint or self._wish.advice)
             elif fault and is_lasting:
                 yield utterance._replace(source=refused(fault.message, fault.hint))
             else:
@@ -177,9 +197,10 @@ class _Lister:
         if source.kind in ("packed", "spooled"):
             return self._hold(next(self._unpacker.attach([Utterance(key, source)])).source)
         if source.name[:1] != "/" or source.kind != "file":
-            source = source.anchored(self._folder)
+            source, given = source.anchored(self._folder), source
+            self._is_relative |= source != given
         if source.kind in ("entry", "member"):
-            self.watched.add(split_offset(source.name)[0])
+            self._archives.add(split_offset(source.name)[0])
         return source
 
     def _hold(self, source: Source) -> Source:
@@ -192,7 +213,8 @@ class _Lister:
             for piece in read_chunks(source.spooled, 0, source.spooled.size):
                 write_at(self._held.descriptor, self._held.size, [piece])
                 self._held.size += len(piece)
-        return Source(source.name, source.line, "spooled", source.spooled.size, start)
+        size = source.spooled.size
+        return Source(source.name, source.line, "spooled", size, 0, Held(self._held, start, size))
 
     def _length(self, key: str, segment: Segment | None) -> tuple[int, int]:
         terms = segment.terms if segment else None

@@ -25,23 +25,30 @@ def _plain(source: Source) -> tuple[Any, ...]:
     """A file is looked at again when its turn comes."""
     if source.kind == "file":
         return source[:2]
-    return (*source[:5], None, tuple(map(_plain, source.parts)), source.fault)
+    start = source.spooled.start if isinstance(source.spooled, Held) else None
+    return (*source[:5], start, tuple(map(_plain, source.parts)), source.fault)
 
 
-def _source(fields: tuple[Any, ...]) -> Source:
-    source = Source(*fields)
-    return source._replace(parts=tuple(map(_source, source.parts))) if source.parts else source
+def _source(fields: tuple[Any, ...], held: Handle | None) -> Source:
+    source = Source(*fields[:5])
+    if len(fields) == 2:
+        return source
+    start, parts, fault = fields[5:]
+    spooled = Held(held, start, source.size) if held and start is not None else None
+    return source._replace(
+        spooled=spooled, parts=tuple(_source(x, held) for x in parts), fault=fault
+    )
 
 
 class Held:
     """A stretch of the file in which the audio of streams and of compressed shards waits."""
 
     def __init__(self, file: Handle, start: int, size: int) -> None:
-        self._file, self._start, self.size = file, start, size
+        self._file, self.start, self.size = file, start, size
 
     def read_into(self, offset: int, target: memoryview) -> int:
         target = target[: max(0, self.size - offset)]
-        return pread_into(self._file.descriptor, self._start + offset, target)
+        return pread_into(self._file.descriptor, self.start + offset, target)
 
 
 @dataclass(eq=False)
@@ -67,9 +74,7 @@ class Listing:
 
     def utterance(self, row: int) -> Utterance[Source]:
         key, text, speaker, fields, cut = self._row(row)
-        source, segment = _source(fields), None
-        if source.kind == "spooled" and self.held:  # Its place in that file stands for its time.
-            source = source._replace(spooled=Held(self.held, source.modified, source.size))
+        source, segment = _source(fields, self.held), None
         if cut:
             segment = Segment(key, *cut[:5], cut[5] and Terms(*cut[5]))  # type: ignore[call-arg]
         return Utterance(key, source, segment, None, Notes(text, speaker))

@@ -21,7 +21,6 @@ from featkit._run.settings import RunFlags, Settings
 from featkit._streams.inputs import unguarded
 from featkit.training._audio.listing import Listing
 
-_NOT_SMALL = Source("")
 # Open recordings that are kept for their next segments. One that had to be decoded holds samples.
 _KEPT, _KEPT_DECODED = 256, 4
 _FAR_SECONDS = 120
@@ -78,17 +77,13 @@ class Reader(AudioReader):
                 found.append(self.located(row))
             except DataError as error:
                 found.append(skippable(error))
-        small = [
-            _NOT_SMALL
-            if is_ranged or isinstance(x, DataError) or not self._is_small(x)
-            else x.source
-            for x in found
-        ]
-        ahead = [None] * len(rows) if is_ranged else read_small_files(small, self._arena)
-        return [
-            x if isinstance(x, DataError) else self._opened(x, audio)
-            for x, audio in zip(found, ahead, strict=True)
-        ]
+        sound = [(n, x) for n, x in enumerate(found) if not isinstance(x, DataError)]
+        small = {} if is_ranged else {n: x.source for n, x in sound if self._is_small(x)}
+        read = read_small_files([*small.values()], self._arena) if small else []
+        ahead = dict(zip(small, read, strict=True))
+        for place, utterance in sound:
+            found[place] = self._opened(utterance, ahead.get(place))
+        return found
 
     def _opened(self, utterance: Utterance[Source], audio: Audio | None) -> Cut | DataError:
         source = utterance.source

@@ -1,5 +1,7 @@
 """What happens to an utterance's samples in one turn: speed, crop, reverberation, noise, gain."""
 
+import bisect
+import contextlib
 import math
 import numbers
 from collections.abc import Sequence
@@ -20,13 +22,15 @@ from featkit.training._audio.effects import Noises, Responses
 from featkit.training._audio.reader import Cut
 from featkit.training._augment import Augmenting
 from featkit.training._seeding import Dice
+from featkit.training._tally import naming
 
 _USUAL = 1000  # A speed is in thousandths.
+_ABSURD_GAIN = 100  # over full scale, or over what a transform was given
 
 
 @dataclass(frozen=True, kw_only=True)
 class WaveOptions:
-    speed: float | Sequence[float] = 1
+    speed: float | Sequence[float] | str = 1
     speed_prob: float = 1.0
     crop: float | None = None
     reverb: Name | None = None
@@ -60,6 +64,11 @@ def _numbers(name: str, value: Any, low: float, high: float) -> list[float]:
     return [*map(float, values)]
 
 
+def _check_number(name: str, value: Any, low: float, high: float) -> None:
+    if not (isinstance(value, numbers.Real) and low <= float(value) <= high):
+        raise UsageError(f"{name} must be one number from {low:g} to {high:g}, not {value!r:.60}")
+
+
 def _range(name: str, value: Any) -> tuple[float, float]:
     if len(ends := _numbers(name, value, -200, 200)) > 2 or ends[0] > ends[-1]:
         raise UsageError(f"{name} is decibels, or the least and the most, not {value!r:.60}")
@@ -72,15 +81,19 @@ class Waves:
 
     def __init__(self, options: WaveOptions, seed: int) -> None:
         self.options, self._seed = options, seed
-        speeds = _numbers("speed", options.speed, 0.5, 2)
+        self._fitting: dict[int, tuple[int, float]] = {}
+        if isinstance(given := options.speed, str):
+            with contextlib.suppress(ValueError):
+                given = tuple(map(float, given.split(",")))
+        speeds = _numbers("speed", given, 0.5, 2)
         if any(round(x, 3) != x for x in speeds):
             raise UsageError(f"speed has up to three decimals, not {options.speed}")
         self._speeds = np.array([*(round(x * _USUAL) for x in speeds), _USUAL])
         self._snr, self._gain = _range("snr", options.snr), _range("gain", options.gain)
         for name in ("speed_prob", "reverb_prob", "noise_prob", "gain_prob"):
-            _numbers(name, [getattr(options, name)], 0, 1)
+            _check_number(name, getattr(options, name), 0, 1)
         if options.crop is not None:
-            _numbers("crop", [options.crop], 0.001, 86400)
+            _check_number("crop", options.crop, 0.001, 86400)
         function = options.transform
         self._transform = None if function is None else Augmenting(function, "transform")
         self.changes_speed = bool((self._speeds != _USUAL).any())
@@ -94,6 +107,27 @@ class Waves:
         shares = options.speed_prob, options.reverb_prob, options.noise_prob, options.gain_prob
         sizes = *self._snr, *self._gain, *shares, options.crop or 0
         return [self._speeds.tolist(), lists, [*map(float, sizes)]]
+
+    def settings(self) -> dict[str, Any]:
+        options = self.options
+        names = "speed_prob", "reverb_prob", "noise_prob", "gain_prob", "crop"
+        return {name: float(getattr(options, name) or 0) for name in names} | {
+            "speed": ascii(self._speeds.tolist()),
+            "snr": ascii(self._snr),
+            "gain": ascii(self._gain),
+            "noise": self.noises and self.noises.fingerprint(),
+            "reverb": self.responses and self.responses.fingerprint(),
+            "transform": bool(self._transform),
+        }
+
+    def _fits(self, counts: Any, pipeline: Pipeline) -> Any:
+        """Of a count or an array of them. A speed must not make a sound utterance a bad one."""
+        if (rate := pipeline.input_rate) not in self._fitting:
+            longest = pipeline.longest
+            least = bisect.bisect_left(range(longest or 2**31), 1, key=pipeline.frame_count)
+            self._fitting[rate] = least, longest or math.inf
+        least, most = self._fitting[rate]
+        return (least <= counts) & (counts <= most)
 
     def _drawn_speeds(self, dice: Dice) -> Array:
         return self._speeds[dice.choice("speed", len(self._speeds) - 1, self.options.speed_prob)]
@@ -127,7 +161,7 @@ class Waves:
         if not self.changes_speed:
             return counts
         changed = -(-counts * _USUAL // self._drawn_speeds(Dice(self._seed, hashes, turns)))
-        return np.where(changed > (pipeline.longest or math.inf), counts, changed)
+        return np.where(self._fits(changed, pipeline), changed, counts)
 
     def _cropped(self, pipeline: Pipeline) -> int:
         """At the input's rate, enough for the crop at the front end's."""
@@ -140,8 +174,7 @@ class Waves:
         if turn.speed != _USUAL:
             step = KaldiResampler(turn.speed, _USUAL)
             count = step.count(cut.length)
-            # A speed must not make a sound utterance a bad one.
-            if self.options.crop or (pipeline.frame_count(count) and not pipeline.excess(count)):
+            if self.options.crop or self._fits(count, pipeline):
                 audio, first, stop = Changed(audio, [step], (first, stop), audio.rate), 0, count
         if self.options.crop and (spare := stop - first - self._cropped(pipeline)) > 0:
             first += int(turn.crop_place * (spare + 1))
@@ -168,7 +201,7 @@ class Waves:
         own = as_floats(own)
         return np.resize(own, length) if own is samples or len(own) != length else own
 
-    def changed(self, samples: Array, rate: int, turn: Turn, purpose: tuple[object, ...]) -> Array:
+    def changed(self, samples: Array, rate: int, turn: Turn, number: int, key: str) -> Array:
         if self.responses and turn.response >= 0:
             samples = self.responses.apply(samples, rate, turn.response)
         if self.noises and turn.noise >= 0:
@@ -177,10 +210,16 @@ class Waves:
             samples *= np.float32(10 ** (turn.gain / 20))
         if not self._transform:
             return samples
-        result = np.asarray(self._transform((self._seed, "transform", *purpose), samples, rate))
-        if result.ndim != 1 or result.dtype.kind != "f":
-            cause = f"transform must give one row of floats, not {result.dtype} {result.shape}"
-            raise UsageError(cause)
-        if not np.isfinite(result).all():
+        loudest = _ABSURD_GAIN * max(1, np.abs(samples).max())
+        with naming(key, "transform"):
+            given = self._transform((self._seed, "transform", number, key), samples, rate)
+        if isinstance(given, tuple):
+            raise UsageError(f"transform gave a tuple for {key}", "Return only the samples.")
+        if (result := np.asarray(given)).ndim != 1 or result.dtype.kind != "f" or not len(result):
+            found = f"{result.dtype} {result.shape}"
+            raise UsageError(f"transform must give one row of floats, not {found}, as for {key}")
+        if not np.isfinite(peak := np.abs(result).max()):
             raise DataError("transform has made NaN or infinity of it")
+        if peak > loudest:
+            raise UsageError(f"transform gave samples up to {peak:g} for {key}", "Full scale is 1.")
         return np.ascontiguousarray(result, np.float32)
