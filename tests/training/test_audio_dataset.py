@@ -315,6 +315,11 @@ def test_files_of_one_name_are_keyed_by_their_paths(clips):
     assert AudioDataset("all", FRONT, key_column="path", noise="all", reverb="all")[0]
 
 
+def test_a_hint_at_skipping_is_spelled_for_python(clips):
+    write("a.scp", f"b {os.path.abspath('gone.wav')}\n")
+    assert "skip_bad='1%'" in refused(AudioDataset, "a.scp", FRONT)
+
+
 def test_bad_noise_is_called_noise(clips):
     write("noise.scp", "n gone.wav\n")
     message = refused(AudioDataset, "wav.scp", FRONT, noise="noise.scp")

@@ -47,6 +47,8 @@ def test_a_test_set_serves_no_record_twice_or_says_so(damaged, caplog):
     assert "spk1-utt2" in refused(lambda: dataset[1]) and "twice" not in caplog.text
     assert len(keys(make_loader(dataset, 1, rank=1, world_size=2))) == 2
     assert "served twice" in caplog.text
+    assert len(make_loader(dataset, 1, rank=0, world_size=3)) == 2
+    assert "record 3 is served twice" in caplog.text
 
 
 def test_a_subclass_may_filter_its_records_or_fetch_its_own_batches(table):

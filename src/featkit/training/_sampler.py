@@ -143,6 +143,8 @@ class BatchSampler:
         for _ in range(-len(batches) % self._world_size):
             place = max(range(len(batches)), key=lambda i: (len(batches[i]), i))
             rows = batches[place]
+            if len(rows) == 1 and self._keeps_order:
+                _log.warning("to keep the ranks even, record %d is served twice", rows[0])
             # Only with fewer records than batches is one used twice.
             batches[place : place + 1] = np.array_split(rows, 2) if len(rows) > 1 else [rows, rows]
         return batches

@@ -18,32 +18,15 @@ from featkit.training._options import DatasetOptions
 from featkit.training._selection import Numbers
 
 
-class _Labelled(str):
-    """A key, with its record's label."""
-
-    label: Any
-
-
-class _ByKeyOrLabel:
-    def __init__(self, table: Table) -> None:
-        self.entry, self.sound_entries = table.entry, table.sound_entries
-        self.names, self.checksum = table.names, table.checksum
-
-    def owner(self, key: Any) -> str:
-        for owner in (key, key.label) if isinstance(key.label, str) else (key,):
-            try:
-                self.entry(owner)
-            except DataError as error:
-                cause = skippable(error).message
-            else:
-                return str(owner)
-        raise DataError(cause, "Statistics by speaker need the speakers as labels.")
-
-
-class _Statistics(StepFiles):
-    def table(self, name: str, utt2spk: str) -> Any:
-        found: Any = super().table(name, utt2spk)
-        return _ByKeyOrLabel(found) if hasattr(found, "owner") else found
+def _owner(statistics: Table, key: str, label: Any) -> str:
+    for owner in (key, label) if isinstance(label, str) else (key,):
+        try:
+            statistics.entry(owner)
+        except DataError as error:
+            cause = skippable(error).message
+        else:
+            return owner
+    raise DataError(cause, "Statistics by speaker need the speakers as labels.")
 
 
 class Steps:
@@ -52,10 +35,12 @@ class Steps:
     def __init__(self, options: DatasetOptions, inputs: Inputs) -> None:
         policy = Policy(allow_commands=options.allow_commands)
         texts: Any = convert(ThenOptions.fields()["then"], options.then)
+        files = StepFiles(inputs, policy)
         if options.cmvn is not None:
             program, name = ApplyCmvn(norm_vars=options.norm_vars), os.fspath(options.cmvn)
-            texts = link(program, [name], _Statistics(inputs, policy)), *texts
-        self._links = linked(texts, StepFiles(inputs, policy))
+            texts = link(program, [name], files), *texts
+        self._links = linked(texts, files)
+        self._statistics = None if options.cmvn is None else self._links[0].table
 
     def __bool__(self) -> bool:
         return bool(self._links)
@@ -71,9 +56,10 @@ class Steps:
     def __call__(self, key: str, label: Any, matrix: Array) -> Array:
         if not self._links:
             return matrix
-        (labelled := _Labelled(key)).label = label
         try:
-            return whole(through(self._links, labelled, matrix))
+            first = _owner(self._statistics, key, label) if self._statistics else key
+            rows = through(self._links[:1], first, matrix)
+            return whole(through(self._links[1:], key, matrix, rows))
         except DataError as error:
             raise DataError(*located(skippable(error), key).args) from None
 
