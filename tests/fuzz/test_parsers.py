@@ -15,6 +15,7 @@ parsers.main()
 """
 
 
+@pytest.mark.slow
 def test_a_short_seeded_run_finds_only_the_faults_that_were_planted(tmp_path):
     need("atheris")
     command = [sys.executable, "-c", WITH_TWO_FAULTY_TARGETS, tmp_path, "-seed=1", "-runs=300"]

@@ -17,6 +17,7 @@ from tests.stress.tally import OTHER, PROCESS, TORN, TRACEBACK, WRONG, Tally
 from tests.support.files import ROOT
 
 
+@pytest.mark.slow
 def test_a_small_run_finds_nothing():
     campaigns = "kills", "steps", "disk", "files", "pipes", "limits"
     command = [sys.executable, "-m", "tests.stress", *campaigns, "--share=0.02", "--recipes=fbank"]

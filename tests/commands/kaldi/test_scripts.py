@@ -13,7 +13,7 @@ from tests.support import oracles
 from tests.support.data_dirs import make_data_dir, read_list
 from tests.support.files import table_of, write
 
-MAKERS = ["mfcc", "fbank", "plp", "mfcc_pitch", "fbank_pitch"]
+MAKERS = ["fbank", "plp", "mfcc_pitch", "fbank_pitch"]
 AFTERWARDS = """
     steps/make_mfcc.sh --nj 2 --compress false data
     utils/fix_data_dir.sh data
@@ -68,8 +68,10 @@ def tables(name):
     return [np.concatenate(list(each.values())) for each in (mine, theirs)]
 
 
-@pytest.mark.parametrize("segments", [False, True])
-@pytest.mark.parametrize("maker", MAKERS)
+@pytest.mark.parametrize("segments", [pytest.param(False, marks=pytest.mark.slow), True])
+@pytest.mark.parametrize(
+    "maker", ["mfcc", *(pytest.param(x, marks=pytest.mark.slow) for x in MAKERS)]
+)
 def test_a_script_makes_kaldis_features(maker, segments):
     more = "--pitch-postprocess-config conf/post.conf" if "pitch" in maker else ""
     run_both(f"steps/make_{maker}.sh --nj 1 --write-utt2dur true {more} data", segments)
@@ -80,6 +82,7 @@ def test_a_script_makes_kaldis_features(maker, segments):
     assert (errors < 0.02).mean() > 0.999 and np.median(errors) < 1e-4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("segments", [False, True])
 def test_the_scripts_that_follow_give_kaldis_statistics_and_decisions(segments):
     run_both(AFTERWARDS, segments)
