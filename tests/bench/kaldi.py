@@ -97,7 +97,7 @@ def steps(corpora):
     with_text(wav_scp := corpora.files(10, "wav"))(corpora.folder / "steps")
     data = corpora.folder / "steps/data"
     featkit.extract_data_dir(data, "mfcc", num_mel_bins=40, num_ceps=40)
-    featkit.compute_vad(data, vad_energy_threshold=9)
+    featkit.compute_vad(data_dir=data, vad_energy_threshold=9)
     featkit.extract_features(wav_scp, data / "pitch.ark", features="pitch")
     rows = np.random.default_rng(0).normal(size=(40, 41)) / 6
     (data / "lda.mat").write_text(" [\n" + "\n".join(" ".join(map(str, x)) for x in rows) + " ]\n")

@@ -2,6 +2,8 @@ import json
 import subprocess
 import sys
 
+import pytest
+
 from tests.fuzz.targets import TARGETS
 from tests.support.backends import need
 from tests.support.files import ROOT
