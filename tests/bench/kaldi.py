@@ -1,5 +1,6 @@
 """Pitch, PLP, the spectrogram, the steps and make_mfcc.sh, beside Kaldi. Each side has one core."""
 
+import itertools
 import os
 import shlex
 import shutil
@@ -19,6 +20,7 @@ WITH_PITCH = """paste-feats --length-tolerance=2 \
   "ark:compute-fbank-feats --dither=0 --num-mel-bins=80 scp,p:{0} ark:- |" \
   "ark,s,cs:compute-kaldi-pitch-feats scp,p:{0} ark:- | process-kaldi-pitch-feats ark:- ark:- |" \
   ark:- | copy-feats --compress=true ark:- {1}"""
+FORMS = {"": "feats.scp", ", compressed": "small.scp"}  # Kaldi's scripts store the second.
 STEPS = [
     "add-deltas {mfcc}",
     "splice-feats {mfcc}",
@@ -101,11 +103,14 @@ def steps(corpora):
     featkit.extract_features(wav_scp, data / "pitch.ark", features="pitch")
     rows = np.random.default_rng(0).normal(size=(40, 41)) / 6
     (data / "lda.mat").write_text(" [\n" + "\n".join(" ".join(map(str, x)) for x in rows) + " ]\n")
-    for step in STEPS:
-        line = step.replace("{mfcc}", "scp:{}/feats.scp").replace("{}", shlex.quote(str(data)))
-        with race(5, *(sides := _sides(corpora, f"{line} {OUT}"))):
+    featkit.convert(data / "feats.scp", data / "small.ark", data / "small.scp", compress=True)
+    for step, (form, index) in itertools.product(STEPS, FORMS.items()):
+        if form and "{mfcc}" not in step:
+            continue
+        line = step.replace("{mfcc}", f"scp:{{}}/{index}").replace("{}", shlex.quote(str(data)))
+        with race(3, *(sides := _sides(corpora, f"{line} {OUT}"))):
             np.testing.assert_allclose(*_samples(*sides), atol=1e-3)
-        work = f"`{step.split()[0]}`, {10 * corpora.scale:g} h"
+        work = f"`{step.split()[0]}`, {10 * corpora.scale:g} h{form}"
         yield faster(work, "Kaldi's", *(x.seconds for x in sides), 1)
     shutil.rmtree(data.parent)
 

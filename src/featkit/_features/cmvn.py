@@ -1,5 +1,6 @@
 """CMVN statistics: two rows of float64, the sums and then the count, and the sums of squares."""
 
+import functools
 from collections.abc import Sequence
 
 import numpy as np
@@ -11,6 +12,7 @@ from featkit._native.arena import address
 from featkit._rows import Array, Rows, mapped, rows_of
 
 _LEAST_VARIANCE = 1e-20  # Kaldi's floor
+_TOGETHER = 16  # rows that NumPy takes as one, since it pays for each
 
 
 def accumulate(matrices: Sequence[Array], onto: Array | None = None) -> list[Array]:
@@ -67,9 +69,19 @@ class Normaliser(Step):
         return self._applied(rows_of(source, first, stop))
 
     def _applied(self, block: Array) -> Array:
-        result: Array = block * self.scale
-        result += self.offset
+        result = np.empty(block.shape, np.result_type(block.dtype, np.float32))
+        whole = len(block) - len(block) % _TOGETHER
+        for rows, (scale, offset) in (
+            (slice(whole), self._repeated),
+            (slice(whole, None), self._repeated[:, : len(self.scale)]),
+        ):
+            own = result[rows].reshape(-1, len(scale))
+            np.add(np.multiply(block[rows].reshape(own.shape), scale, out=own), offset, out=own)
         return result
+
+    @functools.cached_property
+    def _repeated(self) -> Array:
+        return np.tile([self.scale, self.offset], _TOGETHER)
 
     def __call__(self, matrix: Rows) -> Array | Rows:
         """Of stored values of any type."""

@@ -125,7 +125,13 @@ def taken(source: Array | Rows, places: Array) -> Array:
 
 def around(source: Array | Rows, first: int, stop: int) -> Array:
     """These rows, where those beyond the ends are the end rows again."""
-    return taken(source, np.arange(first, stop).clip(0, source.shape[0] - 1))
+    count = source.shape[0]
+    low = min(max(0, first), count - 1)
+    inside = rows_of(source, low, max(low + 1, min(count, stop)))
+    rows, lead = np.empty((stop - first, *inside.shape[1:]), inside.dtype), max(0, -first)
+    rows[:lead], rows[lead + len(inside) :] = inside[0], inside[-1]
+    rows[lead : lead + len(inside)] = inside[: max(0, len(rows) - lead)]
+    return rows
 
 
 def extended(source: Array | Rows, first: int, stop: int, fill: Array | float = 0) -> Array:

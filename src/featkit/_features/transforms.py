@@ -9,7 +9,7 @@ import numpy as np
 from featkit._features import extremes
 from featkit._features.cmvn import accumulate
 from featkit._features.options import INT16_SCALE
-from featkit._features.steps import Step, extended
+from featkit._features.steps import Step, around, extended
 from featkit._options.declare import Numbers
 from featkit._rows import Array, Rows, rows_of
 
@@ -165,14 +165,15 @@ class Stacked(Step):
         return row * self.shift - self.lead
 
     def read(self, source: Array | Rows, first: int, stop: int) -> Array:
-        count = source.shape[0]
-        wanted = np.arange(first, stop)[:, None] * self.shift + (np.arange(self.size) - self.lead)
-        places = wanted.clip(0, count - 1)
-        low, high = int(places[0, 0]), int(places[-1, -1]) + 1
-        rows = rows_of(source, low, high).take(places - low, axis=0)
+        low, step = first * self.shift - self.lead, self.shift
+        rows = around(source, low, low + (stop - first - 1) * step + self.size)
         if self.fill is not None:
-            rows[wanted >= count] = self.fill
-        return np.reshape(rows, (stop - first, -1))
+            rows[max(0, source.shape[0] - low) :] = self.fill
+        shape, strides = (
+            (stop - first, self.size * rows.shape[1]),
+            (step * rows.strides[0], rows.itemsize),
+        )
+        return np.ndarray(shape, rows.dtype, rows, strides=strides).copy()
 
 
 class Affine(Step):

@@ -56,6 +56,19 @@ class Access:
             pass
         return None
 
+    def labelled(self, place: str, key: str) -> Stored | None:
+        """The short cut to a binary value at `path:offset` that has this key."""
+        path, _, offset = place.rpartition(":")
+        label = to_bytes(key) + b" "
+        if not (len(offset) < 19 and offset.isascii() and offset.isdecimal() and path):
+            return None
+        cursor = Cursor(File(self.files, path), max(0, int(offset) - len(label)))
+        if int(offset) < len(label) or cursor.peek(len(label) + 2) != label + BINARY:
+            return None
+        cursor.read(len(label))
+        (stored := values.read_entry(cursor, self.policy)).place = place
+        return stored
+
     def before(self, path: str, offset: int, count: int) -> bytes:
         return read_bytes(File(self.files, path), max(0, offset - count), min(offset, count))
 

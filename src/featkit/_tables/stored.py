@@ -34,6 +34,8 @@ def raw(array: Array) -> memoryview:
 
 
 def cast(array: Array, dtype: Any) -> Array:
+    if array.dtype == dtype:
+        return array
     if array.dtype.kind == "c":
         raise DataError(f"it is complex, and {np.dtype(dtype).name} is not")
     try:

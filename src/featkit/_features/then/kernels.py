@@ -38,15 +38,18 @@ def _filter(f: Function, rest: int) -> None:
     A row is the weighted sum of the source's rows from its own on.
     """
     source, result, rows, columns, weights, taps, stride, _ = f.arguments
-    with f.loop(0, rows) as row:
+    together = f.lanes // 2  # Each sum waits for its last term, so several are made at once.
+    with f.loop(0, rows, together) as first:
+        own = [(first + row).at_most(rows - 1) for row in range(together)]
         for left, width in _vectors(f, columns, rest):
-            total = f.variable(f.constant(vector(F32, width), 0))
+            totals = [f.variable(f.constant(vector(F32, width), 0)) for _ in own]
             with f.loop(0, taps) as tap:
-                values = _at(source.pointer_to(F32), (row + tap) * columns + left, width)[0]
-                total.value = values.mul_add(
-                    weights.pointer_to(F32)[tap].spread(width), total.value
-                )
-            _at(result.pointer_to(F32), row * stride + left, width)[0] = total.value
+                weight, start = weights.pointer_to(F32)[tap].spread(width), tap * columns + left
+                for row, total in zip(own, totals, strict=True):
+                    values = _at(source.pointer_to(F32), row * columns + start, width)[0]
+                    total.value = values.mul_add(weight, total.value)
+            for row, total in zip(own, totals, strict=True):
+                _at(result.pointer_to(F32), row * stride + left, width)[0] = total.value
 
 
 def _project(f: Function, rest: int) -> None:

@@ -66,11 +66,11 @@ class Voiced(Step):
 
 class Selected(Step):
     def __init__(self, decisions: Array) -> None:
-        if decisions.ndim != 1 or not ((decisions == 0) | (decisions == 1)).all():
+        self._frames, self._places = decisions.size, np.flatnonzero(decisions == 1)
+        if decisions.ndim != 1 or np.count_nonzero(decisions) != len(self._places):
             raise DataError(
                 "its VAD is not a vector of ones and zeros", "Make it with featkit vad."
             )
-        self._frames, self._places = len(decisions), np.flatnonzero(decisions)
 
     def count(self, rows: int) -> int:
         if rows != self._frames:

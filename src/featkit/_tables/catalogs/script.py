@@ -79,6 +79,8 @@ class Script(Catalog):
     def _open(self, key: str, place: str) -> Stored:
         """Keys are often renamed in an scp. But if the archive has another of its keys here, and
         the scp has that key elsewhere in the archive, then the scp is out of date."""
+        if stored := self._access.labelled(place, key):
+            return stored
         stored = self._access.at(place)
         path, offset = split_offset(split_range(place)[0])
         if offset and not (tail := self._access.before(path, offset, 256)).endswith(
