@@ -12,7 +12,6 @@ import numpy as np
 import pytest
 
 import featkit
-from featkit._errors import for_the_shell
 from tests.support.kaldi import read_ark
 
 ROOT = Path(__file__).parents[2]
@@ -121,6 +120,8 @@ def table_of(source, **options):
 
 def refused(function, *arguments, error=featkit.DataError, **options):
     """The message that a call is refused with, as the command has it. No file may change."""
+    from featkit._errors import for_the_shell  # The benchmarks import this file under the release.
+
     before = snapshot()
     with pytest.raises(error) as caught:
         function(*arguments, **options)
