@@ -20,7 +20,7 @@ from featkit._tables.catalogs.files import Arrays
 from featkit._tables.stored import Stored
 
 _PLAIN_KEY = re.compile(rb"([!-~]+) ")
-_BYTES_BETWEEN_CHECKS = 2**20
+_BYTES_BETWEEN_CHECKS = 2**17  # To hold more would push the matrices out of the cache.
 
 
 class Archive(Catalog):
