@@ -251,6 +251,11 @@ def test_a_data_directory_is_not_normalised_by_statistics_that_the_run_replaces(
     assert "is also" in refused(featkit.extract_data_dir, folder, "mfcc", then=then)
 
 
+@pytest.mark.parametrize("step", ["transform-feats [1e99,1]", "apply-cmvn [1e99,0,1;0,0,0]"])
+def test_numbers_beyond_float32_are_refused(step):
+    assert step.split()[1] in refused(two_columns, step)
+
+
 def test_a_table_needs_the_calls_key(voice):
     store("t.ark", {"a": np.eye(2, dtype="f4")})
     assert "key=" in refused(two_columns("transform-feats t.ark"), voice, error=featkit.UsageError)

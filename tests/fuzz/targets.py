@@ -29,6 +29,7 @@ TARGETS = {
     "htk-json": Target(tables.htk_json_seeds, tables.parse_htk_json),
     "pack": Target(tables.pack_seeds, tables.parse_pack),
     "lists": Target(texts.list_seeds, texts.parse_list),
+    "steps": Target(texts.step_seeds, texts.parse_step),
     "manifests": Target(corpora.manifest_seeds, corpora.parse),
     "tar": Target(corpora.tar_seeds, corpora.parse),
     "part-record": Target(records.seeds, records.parse),

@@ -3,6 +3,7 @@
 import itertools
 import json
 
+from featkit._features.then.links import linked
 from featkit._inputs.captions import CAPTION_FORM, read_captions
 from featkit._inputs.corpus import Corpus
 from featkit._inputs.extras import Wanted
@@ -124,3 +125,21 @@ def parse_state(data):
         loader.load_state_dict(state)
         assert len(list(itertools.islice(loader, 4))) <= (nominal_epoch or 3)
         assert loader.epoch > 0 and loader.drained
+
+
+def step_seeds():
+    return [
+        b"add-deltas --delta-order=1 --truncate=2",
+        b"apply-cmvn --norm-vars --skip-dims=0:1 [10,20,5;100,200,0]",
+        b"transform-feats '[1,2;3,4e-2]'",
+        b"select-feats 1-0,1",
+        b"subsample-feats --n=-2",
+        b"select-voiced-frames --vad_frames_context=2 --verbose=1",
+    ]
+
+
+def parse_step(data):
+    """What is accepted must read the same from the text that a record has of it."""
+    [step] = linked([data.decode(errors="surrogateescape").strip() or "add-deltas"])
+    assert linked([str(step)]) == (step,)
+    step.columns(2)

@@ -56,9 +56,12 @@ class Normaliser(Step):
     """Rounds as apply-cmvn does: a scale and an offset for each column, in float32."""
 
     def __init__(self, statistics: Array, *, variances: bool, reverse: bool = False) -> None:
-        mean, scale = mean_and_scale(statistics, variances=variances)
-        scale, offset = (1 / scale, mean) if reverse else (scale, -mean * scale)
-        self.scale, self.offset = scale.astype(np.float32), offset.astype(np.float32)
+        with np.errstate(all="ignore"):
+            mean, scale = mean_and_scale(statistics, variances=variances)
+            scale, offset = (1 / scale, mean) if reverse else (scale, -mean * scale)
+            self.scale, self.offset = scale.astype(np.float32), offset.astype(np.float32)
+        if not (np.isfinite(self.scale).all() and np.isfinite(self.offset).all()):
+            raise DataError("these statistics hold absurdly large numbers")
 
     def width(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         if shape != self.scale.shape:

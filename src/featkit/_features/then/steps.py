@@ -106,7 +106,7 @@ class Projection(Step):
 
     def __init__(self, matrix: Array) -> None:
         matrix = np.atleast_2d(matrix)  # as text on one line is read
-        if matrix.ndim != 2 or not matrix.size or not np.isfinite(matrix).all():
+        if matrix.ndim != 2 or not matrix.size or not (abs(matrix) < 1e38).all():
             raise DataError(
                 f"a transform is a matrix of numbers, and this is {matrix.shape} or NaN"
             )
