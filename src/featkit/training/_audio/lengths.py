@@ -76,7 +76,10 @@ def _stated(source: Source, files: Files) -> tuple[int, int] | None:
         return (header.length, header.rate) if header.length and header.rate else None
     import av
 
-    with contextlib.suppress(av.FFmpegError), av.open(AsFile(data), "r") as container:
+    with (
+        contextlib.suppress(av.FFmpegError),
+        av.open(AsFile(data), "r", metadata_errors="replace") as container,
+    ):
         if container.streams.audio and (microseconds := container.duration):
             return round(microseconds * NOMINAL_RATE / 1e6), NOMINAL_RATE
     return None
