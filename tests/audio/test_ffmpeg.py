@@ -51,7 +51,11 @@ def test_the_samples_are_those_of_the_ffmpeg_program(voice, output):
     ffmpeg(f"-i {write('a.wav', wav_bytes(voice))} {output}")
     name = output.split()[-1]
     expected = np.frombuffer(ffmpeg(f"-i {name} -f f32le -"), "<f4")
-    np.testing.assert_allclose(load(name), expected, rtol=0, atol=1e-5)
+    samples = load(name)
+    if name == "a.m4a" and len(voice) in (len(samples), len(expected)):
+        # From version 9, FFmpeg drops the encoder's padding at the end.
+        samples, expected = samples[: len(voice)], expected[: len(voice)]
+    np.testing.assert_allclose(samples, expected, rtol=0, atol=1e-5)
 
 
 @pytest.mark.parametrize("form", ["caf", "aiff", "au", "w64", "wv", "tta", "sox"])
@@ -73,8 +77,11 @@ def test_the_pauses_of_amr_keep_their_time():
     # Frames of 20 ms: speech at 4.75 kbit/s, a description of noise, and no data.
     speech, noise, nothing = b"\x04" + bytes(range(12)), b"\x44" + bytes(5), b"\x7c"
     assert len(load(b"#!AMR\n" + 50 * speech)) == 8000
-    samples = load(b"#!AMR\n" + 10 * (20 * speech + noise + 29 * nothing), "pauses")
-    assert len(samples) == 80000 and not samples[3200:8000].any() and samples[8000:9000].any()
+    has_noise = av.library_versions["libavcodec"] >= (63,)
+    contents = b"#!AMR\n" + 10 * (20 * speech + noise + 29 * nothing)
+    samples = load(contents, None if has_noise else "pauses")
+    assert len(samples) == 80000 and samples[8000:9000].any()
+    assert samples[3200:8000].any() == has_noise
 
 
 @pytest.mark.parametrize("extension", ["webm", "mkv", "m4a", "ts", "flv"])

@@ -105,7 +105,8 @@ def test_files_joined_with_their_tags_are_read_as_one(voice, xings):
 
 
 def test_joined_files_need_no_tags_between_them(voice):
-    assert len(load(3 * mp3(voice, 1))) == 3 * len(voice)
+    contents = mp3(voice, 1)
+    assert len(load(3 * contents)) == 3 * len(whole(contents))
 
 
 def test_a_truncated_file_does_not_hide_before_another(voice):
@@ -119,14 +120,17 @@ def test_a_tag_between_two_frames_loses_nothing(voice):
 
 
 def test_joined_files_get_the_rate_and_channels_of_the_first(voice):
-    stereo = np.stack([np.resize(voice, 32000)] * 2, axis=1)
-    samples = load(mp3(voice, 1) + mp3(stereo, 1, 32000), "rate or channels change")
-    assert samples.shape == (len(voice) + 16000,)
+    mono, stereo = mp3(voice, 1), mp3(np.stack([np.resize(voice, 32000)] * 2, axis=1), 1, 32000)
+    samples = load(mono + stereo, "rate or channels change")
+    assert len(samples) == pytest.approx(len(whole(mono)) + len(whole(stereo)) / 2, abs=0.5)
+    assert samples.ndim == 1
 
 
 def test_a_command_vouches_for_less_than_the_header_counts(voice, caplog):
-    write("cut.mp3", mp3(voice, 1)[: -20 * FRAME])
-    assert len(features_of("cat cut.mp3 |")) == 1 + (26 * 576 - 1105 - 400) // 160
+    write("cut.mp3", (contents := mp3(voice, 1))[: -20 * FRAME])
+    at = contents.index(b"Lav") + 21  # The header states the encoder's delay; a decoder adds 529.
+    delay = (int.from_bytes(contents[at : at + 2]) >> 4) + 529
+    assert len(features_of("cat cut.mp3 |")) == 1 + (26 * 576 - delay - 400) // 160
     assert "26 of the 46 frames" in caplog.text
 
 

@@ -12,8 +12,9 @@ def write_opus(samples, milliseconds, bits, **options):
     with av.open("a.opus", "w") as container:
         options |= {"frame_duration": str(milliseconds)}
         stream = container.add_stream("libopus", 48000, options=options)
-        stream.layout, stream.bit_rate = ("mono", "stereo")[samples.shape[1] - 1], bits
-        frame = av.AudioFrame.from_ndarray(samples.reshape(1, -1), "s16", stream.layout)
+        layout = ("mono", "stereo")[samples.shape[1] - 1]
+        stream.codec_context.layout, stream.codec_context.bit_rate = layout, bits
+        frame = av.AudioFrame.from_ndarray(samples.reshape(1, -1), "s16", layout)
         frame.rate, frame.pts = 48000, 0
         container.mux([*stream.encode(frame), *stream.encode(None)])
 
@@ -38,8 +39,11 @@ def test_it_gives_what_libopus_gives_packet_by_packet(
     monkeypatch.setattr(opus, "_joined", lambda packets: calls.append(1) or joined(packets))
     ours = load("a.opus", channel="each")
     with av.open("a.opus") as container:
-        stream, decoder = container.streams.audio[0], av.CodecContext.create("libopus", "r")
-        decoder.extradata, decoder.layout = stream.codec_context.extradata, stream.layout
+        own, decoder = (
+            container.streams.audio[0].codec_context,
+            av.CodecContext.create("libopus", "r"),
+        )
+        decoder.extradata, decoder.layout = own.extradata, own.layout
         decoder.options = {"request_sample_fmt": "flt"}
         frames = [frame for x in container.demux() if x.size for frame in decoder.decode(x)]
         theirs = np.hstack([frame.to_ndarray() for frame in frames]).reshape(-1, channels)

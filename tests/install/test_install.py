@@ -194,6 +194,13 @@ def test_with_one_extra(install, extra, version, source):
     succeed(USES[extra][1])
 
 
+def test_the_newest_python_passes_the_tests_of_lossy_audio(install):
+    """It gets a later PyAV than the oldest can."""
+    install(NEWEST, "wheel", pins=["pytest", "hypothesis"])
+    names = " ".join(f"{ROOT}/tests/audio/test_{x}.py" for x in ("ffmpeg", "mp3", "ogg", "opus"))
+    succeed(f"pytest -q -p no:cacheprovider -W error::DeprecationWarning {names} >&2")
+
+
 def test_with_the_oldest_versions_that_are_declared(install):
     extras = PROJECT["optional-dependencies"]
     wanted = [*PROJECT["dependencies"], *extras["plot"], *extras["cluster"], *extras["parquet"]]

@@ -41,7 +41,7 @@ def encode(name, samples, rate=16000, codec=None, *, bits=48000, retime=None, **
         for piece in pieces:
             layout = {1: "mono", 2: "stereo", 6: "5.1"}[piece.size // len(piece)]
             if not count:
-                stream.layout, stream.bit_rate = layout, bits
+                stream.codec_context.layout, stream.codec_context.bit_rate = layout, bits
             frame = av.AudioFrame.from_ndarray(piece.astype("i2").reshape(1, -1), "s16", layout)
             frame.rate, frame.pts, frame.time_base = rate, count, Fraction(1, rate)
             write(frame)

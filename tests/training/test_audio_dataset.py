@@ -16,6 +16,7 @@ from featkit._inputs.corpus import Corpus
 from featkit.training import AudioDataset, BatchSampler, FeatureDataset
 from featkit.training._audio import lengths, lister
 from tests.support.corpora import cut_of, json_lines, shard_members, tar_bytes, write_parquet
+from tests.support.encoding import encode
 from tests.support.files import ROOT, assert_same, extract, refused, wav_bytes, write
 from tests.support.oracles import need
 
@@ -124,6 +125,14 @@ def test_lengths_take_no_decoding_and_a_crop_only_its_own(clips, monkeypatch):
         frames = AudioDataset(audio, FRONT).frames
         assert abs(frames - [(len(x) - 240) // 160 for x in clips.values()]).max() <= 1
     assert not spans and AudioDataset("flac", FRONT, crop=0.5)[0] and spans == [8000]
+
+
+def test_a_playlist_is_not_followed_for_its_length(clips):
+    encode("a.ts", clips["spk1-utt1"])
+    write("list", "ffconcat version 1.0\nfile a.ts\nduration 2\n")
+    write("wav.scp", "a list\n")
+    with pytest.raises(featkit.DataError, match="playlist is not followed"):
+        _ = AudioDataset("wav.scp", FRONT).frames
 
 
 def test_late_segments_of_a_command_get_a_warning(caplog):

@@ -8,6 +8,7 @@ from featkit import _limits as limits
 from featkit._audio import containers, headerless, mp3, ogg, sphere, wav
 from featkit._audio.base import Audio, BadAudio, Declined
 from featkit._audio.decoded import Decoders
+from featkit._audio.flac.header import read_header
 from featkit._audio.flac.reader import Flac
 from featkit._audio.pcm import Pcm
 from featkit._audio.sources import Source
@@ -151,6 +152,18 @@ class Formats:
         with _loading("PyAV"):
             from featkit._audio import ffmpeg
         return self._decoders.start(ffmpeg.blocks(links, *how), remark)
+
+
+def stated_length(data: Store, any_rate: int) -> tuple[int, int] | None:
+    """The samples and the rate that a header tells, where `open` would decode to learn them."""
+    if read_bytes(data, 0, 8).startswith((*wav.MAGIC, sphere.MAGIC)):
+        return None
+    if header := read_header(data):
+        return (header.length, header.rate) if header.length and header.rate else None
+    with _loading("PyAV"):
+        from featkit._audio import ffmpeg
+    seconds = ffmpeg.stated_seconds(data)
+    return (round(seconds * any_rate), any_rate) if seconds else None
 
 
 def _ffmpegs_name_for(data: Store) -> str:

@@ -13,12 +13,12 @@ import numpy as np
 from featkit._audio.base import BadAudio, Samples
 from featkit._audio.decoded import Block
 from featkit._audio.ffmpeg.clock import Note
-from featkit._audio.ffmpeg.frames import Frames, format_of
+from featkit._audio.ffmpeg.frames import Frames, format_of, stated_seconds
 from featkit._audio.ffmpeg.opus import OggOpus
 from featkit._streams.spool import BLOCK
 from featkit._streams.stores import Store
 
-__all__ = ["blocks", "format_of"]
+__all__ = ["blocks", "format_of", "stated_seconds"]
 
 _TYPES = {"flt": np.float32, "fltp": np.float32, "s16": np.int16, "s16p": np.int16}
 

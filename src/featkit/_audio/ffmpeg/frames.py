@@ -25,6 +25,8 @@ _FORMATS = (
     "truehd,tta,voc,vqf,w64,wav,wavarc,wsd,wtv,wv,wve,xwma"
 )
 _OPTIONS = {"format_whitelist": _FORMATS, "protocol_whitelist": "none"}
+# Before version 19, PyAV refuses a file with a tag that is not UTF-8.
+_ANY_TAGS: dict[str, Any] = {"metadata_errors": "replace"} if av.__version__ < "19" else {}
 _WITH_TIMESTAMPS = {"asf", "flv", "live_flv", "matroska", "mov", "mpeg", "mpegts", "nut", "ogg"}
 _UNEVEN_CODECS = ("vorbis", "wma", "speex")  # FFmpeg only estimates their frames' times.
 _AMR_PAUSE_BYTES = 6
@@ -35,7 +37,8 @@ _WITH_EXACT_LENGTH = {"ape", "nistsphere", "tak", "tta", "wv"}
 def _open(file: OwnFile, form: str | None) -> InputContainer:
     # FFmpeg would start a decoder just to learn what MP4 states: a sixth of a short file's time.
     options = _OPTIONS | {"codec_whitelist": "none"} if form == "mov" else _OPTIONS
-    return av.open(file, "r", form, container_options=options, metadata_errors="replace")
+    opened: InputContainer = av.open(file, "r", form, container_options=options, **_ANY_TAGS)
+    return opened
 
 
 def format_of(data: Store) -> str:
@@ -45,6 +48,15 @@ def format_of(data: Store) -> str:
             return str(container.format.name)
     except av.FFmpegError:
         return ""
+
+
+def stated_seconds(data: Store) -> float:
+    """What its header says or FFmpeg guesses, or 0."""
+    try:
+        with own_file(data) as file, _open(file, None) as container:
+            return (container.duration or 0) / av.time_base if container.streams.audio else 0
+    except av.FFmpegError:
+        return 0
 
 
 class Frames:
@@ -143,7 +155,7 @@ def _encoding(form: str, codec: str) -> str:
 
 def _decoder(stream: av.AudioStream, name: str) -> av.AudioCodecContext:
     if name in av.codecs_available:
-        return decoder_for(name, stream.codec_context.extradata, stream.layout)
+        return decoder_for(name, stream.codec_context.extradata, stream.codec_context.layout)
     return _strict(stream.codec_context)
 
 

@@ -5,14 +5,12 @@ import logging
 
 import numpy as np
 
-from featkit._audio import sphere, wav
 from featkit._audio.base import FileData
-from featkit._audio.flac.header import read_header
-from featkit._audio.sources import Source
+from featkit._audio.formats import stated_length
 from featkit._errors import DataError, skippable
 from featkit._inputs.segments import NOMINAL_RATE
 from featkit._rows import Array
-from featkit._streams.stores import AsFile, Files, read_bytes
+from featkit._streams.stores import Files
 from featkit.training._audio.cache import Cached, stamp_of_all
 from featkit.training._audio.listing import UNKNOWN_LENGTH, Listing
 from featkit.training._audio.reader import Reader
@@ -59,27 +57,9 @@ def lengths_of(listing: Listing, size: int, reader: Reader, *, skips: bool) -> t
 def _measured(row: int, reader: Reader, files: Files) -> tuple[int, int]:
     _, source, segment, *_ = reader.located(row)
     with contextlib.suppress(DataError):  # The reader explains it better.
-        if not segment and (stated := _stated(source, files)):
+        data = source.spooled or (source.kind == "file" and FileData(files, source.name))
+        if data and not segment and (stated := stated_length(data, NOMINAL_RATE)):
             return stated
     if isinstance(cut := reader.cuts([row], is_ranged=True)[0], DataError):
         raise cut
     return cut.length, cut.audio.rate
-
-
-def _stated(source: Source, files: Files) -> tuple[int, int] | None:
-    """For what the reader would have to decode, in whole or at its ends."""
-    if not (data := source.spooled or (source.kind == "file" and FileData(files, source.name))):
-        return None
-    if read_bytes(data, 0, 8).startswith((*wav.MAGIC, sphere.MAGIC)):
-        return None
-    if header := read_header(data):
-        return (header.length, header.rate) if header.length and header.rate else None
-    import av
-
-    with (
-        contextlib.suppress(av.FFmpegError),
-        av.open(AsFile(data), "r", metadata_errors="replace") as container,
-    ):
-        if container.streams.audio and (microseconds := container.duration):
-            return round(microseconds * NOMINAL_RATE / 1e6), NOMINAL_RATE
-    return None
