@@ -24,6 +24,8 @@ class Wanted(NamedTuple):
 
 
 class Extras:
+    """It is false if it would neither add nor check anything."""
+
     def __init__(self, wanted: Wanted, access: Access, options: ManifestOptions) -> None:
         self._wanted, self._options, lists = wanted, options, (access.inputs, access.problems)
         self._speakers = Speakers(wanted.utt2spk, *lists) if wanted.utt2spk else None
@@ -35,7 +37,11 @@ class Extras:
             self._texts = Index(parse_read(wanted.text).name, *lists, "KEY [WORDS]")
 
     def __bool__(self) -> bool:
-        return any(self._wanted)
+        wanted, options = self._wanted, self._options
+        checks_notes = wanted.needs_text or options.text_column or options.speaker_column
+        return bool(
+            wanted.vtln_map or wanted.utt2spk or wanted.text or (wanted.notes and checks_notes)
+        )
 
     def added(self, utterance: Utterance[Source], shown: str) -> Utterance[Source]:
         key, notes = utterance.key, utterance.notes or Notes()

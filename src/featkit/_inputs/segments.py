@@ -14,6 +14,10 @@ MAX_OVERSHOOT_SECONDS = 0.5
 NOMINAL_RATE = 16_000
 ROUNDINGS = ("nearest", "truncate")
 
+# "exact" times are on the samples, as are those of a "whole" recording. "samples" are counts over
+# NOMINAL_RATE. A "rounded" end that is near the recording's means that.
+Times = Literal["", "exact", "whole", "samples", "rounded"]
+
 _TIDY = re.compile(r"^([^\0- ]+)" + 2 * r" ([0-9]{1,30}(?:\.[0-9]*)?)" + "$", re.M)
 
 
@@ -21,14 +25,10 @@ class Terms(NamedTuple):
     """What a manifest says of the audio, beyond the columns of a segments file."""
 
     rate: int = 0  # after the changes
-    changes: tuple[
-        tuple[str, float], ...
-    ] = ()  # Speed or Volume and its factor; Resample from a rate
+    changes: tuple[tuple[str, float], ...] = ()  # Speed or Volume by a factor; Resample from a rate
     numbers: tuple[int, ...] = ()  # of the recording's channels, unless they count up from 0
     chosen: tuple[int, ...] = ()  # those of them that the utterance has, if it has several
-    # "exact" times are on the samples, as are those of a "whole" recording. "samples" are counts
-    # over NOMINAL_RATE. A "rounded" end that is near the recording's means that.
-    times: Literal["", "exact", "whole", "samples", "rounded"] = ""
+    times: Times = ""
 
 
 class Segment(NamedTuple):
@@ -70,14 +70,17 @@ class Segment(NamedTuple):
         return f"{edge} s, but {self.recording} is {duration:.2f} s long"
 
 
-def on_recording(segment: Segment, recording: Terms) -> Segment:
+def on_recording(segment: Segment, recording: Terms, length: object = None) -> Segment:
     """With what is said of its recording. lhotse rounds the start and the length to samples."""
-    start, end, own = segment.start, segment.end, segment.terms
-    terms = recording._replace(chosen=own.chosen if own else (), times="")
-    if own and (rate := recording.rate) and end != TO_THE_END:
-        first, count = (int(round(x * rate, 6) + 0.5) for x in (start, end - start))
-        start, end, terms = first / rate, (first + count) / rate, terms._replace(times="exact")
-    return segment._replace(start=start, end=end, terms=terms)
+    key, name, start, end, channel, line, own = segment
+    rate, changes, numbers, _, _ = recording
+    times: Times = ""
+    if own and rate and end != TO_THE_END:
+        first, count = int(round(start * rate, 6) + 0.5), int(round((end - start) * rate, 6) + 0.5)
+        start, end = first / rate, (first + count) / rate
+        times = "whole" if not first and count == length else "exact"
+    terms = Terms(rate, changes, numbers, own.chosen if own else (), times)
+    return Segment(key, name, start, end, channel, line, terms)
 
 
 def read_segments(file: KeyedList) -> Iterator[Sequence[Segment]]:

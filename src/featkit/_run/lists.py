@@ -43,7 +43,7 @@ def wanted_by(settings: Settings) -> Wanted:
 
 
 def one_line(text: str) -> str:
-    return _BREAKS.sub(" ", text).strip(" ")
+    return (text if text.isprintable() else _BREAKS.sub(" ", text)).strip(" ")
 
 
 class Lists:

@@ -74,6 +74,8 @@ class Variants:
         if notes.by_channel and not self._is_mixed:
             channel = self.channel_of(line, variant)
             notes = notes.by_channel[next(iter(notes.by_channel)) if channel is None else channel]
+        if variant.piece is None and variant.speed == 1:
+            return notes
         text = notes.text if variant.piece is None else None
         return notes._replace(text=text, speaker=notes.speaker and variant.renamed(notes.speaker))
 

@@ -1,6 +1,5 @@
 """Which fields of a record hold what, whichever toolkit named them, and their checked values."""
 
-import math
 import re
 from collections.abc import Iterable
 from typing import Any
@@ -27,6 +26,7 @@ NAMES = {
     "opts": ("wav_opts",),
 }
 NUMBER = re.compile(r"[-+]?([0-9]{1,18}(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]{1,2})?")
+LARGEST = 1e15
 _UNFIT = re.compile("[\0\ud800-\udc7f\udd00-\udfff]")  # JSON can spell what no file can hold.
 
 
@@ -89,11 +89,11 @@ def notes(text: str | None, speaker: str | None) -> Notes:
 
 
 def string(value: Any, name: str) -> str:
-    if type(value) is int:
-        return str(value)
-    if type(value) is not str or _UNFIT.search(value):
+    if type(value) is str and (value.isprintable() or not _UNFIT.search(value)):
+        return value
+    if type(value) is not int:
         raise DataError(f"its {name} is {_shown(value)}, which is not text")
-    return value
+    return str(value)
 
 
 def number(value: Any, name: str, *, comma: bool = False) -> float | None:
@@ -105,7 +105,7 @@ def number(value: Any, name: str, *, comma: bool = False) -> float | None:
             hint = "Write decimals with a point, and no commas."
             raise DataError(f"its {name} is '{value}', which is not a number", hint)
         value = float(text)
-    if type(value) not in (int, float) or not -1e15 < value < 1e15 or math.isnan(value):
+    if type(value) not in (int, float) or not -LARGEST < value < LARGEST:
         raise DataError(f"its {name} is {_shown(value)}, which is not a number", "Fix the line.")
     return float(value)
 

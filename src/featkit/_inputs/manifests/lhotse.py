@@ -6,7 +6,7 @@ from typing import Any
 from featkit import _limits as limits
 from featkit._audio.sources import Source, joined
 from featkit._errors import DataError
-from featkit._inputs.manifests.fields import Fields, notes, number, string, whole_number
+from featkit._inputs.manifests.fields import LARGEST, Fields, notes, number, string, whole_number
 from featkit._inputs.options import ManifestOptions
 from featkit._inputs.reading import Objection, Paths, Reading
 from featkit._inputs.segments import Segment, Terms, on_recording
@@ -53,36 +53,37 @@ def _cut(key: str, line: int, cut: Record, paths: Paths, reading: Reading) -> Ut
     chosen = segment.terms.chosen if segment.terms else ()
     wanted = chosen if segment.channel is None else (segment.channel,)
     source, terms = _recording(recording, paths, wanted)
-    segment, found = on_recording(segment, terms), None
-    is_whole = not segment.start and round(segment.end * terms.rate) == recording.get("num_samples")
-    if is_whole and segment.terms:
-        segment = segment._replace(terms=segment.terms._replace(times="whole"))
-    if reading.wants_notes:
-        listed = sorted(_objects(cut, "supervisions"), key=lambda x: _seconds(x, "start"))
-        found, heard = (
-            _joined(cut, listed, reading),
-            [_channels(x.get("channel", 0)) for x in listed],
-        )
-        if chosen and any(set(own) < set(chosen) for own in heard):
-            own = {n: [x for x, on in zip(listed, heard, strict=True) if n in on] for n in chosen}
-            by_channel = {n: _joined(cut, x, reading, "") for n, x in own.items()}
-            found = found._replace(by_channel=by_channel)
+    segment = on_recording(segment, terms, recording.get("num_samples"))
+    found = _of_cut(cut, chosen, reading) if reading.wants_notes else None
     return Utterance(key, source, segment, None, found)
+
+
+def _of_cut(cut: Record, chosen: tuple[int, ...], reading: Reading) -> Notes:
+    listed = sorted(_objects(cut, "supervisions"), key=lambda x: _seconds(x, "start"))
+    found, heard = _joined(cut, listed, reading), [_channels(x.get("channel", 0)) for x in listed]
+    if chosen and any(set(own) < set(chosen) for own in heard):
+        own = {n: [x for x, on in zip(listed, heard, strict=True) if n in on] for n in chosen}
+        return found._replace(by_channel={n: _joined(cut, x, reading, "") for n, x in own.items()})
+    return found
 
 
 def _joined(
     cut: Record, listed: list[Record], reading: Reading, silence: str | None = None
 ) -> Notes:
-    each = [_notes(supervision, reading.options) for supervision in listed]
-    texts, speakers = [x.text for x in each if x.text is not None], {x.speaker for x in each}
-    for start, length in ((_seconds(x, "start"), _seconds(x, "duration")) for x in listed):
-        if texts and max(-start, start + length - _seconds(cut, "duration")) > _OVERHANG_SECONDS:
-            reading.warn_once(f"the text of {cut['id']}, and of any like it, goes beyond its audio")
-    kept = {name: cut[name] for name in ("recording", "custom") if name in cut}
+    texts, speakers, overhang, duration = [], set(), 0.0, _seconds(cut, "duration")
+    for record in listed:
+        start, length = _seconds(record, "start"), _seconds(record, "duration")
+        text, speaker, _, _ = _notes(record, reading.options)
+        texts += [] if text is None else [text]
+        speakers.add(speaker)
+        overhang = max(overhang, -start, start + length - duration)
+    if texts and overhang > _OVERHANG_SECONDS:
+        reading.warn_once(f"the text of {cut['id']}, and of any like it, goes beyond its audio")
+    kept = None
+    if reading.wants_cuts:
+        kept = {x: cut[x] for x in ("recording", "custom") if x in cut} | {"supervisions": listed}
     return Notes(
-        " ".join(texts) if texts else silence,
-        speakers.pop() if len(speakers) == 1 else None,
-        kept | {"supervisions": listed} if reading.wants_cuts else None,
+        " ".join(texts) if texts else silence, speakers.pop() if len(speakers) == 1 else None, kept
     )
 
 
@@ -96,13 +97,14 @@ def supervision(line: int, record: Record, reading: Reading) -> Utterance[Source
 
 
 def _notes(record: Record, options: ManifestOptions) -> Notes:
-    _seconds(record, "duration")
     if not options.text_column and "text" not in record:  # as in LibriHeavy
         options = dataclasses.replace(options, text_column="custom.texts")
     if options.text_column or options.speaker_column:
         return Fields(record, options, strict=False).notes(record)
+    text, speaker = record["text"], record.get("speaker")
     return notes(
-        *(x if (x := record.get(n)) is None else string(x, n) for n in ("text", "speaker"))
+        None if text is None else string(text, "text"),
+        None if speaker is None else string(speaker, "speaker"),
     )
 
 
@@ -126,7 +128,7 @@ def _recording(
         own = _channels(_field(source, "channels"))
         if source.get("type") == "file" and isinstance(name := source.get("source"), str):
             source["source"] = paths.source(string(name, "source").strip()).name  # for new cuts too
-        if wanted is None or set(own) & set(wanted):
+        if wanted is None or not set(own).isdisjoint(wanted):
             sources.append(_source(source))
             numbers += own
     if not sources:
@@ -166,27 +168,37 @@ def _change(transform: Record) -> tuple[str, float]:
     return name, value
 
 
+# A million cuts make ten million calls of these, so each first takes what is plainly right.
+
+
 def _field(record: Record, name: str) -> Any:
-    if record.get(name) in (None, ""):
+    if (value := record.get(name)) is None or value == "":
         raise DataError(f"it has no {name}", "Fix the line.")
-    return record[name]
+    return value
 
 
 def _seconds(record: Record, name: str) -> float:
+    value: Any = record.get(name)
+    if type(value) in (float, int) and 0 <= value < LARGEST:
+        return float(value) or 0.0
     return number(_field(record, name), name) or 0.0
 
 
 def _count(record: Record, name: str) -> int:
+    if type(value := record.get(name)) is int and 0 <= value < LARGEST:
+        return value
     return whole_number(_field(record, name), name) or 0
 
 
 def _channels(value: Any) -> tuple[int, ...]:
     listed = value if isinstance(value, list) and value else [value]
-    return tuple(_count({"channel": number}, "channel") for number in listed)
+    if listed == [0] and listed[0] is not False:
+        return (0,)
+    return tuple([_count({"channel": number}, "channel") for number in listed])
 
 
 def _objects(record: Record, name: str) -> list[Record]:
     found = record.get(name) or []
-    if not isinstance(found, list) or not all(isinstance(x, dict) for x in found):
+    if not isinstance(found, list) or (found and set(map(type, found)) != {dict}):
         raise DataError(f"its {name} are not a list of objects", "Fix the line.")
     return found

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from featkit._audio.base import ALL
+from featkit._audio.base import ALL, nearest_sample
 from featkit._audio.sources import Source
 from featkit._errors import DataError, JobError, skippable
 from featkit._inputs.corpus import UNKNOWN, Corpus
@@ -144,9 +144,10 @@ class _Lister:
         rows, ends, hashes = bytearray(), array("q", [0]), array("Q")
         counts, rates, speakers = array("q"), array("q"), set[str | None]()
         variants, crc, texts, labels = Variants(self._wish.settings.inputs), 0, 0, 0
+        as_it_is = Variant()
         for utterance in self._utterances():
-            key, _, segment, *_ = utterance
-            text, speaker, *_ = variants.notes_of(utterance, Variant())
+            key, segment = utterance.key, utterance.segment
+            text, speaker, _, _ = variants.notes_of(utterance, as_it_is)
             notes = Notes(text and one_line(text), speaker)
             rows += encode_row(utterance, notes)
             ends.append(len(rows))
@@ -178,7 +179,8 @@ class _Lister:
             fault = faults.get(key)
             is_lasting = source == UNKNOWN or source.fault or source.parts
             try:
-                utterance = self._extras.added(utterance, corpus.places.audio)
+                if self._extras:
+                    utterance = self._extras.added(utterance, corpus.places.audio)
             except DataError as error:
                 fault, is_lasting = fault or skippable(error), True
             self.has_faults |= bool(fault)
@@ -187,7 +189,7 @@ class _Lister:
             elif fault and is_lasting:
                 yield utterance._replace(source=refused(fault.message, fault.hint))
             else:
-                yield utterance._replace(source=self._lasting(key, found.get(key, source)))
+                yield Utterance(key, self._lasting(key, found.get(key, source)), *utterance[2:])
 
     def _lasting(self, key: str, source: Source) -> Source:
         """One that can be read again and again, from any process and any folder."""
@@ -220,8 +222,7 @@ class _Lister:
         terms = segment.terms if segment else None
         rate = (terms and terms.rate) or NOMINAL_RATE
         if segment and segment.end != TO_THE_END and not (terms and terms.times == "samples"):
-            first, stop = (int(min(time * rate + 0.5, ALL)) for time in segment[2:4])
-            return stop - first, rate
+            return nearest_sample(segment.end, rate) - nearest_sample(segment.start, rate), rate
         if not self._durations or (text := self._durations.get(key)) is None:
             return UNKNOWN_LENGTH, rate
         try:
