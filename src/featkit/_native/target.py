@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 
 from featkit._errors import UsageError
 
+QUAD = 4  # words in 128 bits. Data moves between rows and lanes in such pieces.
+
 
 def binding() -> Any:
     """LLVM, which takes a tenth of a second to load, and which many runs never need."""

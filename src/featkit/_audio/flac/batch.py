@@ -15,7 +15,7 @@ from featkit._native.arena import Arena, address
 def decode(
     memory: NDArray[np.uint8], spans: Sequence[tuple[int, int]], arena: Arena
 ) -> list[tuple[NDArray[np.int16], int] | None]:
-    """The samples and rate of the file in each span, after which 8 bytes must be readable.
+    """The samples and rate of the file in each span, after which `SPARE_BYTES` must be readable.
 
     None for any other kind, and for anything odd, which `reader` will explain.
     """
@@ -29,7 +29,7 @@ def decode(
         table.fromlist([origin + start, origin + stop, 0, 0, rate, 1, 16, block, 0, length, 1])
         table.fromlist([target + 2 * used, 0, 0, 0, 0])
         used += length
-    jobs.run(table, 1, 16, max([stop - start for start, stop in spans]))
+    jobs.run(table, 16, max([stop - start for start, stop in spans]))
     done = np.frombuffer(table, np.int64).reshape(len(spans), -1).T
     are_sound = (done[Job.POSITION] == done[Job.END]) & (done[Job.NEXT] == done[Job.STOP])
     results, used = [], 0

@@ -139,7 +139,7 @@ class Frames:
         job.extend([0] * (COLUMNS - len(job)))
         for column, value in asked.items():
             job[column] = value
-        jobs.run(job, header.channels, header.depth, size)
+        jobs.run(job, header.depth, size)
         if not job[Job.FRAME]:
             return None, job
         start, end = job[Job.FRAME] - origin + offset, job[Job.POSITION] - origin + offset

@@ -9,7 +9,11 @@ from featkit._native import loader
 from featkit._native.arena import address
 
 LARGEST_BLOCK = 2**16  # samples of one channel in a frame
-SPARE_BYTES = 8  # must be readable after a job's END
+ROWS = 8  # subframes that are predicted together. It is also the most channels of a frame.
+ROW_LENGTH = (
+    LARGEST_BLOCK + 16
+)  # Rows that lay a power of two apart would share a set of the cache.
+SPARE_BYTES = 16  # must be readable after a job's END
 
 
 class Job(IntEnum):
@@ -46,8 +50,9 @@ class Fault(IntEnum):
 COLUMNS = len(Job)
 
 
-def run(jobs: "array[int]", channels: int, depth: int, size: int) -> None:
-    """No job has more channels or bytes than this. All depths are up to 16, or the same."""
-    scratch = np.empty(8 * channels * (LARGEST_BLOCK + 16) + size + 64, np.uint8)
+def run(jobs: "array[int]", depth: int, size: int) -> None:
+    """No job has more bytes than this. All depths are up to 16, or the same."""
+    rows = (8 if depth == 32 else 4) * ROWS * ROW_LENGTH
+    scratch = np.empty(rows + size + 64, np.uint8)  # A frame is copied behind them.
     kernel = loader.load("featkit._audio.flac.kernel", 16 if depth <= 16 else max(depth, 31), 3)
     kernel(jobs.buffer_info()[0], len(jobs) // COLUMNS, address(scratch))

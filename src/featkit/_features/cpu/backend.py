@@ -9,13 +9,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from featkit._features.batches import compute_batch
-from featkit._features.cpu.layout import CEPSTRA, HEAD, QUAD, Factor, Job, Region, Setting, Shape
+from featkit._features.cpu.layout import CEPSTRA, HEAD, Factor, Job, Region, Setting, Shape
 from featkit._features.dither import utterance_seed
 from featkit._features.options import INT16_SCALE
 from featkit._features.plan import Clip, Matrix, Plan
 from featkit._native import loader
 from featkit._native.arena import Arena, address, aligned
-from featkit._native.target import current_target
+from featkit._native.target import QUAD, current_target
 from featkit._rows import BLOCK_BYTES, Array
 
 _INT16 = np.dtype(np.int16)

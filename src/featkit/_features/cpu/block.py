@@ -6,9 +6,11 @@ from operator import add
 from featkit._features import dither, prediction
 from featkit._features.cpu import lanes
 from featkit._features.cpu.fft import Reader, Spectrum, radices
-from featkit._features.cpu.layout import CEPSTRA, HEAD, QUAD, Factor, Lane, Region, Setting, Shape
+from featkit._features.cpu.layout import CEPSTRA, HEAD, Factor, Lane, Region, Setting, Shape
 from featkit._features.plan import Log
+from featkit._native.lanes import gather, scatter
 from featkit._native.program import Function, Variable
+from featkit._native.target import QUAD
 from featkit._native.values import F32, I16, I32, I64, Pointer, Value, vector
 
 
@@ -115,7 +117,7 @@ class Block:
         totals = [f.variable(self._zero) for _ in range(2)]
 
         def read_tile(tile: Value) -> list[Value]:
-            samples = lanes.gather([source + tile * QUAD for source in sources])
+            samples = gather([source + tile * QUAD for source in sources])
             if shape.int16:
                 words = [word.bits_as(I32) for word in samples]
                 samples = [half.to(F32) for word in words for half in (word << 16, word & -65536)]
@@ -160,7 +162,7 @@ class Block:
         energy = _total(totals) * self._factor(Factor.ENERGY_SCALE)
         floored = lanes.log(energy.at_least(self._factor(Factor.ENERGY_FLOOR)))
         column = self._settings[Setting.ENERGY_COLUMN]
-        lanes.scatter([floored], [row + column for row in self._pointers(Lane.ROW)])
+        scatter([floored], [row + column for row in self._pointers(Lane.ROW)])
 
     def _apply_filters(self) -> None:
         """Sum the spectrum into mel bins, or their logarithms, in the place of the frames."""
@@ -212,9 +214,7 @@ class Block:
         rows = [row + column for row in self._pointers(Lane.ROW)]
 
         def write(first: Value, width: int) -> None:
-            lanes.scatter(
-                [(values + first)[i] for i in range(width)], [row + first for row in rows]
-            )
+            scatter([(values + first)[i] for i in range(width)], [row + first for row in rows])
 
         whole = count - count % QUAD
         with f.loop(0, whole, QUAD) as first:

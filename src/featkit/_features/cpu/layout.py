@@ -4,9 +4,8 @@ from enum import IntEnum
 from typing import Literal, NamedTuple
 
 from featkit._features.plan import Log
+from featkit._native.target import QUAD
 
-# Mel filters are summed this many at a time, and samples move in pieces of this many words.
-QUAD = 4
 # Cepstra are summed this many at a time. It must be even.
 CEPSTRA = 8
 

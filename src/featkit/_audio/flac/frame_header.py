@@ -1,0 +1,55 @@
+"""The source of the reading of a frame's header."""
+
+from featkit._audio.flac import checksums
+from featkit._audio.flac.bits import Bits
+from featkit._audio.flac.jobs import Fault, Job
+from featkit._native.program import Function
+from featkit._native.values import I64, Pointer, Value
+
+# By the codes in a frame's header. Sizes 6 and 7 mean that the size follows, and rates 12 to 14
+# that a number follows, of this unit. A rate or depth of 0 is the stream's.
+_BLOCK_SIZES = (0, 192, 576, 1152, 2304, 4608, 0, 0, *(256 << i for i in range(8)))
+_RATES = (0, 88200, 176400, 192000, 8000, 16000, 22050, 24000, 32000, 44100, 48000, 96000)
+_RATE_UNITS = (1000, 1, 10, 0)
+_DEPTHS = (0, 8, 12, 0, 16, 20, 24, 32)
+LEFT_SIDE, SIDE_RIGHT, MID_SIDE = 8, 9, 10  # Lower codes count independent channels.
+
+
+def read_header(f: Function, bits: Bits, job: Pointer, due: Value) -> tuple[Value, Value, Value]:
+    """The frame's first sample, which should be `due`, its size, and the code of its channels."""
+    start = bits.position.value >> 3
+    bits.fail_if(bits.unsigned(15).differs(0x7FFC))
+    counts_samples, size_code, rate_code = bits.unsigned(1), bits.unsigned(4), bits.unsigned(4)
+    layout, depth_code = bits.unsigned(4), bits.unsigned(3)
+    bits.fail_if((bits.unsigned(1) > 0) | (layout > MID_SIDE) | size_code.equals(0))
+    first = _number(f, bits) * (counts_samples > 0).choose(start.like(1), job[Job.UNIT])
+    size = f.variable(f.table(I64, _BLOCK_SIZES)[size_code])
+    with f.when((size_code >> 1).equals(3)):
+        size.value = bits.unsigned((size_code - 5) * 8) + 1
+    rate = f.variable(f.table(I64, _RATES + _RATE_UNITS)[rate_code])
+    with f.when(rate_code >= len(_RATES)):
+        rate.value *= bits.unsigned(rate_code.equals(len(_RATES)).choose(start.like(8), 16))
+    bits.unsigned(8)
+    bits.fail_if(checksums.of_header(f, start, bits.position.value >> 3).differs(0))
+
+    channels = (layout < LEFT_SIDE).choose(layout + 1, 2)
+    for fault, found, is_stated, expected in (
+        (Fault.RATE, rate.value, rate_code > 0, job[Job.RATE]),
+        (Fault.CHANNELS, channels, channels > 0, job[Job.CHANNELS]),
+        (Fault.DEPTH, f.table(I64, _DEPTHS)[depth_code], depth_code > 0, job[Job.DEPTH]),
+        (Fault.MISPLACED, first, job[Job.SEARCH].equals(0), due),
+    ):
+        with f.when(is_stated & found.differs(expected), rarely=True):
+            job[Job.FOUND] = found
+            f.finish(found.like(fault))
+    return first, size.value, layout
+
+
+def _number(f: Function, bits: Bits) -> Value:
+    """It is coded as UTF-8 is, and has at most 36 bits."""
+    ones = (bits.window() ^ -1).leading_zeros().at_most(7)
+    bits.position.value += ones + 1
+    number = f.variable(bits.unsigned(7 - ones))
+    with f.loop(1, ones):
+        number.value = (number.value << 6) | (bits.unsigned(8) & 0x3F)
+    return number.value

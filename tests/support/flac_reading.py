@@ -1,0 +1,71 @@
+"""Ways to put bytes to featkit's FLAC decoder."""
+
+import io
+
+import numpy as np
+import pytest
+import soundfile
+
+from featkit._audio.base import EVERY, MIX, BadAudio
+from featkit._audio.flac import batch
+from featkit._audio.flac.jobs import SPARE_BYTES
+from featkit._audio.flac.reader import Flac
+from featkit._native.arena import Arena
+from featkit._streams.stores import Memory
+
+ID3 = b"ID3\4\0\0\0\0\1\2" + bytes(130)
+ID3_WITH_FOOTER = b"ID3\4\0\x10\0\0\0\5" + bytes(5) + b"3DI\4\0\x10\0\0\0\5"
+ID3_1 = b"TAG".ljust(128)
+
+
+def opened(data, streamed=False):
+    return Flac(Memory(data), streamed=streamed)
+
+
+def whole(data, streamed=False):
+    audio = opened(data, streamed)
+    return audio.read(0, audio.reach(), EVERY if audio.channels > 1 else 0, Arena())
+
+
+def in_batch(data):
+    return batch.decode(
+        np.frombuffer(bytes(data) + bytes(SPARE_BYTES), "u1"), [(0, len(data))], Arena()
+    )[0]
+
+
+def cause(data):
+    """Why it is refused. The short cut must not take it either."""
+    assert in_batch(data) is None
+    with pytest.raises(BadAudio) as caught:
+        whole(data)
+    return caught.value.message
+
+
+def by_libflac(samples, rate=16000, subtype="PCM_16", **settings):
+    soundfile.write(file := io.BytesIO(), samples, rate, subtype, format="FLAC", **settings)
+    return file.getvalue()
+
+
+def scaled(samples, depth):
+    if depth <= 16:
+        return (samples << (16 - depth)).astype(np.int16)
+    return (samples / 2 ** (depth - 1)).astype(np.float32)
+
+
+def assert_equal(ours, expected):
+    np.testing.assert_array_equal(ours, expected, strict=True)
+
+
+def assert_reads(data, expected):
+    """Whole and in ranges, each channel alone and all together."""
+    audio, expected = opened(data), expected.reshape(len(expected), -1)
+    assert (audio.reach(), audio.channels, audio.remark) == (*expected.shape, "")
+    ranges = np.sort(np.random.default_rng(0).integers(0, len(expected) + 1, (6, 2))).tolist()
+    for first, stop in [*ranges, (0, len(expected)), (7, 7)]:
+        part = expected[first:stop]
+        for channel in range(audio.channels):
+            assert_equal(audio.read(first, stop, channel, Arena()), part[:, channel])
+        if audio.channels > 1:
+            assert_equal(audio.read(first, stop, EVERY, Arena()), part)
+            mean = part.mean(1, np.float64) / (32768 if part.itemsize == 2 else 1)
+            np.testing.assert_allclose(audio.read(first, stop, MIX, Arena()), mean, atol=2e-7)
