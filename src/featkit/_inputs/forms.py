@@ -3,7 +3,7 @@
 import contextlib
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from featkit._audio import archive
 from featkit._audio.sources import URL, Source
@@ -36,6 +36,8 @@ from featkit._tables.values import FILE_EXTENSIONS
 
 SHARD_EXTENSIONS = (".parquet", ".tar", ".tar.gz", ".tgz")
 
+Generator = Callable[[Opened, Reading], Iterator[Utterance[Source]]]
+
 
 def read_audio(audio: ReadSpecifier, reading: Reading) -> Iterator[Chunk]:
     if (form := form_by_name(audio)) == "ark":
@@ -50,18 +52,10 @@ def read_audio(audio: ReadSpecifier, reading: Reading) -> Iterator[Chunk]:
         yield from in_chunks(shards.of_range(audio.name, reading))
     else:
         with look_into(audio.name, reading.inputs) as file:
-            if (form := form_by_content(file, reading.options)) == "scp":
+            if generator := _generator_for(file, reading.options):
+                yield from in_chunks(generator(file, reading))
+            else:
                 yield from _of_list(audio.name, file, reading)
-                return
-            from featkit._inputs import manifests, shards
-
-            generators = {
-                "json": manifests.of_json,
-                "table": manifests.of_table,
-                "shard": shards.of_one,
-                "shards": shards.of_list,
-            }
-            yield from in_chunks(generators[form](file, reading))
 
 
 def form_by_name(audio: ReadSpecifier) -> str:
@@ -83,29 +77,31 @@ def form_by_name(audio: ReadSpecifier) -> str:
     return "file" if is_audio or extension in AUDIO_EXTENSIONS else ""
 
 
-def form_by_content(file: Opened, options: ManifestOptions) -> str:
+def _generator_for(file: Opened, options: ManifestOptions) -> Generator | None:
+    """The one place that tells the forms of manifests and shards. None for a wav.scp."""
+    from featkit._inputs import manifests, shards
+
     name, kind = file.name.lower().removesuffix(".gz"), kind_of(file.head)
     if kind in ("tar", "parquet") or file.name.lower().endswith(SHARD_EXTENSIONS):
-        return "shard"
+        return shards.of_one
     if kind or b"\0" in file.head:
-        return kind or "scp"
+        return manifests.of_json if kind else None
     first = from_bytes(file.head).removeprefix("\ufeff").strip().partition("\n")[0].strip()
     if first.lower().endswith(SHARD_EXTENSIONS) or first.startswith("pipe:"):
-        return "shards"
-    from featkit._inputs.manifests import header_of
-
+        return shards.of_list
     # A wav.scp may have any name, any key, and tabs.
     *key, rest = first.split(None, 1) or [""]
     is_line = key and (rest.endswith("|") or _extension(split_offset(rest)[0]) in AUDIO_EXTENSIONS)
     if is_line and not key[0].endswith((",", ";")) and "\t" not in rest:
-        return "scp"
+        return None
     if name.endswith((".json", ".jsonl")):
-        return "json"
+        return manifests.of_json
     if name.endswith((".yaml", ".yml")):
         raise DataError(f"{file.name} is YAML", "Have lhotse save it as x.jsonl.gz.")
     is_wide = len(re.split("[\t,;|]", first)) > 1 + ("\t" in first)
-    is_table = header_of(file.head, options) or (name.endswith((".csv", ".tsv")) and is_wide)
-    return "table" if is_table else "scp"
+    if manifests.header_of(file.head, options) or (name.endswith((".csv", ".tsv")) and is_wide):
+        return manifests.of_table
+    return None
 
 
 def _of_list(name: str, file: Opened | None, reading: Reading) -> Iterator[Chunk]:
@@ -201,7 +197,7 @@ def holds_audio(source: str, access: Access, options: ManifestOptions) -> bool:
     head = _head(name).removeprefix(b"\xef\xbb\xbf")
     if not form and head and not statistics.is_json(head):
         with contextlib.suppress(DataError), look_into(name, access.inputs) as file:
-            if form_by_content(file, options) != "scp":
+            if _generator_for(file, options):
                 return True
     if b"".join(head.split(None, 1)[1:]).startswith((b"RIFF", espnet.AUDIO)):
         return True

@@ -73,13 +73,10 @@ class Unpacker:
         self._name, self._position, self._data = "", -1, None
 
     def _contents(self, source: Source, first: int) -> Generator[tuple[int, Store], None, None]:
-        from featkit._inputs.shards import parquet, tar  # Most runs need neither.
+        from featkit._inputs.shards import format_of  # Most runs have no shards.
 
         name = source.shard[0]
         with look_into(os.fsdecode(to_bytes(name)), self._inputs) as file:
             if not name.endswith("|"):
                 source.check(name, stamp_of(to_bytes(name)))
-            if file.head.startswith(b"PAR1"):
-                yield from parquet.contents(file, first, self._options)
-            else:
-                yield from tar.contents(file, first, self._spool)
+            yield from format_of(file).contents(file, first, self._options, self._spool)

@@ -1,7 +1,6 @@
 """Reading audio in the job loop: from utterances to clips, and from clips to features."""
 
 import contextlib
-import dataclasses
 import operator
 import threading
 from collections import Counter
@@ -10,34 +9,28 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from featkit import _limits as limits
-from featkit._audio.base import ALL, MIX, ROUNDING_SAMPLES, Audio, BadAudio, Samples
+from featkit._audio.base import Audio
 from featkit._audio.recordings import Recordings, Uses
 from featkit._audio.small_files import MANY, InMemory, extents, read_small_files, read_stretch
 from featkit._audio.sources import Source
 from featkit._columns import columns, none_missing
-from featkit._errors import DataError, Filtered
-from featkit._features import extremes
+from featkit._errors import DataError
 from featkit._features.batches import Backend
 from featkit._features.cpu.backend import CpuBackend, fill_stack
-from featkit._features.options import INT16_SCALE, MelOptions
-from featkit._features.pipeline import Pipeline, make_pipeline
-from featkit._inputs.corpus import Corpus, Places, Unfit
-from featkit._inputs.segments import MAX_OVERSHOOT_SECONDS, TO_THE_END, Segment
+from featkit._inputs.corpus import Corpus, Places
+from featkit._inputs.segments import MAX_OVERSHOOT_SECONDS, TO_THE_END
 from featkit._inputs.unpacker import Unpacker
 from featkit._inputs.utterances import USUAL_SECONDS, Chunk, Utterance, UtteranceList
 from featkit._native.arena import Arena
-from featkit._options.declare import OptionError
-from featkit._rows import BLOCK_BYTES, LONG_BYTES, Rows
-from featkit._run.changes import Channel, as_described, channel_numbers
-from featkit._run.ledger import REMARK, Failures
+from featkit._rows import BLOCK_BYTES, LONG_BYTES
+from featkit._run.cutter import Cutter, LongSamples
+from featkit._run.ledger import Failures
 from featkit._run.run import OVERFLOW, Batch, Result, Run, Stack, apply
 from featkit._run.settings import Settings
 
 R = TypeVar("R", bound=Sized)
-Extent = tuple[int, int, int]  # the first sample, the one after the last, and the audio's channel
 
-_BYTES_A_SECOND, _MOST_BYTES_A_SECOND = 32_000, 200_000
+_BYTES_A_SECOND = 32_000
 _NOT_SMALL = Source("")
 # How much a file grows when it is decoded, by its name. Any other is taken to be lossy.
 _GROWTH = {".wav": 1, ".WAV": 1, ".sph": 1, "flac": 2}
@@ -77,25 +70,6 @@ def guess_seconds(chunks: Iterable[Chunk]) -> float:
     return sum(seconds or USUAL_SECONDS for chunk in chunks for seconds in _seconds(chunk))
 
 
-class _LongSamples(Channel):
-    def __init__(self, audio: Audio, first: int, stop: int, channel: int) -> None:
-        if isinstance(audio, InMemory):  # That memory is about to be used again.
-            samples = audio.read(first, stop, channel, Arena()).copy()
-            audio = InMemory(samples, -first, stop, audio.rate, audio.encoding)
-        super().__init__(audio, first, stop, channel)
-        self.read(0, 1)
-
-    def read(self, first: int, stop: int) -> Samples:
-        return _checked(super().read(first, stop))
-
-
-def _checked(samples: Samples) -> Samples:
-    peak = extremes.peak(np.ascontiguousarray(samples)) if samples.itemsize > 2 else 1
-    if not peak * INT16_SCALE <= limits.SAMPLE_PEAK:
-        raise BadAudio("its samples include NaN, infinity or absurdly large numbers")
-    return samples
-
-
 def _counted(result: Result, features_of: Callable[[str, Any, Any], Any], more: Any) -> Any:
     """A step may leave fewer frames than were reckoned with."""
     features = features_of(result.utterance.key, result.value, more)
@@ -108,7 +82,6 @@ class AudioReader:
     their pipeline."""
 
     measures = False  # whether each piece of a line is to tell how long its whole recording is
-    overshoot = MAX_OVERSHOOT_SECONDS
 
     def __init__(
         self,
@@ -117,22 +90,20 @@ class AudioReader:
         uses: Uses,
         settings: Settings,
         backend: Backend | None,
+        overshoot: float = MAX_OVERSHOOT_SECONDS,
     ) -> None:
-        self._places, self._warnings, self._backend = places, run.warnings, backend
+        self._places, self._backend = places, backend
         self.new_arena = backend.new_arena if backend else Arena
         self.batch_bytes = backend.batch_bytes if backend else BLOCK_BYTES
         if run.pool.threads >= 4:  # Python's work on each batch is not shared among them.
             self.batch_bytes = max(self.batch_bytes, 2 * BLOCK_BYTES)
         self._recordings = Recordings(run.commands, run.spool, uses, run.pool.threads)
         run.cleanup.callback(self._recordings.close)
-        self._features, self._options = features, options = settings.features, settings.inputs
+        self._cutter = Cutter(self._recordings, settings, run.warnings, overshoot)
+        self._features, self._options = (features := settings.features), settings.inputs
         self._bytes_a_second = max(
             _BYTES_A_SECOND, 4 * features.columns / max(features.frame_seconds, 1e-6)
         )
-        self._channel = int({"mix": MIX, "each": -1}.get(str(options.channel), options.channel))
-        # Kaldi compares with a float32, so that at 0.1 it drops every segment of just 0.10 s.
-        self._shortest_segment = float(np.float32(min(options.min_segment_length, 1e30)))
-        self._pipelines: dict[tuple[int, float | None], Pipeline] = {}
         self._pool, self._spool, self._per_thread = run.pool, run.spool, threading.local()
         self._unpacker = Unpacker(run.inputs, run.spool, settings.manifests)
         run.cleanup.callback(self._unpacker.close)
@@ -163,7 +134,7 @@ class AudioReader:
         elif none_missing(segments) and not any(columns(segments)[6]):
             ahead = self._stretch(sources, segments, samples)
         else:
-            small = [x.source if self._is_small(x) else _NOT_SMALL for x in batch]
+            small = [x.source if self._cutter.is_small(x) else _NOT_SMALL for x in batch]
             return self._used(
                 sources, self._each(batch, read_small_files(small, samples), samples, memory)
             )
@@ -173,16 +144,6 @@ class AudioReader:
     def _used(self, sources: Sequence[Source], results: R) -> R:
         self._recordings.used(Counter(sources[: len(results)]))
         return results
-
-    def _is_small(self, utterance: Utterance[Source]) -> bool:
-        """Whether it may be most of a small file, as the lines of many manifests are."""
-        if not (segment := utterance.segment):
-            return True
-        return (
-            not (segment.start or not segment.terms or segment.terms.changes)
-            and utterance.source.size < _MOST_BYTES_A_SECOND * segment.end
-            and not self._recordings.is_shared(utterance.source)
-        )
 
     def _arena_for_samples(self, memory: Arena) -> Arena:
         if self._backend:  # Where there are features, the samples are not needed for long.
@@ -215,7 +176,7 @@ class AudioReader:
             if (
                 any(channels)
                 or max(ends) > length / rate
-                or min(map(operator.sub, ends, starts)) < self._shortest_segment
+                or min(map(operator.sub, ends, starts)) < self._cutter.shortest_segment
             ):
                 return None
             firsts, stops = np.array(
@@ -226,8 +187,12 @@ class AudioReader:
             places, counts, is_int16 = *found[:2], bool((found[2] == rate).all())
         else:
             return None
-        pipeline = self._pipelines.get((rate, None))
-        if not (pipeline and pipeline.is_plain and is_int16) or any(warps) or self._channel > 0:
+        pipeline = self._cutter.pipelines.get((rate, None))
+        if (
+            not (pipeline and pipeline.is_plain and is_int16)
+            or any(warps)
+            or self._cutter.channel > 0
+        ):
             return None
         plan = pipeline.plan
         frames, seconds = plan.unclipped_frame_count(counts), counts / rate
@@ -248,7 +213,7 @@ class AudioReader:
                 results.append(Result(utterance, error.with_traceback(None)))
                 continue
             results.append(result)
-            if type(result.value) is _LongSamples:
+            if type(result.value) is LongSamples:
                 apply(self._of_long, [result] if self._backend else [])
                 break
             short.append(result)
@@ -267,95 +232,9 @@ class AudioReader:
         return _counted(result, result.extra.long, self._backend)
 
     def _cut(self, utterance: Utterance[Any], audio: Audio | None, arena: Arena) -> Result:
-        audio, segment = self._open(utterance, audio)
-        pipeline, extent = self._pipeline(audio.rate, utterance.warp), self._extent(segment, audio)
-        return self._samples(utterance, utterance.source, audio, pipeline, extent, arena)
-
-    def _open(self, line: Utterance[Source], audio: Audio | None) -> tuple[Audio, Segment | None]:
-        audio, segment = audio or self._recordings.open(line.source), line.segment
-        if segment and segment.terms:
-            return as_described(audio, segment, segment.terms)
-        return audio, segment
-
-    def _extent(self, segment: Segment | None, audio: Audio) -> Extent:
-        options, rate = self._options, audio.rate
-        needed = (
-            int(segment.end * rate) + ROUNDING_SAMPLES
-            if segment and segment.end != TO_THE_END
-            else ALL
+        audio, segment = self._cutter.open(utterance, audio)
+        pipeline, extent = (
+            self._cutter.pipeline(audio.rate, utterance.warp),
+            self._cutter.extent(segment, audio),
         )
-        first, stop, channel = 0, audio.reach(needed), self._channel
-        if segment:
-            duration = stop / rate
-            if misfit := segment.misfit(duration, self.overshoot):
-                raise Unfit(misfit)
-            end = duration if segment.end == TO_THE_END else min(segment.end, duration)
-            if end - segment.start < self._shortest_segment:
-                raise Filtered(f"{end - segment.start:.3f} s is less than --min-segment-length")
-            first, stop = segment.samples(rate, stop, options.segment_rounding)
-            channel = channel if segment.channel is None else segment.channel
-        if (stop - first) / rate < options.min_duration * min(options.speed):
-            raise Filtered(f"{(stop - first) / rate:.3f} s is less than --min-duration")
-        if channel >= 0:
-            if channel not in (numbers := channel_numbers(segment, audio)):
-                raise Unfit(f"has no channel {channel}, of {audio.channels}", "They count from 0.")
-            channel = numbers.index(channel)
-        return first, stop, channel
-
-    def _samples(
-        self,
-        utterance: Utterance[Any],
-        source: Source,
-        audio: Audio,
-        pipeline: Pipeline,
-        extent: Extent,
-        arena: Arena,
-    ) -> Result:
-        (first, stop, channel), rate = extent, audio.rate
-        if not (frames := pipeline.frame_count(count := stop - first)):
-            raise Unfit(
-                f"has {count} samples, too few for one frame of {self._features.frame_length:g} ms",
-                "To leave out short utterances without counting them as bad, use --min-duration.",
-            )
-        if excess := pipeline.excess(count):
-            window = f"{self._features.pad_to:g}"
-            raise Unfit(
-                excess, f"Cut it with --chunk {window} or with segments, or use --pad-to 0."
-            )
-        if channel == -1 and audio.channels > 1:
-            self._warnings.once(
-                "channels",
-                f"{utterance.key} has {audio.channels} channels. The first is used, for it and for "
-                "any others like it; choose with --channel.",
-            )
-        if audio.remark:
-            name = utterance.key if source.spooled else str(source)
-            self._warnings.once(f"{REMARK}{name}", f"{name}: {audio.remark}")
-        channel = 0 if channel == -1 or audio.channels == 1 else channel
-        samples: Samples | Rows
-        if pipeline.weigh(count) <= LONG_BYTES:
-            samples = audio.read(first, stop, channel, arena)
-            samples = samples if samples.itemsize == 2 else _checked(samples)
-        elif frames <= limits.UTTERANCE_FRAMES:
-            samples = _LongSamples(audio, first, stop, channel)
-        else:
-            raise Unfit(f"is too long for one matrix: {count / rate:.0f} s", "Use --segments.")
-        return Result(
-            utterance, samples, audio, frames, count / rate, rate, pipeline, channel == MIX
-        )
-
-    def _pipeline(self, rate: int, warp: float | None) -> Pipeline:
-        if pipeline := self._pipelines.get((rate, warp)):
-            return pipeline
-        features = self._features
-        if warp is not None and isinstance(features, MelOptions):
-            features = dataclasses.replace(features, vtln_warp=warp)
-        try:
-            pipeline = make_pipeline(features, rate)
-        except OptionError as error:
-            raise DataError(error.message, error.hint) from None
-        if warning := pipeline.warning():
-            self._warnings.once("filters", warning)
-        if len(self._pipelines) < 256:
-            self._pipelines[rate, warp] = pipeline
-        return pipeline
+        return self._cutter.samples(utterance, utterance.source, audio, pipeline, extent, arena)

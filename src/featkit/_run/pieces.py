@@ -15,8 +15,9 @@ from featkit._inputs.segments import Segment
 from featkit._inputs.utterances import Utterance
 from featkit._native.arena import Arena
 from featkit._rows import spans
-from featkit._run.audio import AudioReader, Extent
+from featkit._run.audio import AudioReader
 from featkit._run.changes import AtSpeed, channel_numbers
+from featkit._run.cutter import Extent
 from featkit._run.run import Batch, Result, Run
 from featkit._run.settings import Settings
 from featkit._run.variants import Variant, Variants
@@ -70,10 +71,12 @@ class PieceReader(AudioReader):
         try:
             if variants.is_ambiguous(line.key):
                 raise Unfit("has the key of a copy at another speed", "Perturb the original list.")
-            small = read_small_files([line.source], Arena())[0] if self._is_small(line) else None
-            audio, segment = self._open(line, small)
+            small = (
+                read_small_files([line.source], Arena())[0] if self._cutter.is_small(line) else None
+            )
+            audio, segment = self._cutter.open(line, small)
             pipeline, step = (
-                self._pipeline(audio.rate, line.warp),
+                self._cutter.pipeline(audio.rate, line.warp),
                 variants.piece_samples(audio.rate),
             )
             if variants.chunk and not pipeline.fills_a_frame(step):
@@ -105,7 +108,7 @@ class PieceReader(AudioReader):
     ) -> Iterator[tuple[Variant, Audio, Extent]]:
         """At each speed, each channel. What they are read from is decoded once."""
         variants, rate = self._variants, audio.rate
-        first, stop, channel = self._extent(segment, audio)
+        first, stop, channel = self._cutter.extent(segment, audio)
         channels: Sequence[tuple[int | None, int]] = [(None, channel)]
         if variants.each_channel:
             numbers = channel_numbers(segment, audio)
@@ -139,12 +142,12 @@ class PieceReader(AudioReader):
         line, audio, extent, is_tail, *_rest = utterance.source
         if isinstance(audio, DataError):
             raise audio
-        pipeline, count = self._pipeline(audio.rate, line.warp), extent[1] - extent[0]
+        pipeline, count = self._cutter.pipeline(audio.rate, line.warp), extent[1] - extent[0]
         if is_tail and not pipeline.fills_a_frame(count):
             raise Filtered(f"the last {count} samples of {line.key} are too few for a frame")
         if (seconds := count / audio.rate) < self._options.min_duration:
             raise Filtered(f"{seconds:.3f} s is less than --min-duration")
-        return self._samples(utterance, line.source, audio, pipeline, extent, arena)
+        return self._cutter.samples(utterance, line.source, audio, pipeline, extent, arena)
 
     def lines_in(self, results: Sequence[Result]) -> int:  # type: ignore[override]
         return sum(result.utterance.source.is_last for result in results)

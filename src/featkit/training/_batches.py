@@ -2,13 +2,13 @@
 
 import functools
 import math
-import sys
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from featkit._errors import UsageError, needs_extra
+from featkit._features.api import is_tensor
 from featkit._options.keywords import explained
 
 
@@ -18,10 +18,6 @@ def import_torch() -> Any:
     except ImportError:
         raise UsageError(needs_extra("making tensors or a loader", "torch")) from None
     return torch
-
-
-def _is_tensor(value: Any) -> bool:
-    return (torch := sys.modules.get("torch")) is not None and isinstance(value, torch.Tensor)
 
 
 class PaddedData(NamedTuple):
@@ -72,11 +68,11 @@ class PaddedBatch:
                 raise UsageError(f"only some examples of this batch have the field {odd.pop()}")
         for key in set(padded_keys or ()) - rows[0].keys():
             raise UsageError(f"there is no field {key} to pad")
-        tensors = tensors or any(map(_is_tensor, rows[0].values()))
+        tensors = tensors or any(map(is_tensor, rows[0].values()))
         self._fields: dict[Hashable, Any] = {}
         for key in rows[0]:
             values = [row[key] for row in rows]
-            is_array = (_is_tensor(values[0]) or _is_numeric(values[0])) and values[0].ndim > 0
+            is_array = (is_tensor(values[0]) or _is_numeric(values[0])) and values[0].ndim > 0
             if isinstance(values[0], Mapping):  # Such as the record under "mixup".
                 same: dict[str, Any] = {
                     "padding_value": padding_value,
@@ -141,9 +137,7 @@ class PaddedBatch:
             if isinstance(value, list):
                 return list(map(changed, value))
             return (
-                change(_converted(value, True))
-                if _is_tensor(value) or _is_numeric(value)
-                else value
+                change(_converted(value, True)) if is_tensor(value) or _is_numeric(value) else value
             )
 
         for key in self._fields.keys() if keys is None else self._fields.keys() & keys:
@@ -162,20 +156,20 @@ def _converted(value: Any, tensors: bool) -> Any:
 def _stacked(values: list[Any]) -> Any:
     if all(isinstance(value, int | float | np.number | np.bool_) for value in values):
         return np.array(values)
-    are_arrays = all(map(_is_tensor, values)) or all(map(_is_numeric, values))
+    are_arrays = all(map(is_tensor, values)) or all(map(_is_numeric, values))
     if are_arrays and len({value.shape for value in values}) == 1:
-        return (import_torch() if _is_tensor(values[0]) else np).stack(values)
+        return (import_torch() if is_tensor(values[0]) else np).stack(values)
     return values
 
 
 def pad(
     key: Hashable, values: list[Any], fill: float, empty: Callable[..., Any] = np.empty
 ) -> tuple[Any, Any]:
-    values = [value if _is_tensor(value) else np.asarray(value) for value in values]
+    values = [value if is_tensor(value) else np.asarray(value) for value in values]
     if len({value.ndim for value in values}) > 1 or not values[0].ndim:
         raise UsageError(f"{key} cannot be padded: its values need one rank, of at least 1")
     shape = (len(values), *map(max, zip(*(value.shape for value in values), strict=True)))
-    if _is_tensor(values[0]):
+    if is_tensor(values[0]):
         kind = functools.reduce(import_torch().promote_types, {value.dtype for value in values})
         fill = fill if kind.is_floating_point or math.isfinite(fill) else 0
         data = values[0].new_empty(shape, dtype=kind)

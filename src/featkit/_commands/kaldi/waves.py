@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from featkit._audio.base import EVERY, Audio, BadAudio, Samples
+from featkit._audio.recordings import Uses
 from featkit._audio.small_files import InMemory
 from featkit._audio.sources import Source
 from featkit._audio.wav import UNKNOWN_FROM
@@ -22,8 +23,9 @@ from featkit._native.arena import Arena
 from featkit._options.declare import group, option
 from featkit._rows import LONG_BYTES, Array, Rows
 from featkit._run.audio import AudioReader, screened
+from featkit._run.cutter import Extent
 from featkit._run.run import OVERFLOW, Batch, Destination, Result, Run
-from featkit._run.settings import resolve
+from featkit._run.settings import Settings, resolve
 from featkit._run.summaries import TableSummary
 from featkit._streams.names import parse_read, parse_write
 from featkit._tables.ark import ArkWriter
@@ -33,7 +35,7 @@ from featkit._tables.writers import LoneWriter
 _HEADER = struct.Struct("<4sI8sIHHIIHH4sI")
 
 # From an utterance, its audio, which of that is wanted, and memory that lasts as long as the batch.
-Take = Callable[[Utterance[Source], Audio, tuple[int, int, int], Arena], Any]
+Take = Callable[[Utterance[Source], Audio, Extent, Arena], Any]
 
 
 class _Rules(NamedTuple):
@@ -45,9 +47,11 @@ class _Rules(NamedTuple):
 
 
 class _Reader(AudioReader):
-    def __init__(self, take: Take, rules: _Rules, *arguments: Any) -> None:
-        super().__init__(*arguments)
-        self._take, self._too_short, self.overshoot = take, rules.too_short, rules.overshoot
+    def __init__(
+        self, take: Take, rules: _Rules, run: Run, places: Places, uses: Uses, settings: Settings
+    ) -> None:
+        super().__init__(run, places, uses, settings, None, rules.overshoot)
+        self._take, self._too_short = take, rules.too_short
 
     def _each(
         self, batch: Batch, ahead: Sequence[Audio | None], samples: Arena, _: Arena
@@ -55,8 +59,8 @@ class _Reader(AudioReader):
         results, room = [], OVERFLOW * self.batch_bytes
         for utterance, opened in zip(batch, ahead, strict=True):
             try:
-                audio, segment = self._open(utterance, opened)
-                first, stop, _channel = extent = self._extent(segment, audio)
+                audio, segment = self._cutter.open(utterance, opened)
+                first, stop, _channel = extent = self._cutter.extent(segment, audio)
                 value = self._take(utterance, audio, extent, samples)
                 results.append(
                     Result(utterance, value, audio, 0, (stop - first) / audio.rate, audio.rate)
@@ -91,7 +95,7 @@ def _feed(
         is_stream, chunks = corpus.start()
         listed = UtteranceList(() if is_stream else screened(run, corpus, chunks))
         places, streamed = corpus.places, corpus.located(chunks, None) if is_stream else None
-    reader = _Reader(take, rules, run, places, listed.uses, settings, None)
+    reader = _Reader(take, rules, run, places, listed.uses, settings)
     utterances = itertools.chain.from_iterable(streamed) if streamed else listed
     run.feed(reader.split(utterances), reader, destination)
 
@@ -136,9 +140,7 @@ class _Waves:
         if specifier.text:
             raise UsageError("audio has no text form", "Drop the ,t.")
 
-    def samples(
-        self, _: object, audio: Audio, extent: tuple[int, int, int], arena: Arena
-    ) -> Array | Rows:
+    def samples(self, _: object, audio: Audio, extent: Extent, arena: Arena) -> Array | Rows:
         wave = _Wave(self._run, audio, *extent)
         if not wave.size:
             raise Unfit("has no samples")
@@ -176,9 +178,7 @@ class ExtractSegments(ToolOptions):
     def run(self, call: Call) -> TableSummary:
         audio, segments, output = call.arguments
 
-        def take(
-            cut: Utterance[Source], audio: Audio, extent: tuple[int, int, int], arena: Arena
-        ) -> Any:
+        def take(cut: Utterance[Source], audio: Audio, extent: Extent, arena: Arena) -> Any:
             if extent[2] < 0 and audio.channels > 1:
                 hint = "Name one, from 0, in the fifth column."
                 raise Unfit(f"is cut from {audio.channels} channels", hint)
@@ -215,7 +215,7 @@ class WavToDuration(ToolOptions):
     read_entire_file: bool = option(False, "No header is taken on trust, with this or without.")
 
     def run(self, call: Call) -> TableSummary:
-        def seconds(_: object, audio: Audio, extent: tuple[int, int, int], __: Arena) -> float:
+        def seconds(_: object, audio: Audio, extent: Extent, __: Arena) -> float:
             return float(np.float32(extent[1] - extent[0]) / np.float32(audio.rate))  # as Kaldi's
 
         with call.running() as run:

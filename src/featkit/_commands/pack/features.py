@@ -1,6 +1,5 @@
 """A pack from stored features, which are read in the shuffled order."""
 
-import contextlib
 import functools
 import logging
 from typing import Any
@@ -8,16 +7,16 @@ from typing import Any
 import numpy as np
 
 from featkit._commands.pack.records import Records
-from featkit._errors import DataError, FeatkitError, Filtered, UsageError
+from featkit._errors import DataError, Filtered, UsageError
 from featkit._features.dither import utterance_seed
 from featkit._inputs.joined import Joined
 from featkit._inputs.recorded import Recorded, recorded_front_end
 from featkit._inputs.utterances import Utterance
 from featkit._rows import Array, Rows, mapped
 from featkit._run.front_ends import as_recorded
-from featkit._run.request import Choice
+from featkit._run.request import recorded_settings
 from featkit._run.run import Result, Run
-from featkit._run.settings import Settings, config_at_hand
+from featkit._run.settings import Settings
 from featkit._run.tables import TableReader
 from featkit._streams.framing import key_problem
 from featkit._streams.inputs import Inputs
@@ -77,11 +76,8 @@ def _front_end(
     source: str, named: Settings | None, widths: set[tuple[int, ...]], inputs: Inputs
 ) -> Recorded | None:
     """The one that is named, or else the source's own, as long as it fits the records."""
-    own = None
-    if recorded := recorded_front_end(source, inputs):
-        with contextlib.suppress(FeatkitError):  # A directory's config may be its user's own.
-            config = config_at_hand(source, recorded.config)
-            own = Choice(recorded.features, config=config).settings(inputs)
+    recorded = recorded_front_end(source, inputs)
+    own = recorded_settings(source, recorded, inputs) if recorded else None
     if named:
         if widths != {(named.features.columns,)}:
             found = " and ".join(sorted("x".join(map(str, width or "1")) for width in widths))

@@ -1,19 +1,15 @@
 """From a stored matrix to its decisions."""
 
-import contextlib
-
 import numpy as np
 
-from featkit._errors import FeatkitError
 from featkit._features.then.chain import stepped
 from featkit._features.then.options import DecisionOptions
 from featkit._features.then.voicing import NOT_ENERGY, Decisions
 from featkit._inputs.recorded import recorded_front_end
 from featkit._rows import Array, Rows
 from featkit._run.ledger import REMARK, Warnings
-from featkit._run.request import Choice
+from featkit._run.request import recorded_settings
 from featkit._run.run import Result, Run
-from featkit._run.settings import config_at_hand
 from featkit._run.tables import Change, as_matrix
 
 
@@ -32,10 +28,8 @@ def deciding(options: DecisionOptions, warnings: Warnings) -> Change:
 
 def warn_of_other_features(source: str, run: Run) -> None:
     """Where a data directory or a pack tells what they are."""
-    if not (recorded := recorded_front_end(source, run.inputs)):
-        return
-    with contextlib.suppress(FeatkitError):  # A directory's config may be its user's own.
-        config = config_at_hand(source, recorded.config)
-        features = Choice(recorded.features, config=config).settings(run.inputs).features
+    recorded = recorded_front_end(source, run.inputs)
+    if settings := recorded and recorded_settings(source, recorded, run.inputs):
+        features = settings.features
         if not features.starts_with_energy or any(x.changes_energy for x in features.links):
             run.warnings.once("energy", f"{source}: the decision {NOT_ENERGY}")

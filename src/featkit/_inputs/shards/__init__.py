@@ -3,9 +3,11 @@
 import glob
 import os
 from collections.abc import Iterable, Iterator
+from typing import Protocol
 
 from featkit._audio.sources import URL, Source
 from featkit._errors import DataError
+from featkit._inputs.options import ManifestOptions
 from featkit._inputs.reading import RANGE, Reading
 from featkit._inputs.shards import parquet, tar
 from featkit._inputs.utterances import Utterance
@@ -13,6 +15,8 @@ from featkit._streams.contents import Opened, kind_of, look_into, misplaced
 from featkit._streams.inputs import display_name
 from featkit._streams.lines import KeyedList
 from featkit._streams.names import from_bytes, input_command, to_bytes
+from featkit._streams.spool import Spool
+from featkit._streams.stores import Store
 
 Utterances = Iterator[Utterance[Source]]
 
@@ -94,10 +98,22 @@ def _of_shard(file: Opened, whole: Source, reading: Reading) -> Utterances:
         reading.brings_audio = whole.kind == "device" or (
             reading.may_stream and not file.is_plain_file
         )
-    if file.head.startswith(b"PAR1"):
-        return parquet.utterances(file, whole, reading)
     if not file.head:
         raise DataError(f"{whole} is empty", "Copy or download it again.")
-    if kind_of(file.head) != "tar" and (error := misplaced(file.head, str(whole), "a shard")):
+    is_other = kind_of(file.head) not in ("tar", "parquet")
+    if is_other and (error := misplaced(file.head, str(whole), "a shard")):
         raise error
-    return tar.utterances(file, whole, reading)
+    return format_of(file).utterances(file, whole, reading)
+
+
+class Format(Protocol):
+    def utterances(self, file: Opened, whole: Source, reading: Reading) -> Utterances: ...
+
+    def contents(
+        self, file: Opened, first: int, options: ManifestOptions, spool: Spool
+    ) -> Iterator[tuple[int, Store]]:
+        """The position and the bytes of each recording, from this position on."""
+
+
+def format_of(file: Opened) -> Format:
+    return parquet if file.head.startswith(b"PAR1") else tar

@@ -14,6 +14,7 @@ from featkit._inputs.reading import Objection, Reading, stem
 from featkit._inputs.utterances import Utterance
 from featkit._rows import BLOCK_BYTES
 from featkit._streams.contents import Opened
+from featkit._streams.spool import Spool
 from featkit._streams.stores import Memory, Store
 
 _ROWS = 1024  # at a time, without their audio
@@ -135,13 +136,16 @@ def _key(fields: Fields, record: dict[str, Any], whole: Source, row: int) -> str
     if (key := fields.text(record, "key")) is not None:
         return key
     audio = fields.get(record, "audio")
-    path = audio and audio.get("path")
+    if path := audio and audio.get("path"):
+        return stem(str(path))
     if (own := stem(whole.name)).isdigit():  # as in train/0000.parquet
         own = f"{stem(os.path.dirname(os.path.abspath(whole.name)))}-{own}"
-    return stem(str(path)) if path else f"{own}-{row - 1:06d}"
+    return f"{own}-{row - 1:06d}"
 
 
-def contents(file: Opened, first: int, options: ManifestOptions) -> Iterator[tuple[int, Store]]:
+def contents(
+    file: Opened, first: int, options: ManifestOptions, spool: Spool
+) -> Iterator[tuple[int, Store]]:
     """The number and the audio of each row from this one on."""
     with _blaming(file.name):
         table = _Table(file, options)

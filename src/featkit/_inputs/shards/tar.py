@@ -9,6 +9,7 @@ from featkit import _limits as limits
 from featkit._audio.sources import Source
 from featkit._errors import DataError, EntryError, JobError, located
 from featkit._inputs.manifests.fields import Fields
+from featkit._inputs.options import ManifestOptions
 from featkit._inputs.reading import Objection, Reading, made_key
 from featkit._inputs.utterances import Notes, Utterance
 from featkit._streams import tar
@@ -140,7 +141,9 @@ def _noted(notes: Notes, extension: str, data: bytes, reading: Reading) -> Notes
     return found._replace(text=notes.text) if keeps_text else found
 
 
-def contents(file: Opened, first: int, spool: Spool) -> Iterator[tuple[int, Store]]:
+def contents(
+    file: Opened, first: int, options: ManifestOptions, spool: Spool
+) -> Iterator[tuple[int, Store]]:
     """The offset and the data of each member from this offset on."""
     cursor = StreamCursor(file.stream, spool)
     for member in tar.members(cursor, file.name):

@@ -1,4 +1,4 @@
-"""The commands' reader of audio, for utterances in any order."""
+"""Opening a listing's rows in any order, with the commands' rules."""
 
 import functools
 import os
@@ -7,18 +7,21 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from featkit._audio.base import Audio, Samples
-from featkit._audio.recordings import Uses
+from featkit._audio.recordings import Recordings, Uses
 from featkit._audio.small_files import read_small_files
 from featkit._audio.sources import Source
 from featkit._errors import DataError, skippable
 from featkit._features.pipeline import Pipeline
+from featkit._inputs.unpacker import Unpacker
 from featkit._inputs.utterances import Utterance
 from featkit._native.arena import Arena
 from featkit._rows import whole
-from featkit._run.audio import AudioReader, Extent
-from featkit._run.run import Run
-from featkit._run.settings import RunFlags, Settings
-from featkit._streams.inputs import unguarded
+from featkit._run.cutter import Cutter, Extent
+from featkit._run.ledger import Warnings
+from featkit._run.settings import Settings
+from featkit._streams.commands import Commands
+from featkit._streams.inputs import Inputs, unguarded
+from featkit._streams.spool import Spool
 from featkit.training._audio.listing import Listing
 
 # Open recordings that are kept for their next segments. One that had to be decoded holds samples.
@@ -44,17 +47,19 @@ class Cut(NamedTuple):
         return self.extent[1] - self.extent[0]
 
 
-class Reader(AudioReader):
+class Reader:
     """For one thread of one process."""
 
     def __init__(self, listing: Listing, settings: Settings) -> None:
-        run = Run(RunFlags(jobs=1))
-        run.begin()
-        run.commands.stop(kill=False)  # Each command then cleans up after itself.
-        super().__init__(run, listing.places, Uses(), settings, None)
+        (commands := Commands()).stop(kill=False)  # Each command then cleans up after itself.
+        self._warnings, spool = Warnings(), Spool()
+        recordings = Recordings(commands, spool, Uses(), 1)
+        self._cutter = Cutter(recordings, settings, self._warnings)
+        self._unpacker = Unpacker(Inputs(commands), spool, settings.manifests)
         self._listing, self._arena, self._first_rate = listing, Arena(), 0
-        self._seekable = functools.lru_cache(_KEPT)(self._recordings.open)
-        self._decoded = functools.lru_cache(_KEPT_DECODED)(self._recordings.open)
+        self._seekable = functools.lru_cache(_KEPT)(recordings.open)
+        self._decoded = functools.lru_cache(_KEPT_DECODED)(recordings.open)
+        self.blame = listing.places.blame
 
     def located(self, row: int) -> Utterance[Source]:
         """Any fault has its place in front."""
@@ -78,7 +83,7 @@ class Reader(AudioReader):
             except DataError as error:
                 found.append(skippable(error))
         sound = [(n, x) for n, x in enumerate(found) if not isinstance(x, DataError)]
-        small = {} if is_ranged else {n: x.source for n, x in sound if self._is_small(x)}
+        small = {} if is_ranged else {n: x.source for n, x in sound if self._cutter.is_small(x)}
         read = read_small_files([*small.values()], self._arena) if small else []
         ahead = dict(zip(small, read, strict=True))
         for place, utterance in sound:
@@ -93,13 +98,13 @@ class Reader(AudioReader):
                 audio = (self._decoded if is_slow else self._seekable)(source._replace(line=0))
                 if source.is_slow_to_open() and _is_far_in(utterance):
                     self._warnings.once("far", f"{source} {_FROM_THE_START}")
-            audio, segment = self._open(utterance, audio)
-            return Cut(utterance, audio, self._extent(segment, audio))
+            audio, segment = self._cutter.open(utterance, audio)
+            return Cut(utterance, audio, self._cutter.extent(segment, audio))
         except DataError as error:
             return skippable(self.blame(utterance, error))
 
     def pipeline(self, rate: int) -> Pipeline:
-        return self._pipeline(rate, None)
+        return self._cutter.pipeline(rate, None)
 
     def note_rate(self, rate: int, key: str) -> None:
         """For a front end that has none of its own."""
@@ -114,7 +119,7 @@ class Reader(AudioReader):
     def samples(self, cut: Cut) -> Samples:
         """With the commands' checks and warnings. Nothing may write to them."""
         (utterance, audio, extent), pipeline = cut, self.pipeline(cut.audio.rate)
-        result = self._samples(utterance, utterance.source, audio, pipeline, extent, Arena())
+        result = self._cutter.samples(utterance, utterance.source, audio, pipeline, extent, Arena())
         return whole(result.value)
 
 

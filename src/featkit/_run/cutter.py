@@ -1,0 +1,166 @@
+"""From a line of a list to its checked samples, for the job loop and for training."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+
+from featkit import _limits as limits
+from featkit._audio.base import ALL, MIX, ROUNDING_SAMPLES, Audio, BadAudio, Samples
+from featkit._audio.recordings import Recordings
+from featkit._audio.small_files import InMemory
+from featkit._audio.sources import Source
+from featkit._errors import DataError, Filtered
+from featkit._features import extremes
+from featkit._features.options import INT16_SCALE, MelOptions
+from featkit._features.pipeline import Pipeline, make_pipeline
+from featkit._inputs.corpus import Unfit
+from featkit._inputs.segments import MAX_OVERSHOOT_SECONDS, TO_THE_END, Segment
+from featkit._inputs.utterances import Utterance
+from featkit._native.arena import Arena
+from featkit._options.declare import OptionError
+from featkit._rows import LONG_BYTES, Rows
+from featkit._run.changes import Channel, as_described, channel_numbers
+from featkit._run.ledger import REMARK, Warnings
+from featkit._run.run import Result
+from featkit._run.settings import Settings
+
+Extent = tuple[int, int, int]  # the first sample, the one after the last, and the audio's channel
+
+_MOST_BYTES_A_SECOND = 200_000
+
+
+class LongSamples(Channel):
+    def __init__(self, audio: Audio, first: int, stop: int, channel: int) -> None:
+        if isinstance(audio, InMemory):  # That memory is about to be used again.
+            samples = audio.read(first, stop, channel, Arena()).copy()
+            audio = InMemory(samples, -first, stop, audio.rate, audio.encoding)
+        super().__init__(audio, first, stop, channel)
+        self.read(0, 1)
+
+    def read(self, first: int, stop: int) -> Samples:
+        return _checked(super().read(first, stop))
+
+
+def _checked(samples: Samples) -> Samples:
+    peak = extremes.peak(np.ascontiguousarray(samples)) if samples.itemsize > 2 else 1
+    if not peak * INT16_SCALE <= limits.SAMPLE_PEAK:
+        raise BadAudio("its samples include NaN, infinity or absurdly large numbers")
+    return samples
+
+
+class Cutter:
+    """For any thread. A line is opened, then its extent is found, and then its samples are read."""
+
+    def __init__(
+        self,
+        recordings: Recordings,
+        settings: Settings,
+        warnings: Warnings,
+        overshoot: float = MAX_OVERSHOOT_SECONDS,
+    ) -> None:
+        self._recordings, self._warnings, self._overshoot = recordings, warnings, overshoot
+        self._features, self._options = settings.features, (options := settings.inputs)
+        self.channel = int({"mix": MIX, "each": -1}.get(str(options.channel), options.channel))
+        # Kaldi compares with a float32, so that at 0.1 it drops every segment of just 0.10 s.
+        self.shortest_segment = float(np.float32(min(options.min_segment_length, 1e30)))
+        self.pipelines: dict[tuple[int, float | None], Pipeline] = {}
+
+    def is_small(self, utterance: Utterance[Source]) -> bool:
+        """Whether it may be most of a small file, as the lines of many manifests are."""
+        if not (segment := utterance.segment):
+            return True
+        return (
+            not (segment.start or not segment.terms or segment.terms.changes)
+            and utterance.source.size < _MOST_BYTES_A_SECOND * segment.end
+            and not self._recordings.is_shared(utterance.source)
+        )
+
+    def open(self, line: Utterance[Source], audio: Audio | None) -> tuple[Audio, Segment | None]:
+        audio, segment = audio or self._recordings.open(line.source), line.segment
+        if segment and segment.terms:
+            return as_described(audio, segment, segment.terms)
+        return audio, segment
+
+    def extent(self, segment: Segment | None, audio: Audio) -> Extent:
+        options, rate = self._options, audio.rate
+        needed = (
+            int(segment.end * rate) + ROUNDING_SAMPLES
+            if segment and segment.end != TO_THE_END
+            else ALL
+        )
+        first, stop, channel = 0, audio.reach(needed), self.channel
+        if segment:
+            duration = stop / rate
+            if misfit := segment.misfit(duration, self._overshoot):
+                raise Unfit(misfit)
+            end = duration if segment.end == TO_THE_END else min(segment.end, duration)
+            if end - segment.start < self.shortest_segment:
+                raise Filtered(f"{end - segment.start:.3f} s is less than --min-segment-length")
+            first, stop = segment.samples(rate, stop, options.segment_rounding)
+            channel = channel if segment.channel is None else segment.channel
+        if (stop - first) / rate < options.min_duration * min(options.speed):
+            raise Filtered(f"{(stop - first) / rate:.3f} s is less than --min-duration")
+        if channel >= 0:
+            if channel not in (numbers := channel_numbers(segment, audio)):
+                raise Unfit(f"has no channel {channel}, of {audio.channels}", "They count from 0.")
+            channel = numbers.index(channel)
+        return first, stop, channel
+
+    def samples(
+        self,
+        utterance: Utterance[Any],
+        source: Source,
+        audio: Audio,
+        pipeline: Pipeline,
+        extent: Extent,
+        arena: Arena,
+    ) -> Result:
+        (first, stop, channel), rate = extent, audio.rate
+        if not (frames := pipeline.frame_count(count := stop - first)):
+            raise Unfit(
+                f"has {count} samples, too few for one frame of {self._features.frame_length:g} ms",
+                "To leave out short utterances without counting them as bad, use --min-duration.",
+            )
+        if excess := pipeline.excess(count):
+            window = f"{self._features.pad_to:g}"
+            raise Unfit(
+                excess, f"Cut it with --chunk {window} or with segments, or use --pad-to 0."
+            )
+        if channel == -1 and audio.channels > 1:
+            self._warnings.once(
+                "channels",
+                f"{utterance.key} has {audio.channels} channels. The first is used, for it and for "
+                "any others like it; choose with --channel.",
+            )
+        if audio.remark:
+            name = utterance.key if source.spooled else str(source)
+            self._warnings.once(f"{REMARK}{name}", f"{name}: {audio.remark}")
+        channel = 0 if channel == -1 or audio.channels == 1 else channel
+        samples: Samples | Rows
+        if pipeline.weigh(count) <= LONG_BYTES:
+            samples = audio.read(first, stop, channel, arena)
+            samples = samples if samples.itemsize == 2 else _checked(samples)
+        elif frames <= limits.UTTERANCE_FRAMES:
+            samples = LongSamples(audio, first, stop, channel)
+        else:
+            raise Unfit(f"is too long for one matrix: {count / rate:.0f} s", "Use --segments.")
+        return Result(
+            utterance, samples, audio, frames, count / rate, rate, pipeline, channel == MIX
+        )
+
+    def pipeline(self, rate: int, warp: float | None) -> Pipeline:
+        if pipeline := self.pipelines.get((rate, warp)):
+            return pipeline
+        features = self._features
+        if warp is not None and isinstance(features, MelOptions):
+            features = dataclasses.replace(features, vtln_warp=warp)
+        try:
+            pipeline = make_pipeline(features, rate)
+        except OptionError as error:
+            raise DataError(error.message, error.hint) from None
+        if warning := pipeline.warning():
+            self._warnings.once("filters", warning)
+        if len(self.pipelines) < 256:
+            self.pipelines[rate, warp] = pipeline
+        return pipeline
