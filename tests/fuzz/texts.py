@@ -12,7 +12,7 @@ from featkit._inputs.options import ManifestOptions
 from featkit._inputs.segments import ROUNDINGS, SEGMENT_FORM, read_segments
 from featkit._inputs.speakers import Speakers
 from featkit._inputs.warps import Warps
-from featkit._run.settings import resolve
+from featkit._run.configs import resolve
 from featkit._streams.commands import Commands
 from featkit._streams.inputs import Inputs
 from featkit._streams.lines import KeyedList, Problems

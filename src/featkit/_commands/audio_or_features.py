@@ -5,8 +5,9 @@ import os
 from featkit._errors import UsageError
 from featkit._features.backends import check_names
 from featkit._inputs.data_dir import lists_in
-from featkit._inputs.forms import form_by_name, holds_audio
+from featkit._inputs.forms import form_by_name
 from featkit._inputs.options import ManifestOptions
+from featkit._inputs.probes import holds_audio
 from featkit._options.declare import flag
 from featkit._run.request import Request
 from featkit._run.run import Run

@@ -8,15 +8,15 @@ from typing import Any
 from featkit._features.backends import check_names, choose
 from featkit._features.batches import Backend
 from featkit._inputs.corpus import Corpus
-from featkit._inputs.forms import refuse_as_output
+from featkit._inputs.probes import refuse_as_output
 from featkit._inputs.utterances import UtteranceList
 from featkit._options.keywords import also_takes
-from featkit._run.audio import guess_seconds, screened
 from featkit._run.lists import Lists, wanted_by
 from featkit._run.output import Listener, open_output
 from featkit._run.pieces import audio_reader, line_of
 from featkit._run.request import Choice, Request, summary_fields, warn_of_mixed_rates
 from featkit._run.run import Destination, Result, Run
+from featkit._run.screen import guess_seconds, screened
 from featkit._run.settings import RunFlags, Settings
 from featkit._run.summaries import Summary
 from featkit._streams.names import Name, optional_name, parse_read

@@ -1,10 +1,9 @@
 """`featkit.fbank` and `featkit.mfcc`: features of samples that are already in memory."""
 
 import functools
-import sys
 import warnings
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, ParamSpec, TypeVar, overload
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, overload
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -16,14 +15,11 @@ from featkit._features.options import ON_THE_CPU
 from featkit._features.pipeline import Pipeline, make_pipeline
 from featkit._features.plan import Matrix
 from featkit._features.presets import MODELS, feature_options
-from featkit._options.keywords import explained
+from featkit._features.under_torch import is_tensor, is_traced, uncompiled
 from featkit._spelling import in_python
 
 if TYPE_CHECKING:
     from torch import Tensor
-
-P = ParamSpec("P")
-R = TypeVar("R")
 
 USUAL_RATE = 16000
 
@@ -33,18 +29,6 @@ class _Request(NamedTuple):
     keys: Sequence[str]
     plausible_peak: float
     backend: str
-
-
-def uncompiled(function: Callable[P, R]) -> Callable[P, R]:
-    """torch.compile calls it as it is, and does not follow it down to the kernels' addresses."""
-
-    @functools.wraps(function)
-    def guarded(*arguments: P.args, **keywords: P.kwargs) -> R:
-        if "torch._dynamo" in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling():
-            return sys.modules["torch"].compiler.disable(function)(*arguments, **keywords)  # type: ignore[no-any-return]
-        return function(*arguments, **keywords)
-
-    return explained(guarded)
 
 
 @overload
@@ -131,16 +115,6 @@ def mfcc(
     """
     pipeline, peak = _resolved("mfcc", sample_rate, preset, options)
     return features_of(samples, lengths, pipeline, key, peak, backend)
-
-
-def is_tensor(value: object) -> bool:
-    return (torch := sys.modules.get("torch")) is not None and isinstance(value, torch.Tensor)
-
-
-def is_traced() -> bool:
-    """Whether torch is recording its operations, and would not see those of featkit's kernels."""
-    torch, proxies = sys.modules["torch"], sys.modules.get("torch.fx.experimental.proxy_tensor")
-    return bool(torch.jit.is_tracing() or (proxies and proxies.get_proxy_mode()))
 
 
 def features_of(

@@ -15,11 +15,13 @@ from featkit._features.kinds import PitchOptions
 from featkit._features.pipeline import Pipeline
 from featkit._features.plan import make_plan
 from featkit._features.stream import Stream
+from featkit._features.under_torch import uncompiled
 from featkit._front_end.audio import read_file
 from featkit._options.declare import flag
 from featkit._options.keywords import explained
+from featkit._run.configs import config_at_hand
 from featkit._run.request import Choice
-from featkit._run.settings import JOB_GROUPS, config_at_hand
+from featkit._run.settings import JOB_GROUPS
 from featkit._streams.commands import Commands
 from featkit._streams.inputs import Inputs
 from featkit._streams.names import Name
@@ -94,7 +96,7 @@ class FrontEnd:
         """The text that `--print-config` prints, and `from_config` reads from a file."""
         return self._settings.as_config()
 
-    @api.uncompiled
+    @uncompiled
     def __call__(
         self,
         audio: Any,

@@ -9,6 +9,7 @@ from featkit._features import api, arguments
 from featkit._features.dither import utterance_seed
 from featkit._features.gpu.tensors import TensorSteps
 from featkit._features.gpu.torch_engine import TorchEngine
+from featkit._features.under_torch import is_traced
 
 if TYPE_CHECKING:
     from featkit._front_end import FrontEnd
@@ -44,7 +45,7 @@ class FrontEndModule(torch.nn.Module):
         batch = samples[None] if samples.dim() == 1 else samples
         if batch.dim() != 2:
             raise arguments.not_a_batch(tuple(samples.shape), lengths)
-        if torch.compiler.is_compiling() or api.is_traced():
+        if torch.compiler.is_compiling() or is_traced():
             features, frames = self._in_graph(batch, lengths)
         else:
             counts = [batch.shape[1]] * len(batch) if lengths is None else lengths

@@ -12,10 +12,8 @@ from featkit._errors import DataError
 from featkit._inputs.folders import find_files, keyed
 from featkit._inputs.options import ManifestOptions
 from featkit._inputs.reading import RANGE, Reading
-from featkit._inputs.utterances import Chunk, Utterance, in_chunks
-from featkit._streams import espnet
-from featkit._streams.commands import shell
-from featkit._streams.contents import Opened, kind_of, look_into
+from featkit._inputs.utterances import Chunk, Utterance, Utterances, in_chunks
+from featkit._streams.contents import SHARD_EXTENSIONS, SHARDS, Opened, kind_of, look_into
 from featkit._streams.cursor import Cursor, StreamCursor
 from featkit._streams.extensions import AUDIO_EXTENSIONS
 from featkit._streams.framing import entries
@@ -24,19 +22,12 @@ from featkit._streams.names import (
     ReadSpecifier,
     from_bytes,
     input_command,
-    parse_read,
     split_offset,
     to_bytes,
 )
 from featkit._streams.stores import File, Files
-from featkit._tables import statistics
-from featkit._tables.access import Access
-from featkit._tables.packs import RECORDS
-from featkit._tables.values import FILE_EXTENSIONS
 
-SHARD_EXTENSIONS = (".parquet", ".tar", ".tar.gz", ".tgz")
-
-Generator = Callable[[Opened, Reading], Iterator[Utterance[Source]]]
+Form = Callable[[Opened, Reading], Utterances]
 
 
 def read_audio(audio: ReadSpecifier, reading: Reading) -> Iterator[Chunk]:
@@ -47,12 +38,12 @@ def read_audio(audio: ReadSpecifier, reading: Reading) -> Iterator[Chunk]:
     elif form in ("file", "folder"):
         yield from _of_files(audio.name, reading)
     elif form == "range":
-        from featkit._inputs import shards  # A wav.scp does not wait for these imports.
+        from featkit._inputs import shards  # An .scp does not wait for these imports.
 
         yield from in_chunks(shards.of_range(audio.name, reading))
     else:
         with look_into(audio.name, reading.inputs) as file:
-            if generator := _generator_for(file, reading.options):
+            if generator := form_by_content(file, reading.options):
                 yield from in_chunks(generator(file, reading))
             else:
                 yield from _of_list(audio.name, file, reading)
@@ -69,20 +60,20 @@ def form_by_name(audio: ReadSpecifier) -> str:
             raise DataError(f"{name} is a URL", hint)
         if RANGE.search(name) or ("*" in name and name.lower().endswith(SHARD_EXTENSIONS)):
             return "range"
-    if (extension := _extension(name)) in (".ark", ".scp"):
+    if (extension := extension_of(name)) in (".ark", ".scp"):
         return extension[1:]
-    head = _head(name)
+    head = head_of(name)
     is_binary = (b"\0" in head or head.startswith(b"NIST_1A\n")) and head[:2] != b"\xff\xfe"
-    is_audio = is_binary and _starts_as_audio(head) and not kind_of(head)
+    is_audio = is_binary and starts_as_audio(head) and not kind_of(head)
     return "file" if is_audio or extension in AUDIO_EXTENSIONS else ""
 
 
-def _generator_for(file: Opened, options: ManifestOptions) -> Generator | None:
-    """The one place that tells the forms of manifests and shards. None for a wav.scp."""
+def form_by_content(file: Opened, options: ManifestOptions) -> Form | None:
+    """None for a wav.scp."""
     from featkit._inputs import manifests, shards
 
     name, kind = file.name.lower().removesuffix(".gz"), kind_of(file.head)
-    if kind in ("tar", "parquet") or file.name.lower().endswith(SHARD_EXTENSIONS):
+    if kind in SHARDS or file.name.lower().endswith(SHARD_EXTENSIONS):
         return shards.of_one
     if kind or b"\0" in file.head:
         return manifests.of_json if kind else None
@@ -91,7 +82,9 @@ def _generator_for(file: Opened, options: ManifestOptions) -> Generator | None:
         return shards.of_list
     # A wav.scp may have any name, any key, and tabs.
     *key, rest = first.split(None, 1) or [""]
-    is_line = key and (rest.endswith("|") or _extension(split_offset(rest)[0]) in AUDIO_EXTENSIONS)
+    is_line = key and (
+        rest.endswith("|") or extension_of(split_offset(rest)[0]) in AUDIO_EXTENSIONS
+    )
     if is_line and not key[0].endswith((",", ";")) and "\t" not in rest:
         return None
     if name.endswith((".json", ".jsonl")):
@@ -136,13 +129,13 @@ def _of_archive(name: str, reading: Reading) -> Iterator[Chunk]:
 def _of_files(name: str, reading: Reading) -> Iterator[Chunk]:
     """One file, or those of a folder: its audio, or else its shards."""
     found = list(find_files(name)) if os.path.isdir(name) else [from_bytes(os.fsencode(name))]
-    paths = [x for x in found if _extension(x) in AUDIO_EXTENSIONS or not os.path.isdir(name)]
+    paths = [x for x in found if extension_of(x) in AUDIO_EXTENSIONS or not os.path.isdir(name)]
     taken = set(paths or (x for x in found if x.lower().endswith(SHARD_EXTENSIONS)))
     if not taken:
         listed = os.path.join(name, "wav.scp")
         hint = f"Did you mean {listed}?" if os.path.exists(listed) else ""
         raise DataError(f"there are no audio files in {name}", hint)
-    reading.other_files.update(_extension(x) for x in found if x not in taken)
+    reading.other_files.update(extension_of(x) for x in found if x not in taken)
     if paths:
         by_path = reading.options.key_column.lower() == "path" and os.path.isdir(name)
         listed_files = keyed(
@@ -155,86 +148,21 @@ def _of_files(name: str, reading: Reading) -> Iterator[Chunk]:
     return in_chunks(shards.of_many(((name, x) for x in names), reading))
 
 
-def is_folder_of_audio(name: str) -> bool:
-    """As opposed to one of shards, or a data directory."""
-    if not os.path.isdir(name) or os.path.exists(os.path.join(name, "wav.scp")):
-        return False
-    return any(_extension(path) in AUDIO_EXTENSIONS for path in find_files(name))
-
-
-def refuse_as_output(name: str) -> None:
-    """As the shell makes the second file of `*.tar` one."""
-    head = _head(name)
-    is_zipped = name.lower().endswith((".tgz", ".tar.gz", ".json.gz", ".jsonl.gz")) and head
-    is_other = head and not re.match(rb"[^\0- ]+ \0B", head)
-    if is_other and (
-        kind_of(head)
-        or is_zipped
-        or (form_by_name(parse_read(name)) == "file" and _starts_as_audio(head))
-    ):
-        raise DataError(
-            f"the output {name} is also audio or a corpus, and would be overwritten",
-            "AUDIO is one argument. For several files give their folder, or for shards a pattern "
-            "in quotes.",
-        )
-
-
 def is_stream(name: str) -> bool:
     return name == "-" or not os.path.isfile(name)
 
 
-def holds_audio(source: str, access: Access, options: ManifestOptions) -> bool:
-    """As opposed to features, by the first entries that can be read. A stream is features."""
-    name = parse_read(source).name
-    if (form := form_by_name(ReadSpecifier("", name))) == "folder":
-        if any(x.lower().endswith(FILE_EXTENSIONS) or x == RECORDS for x in os.listdir(name)):
-            return False
-        return any(
-            x.lower().endswith((*AUDIO_EXTENSIONS, *SHARD_EXTENSIONS)) for x in find_files(name)
-        )
-    if form in ("file", "range") or os.path.basename(name) == "wav.scp":
-        return True
-    head = _head(name).removeprefix(b"\xef\xbb\xbf")
-    if not form and head and not statistics.is_json(head):
-        with contextlib.suppress(DataError), look_into(name, access.inputs) as file:
-            if _generator_for(file, options):
-                return True
-    if b"".join(head.split(None, 1)[1:]).startswith((b"RIFF", espnet.AUDIO)):
-        return True
-    lines = [] if b"\0" in head else from_bytes(head).splitlines()
-    for place in [words[1].strip() for line in lines if (words := line.split(None, 1))[1:]][:5]:
-        if _extension(split_offset(place)[0]) in AUDIO_EXTENSIONS:
-            return True
-        if start := _start_of(place, access):
-            return _starts_as_audio(start) or start.startswith(espnet.AUDIO)
-    return False
-
-
-def _start_of(place: str, access: Access) -> bytes:
-    if (command := input_command(place)) is None:
-        path, offset = split_offset(place)
-        return _head(os.fsdecode(to_bytes(path)), offset or 0)
-    start = b""
-    if access.policy.allow_commands:
-        with (
-            contextlib.suppress(DataError),
-            access.inputs.commands.output_of(shell(command), "") as pipe,
-        ):
-            start = pipe.read(16)
-    return start
-
-
-def _starts_as_audio(head: bytes) -> bool:
+def starts_as_audio(head: bytes) -> bool:
     from featkit._audio.formats import STREAM_MAGIC
 
     return head.startswith(STREAM_MAGIC)
 
 
-def _extension(path: str) -> str:
+def extension_of(path: str) -> str:
     return os.path.splitext(path)[1].lower()
 
 
-def _head(path: str, offset: int = 0) -> bytes:
+def head_of(path: str, offset: int = 0) -> bytes:
     if os.path.isfile(path):
         with contextlib.suppress(OSError), open(path, "rb") as file:
             file.seek(offset)

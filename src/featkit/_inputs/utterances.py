@@ -39,6 +39,7 @@ class Utterance(NamedTuple, Generic[S]):
         return self.segment.recording if self.segment else self.key
 
 
+Utterances = Iterator[Utterance[Source]]
 Chunk = Sequence[Utterance[Source]]  # of a list; never empty
 
 

@@ -4,7 +4,7 @@ import contextlib
 import operator
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
+from collections.abc import Callable, Iterable, Sequence, Sized
 from typing import Any, TypeVar
 
 import numpy as np
@@ -17,57 +17,21 @@ from featkit._columns import columns, none_missing
 from featkit._errors import DataError
 from featkit._features.batches import Backend
 from featkit._features.cpu.backend import CpuBackend, fill_stack
-from featkit._inputs.corpus import Corpus, Places
-from featkit._inputs.segments import MAX_OVERSHOOT_SECONDS, TO_THE_END
+from featkit._inputs.corpus import Places
+from featkit._inputs.segments import MAX_OVERSHOOT_SECONDS, TO_THE_END, Segment
 from featkit._inputs.unpacker import Unpacker
-from featkit._inputs.utterances import USUAL_SECONDS, Chunk, Utterance, UtteranceList
+from featkit._inputs.utterances import Utterance, UtteranceList
 from featkit._native.arena import Arena
 from featkit._rows import BLOCK_BYTES, LONG_BYTES
 from featkit._run.cutter import Cutter, LongSamples
-from featkit._run.ledger import Failures
 from featkit._run.run import OVERFLOW, Batch, Result, Run, Stack, apply
+from featkit._run.screen import BYTES_A_SECOND, seconds_of
 from featkit._run.settings import Settings
 
 R = TypeVar("R", bound=Sized)
 
-_BYTES_A_SECOND = 32_000
 _NOT_SMALL = Source("")
-# How much a file grows when it is decoded, by its name. Any other is taken to be lossy.
-_GROWTH = {".wav": 1, ".WAV": 1, ".sph": 1, "flac": 2}
-
-
-def screened(
-    run: Run, corpus: Corpus, chunks: Iterable[Chunk], known: Failures = ()
-) -> Iterator[Chunk]:
-    """Those that can be done. At the end, the others are left out together with the `known`."""
-    bad, count = list(known), 0
-    for chunk in corpus.located(chunks, lambda *failure: bad.append(failure)):
-        count += len(chunk)
-        yield chunk
-    run.ledger.total = run.ledger.total or count + len(bad)
-    if run.problems.count and len(bad) > run.ledger.allowance():
-        for _, error in bad:
-            run.problems.add(error.message, error.hint)
-    run.problems.refuse_any()
-    run.leave_out(bad)
-
-
-def _seconds(chunk: Chunk) -> list[float]:
-    """A guess for each, or 0."""
-    _, sources, segments, *_ = columns(chunk)
-    if none_missing(segments) and TO_THE_END not in (cuts := columns(segments))[3]:
-        return list(map(operator.sub, cuts[3], cuts[2]))
-    names, _, kinds, sizes, *_ = columns(sources)
-    return [
-        cut.end - cut.start
-        if cut and cut.end != TO_THE_END
-        else size * (_GROWTH.get(name[-4:], 4) if kind == "file" else 1) / _BYTES_A_SECOND
-        for name, kind, size, cut in zip(names, kinds, sizes, segments, strict=True)
-    ]
-
-
-def guess_seconds(chunks: Iterable[Chunk]) -> float:
-    return sum(seconds or USUAL_SECONDS for chunk in chunks for seconds in _seconds(chunk))
+_TERMS = Segment._fields.index("terms")
 
 
 def _counted(result: Result, features_of: Callable[[str, Any, Any], Any], more: Any) -> Any:
@@ -102,7 +66,7 @@ class AudioReader:
         self._cutter = Cutter(self._recordings, settings, run.warnings, overshoot)
         self._features, self._options = (features := settings.features), settings.inputs
         self._bytes_a_second = max(
-            _BYTES_A_SECOND, 4 * features.columns / max(features.frame_seconds, 1e-6)
+            BYTES_A_SECOND, 4 * features.columns / max(features.frame_seconds, 1e-6)
         )
         self._pool, self._spool, self._per_thread = run.pool, run.spool, threading.local()
         self._unpacker = Unpacker(run.inputs, run.spool, settings.manifests)
@@ -110,7 +74,7 @@ class AudioReader:
 
     def weigh(self, utterances: Batch) -> list[float]:
         scale, unknown = self._bytes_a_second, self.batch_bytes
-        seconds = _seconds(utterances)
+        seconds = seconds_of(utterances)
         if window := self._features.pad_to:
             seconds = [own and max(own, window) for own in seconds]
         return [own * scale or unknown for own in seconds]
@@ -131,7 +95,7 @@ class AudioReader:
         ahead: Sequence[Audio | None]
         if not any(segments):
             ahead = read_small_files(sources, samples)
-        elif none_missing(segments) and not any(columns(segments)[6]):
+        elif none_missing(segments) and not any(columns(segments)[_TERMS]):
             ahead = self._stretch(sources, segments, samples)
         else:
             small = [x.source if self._cutter.is_small(x) else _NOT_SMALL for x in batch]

@@ -50,7 +50,10 @@ def _checked(samples: Samples) -> Samples:
 
 
 class Cutter:
-    """For any thread. A line is opened, then its extent is found, and then its samples are read."""
+    """For any thread. A line is opened, then its extent is found, and then its samples are read.
+
+    It keeps a pipeline for each rate and warp that it meets.
+    """
 
     def __init__(
         self,
@@ -83,6 +86,7 @@ class Cutter:
         return audio, segment
 
     def extent(self, segment: Segment | None, audio: Audio) -> Extent:
+        """`AudioReader._stacked` must leave to this whatever a rule here would change."""
         options, rate = self._options, audio.rate
         needed = (
             int(segment.end * rate) + ROUNDING_SAMPLES

@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any
 from featkit._errors import FeatkitError, UsageError
 from featkit._features.kinds import KINDS, unknown_kind
 from featkit._options.declare import take
-from featkit._run.settings import RunFlags, Settings, config_at_hand, resolve
+from featkit._run.configs import config_at_hand, resolve
+from featkit._run.settings import RunFlags, Settings
 from featkit._streams.inputs import Inputs
 from featkit._streams.names import Name, optional_name
 

@@ -12,7 +12,6 @@ from featkit._streams.inputs import Inputs, display_name
 
 HEAD_BYTES = 2**16
 _GZIP = b"\x1f\x8b\x08"
-_JSON = re.compile(rb'(\xef\xbb\xbf)?\s*(\[\s*)?\{\s*"')
 COMMON_AUDIO = b"RIFF", b"RF64", b"fLaC", b"OggS", b"ID3", b"NIST_1A", b"\xff\xfb", b"\xff\xf3"
 _OTHER_PACKINGS = {
     b"BZh91AY&SY": "bzip2 -dc",
@@ -31,21 +30,37 @@ class Opened(NamedTuple):
         return isinstance(self.stream, io.BufferedReader) and self.stream.seekable()
 
 
+class Kind(NamedTuple):
+    start: re.Pattern[bytes]
+    description: str
+    extensions: tuple[str, ...] = ()
+
+
+# Each is read by the module of its name in `_inputs/shards`.
+SHARDS = {
+    "tar": Kind(
+        re.compile(rb"(?=.{0,256}\0).{257}ustar", re.DOTALL),
+        "a tar archive",
+        (".tar", ".tar.gz", ".tgz"),
+    ),
+    "parquet": Kind(re.compile(rb"PAR1\x15"), "a Parquet table", (".parquet",)),
+}
+SHARD_EXTENSIONS = tuple(name for kind in SHARDS.values() for name in kind.extensions)
+_KINDS = SHARDS | {
+    "json": Kind(re.compile(rb'(\xef\xbb\xbf)?\s*(\[\s*)?\{\s*"'), "a JSON manifest")
+}
+
+
 def kind_of(head: bytes) -> str:
-    """It is tar, parquet, json, or nothing."""
-    if head[257:262] == b"ustar" and b"\0" in head[:257]:
-        return "tar"
-    if head.startswith(b"PAR1\x15"):
-        return "parquet"
-    return "json" if _JSON.match(head) else ""
+    """One of `SHARDS`, or json, or nothing."""
+    return next((name for name, kind in _KINDS.items() if kind.start.match(head)), "")
 
 
 def misplaced(head: bytes, name: str, due: str) -> DataError | None:
     """The error for a file that is plainly something else than what is `due`."""
     if kind := kind_of(head):
-        what = {"tar": "a tar archive", "parquet": "a Parquet table", "json": "a JSON manifest"}
         hint = "It may be the AUDIO of fbank, mfcc, inspect, cmvn or pack, with no scp: or ark:."
-        return DataError(f"{name} is {what[kind]}, not {due}", hint)
+        return DataError(f"{name} is {_KINDS[kind].description}, not {due}", hint)
     for magic, program in {_GZIP: "gunzip -c", **_OTHER_PACKINGS}.items():
         if head.startswith(magic):
             hint = f"Read it through a command: '{program} FILE |', for an archive after ark:."

@@ -17,7 +17,7 @@ from featkit._tables.base import TableWriter
 from featkit._tables.filenames import file_stem, key_of_stem
 from featkit._tables.stored import Stored
 
-MAGIC = b"PK"
+MAGIC = b"PK\3\4", b"PK\5\6"  # The second is an empty zip's.
 _LOCAL_HEADER = struct.Struct("<26xHH")
 
 

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,25 +18,7 @@ from featkit._tables import htk, kaldi_values, npy, npz, pickles, statistics, to
 from featkit._tables.base import FolderForm
 from featkit._tables.stored import Loaded, Stored
 
-# Each has a `close`, which ends its format.
-FILE_WRITERS: dict[str, Callable[[Sink], Any]] = {
-    ".npy": npy.NpyWriter,
-    ".npz": npz.NpzWriter,
-    **dict.fromkeys((".pkl", ".pickle"), pickles.PickleWriter),
-    **dict.fromkeys((".pt", ".pth"), torch_files.TorchWriter),
-}
-FOLDERS = {
-    "npy": FolderForm(".npy", lambda value, _: npy.layout(value)),
-    "pickle": FolderForm(".pkl", lambda value, _: pickles.layout(value), is_by_rows=False),
-    "htk": FolderForm(".htk", htk.layout, holds_float16=False, holds_frame_shift=True),
-}
-FOLDER_FORM = re.compile(f"({'|'.join(FOLDERS)}):(.+)", re.DOTALL)
-PICKLE_EXTENSIONS = (".pkl", ".pickle", ".p")
-HTK_EXTENSIONS = (".htk", ".mfc", ".fbk", ".plp", ".fea")
-FILE_EXTENSIONS = tuple(dict.fromkeys([*FILE_WRITERS, *PICKLE_EXTENSIONS, *HTK_EXTENSIONS]))
-STATISTICS_EXTENSIONS = (".json", ".mvn")
 _PICKLED_ENTRY = b"PKL"
-_JSON_STARTS = (b'{"', b"{\n", b"{\r")  # WeNet calls its statistics global_cmvn
 
 
 @dataclass(frozen=True)
@@ -44,6 +26,99 @@ class Policy:
     trust_pickle: bool = False
     allow_commands: bool = False
     headerless: str = ""  # "htk" or "sphinx", if every value is known to be that
+
+
+Arrays = Mapping[str, Stored]
+
+
+class Format(NamedTuple):
+    """Of a file that is no archive."""
+
+    fits: Callable[[bytes, int], bool]  # by its first bytes and its size. No archive may fit.
+    read: Callable[[Store, Cursor, Policy], Arrays]
+    extensions: tuple[str, ...]
+    is_told_by_name: bool = False  # since not every such file fits
+    writer: Callable[[Sink], Any] | None = None  # It has a `close`, which ends its format.
+    only_read: tuple[str, ...] = ()  # those of the extensions that do not choose the writer
+    folder: tuple[str, FolderForm] | None = None  # for NAME:DIR
+
+
+def _starts(*magic: bytes) -> Callable[[bytes, int], bool]:
+    return lambda head, _: head.startswith(magic)
+
+
+def _of_text(parse: Callable[[bytes], Any], encoding: str) -> Callable[..., Arrays]:
+    return lambda store, *_: {"": Loaded(parse(read_bytes(store, 0, 2**26)), encoding)}
+
+
+def _of_zip(store: Store, _: Cursor, policy: Policy) -> Arrays:
+    members = npz.members(store)
+    if any(member.filename.endswith("/data.pkl") for member in members):
+        return torch_files.read(store, members, trust_pickle=policy.trust_pickle)
+    return npz.Npz(store, members, policy.trust_pickle)
+
+
+_STATISTICS = (
+    Format(
+        _starts(b'{"', b"{\n", b"{\r"),  # WeNet's file is called global_cmvn.
+        _of_text(statistics.from_json, "json"),
+        (".json",),
+        is_told_by_name=True,
+    ),
+    Format(
+        lambda head, _: head.removeprefix(b"\xef\xbb\xbf").lstrip().startswith(b"<Nnet>"),
+        _of_text(statistics.from_nnet, "nnet"),
+        (".mvn",),
+        is_told_by_name=True,
+    ),
+)
+_PICKLE = Format(
+    # Before protocol 2 there is no magic number, but an array's pickle starts by naming NumPy.
+    _starts(*(bytes([0x80, protocol]) for protocol in range(2, 6)), b"cnumpy."),
+    lambda _, cursor, policy: pickles.read(cursor, trust=policy.trust_pickle),
+    (".pkl", ".pickle", ".p"),
+    is_told_by_name=True,
+    writer=pickles.PickleWriter,
+    only_read=(".p",),
+    folder=("pickle", FolderForm(".pkl", lambda x, _: pickles.layout(x), is_by_rows=False)),
+)
+# The first that fits reads the file.
+_FORMATS = (
+    Format(
+        _starts(npy.MAGIC),
+        lambda _, cursor, policy: npy.read(cursor, trust_pickle=policy.trust_pickle),
+        (".npy",),
+        writer=npy.NpyWriter,
+        folder=("npy", FolderForm(".npy", lambda x, _: npy.layout(x))),
+    ),
+    Format(_starts(*npz.MAGIC), _of_zip, (".npz",), writer=npz.NpzWriter),
+    Format(
+        _starts(torch_files.OLD_MAGIC),  # The later form is a zip.
+        lambda store, _, policy: torch_files.read(store, [], trust_pickle=policy.trust_pickle),
+        (".pt", ".pth"),
+        writer=torch_files.TorchWriter,
+    ),
+    Format(
+        htk.fits,
+        lambda _, cursor, __: {"": htk.read(cursor)},
+        (".htk", ".mfc", ".fbk", ".plp", ".fea"),
+        is_told_by_name=True,
+        folder=("htk", FolderForm(".htk", htk.layout, holds_float16=False, holds_frame_shift=True)),
+    ),
+    _PICKLE,
+)
+
+FILE_WRITERS = {
+    name: x.writer
+    for x in _FORMATS
+    for name in x.extensions
+    if x.writer and name not in x.only_read
+}
+FOLDERS = dict(x.folder for x in _FORMATS if x.folder)
+FOLDER_FORM = re.compile(f"({'|'.join(FOLDERS)}):(.+)", re.DOTALL)
+FILE_EXTENSIONS = tuple(name for x in _FORMATS for name in x.extensions)
+STATISTICS_EXTENSIONS = tuple(name for x in _STATISTICS for name in x.extensions)
+PICKLE_EXTENSIONS = _PICKLE.extensions
 
 
 def read_entry(cursor: Cursor, policy: Policy) -> Stored:
@@ -61,7 +136,7 @@ def read_entry(cursor: Cursor, policy: Policy) -> Stored:
     return kaldi_values.read_text(cursor)
 
 
-def read_file(store: Store, name: str, policy: Policy) -> Mapping[str, Stored]:
+def read_file(store: Store, name: str, policy: Policy) -> Arrays:
     """The arrays of a file that is no archive, by key. One that has no key is under ""."""
     cursor = Cursor(store)
     arrays = _parse_file(store, cursor, name.lower(), policy)
@@ -73,31 +148,16 @@ def read_file(store: Store, name: str, policy: Policy) -> Mapping[str, Stored]:
     return arrays
 
 
-def _parse_file(store: Store, cursor: Cursor, name: str, policy: Policy) -> Mapping[str, Stored]:
+def _parse_file(store: Store, cursor: Cursor, name: str, policy: Policy) -> Arrays:
     head = cursor.peek(16)
     if not head:
         raise DataError("the file is empty")
     is_htk = htk.fits(head, store.size)
     if policy.headerless or (not is_htk and head.lstrip().startswith((BINARY, b"["))):
         return {"": read_entry(cursor, policy)}
-    if head.startswith(_JSON_STARTS) or name.endswith(".json"):
-        return {"": Loaded(statistics.from_json(read_bytes(store, 0, 2**26)), "json")}
-    if _is_nnet(head) or name.endswith(".mvn"):
-        return {"": Loaded(statistics.from_nnet(read_bytes(store, 0, 2**26)), "nnet")}
-    if head.startswith(npy.MAGIC):
-        return npy.read(cursor, trust_pickle=policy.trust_pickle)
-    if head.startswith(npz.MAGIC):
-        members = npz.members(store)
-        if any(member.filename.endswith("/data.pkl") for member in members):
-            return torch_files.read(store, members, trust_pickle=policy.trust_pickle)
-        return npz.Npz(store, members, policy.trust_pickle)
-    if head.startswith(torch_files.OLD_MAGIC):
-        return torch_files.read(store, [], trust_pickle=policy.trust_pickle)
-    if is_htk or name.endswith(HTK_EXTENSIONS):
-        return {"": htk.read(cursor)}
-    # Pickles before protocol 2 have no magic number, but an array's starts by naming NumPy.
-    if head.startswith((b"\x80", b"cnumpy")) or name.endswith(PICKLE_EXTENSIONS):
-        return pickles.read(cursor, trust=policy.trust_pickle)
+    for form in (*_STATISTICS, *_FORMATS):
+        if form.fits(head, store.size) or (form.is_told_by_name and name.endswith(form.extensions)):
+            return form.read(store, cursor, policy)
     if head.startswith(COMMON_AUDIO):
         raise DataError(
             "it is audio, not features", "Compute those first, with featkit fbank or mfcc."
@@ -107,29 +167,11 @@ def _parse_file(store: Store, cursor: Cursor, name: str, policy: Policy) -> Mapp
 
 def has_no_keys(head: bytes, size: int) -> bool:
     """Whether a file that starts so is for `read_file`, and not an archive."""
-    starts = (
-        BINARY,
-        npy.MAGIC,
-        b"PK\3\4",
-        b"PK\5\6",
-        b"cnumpy.",
-        b" [",
-        b"[ ",
-        b"[\n",
-        *_JSON_STARTS,
-    )
-    is_known = head.startswith(starts) or head[:2] in _PICKLE_STARTS or _is_nnet(head)
-    return is_known or htk.fits(head, size)
+    is_kaldis = head.startswith((BINARY, b" [", b"[ ", b"[\n"))  # A key may start with [.
+    return is_kaldis or any(form.fits(head, size) for form in (*_STATISTICS, *_FORMATS))
 
 
-def _is_nnet(head: bytes) -> bool:
-    return head.removeprefix(b"\xef\xbb\xbf").lstrip().startswith(b"<Nnet>")
-
-
-_PICKLE_STARTS = {bytes([0x80, protocol]) for protocol in range(2, 6)}
-
-
-def only(arrays: Mapping[str, Stored]) -> Stored:
+def only(arrays: Arrays) -> Stored:
     if len(arrays) != 1:
         some = ", ".join(list(arrays)[:3])
         raise DataError(

@@ -14,7 +14,7 @@ from featkit._errors import UsageError
 from featkit._features.kinds import FbankOptions
 from featkit._front_end import FrontEnd
 from featkit._inputs.models.section import Section
-from featkit._run.settings import config_at_hand
+from featkit._run.configs import config_at_hand
 
 _MOST_TO_FIT = 2  # frames, by which 25 ms every 10 ms fall short of the audio
 _SAME = ("round_to_power_of_two", "remove_dc_offset", "window_type", "dither", "snip_edges")

@@ -10,7 +10,7 @@ from featkit._errors import DataError, FeatkitError
 from featkit._front_end import FrontEnd
 from featkit._inputs.frames import FrameRate
 from featkit._inputs.recorded import recorded_front_end
-from featkit._run.settings import config_at_hand
+from featkit._run.configs import config_at_hand
 from featkit._streams.inputs import Inputs
 
 # They say which audio is taken, or what noise is drawn, and not what a column means.

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from featkit._errors import UsageError, needs_extra
-from featkit._features.api import is_tensor
+from featkit._features.under_torch import is_tensor
 from featkit._options.keywords import explained
 
 

@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 
 from featkit._errors import DataError, UsageError, located
-from featkit._inputs.forms import holds_audio
 from featkit._inputs.frames import FrameRate, find_frame_rate
 from featkit._inputs.joined import Joined, lists_of_directory
 from featkit._inputs.options import ManifestOptions
+from featkit._inputs.probes import holds_audio
 from featkit._options.keywords import also_takes
 from featkit._rows import Array
 from featkit._streams.commands import Commands

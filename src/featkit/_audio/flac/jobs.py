@@ -10,9 +10,8 @@ from featkit._native.arena import address
 
 LARGEST_BLOCK = 2**16  # samples of one channel in a frame
 ROWS = 8  # subframes that are predicted together. It is also the most channels of a frame.
-ROW_LENGTH = (
-    LARGEST_BLOCK + 16
-)  # Rows that lay a power of two apart would share a set of the cache.
+# Rows that lay a power of two apart would share a set of the cache.
+ROW_LENGTH = LARGEST_BLOCK + 16
 SPARE_BYTES = 16  # must be readable after a job's END
 
 

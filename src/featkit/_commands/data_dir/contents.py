@@ -14,8 +14,8 @@ from featkit._inputs.extras import Wanted
 from featkit._inputs.segments import TO_THE_END
 from featkit._inputs.speakers import Speakers
 from featkit._inputs.utterances import Utterance, in_chunks
-from featkit._run.audio import screened
 from featkit._run.run import Run
+from featkit._run.screen import screened
 from featkit._run.settings import Settings
 from featkit._streams.names import ReadSpecifier, to_bytes
 from featkit._tables.access import Access

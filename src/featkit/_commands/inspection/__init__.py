@@ -12,9 +12,9 @@ from featkit._errors import UsageError
 from featkit._inputs.corpus import Corpus
 from featkit._inputs.data_dir import lists_in
 from featkit._inputs.extras import Wanted
-from featkit._inputs.forms import holds_audio
 from featkit._inputs.frames import find_frame_rate
 from featkit._inputs.options import ManifestOptions
+from featkit._inputs.probes import holds_audio
 from featkit._options.declare import take
 from featkit._options.keywords import also_takes
 from featkit._rows import whole

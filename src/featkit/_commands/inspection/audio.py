@@ -14,8 +14,8 @@ from featkit._inputs.options import ManifestOptions
 from featkit._inputs.utterances import UtteranceList
 from featkit._rows import Rows, whole
 from featkit._run.audio import AudioReader
+from featkit._run.configs import resolve
 from featkit._run.run import Result, Run
-from featkit._run.settings import resolve
 
 
 def survey_audio(

@@ -22,10 +22,12 @@ from featkit._inputs.utterances import Utterance, UtteranceList
 from featkit._native.arena import Arena
 from featkit._options.declare import group, option
 from featkit._rows import LONG_BYTES, Array, Rows
-from featkit._run.audio import AudioReader, screened
+from featkit._run.audio import AudioReader
+from featkit._run.configs import resolve
 from featkit._run.cutter import Extent
 from featkit._run.run import OVERFLOW, Batch, Destination, Result, Run
-from featkit._run.settings import Settings, resolve
+from featkit._run.screen import screened
+from featkit._run.settings import Settings
 from featkit._run.summaries import TableSummary
 from featkit._streams.names import parse_read, parse_write
 from featkit._tables.ark import ArkWriter

@@ -19,11 +19,11 @@ from featkit._commands.parts.work import Extraction
 from featkit._inputs.corpus import Corpus
 from featkit._inputs.forms import form_by_name, is_stream
 from featkit._inputs.utterances import Utterance, UtteranceList, in_chunks
-from featkit._run.audio import screened
 from featkit._run.lists import Lists, wanted_by
 from featkit._run.output import SideFiles
 from featkit._run.request import Request, summary_fields, warn_of_mixed_rates
 from featkit._run.run import Run
+from featkit._run.screen import screened
 from featkit._run.variants import Variants
 from featkit._streams.file_sink import FileSink
 from featkit._streams.names import (

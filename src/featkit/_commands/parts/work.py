@@ -13,9 +13,9 @@ from featkit._features.batches import Backend
 from featkit._features.kinds import FeatureOptions
 from featkit._inputs.corpus import Places
 from featkit._inputs.utterances import UtteranceList
-from featkit._run.audio import guess_seconds
 from featkit._run.pieces import audio_reader
 from featkit._run.run import Reader, Run
+from featkit._run.screen import guess_seconds
 from featkit._run.settings import OutputOptions, Settings, fields_of
 from featkit._run.variants import Variants
 

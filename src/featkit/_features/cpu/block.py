@@ -4,7 +4,7 @@ from functools import reduce
 from operator import add
 
 from featkit._features import dither, prediction
-from featkit._features.cpu import lanes
+from featkit._features.cpu import functions
 from featkit._features.cpu.fft import Reader, Spectrum, radices
 from featkit._features.cpu.layout import CEPSTRA, HEAD, Factor, Lane, Region, Setting, Shape
 from featkit._features.plan import Log
@@ -102,13 +102,13 @@ class Block:
             slots[0] = radius.to(F32).mul_add(dither.RADIUS_STEP, dither.RADIUS_STEP / 2)
             slots[1] = (angle | (sign & -(1 << 31))).bits_as(F32)
         with f.loop(0, self._shape.reach, 2) as i:
-            self._spectrum[i] = (lanes.log(self._spectrum[i]) * variance).sqrt()
+            self._spectrum[i] = (functions.log(self._spectrum[i]) * variance).sqrt()
         with f.loop(0, self._shape.reach, 2) as i:
             slots = self._spectrum + i
             bits = slots[1].bits_as(I32)
             radius = (slots[0].bits_as(I32) ^ (bits & -(1 << 31))).bits_as(F32)
             angle = (bits & 0x7FF).to(F32).mul_add(dither.ANGLE_STEP, -1023.5 * dither.ANGLE_STEP)
-            slots[0], slots[1] = (radius * part for part in lanes.cos_sin(angle))
+            slots[0], slots[1] = (radius * part for part in functions.cos_sin(angle))
 
     def _load_frames(self, minus_preemphasis: Value) -> Value:
         """Fill the frames with pre-emphasised samples, and return their means before that."""
@@ -160,7 +160,7 @@ class Block:
             accumulate(start, QUAD)
         accumulate(f.constant(I64, whole), length - whole)
         energy = _total(totals) * self._factor(Factor.ENERGY_SCALE)
-        floored = lanes.log(energy.at_least(self._factor(Factor.ENERGY_FLOOR)))
+        floored = functions.log(energy.at_least(self._factor(Factor.ENERGY_FLOOR)))
         column = self._settings[Setting.ENERGY_COLUMN]
         scatter([floored], [row + column for row in self._pointers(Lane.ROW)])
 
@@ -181,7 +181,9 @@ class Block:
                     total.value = start[tap].mul_add(weight, total.value)
             for i, total in enumerate(totals):
                 value = _logarithm(total.value, log) if log else total.value
-                (self._frames + group * QUAD)[i] = lanes.exp(value) if self._shape.gains else value
+                (self._frames + group * QUAD)[i] = (
+                    functions.exp(value) if self._shape.gains else value
+                )
             used.value += taps * QUAD
 
     def _transform(self) -> None:
@@ -206,7 +208,9 @@ class Block:
                 (self._frames + first)[k] = total.value
         if gains := self._shape.gains:
             lags = [self._frames[k] for k in range(self._shape.cepstra)]
-            for k, value in enumerate(prediction.cepstra(lags, gains, Value.at_least, lanes.log)):
+            for k, value in enumerate(
+                prediction.cepstra(lags, gains, Value.at_least, functions.log)
+            ):
                 self._frames[k] = value
 
     def _write_columns(self, values: Pointer, count: int, start: Setting) -> None:
@@ -224,7 +228,7 @@ class Block:
 
 
 def _logarithm(total: Value, log: Log) -> Value:
-    value = lanes.log((total + log.offset if log.offset else total).at_least(log.floor))
+    value = functions.log((total + log.offset if log.offset else total).at_least(log.floor))
     return value if log.scale == 1 else value * log.scale
 
 

@@ -14,14 +14,12 @@ from featkit._inputs.manifests.fields import Fields, audio_names, normal
 from featkit._inputs.manifests.rows import Row
 from featkit._inputs.options import ManifestOptions
 from featkit._inputs.reading import Objection, Reading
-from featkit._inputs.utterances import Utterance
+from featkit._inputs.utterances import Utterance, Utterances
 from featkit._streams import records
 from featkit._streams.contents import Opened
 from featkit._streams.inputs import display_name
 from featkit._streams.names import from_bytes
 from featkit._streams.records import Record, RecordFile
-
-Utterances = Iterator[Utterance[Source]]
 
 _BY_NAME = re.compile(r'\{\s*"(?:[^"\\]|\\.)*"\s*:\s*\{')
 

@@ -1,6 +1,7 @@
 """Files that hold the audio of many utterances: one, a range, a list or a folder of them."""
 
 import glob
+import importlib
 import os
 from collections.abc import Iterable, Iterator
 from typing import Protocol
@@ -9,16 +10,13 @@ from featkit._audio.sources import URL, Source
 from featkit._errors import DataError
 from featkit._inputs.options import ManifestOptions
 from featkit._inputs.reading import RANGE, Reading
-from featkit._inputs.shards import parquet, tar
-from featkit._inputs.utterances import Utterance
-from featkit._streams.contents import Opened, kind_of, look_into, misplaced
+from featkit._inputs.utterances import Utterances
+from featkit._streams.contents import SHARDS, Opened, kind_of, look_into, misplaced
 from featkit._streams.inputs import display_name
 from featkit._streams.lines import KeyedList
 from featkit._streams.names import from_bytes, input_command, to_bytes
 from featkit._streams.spool import Spool
 from featkit._streams.stores import Store
-
-Utterances = Iterator[Utterance[Source]]
 
 
 def of_one(file: Opened, reading: Reading) -> Utterances:
@@ -100,8 +98,7 @@ def _of_shard(file: Opened, whole: Source, reading: Reading) -> Utterances:
         )
     if not file.head:
         raise DataError(f"{whole} is empty", "Copy or download it again.")
-    is_other = kind_of(file.head) not in ("tar", "parquet")
-    if is_other and (error := misplaced(file.head, str(whole), "a shard")):
+    if kind_of(file.head) not in SHARDS and (error := misplaced(file.head, str(whole), "a shard")):
         raise error
     return format_of(file).utterances(file, whole, reading)
 
@@ -116,4 +113,7 @@ class Format(Protocol):
 
 
 def format_of(file: Opened) -> Format:
-    return parquet if file.head.startswith(b"PAR1") else tar
+    """By its start, or if that is damaged by its name. The oldest form of tar has no magic."""
+    by_name = (x for x, kind in SHARDS.items() if file.name.lower().endswith(kind.extensions))
+    name = kind if (kind := kind_of(file.head)) in SHARDS else next(by_name, "tar")
+    return importlib.import_module(f"{__name__}.{name}")

@@ -14,8 +14,8 @@ from featkit._errors import DataError, JobError
 from featkit._features.resample import KaldiResampler
 from featkit._features.transforms import as_floats
 from featkit._front_end import FrontEnd
-from featkit._inputs.forms import is_folder_of_audio
 from featkit._inputs.options import ManifestOptions
+from featkit._inputs.probes import is_folder_of_audio
 from featkit._native.arena import Arena
 from featkit._rows import Array, Span
 from featkit._run.changes import Changed

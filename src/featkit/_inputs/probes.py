@@ -1,0 +1,97 @@
+"""Whether a name holds audio, for commands that also take features, or would overwrite it."""
+
+import contextlib
+import os
+import re
+
+from featkit._errors import DataError
+from featkit._inputs.folders import find_files
+from featkit._inputs.forms import (
+    extension_of,
+    form_by_content,
+    form_by_name,
+    head_of,
+    starts_as_audio,
+)
+from featkit._inputs.options import ManifestOptions
+from featkit._streams import espnet
+from featkit._streams.commands import shell
+from featkit._streams.contents import SHARD_EXTENSIONS, kind_of, look_into
+from featkit._streams.extensions import AUDIO_EXTENSIONS
+from featkit._streams.names import (
+    ReadSpecifier,
+    from_bytes,
+    input_command,
+    parse_read,
+    split_offset,
+    to_bytes,
+)
+from featkit._tables import statistics
+from featkit._tables.access import Access
+from featkit._tables.packs import RECORDS
+from featkit._tables.values import FILE_EXTENSIONS
+
+
+def is_folder_of_audio(name: str) -> bool:
+    """As opposed to one of shards, or a data directory."""
+    if not os.path.isdir(name) or os.path.exists(os.path.join(name, "wav.scp")):
+        return False
+    return any(extension_of(path) in AUDIO_EXTENSIONS for path in find_files(name))
+
+
+def refuse_as_output(name: str) -> None:
+    """As the shell makes the second file of `*.tar` one."""
+    head = head_of(name)
+    is_zipped = name.lower().endswith((".tgz", ".tar.gz", ".json.gz", ".jsonl.gz")) and head
+    is_other = head and not re.match(rb"[^\0- ]+ \0B", head)
+    if is_other and (
+        kind_of(head)
+        or is_zipped
+        or (form_by_name(parse_read(name)) == "file" and starts_as_audio(head))
+    ):
+        raise DataError(
+            f"the output {name} is also audio or a corpus, and would be overwritten",
+            "AUDIO is one argument. For several files give their folder, or for shards a pattern "
+            "in quotes.",
+        )
+
+
+def holds_audio(source: str, access: Access, options: ManifestOptions) -> bool:
+    """As opposed to features, by the first entries that can be read. A stream is features."""
+    name = parse_read(source).name
+    if (form := form_by_name(ReadSpecifier("", name))) == "folder":
+        if any(x.lower().endswith(FILE_EXTENSIONS) or x == RECORDS for x in os.listdir(name)):
+            return False
+        return any(
+            x.lower().endswith((*AUDIO_EXTENSIONS, *SHARD_EXTENSIONS)) for x in find_files(name)
+        )
+    if form in ("file", "range") or os.path.basename(name) == "wav.scp":
+        return True
+    head = head_of(name).removeprefix(b"\xef\xbb\xbf")
+    if not form and head and not statistics.is_json(head):
+        with contextlib.suppress(DataError), look_into(name, access.inputs) as file:
+            if form_by_content(file, options):
+                return True
+    if b"".join(head.split(None, 1)[1:]).startswith((b"RIFF", espnet.AUDIO)):
+        return True
+    lines = [] if b"\0" in head else from_bytes(head).splitlines()
+    for place in [words[1].strip() for line in lines if (words := line.split(None, 1))[1:]][:5]:
+        if extension_of(split_offset(place)[0]) in AUDIO_EXTENSIONS:
+            return True
+        if start := _start_of(place, access):
+            return starts_as_audio(start) or start.startswith(espnet.AUDIO)
+    return False
+
+
+def _start_of(place: str, access: Access) -> bytes:
+    if (command := input_command(place)) is None:
+        path, offset = split_offset(place)
+        return head_of(os.fsdecode(to_bytes(path)), offset or 0)
+    start = b""
+    if access.policy.allow_commands:
+        with (
+            contextlib.suppress(DataError),
+            access.inputs.commands.output_of(shell(command), "") as pipe,
+        ):
+            start = pipe.read(16)
+    return start
