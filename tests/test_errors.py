@@ -48,8 +48,8 @@ def test_python_names_the_keyword_the_command_the_flag_and_a_config_what_it_has(
         message(featkit.fbank, voice, num_mels=4)
         == "there is no option num_mels\n  Did you mean num_mel_bins?"
     )
-    assert "skip_bad='1%'" in message(featkit.extract_fbank, write("x.scp", "a gone.wav"), "x.ark")
-    assert "--skip-bad 1%" in run("fbank", "x.scp", "x.ark", status=1).stderr
+    assert "skip_bad=1." in message(featkit.extract_fbank, write("x.scp", "a gone.wav"), "x.ark")
+    assert "--skip-bad 1." in run("fbank", "x.scp", "x.ark", status=1).stderr
     write("x.conf", "--num-mel-bins=1")
     assert "x.conf:1: --num-mel-bins must" in message(featkit.FrontEnd.from_config, "x.conf")
     assert "samples is a list of lists" in message(featkit.fbank, [[0.0] * 500, [0.0] * 600])
@@ -173,3 +173,11 @@ def test_a_row_that_is_no_whole_number_is_named(feats):
 def test_a_type_may_be_numpys(feats, dtype):
     featkit.convert("feats.scp", "x.npz", dtype=dtype)
     assert featkit.open_table("x.npz")["spk1-utt1"].dtype == np.float16
+
+
+@pytest.mark.parametrize(("good", "bad", "limit"), [(29, 1, "1"), (99, 2, "2"), (99, 1, "1%")])
+def test_the_limit_that_is_suggested_lets_the_job_through(clips, good, bad, limit):
+    lines = [f"{n} clips/spk1-utt1.wav\n" for n in range(good)]
+    write("x.scp", "".join(lines + [f"bad{n} gone.wav\n" for n in range(bad)]))
+    assert f"--skip-bad {limit}." in run("fbank", "x.scp", "x.ark", status=1).stderr
+    assert f"{bad} skipped" in run("fbank", "--skip-bad", limit, "x.scp", "x.ark").stderr

@@ -187,6 +187,32 @@ def test_a_known_signature_names_its_cause(feats, options, cause):
     assert cause in comparison["likely_cause"] if cause else comparison["likely_cause"] is None
 
 
+@pytest.mark.parametrize("use_energy", [True, False])
+def test_dither_is_told_in_cepstra_too(clips, use_energy):
+    for dither in (0, 1):
+        featkit.extract_mfcc("wav.scp", f"{dither}.ark", dither=dither, use_energy=use_energy)
+    assert "--dither" in featkit.inspect("0.ark", against="1.ark")["comparison"]["likely_cause"]
+
+
+@pytest.mark.parametrize("method", [2, 3, 5])
+@pytest.mark.parametrize("kind", ["fbank", "mfcc"])
+def test_kaldis_features_pass_where_both_are_compressed(clips, kind, method):
+    compress = "--compress=true", f"--compression-method={method}"
+    kaldi(f"compute-{kind}-feats", "--dither=0", "scp:wav.scp", "ark:plain.ark")
+    kaldi("copy-feats", *compress, "ark:plain.ark", "ark:kaldi.ark")
+    run(kind, "--preset=kaldi", "--dither=0", *compress, "wav.scp", "ours.ark")
+    assert featkit.inspect("ours.ark", against="kaldi.ark")["problems"] == []
+
+
+def test_compression_excuses_neither_an_offset_nor_one_wrong_value(feats):
+    table = {"offset": feats["spk1-utt1"], "one": feats["spk1-utt2"]}
+    changed = {"offset": table["offset"] + 0.02, "one": table["one"].copy()}
+    changed["one"].flat[changed["one"].argmax()] -= 0.5
+    for name, matrices in {"a": table, "b": changed}.items():
+        run("convert", "--compress", store("plain.ark", matrices), f"{name}.ark")
+    assert sorted(key for key, _ in problems("a.ark", "--against", "b.ark")) == ["offset", "one"]
+
+
 def test_a_tolerance_and_keys_on_one_side_only(feats):
     shifted = {key: matrix + 0.01 for key, matrix in extract().items()}
     shifted["extra"] = shifted.pop("spk1-utt1")

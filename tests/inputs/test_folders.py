@@ -43,7 +43,7 @@ def test_the_summary_counts_the_other_files(voice):
 def test_a_data_directory_points_to_its_list():
     os.mkdir("train")
     write("train/wav.scp", "")
-    assert "Did you mean train/wav.scp?" in refusal("train")
+    assert "Did you mean train/wav.scp, or --data-dir?" in refusal("train")
 
 
 def test_a_link_to_a_disk_that_is_not_there_is_refused(voice):

@@ -164,6 +164,6 @@ def test_impossible_options_are_refused(clips, options, cause):
 
 
 def test_a_missing_text_and_a_key_that_could_clash_are_refused(clips):
-    assert f"wav.scp has no text for {KEY}" in refusal(write_text="text")
+    assert f"{KEY}: it has no text in wav.scp" in refusal(write_text="text")
     write("wav.scp", f"a clips/{KEY}.wav\nsp0.9-a clips/{KEY}.wav\n")
     assert "has the key of a copy at another speed" in refusal(speed=SPEEDS)

@@ -1,8 +1,10 @@
+import json
 from pathlib import Path
 
 import pytest
 
 import featkit
+from featkit.training import FeatureDataset
 from tests.support.corpora import json_lines, shard_members, tar_bytes
 from tests.support.data_dirs import make_data_dir
 from tests.support.files import refused, run, write
@@ -36,7 +38,8 @@ def test_one_command_gives_the_bytes_of_two(manifest, shuffle):
         "x.ark",
         "two",
     )
-    assert "8 utterances" in run("pack", *front, *packing, manifest, "one").stderr
+    summary = run("pack", *front, *packing, manifest, "one").stderr
+    assert "8 utterances" in summary and "preset parakeet" in summary
     assert files("one") == files("two") and len(files("one")) > 4
 
 
@@ -54,6 +57,21 @@ def test_all_records_have_a_text_or_none_has(clips):
     del members["spk2-utt1.txt"]
     message = refused(featkit.pack, write("x.tar", tar_bytes(members)), "pack")
     assert "spk1-utt1 has a text, but spk2-utt1 has none" in message
+
+
+@pytest.mark.parametrize(
+    ("role", "column", "field"), [("text", "txt", "text"), ("speaker", "spk", "label")]
+)
+def test_either_way_that_is_suggested_packs_a_corpus_with_gaps(manifest, role, column, field):
+    lines = [json.loads(line) for line in Path(manifest).read_text().splitlines()]
+    lines[1][column] = None
+    write(manifest, json_lines(lines))
+    assert f"--{role}-column none" in run("pack", manifest, "pack", status=1).stderr
+    run("pack", f"--{role}-column=none", manifest, "without")
+    run("pack", f"--{role}-column={column}", "--skip-bad=1", manifest, "fewer")
+    without, fewer = (FeatureDataset(name) for name in ("without", "fewer"))
+    assert (len(without), len(fewer)) == (4, 3)
+    assert field not in without[0] and field in fewer[0]
 
 
 def test_options_for_audio_are_refused_for_features_and_the_reverse(feats):

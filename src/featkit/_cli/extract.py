@@ -115,7 +115,7 @@ def _command(kind: str) -> Callable[[Callable[..., None]], click.Command]:
     """Its flags are made when they are needed, since those of all kinds would slow every start."""
 
     class Command(KaldiCommand):
-        most_used = f"{_OWN_FLAGS[kind]} config segments compress skip_bad jobs".split()
+        most_used = f"{_OWN_FLAGS[kind]} config segments data_dir compress skip_bad jobs".split()
 
         @functools.cached_property
         def params(self) -> list[click.Parameter]:  # type: ignore[override]
@@ -130,12 +130,13 @@ def _command(kind: str) -> Callable[[Callable[..., None]], click.Command]:
 
 @_command("fbank")
 def fbank(**flags: Any) -> None:
-    """Compute log-mel features: Kaldi's, or with --preset or --model those of another model.
+    """Compute log-mel features, Kaldi's or another model's.
 
     AUDIO is a wav.scp (also scp:FILE, or - for standard input), a WAV archive (ark:FILE), one audio
     file or a folder of them; a manifest of lhotse, NeMo, WeNet, SpeechBrain or Common Voice; or
     shards in tar or Parquet. OUT is an archive's name, - for standard output, a Kaldi specifier
-    such as ark,t:-, or any other OUT of convert. OUT_SCP gets an index of it.
+    such as ark,t:-, npy:DIR for a NumPy file of each utterance, or any other OUT of convert.
+    OUT_SCP gets an index of it.
 
     Exit status 0 means that every utterance was written, apart from those that you allowed to be
     left out. Option names ignore case, and _ equals -.
@@ -143,7 +144,7 @@ def fbank(**flags: Any) -> None:
     \b
     Examples:
       featkit fbank wav.scp out.ark out.scp
-      featkit fbank --preset whisper --chunk 30 wav.scp out.ark out.scp
+      featkit fbank --preset whisper --chunk 30 --write-segments times podcasts npy:whisper
       featkit fbank --speed 0.9,1,1.1 --write-text text cuts.jsonl.gz out.ark out.scp
       featkit fbank --segments segments --skip-bad 1% wav.scp out.ark out.scp
       featkit fbank --config=conf/fbank.conf scp:wav.scp ark:- | copy-feats ark:- ark,t:-
@@ -184,9 +185,9 @@ def plp(**flags: Any) -> None:
 
 @_command("spectrogram")
 def spectrogram(**flags: Any) -> None:
-    """Compute Kaldi's log power spectrum, with the log energy in the place of the bin at 0 Hz.
+    """Compute Kaldi's log power spectrum.
 
-    AUDIO, OUT and OUT_SCP are as for fbank.
+    The log energy takes the place of the bin at 0 Hz. AUDIO, OUT and OUT_SCP are as for fbank.
 
     \b
     Examples:
@@ -198,10 +199,10 @@ def spectrogram(**flags: Any) -> None:
 
 @_command("pitch")
 def pitch(**flags: Any) -> None:
-    """Track pitch as Kaldi does: for each frame, how voiced it is (NCCF) and its pitch in Hz.
+    """Track pitch as Kaldi does.
 
-    AUDIO, OUT and OUT_SCP are as for fbank. To have pitch beside other features, give those
-    --with-pitch.
+    A frame says how voiced it is (NCCF), and its pitch in Hz. AUDIO, OUT and OUT_SCP are as for
+    fbank. To have pitch beside other features, give those --with-pitch.
 
     \b
     Examples:

@@ -89,10 +89,10 @@ def _link(ctx: click.Context, _: click.Parameter, folder: str | None) -> None:
     help="Put a script with each program's name in this folder, for PATH.",
 )
 def kaldi() -> None:
-    """Run one of Kaldi's programs, with its command line and its defaults, and no Kaldi installed.
+    """Run one of Kaldi's programs, with no Kaldi installed.
 
-    Where Kaldi's would lose an utterance and go on, these fail, unless an input has ,p as in
-    scp,p:wav.scp. Each has a --help.
+    Each has Kaldi's command line and defaults, and a --help. Where Kaldi's would lose an utterance
+    and go on, these fail, unless an input has ,p as in scp,p:wav.scp.
 
     \b
     Examples:

@@ -47,8 +47,10 @@ def cli() -> None:
     """Speech features for any model, fast, with no utterance lost in silence.
 
     \b
-    Example:
+    Examples:
       featkit fbank wav.scp out.ark out.scp
+      featkit fbank --preset whisper --chunk 30 podcasts npy:whisper
+      featkit pack --preset lhotse cuts.jsonl.gz pack
       featkit inspect out.scp
     """
 

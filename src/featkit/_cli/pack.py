@@ -39,7 +39,7 @@ _PARAMETERS: list[click.Parameter] = [
 
 @click.command(cls=KaldiCommand, usage="IN OUT_DIR", params=_PARAMETERS)
 def pack(**flags: Any) -> None:
-    """Join features with their text and labels into a folder to train on.
+    """Join features, text and labels into a folder to train on.
 
     IN is as for convert, or it is AUDIO as for fbank, with any of fbank's or mfcc's options: then a
     manifest's speakers are the labels. OUT_DIR gets tar shards, which WebDataset reads in order,
@@ -55,4 +55,5 @@ def pack(**flags: Any) -> None:
     summary = shared.run_job("pack", "pack.pack", flags)
     share = summary.unknown_share
     unknown = f"; {share:.2%} of the tokens unknown" if share else ""
-    shared.summarise("pack", summary, more=shared.rates(summary) + unknown)
+    preset = f"; preset {summary.preset}" if hasattr(summary, "preset") else ""
+    shared.summarise("pack", summary, more=preset + shared.rates(summary) + unknown)

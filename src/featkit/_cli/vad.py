@@ -35,10 +35,11 @@ _PARAMETERS: list[click.Parameter] = [
 
 @click.command(cls=KaldiCommand, usage="(IN OUT [OUT_SCP] | --data-dir DIR)", params=_PARAMETERS)
 def vad(**flags: Any) -> None:
-    """Decide which frames are voiced, as compute-vad does: a vector of ones and zeros.
+    """Decide which frames are voiced, as compute-vad does.
 
-    IN holds features whose first column is the log energy, as that of mfcc is. IN and OUT are as
-    for convert. To keep the voiced frames, use --then select-voiced-frames.
+    IN holds features whose first column is the log energy, as that of mfcc is. OUT gets vectors of
+    ones and zeros. Both are as for convert. To keep the voiced frames, use --then
+    select-voiced-frames.
 
     \b
     Examples:

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from featkit._audio.sources import Source
 from featkit._errors import DataError
-from featkit._inputs.options import ManifestOptions
+from featkit._inputs.options import NO_COLUMN, ManifestOptions
 from featkit._inputs.speakers import Speakers
 from featkit._inputs.utterances import Notes, Utterance
 from featkit._inputs.warps import Warps
@@ -27,7 +27,12 @@ class Extras:
     """It is false if it would neither add nor check anything."""
 
     def __init__(self, wanted: Wanted, access: Access, options: ManifestOptions) -> None:
-        self._wanted, self._options, lists = wanted, options, (access.inputs, access.problems)
+        self._wanted, lists = wanted, (access.inputs, access.problems)
+        # Every utterance must have a column that is named.
+        self._text_column, self._speaker_column = (
+            "" if name == NO_COLUMN else name
+            for name in (options.text_column, options.speaker_column)
+        )
         self._speakers = Speakers(wanted.utt2spk, *lists) if wanted.utt2spk else None
         self._warps = Warps(wanted.vtln_map, self._speakers, *lists) if wanted.vtln_map else None
         self._texts = None
@@ -37,8 +42,8 @@ class Extras:
             self._texts = Index(parse_read(wanted.text).name, *lists, "KEY [WORDS]")
 
     def __bool__(self) -> bool:
-        wanted, options = self._wanted, self._options
-        checks_notes = wanted.needs_text or options.text_column or options.speaker_column
+        wanted = self._wanted
+        checks_notes = wanted.needs_text or self._text_column or self._speaker_column
         return bool(
             wanted.vtln_map or wanted.utt2spk or wanted.text or (wanted.notes and checks_notes)
         )
@@ -52,15 +57,11 @@ class Extras:
             notes = notes._replace(speaker=self._speakers.of(key), by_channel=None)
         if self._texts is not None:
             if key not in self._texts:
-                raise DataError(f"{self._texts.name} has no text for {key}")
+                raise DataError(f"{key}: it has no text in {self._texts.name}")
             notes = notes._replace(text=self._texts[key], by_channel=None)
-        if (
-            notes.speaker is None
-            and not notes.by_channel
-            and (name := self._options.speaker_column)
-        ):
-            raise DataError(f"{shown} has no {name}, the --speaker-column, for {key}")
-        if notes.text is None and (self._wanted.needs_text or self._options.text_column):
+        if notes.speaker is None and not notes.by_channel and (name := self._speaker_column):
+            raise DataError(f"{key}: it has no {name}, the --speaker-column, in {shown}")
+        if notes.text is None and (self._wanted.needs_text or self._text_column):
             hint = "Name its column with --text-column, or a list of KEY WORDS with --text."
-            raise DataError(f"{shown} has no text for {key}", hint)
+            raise DataError(f"{key}: it has no text in {shown}", hint)
         return utterance._replace(warp=warp, notes=notes)

@@ -133,7 +133,7 @@ def _of_files(name: str, reading: Reading) -> Iterator[Chunk]:
     taken = set(paths or (x for x in found if x.lower().endswith(SHARD_EXTENSIONS)))
     if not taken:
         listed = os.path.join(name, "wav.scp")
-        hint = f"Did you mean {listed}?" if os.path.exists(listed) else ""
+        hint = f"Did you mean {listed}, or --data-dir?" if os.path.exists(listed) else ""
         raise DataError(f"there are no audio files in {name}", hint)
     reading.other_files.update(extension_of(x) for x in found if x not in taken)
     if paths:

@@ -105,9 +105,11 @@ class Joined:
         for row in range(len(kept)):
             key = self.key(row)
             if self.text is not None and key not in self.text:
-                self.faults.append((key, DataError(f"{self.text.name} has no text for {key}")))
+                cause = f"{key}: it has no text in {self.text.name}"
+                self.faults.append((key, DataError(cause)))
             elif self.labels is not None and self.label(row) is None:
-                self.faults.append((key, DataError(f"{self.labels.name} has no label for {key}")))
+                cause = f"{key}: it has no label in {self.labels.name}"
+                self.faults.append((key, DataError(cause)))
             else:
                 continue
             kept[row] = False

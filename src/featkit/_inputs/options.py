@@ -2,6 +2,8 @@
 
 from featkit._options.declare import Options, group, option
 
+NO_COLUMN = "none"
+
 
 def _column(holds: str) -> str:
     return option("", f"The column or field with {holds}.", in_kaldi=False)

@@ -23,5 +23,5 @@ class Speakers:
 
     def of(self, key: str) -> str:
         if key not in self.by_utterance:
-            raise DataError(f"{self._name} has no speaker for {key}")
+            raise DataError(f"{key}: it has no speaker in {self._name}")
         return self.by_utterance[key]

@@ -73,7 +73,9 @@ def _object_code(generator: str, shape: Hashable, target: Target) -> bytes:
 
     from featkit._native.program import Program
 
-    _say_once(logging.INFO, f"compiling for this processor; later runs load it from {path.parent}")
+    _say_once(
+        logging.INFO, f"compiling what this job is the first to need; it is kept in {path.parent}"
+    )
     program = Program(target)
     importlib.import_module(generator).generate(program, shape)
     program.add_each()

@@ -93,7 +93,9 @@ class Ledger:
             if self._limit:
                 hint = f"That is more than the {self.allowance()} that --skip-bad allows."
             else:
-                hint = "Fix the input, or leave out such utterances with --skip-bad 1%."
+                is_rare = self.total is None or 100 * self.skipped <= self.total
+                enough = "1%" if is_rare else self.skipped
+                hint = f"Fix the input, or leave out such utterances with --skip-bad {enough}."
             self._problems.refuse_any(hint)
 
     def close(self, written: int) -> None:

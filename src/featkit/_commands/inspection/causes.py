@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from featkit._commands.inspection.rules import kind_of
 from featkit._features.options import INT16_SCALE
 from featkit._rows import Array
 
@@ -51,7 +52,8 @@ def cause_of_values(ours: Array, theirs: Array, storage: set[str]) -> str:
         return cause
     if np.median(difference.std(axis=0)) < 0.01:
         return "each column is off by a constant: CMVN, --subtract-mean, --mel-norm or a gain"
-    if np.std(ours - (slope := ours.std() / theirs.std()) * theirs) < ours.std() / 100:
+    slope = ours.std() / theirs.std()
+    if np.std(ours - slope * theirs) < min(ours.std() / 100, difference.std() / 2):
         return f"all values are scaled by {slope:.3g}: see --log-base and --value-scale"
     centred = [values - values.mean(axis=0) for values in (ours, theirs)]
     standard = [values / (values.std(axis=0) + 1e-30) for values in centred]
@@ -61,6 +63,11 @@ def cause_of_values(ours: Array, theirs: Array, storage: set[str]) -> str:
     loud_error, quiet_error = (np.median(abs(difference[part])) for part in (loud, quiet))
     if loud_error < 0.02 and quiet_error > 20 * loud_error:
         return "loud bins agree and quiet ones do not: see --dither, which is 1 in Kaldi"
+    if kind_of(theirs) == "other" and theirs.shape[1] > 2:  # The first cepstrum is the loudness.
+        by_loudness = abs(difference[:, 1:]).mean(axis=1)[theirs[:, 0].argsort()]
+        tenth = len(by_loudness) // 10 + 1
+        if np.median(by_loudness[:tenth]) > 6 * np.median(by_loudness[-tenth:]):
+            return "loud frames agree and quiet ones do not: see --dither, which is 1 in Kaldi"
     return ""
 
 

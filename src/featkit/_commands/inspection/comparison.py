@@ -7,11 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from featkit._commands.inspection.causes import cause_of_shapes, cause_of_values
-from featkit._commands.inspection.rules import LIMITS, WORDS, kind_of, scores
+from featkit._commands.inspection.rules import LIMITS, WORDS, is_rounding, kind_of, scores
 from featkit._errors import DataError, located, skippable
-from featkit._features.compare import (
-    LARGEST_TOLERANCE,
-)
+from featkit._features.compare import LARGEST_TOLERANCE
 from featkit._rows import Array, Map, Rows, held, rows_of, whole
 from featkit._tables.catalogs.base import Catalog
 
@@ -55,8 +53,9 @@ class Comparison:
                 cause = cause_of_shapes(ours.shape, theirs.shape)
             elif ours.size:
                 storage = {encoding, stored.encoding, ours.dtype.name, theirs.dtype.name}
+                shared = encoding if encoding == stored.encoding else ""
                 with np.errstate(all="ignore"):
-                    problem, cause = self._compare_values(key, ours, theirs, storage)
+                    problem, cause = self._compare_values(key, ours, theirs, storage, shared)
         except DataError as error:
             return [skippable(located(error, entry.where)).message]
         self._compared += 1
@@ -65,7 +64,7 @@ class Comparison:
         return [f"{key}: {problem}"] if problem else []
 
     def _compare_values(
-        self, key: str, ours: Array | Rows, theirs: Array | Rows, storage: set[str]
+        self, key: str, ours: Array | Rows, theirs: Array | Rows, storage: set[str], encoding: str
     ) -> tuple[str, str]:
         """A block at a time. The first tells the kind of values, and the worst the likely cause."""
         rows = ours.shape[0] if ours.ndim else 1
@@ -78,8 +77,10 @@ class Comparison:
         # The first matrix that is long enough to tell decides the rule for the rest.
         kind = self._kind or kind_of(pair(0)[1])
         self._kind = kind if rows >= 20 else self._kind
-        kind = kind if self._tolerance is None else "given"
-        found = self._each(lambda at: _compare_block(pair(at), kind, at), range(0, rows, step))
+        kind, encoding = (kind, encoding) if self._tolerance is None else ("given", "")
+        found = self._each(
+            lambda at: _compare_block(pair(at), kind, encoding, at), range(0, rows, step)
+        )
         by_column, totals, plain, scored = zip(*found, strict=True)
         columns = np.sum(by_column, axis=0)
         self._count, self._sum = self._count + rows * len(columns), self._sum + columns.sum()
@@ -119,7 +120,7 @@ class Comparison:
         }
 
 
-def _compare_block(pair: list[Array], kind: str, first: int) -> tuple[Any, ...]:
+def _compare_block(pair: list[Array], kind: str, encoding: str, first: int) -> tuple[Any, ...]:
     """The sums of the differences by column and of the scores, the largest, and the worst."""
 
     def largest(sizes: Array) -> tuple[Array, _Difference]:
@@ -131,6 +132,7 @@ def _compare_block(pair: list[Array], kind: str, first: int) -> tuple[Any, ...]:
         ours, theirs = pair
         same = (ours == theirs) | (np.isnan(ours) & np.isnan(theirs))
         difference, plain = largest(abs(ours - theirs))
+        same |= is_rounding(theirs, difference, encoding)
         scored, worst = largest(scores(ours, theirs, difference, kind))
         return difference.sum(axis=0), scored.sum(), plain, worst
 

@@ -28,6 +28,9 @@ WORDS = {
     "other": "a mean difference within {:g}, and none above {:g}, in deviations of the column if "
     "those are above 1".format(*LIMITS["other"]),
 }
+# The fewest levels that a compression spreads over a column's range, or else the matrix's.
+_LEVELS = {"CM": (63, 0), "CM2": (65535, None), "CM3": (255, None)}
+_FLIPPED_SHARE = 0.02
 
 
 def kind_of(values: Array) -> str:
@@ -66,3 +69,18 @@ def scores(ours: Array, theirs: Array, difference: Array, kind: str) -> Array:
     share = np.exp((theirs - theirs.max(axis=1, keepdims=True)) / 2)
     found: Array = errors * np.fmax(1, AMPLITUDE_TOLERANCE / (0.1 * share + _NOISE))
     return found
+
+
+def is_rounding(theirs: Array, difference: Array, encoding: str) -> Array:
+    """Which differences are those of two right matrices that were both stored in this encoding.
+
+    The least change may move a level by one of the header's steps, and send a value that lay
+    between two levels to the other. That is rare, and so an offset of one level does not pass.
+    """
+    if encoding not in _LEVELS:
+        return np.zeros(difference.shape, bool)
+    levels, axis = _LEVELS[encoding]
+    is_moved: Array = difference <= (moved := 2 * np.ptp(theirs) / 65535)
+    is_near: Array = difference <= moved + 1.01 * np.ptp(theirs, axis=axis) / levels
+    flipped = (is_near & ~is_moved).sum()
+    return is_near if flipped <= 1 + _FLIPPED_SHARE * difference.size else is_moved

@@ -75,9 +75,11 @@ class _Noted:
         first, fields = self._first = self._first or (result.utterance.key, result.extra)
         for name in result.extra.keys() ^ fields.keys():
             keys = (first, result.utterance.key)[:: 1 if name in fields else -1]
-            option = "--text" if name == "text" else "--labels"
+            role, option = ("text", "--text") if name == "text" else ("speaker", "--labels")
             raise JobError(
-                f"{keys[0]} has a {name}, but {keys[1]} has none", f"List all in {option}."
+                f"{keys[0]} has a {role}, but {keys[1]} has none",
+                f"To keep no {role}s, give --{role}-column none. To leave out such utterances, "
+                f"name that column and give --skip-bad. Or list all in {option}.",
             )
         return next(self._rows)
 

@@ -1,6 +1,7 @@
 """Each of Kaldi's programs that is a step: its options, its argument, and the step that they give.
 
 This one declaration serves --then, a `FrontEnd`, its streams, the datasets and `featkit kaldi`.
+The command line, which starts without NumPy, knows their names from `options.STEP_USAGES`.
 """
 
 from typing import Any, ClassVar

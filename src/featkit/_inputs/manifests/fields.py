@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from featkit._errors import DataError
-from featkit._inputs.options import ManifestOptions
+from featkit._inputs.options import NO_COLUMN, ManifestOptions
 from featkit._inputs.reading import made_key
 from featkit._inputs.utterances import Notes
 from featkit._options.declare import flag
@@ -49,7 +49,7 @@ class Fields:
         own = {} if found.keys().isdisjoint(NEMO) else {"start": ("offset",), "end": (), "stop": ()}
         for role, usual in (NAMES | own).items():
             chosen = getattr(options, f"{role}_column", "")
-            if chosen == "none" and chosen not in found:
+            if chosen == NO_COLUMN and chosen not in found:
                 self.paths[role] = ()
                 continue
             if not chosen:

@@ -7,7 +7,7 @@ from featkit import _limits as limits
 from featkit._audio.sources import Source, joined
 from featkit._errors import DataError
 from featkit._inputs.manifests.fields import LARGEST, Fields, notes, number, string, whole_number
-from featkit._inputs.options import ManifestOptions
+from featkit._inputs.options import NO_COLUMN, ManifestOptions
 from featkit._inputs.reading import Objection, Paths, Reading
 from featkit._inputs.segments import Segment, Terms, on_recording
 from featkit._inputs.utterances import Notes, Utterance
@@ -63,7 +63,9 @@ def _of_cut(cut: Record, chosen: tuple[int, ...], reading: Reading) -> Notes:
     found, heard = _joined(cut, listed, reading), [_channels(x.get("channel", 0)) for x in listed]
     if chosen and any(set(own) < set(chosen) for own in heard):
         own = {n: [x for x, on in zip(listed, heard, strict=True) if n in on] for n in chosen}
-        return found._replace(by_channel={n: _joined(cut, x, reading, "") for n, x in own.items()})
+        silence = None if reading.options.text_column == NO_COLUMN else ""
+        by_channel = {n: _joined(cut, x, reading, silence) for n, x in own.items()}
+        return found._replace(by_channel=by_channel)
     return found
 
 
