@@ -197,7 +197,7 @@ def test_what_would_spoil_statistics_or_has_none_is_bad(speakers, feats):
         assert cause in refused(
             featkit.compute_cmvn, store("a.ark", feats | {"odd": matrix}), "stats"
         )
-    assert "no speaker for odd" in refused(
+    assert "it has no speaker in utt2spk" in refused(
         featkit.compute_cmvn, "a.ark", "stats", utt2spk="utt2spk"
     )
     assert "spk2utt" in refused(featkit.compute_cmvn, "feats.ark", "stats", utt2spk="spk2utt")

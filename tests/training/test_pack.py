@@ -95,8 +95,8 @@ def test_a_key_without_its_text_or_label_is_refused_or_skipped(table):
     write("utt2spk", Path("utt2spk").read_text().replace("utt04", "other"))
     lists = {"text": "text", "labels": "utt2spk"}
     message = refused(featkit.pack, "a.scp", "pack", **lists)
-    assert "no text for sp0.9-utt03" in message and "no label for sp0.9-utt04" in message
-    assert "no text for" in refused(FeatureDataset, "a.scp", **lists)
+    assert "sp0.9-utt03: it has no text" in message and "sp0.9-utt04: it has no label" in message
+    assert "it has no text" in refused(FeatureDataset, "a.scp", **lists)
     assert featkit.pack("a.scp", "pack", skip_bad=2, **lists).skipped == 2
     assert [key for key in table if key not in table_of("pack")] == ["sp0.9-utt03", "sp0.9-utt04"]
 

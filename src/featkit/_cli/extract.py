@@ -144,7 +144,7 @@ def fbank(**flags: Any) -> None:
     \b
     Examples:
       featkit fbank wav.scp out.ark out.scp
-      featkit fbank --preset whisper --chunk 30 --write-segments times podcasts npy:whisper
+      featkit fbank --preset whisper --chunk 30 --write-segments times clips npy:whisper
       featkit fbank --speed 0.9,1,1.1 --write-text text cuts.jsonl.gz out.ark out.scp
       featkit fbank --segments segments --skip-bad 1% wav.scp out.ark out.scp
       featkit fbank --config=conf/fbank.conf scp:wav.scp ark:- | copy-feats ark:- ark,t:-

@@ -49,7 +49,7 @@ def cli() -> None:
     \b
     Examples:
       featkit fbank wav.scp out.ark out.scp
-      featkit fbank --preset whisper --chunk 30 podcasts npy:whisper
+      featkit fbank --preset whisper --chunk 30 clips npy:whisper
       featkit pack --preset lhotse cuts.jsonl.gz pack
       featkit inspect out.scp
     """
