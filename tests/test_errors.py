@@ -133,6 +133,7 @@ def test_no_argument_gives_one_of_pythons_own_errors(name, voice, feats):
 EXTREMES = [1e-320, 1e-45, 1e-30, 1e30, 1e38, 1e300]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.filterwarnings("ignore::UserWarning", "error::RuntimeWarning")
 def test_an_extreme_option_is_refused_or_gives_finite_features(kind, voice):

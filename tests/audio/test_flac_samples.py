@@ -142,6 +142,7 @@ def test_a_rice_code_of_any_length_at_any_place(level):
     assert_reads(flac.encode(samples.ravel(), 24, fixed=0), scaled(samples.ravel(), 24))
 
 
+@pytest.mark.slow
 @pytest.mark.only_with("x86")
 @pytest.mark.parametrize("cpu", ["generic", "avx2"])
 def test_other_processors(cpu):

@@ -57,6 +57,7 @@ def run_shell(script):
     assert result.returncode == 0, result.stderr.decode()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", sorted(name for name in PAGES if BLOCK.search(PAGES[name])))
 def test_the_blocks_of_each_page(page):
     names = {}
@@ -68,6 +69,7 @@ def test_the_blocks_of_each_page(page):
             exec(code, names)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "section", PAGES["commands.md"].split("\n## featkit ")[1:], ids=lambda x: x[:4]
 )
@@ -83,6 +85,7 @@ def test_the_examples_of_each_command(section):
     run_shell(examples)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", ["migrating.md", "kaldi.md"])
 def test_the_new_command_lines_for_those_who_move_over(page):
     lines = re.findall(r"\| `(featkit [^`]*)`", PAGES[page])

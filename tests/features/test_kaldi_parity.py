@@ -54,7 +54,9 @@ def test_real_speech_is_within_tolerance_and_twice_as_exact_as_kaldi(speech, ext
     assert our_error <= their_error * (2 if extract.backend == "torchaudio" else 0.5)
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize(
+    "seed", [*range(12), *(pytest.param(x, marks=pytest.mark.slow) for x in range(12, 60))]
+)
 def test_option_sweep_on_real_speech(speech, extract, seed):
     rate, options = draw_options(seed)
     if extract.backend == "torchaudio":  # It lacks these two.

@@ -36,6 +36,7 @@ def test_runs_with_nowhere_to_keep_the_code():
     assert result.stdout == run("fbank", "wav.scp", "-").stdout
 
 
+@pytest.mark.slow
 def test_sixteen_first_runs_at_once():
     commands = [[FEATKIT, "fbank", "wav.scp", f"{i}.ark"] for i in range(16)]
     children = [subprocess.Popen(command, env=env("cache")) for command in commands]

@@ -14,6 +14,7 @@ def script(kind, arguments):
     return bash(f"'{ROOT}/recipes/kaldi/make_{kind}.sh' {arguments}")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "columns"), [("mfcc", 13), ("fbank", 23)])
 def test_kaldi_trains_on_the_result(kind, columns):
     kaldi_program("gmm-global-init-from-feats")

@@ -4,6 +4,8 @@ import signal
 import subprocess
 from pathlib import Path
 
+import pytest
+
 import featkit
 from tests.support.data_dirs import assert_valid, read_list
 from tests.support.files import CLIPS, ROOT, assert_same, environment, extract, table_of, wait_until
@@ -17,6 +19,7 @@ def make(*arguments, status=0):
     return result.stdout + result.stderr
 
 
+@pytest.mark.slow
 def test_a_killed_parallel_make_goes_on_and_a_second_does_nothing(speech_folder):
     flags = f"CORPUS={speech_folder}", "PARTS=4"
     with subprocess.Popen([*MAKE, *flags], env=environment(), process_group=0) as killed:

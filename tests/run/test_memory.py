@@ -73,29 +73,30 @@ def long_input(tmp_path_factory, voice):
 FBANK, CONVERT = "featkit fbank --jobs=2 --device=cpu", "featkit convert --jobs=2"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("ending", "script"),
     [
         ("wav", f"{FBANK} $IN out.ark"),
-        slow("flac", f"{FBANK} $IN out.ark"),
-        slow("wav", f'echo "long cat $IN |" | {FBANK} - -'),
-        slow("wav", f"{FBANK} --compress $IN out.ark"),
-        slow("wav", f"{FBANK} --subtract-mean $IN out.ark"),
-        slow("wav", f"{FBANK} --parts=2 $IN out.JOB.ark out.scp"),
-        slow("wav", "featkit inspect --jobs=2 $IN"),
+        ("flac", f"{FBANK} $IN out.ark"),
+        ("wav", f'echo "long cat $IN |" | {FBANK} - -'),
+        ("wav", f"{FBANK} --compress $IN out.ark"),
+        ("wav", f"{FBANK} --subtract-mean $IN out.ark"),
+        ("wav", f"{FBANK} --parts=2 $IN out.JOB.ark out.scp"),
+        ("wav", "featkit inspect --jobs=2 $IN"),
         ("ark", f"{CONVERT} --cmvn=stats --norm-vars $IN out.ark"),
         ("ark", f"cat $IN | {CONVERT} - -"),
-        slow("ark", f"{CONVERT} $IN out.npz"),
-        slow("ark", f"{CONVERT} $IN npy:out"),
-        slow("txt", f"{CONVERT} ark:$IN out.ark"),
-        slow("npz", f"{CONVERT} $IN out.ark"),
-        slow("pack", f"{CONVERT} $IN out.ark"),
+        ("ark", f"{CONVERT} $IN out.npz"),
+        ("ark", f"{CONVERT} $IN npy:out"),
+        ("txt", f"{CONVERT} ark:$IN out.ark"),
+        ("npz", f"{CONVERT} $IN out.ark"),
+        ("pack", f"{CONVERT} $IN out.ark"),
         ("ark", "featkit slice --jobs=2 $IN segments out.ark"),
         ("ark", "featkit cmvn --jobs=2 $IN out"),
         ("ark", "featkit pack --jobs=2 $IN out"),
         ("ark", "featkit inspect --jobs=2 $IN"),
-        slow("ark", "featkit inspect --jobs=2 $IN long"),
-        slow("ark", "featkit inspect --jobs=2 $IN --against $IN"),
+        ("ark", "featkit inspect --jobs=2 $IN long"),
+        ("ark", "featkit inspect --jobs=2 $IN --against $IN"),
     ],
 )
 def test_memory_does_not_grow_with_the_length_of_an_utterance(long_input, voice, ending, script):

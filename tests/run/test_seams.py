@@ -32,6 +32,7 @@ def assert_as_whole(samples, rate, kind="fbank", jobs=2, **options):
     assert_same(extract("utt.wav", kind, jobs=jobs, device="cpu", **options), {"utt": whole})
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*cover no FFT bin")
 @settings(max_examples=30, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(

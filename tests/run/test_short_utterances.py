@@ -96,6 +96,7 @@ def assert_as_alone(name, lines, odd, options):
     assert is_same
 
 
+@pytest.mark.slow
 @some
 @given(odd=odd_lines(ODD_FILES), options=OPTIONS)
 def test_short_files_give_together_what_each_gives_alone(files, odd, options):
@@ -117,6 +118,7 @@ def recordings(voice):
     return samples
 
 
+@pytest.mark.slow
 @some
 @given(
     source=st.sampled_from(

@@ -8,7 +8,7 @@ from tests.stress import commits, corpus
 from tests.stress.jobs import Job
 from tests.stress.tally import TORN, WRONG, Tally
 
-pytestmark = pytest.mark.only_with("linux")  # for /proc
+pytestmark = [pytest.mark.slow, pytest.mark.only_with("linux")]  # for /proc
 
 SKIP_FOLDERS = "from featkit._streams.disk import Disk; Disk.sync_path = lambda *_: None"
 SKIP_BARRIER = """

@@ -164,6 +164,7 @@ def test_a_damaged_shard_is_an_error_every_time_and_never_a_shorter_epoch(table,
     assert loader.epoch == 0
 
 
+@pytest.mark.slow
 def test_spawned_workers(table):
     loader = make_loader(dataset(), 23, num_workers=1, multiprocessing_context="spawn")
     assert facts(*loader) == facts(*make_loader(dataset(), 23))
@@ -234,6 +235,7 @@ def test_a_damaged_state_is_refused(change):
         loader.load_state_dict(loader.state_dict() | change)
 
 
+@pytest.mark.slow
 def test_two_processes_on_gloo_get_their_own_shares_in_step(table):
     script = """
 import json, os, sys, torch, torch.distributed as group

@@ -27,6 +27,7 @@ def dask(tmp_path_factory):
         yield started
 
 
+@pytest.mark.slow
 def test_a_cluster_gives_the_bytes_of_one_machine_though_a_worker_is_killed(dask):
     address, workers = dask
     data, flags = make_data_dir(segments=2), {"allow_commands": True, "dither": 1, "parts": 6}

@@ -11,7 +11,7 @@ def _as_beside_a_card(monkeypatch):
         monkeypatch.setitem(sys.modules, package, None)
 
 
-@pytest.fixture(params=["torch", "triton"])
+@pytest.fixture(params=["torch", pytest.param("triton", marks=pytest.mark.slow)])
 def place(request):
     """The backend and device arguments for each back end of our own."""
     return where(request.param)

@@ -81,6 +81,7 @@ def test_an_export_with_a_fixed_batch_takes_any_length(voice, clips, strict):
     assert_as_good(graph(other).cpu(), module(other).cpu().numpy())
 
 
+@pytest.mark.slow
 @each_front_end
 def test_a_compiled_module_needs_one_graph_for_any_length(voice, name):
     def counting(graph, _):
@@ -110,6 +111,7 @@ def test_a_graph_resamples_with_kaldis_resampler_and_refuses_soxr(voice):
     check(graph, front, voice, (12345, 2100, 7777), rate=22050)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{"preset": "whisper"}, {"preset": "ast"}], ids=str)
 def test_no_graph_cuts_audio_that_is_past_the_window(voice, options):
     module = featkit.FrontEnd(**options, pad_to=0.75).module().to(device())

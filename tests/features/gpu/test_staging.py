@@ -52,7 +52,9 @@ def test_a_ragged_batch_keeps_its_clips_apart_and_in_order(ragged, place):
         assert_close(ours[key], featkit.fbank(samples, rate, snip_edges=False))
 
 
-@pytest.mark.parametrize("backend", ["torch", "triton", "torchaudio"])
+@pytest.mark.parametrize(
+    "backend", ["torch", pytest.param("triton", marks=pytest.mark.slow), "torchaudio"]
+)
 def test_batch_boundaries_and_jobs_do_not_change_a_bit(ragged, backend, monkeypatch):
     options = {"dither": 1, "use_energy": True, **where(backend)}
     kind = TorchaudioBackend if backend == "torchaudio" else staging.StagedBackend
