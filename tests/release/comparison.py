@@ -49,6 +49,8 @@ def wording(stderr):
     """Sorted, since threads warn in any order."""
     # The release named the method where --compress itself had changed.
     stderr = stderr.replace("had another --compression-method", "had another --compress")
+    # It suggested 1% also where that was too little.
+    stderr = re.sub(r"(utterances with --skip-bad) \d+\.", r"\1 1%.", stderr)
     stderr = _REPLACING.sub(r"note: \1", stderr)
     lines = _FIRST_SEEN.sub("KEY", _alike(stderr.encode()).decode()).splitlines()
     return sorted(x for x in lines if not any(y.match(x) for y in (_SUMMARY, _PASSING, _NEW_HINT)))
