@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from featkit._front_end.audio import load_audio
     from featkit._tables.api import load, open_table, read, write
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "DataError",
     "FeatkitError",

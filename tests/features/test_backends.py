@@ -57,7 +57,7 @@ def test_asking_for_a_gpu_is_an_error_without_one(flag):
 
 
 @pytest.mark.parametrize(
-    "flags", ["--device=gpu", "--backend=jax", "--backend=numba --device=cuda"]
+    "flags", ["--device=gpu", "--backend=numba", "--backend=cpu --device=cuda"]
 )
 def test_names_that_make_no_sense_are_refused(flags):
     assert (
@@ -92,11 +92,3 @@ def test_auto_takes_a_gpu_that_repays_its_start(
     pretend(int(card), monkeypatch.setattr)
     chosen = backends.choose("auto", "auto", FbankOptions(), lambda: hours * 3600, jobs)
     assert chosen.device == ("cuda:0" if takes_gpu else "cpu")
-
-
-def test_numba_is_another_name_for_the_cpu_back_end(clips):
-    ours, former = (run("fbank", f"--backend={name}", "wav.scp", "-") for name in ("cpu", "numba"))
-    assert ours.stdout == former.stdout
-    assert featkit.extract_fbank("wav.scp", "out.ark", backend="numba").backend == "cpu"
-    samples = clips["spk1-utt1"]
-    assert (featkit.fbank(samples, backend="numba") == featkit.fbank(samples, backend="cpu")).all()

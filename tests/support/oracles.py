@@ -34,7 +34,9 @@ PACKAGES = {
     **dict.fromkeys(_DASK, _DASK),
     "lhotse": {"lhotse", "kaldi_native_io", *_TORCH},
     "kaldi_native_io": {"kaldi_native_io"},
-    "transformers": {"transformers", "sentencepiece", *_TORCH},
+    "transformers": {"transformers", "accelerate", "sentencepiece", *_TORCH},
+    "accelerate": {"accelerate", *_TORCH},
+    "lightning": {"lightning", *_TORCH},
     **{name: {name} for name in ("atheris", "librosa", "matplotlib", "pyarrow", "webdataset")},
     "sentencepiece": {"sentencepiece"},
 }

@@ -11,7 +11,6 @@ from numpy.typing import ArrayLike, NDArray
 from featkit._errors import UsageError
 from featkit._features import arguments
 from featkit._features.kinds import FeatureOptions
-from featkit._features.options import ON_THE_CPU
 from featkit._features.pipeline import Pipeline, make_pipeline
 from featkit._features.plan import Matrix
 from featkit._features.presets import MODELS, feature_options
@@ -125,10 +124,8 @@ def features_of(
     peak: float,
     backend: str = "auto",
 ) -> Any:
-    if not (on_torch := type(samples) is not np.ndarray and is_tensor(samples)) and backend not in (
-        "auto",
-        *ON_THE_CPU,
-    ):
+    on_torch = type(samples) is not np.ndarray and is_tensor(samples)
+    if not on_torch and backend not in ("auto", "cpu"):
         raise UsageError(f"an array takes the backend auto or cpu, not '{backend}'")
     batch = arguments.as_batch(samples if on_torch else arguments.as_array(samples), lengths)
     keys = arguments.clip_keys(key, len(batch), numbered=lengths is not None)
@@ -217,7 +214,7 @@ def _of_tensor(batch: "Tensor", lengths: Any, request: _Request) -> "tuple[Tenso
     allowed = ["auto", "torch"]
     if not learning:
         allowed += ["triton", "cpu"] if on_cpu else ["triton"]
-    if ("cpu" if backend in ON_THE_CPU else backend) not in allowed:
+    if backend not in allowed:
         raise UsageError(f"this tensor takes the backend {' or '.join(allowed)}, not '{backend}'")
     if batch.dtype != torch.int16 and not batch.is_floating_point():
         raise arguments.unknown_scale(batch.dtype)
@@ -230,7 +227,7 @@ def _of_tensor(batch: "Tensor", lengths: Any, request: _Request) -> "tuple[Tenso
     if on_cpu:
         array = (batch.float() if batch.is_floating_point() else batch).detach().numpy()
         counts = None if lengths is None else lengths.cpu().numpy()
-        if backend in ("auto", *ON_THE_CPU) and not learning:
+        if backend in ("auto", "cpu") and not learning:
             features, frames = _of_array(array, counts, request)
             return torch.from_numpy(features), torch.from_numpy(frames)
         for row, samples in enumerate(array):

@@ -11,7 +11,7 @@ from featkit._errors import UsageError, needs_extra
 from featkit._features.batches import Backend
 from featkit._features.cpu.backend import CpuBackend
 from featkit._features.kinds import FeatureOptions, PitchOptions
-from featkit._features.options import BACKENDS, ON_THE_CPU
+from featkit._features.options import BACKENDS
 
 _log = logging.getLogger(__name__)
 
@@ -24,10 +24,10 @@ _GPU_START_SECONDS = 10
 def check_names(device: str, backend: str) -> None:
     if not re.fullmatch("auto|cpu|cuda(:[0-9]{1,2})?", device):
         raise UsageError(f"--device must be auto, cpu, cuda or cuda:N, not '{device}'")
-    if backend not in (*BACKENDS, *ON_THE_CPU):
+    if backend not in BACKENDS:
         raise UsageError(f"--backend must be one of {', '.join(BACKENDS)}, not '{backend}'")
-    if backend in ON_THE_CPU and device.startswith("cuda"):
-        raise UsageError(f"--backend {backend} runs only on the CPU", "Drop it, or --device.")
+    if backend == "cpu" and device.startswith("cuda"):
+        raise UsageError("--backend cpu runs only on the CPU", "Drop it, or --device.")
 
 
 def choose(
@@ -63,10 +63,10 @@ def _needs_torch(
     device: str, backend: str, options: FeatureOptions, seconds: Callable[[], float], jobs: int
 ) -> bool:
     if isinstance(options, PitchOptions):
-        if device.startswith("cuda") or backend not in ("auto", *ON_THE_CPU):
+        if device.startswith("cuda") or backend not in ("auto", "cpu"):
             raise UsageError("pitch is tracked only on the CPU", "Drop --device and --backend.")
         return False
-    if backend in ON_THE_CPU or (device, backend) == ("cpu", "auto"):
+    if backend == "cpu" or (device, backend) == ("cpu", "auto"):
         return False
     if device == backend == "auto":
         if not (_sees_nvidia_driver() and _has_torch()):

@@ -14,7 +14,6 @@ LEAST_FLOOR = 1e-37  # near the least normal float32
 LOG_SCALES = {"e": 1.0, "10": 1 / math.log(10), "dB": 10 / math.log(10)}
 LOWEST_WARP, HIGHEST_WARP = 0.1, 10.0
 BACKENDS = ("auto", "cpu", "triton", "torch", "torchaudio")
-ON_THE_CPU = ("cpu", "numba")  # The second is its former name.
 WINDOWS = ("povey", "hamming", "hanning", "rectangular", "sine", "blackman")
 # The programs of then/programs.py with their arguments, for what may not import NumPy.
 STEP_USAGES = (

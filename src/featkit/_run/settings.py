@@ -19,6 +19,7 @@ from featkit._options.declare import (
     spell,
 )
 from featkit._streams.names import Name
+from featkit._streams.permission import AllowCommands
 
 
 @group
@@ -72,7 +73,7 @@ class OutputOptions(Options):
     compression_method: int = option(
         1,
         "With --compress, Kaldi's methods: 1 automatic, 2 CM (a byte a value), 3 and 4 CM2 (two "
-        "bytes), 5 to 7 CM3. 4, 6 and 7 clip to a fixed range.",
+        "bytes), 5 to 7 CM3. 4, 6 and 7 hold only a fixed range.",
         low=1,
         high=7,
     )
@@ -108,7 +109,7 @@ class RunFlags:
     jobs: int | None = None
     skip_bad: int | str | None = None
     rejects: Name | None = None
-    allow_commands: bool = False
+    allow_commands: AllowCommands = False
     command_timeout: float | None = None
     no_sync: bool = False
     progress: Callable[[int, int | None], None] | None = None
