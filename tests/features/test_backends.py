@@ -7,7 +7,6 @@ from pathlib import Path
 
 import pytest
 
-import featkit
 from featkit._features import backends
 from featkit._features.kinds import FbankOptions
 from tests.support.backends import need
