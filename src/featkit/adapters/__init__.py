@@ -12,6 +12,7 @@ def for_transformers(extractor: _T) -> _T:
     """A copy of a feature extractor, or of a processor that has one, whose spectra are featkit's.
 
     It is still an instance of its class, whose padding, masks, truncation and saving it keeps.
+    It follows an attribute that is changed on it afterwards, as the original would.
     """
     from featkit.adapters._transformers import adapted
 
