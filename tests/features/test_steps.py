@@ -259,3 +259,9 @@ def test_numbers_beyond_float32_are_refused(step):
 def test_a_table_needs_the_calls_key(voice):
     store("t.ark", {"a": np.eye(2, dtype="f4")})
     assert "key=" in refused(two_columns("transform-feats t.ark"), voice, error=featkit.UsageError)
+
+
+def test_one_transform_for_all_needs_and_records_no_speakers():
+    write("lda.mat", "[ 1 2\n 3 4 ]\n")
+    front = two_columns("transform-feats --utt2spk=ark:utt2spk lda.mat")
+    assert front.config() == two_columns("transform-feats [1,2;3,4]").config()

@@ -11,11 +11,14 @@ Name = str | os.PathLike[str]
 # Only these separate fields. str.split() would also cut at a no-break or an ideographic space.
 SPACE = " \t\n\r\f\v"
 
-_SPECIFIER = re.compile(r"((?:[a-z]* *, *)*(?:ark|scp)(?: *, *[a-z]*)*):(.*)", re.DOTALL)
+# Capitals match only so that `ark,T:x` is refused, and is not taken for the name of a file.
+_SPECIFIER = re.compile(r"(?is)((?:[a-z]* *, *)*(?:ark|scp)(?: *, *[a-z]*)*):(.*)")
 _OFFSET = re.compile(r"(.+):([0-9]{1,18})", re.DOTALL)
 # Apart from p, these are promises and hints that change nothing for a reader that goes in order.
 _READ_FLAGS = {"b", "t", "p", "np", "o", "no", "s", "ns", "cs", "ncs", "bg"}
 _WRITE_FLAGS = {"b", "t", "f", "nf", "p"}
+# Kaldi reads the flags from left to right, and each of these turns another off again.
+_CANCELS = {"b": "t", "nf": "f", "np": "p", "no": "o", "ns": "s", "ncs": "cs"}
 
 
 def optional_name(name: Name | None) -> str | None:
@@ -60,25 +63,38 @@ class WriteSpecifier(NamedTuple):
     flush: bool = False
 
 
-def _split(text: str, known: set[str]) -> tuple[list[str], list[str], str]:
+def _split(text: str, known: set[str]) -> tuple[list[str], set[str], str]:
+    """The words ark and scp in their order, the flags that are in force, and the name."""
     if not (match := _SPECIFIER.fullmatch(text)):
-        return [], [], text
-    words = [word.strip() for word in match[1].split(",")]
-    for word in set(words) - known - {"ark", "scp"}:
-        raise UsageError(
-            f"{text}: '{word}' is not a flag of this kind of specifier",
-            f"The flags are {', '.join(sorted(known))}.",
-        )
+        return [], set(), text
+    kinds, flags = list[str](), set[str]()
+    for word in map(str.strip, match[1].split(",")):
+        if word in ("ark", "scp"):
+            kinds.append(word)
+        elif word not in known:
+            raise UsageError(
+                f"{text}: '{word}' is not a flag of this kind of specifier",
+                f"Beside ark and scp, the flags are {', '.join(sorted(known))}.",
+            )
+        elif word in _CANCELS:
+            flags.discard(_CANCELS[word])
+        else:
+            flags.add(word)
     if not match[2]:
         raise UsageError(f"{text} has no name after the colon", "Add a file name, or - for a pipe.")
-    return [word for word in words if word in ("ark", "scp")], words, match[2]
+    return kinds, flags, match[2]
+
+
+def read_flags(text: str) -> set[str]:
+    """The flags that are in force in an input's specifier: {"s"} for `ark,s,cs,ncs:x.ark`."""
+    return _split(text, _READ_FLAGS)[1]
 
 
 def parse_read(text: str) -> ReadSpecifier:
     kinds, flags, name = _split(text, _READ_FLAGS)
     if len(kinds) > 1:
         raise UsageError(f"{text}: an input is either ark: or scp:, not both")
-    return ReadSpecifier("".join(kinds), name, "p" in flags and "np" not in flags)
+    return ReadSpecifier("".join(kinds), name, "p" in flags)
 
 
 def parse_write(text: str) -> WriteSpecifier:
@@ -90,4 +106,8 @@ def parse_write(text: str) -> WriteSpecifier:
         raise UsageError(
             f"cannot write to '{text}'", "Write ark:x.ark, or ark,scp:x.ark,x.scp for an index too."
         )
+    for path in (name, index or "") if kinds else ():
+        if path != path.strip(SPACE) and output_command(path) is None:
+            cause = f"cannot write to '{text}': the name '{path}' starts or ends with a space"
+            raise UsageError(cause, "Remove the space.")
     return WriteSpecifier("ark" if kinds else "", name, index, "t" in flags, "f" in flags)

@@ -61,6 +61,8 @@ CLOSE = [
     "apply-cmvn-sliding --norm-vars --cmn-window=50 --min-cmn-window=20 ark:f.ark",
     "transform-feats lda.mat ark:f.ark",
     "transform-feats row.mat ark:f.ark",
+    "transform-feats --utt2spk=ark:utt2spk lda.mat ark:f.ark",
+    "transform-feats --utt2spk=ark:absent 'cat lda.mat |' ark:f.ark",
     "transform-feats 'cat lda.mat |' ark:f.ark",
     "transform-feats --utt2spk=ark:utt2spk ark:fmllr.ark ark:f.ark",
     "process-kaldi-pitch-feats --delta-pitch-noise-stddev=0 ark:pitch.ark",
@@ -86,7 +88,10 @@ EQUAL = [
     "subsample-feats --n=4 --offset=2 ark:all.ark",
     "subsample-feats --n=-2 ark:f.ark",
     "select-feats 0,12-10,3-5 ark:f.ark",
+    "select-feats '1 - 3, 7,7,5-0,' ark:f.ark",
     "select-voiced-frames ark:f.ark ark:vad.ark",
+    "paste-feats ark:f.ark 'ark,s,cs:cat f.ark |' ark,o,s:f.ark",
+    "paste-feats --length-tolerance=2 ark:short.ark ark,s,cs,ncs:f.ark ark,s,ns:short.ark",
     "compute-vad ark:f.ark",
     "compute-vad --vad-energy-threshold=5.5 --vad-energy-mean-scale=0.7 --vad-frames-context=2 "
     "--vad-proportion-threshold=0.12 ark:f.ark",
@@ -165,6 +170,46 @@ def test_text_is_kaldis_too(tables, line):
     assert Path("ours").read_text() == Path("theirs").read_text() != ""
 
 
+@pytest.mark.parametrize("flags", ["ark,t,b", "ark,b,t", "t,b,ark", "b,ark,t,t", "t,f,nf,p,ark"])
+@pytest.mark.parametrize("line", ["feat-to-len ark:f.ark", "copy-vector ark:vad.ark"])
+def test_the_last_of_an_outputs_flags_counts(tables, line, flags):
+    both(line, flags + ":{}")
+    assert Path("ours").read_bytes() == Path("theirs").read_bytes() != b""
+
+
+@pytest.mark.parametrize("flags", ["scp,np,p", "p,scp", "scp,p,np", "np,p,np,scp"])
+def test_the_last_of_an_inputs_flags_counts(tables, flags):
+    write("stale.scp", Path("f.scp").read_text() + "z gone.ark:5\n")
+    line = "copy-feats", f"{flags}:stale.scp"
+    if kaldi(*line, "ark:theirs", check=False).returncode:
+        assert "gone.ark" in refused(ours, *line, "ark:ours")
+    else:
+        ours(*line, "ark:ours")
+        assert Path("ours").read_bytes() == Path("theirs").read_bytes()
+
+
+@pytest.mark.parametrize("output", ["ARK:x", "ark,T:x", "ark:x ", "ark: x", "ark,scp:x, x.scp"])
+def test_an_output_that_kaldi_refuses_makes_no_oddly_named_file(tables, output):
+    before = sorted(Path().iterdir())
+    assert run("kaldi", "feat-to-dim", "ark:f.ark", output, status=2).stderr
+    assert run("convert", "f.ark", output, status=2).stderr
+    assert sorted(Path().iterdir()) == before
+    assert kaldi("copy-feats", "ark:f.ark", output, check=False).returncode
+
+
+@pytest.mark.parametrize("columns", ["0:5", "2:5,7", "0-12:2", "0-4-8", "1,,2", "1 2", "3,-1", "a"])
+def test_columns_that_kaldi_would_misread_are_refused(tables, columns):
+    error = run("kaldi", "select-feats", columns, "ark:f.ark", "ark:x", status=2).stderr
+    assert "Write 0-12" in error and not Path("x").exists()
+
+
+def test_a_falling_range_is_as_kaldis_help_describes_it(tables):
+    """Kaldi itself reads 12-9 as 1-9: it cuts the first number to the length of the second."""
+    ours("select-feats", "12-9", "ark:f.ark", "ark:ours")
+    kaldi("select-feats", "12,11,10,9", "ark:f.ark", "ark:theirs")
+    assert Path("ours").read_bytes() == Path("theirs").read_bytes()
+
+
 def test_global_statistics_and_the_sum_of_lengths(tables):
     both("compute-cmvn-stats scp:f.scp", "{}")
     np.testing.assert_allclose(featkit.load("ours"), featkit.load("theirs"), rtol=1e-6)
@@ -205,6 +250,7 @@ LOSSES = {
     "subsample-feats --n=4 --offset=2 ark{}:f.ark": "none of its 1 frames is left",
     "paste-feats ark:f.ark ark{}:short.ark": "more than 0 apart",
     "paste-feats ark{}:utt.ark ark:some.ark": "some.ark: it has no spk1-utt1",
+    "paste-feats ark{}:utt.ark ark,s,cs:some.ark": "some.ark: it has no spk1-utt1",
     "compute-cmvn-stats --spk2utt=ark:spk2utt ark{}:all.ark": "fix_data_dir.sh",
     "subset-feats --include=utt2spk ark{}:all.ark": "utt2spk:5: spk3-one is not in all.ark",
     "extract-segments scp{}:wav.scp brief": "brief:2: b is too short",
@@ -240,6 +286,8 @@ def test_what_kaldi_would_lose_is_an_error_unless_an_input_has_p(tables, clips, 
         ("add-deltas --delta-ordr=1 ark:f.ark ark:x", "--delta-order"),
         ("compute-mfcc-feats --output-format=htk scp:wav.scp ark:x", "not supported"),
         ("copy-feats f.ark ark:x", "some of the arguments are tables"),
+        ("apply-cmvn --utt2spk=ark:utt2spk global ark:f.ark ark:x", "Drop --utt2spk"),
+        ("select-feats 0-9999999 ark:f.ark ark:x", "cannot be more than"),
         ("wav-copy scp:wav.scp scp:x", "cannot write to"),
         ("wav-copy scp:wav.scp ark,t:x", "no text form"),
     ],
@@ -282,3 +330,29 @@ def test_with_f_a_number_is_sent_before_the_next_entry_comes(tables):
         child.stdin.flush()
         assert select.select([child.stdout], [], [], 60)[0]
         assert child.stdout.readline() == b"a 3 \n"
+
+
+def test_a_sorted_pipe_that_lacks_a_key_is_not_read_to_its_end():
+    one = np.ones((3, 2), "f4")
+    store("first.ark", dict.fromkeys("abc", one))
+    line = "paste-feats ark:first.ark ark,s:- ark,f:-"
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    with subprocess.Popen([FEATKIT, "kaldi", *line.split()], **pipes) as child:
+        child.stdin.write(Path(store("later.ark", dict.fromkeys("acd", one))).read_bytes())
+        child.stdin.flush()
+        assert child.wait(30) == 1  # The pipe is still open.
+        assert b"it has no b" in child.stderr.read()
+
+
+@pytest.mark.parametrize(
+    ("first", "later", "flag", "cause"),
+    [("abc", "bca", "s", "later.ark is not sorted: a"), ("bca", "abc", "cs", "Drop ,cs")],
+)
+def test_a_false_promise_of_order_loses_nothing_even_with_p(first, later, flag, cause):
+    for name, keys in (("first.ark", first), ("later.ark", later)):
+        store(name, {key: np.full((3, 2), ord(key), "f4") for key in keys})
+    assert cause in refused(
+        ours, "paste-feats", "ark:first.ark", f"ark,p,{flag}:later.ark", "ark:x"
+    )
+    both("paste-feats ark:first.ark ark,p:later.ark")
+    assert Path("ours").read_bytes() == Path("theirs").read_bytes()

@@ -12,7 +12,7 @@ from featkit._commands.kaldi.base import (
     table_out,
     tools,
 )
-from featkit._errors import DataError, located
+from featkit._errors import DataError, JobError, located
 from featkit._features.then.chain import stepped
 from featkit._features.then.steps import Pasted
 from featkit._inputs.utterances import Utterance
@@ -22,29 +22,66 @@ from featkit._run.run import Result, Run
 from featkit._run.settings import OutputOptions
 from featkit._run.summaries import TableSummary
 from featkit._run.tables import TableReader, as_matrix
+from featkit._streams.names import read_flags, to_bytes
+from featkit._tables.access import Access
 from featkit._tables.catalogs import open_catalog
-from featkit._tables.catalogs.base import Catalog, Entry
+from featkit._tables.catalogs.base import Entry
 
 
 class _Beside:
     """A table that is asked for the keys of another. An archive is read only as far as that needs,
-    so two pipes in the same order flow side by side."""
+    so two pipes in the same order flow side by side.
 
-    def __init__(self, catalog: Catalog) -> None:
-        self._catalog, self._passed = catalog, dict[str, Entry]()
-        self._rest = catalog.scan() if catalog.known_length() is None else None
+    What is read on the way is held, in case it is asked for later. Two of Kaldi's flags bound that.
+    With `,s` the archive is sorted, so the search for a key ends at the first greater one. With
+    `,cs` the keys are asked for in sorted order, so lesser ones need not be held. A promise that
+    proves false, and has cost an utterance, ends the job.
+    """
+
+    def __init__(self, name: str, access: Access) -> None:
+        self._catalog, self._flags = open_catalog(name, access), read_flags(name)
+        self._rest = self._catalog.scan() if self._catalog.known_length() is None else None
+        self._held, self._dropped, self._given_up = dict[str, Entry](), set[str](), set[str]()
+        self._last_read = b""
 
     def entry(self, key: str) -> Entry:
-        while self._rest and key not in self._passed and (entry := next(self._rest, None)):
-            self._passed[entry.key] = entry
         try:
-            return self._passed.pop(key) if self._rest else self._catalog.entry(key)
+            return self._searched(key, self._rest) if self._rest else self._catalog.entry(key)
         except KeyError:
-            return Entry.of(key, self._catalog.name, DataError(f"it has no {key}"))
+            hint = "If it is not sorted in the C locale, drop ,s." if key in self._given_up else ""
+            return Entry.of(key, self._catalog.name, DataError(f"it has no {key}", hint))
+
+    def _searched(self, key: str, rest: Iterator[Entry]) -> Entry:
+        if key in self._dropped:
+            cause = f"the first table is not sorted: {key} comes after a greater key"
+            raise JobError(cause, f"Drop ,cs from {self._catalog.name}.")
+        wanted = to_bytes(key)
+        while key not in self._held:
+            if "s" in self._flags and self._last_read > wanted:
+                self._given_up.add(key)
+                break
+            if not (entry := next(rest, None)):
+                break
+            self._last_read = to_bytes(self._checked_key(entry))
+            if "cs" in self._flags and self._last_read < wanted:
+                self._dropped.add(entry.key)
+            else:
+                self._held[entry.key] = entry
+        return self._held.pop(key)
+
+    def _checked_key(self, entry: Entry) -> str:
+        if entry.key in self._given_up:
+            cause = f"{self._catalog.name} is not sorted: {entry.key} comes after a greater key"
+            raise JobError(cause, "Drop its ,s.")
+        return entry.key
 
     def finish(self, asked: set[str], run: Run) -> None:
         """Only its end tells whether a command has failed."""
-        keys = [*self._passed, *(x.key for x in self._rest)] if self._rest else self._catalog.keys()
+        keys = (
+            [*sorted(self._dropped), *self._held, *map(self._checked_key, self._rest)]
+            if self._rest
+            else self._catalog.keys()
+        )
         if others := [key for key in keys if key not in asked]:
             cause = f"{self._catalog.name} has {len(others)} more than the first table"
             run.warnings.once(
@@ -67,7 +104,7 @@ class PasteFeats(ToolOptions):
         waiting, asked = dict[str, list[Entry]](), set[str]()
 
         def joined(utterances: Iterable[Utterance[Entry]]) -> Iterator[Utterance[Entry]]:
-            tables = [] if is_lone else [_Beside(open_catalog(name, access)) for name in others]
+            tables = [] if is_lone else [_Beside(name, access) for name in others]
             for utterance in utterances:
                 found = [table.entry(utterance.key) for table in tables]
                 waiting[utterance.key] = found or [lone(name, access) for name in others]

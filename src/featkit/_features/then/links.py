@@ -136,7 +136,8 @@ def link(program: Program, arguments: list[str], files: Files) -> Link:
     if not (arguments and program.opens_argument):
         step, arguments = program.step(next(iter(arguments), None)), [*map(shlex.quote, arguments)]
     elif isinstance(found := _value(name := arguments[0], program, files), np.ndarray):
-        if program.utt2spk or isinstance(program, SelectVoicedFrames):
+        is_misplaced = changed.pop("utt2spk", "") and program.utt2spk_needs_table
+        if is_misplaced or isinstance(program, SelectVoicedFrames):
             hint = "Drop --utt2spk." if program.utt2spk else "Name an archive or an scp."
             raise UsageError(f"{name} is one array, and no table", hint)
         _step_of(program, found, name)  # It is checked, and then read from its text as it will be.

@@ -2,10 +2,11 @@
 
 import re
 
+from featkit import _limits as limits
 from featkit._errors import UsageError
 from featkit._options.declare import Options, group, option
 
-_COLUMNS = re.compile(r"([0-9]{1,7})(?:[-:]([0-9]{1,7}))?")
+_COLUMNS = re.compile(r"([0-9]{1,7})(?: *- *([0-9]{1,7}))?")
 
 
 @group
@@ -32,12 +33,19 @@ class DecisionOptions(VadOptions):
 
 
 def column_numbers(text: str, what: str) -> list[int]:
-    """As select-feats spells them: 0-12,20,24-22."""
+    """As select-feats spells them: 0-12,20,24-22.
+
+    A colon is refused, because 0:5 is five columns in Python, six in an scp's range, and only
+    column 0 for Kaldi's select-feats, which stops reading a number at anything but a digit.
+    """
     columns: list[int] = []
-    for part in text.split(","):
+    for part in text.removesuffix(",").split(","):
         if not (match := _COLUMNS.fullmatch(part.strip())):
-            raise UsageError(f"{what} cannot be '{text}'", "Write 0-12 or 0,2,5-9, from 0.")
+            hint = "Write 0-12 or 0,2,5-9. Columns count from 0, and a range includes both ends."
+            raise UsageError(f"{what} cannot be '{text:.200}'", hint)
         first, last = int(match[1]), int(match[2] or match[1])
+        if len(columns) + abs(last - first) >= limits.COLUMNS:
+            raise UsageError(f"{what} cannot be more than {limits.COLUMNS}", "Name fewer.")
         columns += range(first, last + 1) if first <= last else range(first, last - 1, -1)
     return columns
 

@@ -25,6 +25,8 @@ class Program(Options):
     # A word; a matrix for all or a table of them; a table of vectors; or nothing.
     argument: ClassVar[str] = ""
     changes_energy: ClassVar[bool] = False  # so that compute-vad's thresholds do not fit it
+    # Whether --utt2spk is an error when the argument is one matrix. If not, it is ignored there.
+    utt2spk_needs_table: ClassVar[bool] = True
     utt2spk = ""
 
     @property
@@ -117,6 +119,7 @@ class TransformFeats(Program):
 
     name, argument = "transform-feats", "MATRIX"
     changes_energy = True
+    utt2spk_needs_table = False  # Kaldi's scripts pass it whichever kind of transform they have.
     utt2spk: str = _speakers()
 
     def step(self, value: Array) -> Step:
