@@ -265,3 +265,9 @@ def test_one_transform_for_all_needs_and_records_no_speakers():
     write("lda.mat", "[ 1 2\n 3 4 ]\n")
     front = two_columns("transform-feats --utt2spk=ark:utt2spk lda.mat")
     assert front.config() == two_columns("transform-feats [1,2;3,4]").config()
+
+
+def test_a_record_does_not_hand_on_a_tables_p():
+    store("t.ark", {"a": np.eye(2, dtype="f4")})
+    configs = {two_columns(f"transform-feats {x}:t.ark").config() for x in ("ark", "p,ark,s")}
+    assert len(configs) == 1

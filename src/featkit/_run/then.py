@@ -50,13 +50,8 @@ class _Table(ByOwner):
         if not len(catalog):
             raise DataError(f"{catalog.name} is empty")
         self._policy = access.policy
-        paths = [parse_read(name).name for name in names]
-        self.is_in_files = all(map(_lasts, filter(None, paths)))
-        own, utt2spk = (
-            name.removesuffix(path) + (os.path.abspath(path) if _lasts(path) else path)
-            for name, path in zip(names, paths, strict=True)
-        )
-        self.names = own, utt2spk
+        self.is_in_files = all(_lasts(parse_read(name).name) for name in names if name)
+        self.names = _to_record(names[0]), _to_record(names[1])
 
     def entry(self, owner: str) -> Array:
         try:
@@ -95,6 +90,13 @@ class _Table(ByOwner):
 
 def _lasts(path: str) -> bool:
     return (os.path.isfile(path) or os.path.isdir(path)) and not path.startswith("/dev/fd/")
+
+
+def _to_record(text: str) -> str:
+    """The name as it holds from any folder, and without flags. Like --skip-bad, a `,p` belongs to
+    one job, and a later job that takes this front end must not inherit it."""
+    kind, path, _ = parse_read(text)
+    return (f"{kind}:" if kind else "") + (os.path.abspath(path) if _lasts(path) else path)
 
 
 class _Reopened:
