@@ -1,6 +1,5 @@
 import os
 import random
-import subprocess
 from pathlib import Path
 
 import av
@@ -8,9 +7,8 @@ import numpy as np
 import pytest
 
 import featkit
-from tests.support.encoding import decoded_by_pyav, encode, load, load_error
+from tests.support.encoding import decoded_by_pyav, encode, ffmpeg, load, load_error
 from tests.support.files import extract, features_of, refusal_of, wav_bytes, write
-from tests.support.kaldi import program
 from tests.support.reference import reference_fbank
 from tests.support.tolerance import assert_close
 
@@ -21,11 +19,6 @@ NAMES += ["ac3", "eac3", "tta", "wv"]
 def encoded(extension, samples, **options):
     rate = 48000 if extension in ("ac3", "eac3", "webm") else 16000
     return encode(f"a.{extension}", samples, rate, bits=64000, **options), rate
-
-
-def ffmpeg(line, **settings):
-    arguments = [program("ffmpeg"), "-v", "error", "-y", *line.split()]
-    return subprocess.run(arguments, check=True, stdout=subprocess.PIPE, **settings).stdout
 
 
 @pytest.mark.parametrize("extension", NAMES)

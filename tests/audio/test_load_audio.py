@@ -6,7 +6,7 @@ import soundfile
 import soxr
 
 import featkit
-from tests.support.encoding import encode, load, load_error
+from tests.support.encoding import encode, ffmpeg, load, load_error
 from tests.support.files import extract, wav_bytes, write
 from tests.support.tolerance import assert_close
 
@@ -86,3 +86,18 @@ def test_only_files_and_bytes_are_opened(voice):
     assert "plain file" in load_error(".")
     soundfile.write("nan.wav", [0, np.nan], 16000, "FLOAT")
     assert "nan.wav: its samples include NaN" in load_error("nan.wav")
+
+
+@pytest.mark.parametrize("name", ["a.wav", "a.flac", "a.aiff"])
+def test_a_file_with_no_samples_is_an_error(voice, name):
+    ffmpeg(f"-i {write('in.wav', wav_bytes(voice))} -t 0 {name}")
+    assert load_error(name) == f"{name}: it holds no samples"
+
+
+def test_an_mp3_that_is_all_the_encoders_padding_is_an_error(voice):
+    ffmpeg(f"-i {write('in.wav', wav_bytes(voice[:160]))} -id3v2_version 0 a.mp3")
+    contents = bytearray(Path("a.mp3").read_bytes())
+    # The header counts the samples to drop at the start and at the end, in 12 bits each.
+    place = contents.index(b"Info") + 141
+    contents[place : place + 3] = (576 << 12 | 4095).to_bytes(3)
+    assert "holds no samples" in load_error(bytes(contents))

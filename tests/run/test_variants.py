@@ -1,6 +1,7 @@
 """--speed and --channel each, and the lists that describe what was written."""
 
 import os
+import subprocess
 from pathlib import Path
 
 import numpy as np
@@ -43,6 +44,24 @@ def test_segments_are_cut_from_the_changed_recording_and_say_where(clips):
     assert list(theirs) == list(table)
     for key in theirs:
         assert_like_sox(table[key], theirs[key])
+
+
+@pytest.mark.parametrize("form", ["-c 2", "-b 24", "-e float", "-e float -c 2"])
+def test_slower_audio_has_the_floor_of_16_bits_whatever_it_is_read_from(clips, form):
+    """Each form holds the same samples as the 16-bit mono file that sox changes."""
+    subprocess.run([program("sox"), "-D", f"clips/{KEY}.wav", *form.split(), "a.wav"], check=True)
+    ours = extract("a.wav", speed=0.9, channel="mix")["sp0.9-a"]
+    theirs = extract(sox_list([KEY]))[f"sp0.9-{KEY}"]
+    assert_like_sox(ours, theirs)
+    assert abs(ours[:, -1].mean() - theirs[:, -1].mean()) < 0.1
+
+
+def test_a_speed_does_not_clip_floats_beyond_full_scale():
+    tone = 4 * np.sin(2 * np.pi * np.arange(16000) / 20)
+    soundfile.write("tone.wav", tone, 16000, "FLOAT")
+    soundfile.write("low.wav", 4 * np.sin(2 * np.pi * np.arange(20000) / 25), 16000, "FLOAT")
+    slow, low = extract("tone.wav", speed=0.8)["sp0.8-tone"], extract("low.wav")["low"]
+    assert amplitude_error(slow[2:-2], low[2:-2]) < 1e-3
 
 
 def test_a_speed_moves_a_tone_by_its_factor():

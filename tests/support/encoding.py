@@ -1,5 +1,6 @@
-"""Compressed audio for tests, made and decoded by PyAV with none of featkit's code."""
+"""Compressed audio for tests, made and decoded by PyAV or ffmpeg, with none of featkit's code."""
 
+import subprocess
 import warnings
 from fractions import Fraction
 from pathlib import Path
@@ -8,6 +9,7 @@ import av
 import numpy as np
 
 import featkit
+from tests.support.oracles import program
 
 CODECS = {
     **dict.fromkeys((".m4a", ".mp4", ".3gp", ".aac", ".ts", ".mkv", ".flv"), "aac"),
@@ -48,6 +50,11 @@ def encode(name, samples, rate=16000, codec=None, *, bits=48000, retime=None, **
             count += len(piece)
         write(None)
     return name
+
+
+def ffmpeg(line, **settings):
+    arguments = [program("ffmpeg"), "-v", "error", "-y", *line.split()]
+    return subprocess.run(arguments, check=True, stdout=subprocess.PIPE, **settings).stdout
 
 
 def decoded_by_pyav(name):

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from featkit import _limits as limits
 from featkit._audio.base import ALL, EVERY, MIX, Audio, BadAudio, Samples, nearest_sample
 from featkit._audio.loading import name_of, opened
+from featkit._audio.silence import find_silence
 from featkit._errors import DataError, UsageError
 from featkit._features.resample import RESAMPLERS
 from featkit._features.transforms import as_floats
@@ -36,7 +37,8 @@ def load_audio(
 
     They are what the commands read for a segment from `start` to `end` seconds, resampled to any
     `sample_rate`. `channel` is a number from 0, "mix" for the mean, or "each" for a column each. By
-    default it is the first, with a warning if there are more.
+    default it is the first, with a warning if there are more. If that or the mix is silent while
+    another channel has sound, it raises DataError.
 
     >>> import featkit
     >>> samples, rate = featkit.load_audio("clips/spk1-utt1.wav", 8000, start=0.5, end=1.5)
@@ -45,7 +47,9 @@ def load_audio(
     """
     _check(audio, sample_rate, start, end, channel, resampler)
     number = _CHANNELS[channel] if channel is None or isinstance(channel, str) else int(channel)
-    stored, rate = read_file(audio, number, float(start), end and float(end), stacklevel=3)
+    stored, rate = read_file(
+        audio, number, float(start), end and float(end), may_be_silent=number >= 0, stacklevel=3
+    )
     samples = as_floats(stored)
     if sample_rate is None or sample_rate == rate:
         return samples, rate
@@ -65,9 +69,13 @@ def read_file(
     start: float = 0,
     end: float | None = None,
     *,
+    may_be_silent: bool = False,
     stacklevel: int,
 ) -> tuple[Samples, int]:
-    """As they are stored, and their rate. Channel -1 is the first, for want of a choice."""
+    """As they are stored, and their rate. Channel -1 is the first, for want of a choice.
+
+    Unless the channel `may_be_silent`, it is refused if it is so while another has sound.
+    """
     with opened(audio, whole=end is None and not start) as found:
         if channel >= found.channels:
             raise DataError(f"it has no channel {channel}, of {found.channels}")
@@ -76,6 +84,10 @@ def read_file(
         samples = found.read(first, stop, own, Arena())
         if samples.itemsize > 2 and not np.isfinite(samples).all():
             raise BadAudio("its samples include NaN or infinity")
+        is_checked = found.channels > 1 and channel != EVERY and not may_be_silent
+        if is_checked and (silence := find_silence(found, first, stop, own, samples)):
+            channels = range(found.channels)
+            raise DataError(f"it {silence.cause(channels)}", silence.hint(channels))
     if found.remark:
         warnings.warn(f"{name_of(audio)}: {found.remark}", stacklevel=stacklevel)
     if channel == -1 and found.channels > 1:
@@ -93,6 +105,8 @@ def _extent(audio: Audio, start: float, end: float | None) -> tuple[int, int]:
     if not (rate := audio.rate):
         raise BadAudio("its sample rate is 0")
     wanted = ALL if end is None else nearest_sample(end, rate)
+    if not audio.reach(1):
+        raise BadAudio("it holds no samples")
     stop = audio.reach(wanted)
     for keyword, time, slack in ("start", start, 0.0), ("end", end or 0, MAX_OVERSHOOT_SECONDS):
         if stop < wanted and time > stop / rate + slack:

@@ -201,4 +201,8 @@ class AudioReader:
             self._cutter.pipeline(audio.rate, utterance.warp),
             self._cutter.extent(segment, audio),
         )
-        return self._cutter.samples(utterance, utterance.source, audio, pipeline, extent, arena)
+        result = self._cutter.samples(utterance, utterance.source, audio, pipeline, extent, arena)
+        if audio.channels > 1:
+            samples = None if type(result.value) is LongSamples else result.value
+            self._cutter.refuse_silence(segment, audio, extent, samples)
+        return result

@@ -155,8 +155,9 @@ def _samples(seconds: float, rate: int) -> int:
 class AtSpeed(Changed):
     """The audio up to `stop`, as `sox -D IN OUT speed FACTOR` gives it.
 
-    Like sox it keeps 16 bits if it is given them. Slower audio has nothing at the top of its band,
-    and the rounding is then the floor that keeps those bins near the others.
+    Slower audio has nothing at the top of its band. When sox writes 16 bits, the noise of that
+    rounding is a floor that keeps the top bins near the others. So all audio is rounded to the
+    steps of 16 bits here, also a mix or audio of more bits.
     """
 
     def __init__(self, audio: Audio, factor: float, stop: int) -> None:
@@ -164,7 +165,10 @@ class AtSpeed(Changed):
         super().__init__(audio, [step], (0, stop), audio.rate)
 
     def _finished(self, samples: Array, source: Channel) -> Samples:
-        if source.dtype != np.int16:
-            return samples
-        samples *= INT16_SCALE
-        return np.rint(samples, out=samples).clip(-32768, 32767, out=samples).astype(np.int16)
+        with np.errstate(over="ignore"):  # Absurdly large floats are refused later.
+            samples *= INT16_SCALE
+        np.rint(samples, out=samples)
+        if source.dtype == np.int16:
+            return samples.clip(-32768, 32767, out=samples).astype(np.int16)
+        samples /= INT16_SCALE  # Floats may go beyond full scale, so they are not clipped.
+        return samples

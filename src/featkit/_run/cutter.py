@@ -1,6 +1,7 @@
 """From a line of a list to its checked samples, for the job loop and for training."""
 
 import dataclasses
+import weakref
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,7 @@ import numpy as np
 from featkit import _limits as limits
 from featkit._audio.base import ALL, MIX, ROUNDING_SAMPLES, Audio, BadAudio, Samples
 from featkit._audio.recordings import Recordings
+from featkit._audio.silence import find_silence, is_silent_throughout
 from featkit._audio.small_files import InMemory
 from featkit._audio.sources import Source
 from featkit._errors import DataError, Filtered
@@ -20,7 +22,7 @@ from featkit._inputs.utterances import Utterance
 from featkit._native.arena import Arena
 from featkit._options.declare import OptionError
 from featkit._rows import LONG_BYTES, Rows
-from featkit._run.changes import Channel, as_described, channel_numbers
+from featkit._run.changes import Changed, Channel, as_described, channel_numbers
 from featkit._run.ledger import REMARK, Warnings
 from featkit._run.run import Result
 from featkit._run.settings import Settings
@@ -68,6 +70,8 @@ class Cutter:
         # Kaldi compares with a float32, so that at 0.1 it drops every segment of just 0.10 s.
         self.shortest_segment = float(np.float32(min(options.min_segment_length, 1e30)))
         self.pipelines: dict[tuple[int, float | None], Pipeline] = {}
+        # For each open recording, whether the numbered --channel is silent in all of it.
+        self._is_unused = weakref.WeakKeyDictionary[Audio, bool]()
 
     def is_small(self, utterance: Utterance[Source]) -> bool:
         """Whether it may be most of a small file, as the lines of many manifests are."""
@@ -110,6 +114,36 @@ class Cutter:
                 raise Unfit(f"has no channel {channel}, of {audio.channels}", "They count from 0.")
             channel = numbers.index(channel)
         return first, stop, channel
+
+    def refuse_silence(
+        self, segment: Segment | None, audio: Audio, extent: Extent, samples: Samples | None = None
+    ) -> None:
+        """Refuse a line whose channel or mix is silent while another channel has sound.
+
+        `extent` is the whole line's, since a chunk or a crop of it may well fall in a pause. Give
+        its `samples` if they have been read.
+        """
+        is_named_by_line = segment is not None and segment.channel is not None
+        if audio.channels == 1 or is_named_by_line or self._options.channel == "each":
+            return
+        first, stop, channel = extent
+        channel = 0 if channel == -1 else channel
+        if not (silence := find_silence(audio, first, stop, channel, samples)):
+            return
+        # One side of a call is silent while the other speaks, and that side was asked for.
+        if self.channel >= 0 and not self._never_has_sound(audio, channel):
+            return
+        numbers = channel_numbers(segment, audio)
+        hint = silence.hint(numbers)
+        if segment and not segment.terms:
+            hint += " Or name each segment's channel in its fifth column."
+        raise Unfit(silence.cause(numbers), hint)
+
+    def _never_has_sound(self, audio: Audio, channel: int) -> bool:
+        recording = audio.audio if isinstance(audio, Changed) else audio
+        if recording not in self._is_unused:
+            self._is_unused[recording] = is_silent_throughout(recording, channel)
+        return self._is_unused[recording]
 
     def samples(
         self,

@@ -109,6 +109,7 @@ class PieceReader(AudioReader):
         """At each speed, each channel. What they are read from is decoded once."""
         variants, rate = self._variants, audio.rate
         first, stop, channel = self._cutter.extent(segment, audio)
+        self._cutter.refuse_silence(segment, audio, (first, stop, channel))
         channels: Sequence[tuple[int | None, int]] = [(None, channel)]
         if variants.each_channel:
             numbers = channel_numbers(segment, audio)

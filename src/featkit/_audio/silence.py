@@ -1,0 +1,79 @@
+"""Whether a channel, or the mix, is silent while the sound is on another channel.
+
+That happens when only one input of a recorder was connected, or when two channels have opposite
+polarity and cancel. Such silence is seldom all zeros: dither, a constant offset and what a lossy
+codec leaks from the other channel are left. So levels are compared. A level is the standard
+deviation of the loudest block of samples, with full scale at 1.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from featkit._audio.base import EVERY, MIX, Audio, Samples
+from featkit._native.arena import Arena
+from featkit._rows import Array, spans
+
+_BLOCK_SAMPLES = 2**14
+_LOUDEST_SILENCE = 1e-3  # -60 dB
+_FAINTEST_SOUND = 1e-4  # -80 dB, which is above the dither of 16 bits
+_LEAST_CONTRAST = 100  # 40 dB, so that a quiet recording is not taken for a silent one
+
+
+class Silence(NamedTuple):
+    channel: int  # the silent one, or MIX
+    loudest: int
+
+    def cause(self, numbers: Sequence[int]) -> str:
+        """It starts with a verb. `numbers` are what the user calls the channels."""
+        if self.channel == MIX:
+            return "has channels of opposite polarity, so their mix is silent"
+        silent, loudest = numbers[self.channel], numbers[self.loudest]
+        return f"is silent on channel {silent}, but has sound on channel {loudest}"
+
+    def hint(self, numbers: Sequence[int]) -> str:
+        return f"Choose a channel that has sound, as with --channel {numbers[self.loudest]}."
+
+
+def find_silence(
+    audio: Audio, first: int, stop: int, channel: int, samples: Samples | None = None
+) -> Silence | None:
+    """Between these samples of audio with several channels.
+
+    Give the channel's `samples` if they have been read. As a rule only their first block is needed.
+    """
+    blocks: Iterable[Samples] = _blocks(audio, first, stop, channel)
+    if samples is not None:
+        blocks = (samples[start:end] for start, end in spans(len(samples), _BLOCK_SAMPLES))
+    level = 0.0
+    for block in blocks:
+        if (level := max(level, float(_deviation(block)))) > _LOUDEST_SILENCE:
+            return None
+    for block in _blocks(audio, first, stop, EVERY):
+        levels = _deviation(block)
+        if levels.max() > max(_FAINTEST_SOUND, _LEAST_CONTRAST * level):
+            return Silence(channel, int(levels.argmax()))
+    return None
+
+
+def is_silent_throughout(audio: Audio, channel: int) -> bool:
+    """The audio is decoded only up to the channel's first sound."""
+    first = 0
+    while (stop := audio.reach(first + _BLOCK_SAMPLES)) > first:
+        if _deviation(audio.read(first, stop, channel, Arena())) > _LOUDEST_SILENCE:
+            return False
+        first = stop
+    return True
+
+
+def _blocks(audio: Audio, first: int, stop: int, channel: int) -> Iterator[Samples]:
+    for start, end in spans(stop - first, _BLOCK_SAMPLES):
+        yield audio.read(first + start, first + end, channel, Arena())
+
+
+def _deviation(block: Samples) -> Array:
+    """Of each column."""
+    with np.errstate(all="ignore"):  # Whoever reads NaN or infinity refuses it.
+        deviation: Array = block.std(axis=0, dtype=np.float64)
+    return deviation / 32768 if block.itemsize == 2 else deviation
