@@ -1,11 +1,12 @@
-"""Joining Opus frames into fewer packets changes no sample."""
+"""Ogg Opus gives libopus's samples, also where its frames are joined into fewer packets."""
 
 import av
 import numpy as np
 import pytest
 
 from featkit._audio.ffmpeg import opus
-from tests.support.encoding import load
+from tests.support.encoding import ffmpeg, load
+from tests.support.files import wav_bytes, write
 
 
 def write_opus(samples, milliseconds, bits, **options):
@@ -49,3 +50,17 @@ def test_it_gives_what_libopus_gives_packet_by_packet(
         theirs = np.hstack([frame.to_ndarray() for frame in frames]).reshape(-1, channels)
     assert calls and len(ours) == len(speech)
     np.testing.assert_array_equal(ours, theirs)
+
+
+@pytest.mark.parametrize("family", [1, 255])
+@pytest.mark.parametrize("channels", [1, 2, 4])
+def test_any_mapping_of_channels_is_read(voice, family, channels):
+    """With family 255 each channel is an Opus stream of its own."""
+    layout = {1: "mono", 2: "stereo", 4: "quad"}[channels]
+    gains = "|".join(f"c{n}={1 / (n + 1)}*c0" for n in range(channels))
+    source = f"-i {write('a.wav', wav_bytes(voice))} -af pan={layout}|{gains} -ar 48000"
+    ffmpeg(f"{source} -c:a libopus -mapping_family {family} a.opus")
+    decoded = ffmpeg("-c:a libopus -request_sample_fmt flt -i a.opus -f f32le -")
+    expected = np.frombuffer(decoded, "<f4").reshape(-1, channels)
+    assert len(expected) == 3 * len(voice)
+    np.testing.assert_allclose(load("a.opus", channel="each"), expected, atol=1e-3)

@@ -10,7 +10,7 @@ import soundfile
 
 from featkit import FeatkitError
 from featkit import _limits as limits
-from featkit._audio import archive, containers, headerless, mp3, ogg, sphere, wav
+from featkit._audio import archive, containers, headerless, mp3, mp4, ogg, sphere, wav
 from featkit._audio.pcm import Pcm
 from featkit._native.arena import Arena
 from featkit._streams.cursor import StreamCursor
@@ -104,11 +104,16 @@ def parse_ogg(data):
 def container_seeds():
     for extension in ("m4a", "webm", "aac", "flv", "wma", "avi"):
         yield Path(encode(f"seed.{extension}", np.zeros(99), bits=24000)).read_bytes()
+    fragmented = encode("seed.mp4", np.zeros(99), bits=24000, movflags="empty_moov")
+    yield 2 * Path(fragmented).read_bytes()
 
 
 def parse_container(data):
     headerless.is_pcm(Memory(data))
-    containers.check_whole(Memory(data))
+    if mp4.MAGIC.match(data):
+        assert sum(link.size for link in mp4.links(Memory(data))) <= len(data)
+    else:
+        containers.check_whole(Memory(data))
 
 
 def archive_seeds():

@@ -1,24 +1,43 @@
-"""Whether a file of FFmpeg's commonest containers is whole. FFmpeg would just stop early."""
+"""Whether a file of the commoner containers is whole, and only one. A library would just stop."""
 
 import io
 import re
 
 from featkit._audio.base import FETCH_AGAIN, BadAudio
 from featkit._audio.mp3 import after_tags
+from featkit._streams.spool import BLOCK
 from featkit._streams.stores import AsFile, Store, read_bytes, read_chunks
 
-MP4 = re.compile(rb"....(?:ftyp|styp|moov|mdat|wide|free|skip)", re.S)
 ADTS = re.compile(rb"\xff[\xf0\xf1\xf8\xf9].....", re.S)  # a frame of bare AAC
 MATROSKA, ASF, FLV = b"\x1a\x45\xdf\xa3", b"\x30\x26\xb2\x75", b"FLV\1"
 
-_MOST_BOXES = 10**6
+JOIN_AS_WAV = "Convert each file to WAV with ffmpeg, and join those with sox, not cat."
+
+# How the files start of which a library reads only the first when `cat` has joined them, or takes
+# the second's header for samples. Each is too long for samples to spell it by chance.
+_OPENINGS = {
+    "AIFF": rb"FORM....AIF[FC]",
+    "ASF": ASF + rb"\x8e\x66\xcf\x11\xa6\xd9",
+    "AU": rb"\.snd\0\0......\0\0\0",
+    "CAF": rb"caff\0\x01\0\0desc",
+    "FLV": rb"FLV\x01.\0\0\0\x09",
+    "SoX": rb"\.SoX..\0\0.....\0\0\0",
+    "TTA": rb"TTA1\x01\0.\0.\0",
+    "VOC": rb"Creative Voice File",
+    "W64": rb"riff\x2e\x91\xcf\x11\xa5\xd6",
+    "WAV": rb"RIFX....WAVE",
+}
+_LONGEST_OPENING = 24
 
 
 def check_whole(data: Store) -> None:
-    head, end = read_bytes(data, 0, 24), 0
-    if MP4.match(head):
-        end = _end_of_boxes(data)
-    elif head.startswith(MATROSKA):
+    head, end = read_bytes(data, 0, _LONGEST_OPENING), 0
+    for name, pattern in _OPENINGS.items():
+        if (opening := re.compile(pattern, re.S)).match(head) and find(
+            data, opening, 1
+        ) < data.size:
+            raise BadAudio(f"another {name} file follows its samples", JOIN_AS_WAV)
+    if head.startswith(MATROSKA):
         end = _end_of_elements(data)
     elif head.startswith(b"RIFF") and head[8:12] == b"AVI " and head[4:8] != b"\xff" * 4:
         end = 8 + int.from_bytes(head[4:8], "little")
@@ -30,8 +49,20 @@ def check_whole(data: Store) -> None:
     elif head.startswith(FLV) and not _ends_with_tag(data):
         raise BadAudio("truncated: it ends within a packet", FETCH_AGAIN)
     if end > data.size:
-        cause = f"truncated: it should have at least {end} bytes, but has {data.size}"
-        raise BadAudio(cause, FETCH_AGAIN)
+        raise cut_short(end, data.size)
+
+
+def cut_short(needed: int, present: int) -> BadAudio:
+    cause = f"truncated: it should have at least {needed} bytes, but has {present}"
+    return BadAudio(cause, FETCH_AGAIN)
+
+
+def find(data: Store, opening: re.Pattern[bytes], offset: int) -> int:
+    """Where the next file starts from this offset on, or else the end."""
+    for start in range(offset, data.size, BLOCK):
+        if found := opening.search(read_bytes(data, start, BLOCK + _LONGEST_OPENING)):
+            return start + found.start()
+    return data.size
 
 
 def _end_of_frames(data: Store, mark: bytes) -> int:
@@ -52,19 +83,6 @@ def _ends_with_tag(data: Store) -> bool:
     size = int.from_bytes(read_bytes(data, data.size - 4, 4))
     stated = int.from_bytes(read_bytes(data, max(0, data.size - 3 - size), 3))
     return size in (stated + 11, stated)
-
-
-def _end_of_boxes(data: Store) -> int:
-    """Of the last box that holds samples or their index."""
-    offset, end = 0, 0
-    for _ in range(_MOST_BOXES):
-        head = read_bytes(data, offset, 16)
-        size = int.from_bytes(head[8:] if head[:4] == b"\0\0\0\1" else head[:4])
-        if len(head) < 8 or size < 8:  # 0 is "to the end".
-            break
-        offset += size
-        end = offset if head[4:8] in (b"mdat", b"moov", b"moof") else end
-    return end
 
 
 def _end_of_elements(data: Store) -> int:

@@ -5,11 +5,11 @@ from collections.abc import Iterator, Sequence
 from typing import IO, Any
 
 from featkit import _limits as limits
-from featkit._audio import containers, headerless, mp3, ogg, sphere, wav
+from featkit._audio import containers, headerless, mp3, mp4, ogg, sphere, wav
 from featkit._audio.base import Audio, BadAudio, Declined
 from featkit._audio.decoded import Decoders
 from featkit._audio.flac.header import read_header
-from featkit._audio.flac.reader import Flac
+from featkit._audio.flac.reader import Flac, header_from_frame
 from featkit._audio.pcm import Pcm
 from featkit._audio.sources import Source
 from featkit._audio.spliced import spliced
@@ -80,7 +80,7 @@ class Formats:
             if layout:
                 data = spliced(data, [range(layout.offset, layout.offset + layout.size)])
                 return self._mp3(data, source)
-        if head.startswith(b"fLaC"):
+        if head.startswith(b"fLaC") or header_from_frame(data):
             return Flac(data, streamed=estimated)
         if head.startswith(ogg.MAGIC):
             return self._ogg(data)
@@ -91,9 +91,9 @@ class Formats:
     def _other(self, data: Store, head: bytes, source: Source) -> Audio:
         if head.startswith(b"\xff") and headerless.is_pcm(data):  # It would pass for a frame.
             raise headerless.unknown(data, source)
+        if mp4.MAGIC.match(head):
+            return self._ffmpeg(mp4.links(data), "", "mov")
         containers.check_whole(data)
-        if containers.MP4.match(head):
-            return self._ffmpeg([data], "", "mov")
         if not head.startswith(_FFMPEG_MAGIC):
             # libsndfile takes much that starts with 0xFF for MP3, and says so on standard error.
             is_safe = mp3.has_free_bit_rate(head) or not head.startswith(b"\xff")
@@ -124,7 +124,7 @@ class Formats:
         if coding and (coding.name == "vorbis" or len(links) == 1):
             # libsndfile decodes Opus at the rate that it was made from, and FFmpeg at 48 kHz. There
             # its libopus takes half the time, and unlike its own decoder gives the same samples.
-            if coding.name == "opus" and coding.rate > 24000 and coding.channels <= 2:
+            if coding.name == "opus" and coding.rate > 24000 and coding.is_one_opus_stream:
                 return self._ffmpeg(stores, remark, "ogg", "libopus", links[0].even_length)
             if audio := self._sndfile(stores, remark, vorbis_order=coding.has_vorbis_order):
                 return audio
@@ -185,7 +185,7 @@ def _loading(library: str) -> Iterator[None]:
 def _audio_blocks(pipe: IO[bytes]) -> Iterator[bytes]:
     """What is not audio is refused by its start, since it may never end."""
     block, total = pipe.read(BLOCK), 0
-    if not (block.startswith(STREAM_MAGIC) or containers.MP4.match(block)):
+    if not (block.startswith(STREAM_MAGIC) or mp4.MAGIC.match(block)):
         if not block:
             raise BadAudio("its output is empty", _SEND_WAV)
         if not _ffmpegs_name_for(Memory(block)):

@@ -30,6 +30,7 @@ class Coding(NamedTuple):
     rate: int
     channels: int
     has_vorbis_order: bool
+    is_one_opus_stream: bool = False  # Otherwise each packet holds those of several.
 
 
 class _Page(NamedTuple):
@@ -103,7 +104,9 @@ class Link:
         header = stream.header.ljust(19)
         rate = int.from_bytes(header[12:16], "little")
         if header.startswith(b"OpusHead"):
-            return Coding("opus", rate, header[9], header[18] == 1)
+            channels, family = header[9], header[18]
+            is_one = channels <= 2 and (family == 0 or header[19:20] == b"\1")
+            return Coding("opus", rate, channels, family == 1, is_one)
         return Coding("vorbis", rate, header[11], True) if header.startswith(b"\1vorbis") else None
 
     @property

@@ -30,22 +30,34 @@ def blocks(
     is that of even Ogg Opus."""
     is_quick = length and codec in av.codecs_available
     frames, last = OggOpus(links[0], length) if is_quick else Frames(links, form, codec), None
+    notes: list[Note] = []  # They wait for a block, which tells what their silence is like.
     for item in _uniform(_joined(frames)):
-        if not isinstance(item, Note):
-            yield (last := Block(_samples(item), item.rate, frames.encoding))
-        elif last:
-            count, channels = round(item.silence * last.rate), last.samples.shape[1]
-            step = max(1, BLOCK // 4 // channels)
-            for start in range(0, max(1, count), step):
-                silence = np.zeros((min(step, count - start), channels), last.samples.dtype)
-                yield last._replace(samples=silence, remark=item.remark)
+        if isinstance(item, Note):
+            notes.append(item)
+        else:
+            last = Block(_samples(item), item.rate, frames.encoding)
+        if last:
+            for note in notes:
+                yield from _silence(note, last)
+            notes.clear()
+            if not isinstance(item, Note):
+                yield last
     if not last:
         raise BadAudio("it holds no samples")
 
 
+def _silence(note: Note, like: Block) -> Iterator[Block]:
+    """At least one block, to carry the remark."""
+    count, channels = round(note.silence * like.rate), like.samples.shape[1]
+    step = max(1, BLOCK // 4 // channels)
+    for start in range(0, max(1, count), step):
+        zeros = np.zeros((min(step, count - start), channels), like.samples.dtype)
+        yield like._replace(samples=zeros, remark=note.remark)
+
+
 def _joined(frames: Frames) -> Iterator[av.AudioFrame | Note]:
-    """Into few large ones, since each costs several calls. Notes wait for the first."""
-    queue, step, notes = av.AudioFifo(), 0, list[Note]()
+    """Into few large ones, since each costs several calls."""
+    queue, step = av.AudioFifo(), 0
 
     def drained() -> list[av.AudioFrame | Note]:
         frames.check_same()
@@ -54,8 +66,7 @@ def _joined(frames: Frames) -> Iterator[av.AudioFrame | Note]:
     try:
         for item in frames:
             if isinstance(item, Note):
-                yield from [*drained(), item] if step else []
-                notes += [] if step else [item]
+                yield from [*drained(), item] if step else [item]
                 continue
             item.pts = None  # The queue would insist on exact times.
             try:
@@ -63,9 +74,7 @@ def _joined(frames: Frames) -> Iterator[av.AudioFrame | Note]:
             except ValueError:  # It is unlike those before.
                 yield from drained()
                 (queue := av.AudioFifo()).write(item)
-            if not step:
-                step = max(1, BLOCK // 4 // item.layout.nb_channels - 4096)
-                yield from [*drained(), *notes] if notes else []
+            step = step or max(1, BLOCK // 4 // item.layout.nb_channels - 4096)
             if queue.samples >= step:
                 yield from drained()
     except BadAudio:

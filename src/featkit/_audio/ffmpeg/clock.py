@@ -19,6 +19,27 @@ class Note(NamedTuple):
     silence: float = 0  # seconds to put in here
 
 
+def after_picture(
+    items: Iterator[av.AudioFrame | Note], tick: float, picture_start: float
+) -> Iterator[av.AudioFrame | Note]:
+    """A video's times count from its first picture, so sound that starts later follows silence."""
+    for item in items:
+        if not isinstance(item, Note):
+            if item.pts is not None and (late := item.pts * tick - picture_start) > _ROUNDING:
+                _check_silence(late)
+                yield Note("", late)
+            yield item
+            break
+        yield item
+    yield from items
+
+
+def _check_silence(seconds: float) -> None:
+    if seconds > MOST_SILENCE:
+        cause = f"its timestamps skip more than {MOST_SILENCE // 3600} hours"
+        raise BadAudio(cause, "To close the gaps, convert it to WAV with ffmpeg.")
+
+
 def timed(
     items: Iterable[av.AudioFrame | Note], tick: float, is_exact: bool
 ) -> Iterator[av.AudioFrame | Note]:
@@ -36,9 +57,7 @@ def timed(
                 frame = max(length, previous)
                 least = max(0.9 * frame, _SHORTEST_GAP) if is_exact else max(2 * frame, _JITTER)
                 if late >= least:
-                    if (silence := silence + late) > MOST_SILENCE:
-                        cause = f"its timestamps skip more than {MOST_SILENCE // 3600} hours"
-                        raise BadAudio(cause, "To close the gaps, convert it to WAV with ffmpeg.")
+                    _check_silence(silence := silence + late)
                     remark = f"its timestamps skip {late:.2f} s at {elapsed:.2f} s"
                     yield Note(f"{remark}; this and any later gap is read as silence", late)
                     elapsed += late

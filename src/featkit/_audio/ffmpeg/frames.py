@@ -10,7 +10,7 @@ import numpy as np
 from av.container import InputContainer
 
 from featkit._audio.base import FETCH_AGAIN, BadAudio, too_short
-from featkit._audio.ffmpeg.clock import Note, timed
+from featkit._audio.ffmpeg.clock import Note, after_picture, timed
 from featkit._audio.ffmpeg.packets import BROADCASTS, DAMAGED_PACKET, checked_packets
 from featkit._audio.spliced import OwnFile, own_file
 from featkit._errors import DataError, JobError
@@ -103,6 +103,8 @@ class Frames:
         frames = self._decoded(container, stream, form)
         if form in _WITH_TIMESTAMPS and not self._codec and stream.time_base:
             frames = timed(frames, float(stream.time_base), not codec.startswith(_UNEVEN_CODECS))
+        if stream.time_base and (start := _picture_start(container)) is not None:
+            frames = after_picture(frames, float(stream.time_base), start)
         yield from frames
 
     def _decoded(
@@ -144,6 +146,18 @@ class Frames:
             is_short = end * tick < stated - 1
         if is_short:
             yield Note(f"its header says {float(stated):.2f} s, but {read:.2f} s can be read")
+
+
+def _picture_start(container: InputContainer) -> float | None:
+    """In seconds. None if it is no video: an album's cover is a stream of one picture too."""
+    starts = [
+        float(stream.start_time * stream.time_base)
+        for stream in container.streams.video
+        if stream.start_time is not None
+        and stream.time_base
+        and av.stream.Disposition.attached_pic not in stream.disposition
+    ]
+    return min(starts, default=None)
 
 
 def _encoding(form: str, codec: str) -> str:

@@ -22,7 +22,7 @@ _SIZES = [
 
 
 class OggOpus(Frames):
-    """Of one or two channels, and of this `length` before the start's padding is dropped."""
+    """Of one mono or stereo stream, and of this `length` before the start's padding is dropped."""
 
     def __init__(self, data: Store, length: int) -> None:
         super().__init__([data], None, "")

@@ -2,17 +2,10 @@
 
 from featkit._audio.flac import checksums
 from featkit._audio.flac.bits import Bits
+from featkit._audio.flac.header import BLOCK_SIZES, DEPTHS, LEFT_SIDE, MID_SIDE, RATE_UNITS, RATES
 from featkit._audio.flac.jobs import Fault, Job
 from featkit._native.program import Function
 from featkit._native.values import I64, Pointer, Value
-
-# By the codes in a frame's header. Sizes 6 and 7 mean that the size follows, and rates 12 to 14
-# that a number follows, of this unit. A rate or depth of 0 is the stream's.
-_BLOCK_SIZES = (0, 192, 576, 1152, 2304, 4608, 0, 0, *(256 << i for i in range(8)))
-_RATES = (0, 88200, 176400, 192000, 8000, 16000, 22050, 24000, 32000, 44100, 48000, 96000)
-_RATE_UNITS = (1000, 1, 10, 0)
-_DEPTHS = (0, 8, 12, 0, 16, 20, 24, 32)
-LEFT_SIDE, SIDE_RIGHT, MID_SIDE = 8, 9, 10  # Lower codes count independent channels.
 
 
 def read_header(f: Function, bits: Bits, job: Pointer, due: Value) -> tuple[Value, Value, Value]:
@@ -23,12 +16,12 @@ def read_header(f: Function, bits: Bits, job: Pointer, due: Value) -> tuple[Valu
     layout, depth_code = bits.unsigned(4), bits.unsigned(3)
     bits.fail_if((bits.unsigned(1) > 0) | (layout > MID_SIDE) | size_code.equals(0))
     first = _number(f, bits) * (counts_samples > 0).choose(start.like(1), job[Job.UNIT])
-    size = f.variable(f.table(I64, _BLOCK_SIZES)[size_code])
+    size = f.variable(f.table(I64, BLOCK_SIZES)[size_code])
     with f.when((size_code >> 1).equals(3)):
         size.value = bits.unsigned((size_code - 5) * 8) + 1
-    rate = f.variable(f.table(I64, _RATES + _RATE_UNITS)[rate_code])
-    with f.when(rate_code >= len(_RATES)):
-        rate.value *= bits.unsigned(rate_code.equals(len(_RATES)).choose(start.like(8), 16))
+    rate = f.variable(f.table(I64, RATES + RATE_UNITS)[rate_code])
+    with f.when(rate_code >= len(RATES)):
+        rate.value *= bits.unsigned(rate_code.equals(len(RATES)).choose(start.like(8), 16))
     bits.unsigned(8)
     bits.fail_if(checksums.of_header(f, start, bits.position.value >> 3).differs(0))
 
@@ -36,7 +29,7 @@ def read_header(f: Function, bits: Bits, job: Pointer, due: Value) -> tuple[Valu
     for fault, found, is_stated, expected in (
         (Fault.RATE, rate.value, rate_code > 0, job[Job.RATE]),
         (Fault.CHANNELS, channels, channels > 0, job[Job.CHANNELS]),
-        (Fault.DEPTH, f.table(I64, _DEPTHS)[depth_code], depth_code > 0, job[Job.DEPTH]),
+        (Fault.DEPTH, f.table(I64, DEPTHS)[depth_code], depth_code > 0, job[Job.DEPTH]),
         (Fault.MISPLACED, first, job[Job.SEARCH].equals(0), due),
     ):
         with f.when(is_stated & found.differs(expected), rarely=True):

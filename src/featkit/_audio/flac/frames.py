@@ -40,6 +40,10 @@ class Frames:
         self._most = max(header.largest, 2 * LARGEST_BLOCK * plain)  # in a frame
         self._usual = max(256, min(header.largest or header.block * plain, 2**16))
 
+    def start_at(self, sample: int) -> None:
+        """For a stream whose first frame is not that of sample 0."""
+        self._known[0] = self._known[0]._replace(first=sample, stop=sample)
+
     def find(self, start: int, end: int, step: int = 1) -> Frame | None:
         """The first sound frame within these bytes, or with a step of -1 the last."""
         size = 2 * self._usual
@@ -88,7 +92,7 @@ class Frames:
         sample, offset = self._seek(first)
         asked = {Job.FIRST: first, Job.STOP: stop, Job.WANTED: wanted, Job.TARGET: address(target)}
         last, least = self._known[-1], 2 * self._usual
-        density = 1.2 * last.end / last.stop
+        density = 1.2 * last.end / (last.stop - self._known[0].first)
         while True:
             size = least + min(_WINDOW_BYTES, int(density * (stop - sample)))
             frame, job = self._run(offset, size, asked | {Job.NEXT: sample})

@@ -6,7 +6,8 @@ from enum import IntEnum
 
 from featkit._audio.flac import checksums
 from featkit._audio.flac.bits import Bits
-from featkit._audio.flac.frame_header import LEFT_SIDE, MID_SIDE, SIDE_RIGHT, read_header
+from featkit._audio.flac.frame_header import read_header
+from featkit._audio.flac.header import LEFT_SIDE, MID_SIDE, SIDE_RIGHT
 from featkit._audio.flac.jobs import ROW_LENGTH, ROWS, Fault, Job
 from featkit._audio.flac.prediction import TABLE_LENGTH, Types, predictor
 from featkit._audio.flac.subframe import subframe

@@ -4,7 +4,7 @@ import numpy as np
 
 from featkit._audio.base import ALL, EVERY, FETCH_AGAIN, MIX, Audio, BadAudio, Samples, mix_into
 from featkit._audio.flac.frames import USE_SOX, Frame, Frames
-from featkit._audio.flac.header import Header, read_header
+from featkit._audio.flac.header import Header, read_frame_header, read_header
 from featkit._native.arena import Arena
 from featkit._rows import BLOCK_BYTES, spans
 from featkit._streams.stores import Store, read_bytes
@@ -12,6 +12,18 @@ from featkit._streams.stores import Store, read_bytes
 _TAGS, _ID3_1_BYTES = (b"ID3", b"APETAGEX", b"LYRICSBEGIN"), 128
 _FETCH_OR_JOIN = f"{FETCH_AGAIN} {USE_SOX}"
 _NEAR_BYTES = 2**16
+_LARGEST_FRAME_BYTES = 2**22
+
+
+def header_from_frame(data: Store) -> Header | None:
+    """For a stream that has no header of its own, and starts with a frame that states all."""
+    first = read_frame_header(data, 0)
+    if not (first and first.rate and first.depth):
+        return None
+    header = Header(first.rate, first.channels, first.depth, 0, first.block, 0, 0)
+    # A frame of bare AAC starts with the same two bytes, so the whole frame must pass its checksum.
+    frame = Frames(data, header).find(0, min(data.size, _LARGEST_FRAME_BYTES))
+    return header if frame and frame.start == 0 else None
 
 
 class Flac(Audio):
@@ -23,7 +35,7 @@ class Flac(Audio):
     decodes_again = True
 
     def __init__(self, data: Store, *, streamed: bool) -> None:
-        header = read_header(data)
+        header = read_header(data) or header_from_frame(data)
         if not header or not header.rate or header.depth < 4 or header.end > data.size:
             raise BadAudio("truncated or damaged: its FLAC header cannot be read", FETCH_AGAIN)
         self.rate, self.channels, self._depth = header[:3]
@@ -33,6 +45,8 @@ class Flac(Audio):
         # A writer that could go back to its header has put the size of the largest frame there.
         promised = 0 if streamed and not header.largest else header.length
         self._last = self._last_frame(header)
+        self._origin = self._first_sample(promised)
+        self._frames.start_at(self._origin)
         self._check_end(promised)
         self._frames.remember(self._last)
 
@@ -51,12 +65,28 @@ class Flac(Audio):
         frames.unit = 1 if second and second.first - first.first >= block else block
         return frames.find(last.start, last.end) or last
 
+    def _first_sample(self, promised: int) -> int:
+        """A stream that was cut from a longer one keeps the numbers that its frames had there."""
+        head = read_frame_header(self._data, self._start)
+        first = self._frames.find(self._start, self._data.size) if head and head.number else None
+        if not first or first.start != self._start or first.first > self._last.first:
+            return 0
+        cause = f"its first frame is that of {first.first / self.rate:.2f} s"
+        if promised not in (0, self._last.stop - first.first):
+            raise BadAudio(
+                f"{cause}, and its header counts samples that are not there",
+                "If it was cut on purpose, as by `ffmpeg -c copy`, encode it anew with "
+                f"`ffmpeg -i FILE NEW.flac`. If not, it has lost its start. {FETCH_AGAIN}",
+            )
+        self.remark = f"{cause}, so it was cut from a longer stream; times count from that frame"
+        return first.first
+
     def _check_end(self, promised: int) -> None:
-        data, length, end = self._data, self._last.stop, self._last.end
+        data, length, end = self._data, self._last.stop - self._origin, self._last.end
         self._frames.refuse_another_file(end, data.size)
         tail = read_bytes(data, end, _ID3_1_BYTES + 1)
         if tail[:2] in (b"\xff\xf8", b"\xff\xf9", b"\xff") and promised != length:
-            self._frames.refuse(end, length)
+            self._frames.refuse(end, self._last.stop)
         if promised not in (0, length):
             cause = "truncated" if length < promised else "damaged"
             raise BadAudio(
@@ -65,14 +95,14 @@ class Flac(Audio):
                 _FETCH_OR_JOIN,
             )
         is_tag = tail.startswith(_TAGS) or (tail[:3], len(tail)) == (b"TAG", _ID3_1_BYTES)
-        if tail and not is_tag:
+        if tail and not (is_tag or self.remark):
             self.remark = f"the {data.size - end} bytes after its last frame are not audio"
 
     def reach(self, stop: int = ALL) -> int:
-        return min(stop, self._last.stop)
+        return min(stop, self._last.stop - self._origin)
 
     def read(self, first: int, stop: int, channel: int, arena: Arena) -> Samples:
-        if not self._is_single and stop - first < self._last.stop:
+        if not self._is_single and stop - first < self.reach():
             self._check_single()
         if channel != MIX:
             return self._decoded(first, stop, channel, arena)
@@ -87,7 +117,7 @@ class Flac(Audio):
         samples: Samples = arena.take(rows * (stop - first) * kind.itemsize).view(kind)
         if first < stop:
             wanted = 2**rows - 1 if channel == EVERY else 1 << channel
-            frame = self._frames.decode(first, stop, wanted, samples)
+            frame = self._frames.decode(self._origin + first, self._origin + stop, wanted, samples)
             if frame.stop >= self._last.stop and frame != self._last:
                 raise self._more_after(frame)
         return samples.reshape(rows, stop - first).T if channel == EVERY else samples
