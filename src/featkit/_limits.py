@@ -2,6 +2,14 @@
 
 LINE_CHARACTERS = 65_536
 RECORD_CHARACTERS = 2**24  # of a manifest or a config
+BLANK_RUN = 2**20  # characters of white space, or empty rows of a table, one after another
+PROBLEMS = 100_000  # in a list, after which the rest of it is not read
+JSON_DEPTH = 100
+TRANSFORMS = 32  # of a lhotse recording
+PARQUET_PAGE_BYTES = 2**27
+PARQUET_AUDIO_GROWTH = 16  # A larger page of audio may unpack to so many times its stored size.
+TAR_TEXT_CHARACTERS = 2**27  # of all the texts that wait for their audio
+TAR_PADDING_BYTES = 2**24
 KEY_BYTES = 4_096
 FRAME_SAMPLES = 32_768
 MEL_BINS = 2_048

@@ -1,9 +1,12 @@
 """Input past each limit of docs/input.md, with far less memory than it would need."""
 
+import gzip
+import json
 import os
 import pickle
 import resource
 import struct
+import tarfile
 import zipfile
 
 import numpy as np
@@ -13,12 +16,20 @@ from featkit import _limits as limits
 from tests.stress.jobs import FEW_JOBS, MANY_JOBS, empty
 from tests.stress.processes import Run
 from tests.stress.tally import TORN, Tally
+from tests.support.corpora import cut_of
 from tests.support.files import wav_bytes
 
-_MEMORY = 2**29
+MEMORY = 2**29
 _ENDLESS = "yes {} | tr -d '\\n' |"
 # To pass the real one, each run would write 32 GiB to a temporary file.
 _LOWER_COMMAND_LIMIT = "from featkit import _limits as limits; limits.COMMAND_BYTES = 2**30"
+# For each kind of manifest, a sound start and a blank line.
+_BLANK_AFTER = {
+    "scp": (b"a a.wav\n", b"\n"),
+    "jsonl": (b'{"wav": "a.wav"}\n', b"\r\n"),
+    "json": (b'[{"wav": "a.wav"},', b"\n"),
+    "csv": (b"id,wav\na,a.wav\n", b",\n"),
+}
 
 # The limit, the arguments before the output, and a part of the message.
 CASES = [
@@ -26,6 +37,17 @@ CASES = [
     ("LINE_CHARACTERS", ["convert", "scp:" + _ENDLESS.format("a")], "line is longer"),
     ("LINE_CHARACTERS", ["fbank", "--config", _ENDLESS.format("a"), "a.wav"], "line is longer"),
     ("RECORD_CHARACTERS", ["fbank", f"(echo id,wav; {_ENDLESS.format('a')[:-1]}) |"], "is longer"),
+    ("BLANK_RUN", ["fbank", "yes '' | gzip -1 |"], "white space in a row"),
+    *(("BLANK_RUN", ["fbank", f"blank.{x}.gz"], "in a row") for x in _BLANK_AFTER),
+    ("PROBLEMS", ["fbank", "scp:yes |"], "not read to its end"),
+    ("PROBLEMS", ["fbank", 'yes \'{"wav": "a.wav"}\' |'], "not read to its end"),
+    ("JSON_DEPTH", ["fbank", "--write-cuts=c.jsonl", "deep.jsonl"], "nested more than 100 deep"),
+    ("JSON_DEPTH", ["fbank", "--write-cuts=c.jsonl", "deep.json"], "nested more than 100 deep"),
+    ("TRANSFORMS", ["fbank", "changed.jsonl"], "has 5000 transforms"),
+    ("TRANSFORMS", ["fbank", "slowed.jsonl"], "Speeds that come to a factor of 100"),
+    ("RECORD_CHARACTERS", ["fbank", "--write-text=t", "text.tar.gz"], "the most for a text"),
+    ("TAR_TEXT_CHARACTERS", ["fbank", "--write-text=t", "texts.tar.gz"], "wait for their audio"),
+    ("TAR_PADDING_BYTES", ["fbank", "cat a.tar /dev/zero |"], "all zeros"),
     ("KEY_BYTES", ["fbank", "key.scp"], "longer than 4096"),
     ("KEY_BYTES", ["convert", "ark:" + _ENDLESS.format("a")], "no key"),
     ("FRAME_SAMPLES", ["fbank", "--frame-length=2049", "a.wav"], "32768"),
@@ -45,7 +67,42 @@ CASES = [
 ]
 
 
-def _write_inputs(folder):
+def _gzipped(head, filler, mebibytes):
+    """Gzip streams may be joined, so gigabytes take no time to make."""
+    return gzip.compress(head) + gzip.compress(filler * (2**20 // len(filler))) * mebibytes
+
+
+def _tar_header(name, size):
+    (member := tarfile.TarInfo(name)).size = size
+    return member.tobuf()
+
+
+def _corpora():
+    def cut(*transforms):
+        (record := cut_of("a"))["recording"]["sources"][0]["source"] = "a.wav"
+        record["recording"]["transforms"] = [
+            {"name": name, "kwargs": {"factor": factor}} for name, factor in transforms
+        ]
+        return json.dumps(record).encode()
+
+    deep = cut()[:-1] + b', "custom": ' + b'{"a": ' * 600 + b"1" + b"}" * 601
+    audio = wav_bytes(range(490))  # two blocks
+    member = _tar_header("a.wav", len(audio)) + audio
+    text = _gzipped(b"", b"a", 8)
+    texts = (gzip.compress(_tar_header(f"{n}.txt", 2**23)) + text for n in range(256))
+    return {
+        **{f"blank.{name}.gz": _gzipped(*parts, 4096) for name, parts in _BLANK_AFTER.items()},
+        "deep.jsonl": deep,
+        "deep.json": b"[" + deep + b"]",
+        "changed.jsonl": cut(*[("Volume", 1)] * 5000),
+        "slowed.jsonl": cut(*[("Speed", 0.1)] * 8, *[("Speed", 10)] * 8),
+        "a.tar": member,
+        "text.tar.gz": _gzipped(member + _tar_header("a.txt", 2**32), b"a", 4096),
+        "texts.tar.gz": b"".join(texts),
+    }
+
+
+def write_inputs(folder):
     sphere = b"NIST_1A\n 99\nsample_rate -i 8000\nchannel_count -i %d\nend_head\n"
     files = {
         "a.wav": wav_bytes(range(16000)),
@@ -58,7 +115,7 @@ def _write_inputs(folder):
         "endless.scp": b"a cat a.wav /dev/zero |\n",
         "lists.pkl": pickle.dumps([[0.0] * 2**12] * (limits.PICKLED_NUMBERS // 2**12 + 1)),
     }
-    for name, data in files.items():
+    for name, data in (files | _corpora()).items():
         (folder / name).write_bytes(data)
     # It is a hole, and takes no room.
     os.truncate(folder / "long.wav", 44 + 4 * (limits.UTTERANCE_FRAMES + 400))
@@ -71,7 +128,7 @@ def _write_inputs(folder):
 def past_limits(settings):
     work = settings.folder / "work"
     empty(work)
-    _write_inputs(work)
+    write_inputs(work)
     inputs = set(work.iterdir())
     tally = Tally("input past a limit")
     few, many = (settings.job_counts(tally.case, counts) for counts in (FEW_JOBS, MANY_JOBS))
@@ -82,7 +139,7 @@ def past_limits(settings):
                 [name, *(["--device=cpu"] if name == "fbank" else []), *arguments, "out.ark"],
                 work,
                 jobs=jobs,
-                limits={resource.RLIMIT_DATA: _MEMORY},
+                limits={resource.RLIMIT_DATA: MEMORY},
                 prelude=_LOWER_COMMAND_LIMIT if limit == "COMMAND_BYTES" else "",
             )
             if run.end(tally, {1, 2}, wanted).status in (1, 2):

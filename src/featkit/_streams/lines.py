@@ -17,6 +17,7 @@ split_fields = re.compile(f"[{SPACE}]+").split
 UNIQUE_KEYS = "Keys must be unique."
 
 _SHOWN = 20
+_BLANK = SPACE + "\ufeff"
 _UTF_16 = re.compile(rb"\xff\xfe(?!.[\xfe\xff])|\xfe\xff(?!.[\xfe\xff])|\0?([\t\n -~]\0){6}", re.S)
 _CONTROL = re.compile(rb"[\x01-\x08\x0e-\x1f]")
 _BLOCK_CHARACTERS = limits.LINE_CHARACTERS
@@ -70,7 +71,7 @@ def _read_blocks(
         opened or inputs.open(name) as stream,
         io.TextIOWrapper(stream, "utf-8-sig", "surrogateescape") as text,
     ):
-        number = 1
+        number, blank = 1, 0
         while block := text.read(_BLOCK_CHARACTERS):
             block += "" if block.endswith("\n") else text.readline(longest + 1)
             block += "" if block.endswith("\n") else "\n"
@@ -84,8 +85,17 @@ def _read_blocks(
                     f"{display_name(name)}:{number + count - 1}: {cause}",
                     "Check that this is the right file.",
                 )
+            blank = 0 if block.strip(_BLANK) else blank + len(block)
+            if blank > limits.BLANK_RUN:
+                raise too_blank(display_name(name), number, "characters of white space")
             yield number, block
             number += count
+
+
+def too_blank(name: str, line: int, what: str) -> DataError:
+    """A few kilobytes of gzip can hold more blank lines than could ever be read."""
+    cause = f"it has more than {limits.BLANK_RUN} {what} in a row"
+    return DataError(f"{name}:{line}: {cause}", "If this is the right file, remove them.")
 
 
 def _not_text(head: bytes, name: str, line: int) -> DataError:
@@ -182,8 +192,14 @@ class KeyedList:
         ):
             is_empty = is_empty and not any(_trimmed(first, block))
             yield first, block
+            self.check_problems()
         if is_empty:
             self._problems.add(f"{self.name} is empty", f"Each line should be `{self._form}`.")
+
+    def check_problems(self) -> None:
+        """Stop reading what is plainly the wrong file, since it may have no end."""
+        if self._problems.count > limits.PROBLEMS:
+            self._problems.refuse_any(f"{self.name} was not read to its end.")
 
     def first_words(self) -> dict[str, int]:
         """The first word of each line, and its line. Whatever follows it is ignored."""

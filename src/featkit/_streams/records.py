@@ -10,7 +10,7 @@ from typing import Any
 from featkit import _limits as limits
 from featkit._errors import DataError
 from featkit._streams.extensions import AUDIO_EXTENSIONS
-from featkit._streams.lines import KeyedList
+from featkit._streams.lines import KeyedList, too_blank
 
 Record = dict[str, Any]
 
@@ -31,15 +31,32 @@ class RecordFile(KeyedList):
 def json_lines(file: RecordFile) -> Iterator[tuple[int, Record]]:
     for line, text in file.lines():
         try:
-            if isinstance(record := json.loads(text), dict):
-                yield line, record
-            else:
-                file.refuse(line, "it is JSON, but no object", "Each line should be {...}.")
+            record = json.loads(text)
+            check_depth(record, text)
         except (ValueError, RecursionError) as error:
-            file.refuse(line, _not_json(error), "Fix the line, or remove it.")
+            file.refuse(line, not_json(error), "Fix the line, or remove it.")
+            continue
+        if isinstance(record, dict):
+            yield line, record
+        else:
+            file.refuse(line, "it is JSON, but no object", "Each line should be {...}.")
 
 
-def _not_json(error: Exception) -> str:
+def check_depth(value: Any, text: str) -> None:
+    """Raise RecursionError as the parser would, but at a depth that `pickle` and `repr` survive."""
+    if text.count("{") + text.count("[") <= limits.JSON_DEPTH:
+        return
+    level = [value] if isinstance(value, dict | list) else []
+    for _ in range(limits.JSON_DEPTH):
+        contents = (x.values() if type(x) is dict else x for x in level)
+        if not (level := [x for items in contents for x in items if type(x) in (dict, list)]):
+            return
+    raise RecursionError
+
+
+def not_json(error: Exception) -> str:
+    if isinstance(error, RecursionError):
+        return f"its JSON is nested more than {limits.JSON_DEPTH} deep"
     if isinstance(error, json.JSONDecodeError):
         return f"it is not JSON: {error.msg.removesuffix(' at')}, at column {error.colno}"
     return "it is not JSON that can be read"
@@ -51,10 +68,13 @@ def json_items(text: Iterator[str], file: RecordFile, opening: str) -> Iterator[
     No more than one is held. An error hides where the next starts, so it ends the reading.
     """
     buffer, at, line, closing = "", 0, 1, {"[": "]", "{": "}", "": ""}[opening]
+    blank = 0
     for block in itertools.chain(text, [""]):
         buffer, at = buffer[at:] + block, 0
         while True:
             start = _BETWEEN.match(buffer, at).end()  # type: ignore[union-attr]
+            if (blank := blank + start - at) > limits.BLANK_RUN:
+                raise too_blank(file.name, line, "characters of white space")
             line, at = line + buffer.count("\n", at, start), start
             if at == len(buffer):
                 break
@@ -66,14 +86,16 @@ def json_items(text: Iterator[str], file: RecordFile, opening: str) -> Iterator[
                 record, stop = _DECODER.raw_decode(buffer, name.end() if name else at)
                 if not isinstance(record, dict) or (closing == "}" and not name):
                     raise json.JSONDecodeError("Expecting an object", buffer, at)
+                check_depth(record, buffer[at:stop])
                 record = {"id": json.loads(name[1]), **record} if name else record
             except (ValueError, RecursionError) as error:
                 if block and len(buffer) - at <= limits.RECORD_CHARACTERS:
                     break  # The rest of it may be yet to come.
                 line += buffer.count("\n", at, getattr(error, "pos", at))
-                raise DataError(f"{file.name}:{line}: {_not_json(error)}") from None
+                raise DataError(f"{file.name}:{line}: {not_json(error)}") from None
             yield line, record
-            line, at = line + buffer.count("\n", at, stop), stop
+            line, at, blank = line + buffer.count("\n", at, stop), stop, 0
+            file.check_problems()
     if closing:
         raise DataError(f"{file.name}: truncated: its closing {closing} is missing")
 
@@ -110,6 +132,7 @@ def table_rows(file: RecordFile, header: int, separator: str) -> Iterator[tuple[
     rules: Record = {"quoting": quoting, "strict": True, "skipinitialspace": True}
     reader = csv.reader(itertools.chain([first], lines), delimiter=separator, **rules)
     names: list[str] = []
+    empty_rows = 0
     while True:
         line = header + reader.line_num
         try:
@@ -130,4 +153,7 @@ def table_rows(file: RecordFile, header: int, separator: str) -> Iterator[tuple[
             cause = "a quote that opens here takes in the next rows"
             file.refuse(line, cause, 'Put the cell in quotes, and write " in it as "".')
         elif any(cells) and cells != names:  # `cat a b` repeats the header.
+            empty_rows = 0
             yield line, dict(itertools.zip_longest(names, cells[: len(names)]))
+        elif (empty_rows := empty_rows + 1) > limits.BLANK_RUN:
+            raise too_blank(file.name, line, "empty rows")

@@ -5,6 +5,7 @@ import zlib
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from featkit import _limits as limits
 from featkit._errors import DataError, EntryError, JobError
 from featkit._streams.cursor import Cursor
 from featkit._streams.names import from_bytes
@@ -13,7 +14,8 @@ _BLOCK = 512
 _AHEAD = 8 * _BLOCK  # One read then has a text and the headers around it.
 _EMPTY = bytes(_BLOCK)
 _LONGEST_EXTENSION = 2**20
-_MOST_PADDING = 2**16 + 2 * _BLOCK  # The usual is 10 KiB.
+_END_MARK = 2 * _BLOCK
+_USUAL_PADDING = 2**16  # at most. Records have 10 KiB unless `tar -b` says otherwise.
 _FETCH_AGAIN = "Copy or download it again."
 _NO_HEADER = "damaged: no tar header starts here"
 _FILES, _WITHOUT_DATA = b"0\x007", b"123456"
@@ -34,14 +36,20 @@ def members(cursor: Cursor, shown: str) -> Iterator[Member]:
     Archives that `cat` has joined are one.
     """
     extended: dict[bytes, bytes] = {}
-    zeros = 0
+    start = 0  # of the archive at hand
+    first_zero, zeros = 0, 0  # the run of zeros just before the cursor
     try:
         while header := cursor.peek(_BLOCK):
             at = cursor.position
-            if zeros := zeros + _BLOCK if cursor.read(_BLOCK) == _EMPTY else 0:
-                if zeros > _MOST_PADDING:
-                    raise DataError("damaged: it is all zeros here, as an unfinished download is")
+            if cursor.read(_BLOCK) == _EMPTY:
+                first_zero, zeros = at - zeros, zeros + _BLOCK
+                if zeros > limits.TAR_PADDING_BYTES + _END_MARK:
+                    break
                 continue
+            if zeros:
+                if not _is_padding(zeros, at - start):
+                    break
+                start, zeros = at, 0
             kind, size = header[156], _size(header)
             size = _number(extended[b"size"], 10) if b"size" in extended else size
             size = 0 if kind in _WITHOUT_DATA else size
@@ -66,6 +74,23 @@ def members(cursor: Cursor, shown: str) -> Iterator[Member]:
         raise EntryError(f"{shown}: at byte {at}: {error.message}", _FETCH_AGAIN) from None
     if not zeros:
         raise EntryError(f"{shown}: truncated: the archive has no end mark", _FETCH_AGAIN)
+    if not _is_padding(zeros, first_zero + zeros - start):
+        raise EntryError(
+            f"{shown}: from byte {first_zero} it is all zeros, which is either "
+            "an unfinished download or the padding of an unusual `tar -b`",
+            f"{_FETCH_AGAIN} If it is whole, make it again without -b.",
+        )
+
+
+def _is_padding(zeros: int, archive_size: int) -> bool:
+    """Zeros fill the last record of an archive, but also the rest of an unfinished download.
+
+    Many of them pass only if they make the archive a whole number of large records.
+    """
+    padding = zeros - _END_MARK
+    record = 1 << padding.bit_length()  # the smallest power of two that could leave so many
+    is_whole = record <= limits.TAR_PADDING_BYTES and archive_size % record == 0
+    return padding <= _USUAL_PADDING or is_whole
 
 
 def _size(header: bytes) -> int:

@@ -15,6 +15,7 @@ from featkit._streams.records import Record
 
 _SAVE_AUDIO = "Have lhotse write such audio to files first, with save_audios."
 _OVERHANG_SECONDS = 0.1
+_SLOWEST, _FASTEST = 0.1, 10
 
 
 def is_lhotses(record: Record) -> bool:
@@ -135,7 +136,7 @@ def _recording(
             numbers += own
     if not sources:
         raise DataError("none of its recording's sources has its channel", "Fix the line.")
-    changes = tuple(map(_change, _objects(record, "transforms")))
+    changes = _changes(listed) if (listed := _objects(record, "transforms")) else ()
     is_usual = numbers == list(range(len(numbers)))
     return joined(sources), Terms(rate, changes, () if is_usual else tuple(numbers))
 
@@ -152,6 +153,20 @@ def _source(record: Record) -> Source:
     return Source(name)
 
 
+def _changes(transforms: list[Record]) -> tuple[tuple[str, float], ...]:
+    if len(transforms) > limits.TRANSFORMS:
+        cause = f"has {len(transforms)} transforms, and the most is {limits.TRANSFORMS}"
+        raise Objection(cause, _SAVE_AUDIO)
+    changes, speed = tuple(map(_change, transforms)), 1.0
+    # From the last back, this is how many samples a step must give for one of the result's.
+    for name, factor in reversed(changes):
+        speed *= factor if name == "Speed" else 1
+        if not _SLOWEST <= speed <= _FASTEST:
+            cause = f"has Speeds that come to a factor of {speed:g}"
+            raise Objection(cause, f"It can be {_SLOWEST} to {_FASTEST}.")
+    return changes
+
+
 def _change(transform: Record) -> tuple[str, float]:
     name, arguments = transform.get("name"), transform.get("kwargs")
     if name not in ("Speed", "Volume", "Resample") or not isinstance(arguments, dict):
@@ -159,7 +174,7 @@ def _change(transform: Record) -> tuple[str, float]:
         raise Objection(f"has the transform {name}, which featkit does not apply", hint)
     argument = "source_sampling_rate" if name == "Resample" else "factor"
     low, high = {
-        "Speed": (0.1, 10),
+        "Speed": (_SLOWEST, _FASTEST),
         "Volume": (-1e6, 1e6),
         "Resample": (limits.LOWEST_RATE, limits.HIGHEST_RATE),
     }[name]

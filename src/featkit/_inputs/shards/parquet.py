@@ -5,19 +5,21 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
+from featkit import _limits as limits
 from featkit._audio.sources import Source
 from featkit._errors import DataError, EntryError, JobError, UsageError, located, needs_extra
 from featkit._inputs.manifests.fields import Fields
 from featkit._inputs.manifests.rows import Row
 from featkit._inputs.options import ManifestOptions
 from featkit._inputs.reading import Objection, Reading, stem
+from featkit._inputs.shards.parquet_pages import pages
 from featkit._inputs.utterances import Utterance
 from featkit._rows import BLOCK_BYTES
 from featkit._streams.contents import Opened
 from featkit._streams.spool import Spool
 from featkit._streams.stores import Memory, Store
 
-_ROWS = 1024  # at a time, without their audio
+_ROWS = 1024  # at most at a time, without their audio
 
 
 class _Table:
@@ -38,6 +40,7 @@ class _Table:
         }
         # Through Python's own file object, reading takes twice as long.
         self.file = pyarrow.parquet.ParquetFile(f"/dev/fd/{file.stream.fileno()}", **rules)
+        self._stream = file.stream
         self.fields = Fields(self.file.schema_arrow.names, options)
         leaves = [self.file.schema.column(i) for i in range(self.file.metadata.num_columns)]
         self.leaves = {leaf.path: number for number, leaf in enumerate(leaves)}
@@ -64,7 +67,27 @@ class _Table:
             first += group.num_rows
 
     def batches(self, group: int, names: list[str], size: int) -> Iterator[Any]:
+        """Of at most `size` rows. They are fewer if a page is large, since every row may repeat
+        one large cell of a dictionary."""
+        inner = tuple(f"{name}." for name in names)
+        leaves = (leaf for leaf in self.leaves if leaf in names or leaf.startswith(inner))
+        largest = max((self._largest_page(group, leaf) for leaf in leaves), default=0)
+        size = min(size, 1 + limits.PARQUET_PAGE_BYTES // 2 // (1 + largest))
         yield from self.file.iter_batches(size, [group], names, use_threads=False)
+
+    def _largest_page(self, group: int, leaf: str) -> int:
+        """In bytes. Audio may be as large as it is stored, because a recording may be long."""
+        chunk, largest = self.file.metadata.row_group(group).column(self.leaves[leaf]), 0
+        growth = limits.PARQUET_AUDIO_GROWTH if leaf == self.leaf else 0
+        for page in pages(self._stream, chunk):
+            if page.unpacked > (most := max(limits.PARQUET_PAGE_BYTES, growth * page.stored)):
+                raise EntryError(
+                    f"a page of its column {leaf} unpacks to {page.unpacked} bytes, and the most "
+                    f"is {most}",
+                    "Remove any huge cell, or write the table with a smaller row_group_size.",
+                )
+            largest = max(largest, page.unpacked)
+        return largest
 
     def files(self, group: int, usual_bytes: int) -> Iterator[Any]:
         """Each row's bytes, or None."""

@@ -17,6 +17,7 @@ from featkit._streams.contents import Opened
 from featkit._streams.cursor import Cursor, StreamCursor
 from featkit._streams.extensions import AUDIO_EXTENSIONS
 from featkit._streams.names import from_bytes
+from featkit._streams.records import check_depth, not_json
 from featkit._streams.spool import Spool
 from featkit._streams.stores import File, Files, Store, crc32
 
@@ -39,8 +40,8 @@ def utterances(file: Opened, whole: Source, reading: Reading) -> Iterator[Uttera
             if os.path.basename(name).startswith("._"):  # macOS keeps attributes in these.
                 continue
             if extension in _BESIDE:
-                is_read = reading.wants_notes and member.size <= limits.RECORD_CHARACTERS
-                pairs.add_notes(key, extension, cursor.read(member.size) if is_read else None)
+                data = _text_of(member, cursor) if reading.wants_notes else None
+                pairs.add_notes(key, extension, data)
             elif extension not in AUDIO_EXTENSIONS and not _starts_as_audio(member, cursor):
                 reading.other_files[extension] += 1
             elif reading.is_new(key, shown):
@@ -55,6 +56,17 @@ def utterances(file: Opened, whole: Source, reading: Reading) -> Iterator[Uttera
     yield from pairs.rest()
 
 
+def _text_of(member: tar.Member, cursor: Cursor) -> bytes:
+    if member.size > limits.RECORD_CHARACTERS:
+        cause = f"it has {member.size} bytes, and the most for a text is {limits.RECORD_CHARACTERS}"
+        raise DataError(cause, "Make the shard without it.")
+    return cursor.read(member.size)
+
+
+def _characters(notes: Notes | None) -> int:
+    return len(notes.text or "") + len(notes.speaker or "") if notes else 0
+
+
 class _Pairs:
     """A member may be far from its notes, as tar keeps the order of a folder."""
 
@@ -62,6 +74,7 @@ class _Pairs:
         self._reading, self._shown, self._bytes = reading, shown, 0
         self._waiting, self._notes = deque[Utterance[Source]](), dict[str, Notes]()
         self._gone, self._beside = set[str](), dict[str, str]()
+        self._characters = 0  # of the notes
 
     def add(self, utterance: Utterance[Source]) -> None:
         self._waiting.append(utterance)
@@ -74,12 +87,21 @@ class _Pairs:
         if key in self._gone:
             hint = "Make the shard with tar --sort=name, or give it as a file without gzip."
             raise DataError("it stands too far behind its audio", hint)
-        self._notes[key] = _noted(self._notes.get(key, Notes()), extension, data, self._reading)
+        if self._characters > limits.TAR_TEXT_CHARACTERS:
+            cause = f"over {limits.TAR_TEXT_CHARACTERS} characters of text wait for their audio"
+            raise DataError(cause, "Make the shard with tar --sort=name, or make smaller shards.")
+        before = self._notes.get(key, Notes())
+        self._notes[key] = _noted(before, extension, data, self._reading)
+        self._characters += _characters(self._notes[key]) - _characters(before)
 
     def ready(self, current: str | None) -> Iterator[Utterance[Source]]:
         while self._waiting:
             key, source, *_ = self._waiting[0]
-            has_room = len(self._waiting) <= _MOST_WAITING and self._bytes <= _MOST_WAITING_BYTES
+            has_room = (
+                len(self._waiting) <= _MOST_WAITING
+                and self._bytes <= _MOST_WAITING_BYTES
+                and self._characters <= limits.TAR_TEXT_CHARACTERS
+            )
             if self._reading.wants_notes and current and (has_room or key == current):
                 return
             self._waiting.popleft()
@@ -88,6 +110,7 @@ class _Pairs:
             # WebDataset ends a key at its first dot, so that a.txt is also of a.clean.wav.
             shared = key.removesuffix("".join(key.rpartition("/")[2].partition(".")[1:]))
             self._gone.add(shared if shared in self._beside else key)
+            self._characters -= _characters(self._notes.get(key))
             yield Utterance(key, source, None, None, self._notes.pop(key, self._notes.get(shared)))
 
     def rest(self) -> Iterator[Utterance[Source]]:
@@ -132,8 +155,9 @@ def _noted(notes: Notes, extension: str, data: bytes, reading: Reading) -> Notes
         return notes if notes.text and reading.options.text_column else notes._replace(text=text)
     try:
         record = json.loads(text)
-    except (ValueError, RecursionError):
-        raise DataError("it is not JSON") from None
+        check_depth(record, text)
+    except (ValueError, RecursionError) as error:
+        raise DataError(not_json(error)) from None
     if not isinstance(record, dict):
         return notes
     found = Fields(record, reading.options, strict=False).notes(record)
