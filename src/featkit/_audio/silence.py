@@ -6,6 +6,7 @@ codec leaks from the other channel are left. So levels are compared. A level is 
 deviation of the loudest block of samples, with full scale at 1.
 """
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -48,12 +49,12 @@ def find_silence(
         blocks = (samples[start:end] for start, end in spans(len(samples), _BLOCK_SAMPLES))
     level = 0.0
     for block in blocks:
-        if (level := max(level, float(_deviation(block)))) > _LOUDEST_SILENCE:
+        if (level := max(level, _deviation(block))) > _LOUDEST_SILENCE:
             return None
     for block in _blocks(audio, first, stop, EVERY):
-        levels = _deviation(block)
-        if levels.max() > max(_FAINTEST_SOUND, _LEAST_CONTRAST * level):
-            return Silence(channel, int(levels.argmax()))
+        levels = [_deviation(column) for column in block.T]
+        if max(levels) > max(_FAINTEST_SOUND, _LEAST_CONTRAST * level):
+            return Silence(channel, levels.index(max(levels)))
     return None
 
 
@@ -72,8 +73,10 @@ def _blocks(audio: Audio, first: int, stop: int, channel: int) -> Iterator[Sampl
         yield audio.read(first + start, first + end, channel, Arena())
 
 
-def _deviation(block: Samples) -> Array:
-    """Of each column."""
+def _deviation(samples: Array) -> float:
+    """Every utterance of several channels pays for this, and `np.std` takes far longer."""
+    centred = samples.astype(np.float32)
     with np.errstate(all="ignore"):  # Whoever reads NaN or infinity refuses it.
-        deviation: Array = block.std(axis=0, dtype=np.float64)
-    return deviation / 32768 if block.itemsize == 2 else deviation
+        centred -= np.einsum("i->", centred) / len(centred)
+        deviation = math.sqrt(np.einsum("i,i->", centred, centred) / len(centred))
+    return deviation / 32768 if samples.itemsize == 2 else deviation
