@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from featkit._audio.flac.header import read_frame_header
+from featkit._audio.formats import stated_length
 from featkit._streams.stores import Memory
 from tests.support.encoding import decoded_by_pyav, ffmpeg, load, load_error
 from tests.support.files import extract, wav_bytes, write
@@ -51,6 +52,11 @@ def test_joined_mp4_files_give_the_samples_of_each(two, options, between):
     joined = first + between + second + second
     np.testing.assert_array_equal(load(joined), expected)
     np.testing.assert_array_equal(load(write("joined.m4a", joined)), expected)
+
+
+def test_the_length_that_a_sampler_is_told_counts_each_joined_file(two, voice):
+    count, rate = stated_length(Memory(b"".join(two("m4a"))), 16000)
+    assert count / rate == pytest.approx(3 * len(voice) / 16000, abs=0.15)
 
 
 def test_a_stream_whose_pieces_repeat_its_header_is_one_recording(two):

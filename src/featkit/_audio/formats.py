@@ -28,10 +28,10 @@ _FFMPEG_MAGIC = (
     b"TTA1",
     b"MAC ",
 )
-# How the usual formats start. 0xFF opens a frame of MP3 or AAC.
+# How the usual formats start. 0xFF opens a frame of MP3, AAC or FLAC.
 STREAM_MAGIC = (
     *(*wav.MAGIC, *_FFMPEG_MAGIC, sphere.MAGIC, ogg.MAGIC, b"fLaC", b"ID3"),
-    *(bytes([0xFF, second]) for second in b"\xe2\xe3\xf1\xf2\xf3\xf9\xfa\xfb"),
+    *(bytes([0xFF, second]) for second in b"\xe2\xe3\xf1\xf2\xf3\xf8\xf9\xfa\xfb"),
     *(b"RIFX", b"riff\x2e", b"FORM", b".snd", b"caff\0"),
     *(bytes([0, 0, 0, size]) + b"ftyp" for size in range(16, 68, 4)),
 )
@@ -162,7 +162,8 @@ def stated_length(data: Store, any_rate: int) -> tuple[int, int] | None:
         return (header.length, header.rate) if header.length and header.rate else None
     with _loading("PyAV"):
         from featkit._audio import ffmpeg
-    seconds = ffmpeg.stated_seconds(data)
+    files = mp4.links(data) if mp4.MAGIC.match(read_bytes(data, 0, 8)) else [data]
+    seconds = sum(map(ffmpeg.stated_seconds, files))
     return (round(seconds * any_rate), any_rate) if seconds else None
 
 
