@@ -6,7 +6,8 @@ import pytest
 import soundfile
 
 from tests.support.encoding import decoded_by_pyav, encode, load, load_error
-from tests.support.files import chunk, features_of, wav_bytes, write
+from tests.support.files import chunk, features_of, refusal_of, wav_bytes, write
+from tests.support.oracles import program
 
 FRAME = 216  # bytes, at 48 kbit/s and 16 kHz
 ID3V1 = b"TAG" + bytes(125)
@@ -126,12 +127,15 @@ def test_joined_files_get_the_rate_and_channels_of_the_first(voice):
     assert samples.ndim == 1
 
 
-def test_a_command_vouches_for_less_than_the_header_counts(voice, caplog):
-    write("cut.mp3", (contents := mp3(voice, 1))[: -20 * FRAME])
-    at = contents.index(b"Lav") + 21  # The header states the encoder's delay; a decoder adds 529.
-    delay = (int.from_bytes(contents[at : at + 2]) >> 4) + 529
-    assert len(features_of("cat cut.mp3 |")) == 1 + (26 * 576 - delay - 400) // 160
-    assert "26 of the 46 frames" in caplog.text
+def test_the_headers_count_is_a_promise_from_a_command_too(voice):
+    write("cut.mp3", mp3(voice, 1)[: -20 * FRAME])
+    assert "26 of the 46 frames" in refusal_of("cat cut.mp3 |")
+
+
+def test_ffmpeg_makes_no_such_promise_in_a_pipe(voice):
+    write("long.mp3", mp3(np.tile(voice, 2), 1))
+    piped = features_of(f"{program('ffmpeg')} -v error -i long.mp3 -t 1 -c copy -f mp3 - |")
+    assert 98 <= len(piped) <= 108
 
 
 def test_mp3_inside_wav(voice):

@@ -84,8 +84,7 @@ def mp3_seeds():
 
 
 def parse_mp3(data):
-    for estimated in (True, False):
-        _read_links(data, mp3.links(Memory(data), estimated=estimated)[0])
+    _read_links(data, mp3.links(Memory(data))[0])
 
 
 def ogg_seeds():

@@ -107,7 +107,7 @@ class Formats:
         return self._ffmpeg([data])
 
     def _mp3(self, data: Store, source: Source) -> Audio:
-        links, remark = mp3.links(data, estimated=source.kind == "command")
+        links, remark = mp3.links(data)
         if not links:
             raise headerless.unknown(data, source)
         stores, first = [link.store(data) for link in links], links[0]

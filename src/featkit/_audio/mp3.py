@@ -106,8 +106,8 @@ def id3_size(head: bytes) -> int:
     return (20 if has_footer else 10) + sum(head[9 - i] << 7 * i for i in range(4))
 
 
-def links(data: Store, *, estimated: bool) -> tuple[list[Link], str]:
-    """None, if it has no frames; and a remark. An `estimated` length is no promise."""
+def links(data: Store) -> tuple[list[Link], str]:
+    """None, if it has no frames; and a remark."""
     found, remark, offset = list[Link](), "", 0
     while (offset := after_tags(data, offset)) < data.size:
         start = _next_frames(data, offset)
@@ -142,9 +142,7 @@ def links(data: Store, *, estimated: bool) -> tuple[list[Link], str]:
             cause = (
                 f"it has {link.frames - 1} of the {link.stated - 1} frames that its header counts"
             )
-            if not estimated:
-                raise BadAudio(f"truncated or damaged: {cause}", FETCH_AGAIN)
-            remark = remark or cause
+            raise BadAudio(f"truncated or damaged: {cause}", FETCH_AGAIN)
     return found, remark
 
 
