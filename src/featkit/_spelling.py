@@ -11,13 +11,14 @@ FLAGS = """
     blackman-coeff captions cepstral-lifter cepstral-scale channel chunk cmvn columns
     command-timeout compress compress-factor compression-method config data-dir debug-mel delay
     delta-pitch delta-pitch-noise-stddev delta-pitch-scale delta-window deviation-offset device
-    dither drop-last-frame dtype dynamic-range edges end-column end-token energy-floor feat-dir
+    dither drop-last-frame dtype dynamic-range edges end-column end-token energy-floor
+    exact-pitch-frames feat-dir
     features fix-data-dir format frame-length frame-rate frame-shift frames-per-chunk framing
     global-cmvn high-freq hop-length htk-compat htk-in jobs key-column keys labels log-base
     log-floor log-offset low-freq lowpass-cutoff lowpass-filter-width lpc-order max-f0
     max-feature-vectors max-frames-latency mel-norm mel-scale min-duration min-f0
     min-segment-length model n-fft nccf-ballast nccf-ballast-online no-sync norm-vars
-    normalization-left-context normalization-right-context num-ceps num-mel-bins
+    normalization-left-context normalization-right-context normalize-peak num-ceps num-mel-bins
     omit-unvoiced-utts output-format pad-to pad-with part parts penalty-factor periodic-window
     pitch-config pitch-options pitch-scale pov-offset pov-scale power-offset
     preemphasis-coefficient preemphasis-scope preset print-args process raw-energy

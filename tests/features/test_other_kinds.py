@@ -126,6 +126,67 @@ def test_with_pitch_is_kaldis_pipeline(clips, kind):
         assert (abs(mine[:, -3:] - theirs[:, -3:]).max(axis=1) < 0.01).mean() > 0.97
 
 
+def stepping_tone(rate, seconds):
+    """It changes between 150 and 250 Hz at each whole second."""
+    hertz = np.where(np.arange(int(rate * seconds)) // rate % 2, 250, 150)
+    return (8000 * np.sin(2 * np.pi * hertz.cumsum() / rate)).astype(np.int16)
+
+
+def assert_steps_at_each_second(hertz, frame_rate, first_centre):
+    """`first_centre` is in frames."""
+    steps = np.flatnonzero(np.diff(hertz > 200)) + 0.5 + first_centre
+    assert len(steps) == 29
+    np.testing.assert_allclose(steps / frame_rate, np.arange(1, 30), atol=0.025)
+
+
+@pytest.mark.parametrize(
+    ("options", "rate", "hop", "first_centre"),
+    [
+        ({"preset": "hifigan"}, 22050, 256, 0.5),
+        ({"preset": "vocos"}, 24000, 256, 0),
+        ({"preset": "espnet", "framing": "valid"}, 16000, 128, 2),
+        ({"preset": "parakeet"}, 16000, 160, 0),
+        ({"preset": "kaldi", "sample_frequency": 22050, "hop_length": 256}, 22050, 256, 1),
+        ({}, 22050, 220, 1.25),
+    ],
+    ids=str,
+)
+def test_pitch_beside_other_features_has_their_frames_and_does_not_drift(
+    options, rate, hop, first_centre
+):
+    samples, options = stepping_tone(rate, 29.9), options | {"dither": 0}
+    front = featkit.FrontEnd(with_pitch=True, pitch_options="--add-raw-log-pitch", **options)
+    ours, alone = front(samples, rate), featkit.FrontEnd(**options)(samples, rate)
+    np.testing.assert_array_equal(ours[:, :-4], alone)
+    assert_steps_at_each_second(np.exp(ours[:, -1]), rate / hop, first_centre)
+
+
+@pytest.mark.parametrize("preset", ["hifigan", "vocos", "librosa", "espnet"])
+def test_pitch_has_a_frame_for_each_of_a_models_at_any_length(voice, preset):
+    plain, both = featkit.FrontEnd(preset), featkit.FrontEnd(preset, with_pitch=True)
+    for rate in (None, 8000):
+        for count in range(257, 3000, 61):
+            ours = both(samples := voice[5000 : 5000 + count], rate)
+            assert len(ours) == len(plain(samples, rate)) and np.isfinite(ours).all()
+
+
+@pytest.mark.parametrize(("rate", "shift"), [(22050, 11.61), (22050, 256 / 22.05), (24000, 10.667)])
+def test_pitch_alone_does_not_drift_either(rate, shift):
+    front = featkit.FrontEnd(features="pitch", frame_shift=shift, snip_edges=False)
+    hertz = front(stepping_tone(rate, 29.9), rate)[:, 1]
+    assert len(hertz) == round(29.9 * rate / 256)
+    assert_steps_at_each_second(hertz, rate / 256, 0.5)
+
+
+def test_exact_frames_are_kaldis_at_a_rate_where_the_hop_is_whole(clips):
+    audio, flags = listed(clips, 22050), ("--sample-frequency=22050", "--frame-shift=11.61")
+    assert_same_pitch(*both("compute-kaldi-pitch-feats", *flags, audio))  # with Kaldi's drift
+    kaldi("compute-kaldi-pitch-feats", *flags, "--resample-frequency=11025", audio, "ark:whole.ark")
+    featkit.extract_features(audio, "exact.ark", features="pitch", frame_shift=11.61)
+    tables = table_of("exact.ark"), read_ark("whole.ark")
+    assert_same_pitch(*(np.concatenate(list(table.values())) for table in tables))
+
+
 def test_the_noise_in_delta_pitch_is_seeded_and_of_kaldis_size(clips):
     def made(**options):
         featkit.extract_features("wav.scp", "out.ark", features="pitch", process=True, **options)

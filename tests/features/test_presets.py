@@ -115,6 +115,67 @@ def test_a_long_utterance_has_the_bits_of_the_whole(voice, preset, rate):
     np.testing.assert_array_equal(extract("utt.wav", preset=preset, jobs=2, **flags)["utt"], whole)
 
 
+@pytest.mark.parametrize(("preset", "channel"), [("wespeaker", 0), ("funasr", "mix")])
+@pytest.mark.parametrize("rate", [8000, 44100])
+def test_a_file_is_taken_as_torchaudio_resamples_it(voice, preset, channel, rate):
+    theirs = libraries.reference(preset)
+    import torch
+    import torchaudio
+
+    soundfile.write("two.wav", both := np.stack([voice, voice[::-1] // 3], 1), rate)
+    samples = torch.tensor(both.mean(axis=1) if channel == "mix" else both[:, channel]) / 32768
+    resampled = torchaudio.functional.resample(samples.float(), rate, 16000).numpy()
+    assert_as_good(extract("two.wav", preset=preset)["two"], theirs(resampled))
+
+
+@pytest.mark.parametrize("gain", [1, 1e-40, 0])
+def test_the_peak_is_normalised_whatever_it_was(gain):
+    samples = np.random.default_rng(0).uniform(-1, 0.5, 4000).astype("f4") * np.float32(gain)
+    scaled = 0.3 * samples.astype("f8") / (float(abs(samples).max()) or 1)
+    ours = featkit.fbank(samples, preset="espnet", normalize_peak=0.3)
+    assert_as_good(ours, definitions.espnet(scaled))
+
+
+def test_the_peak_of_16_bit_samples_may_be_the_lowest_one(voice):
+    samples = np.append(voice, np.int16(-32768))
+    ours = featkit.fbank(samples, preset="espnet", normalize_peak=0.5)
+    assert_as_good(ours, definitions.espnet(samples / 65536))
+
+
+@pytest.mark.parametrize("rate", [16000, 11025])
+def test_a_long_utterance_is_scaled_by_the_peak_of_all_of_it(voice, rate):
+    samples = speech_of(voice, 2**22 + 999) // 4
+    samples[-5000] = 30000
+    write("utt.wav", wav_bytes(samples, rate))
+    whole = featkit.FrontEnd("espnet", normalize_peak=1)(samples, rate)
+    ours = extract("utt.wav", preset="espnet", normalize_peak=1, jobs=2)["utt"]
+    np.testing.assert_array_equal(ours, whole)
+
+
+def test_the_peak_needs_the_whole_utterance():
+    with pytest.raises(featkit.UsageError, match="normalize_peak needs the whole utterance"):
+        featkit.FrontEnd(normalize_peak=1).stream()
+
+
+def test_a_module_scales_each_clip_by_its_own_peak(voice):
+    need("torch")
+    import torch
+
+    module = featkit.FrontEnd("espnet", normalize_peak=0.3).module()
+    rows, lengths = (
+        np.stack([voice[:9000], voice[:9000], np.zeros(9000)]) / 32768,
+        [9000, 5000, 700],
+    )
+    rows[1, 6000] = 1  # beyond its clip
+    batch = torch.tensor(rows, dtype=torch.float32, requires_grad=True), torch.tensor(lengths)
+    for run in (module, torch.export.export(module, batch).module()):
+        features, frames = run(*batch)
+        for row, length, ours, count in zip(rows, lengths, features, frames, strict=True):
+            scaled = 0.3 * row[:length] / (abs(row[:length]).max() or 1)
+            assert_as_good(ours[:count].detach(), definitions.espnet(scaled))
+    assert torch.autograd.grad(module(*batch)[0].sum(), batch[0])[0].isfinite().all()
+
+
 def test_a_window_that_filled_its_fft_fills_a_new_one(voice):
     mel = definitions.power(voice / 32768, 1024, 128, 512) @ definitions.filters(16000, 1024, 80)
     assert_as_good(featkit.fbank(voice, preset="espnet", n_fft=1024), np.log(mel.clip(1e-10)))

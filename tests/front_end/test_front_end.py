@@ -76,6 +76,24 @@ def test_a_pickle_of_version_1_loads(voice):
     same(front(voice), featkit.fbank(voice, preset="whisper", num_mel_bins=128))
 
 
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [("v1-wenet", {}), ("v2", {"segment_rounding": "truncate-ends", "normalize_peak": 0.5})],
+)
+def test_a_stored_pickle_keeps_its_rounding_of_segments(name, options):
+    front = pickle.loads((ROOT / f"tests/data/front-end-{name}.pkl").read_bytes())
+    assert front == featkit.FrontEnd("wenet", **options)
+    assert f"--segment-rounding={options.get('segment_rounding', 'truncate')}\n" in front.config()
+
+
+def test_its_config_cuts_segments_as_its_preset_does(clips):
+    front = featkit.FrontEnd("wenet")
+    assert front != featkit.FrontEnd() == featkit.FrontEnd("wenet", segment_rounding="nearest")
+    segments = write("segments", "utt spk1-utt1 0.10004 0.5\n")  # It starts at sample 1,600.64.
+    ours = extract(segments=segments, config=write("own.conf", front.config()))["utt"]
+    same(ours, featkit.fbank(clips["spk1-utt1"][1600:7999]))
+
+
 def test_the_bytes_of_any_file_give_what_its_path_does(clips):
     subprocess.run([program("ffmpeg"), "-v", "error", "-i", PATH, "a.m4a"], check=True)
     front = featkit.FrontEnd("whisper")

@@ -68,7 +68,7 @@ class _Kind(ThenOptions):
 class _SpectralKind(_Kind, StepOptions, ModelFrameOptions, FrameOptions):
     """What comes from each frame's Fourier transform."""
 
-    with_pitch, pitch_options = False, ""
+    with_pitch, pitch_options, exact_pitch_frames = False, "", False
 
     @property
     def frame_columns(self) -> int:
@@ -120,7 +120,16 @@ class _SpectralKind(_Kind, StepOptions, ModelFrameOptions, FrameOptions):
                 cause = f"{flag(name)} has {count} numbers, for {columns} columns"
                 raise OptionError(cause, "Give one, or one for each column.", [name])
         self._check_pitch()
+        object.__setattr__(self, "exact_pitch_frames", self._needs_exact_pitch_frames())
         self._link()
+
+    def _needs_exact_pitch_frames(self) -> bool:
+        """The option is kept only where it may change something, since configs record it."""
+        if not self.pitch:
+            return False
+        if self.hop_length and self.pitch.rounds_frame_shift:
+            return True  # Kaldi has no --hop-length, so there is no drift of Kaldi's to follow.
+        return self.exact_pitch_frames
 
     def _check_pitch(self) -> None:
         if self.pitch_options and not self.pitch:
@@ -316,7 +325,7 @@ class _Process(ProcessOptions):
 class PitchOptions(_Kind, _Process, OnlineOptions, TrackerOptions, RateOptions):
     name = "pitch"
     groups = RateOptions, TrackerOptions, _Process, OnlineOptions, ThenOptions
-    pad_to, sample_scale = 0.0, INT16_SCALE
+    pad_to, normalize_peak, sample_scale = 0.0, 0.0, INT16_SCALE
     kaldi_lacks = (
         *("allow_downsample", "allow_upsample", "channel", "min_duration"),
         *ProcessOptions.fields(),
@@ -334,8 +343,16 @@ class PitchOptions(_Kind, _Process, OnlineOptions, TrackerOptions, RateOptions):
     def fits_frames_inside(self) -> bool:
         return self.snip_edges
 
+    @property
+    def rounds_frame_shift(self) -> bool:
+        """Whether the shift is no whole number of samples at --resample-frequency."""
+        samples = self.frame_shift * self.resample_frequency / 1000
+        return abs(samples - round(samples)) > 1e-9
+
     def __post_init__(self) -> None:
         super().__post_init__()
+        if not self.rounds_frame_shift:  # It changes nothing, and Kaldi would refuse the config.
+            object.__setattr__(self, "exact_pitch_frames", False)
         for name, field in () if self.process else ProcessOptions.fields().items():
             if getattr(self, name) != field.default:
                 raise OptionError(f"{flag(name)} is only for --process", "Add that.", [name])

@@ -15,6 +15,9 @@ LOG_SCALES = {"e": 1.0, "10": 1 / math.log(10), "dB": 10 / math.log(10)}
 LOWEST_WARP, HIGHEST_WARP = 0.1, 10.0
 BACKENDS = ("auto", "cpu", "triton", "torch", "torchaudio")
 WINDOWS = ("povey", "hamming", "hanning", "rectangular", "sine", "blackman")
+# For audio with several channels and no --channel. ESPnet takes the peak of all of them.
+WHOSE_PEAK = "but --normalize-peak can measure only the one that is used"
+CHOOSE_CHANNEL = "Choose it with --channel 0, or use their mean with --channel mix."
 # The programs of then/programs.py with their arguments, for what may not import NumPy.
 STEP_USAGES = (
     *("add-deltas", "splice-feats", "apply-cmvn STATS", "apply-cmvn-sliding"),
@@ -152,6 +155,13 @@ class LogOptions(Options):
 class StepOptions(Options):
     """Steps over the utterance, in order, with --subtract-mean before --unit-variance"""
 
+    normalize_peak: float = beyond_kaldi(
+        0.0,
+        "Scale the audio so that its largest sample is this share of full scale; 0 for no scaling. "
+        "Audio with several channels then needs --channel.",
+        low=0,
+        high=1e6,
+    )
     pad_to: float = beyond_kaldi(
         0.0, "Pad to so many seconds; 0 for none. Longer audio is bad, never cut.", low=0, high=3600
     )
@@ -186,6 +196,14 @@ class StepOptions(Options):
     value_scale: Numbers = beyond_kaldi((1.0,), "Then multiplies them.", low=-1e15, high=1e15)
 
 
+def exact_pitch_frames() -> bool:
+    return beyond_kaldi(
+        False,
+        "Raise the pitch tracker's --resample-frequency until the step between frames is whole "
+        "samples, so that they do not drift. Every preset but kaldi turns this on.",
+    )
+
+
 @group
 class WithPitchOptions(Options):
     """Pitch"""
@@ -199,6 +217,7 @@ class WithPitchOptions(Options):
         "their frames are those of the features.",
         metavar="TEXT",
     )
+    exact_pitch_frames: bool = exact_pitch_frames()
 
 
 @group

@@ -7,11 +7,13 @@ from featkit._options.declare import OptionError, unknown_option
 
 Values = dict[str, object]
 
+_FEATKIT: Values = {"exact_pitch_frames": True}
 _TOOLKITS: dict[str, Values] = {
-    "featkit": {},
+    "featkit": _FEATKIT,
     "kaldi": {"num_mel_bins": 23, "dither": 1.0, "sample_frequency": 16000},
-    "wenet": {"segment_rounding": "truncate"},
+    "wenet": _FEATKIT | {"segment_rounding": "truncate"},
     "lhotse": {
+        **_FEATKIT,
         "sample_frequency": 16000,
         "sample_scale": 1.0,
         "snip_edges": False,
@@ -21,14 +23,17 @@ _TOOLKITS: dict[str, Values] = {
     },
 }
 
-# A model takes any audio as librosa would load it.
+# A model takes any audio: by default, as librosa would load it.
 MODEL: Values = {
+    **_FEATKIT,
     "sample_frequency": 16000,
     "allow_downsample": True,
     "allow_upsample": True,
     "resampler": "soxr",
     "channel": "mix",
 }
+# torchaudio's Resample has the filter of Kaldi's resampler.
+BY_TORCHAUDIO = MODEL | {"resampler": "kaldi"}
 _STFT = MODEL | {
     "sample_scale": 1.0,
     "remove_dc_offset": False,
@@ -74,7 +79,7 @@ MODELS: dict[str, Values] = {
         "unit_variance": "sample",
         "deviation_offset": 1e-5,
     },
-    "espnet": _STFT | _sizes(512, 128),
+    "espnet": _STFT | _sizes(512, 128) | {"channel": 0},
     "hifigan": {
         **_VOCODER,
         "sample_frequency": 22050,
@@ -121,8 +126,8 @@ MODELS: dict[str, Values] = {
         "stack_edges": "fill",
     },
     "speech2text": MODEL | {"subtract_mean": True, "unit_variance": "population"},
-    "wespeaker": MODEL | {"window_type": "hamming", "subtract_mean": True},
-    "funasr": MODEL | {"window_type": "hamming", "stack_frames": 7, "stack_shift": 6},
+    "wespeaker": BY_TORCHAUDIO | {"channel": 0, "window_type": "hamming", "subtract_mean": True},
+    "funasr": BY_TORCHAUDIO | {"window_type": "hamming", "stack_frames": 7, "stack_shift": 6},
 }
 PRESETS = _TOOLKITS | MODELS
 

@@ -9,7 +9,7 @@ from featkit._features import transforms
 from featkit._features.batches import Backend
 from featkit._features.cpu import backend as cpu
 from featkit._features.kinds import SpectralOptions
-from featkit._features.pipeline import Pipeline, make_pipeline
+from featkit._features.pipeline import Pipeline
 from featkit._features.plan import Clip, Matrix, Plan, Samples, Window, make_plan
 from featkit._features.steps import Step, Stepped
 from featkit._features.then.chain import stepped, through
@@ -31,7 +31,7 @@ class SpectralPipeline(Pipeline):
         self.longest = longest and longest * input_rate // self.rate
         self.before += self._on_samples()
         self.after = self._on_frames(padded)
-        self._pitch = _of_pitch(options, input_rate)
+        self._pitch = _of_pitch(plan, input_rate)
         self.is_plain = not (self.before or self.after or self.links or self._pitch)
         columns = max(plan.columns * options.stack_shift, options.own_columns)
         self._measure(plan.shift * options.stack_shift / self.rate, columns)
@@ -48,6 +48,8 @@ class SpectralPipeline(Pipeline):
 
     def _on_samples(self) -> Iterator[Step]:
         options, plan = self.options, self.plan
+        if options.normalize_peak:
+            yield transforms.PeakNormalised(options.normalize_peak)
         if options.preemphasis_coefficient != plan.preemphasis:
             yield transforms.Emphasis(options.preemphasis_coefficient)
         if options.pad_to and options.pad_with == "silence":
@@ -181,9 +183,13 @@ class _Frames(Step):
         return self.compute(Clip(self.key, samples, self.plan, stop - first, window))
 
 
-def _of_pitch(options: SpectralOptions, input_rate: int) -> Pipeline | None:
+def _of_pitch(plan: Plan, input_rate: int) -> Pipeline | None:
+    if not (options := plan.options.pitch):
+        return None
+    from featkit._features.pitch.pipeline import PitchPipeline
+
     try:
-        return make_pipeline(options.pitch, input_rate) if options.pitch else None
+        return PitchPipeline(options, input_rate, plan if plan.options.exact_pitch_frames else None)
     except OptionError as error:
         hint = "Change that in --pitch-config or --pitch-options."
         raise OptionError(f"for the pitch, {error.message}", hint, ["pitch_options"]) from None

@@ -18,7 +18,8 @@ class Stream:
     """For one utterance, and one thread at a time. It keeps about a second of audio."""
 
     def __init__(self, pipeline: Pipeline, key: str, plausible_peak: float) -> None:
-        plan, names = pipeline.plan, [flag(x.needs_whole) for x in pipeline.after if x.needs_whole]
+        plan, steps = pipeline.plan, pipeline.before + pipeline.after
+        names = [flag(step.needs_whole) for step in steps if step.needs_whole]
         names += ["--with-pitch"] * plan.options.with_pitch
         if names := names + [link.name for link in pipeline.links if link.step.needs_whole]:
             raise UsageError(

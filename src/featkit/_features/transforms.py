@@ -19,6 +19,27 @@ def as_floats(samples: Array) -> Array:
 
 
 @dataclass(repr=False, eq=False)
+class PeakNormalised(Step):
+    """Scales the samples so that the largest is at this `level`. Silence stays as it is."""
+
+    level: float
+    needs_whole = "normalize_peak"
+
+    def fitted(self, source: Iterable[Array]) -> Step:
+        peak = max(float(abs(as_floats(block)).max()) for block in source)
+        return _Amplified(self.level / (peak or 1))
+
+
+@dataclass(repr=False, eq=False)
+class _Amplified(Step):
+    gain: float  # beyond float32, if the peak is tiny
+
+    def read(self, source: Array | Rows, first: int, stop: int) -> Array:
+        samples = as_floats(rows_of(source, first, stop))
+        return np.multiply(samples, self.gain, dtype=np.float64).astype(np.float32)
+
+
+@dataclass(repr=False, eq=False)
 class Emphasis(Step):
     """Over the whole signal. The first sample stays as it is."""
 

@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from featkit._audio.base import MIX
+from featkit._audio.base import EVERY, MIX
 from featkit._errors import DataError, FeatkitError, UsageError, located, needs_extra
 from featkit._features import api, arguments
 from featkit._features.kinds import PitchOptions
+from featkit._features.options import CHOOSE_CHANNEL, WHOSE_PEAK
 from featkit._features.pipeline import Pipeline
 from featkit._features.plan import make_plan
 from featkit._features.stream import Stream
@@ -29,8 +30,9 @@ from featkit._streams.names import Name
 if TYPE_CHECKING:
     import torch
 
-_ONLY_FOR_JOBS = {name for group in JOB_GROUPS for name in group.fields()} - {"channel"}
-_PICKLE_VERSION = 1
+_ONLY_FOR_JOBS = {name for group in JOB_GROUPS for name in group.fields()}
+_ONLY_FOR_JOBS -= {"channel", "segment_rounding"}
+_PICKLE_VERSION = 2
 
 
 class FrontEnd:
@@ -135,7 +137,14 @@ class FrontEnd:
     def _of_file(self, audio: Any, stated: int | None, key: Any, backend: str) -> Any:
         name = "the audio" if isinstance(audio, bytes) else os.fsdecode(audio)
         channel = self._settings.inputs.channel
-        samples, rate = read_file(audio, MIX if isinstance(channel, str) else channel, stacklevel=6)
+        number = MIX if isinstance(channel, str) else channel
+        if number == -1 and self._settings.features.normalize_peak:
+            samples, rate = read_file(audio, EVERY, stacklevel=6)
+            if (count := samples.shape[1]) > 1:
+                raise DataError(f"{name} has {count} channels, {WHOSE_PEAK}", CHOOSE_CHANNEL)
+            samples = samples[:, 0]
+        else:
+            samples, rate = read_file(audio, number, stacklevel=6)
         if stated not in (None, rate):
             raise UsageError(f"{name} is at {rate} Hz, but sample_rate is {stated}", "Drop it.")
         try:
@@ -203,10 +212,13 @@ class FrontEnd:
         return {"version": _PICKLE_VERSION, "config": self.config(), "peak": self._peak} | named
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if state["version"] != _PICKLE_VERSION:
+        if state["version"] not in (1, _PICKLE_VERSION):
             cause = f"this front end was pickled in version {state['version']}"
             raise DataError(cause, "Load it with a newer featkit.")
-        self._choose(state["features"], {}, config=config_at_hand("a pickle", state["config"]))
+        # Version 1 left the rounding of segments to the preset's name.
+        is_truncating = (state["version"], state["base"]) == (1, "wenet")
+        options = {"segment_rounding": "truncate"} if is_truncating else {}
+        self._choose(state["features"], options, config=config_at_hand("a pickle", state["config"]))
         self._settings, self._peak = replace(self._settings, base=state["base"]), state["peak"]
         if self._tables() != state.get("tables", ""):
             steps = "; ".join(link for link in self._settings.features.links if link.table)

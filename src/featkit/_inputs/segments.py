@@ -12,7 +12,7 @@ SEGMENT_FORM = "KEY RECORDING START END [CHANNEL]"
 TO_THE_END = -1
 MAX_OVERSHOOT_SECONDS = 0.5
 NOMINAL_RATE = 16_000
-ROUNDINGS = ("nearest", "truncate")
+ROUNDINGS = ("nearest", "truncate", "truncate-ends")
 
 # "exact" times are on the samples, as are those of a "whole" recording. "samples" are counts over
 # NOMINAL_RATE. A "rounded" end that is near the recording's means that.
@@ -50,10 +50,13 @@ class Segment(NamedTuple):
     def samples(self, rate: int, total: int, rounding: str) -> tuple[int, int]:
         """The first sample and the one after the last, clipped to the `total`.
 
-        The order of the operations is that of extract-segments, and of WeNet's script.
+        The order of the operations is that of extract-segments for `nearest`, of WeNet's
+        compute_fbank_feats.py for `truncate`, and of WeNet's dataset for `truncate-ends`.
         """
         if rounding == "nearest" or (self.terms and self.terms.times in ("exact", "whole")):
             first, stop = int(self.start * rate + 0.5), int(self.end * rate + 0.5)
+        elif rounding == "truncate-ends":
+            first, stop = int(self.start * rate), int(self.end * rate)
         else:
             first = int(self.start * rate)
             stop = first + int((self.end - self.start) * rate)

@@ -54,7 +54,8 @@ class InputOptions(Options):
     )
     segment_rounding: str = option(
         "nearest",
-        "How times become samples: nearest as Kaldi does, or truncate as WeNet does.",
+        "How times become samples: nearest, as Kaldi does; truncate the start and the length, as "
+        "WeNet's script does; or truncate-ends, as WeNet's dataset does.",
         choices=ROUNDINGS,
         in_kaldi=False,
     )
@@ -146,8 +147,9 @@ class Settings:
             yield from ((own, name, field) for name, field in own.fields().items())
 
     def of_front_end(self) -> "Settings":
-        """Without what only picks and cuts a corpus's utterances, or stores them."""
-        inputs = InputOptions(channel=-1 if self.inputs.channel == "each" else self.inputs.channel)
+        """All that decides the features of a file or a segment, and nothing else."""
+        channel = -1 if self.inputs.channel == "each" else self.inputs.channel
+        inputs = InputOptions(channel=channel, segment_rounding=self.inputs.segment_rounding)
         return Settings(self.base, self.features, inputs, ExtractionOutput())
 
 

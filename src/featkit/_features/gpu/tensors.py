@@ -103,6 +103,9 @@ class TensorSteps:
         return features if lengths is None else _masked(features, frames), frames
 
     def _on_samples(self, step: Step, samples: Tensor, counts: Tensor) -> Padded:
+        if isinstance(step, transforms.PeakNormalised):
+            peak = samples.abs().amax(dim=1, keepdim=True)
+            return samples / peak.masked_fill(peak == 0, 1) * step.level, counts
         if isinstance(step, transforms.Emphasis):
             return samples - step.coefficient * pad(samples, (1, -1)), counts
         if isinstance(step, transforms.Silence):

@@ -25,7 +25,7 @@ class Schedule(NamedTuple):
 def schedule(plan: PitchPlan, samples: int, signal: Array | Rows) -> Schedule:
     """For so many samples, which gave this filtered `signal`."""
     options, total = plan.options, signal.shape[0]
-    frames, ends = plan.frame_count(total), np.append(_filtered_so_far(plan, samples), total)
+    frames, ends = plan.frame_count(samples), np.append(_filtered_so_far(plan, samples), total)
     inside = (ends - plan.span - plan.first_sample) // plan.shift + 1
     stops = np.where(ends < plan.span, 0, inside).clip(0, frames)
     stops[-1], revised_in = frames, 0
@@ -47,7 +47,7 @@ def schedule(plan: PitchPlan, samples: int, signal: Array | Rows) -> Schedule:
 
 def _filtered_so_far(plan: PitchPlan, samples: int) -> Array:
     """After each chunk. The filter gives no sample until it has all that this depends on."""
-    options, low_rate = plan.options, plan.options.resample_frequency
+    options, low_rate = plan.options, plan.low_rate
     size = int(options.frames_per_chunk * plan.rate * options.frame_shift / 1000) or samples
     ticks = math.lcm(plan.rate, low_rate)
     reach = np.float32(options.lowpass_filter_width / (2 * options.lowpass_cutoff))

@@ -1,5 +1,6 @@
 """The options of compute-kaldi-pitch-feats and of process-kaldi-pitch-feats."""
 
+from featkit._features.options import exact_pitch_frames
 from featkit._options.declare import OptionError, Options, group, option
 
 
@@ -21,6 +22,7 @@ class TrackerOptions(Options):
     )
     nccf_ballast: float = option(7000.0, "How much less quiet frames count.", low=0, high=1e9)
     resample_frequency: int = option(4000, "The rate to work at.", low=100, high=48_000)
+    exact_pitch_frames: bool = exact_pitch_frames()
     lowpass_cutoff: float = option(1000.0, "Of the filter before that, in Hz.", low=10)
     lowpass_filter_width: int = option(1, "Its zero crossings on each side.", low=1, high=100)
     upsample_filter_width: int = option(

@@ -8,25 +8,26 @@ from featkit._features.pipeline import Pipeline, no_pitch
 from featkit._features.pitch.plan import PitchPlan
 from featkit._features.pitch.processing import Processed
 from featkit._features.pitch.tracker import track
-from featkit._features.plan import Matrix, Samples
+from featkit._features.plan import Matrix, Plan, Samples
 from featkit._features.steps import Stepped
 from featkit._features.then.chain import stepped, through
 from featkit._rows import BLOCK_BYTES, Array, Rows, whole
 
 
 class PitchPipeline(Pipeline):
-    def __init__(self, options: PitchOptions, input_rate: int) -> None:
+    def __init__(self, options: PitchOptions, input_rate: int, beside: Plan | None = None) -> None:
+        """`beside` is the plan of other features, whose frames the pitch is to have."""
         super().__init__(options, input_rate)
-        self._plan = PitchPlan(options, self.rate)
+        self._plan = PitchPlan(options, self.rate, beside)
         self.after = [Processed(options)] if options.process else []
-        self._measure(self._plan.shift / options.resample_frequency, options.own_columns)
+        self._measure(self._plan.shift / self._plan.low_rate, options.own_columns)
 
     @property
     def plan(self) -> NoReturn:
         raise no_pitch()
 
     def _own_count(self, samples: int) -> int:
-        for step in (*self.before, self._plan.low_pass):
+        for step in self.before:
             samples = step.count(samples)
         frames = self._plan.frame_count(samples)
         return self.after[0].count(frames) if frames and self.after else frames

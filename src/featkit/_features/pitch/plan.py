@@ -13,6 +13,7 @@ import numpy as np
 
 from featkit import _limits as limits
 from featkit._features.kinds import PitchOptions
+from featkit._features.plan import Plan
 from featkit._features.resample import LowPass
 from featkit._native.arena import address, aligned
 from featkit._options.declare import OptionError
@@ -63,18 +64,22 @@ def whole_vectors(count: int) -> int:
 
 
 class PitchPlan:
-    def __init__(self, options: PitchOptions, rate: int) -> None:
-        self.options, self.rate, low_rate = options, rate, options.resample_frequency
-        self.length, self.shift = (
-            int(low_rate * float(np.float32(time)) / 1000)
-            for time in (options.frame_length, options.frame_shift)
-        )
+    def __init__(self, options: PitchOptions, rate: int, beside: Plan | None = None) -> None:
+        """`beside` is the plan of other features, whose frames the pitch is to have."""
+        self.options, self.rate = options, rate
+        low_rate, self.shift = _rate_and_shift(options, rate, beside)
+        self.low_rate, self.length = low_rate, _in_samples(options.frame_length, low_rate)
         margin = options.upsample_filter_width / (2 * low_rate)
         first_lag = math.ceil(low_rate * (1 / options.max_f0 - margin))
         last_lag = math.floor(low_rate * (1 / options.min_f0 + margin))
         self._check(first_lag, last_lag)
         self.span = self.length + last_lag
         self.first_sample = 0 if options.snip_edges else self.shift // 2 - self.span // 2
+        # Kaldi's tracker has its own frames. Those of another framing are followed one for one.
+        self._followed = beside if beside and beside.options.framing != "kaldi" else None
+        if followed := self._followed:
+            centre = (followed.first_sample + followed.length / 2) * low_rate / followed.rate
+            self.first_sample = round(centre) - self.span // 2
         self.low_pass = LowPass(
             rate, low_rate, options.lowpass_cutoff, options.lowpass_filter_width
         )
@@ -101,7 +106,7 @@ class PitchPlan:
         self.tables = array("q", map(address, self._tables))
 
     def _check(self, first_lag: int, last_lag: int) -> None:
-        options, rate = self.options, self.options.resample_frequency
+        options, rate = self.options, self.low_rate
         if not (2 <= self.length <= limits.FRAME_SAMPLES and self.shift):
             raise OptionError(
                 f"a frame is {self.length} samples at {rate} Hz, and a shift {self.shift}",
@@ -119,12 +124,36 @@ class PitchPlan:
             cause = f"--lowpass-cutoff must be at most half of {lower} Hz"
             raise OptionError(cause, "", ["lowpass_cutoff", "resample_frequency"])
 
-    def frame_count(self, low_samples: int) -> int:
+    def frame_count(self, samples: int) -> int:
+        low_samples = self.low_pass.count(samples)
+        if self._followed:
+            return self._followed.frame_count(-(-samples * self._followed.rate // self.rate))
         if low_samples < self.length:
             return 0
         if self.options.snip_edges:
             return (low_samples - self.length) // self.shift + 1
         return (2 * low_samples + self.shift) // (2 * self.shift)
+
+
+def _in_samples(milliseconds: float, rate: int) -> int:
+    return int(rate * float(np.float32(milliseconds)) / 1000)  # as Kaldi's tracker rounds
+
+
+def _rate_and_shift(options: PitchOptions, rate: int, beside: Plan | None) -> tuple[int, int]:
+    """The tracker's rate, and its samples from one frame to the next.
+
+    Kaldi rounds the shift down: a hop of 256 samples at 22,050 Hz becomes 46 at 4,000 Hz, not 46.4,
+    and the frames drift by 1%. So exact frames take the next rate at which the hop is whole.
+    """
+    least = options.resample_frequency
+    if beside:
+        hop, rate = beside.shift, beside.rate
+    elif options.exact_pitch_frames:
+        hop = int(rate * options.frame_shift / 1000 + 0.01)  # 10.6666 ms at 24 kHz means 256.
+    else:
+        return least, _in_samples(options.frame_shift, least)
+    low_rate = least + -least % (rate // math.gcd(hop, rate))
+    return low_rate, hop * low_rate // rate
 
 
 def _candidates(options: PitchOptions) -> Array:
