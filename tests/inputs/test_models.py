@@ -3,17 +3,20 @@
 import io
 import json
 import tarfile
+import time
 from pathlib import Path
 
 import numpy as np
 import pytest
+import soundfile
 
 import featkit
 from tests.support import definitions, libraries
 from tests.support.definitions import assert_as_good
-from tests.support.files import run, write
+from tests.support.files import extract, run, wav_bytes, write
 from tests.support.kaldi import read_ark
 from tests.support.oracles import need
+from tests.support.reference import reference_fbank
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*cover no FFT bin")
 from_model = featkit.FrontEnd.from_model
@@ -41,6 +44,7 @@ FUNASR = (
 WENET = """dataset_conf:
   resample_conf: {resample_rate: 16000}
   speed_perturb: true
+  split_with_space: true
   fbank_conf: {num_mel_bins: 80, frame_shift: 10, frame_length: 25, dither: 0.1}
 """
 
@@ -79,6 +83,18 @@ def test_a_saved_processor_is_read_too():
     assert from_model("model").columns == 128
 
 
+def test_the_extractor_inside_a_processors_config_beats_the_one_beside_it():
+    libraries.extractor("whisper", feature_size=80).save_pretrained("model")
+    import transformers
+
+    write("model/processor_config.json", '{"processor_class": "WhisperProcessor"}')
+    assert from_model("model").columns == 80
+    nested = libraries.extractor("whisper", feature_size=128).to_dict()
+    write("model/processor_config.json", json.dumps({"feature_extractor": nested}))
+    theirs = transformers.WhisperFeatureExtractor.from_pretrained("model")
+    assert from_model("model").columns == theirs.feature_size == 128
+
+
 def test_the_command_takes_a_model_and_flags_beat_it(clips):
     config = {"feature_extractor_type": "WhisperFeatureExtractor", "feature_size": 128}
     Path("model").mkdir()
@@ -109,9 +125,73 @@ def test_a_silent_nemo_config_means_20_ms_and_64_bins(speech):
     assert_as_good(from_model(write("a.yaml", text))(speech), expected)
 
 
-def test_espnet(speech):
-    text = "frontend: default\nfrontend_conf: {fs: 16k}\nnormalize: global_mvn\n"
-    assert_as_good(from_model(write("a.yaml", text))(speech), definitions.espnet(speech))
+@pytest.mark.parametrize(
+    ("stamp", "is_old"),
+    [
+        ("nemo_version: 1.23.0", True),
+        ("nemo_version: 2.4.0rc0", True),
+        ("nemo_version: 2.4", True),
+        ("target: nemo.collections.asr.models.EncDecCTCModel", True),
+        ("nemo_version: 2.5.0", False),
+        ("nemo_version: 2.10.0", False),
+    ],
+)
+def test_nemo_before_2_5_reflects_and_keeps_the_last_frame(stamp, is_old):
+    old = {"edges": "reflect", "drop_last_frame": False} if is_old else {}
+    assert from_model(write("a.yaml", f"{NEMO}  {stamp}\n")) == featkit.FrontEnd("parakeet", **old)
+
+
+def test_nemos_loader_is_that_of_evaluation_and_not_of_training():
+    text = NEMO + "  train_ds: {trim_silence: true, augmentor: {speed: {prob: 1}}}\n"
+    text += "  validation_ds: null\n  test_ds: {use_lhotse: true, channel_selector: 1}\n"
+    expected = featkit.FrontEnd("parakeet", resampler="kaldi", channel=1)
+    assert from_model(write("a.yaml", text)) == expected
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "frontend: default\nfrontend_conf: {fs: 16k}\nnormalize: global_mvn\n",
+        "encoder: conformer\nbatch_bins: 4000000\nspecaug: specaug\n",
+        "frontend: default\npreprocessor: default\npreprocessor_conf: {noise_apply_prob: 1}\n",
+    ],
+)
+def test_espnet_takes_the_first_channel(speech, text):
+    soundfile.write("two.wav", np.stack([speech, speech[::-1]], 1), 16000)
+    assert_as_good(from_model(write("a.yaml", text))("two.wav"), definitions.espnet(speech))
+
+
+def test_espnets_preprocessor_scales_and_pads(speech):
+    text = "frontend: default\nspeech_volume_normalize: 0.5\npreprocessor_conf: {speech_length: 3}"
+    samples = np.pad(0.5 * speech / abs(speech).max(), (0, 48000 - len(speech)))
+    assert_as_good(from_model(write("a.yaml", text))(speech), definitions.espnet(samples))
+
+
+def test_cam_plus_plus_has_its_own_front_end_whatever_its_config_says(speech, caplog):
+    logs = reference_fbank(speech)
+    front = from_model(write("a.yaml", FUNASR + "model: CAMPPlus\n"))
+    assert_as_good(front(speech), logs - logs.mean(axis=0))
+    assert not caplog.text
+
+
+@pytest.mark.parametrize("text", [WENET, FUNASR])
+def test_wenet_and_funasr_resample_as_torchaudio_does(speech, text):
+    need("torch")
+    import torch
+    import torchaudio
+
+    front = from_model(write("a.yaml", text))
+    resampled = torchaudio.functional.resample(torch.tensor(speech), 8000, 16000).numpy()
+    assert_as_good(front(speech, 8000), front(resampled))
+
+
+def test_a_wenet_model_truncates_each_end_of_a_segment(voice):
+    # 0.345 - 0.14 is a little under 0.205, so WeNet's script has 3,279 samples and a frame fewer.
+    write("rec.wav", wav_bytes(voice))
+    segments = write("segments", "utt rec 0.14 0.345\n")
+    ours = extract("rec.wav", segments=segments, model=write("a.yaml", WENET))["utt"]
+    np.testing.assert_array_equal(ours, featkit.fbank(voice[2240:5520]))
+    assert len(extract("rec.wav", segments=segments, preset="wenet")["utt"]) == len(ours) - 1
 
 
 @pytest.mark.parametrize("center", [True, False])
@@ -189,6 +269,20 @@ def test_funasr_without_its_statistics_is_not_silent(caplog):
         ("a.yaml", "x: !!python/object/apply:os.mkdir [ran]", "cannot be read"),
         ("a.yaml", WENET + "  pitch_conf: {}\n", "the setting pitch_conf"),
         ("a.yaml", "collate_conf: {}\ndataset_conf: {sort: true}", "no fbank_conf"),
+        ("a.yaml", WENET + "  singal_channel_conf: {chanel: 1}\n", "the setting chanel"),
+        ("a.yaml", NEMO + "  nemo_version: latest\n", "nemo_version is latest"),
+        ("a.yaml", NEMO + "  validation_ds: {trim_silence: true}\n", "trim_silence is True"),
+        ("a.yaml", NEMO + "  test_ds: {pad_min_duration: 1}\n", "pad_min_duration is 1"),
+        ("a.yaml", NEMO + "  test_ds: {channel_selector: [0, 1]}\n", "channel_selector is"),
+        ("a.yaml", "frontend: default\ninput_size: 83", "input_size is 83"),
+        ("a.yaml", "frontend: default\nenh_separator: rnn", "enh_separator is rnn"),
+        ("a.yaml", "frontend: default\npreprocessor: spk", "preprocessor is spk"),
+        ("a.yaml", "frontend: default\npreprocessor_conf: {gain: 2}", "the setting gain"),
+        ("a.yaml", "encoder: stft\nseparator: rnn\nbatch_type: folded", "no front end"),
+        ("a.yaml", FUNASR + "model: Emotion2vec\n", "model is Emotion2vec"),
+        ("a.yaml", FUNASR + "  cmvn_file: [a, b]\n", "cmvn_file is"),
+        ("a.yaml", "model: CAMPPlus\nmodel_args: {feat_dim: 80}", "no front end"),
+        ("a.yaml", "a: &a [*a]", "aliases stand for more than"),
         ("a.nemo", "no archive", "cannot be read"),
     ],
 )
@@ -196,6 +290,44 @@ def test_what_featkit_does_not_know_is_refused_by_name(name, text, cause):
     with pytest.raises(featkit.DataError, match=f"^{name}.*{cause}"):
         from_model(write(name, text))
     assert not Path("ran").exists()
+
+
+def aliases(levels, form):
+    """Each level holds the one before it ten times. The last is called `top`."""
+    lines = ["a0: &a0 {k: v}"]
+    lines += [f"a{n + 1}: &a{n + 1} {form % ', '.join([f'*a{n}'] * 10)}" for n in range(levels)]
+    return "\n".join([*lines, f"top: &top [*a{levels}]\n"])
+
+
+USES_OF_AN_ALIAS = [
+    "preprocessor: {_target_: *top}",
+    "preprocessor: *top",
+    "frontend: *top",
+    "frontend: WavFrontend\nfrontend_conf: {cmvn_file: *top}",
+]
+
+
+@pytest.mark.parametrize("form", ["[%s]", "{<<: [%s]}"])
+@pytest.mark.parametrize("use", USES_OF_AN_ALIAS)
+def test_aliases_that_expand_hugely_are_refused_at_once(form, use):
+    start = time.process_time()
+    with pytest.raises(featkit.DataError, match="aliases stand for more than 1,000,000 values"):
+        from_model(write("a.yaml", aliases(30, form) + use))
+    assert time.process_time() - start < 2
+
+
+@pytest.mark.parametrize("use", USES_OF_AN_ALIAS)
+def test_a_message_shows_only_the_start_of_a_large_value(use):
+    with pytest.raises(featkit.DataError, match=r"\[\[\[") as caught:
+        from_model(write("a.yaml", aliases(5, "[%s]") + use))
+    assert len(str(caught.value)) < 500
+
+
+def test_ordinary_aliases_are_read():
+    text = "usual: &usual {n_mels: 40}\nfrontend_conf: {<<: *usual, hop_length: 160}"
+    assert from_model(write("a.yaml", text)) == featkit.FrontEnd(
+        "espnet", num_mel_bins=40, hop_length=160
+    )
 
 
 def test_a_name_on_a_hub_is_not_downloaded():

@@ -22,7 +22,7 @@ class Model(NamedTuple):
 class Section:
     def __init__(self, where: str, settings: object, outer: Sequence[object] = ()) -> None:
         if not isinstance(settings := {} if settings is None else settings, Mapping):
-            raise DataError(f"{where} should hold settings by name, not {reprlib.repr(settings)}")
+            raise DataError(f"{where} should hold settings by name, not {_shown(settings)}")
         self.where, self._left = where, dict(settings)
         self._levels = *outer, settings
 
@@ -57,6 +57,12 @@ class Section:
             pass
         raise self.refusal(name, value, "it should be a number")
 
+    def text(self, name: str) -> str:
+        """Empty if it is left out or null."""
+        if not isinstance(value := self.take(name) or "", str) or "\0" in value:
+            raise self.refusal(name, value, "it should be text")
+        return value
+
     def choice(self, name: str, default: Any, meanings: Mapping[Any, Any]) -> Any:
         value = self.take(name, default)
         for known, meaning in meanings.items():
@@ -78,5 +84,8 @@ class Section:
             raise DataError(f"{self.where}: {cause}", BY_FLAGS)
 
     def refusal(self, name: str, value: object, why: str) -> DataError:
-        shown = f"{value:.200}" if isinstance(value, str) else reprlib.repr(value)
-        return DataError(f"{self.where}: {name} is {shown}, but {why}", BY_FLAGS)
+        return DataError(f"{self.where}: {name} is {_shown(value)}, but {why}", BY_FLAGS)
+
+
+def _shown(value: object) -> str:
+    return f"{value if isinstance(value, str) else reprlib.repr(value):.200}"
