@@ -12,13 +12,15 @@ KALDI_SCRIPTS ?=
 WHISPER ?= $(wildcard $(CURDIR)/.tools/whisper-tiny)
 # A Python for aarch64, which `make test-slow` runs under qemu. `make aarch64` installs it.
 AARCH64 ?= $(wildcard $(CURDIR)/.tools/aarch64)
+# NeMo, ESPnet, FunASR, SpeechBrain and Whisper, for `make test-slow`. `make toolkits` installs them.
+TOOLKITS ?= $(wildcard $(CURDIR)/.tools/toolkits)
 # Kaldi's programs. Without them, the tests that need them are skipped.
 KALDI_BIN ?= $(CURDIR)/.tools/kaldi/bin
 
 BIN := $(VENV)/bin
 export KALDI_BIN
 
-.PHONY: demo test test-slow lint bench stress install-check gpu-check kaldi whisper aarch64 docs bytecode clean
+.PHONY: demo test test-slow lint bench stress install-check gpu-check kaldi whisper aarch64 toolkits docs bytecode clean
 
 demo: $(VENV)/$(if $(shell command -v nvidia-smi),.torch,.base)
 	PATH="$$(cd $(BIN) && pwd):$$PATH" recipes/demo/run.sh build/demo
@@ -28,7 +30,7 @@ test-slow: CHOSEN = slow
 test test-slow: $(VENV)/.dev bytecode
 	OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 FEATKIT_SPEECH="$(SPEECH)" FEATKIT_SAMPLES="$(SAMPLES)" \
 	  FEATKIT_WHISPER="$(WHISPER)" FEATKIT_KALDI_SCRIPTS="$(KALDI_SCRIPTS)" \
-	  FEATKIT_AARCH64="$(AARCH64)" \
+	  FEATKIT_AARCH64="$(AARCH64)" FEATKIT_TOOLKITS="$(TOOLKITS)" \
 	  $(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal -m "$(CHOSEN)" $(ARGS)
 
 lint: $(VENV)/.dev
@@ -77,6 +79,18 @@ aarch64: | $(BIN)/python
 	test -d .tools/aarch64/lib/python3.12/site-packages/llvmlite || $(BIN)/pip install -q \
 	  --target .tools/aarch64/lib/python3.12/site-packages --python-version 3.12 --only-binary :all: \
 	  --platform manylinux_2_28_aarch64 --platform manylinux2014_aarch64 numpy llvmlite
+
+# A folder for each list of pinned packages. The tests put it on the path of a child process, which
+# takes torch and the rest from $(VENV). It is filled again when its list or the Python changes.
+toolkits: $(VENV)/.dev
+	set -e; for list in tests/toolkits/packages/*.txt; do \
+	  folder=.tools/toolkits/$$(basename $$list .txt); \
+	  wanted=$$($(BIN)/python -V; cksum < $$list); \
+	  test "$$wanted" != "$$(cat $$folder/.installed 2>/dev/null)" || continue; \
+	  rm -rf $$folder; \
+	  $(BIN)/python -m pip install -q --disable-pip-version-check --no-deps --target $$folder -r $$list; \
+	  echo "$$wanted" > $$folder/.installed; \
+	done
 
 docs: $(VENV)/.dev
 	$(BIN)/python -m tests.support.reference_page

@@ -47,6 +47,7 @@ _VARIABLES = (
     "FEATKIT_KALDI_SCRIPTS",
     "FEATKIT_WHISPER",
     "FEATKIT_AARCH64",
+    "FEATKIT_TOOLKITS",
 )
 _SITE = """import os, sys
 sys.modules.update(dict.fromkeys(os.environ.get("UNDECLARED_PACKAGES", "").split()))
