@@ -13,7 +13,7 @@ import soundfile
 import featkit
 from tests.support import definitions, libraries
 from tests.support.definitions import assert_as_good
-from tests.support.files import extract, run, wav_bytes, write
+from tests.support.files import extract, run, store, wav_bytes, write
 from tests.support.kaldi import read_ark
 from tests.support.oracles import need
 from tests.support.reference import reference_fbank
@@ -241,6 +241,17 @@ def test_funasr_without_its_statistics_is_not_silent(caplog):
     assert "no CMVN is applied" in caplog.text
     with pytest.raises(featkit.DataError, match=r"lost\.mvn"):
         from_model(write("config.yaml", FUNASR + "  cmvn_file: lost.mvn\n"))
+
+
+@pytest.mark.parametrize("name", ["touch ran |", "ark:touch ran |", "x; touch ran |", "-"])
+def test_a_file_of_statistics_is_never_a_command(speech, name):
+    write("x; touch ran |", "")
+    write("config.yaml", f"frontend: WavFrontend\nfrontend_conf: {{cmvn_file: '{name}'}}")
+    with pytest.raises(featkit.DataError, match=r"(?s)no plain file.*global_cmvn"):
+        from_model("config.yaml")
+    featkit.compute_cmvn(store("feats.ark", {"utt": featkit.fbank(speech)}), "stats")
+    assert from_model("config.yaml", global_cmvn="stats").columns == 80
+    assert not Path("ran").exists()
 
 
 @pytest.mark.parametrize(

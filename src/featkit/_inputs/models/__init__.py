@@ -37,7 +37,12 @@ def read_model(name: str, inputs: Inputs, *, with_statistics: bool) -> Model:
     model = _front_end(_read(path, inputs))
     if not (model.statistics and with_statistics):
         return model._replace(statistics="")
-    return model._replace(statistics=_statistics(model.statistics, os.path.dirname(path), inputs))
+    statistics = _statistics(model.statistics, os.path.dirname(path) or os.curdir, inputs)
+    # FunASR only opens a file, so the name must not be taken for a command or a specifier.
+    if statistics and ("|" in statistics or not os.path.isfile(statistics)):
+        cause = f"{path}: its CMVN is to come from {statistics:.200}, which is no plain file here"
+        raise DataError(cause, "Give the file with --global-cmvn.")
+    return model._replace(statistics=statistics)
 
 
 def _config_in(folder: str, inputs: Inputs) -> str:
@@ -68,7 +73,7 @@ def _statistics(named: str, folder: str, inputs: Inputs) -> str:
         return ""
     # A config names it as on the machine that the model was trained on.
     beside = os.path.join(folder, os.path.basename(named))
-    return beside if os.path.exists(beside) else named
+    return beside if os.path.exists(beside) else os.path.join(os.curdir, named)
 
 
 def _read(path: str, inputs: Inputs) -> Section:
