@@ -266,7 +266,7 @@ def _print_config(kind: str, flags: dict[str, Any]) -> None:
     names = {"preset", "model", "config", "global_cmvn", "pitch_config", *fields_of(kind)}
     request = Request(
         kind,
-        allow_commands=not flags.get("no_commands"),
+        allow_commands=shared.take_permission(flags, default=False),
         **{name: value for name, value in flags.items() if name in names},
     )
     with Commands() as commands:

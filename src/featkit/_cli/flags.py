@@ -22,6 +22,11 @@ from featkit._options.declare import (
 from featkit._streams.commands import Commands
 from featkit._streams.inputs import Inputs
 from featkit._streams.lines import Problems
+from featkit._streams.permission import HOW_TO_ALLOW
+
+_ALLOWS_COMMANDS = "featkit.allows_commands"
+# A config that could set these would give itself the right to run code.
+_ONLY_TYPED = "allow_commands", "trust_pickle"
 
 
 def complete_file(_: click.Context, __: click.Parameter, incomplete: str) -> list[CompletionItem]:
@@ -118,6 +123,8 @@ class KaldiCommand(click.Command):
             elif param and not param.is_flag and not equals:
                 position += 1
             position += 1
+        # A config is read before the other flags are, and must know this already.
+        ctx.meta[_ALLOWS_COMMANDS] = "--allow-commands=true" in map(normalise, words[:position])
         return super().parse_args(ctx, words)
 
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
@@ -161,8 +168,11 @@ def _apply_configs(ctx: click.Context, _: click.Parameter, names: tuple[str, ...
                 if name not in known or (known[name].multiple and name != "then"):
                     error = unknown_option(name, known.keys() - {name})
                     problems.add(f"{place}: {error.message}", error.hint)
-                elif "|" in (text or ""):
-                    problems.add(f"{place}: {flag(name)} names a command", "Give it as a flag.")
+                elif name in _ONLY_TYPED:
+                    hint = "Remove the line, and give it as a flag."
+                    problems.add(f"{place}: a config cannot set {flag(name)}", hint)
+                elif "|" in (text or "") and not ctx.meta[_ALLOWS_COMMANDS]:
+                    problems.add(f"{place}: {flag(name)} names a shell command", HOW_TO_ALLOW)
                 elif known[name].multiple:
                     defaults[name] = [*defaults.get(name, ()), text or ""]
                 else:

@@ -37,6 +37,7 @@ def inspect(context: click.Context, /, plot: str | None, **flags: Any) -> None:
 
     IN is as for convert, or a data directory, or AUDIO as for fbank, in a file or folder. All of it
     is read; with a KEY only that, and its spectrogram is drawn. A problem means exit status 1.
+    Shell commands inside files are run only with --allow-commands.
 
     \b
     Examples:
@@ -49,7 +50,8 @@ def inspect(context: click.Context, /, plot: str | None, **flags: Any) -> None:
         raise UsageError(
             "--plot draws one KEY into a .png file", "Write: inspect IN KEY --plot x.png"
         )
-    result = shared.run_job("inspect", "inspection.survey", flags | {"printed_to": "/dev/stdout"})
+    flags["printed_to"] = "/dev/stdout"
+    result = shared.run_job("inspect", "inspection.survey", flags, trusted=False)
     matrix = result.pop("matrix", None)
 
     from featkit._cli import pictures, tables

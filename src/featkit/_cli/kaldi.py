@@ -45,8 +45,9 @@ def _command(name: str) -> click.Command:
         except UsageError as error:
             raise click.UsageError(error.message, click.get_current_context()) from None
         given = {"jobs": 1} | shared.given(flags)
+        allowed = shared.take_permission(given)
         with shared.working(name) as progress:
-            running = RunFlags(**take(given, RunFlags), allow_commands=True, progress=progress)
+            running = RunFlags(**take(given, RunFlags), allow_commands=allowed, progress=progress)
             summary = program.run(Call(arguments, given, running))
         shared.summarise(name, summary, filtered="left out")
 
@@ -62,6 +63,7 @@ def _command(name: str) -> click.Command:
         *flags_for(program.fields, "Options", program.defaults),
         *shared.leaving_out(),
         shared.no_sync(),
+        shared.allow_commands(),
         shared.jobs("1"),
         own_config if program.reads_configs else config_flag(),
         *shared.kaldis_standard_flags(),

@@ -17,6 +17,7 @@ from featkit._errors import UsageError, needs_extra
 from featkit._rows import Array, Rows, blocks, whole
 from featkit._streams.names import parse_read
 from featkit._streams.outputs import Outputs
+from featkit._streams.replacing import starting
 
 _LINES = 20
 _MARGIN = 6
@@ -102,6 +103,6 @@ def save_plot(matrix: Array | Rows, result: dict[str, Any], name: str) -> None:
     png = io.BytesIO()
     figure.savefig(png, format="png")
     with Outputs() as outputs:
-        outputs.listing(name).write([png.getvalue()])
+        outputs.listing(name, starting("a PNG file", rb"\x89PNG")).write([png.getvalue()])
         if os.path.isfile(source := parse_read(result["source"]).name):
             outputs.guard(os.stat(source), source)

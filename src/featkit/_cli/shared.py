@@ -10,11 +10,13 @@ import click
 
 from featkit._cli import report
 from featkit._cli.flags import Flag, complete_file, flags_of
+from featkit._errors import UsageError
 from featkit._features.kinds import KINDS
 from featkit._features.presets import PRESETS
 from featkit._inputs.options import ManifestOptions
 from featkit._native.startup import import_numpy
 from featkit._run.settings import InputOptions, OutputOptions
+from featkit._streams.permission import AllowCommands
 
 
 def arguments(*names: str) -> list[click.Parameter]:
@@ -41,10 +43,27 @@ def number(name: str, heading: str, metavar: str, help: str) -> Flag:
     )
 
 
+def allow_commands() -> Flag:
+    help = (
+        "Run the shell commands that a manifest, a Parquet file or a config holds. Those of a "
+        "wav.scp, an scp or a list of shards need it only under inspect and --print-config."
+    )
+    return switch("--allow-commands", "Input", help)
+
+
+def take_permission(flags: dict[str, Any], default: AllowCommands = "lists") -> AllowCommands:
+    """Removes the two flags that say which files may run commands."""
+    allows, forbids = flags.pop("allow_commands", False), flags.pop("no_commands", False)
+    if allows and forbids:
+        raise UsageError("--allow-commands and --no-commands contradict each other", "Give one.")
+    return True if allows else False if forbids else default
+
+
 def commands() -> list[Flag]:
     limit = "An utterance is bad if its command runs longer."
     return [
-        switch("--no-commands", "Input", "Refuse to run commands that an scp or a config holds."),
+        allow_commands(),
+        switch("--no-commands", "Input", "Run no shell command from any file, not even a wav.scp."),
         number("--command-timeout", "Input", "SECONDS", limit),
     ]
 
@@ -171,14 +190,16 @@ def given(flags: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in flags.items() if value not in (None, ())}
 
 
-def run_job(label: str, function: str, flags: Mapping[str, Any]) -> Any:
+def run_job(
+    label: str, function: str, flags: Mapping[str, Any], trusted: AllowCommands = "lists"
+) -> Any:
     """Call a `module.function` of the commands with the flags, under a progress bar."""
     import_numpy()
     options, (module, name) = given(flags), function.split(".")
-    allow_commands = not options.pop("no_commands", False)
+    allowed = take_permission(options, trusted)
     job = getattr(importlib.import_module(f"featkit._commands.{module}"), name)
     with working(label) as progress:
-        return job(**options, allow_commands=allow_commands, progress=progress)
+        return job(**options, allow_commands=allowed, progress=progress)
 
 
 def working(label: str) -> AbstractContextManager[Callable[[int, int | None], None]]:

@@ -20,13 +20,19 @@ from featkit._run.tables import TableReader, matrices
 from featkit._run.variants import Variants
 from featkit._streams.names import Name, optional_name, parse_write, to_bytes
 from featkit._streams.outputs import Outputs
+from featkit._streams.replacing import FileKind, starting
 from featkit._tables.catalogs import open_catalog
-from featkit._tables.statistics import encode_global
-from featkit._tables.writers import is_archive, open_writer
+from featkit._tables.statistics import encode_global, is_json
+from featkit._tables.writers import LoneWriter, is_archive, open_writer
 
 _log = logging.getLogger(__name__)
 _FORMATS = {"": "kaldi", ".json": "wenet", ".npz": "espnet", ".mvn": "funasr"}
 _OWNERS = {"wenet": "WeNet's JSON", "espnet": "ESPnet's file", "funasr": "FunASR's am.mvn"}
+_REPLACED_BY = {
+    "wenet": FileKind("WeNet's statistics", is_json),
+    "espnet": starting("ESPnet's statistics", rb"PK\3\4.{26}(count|sum|sum_square)\.npy"),
+    "funasr": starting("FunASR's am.mvn", rb"(\xef\xbb\xbf)?\s*<Nnet>"),
+}
 
 
 @also_takes(RunFlags, Choice)
@@ -126,5 +132,10 @@ def _writer(outputs: Outputs, name: str, index: str | None, form: str, is_table:
             "global statistics are one matrix with no key, so they go in no table or index",
             "Name a plain file, x.json, x.npz, x.mvn or x.npy, or give --utt2spk.",
         )
-    sink = outputs.archive(name)
+    if is_kaldis:
+        lone = LoneWriter(outputs, name)
+        if form == "text":
+            lone.prefer_text()
+        return lone.write
+    sink = outputs.archive(name, _REPLACED_BY[form])
     return lambda totals: sink.write(encode_global(totals[0][1], form))

@@ -8,7 +8,6 @@ from typing import Any
 from featkit._features.backends import check_names, choose
 from featkit._features.batches import Backend
 from featkit._inputs.corpus import Corpus
-from featkit._inputs.probes import refuse_as_output
 from featkit._inputs.utterances import UtteranceList
 from featkit._options.keywords import also_takes
 from featkit._run.lists import Lists, wanted_by
@@ -36,8 +35,8 @@ def extract_fbank(
 ) -> Summary:
     """Do what `featkit fbank AUDIO OUT` does. The keywords are its flags, with underscores.
 
-    Commands in a wav.scp or a config run only with `allow_commands=True`. `progress` is called with
-    the utterances done and their total, if that is known. Warnings go to the logger `featkit`.
+    Shell commands inside files run only with `allow_commands=True`. `progress` is called with the
+    utterances done and their total, if that is known. Warnings go to the logger `featkit`.
 
     >>> import featkit
     >>> featkit.extract_fbank("clips", "out.ark", "out.scp", num_mel_bins=40).utterances
@@ -89,8 +88,6 @@ def _extract(
     audio: Name, output: Name, index: Name | None, segments: Name | None, request: Request
 ) -> Summary:
     target, cuts = (os.fspath(output), optional_name(index)), optional_name(segments)
-    for name in filter(None, target):
-        refuse_as_output(name)
     if request.is_in_parts:
         from featkit._commands.parts.command import in_parts  # Most runs need none of it.
 

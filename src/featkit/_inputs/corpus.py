@@ -84,7 +84,7 @@ class Corpus:
         names = original or audio.name, parse_read(segments or "").name
         self.places = Places(display_name(names[0]), display_name(names[1]), names[0] != audio.name)
         self._reading = Reading(
-            *(access.inputs, access.problems, options, access.policy.allow_commands),
+            *(access.inputs, access.problems, options, access.gate),
             *(self.places.audio, self.places.is_copy, wanted.notes, wanted.cuts),
         )
         self.other_files, self.searches = self._reading.other_files, self._reading.searches
@@ -176,6 +176,8 @@ class Corpus:
         self, found: Iterable[Any], on_bad: Callable[..., object] | None
     ) -> Iterator[Utterance[Source]]:
         for utterance, source in found:
+            if source is None:
+                continue
             try:
                 if utterance.source == UNKNOWN:
                     raise self.places.unknown_recording(utterance)
@@ -190,7 +192,8 @@ class Corpus:
             else:
                 yield utterance
 
-    def _locate(self, source: Source) -> Source | DataError:
+    def _locate(self, source: Source) -> Source | DataError | None:
+        """None for a command that a survey passes over."""
         if source == UNKNOWN:
             return DataError("it is not listed")
         try:
@@ -204,7 +207,8 @@ class Corpus:
         for part in source.parts or [source]:
             if part.kind == "command":
                 line = f":{source.line}" if source.line else ""
-                self._reading.check_command(f"{self.places.audio}{line}", part)
+                if not self._reading.may_run(f"{self.places.audio}{line}", part):
+                    return None
         return source
 
 

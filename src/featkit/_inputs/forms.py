@@ -29,11 +29,14 @@ from featkit._streams.stores import File, Files
 
 Form = Callable[[Opened, Reading], Utterances]
 
+_MANIFEST_EXTENSIONS = ".json", ".jsonl", ".csv", ".tsv", ".yaml", ".yml", ".arrow"
+
 
 def read_audio(audio: ReadSpecifier, reading: Reading) -> Iterator[Chunk]:
     if (form := form_by_name(audio)) == "ark":
         yield from _of_archive(audio.name, reading)
     elif form == "scp":
+        reading.is_list = True
         yield from _of_list(audio.name, None, reading)
     elif form in ("file", "folder"):
         yield from _of_files(audio.name, reading)
@@ -43,10 +46,20 @@ def read_audio(audio: ReadSpecifier, reading: Reading) -> Iterator[Chunk]:
         yield from in_chunks(shards.of_range(audio.name, reading))
     else:
         with look_into(audio.name, reading.inputs) as file:
-            if generator := form_by_content(file, reading.options):
+            generator = form_by_content(file, reading.options)
+            reading.is_list = _is_list(file.name, generator)
+            if generator:
                 yield from in_chunks(generator(file, reading))
             else:
                 yield from _of_list(audio.name, file, reading)
+
+
+def _is_list(name: str, generator: Form | None) -> bool:
+    """A file with a manifest's name is not trusted as a list, even if it reads as one."""
+    from featkit._inputs import shards
+
+    is_named_so = name.lower().removesuffix(".gz").endswith(_MANIFEST_EXTENSIONS)
+    return generator in (None, shards.of_list) and not is_named_so
 
 
 def form_by_name(audio: ReadSpecifier) -> str:

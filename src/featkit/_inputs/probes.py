@@ -1,8 +1,7 @@
-"""Whether a name holds audio, for commands that also take features, or would overwrite it."""
+"""Whether a name holds audio, for commands that also take features."""
 
 import contextlib
 import os
-import re
 
 from featkit._errors import DataError
 from featkit._inputs.folders import find_files
@@ -16,7 +15,7 @@ from featkit._inputs.forms import (
 from featkit._inputs.options import ManifestOptions
 from featkit._streams import espnet
 from featkit._streams.commands import shell
-from featkit._streams.contents import SHARD_EXTENSIONS, kind_of, look_into
+from featkit._streams.contents import SHARD_EXTENSIONS, look_into
 from featkit._streams.extensions import AUDIO_EXTENSIONS
 from featkit._streams.names import (
     ReadSpecifier,
@@ -26,6 +25,7 @@ from featkit._streams.names import (
     split_offset,
     to_bytes,
 )
+from featkit._streams.permission import may_run
 from featkit._tables import statistics
 from featkit._tables.access import Access
 from featkit._tables.packs import RECORDS
@@ -37,23 +37,6 @@ def is_folder_of_audio(name: str) -> bool:
     if not os.path.isdir(name) or os.path.exists(os.path.join(name, "wav.scp")):
         return False
     return any(extension_of(path) in AUDIO_EXTENSIONS for path in find_files(name))
-
-
-def refuse_as_output(name: str) -> None:
-    """As the shell makes the second file of `*.tar` one."""
-    head = head_of(name)
-    is_zipped = name.lower().endswith((".tgz", ".tar.gz", ".json.gz", ".jsonl.gz")) and head
-    is_other = head and not re.match(rb"[^\0- ]+ \0B", head)
-    if is_other and (
-        kind_of(head)
-        or is_zipped
-        or (form_by_name(parse_read(name)) == "file" and starts_as_audio(head))
-    ):
-        raise DataError(
-            f"the output {name} is also audio or a corpus, and would be overwritten",
-            "AUDIO is one argument. For several files give their folder, or for shards a pattern "
-            "in quotes.",
-        )
 
 
 def holds_audio(source: str, access: Access, options: ManifestOptions) -> bool:
@@ -87,11 +70,11 @@ def _start_of(place: str, access: Access) -> bytes:
     if (command := input_command(place)) is None:
         path, offset = split_offset(place)
         return head_of(os.fsdecode(to_bytes(path)), offset or 0)
-    start = b""
-    if access.policy.allow_commands:
-        with (
-            contextlib.suppress(DataError),
-            access.inputs.commands.output_of(shell(command), "") as pipe,
-        ):
-            start = pipe.read(16)
-    return start
+    if not may_run(access.policy.allow_commands, is_in_list=True):  # Its words must tell.
+        return b"RIFF" if AUDIO_EXTENSIONS & set(map(extension_of, command.split())) else b""
+    with (
+        contextlib.suppress(DataError),
+        access.inputs.commands.output_of(shell(command), "") as pipe,
+    ):
+        return pipe.read(16)
+    return b""

@@ -7,13 +7,14 @@ from collections import Counter
 from dataclasses import dataclass, field, replace
 
 from featkit._audio.sources import URL, Source
-from featkit._errors import DataError, JobError
+from featkit._errors import DataError
 from featkit._inputs.options import ManifestOptions
 from featkit._inputs.utterances import Utterance
 from featkit._streams.framing import key_problem
-from featkit._streams.inputs import NO_COMMANDS, Inputs
+from featkit._streams.inputs import Inputs
 from featkit._streams.lines import Problems
 from featkit._streams.names import SPACE, from_bytes, split_offset, to_bytes
+from featkit._streams.permission import CommandGate
 from featkit._streams.spool import Spool
 
 RANGE = re.compile(r"\{([0-9]{1,9})\.\.([0-9]{1,9})\}")
@@ -34,7 +35,7 @@ class Reading:
     inputs: Inputs
     problems: Problems
     options: ManifestOptions
-    allow_commands: bool
+    gate: CommandGate
     shown: str  # AUDIO, for errors
     is_copy: bool = False  # of a stream, so that its own name and place mean nothing
     wants_notes: bool = False
@@ -42,6 +43,7 @@ class Reading:
     may_stream: bool = False  # whether the job can take audio as it comes by
     brings_audio: bool | None = None  # The form says so before its first utterance.
     is_manifest: bool = False  # whose paths may start elsewhere
+    is_list: bool = False  # a wav.scp or a list of shards, whose lines are commands by custom
     other_files: Counter[str] = field(default_factory=Counter)  # by extension
     spool: Spool = field(default_factory=Spool)
     searches: Searches = field(default_factory=Searches)
@@ -70,9 +72,9 @@ class Reading:
             self._has_warned = True
             logging.getLogger(__name__).warning("%s", message)
 
-    def check_command(self, place: str, command: object) -> None:
-        if not self.allow_commands:
-            raise JobError(f"{place}: {command} is a command", NO_COMMANDS)
+    def may_run(self, place: str, command: Source) -> bool:
+        """False only in a survey. Any other job ends at a command that it may not run."""
+        return self.gate.admits(f"{place}: {command}", is_in_list=self.is_list)
 
     def paths(self, manifest: str) -> "Paths":
         self.is_manifest = True

@@ -20,9 +20,10 @@ from featkit._options.declare import (
     unknown_option,
 )
 from featkit._run.settings import JOB_GROUPS, ExtractionOutput, InputOptions, Settings, fields_of
-from featkit._streams.inputs import NO_COMMANDS, Inputs
+from featkit._streams.inputs import Inputs
 from featkit._streams.lines import Problems
 from featkit._streams.names import input_command, output_command, parse_read, parse_write
+from featkit._streams.permission import HOW_TO_ALLOW, AllowCommands, may_run
 
 
 class Text(str):
@@ -49,7 +50,7 @@ def resolve(
     given: Mapping[str, object],
     inputs: Inputs,
     *,
-    allow_commands: bool,
+    allow_commands: AllowCommands,
     kind: str = "fbank",
     model: tuple[str, Mapping[str, object]] | None = None,
 ) -> Settings:
@@ -88,7 +89,7 @@ def resolve(
 
 
 def _with_files_read(
-    values: Mapping[str, object], inputs: Inputs, allow_commands: bool
+    values: Mapping[str, object], inputs: Inputs, allow_commands: AllowCommands
 ) -> dict[str, object]:
     from featkit._features.then.links import linked, pitch_values  # Most runs need none of it.
     from featkit._options.command_line import spelled
@@ -103,7 +104,10 @@ def _with_files_read(
 
 
 def _read_configs(
-    configs: Sequence[str], fields: Mapping[str, Option], inputs: Inputs, allow_commands: bool
+    configs: Sequence[str],
+    fields: Mapping[str, Option],
+    inputs: Inputs,
+    allow_commands: AllowCommands,
 ) -> tuple[list[dict[str, object]], dict[str, str]]:
     layers, places, problems = [], {}, Problems()
     for config in configs:
@@ -118,8 +122,8 @@ def _read_configs(
                     text = "true"
                 if text is None:
                     raise UsageError(f"{flag(name)} needs a value", f"Write {flag(name)}=VALUE.")
-                if not allow_commands and _runs_command(name, text):
-                    raise UsageError(f"{flag(name)} names a command", NO_COMMANDS)
+                if _runs_command(name, text) and not may_run(allow_commands, is_in_list=False):
+                    raise UsageError(f"{flag(name)} names a shell command", HOW_TO_ALLOW)
                 value, places[name] = convert(fields[name], text), place
                 values[name] = values.get(name, ()) + value if fields[name].type is Texts else value
             except UsageError as error:

@@ -13,6 +13,7 @@ from featkit._inputs.extras import Wanted
 from featkit._inputs.utterances import Notes, Utterance
 from featkit._run.settings import Settings
 from featkit._run.variants import Variant, Variants
+from featkit._streams import replacing
 from featkit._streams.names import parse_write, to_bytes
 from featkit._streams.outputs import Outputs
 
@@ -56,13 +57,13 @@ class Lists:
             settings.output,
         )
         self._files: list[tuple[Callable[[bytes], None], Callable[[Described], str]]] = []
-        for name, line in (
-            (output.write_text, lambda x: f"{x.key} {one_line(x.notes.text)}".rstrip(" ")),
-            (output.write_utt2spk, lambda x: f"{x.key} {x.notes.speaker or x.key}"),
-            (output.write_segments, _segment),
+        for name, kind, line in (
+            (output.write_text, replacing.TEXT, _transcript),
+            (output.write_utt2spk, replacing.SPEAKERS, _speaker),
+            (output.write_segments, replacing.SEGMENTS, _segment),
         ):
             if name:
-                self._files.append((_open(outputs, name), line))
+                self._files.append((_open(outputs, name, kind), line))
         if name := output.write_cuts:
             from featkit._run.cuts import cut_of
 
@@ -70,7 +71,8 @@ class Lists:
                 raise UsageError("lhotse's cuts point into an archive in a file", "Write x.ark.")
             if name.lower().removesuffix(".gz").endswith((".json", ".yaml", ".yml")):
                 raise UsageError(f"lhotse would not read {name} by lines", "Name it x.jsonl.gz.")
-            self._files.append((_open(outputs, name), functools.partial(cut_of, settings.features)))
+            write = _open(outputs, name, replacing.CUTS)
+            self._files.append((write, functools.partial(cut_of, settings.features)))
 
     def __bool__(self) -> bool:
         return bool(self._files)
@@ -99,16 +101,24 @@ class Lists:
         )
 
 
+def _transcript(x: Described) -> str:
+    return f"{x.key} {one_line(x.notes.text or '')}".rstrip(" ")
+
+
+def _speaker(x: Described) -> str:
+    return f"{x.key} {x.notes.speaker or x.key}"
+
+
 def _segment(x: Described) -> str:
     """With digits enough for a sample. Kaldi's scripts take no fifth column, so 0 goes unsaid."""
     times = (f"{time:.7f}".rstrip("0").rstrip(".") for time in (x.start, x.start + x.seconds))
     return " ".join([x.key, x.recording, *times, *([str(x.channel)] if x.channel else [])])
 
 
-def _open(outputs: Outputs, name: str) -> Callable[[bytes], None]:
+def _open(outputs: Outputs, name: str, kind: replacing.FileKind) -> Callable[[bytes], None]:
     if (specifier := parse_write(name)).scp is not None:
         raise UsageError(f"{name}: a list has no index", "Give a plain file name.")
-    listing = outputs.listing(specifier.name)
+    listing = outputs.listing(specifier.name, kind)
     if not specifier.name.lower().endswith(".gz") or specifier.name.startswith("|"):
         return lambda data: listing.write([data])
     packer = zlib.compressobj(1, wbits=31)  # gzip, with no time in it

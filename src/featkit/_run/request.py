@@ -14,6 +14,7 @@ from featkit._run.configs import config_at_hand, resolve
 from featkit._run.settings import RunFlags, Settings
 from featkit._streams.inputs import Inputs
 from featkit._streams.names import Name, optional_name
+from featkit._streams.permission import AllowCommands
 
 if TYPE_CHECKING:
     from featkit._inputs.recorded import Recorded
@@ -32,6 +33,7 @@ class Choice:
     """
 
     applies_statistics = True  # those that a model brings along
+    allow_commands: AllowCommands = False
 
     def __init__(
         self,
@@ -47,7 +49,7 @@ class Choice:
     ) -> None:
         self._kind, self._preset, self._options = kind, preset, options
         self._model, self._statistics = optional_name(model), optional_name(global_cmvn)
-        self.configs, self.allow_commands = _names(config), False
+        self.configs = _names(config)
         if configs := [shlex.quote(f"--config={name}") for name in _names(pitch_config) if name]:
             options["pitch_options"] = " ".join([*configs, str(options.get("pitch_options", ""))])
         named: dict[str, object] = {

@@ -22,6 +22,7 @@ from featkit._streams.inputs import Inputs
 from featkit._streams.lines import Problems
 from featkit._streams.names import Name, parse_read
 from featkit._streams.outputs import Outputs
+from featkit._streams.replacing import REJECTS
 from featkit._streams.spool import Spool
 from featkit._tables.access import Access
 from featkit._tables.values import Policy
@@ -144,7 +145,7 @@ class Run:
         self.cleanup.callback(self.pool.close)
         # Kaldi's `,p` holds only without a limit of the user's.
         is_permissive = parse_read(os.fspath(source)).permissive and flags.skip_bad is None
-        rejects = self.outputs.listing(os.fspath(flags.rejects)) if flags.rejects else None
+        rejects = self.outputs.listing(os.fspath(flags.rejects), REJECTS) if flags.rejects else None
         self.ledger = Ledger("all" if is_permissive else flags.skip_bad, rejects, verbose)
         self.inputs.check_again()
         policy["allow_commands"] = flags.allow_commands

@@ -16,8 +16,6 @@ from featkit._streams.names import input_command, parse_read
 # Called with every file that a job reads, and its name; raises if the job would overwrite it.
 Guard = Callable[[os.stat_result, str], None]
 
-NO_COMMANDS = "Commands in files are off. Drop --no-commands, or pass allow_commands=True."
-
 
 def unguarded(status: os.stat_result, name: str) -> None:
     pass

@@ -13,6 +13,7 @@ from featkit._streams.file_sink import FileSink
 from featkit._streams.folder_sink import FolderSink
 from featkit._streams.framing import FAILED_ENTRY
 from featkit._streams.names import input_command, output_command, parse_read
+from featkit._streams.replacing import CUTS, NUMBERS, FileKind, refuse_to_replace
 from featkit._streams.sinks import Bytes, reporting
 from featkit._streams.stream_sink import StreamSink
 
@@ -44,9 +45,10 @@ class Listing:
 class Outputs:
     """Leaving the `with` block publishes everything; leaving it by an exception, nothing.
 
-    Files cannot be renamed together. So the old index goes first and the new one comes last:
-    whenever the job is killed, there are the old files, the new ones, or no index. Each step
-    is on the disk before the next begins, so the same holds for a power cut.
+    Files cannot be renamed together. So whatever points into the data, such as an index, is
+    withdrawn first and published last: whenever the job is killed, there are the old files, the
+    new ones, or no index. Each step is on the disk before the next begins, so the same holds for
+    a power cut.
     """
 
     def __init__(self, disk: Disk = DURABLE, *, through_links: bool = True) -> None:
@@ -54,7 +56,9 @@ class Outputs:
         self._data: list[FileSink | StreamSink | FolderSink] = []
         self._closers: list[Callable[[], None]] = []
         self._listings: list[Listing] = []
-        self._indexes: list[Listing] = []
+        self._pointers: list[Listing] = []  # into the data, in the order of publishing
+        self._describers: list[Callable[[], None]] = []
+        self._obsolete: list[str] = []
         self._places: set[str | int] = set()
         self._replaced: dict[tuple[int, int], str] = {}
         self._cleanup = contextlib.ExitStack()
@@ -69,9 +73,9 @@ class Outputs:
             if failure is None and not self._is_over:
                 self.commit()
 
-    def archive(self, name: str, *, flush: bool = False) -> FileSink | StreamSink:
+    def archive(self, name: str, kind: FileKind, *, flush: bool = False) -> FileSink | StreamSink:
         # Two bytes, because a text entry ends in "]\n".
-        self._data.append(sink := self._open(name, 0 if flush else 2, FAILED_ENTRY))
+        self._data.append(sink := self._open(name, kind, 0 if flush else 2, FAILED_ENTRY))
         self.is_awaited |= flush and isinstance(sink, StreamSink)
         return sink
 
@@ -89,10 +93,11 @@ class Outputs:
                 if stat.S_ISREG((status := os.stat(name)).st_mode):
                     self._replaced[status.st_dev, status.st_ino] = name
 
-    def set_aside(self, *names: str) -> None:
+    def set_aside(self, kind: FileKind, *names: str) -> None:
         """Files that the job writes in another way, and so neither inputs nor these outputs."""
         self.will_replace(*names)
         for name in names:
+            refuse_to_replace(name, kind)
             self._claim(os.path.realpath(name), name)
 
     def _claim(self, place: str | int, name: str) -> None:
@@ -106,20 +111,31 @@ class Outputs:
         """Have a writer finish its format before anything is published."""
         self._closers.append(close)
 
-    def listing(self, name: str, *, is_index: bool = False) -> Listing:
+    def when_written(self, describe: Callable[[], None]) -> None:
+        """Call this once all drafts are complete. It may add an output that describes them."""
+        self._describers.append(describe)
+
+    def remove_afterwards(self, path: str) -> None:
+        self._obsolete.append(path)
+
+    def listing(self, name: str, kind: FileKind = NUMBERS) -> Listing:
+        is_index = kind.points_into_data
         is_archive = name.lower().endswith(".ark") and output_command(name) is None
         if parse_read(name).kind or (is_index and is_archive):
             raise UsageError(
                 f"{name} is no name for {'an index' if is_index else 'a list'}",
                 "Give a plain file name. A segments file goes in --segments, not among the names.",
             )
-        listing = Listing(self._open(name, 0, b""))
-        (self._indexes if is_index else self._listings).append(listing)
+        listing = Listing(self._open(name, kind, 0, b""))
+        if not kind.points_into_data:
+            self._listings.append(listing)
+        else:  # The index is the very last, since it is what a Makefile looks for.
+            self._pointers.insert(len(self._pointers) if kind is not CUTS else 0, listing)
         return listing
 
     def changed_files(self) -> list[str]:
         """The names of the files that would not stay as they are, with what is written so far."""
-        listings = [x for x in self._listings + self._indexes if isinstance(x.sink, FileSink)]
+        listings = [x for x in self._listings + self._pointers if isinstance(x.sink, FileSink)]
         for listing in listings:
             listing.flush()
         sinks = [*self._data, *(listing.sink for listing in listings)]
@@ -141,7 +157,9 @@ class Outputs:
             also = "an input" if output == name else f"the input {name}"
             raise JobError(f"the output {output} is also {also}", "Choose another name for it.")
 
-    def _open(self, name: str, hold_back: int, on_failure: bytes) -> FileSink | StreamSink:
+    def _open(
+        self, name: str, kind: FileKind, hold_back: int, on_failure: bytes
+    ) -> FileSink | StreamSink:
         if not name or input_command(name) is not None:
             raise UsageError(f"cannot write to '{name}'", "An output command starts with |.")
         descriptor = _own_descriptor(name)
@@ -157,6 +175,8 @@ class Outputs:
             raise DataError(f"cannot write {name}: it names a folder", "Add a file name.")
         if is_file or descriptor is not None:
             self._claim(os.path.realpath(name) if descriptor is None else descriptor, name)
+        if is_file:
+            refuse_to_replace(name, kind)
         sink = (
             FileSink(name, self.disk, through_link=self._through_links)
             if is_file
@@ -170,18 +190,23 @@ class Outputs:
         for close in self._closers:
             close()
         self.settle()
-        late = [index for index in self._indexes if isinstance(index.sink, StreamSink)]
-        for listing in self._listings + self._indexes:
+        late = [index for index in self._pointers if isinstance(index.sink, StreamSink)]
+        for listing in self._listings + self._pointers:
             if listing not in late:
                 listing.finish()
         for sink in self._data:
             if not isinstance(sink, FileSink):
                 sink.finish()
-        indexes = [index.sink for index in self._indexes if isinstance(index.sink, FileSink)]
+        for describe in self._describers:
+            describe()
+        self.settle()
+        indexes = [index.sink for index in self._pointers if isinstance(index.sink, FileSink)]
         for file in reversed(indexes):
             file.withdraw_old()
         self._publish([listing.sink for listing in self._listings])
         self._publish(self._data)
+        for path in self._obsolete:
+            self.disk.remove(path)
         for file in indexes:
             self._publish([file])
         for index in late:  # Its reader may open the data at once.

@@ -1,16 +1,45 @@
 """Where a shell command may come from.
 
 A command that the user types as an argument always runs. One that stands inside a file runs only
-if that kind of file is trusted, since the file may have been downloaded:
+if files of that sort are trusted, since the file may have been downloaded:
 
-| the command stands in            | the shell's default | --allow-commands | Python's default |
-| a wav.scp, an scp, a shard list  | runs                | runs             | refused          |
-| a manifest, Parquet, a config    | refused             | runs             | refused          |
-
-`inspect`, `--print-config` and `--no-commands` have Python's default.
+    allow_commands   wav.scp, scp, shard list   manifest, Parquet, config   the default of
+    False            refused                    refused                     Python, inspect
+    "lists"          runs                       refused                     the other commands
+    True             runs                       runs
 """
 
+from dataclasses import dataclass
 from typing import Literal
 
-# True lets any file run commands, "lists" only Kaldi's lists and lists of shards, and False none.
+from featkit._errors import JobError, located
+
 AllowCommands = bool | Literal["lists"]
+
+HOW_TO_ALLOW = "If you trust this file, give --allow-commands, or in Python allow_commands=True."
+
+
+def may_run(allowed: AllowCommands, *, is_in_list: bool) -> bool:
+    return is_in_list if allowed == "lists" else allowed is True
+
+
+def not_run() -> JobError:
+    """It ends the job, since --skip-bad would otherwise leave out every such utterance."""
+    return JobError("it is a shell command, and was not run", HOW_TO_ALLOW)
+
+
+@dataclass
+class CommandGate:
+    """A reader asks it about each command that it finds in a file."""
+
+    allowed: AllowCommands
+    # For a survey, which goes on without these commands and reports them.
+    passed_over: set[str] | None = None
+
+    def admits(self, place: str, *, is_in_list: bool) -> bool:
+        if may_run(self.allowed, is_in_list=is_in_list):
+            return True
+        if self.passed_over is None:
+            raise located(not_run(), place)
+        self.passed_over.add(place)
+        return False

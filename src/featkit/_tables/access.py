@@ -4,14 +4,15 @@ import os
 import re
 
 from featkit import _limits as limits
-from featkit._errors import DataError, JobError
+from featkit._errors import DataError
 from featkit._rows import LONG_BYTES, Array
 from featkit._streams.commands import shell
 from featkit._streams.cursor import Cursor, check_size
 from featkit._streams.framing import BINARY
-from featkit._streams.inputs import NO_COMMANDS, Inputs
+from featkit._streams.inputs import Inputs
 from featkit._streams.lines import Problems
 from featkit._streams.names import input_command, split_offset, to_bytes
+from featkit._streams.permission import CommandGate, may_run, not_run
 from featkit._streams.spool import Spool, chunks_of
 from featkit._streams.stores import File, Files, Store, read_bytes
 from featkit._tables import values, whole_matrix
@@ -26,7 +27,7 @@ STALE = "The archive may have been written again since its index. Make a new one
 class Access:
     def __init__(self, policy: Policy, inputs: Inputs, problems: Problems) -> None:
         self.policy, self.inputs, self.problems = policy, inputs, problems
-        self.files = Files(inputs.guard)
+        self.files, self.gate = Files(inputs.guard), CommandGate(policy.allow_commands)
 
     def at(self, place: str) -> Stored:
         """What an scp line points to."""
@@ -93,8 +94,8 @@ class Access:
         return stored
 
     def _run(self, command: str) -> Store:
-        if not self.policy.allow_commands:
-            raise JobError("it is a command", NO_COMMANDS)
+        if not may_run(self.policy.allow_commands, is_in_list=True):
+            raise not_run()
         with self.inputs.commands.output_of(shell(command), "the command") as pipe:
             output = Spool(LONG_BYTES).record([])
             for chunk in chunks_of(pipe):

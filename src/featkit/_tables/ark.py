@@ -11,6 +11,7 @@ import numpy as np
 from featkit import _limits as limits
 from featkit._errors import DataError, JobError, UsageError, located
 from featkit._rows import Array, Rows
+from featkit._streams import replacing
 from featkit._streams.file_sink import FileSink
 from featkit._streams.framing import UNFIT, key_problem
 from featkit._streams.names import SPACE, WriteSpecifier, from_bytes, to_bytes
@@ -37,10 +38,12 @@ def _labels(keys: Sequence[str]) -> list[bytes]:
     return to_bytes(" \0".join(keys) + " ").split(b"\0")
 
 
-def open_index(outputs: Outputs, name: str, of: str) -> Listing:
+def open_index(
+    outputs: Outputs, name: str, of: str, kind: replacing.FileKind = replacing.INDEX
+) -> Listing:
     if of != of.lstrip(SPACE) or "\n" in of or "\r" in of:
         raise UsageError(f"an index cannot hold the name {of!r}", "Choose another.")
-    return outputs.listing(name, is_index=True)
+    return outputs.listing(name, kind)
 
 
 class ArkWriter(TableWriter):
@@ -48,9 +51,15 @@ class ArkWriter(TableWriter):
 
     holds_float16, takes_compression = False, True
 
-    def __init__(self, outputs: Outputs, specifier: WriteSpecifier) -> None:
+    def __init__(
+        self,
+        outputs: Outputs,
+        specifier: WriteSpecifier,
+        kind: replacing.FileKind = replacing.ARCHIVE,
+        index_kind: replacing.FileKind = replacing.INDEX,
+    ) -> None:
         self._specifier, self._path = specifier, os.fsencode(specifier.name)
-        self._sink = outputs.archive(specifier.name, flush=specifier.flush)
+        self._sink = outputs.archive(specifier.name, kind, flush=specifier.flush)
         self.holds_compressed = not specifier.text
         self.offsets: list[int] = []  # of the values that were written last
         self._position, self._index, self.has_places = 0, None, isinstance(self._sink, FileSink)
@@ -59,7 +68,7 @@ class ArkWriter(TableWriter):
                 raise UsageError(
                     "an index cannot point into a pipe", "Write the archive to a file, or no index."
                 )
-            self._index = open_index(outputs, specifier.scp, specifier.name)
+            self._index = open_index(outputs, specifier.scp, specifier.name, index_kind)
 
     def places(self) -> list[str]:
         return [f"{from_bytes(self._path)}:{offset}" for offset in self.offsets]
@@ -144,7 +153,7 @@ class IndexWriter(TableWriter):
     holds_values = False
 
     def __init__(self, outputs: Outputs, name: str) -> None:
-        self._index = outputs.listing(name, is_index=True)
+        self._index = outputs.listing(name, replacing.INDEX)
 
     def write(self, entries: Iterable[tuple[str, str]]) -> None:
         self._index.write([b"%s%s\n" % (label(key), to_bytes(place)) for key, place in entries])

@@ -7,6 +7,7 @@ from featkit._errors import UsageError
 from featkit._streams.framing import BINARY
 from featkit._streams.names import parse_write, to_bytes
 from featkit._streams.outputs import Outputs
+from featkit._streams.replacing import NUMBERS
 from featkit._streams.stream_sink import StreamSink
 
 
@@ -18,7 +19,7 @@ class NumberWriter:
         if specifier.scp is not None:
             raise UsageError(f"{destination}: a table of numbers has no index", "Use ark,t:FILE.")
         self._binary = specifier.kind == "ark" and not specifier.text
-        self._listing = outputs.listing(specifier.name)
+        self._listing = outputs.listing(specifier.name, NUMBERS)
         self._flushes = specifier.flush and isinstance(self._listing.sink, StreamSink)
         outputs.is_awaited |= self._flushes
 

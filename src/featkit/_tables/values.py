@@ -12,6 +12,8 @@ from featkit._streams import espnet
 from featkit._streams.contents import COMMON_AUDIO
 from featkit._streams.cursor import Cursor
 from featkit._streams.framing import BINARY
+from featkit._streams.permission import AllowCommands
+from featkit._streams.replacing import FileKind, starting
 from featkit._streams.sinks import Sink
 from featkit._streams.stores import Memory, Store, read_bytes
 from featkit._tables import htk, kaldi_values, npy, npz, pickles, statistics, torch_files
@@ -24,11 +26,24 @@ _PICKLED_ENTRY = b"PKL"
 @dataclass(frozen=True)
 class Policy:
     trust_pickle: bool = False
-    allow_commands: bool = False
+    allow_commands: AllowCommands = False
     headerless: str = ""  # "htk" or "sphinx", if every value is known to be that
 
 
 Arrays = Mapping[str, Stored]
+
+
+class FileWriter(NamedTuple):
+    make: Callable[[Sink], Any]  # The writer has a `close`, which ends its format.
+    replaces: FileKind
+
+
+_NPZ_FILE = starting("a NumPy .npz file", rb"PK\5\6|PK\3\4.{26}[^\0]*?\.npy")
+_NPY_FILE = starting("a NumPy .npy file", npy.MAGIC)
+_TORCH_FILE = starting(
+    "a file of torch", rb"PK\3\4.{26}[^\0]*?/data\.pkl|" + re.escape(torch_files.OLD_MAGIC)
+)
+_PICKLE_FILE = starting("a pickled dictionary", rb"\x80[\2-\5](\x95.{8})?\}")
 
 
 class Format(NamedTuple):
@@ -38,7 +53,7 @@ class Format(NamedTuple):
     read: Callable[[Store, Cursor, Policy], Arrays]
     extensions: tuple[str, ...]
     is_told_by_name: bool = False  # since not every such file fits
-    writer: Callable[[Sink], Any] | None = None  # It has a `close`, which ends its format.
+    writer: FileWriter | None = None
     only_read: tuple[str, ...] = ()  # those of the extensions that do not choose the writer
     folder: tuple[str, FolderForm] | None = None  # for NAME:DIR
 
@@ -78,7 +93,7 @@ _PICKLE = Format(
     lambda _, cursor, policy: pickles.read(cursor, trust=policy.trust_pickle),
     (".pkl", ".pickle", ".p"),
     is_told_by_name=True,
-    writer=pickles.PickleWriter,
+    writer=FileWriter(pickles.PickleWriter, _PICKLE_FILE),
     only_read=(".p",),
     folder=("pickle", FolderForm(".pkl", lambda x, _: pickles.layout(x), is_by_rows=False)),
 )
@@ -88,15 +103,15 @@ _FORMATS = (
         _starts(npy.MAGIC),
         lambda _, cursor, policy: npy.read(cursor, trust_pickle=policy.trust_pickle),
         (".npy",),
-        writer=npy.NpyWriter,
+        writer=FileWriter(npy.NpyWriter, _NPY_FILE),
         folder=("npy", FolderForm(".npy", lambda x, _: npy.layout(x))),
     ),
-    Format(_starts(*npz.MAGIC), _of_zip, (".npz",), writer=npz.NpzWriter),
+    Format(_starts(*npz.MAGIC), _of_zip, (".npz",), writer=FileWriter(npz.NpzWriter, _NPZ_FILE)),
     Format(
         _starts(torch_files.OLD_MAGIC),  # The later form is a zip.
         lambda store, _, policy: torch_files.read(store, [], trust_pickle=policy.trust_pickle),
         (".pt", ".pth"),
-        writer=torch_files.TorchWriter,
+        writer=FileWriter(torch_files.TorchWriter, _TORCH_FILE),
     ),
     Format(
         htk.fits,

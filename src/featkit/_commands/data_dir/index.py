@@ -26,6 +26,7 @@ from featkit._run.settings import Settings
 from featkit._streams.inputs import Inputs
 from featkit._streams.names import WriteSpecifier, to_bytes
 from featkit._streams.outputs import Outputs
+from featkit._streams.replacing import OWN_INDEX, OWN_NAME
 from featkit._streams.sinks import reporting
 from featkit._streams.stores import File, Files
 from featkit._tables.ark import ArkWriter
@@ -112,14 +113,17 @@ class Index:
         # A file that links to another directory's is that one's, and must stay as it is.
         with Outputs(folder.disk, through_links=False) as outputs:
             for name, text in texts.items():
-                outputs.listing(file(name)).write(text)
-            writer = ArkWriter(outputs, WriteSpecifier("ark", folder.cmvn, file("cmvn.scp")))
+                outputs.listing(file(name), OWN_NAME).write(text)
+            statistics = WriteSpecifier("ark", folder.cmvn, file("cmvn.scp"))
+            writer = ArkWriter(outputs, statistics, OWN_NAME, OWN_INDEX)
             overall = np.zeros((2, columns + 1))
             for speaker, total in _statistics(folder, written, speakers, columns):
                 writer.write([(speaker, total)])
                 overall += total
-            outputs.archive(file("global_cmvn.stats")).write(encode_global(overall, "binary"))
-            places = outputs.listing(file("feats.scp"), is_index=True)  # the last to appear
+            outputs.archive(file("global_cmvn.stats"), OWN_NAME).write(
+                encode_global(overall, "binary")
+            )
+            places = outputs.listing(file("feats.scp"), OWN_INDEX)  # the last to appear
             places.write(written.index(folder.archive))
             changed = outputs.changed_files()
             if file("feats.scp") in changed:

@@ -25,6 +25,7 @@ from featkit._streams.disk import SCRATCH
 from featkit._streams.identity import lasting_stamp
 from featkit._streams.names import to_bytes
 from featkit._streams.outputs import Outputs
+from featkit._streams.replacing import OWN_NAME
 
 FORMAT = b"featkit-joined 1"
 
@@ -84,7 +85,7 @@ class Watch:
             "warnings": self._run.warnings.said,
         }
         with contextlib.suppress(DataError), Outputs(SCRATCH) as outputs:
-            outputs.archive(self._path).write([sealed(FORMAT, fields)])
+            outputs.archive(self._path, OWN_NAME).write([sealed(FORMAT, fields)])
             if self.sources.hides_files or not (self._is_sure and outputs.changed_files()):
                 outputs.cancel()
 

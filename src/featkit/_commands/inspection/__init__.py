@@ -22,6 +22,7 @@ from featkit._run.run import Run
 from featkit._run.settings import RunFlags
 from featkit._streams.lines import Problems
 from featkit._streams.names import Name, optional_name, parse_read
+from featkit._streams.permission import HOW_TO_ALLOW
 from featkit._tables.catalogs import open_catalog
 
 
@@ -47,6 +48,9 @@ def survey(
     with Run(RunFlags(**flags), Problems(findings.add)) as run:
         run.outputs.will_replace(printed_to)
         access, lists = run.begin(trust_pickle=trust_pickle), lists_in(name)
+        not_run = set[str]()
+        if key is None and against is None:  # Those two cannot do without the data.
+            access.gate.passed_over = not_run
         if lists and "feats.scp" not in lists:
             name, segments = lists["wav.scp"], segments or lists.get("segments")
         if segments is not None or (
@@ -66,7 +70,15 @@ def survey(
             report = survey_features(run, open_catalog(name, access), key, rate, other, findings)
         if lists and key is None:
             directory.cross_check(lists, access, findings)
-    return {"source": os.fspath(source), **report, "problems": findings.problems}
+    if not_run:
+        findings.add(_unchecked(not_run))
+    report |= {"commands_not_run": len(not_run), "problems": findings.problems}
+    return {"source": os.fspath(source), **report}
+
+
+def _unchecked(commands: set[str]) -> str:
+    count = f"{len(commands):,} shell commands were" if len(commands) > 1 else "1 shell command was"
+    return f"{count} not run, so the data behind that is unchecked: {min(commands)}. {HOW_TO_ALLOW}"
 
 
 @also_takes(

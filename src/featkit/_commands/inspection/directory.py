@@ -22,7 +22,9 @@ def cross_check(paths: dict[str, str], access: Access, findings: Findings) -> No
         _check_order(paths[name], keys)
     for speaker, place in lists.get("cmvn.scp", {}).items():
         try:
-            access.at(place).whole()
+            where = f"{paths['cmvn.scp']}: {speaker}: {place}"
+            if not place.endswith("|") or access.gate.admits(where, is_in_list=True):
+                access.at(place).whole()
         except DataError as error:
             findings.add(f"{paths['cmvn.scp']}: {speaker}: {error.message}", key=speaker)
     by_utterance = {name: lists[name] for name in BY_UTTERANCE if name in lists}

@@ -59,7 +59,7 @@ def survey_features(
             findings.add(f"{odd}: its dimension is {name}, where most are {usual}", key=odd)
     for fault in catalog.faults() if key is None else ():
         findings.add(fault.message)
-    if not findings.frames and not findings.problems:
+    if not (findings.frames or findings.problems or catalog.known_length()):
         findings.add(f"{catalog.name} is empty")
     if other and key is None:
         for lone in other.unseen:

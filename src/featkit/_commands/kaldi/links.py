@@ -7,6 +7,7 @@ import sys
 from featkit._commands.kaldi import PROGRAMS
 from featkit._errors import DataError, UsageError
 from featkit._streams.outputs import Outputs
+from featkit._streams.replacing import OWN_NAME
 from featkit._streams.sinks import reporting
 
 _HEAD = b"#!/bin/sh\n# Made by featkit kaldi --link.\n"
@@ -26,7 +27,7 @@ def link_programs(folder: str) -> None:
             for name, path in paths.items():
                 # -P keeps the recipe's folder, and any featkit/ in it, off Python's path.
                 line = f'exec {shlex.quote(sys.executable)} -P -m featkit kaldi {name} "$@"\n'
-                outputs.archive(path).write([_HEAD + os.fsencode(line)])
+                outputs.archive(path, OWN_NAME).write([_HEAD + os.fsencode(line)])
         for path in paths.values():
             mode = os.stat(path).st_mode
             os.chmod(path, mode | (mode & 0o444) >> 2)

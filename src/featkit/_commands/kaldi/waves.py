@@ -30,6 +30,7 @@ from featkit._run.screen import screened
 from featkit._run.settings import Settings
 from featkit._run.summaries import TableSummary
 from featkit._streams.names import parse_read, parse_write
+from featkit._streams.replacing import AUDIO_ARCHIVE, AUDIO_INDEX, WAV
 from featkit._tables.ark import ArkWriter
 from featkit._tables.base import Layout, TableWriter, copy
 from featkit._tables.writers import LoneWriter
@@ -137,7 +138,9 @@ class _Waves:
     def __init__(self, run: Run, name: str, *, is_lone: bool = False) -> None:
         self._run, specifier = run, parse_write(name)
         self._writer: TableWriter = (
-            LoneWriter(run.outputs, name) if is_lone else ArkWriter(run.outputs, specifier)
+            LoneWriter(run.outputs, name, WAV)
+            if is_lone
+            else ArkWriter(run.outputs, specifier, AUDIO_ARCHIVE, AUDIO_INDEX)
         )
         if specifier.text:
             raise UsageError("audio has no text form", "Drop the ,t.")

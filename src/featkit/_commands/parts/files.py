@@ -20,6 +20,7 @@ from featkit._streams.disk import DURABLE
 from featkit._streams.file_sink import FileSink
 from featkit._streams.identity import PORTABLE, lasting_stamp
 from featkit._streams.outputs import Outputs
+from featkit._streams.replacing import OWN_NAME
 from featkit._streams.sinks import is_file, names_in, reporting
 from featkit._streams.stores import Handle, crc32
 
@@ -102,7 +103,7 @@ class PartFiles:
 
     def write_record(self, number: int, record: Record) -> None:
         with Outputs(self.disk) as outputs:
-            outputs.archive(self.own(number, "record")).write([record.encode()])
+            outputs.archive(self.own(number, "record"), OWN_NAME).write([record.encode()])
 
     def checksum(self, number: int) -> int:
         if not self.has_statistics:

@@ -26,6 +26,7 @@ from featkit._run.run import Reader, Result, Run, apply
 from featkit._run.settings import RunFlags
 from featkit._streams.names import WriteSpecifier
 from featkit._streams.outputs import Outputs
+from featkit._streams.replacing import OWN_NAME
 from featkit._tables.ark import ArkWriter
 from featkit._tables.stored import raw
 
@@ -161,8 +162,9 @@ class Job:
         archive = WriteSpecifier("ark", files.place(number), text=not encoder.holds_compressed)
         with contextlib.ExitStack() as held:
             with Outputs(files.disk) as outputs:
-                table = Output(run, writer := ArkWriter(outputs, archive), encoder, note)
-                statistics = [outputs.archive(path) for path in files.data(number)[1:]]
+                writer = ArkWriter(outputs, archive, OWN_NAME)  # The run has looked at the old one.
+                table = Output(run, writer, encoder, note)
+                statistics = [outputs.archive(path, OWN_NAME) for path in files.data(number)[1:]]
                 for results in batches:
                     run.deliver(results, reader, table, leave_out)
                 outputs.settle()

@@ -37,7 +37,8 @@ def of_list(file: Opened, reading: Reading) -> Utterances:
             place = f"{reading.shown}:{line}"
             text = f"{text.removeprefix('pipe:').strip()} |" if text.startswith("pipe:") else text
             if input_command(text) is not None:
-                reading.check_command(place, Source(text))
+                if not reading.may_run(place, Source(text)):
+                    continue
             elif URL.match(text):
                 hint = f"Fetch it with a command in its place: pipe:curl -sSfL {text}"
                 lines.refuse(line, f"{text} is a URL", hint)
@@ -66,6 +67,7 @@ def of_many(names: Iterable[tuple[str, str]], reading: Reading) -> Utterances:
             if reading.problems.count > 1000:  # A range may be absurd.
                 break
     reading.problems.refuse_any()
+    reading.is_list = False  # From here on, what is read is the shards' own contents.
     for name in found:
         with look_into(name, reading.inputs) as file:
             yield from _of_shard(file, _as_source(name, reading), reading)
@@ -75,7 +77,9 @@ def _expanded(name: str, reading: Reading) -> Iterator[str]:
     if not (match := RANGE.search(name)):
         is_pattern = "*" in name and input_command(name) is None and not os.path.lexists(name)
         reading.searches.patterns.extend([name] * is_pattern)
-        yield from (is_pattern and sorted(glob.glob(name))) or [name]
+        found = sorted(glob.glob(name)) if is_pattern else []
+        # A file's name is never a command, even if it ends as one does.
+        yield from [x for x in found if input_command(x) is None] or [name]
         return
     first, last = int(match[1]), int(match[2])
     step, width = 1 if first <= last else -1, len(min(match.groups(), key=len))

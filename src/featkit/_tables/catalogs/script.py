@@ -4,10 +4,9 @@ import functools
 import re
 from collections.abc import Callable, Iterable, Iterator
 
-from featkit._errors import DataError, JobError, located
+from featkit._errors import DataError, located
 from featkit._rows import Array
 from featkit._streams.identity import FEW_FILES, changed, stamp_of
-from featkit._streams.inputs import NO_COMMANDS
 from featkit._streams.names import from_bytes, split_offset, to_bytes
 from featkit._tables.access import STALE, Access
 from featkit._tables.catalogs.base import Catalog, Entry
@@ -62,7 +61,14 @@ class Script(Catalog):
         return self._index.entry(row)[0]
 
     def scan(self) -> Iterator[Entry]:
-        return map(self._entry, range(len(self)))
+        rows: Iterable[int] = range(len(self))
+        if self._access.gate.passed_over is not None:
+            rows = filter(self._may_be_read, rows)
+        return map(self._entry, rows)
+
+    def _may_be_read(self, row: int) -> bool:
+        is_command = split_range(self._index.entry(row)[1])[0].endswith("|")
+        return not is_command or self._access.gate.admits(self._entry(row).where, is_in_list=True)
 
     def array(self, key: str) -> Array:
         path, _, offset = self._index.find(key)[1].rpartition(":")
@@ -118,7 +124,6 @@ class Script(Catalog):
             key, place = self._index.entry(row)
             name = split_range(self.relocate(place))[0]
             if name.endswith("|"):
-                if not self._access.policy.allow_commands:
-                    raise JobError(f"{self._entry(row).where}: it is a command", NO_COMMANDS)
+                self._access.gate.admits(self._entry(row).where, is_in_list=True)
             elif error := fault(split_offset(name)[0]):
                 yield key, located(error, self._entry(row).where)
