@@ -74,7 +74,7 @@ def reading() -> list[Flag]:
 
 
 def frame_rate(more: str = "") -> list[Flag]:
-    default = "[default: from a frame_shift file beside IN or a pack's record, else 100]"
+    default = "[default: from IN's record or a frame_shift file beside it, else 100]"
     return [
         number("--frame-rate", "Input", "HZ", f"Frames in a second.{more}  {default}"),
         number("--frame-shift", "Input", "MS", "The same, as milliseconds between frames."),

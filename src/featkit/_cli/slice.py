@@ -16,18 +16,24 @@ _PARAMETERS: list[click.Parameter] = [
         help="How times become frames: kaldi as extract-feature-segments, ranges as "
         "subsegment_data_dir.sh, or captions for a caption list.  [default: kaldi]",
     ),
-    shared.number("--frame-length", "Cutting", "MS", "For the rule kaldi.  [default: 25]"),
+    shared.number(
+        "--frame-length",
+        "Cutting",
+        "MS",
+        "For the rule kaldi.  [default: from IN's record, else 25]",
+    ),
     shared.switch(
         "--snip-edges",
         "Cutting",
-        "For the rule kaldi: drop frames that cross the end.  [default: true]",
+        "For the rule kaldi: drop frames that cross the end.  "
+        "[default: from IN's record, else true]",
     ),
     shared.number(
         "--min-segment-length", "Cutting", "X", "Leave out slices of up to so many seconds."
     ),
     Flag("--columns", heading="Cutting", metavar="LIST", help="Keep only these, such as 0-12,40."),
     *shared.frame_rate(),
-    *shared.origin("which gives the frame rate, length and edges"),
+    *shared.origin("if featkit did not write it: for the frame rate, length and edges"),
     *shared.reading(),
     *shared.output(),
     shared.jobs(),

@@ -63,6 +63,10 @@ def _facts(result: dict[str, Any]) -> Iterator[tuple[str, str]]:
     if "frames" in result:
         rate = f"{result['frame_rate']:g} a second, from {result['frame_rate_origin']}"
         yield "frames", f"{result['frames']:,}, at {rate}"
+        if padding := result["padding_frames"]:
+            yield "padding", f"{padding:,} of those frames, which the lengths leave out"
+        if front_end := result["front_end"]:
+            yield "front end", _front_end(front_end)
     if (seconds := result["seconds"]) and result["utterances"] > 1:
         yield "lengths", ", ".join(f"{name} {duration(value)}" for name, value in seconds.items())
     elif seconds:
@@ -74,6 +78,12 @@ def _facts(result: dict[str, Any]) -> Iterator[tuple[str, str]]:
     if values := result["values"]:
         title = "values" if result["kind"] == "features" else "samples"
         yield title, ", ".join(f"{name} {value:.5g}" for name, value in values.items())
+
+
+def _front_end(known: dict[str, Any]) -> str:
+    preset = known["preset"] and f", preset {known['preset']}"
+    made = f"{known['features']}{preset}" if known["features"] else "not one for all utterances"
+    return "; then ".join([made, *known["changes"]])
 
 
 def _histogram(bins: list[dict[str, Any]]) -> Iterator[tuple[str, str, str]]:

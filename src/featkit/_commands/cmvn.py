@@ -11,6 +11,7 @@ from featkit._errors import UsageError
 from featkit._inputs.options import ManifestOptions
 from featkit._inputs.speakers import Speakers
 from featkit._options.keywords import also_takes
+from featkit._run.origins import FromAudio, refuse_unknown_padding, stored_provenance
 from featkit._run.request import Choice, Request
 from featkit._run.run import Run
 from featkit._run.settings import InputOptions, RunFlags
@@ -79,12 +80,14 @@ def compute_cmvn(
         owner = _owner(
             speakers, variants := Variants(settings.inputs if settings else InputOptions())
         )
-        sums = Sums(run.pool.map, owner, write if is_table and not speakers else None)
+        origin = FromAudio(settings) if settings else None
+        sums = Sums(run.pool.map, owner, write if is_table and not speakers else None, None, origin)
         if audio and settings:
             backend_used = feed_features(
                 run, corpus_of(*audio, access, settings), settings, request, sums
             )
         elif catalog is not None:
+            refuse_unknown_padding(stored_provenance(catalog, name, run.inputs), name)
             run.ledger.total = catalog.known_length()
             run.feed(matrices(run, catalog), TableReader(), sums)
         counted = {x.removeprefix(y) for x in sums.totals for y in ("", *variants.prefixes)}

@@ -10,7 +10,8 @@ from featkit._features.batches import Backend
 from featkit._inputs.corpus import Corpus
 from featkit._inputs.utterances import UtteranceList
 from featkit._options.keywords import also_takes
-from featkit._run.lists import Lists, wanted_by
+from featkit._run.lists import Lists, Made, is_multichannel, wanted_by
+from featkit._run.origins import FromAudio
 from featkit._run.output import Listener, open_output
 from featkit._run.pieces import audio_reader, line_of
 from featkit._run.request import Choice, Request, summary_fields, warn_of_mixed_rates
@@ -98,8 +99,15 @@ def _extract(
             run.warnings.once("JOB", f"without --parts, JOB stays as it is in {target[0]}")
         check_names(request.device, request.backend)
         settings = request.settings(run.inputs)
-        lists = _listener(Lists(run.outputs, settings, has_places=writer.has_places), writer)
-        table = open_output(run, writer, settings.output, settings.features.frame_seconds, lists)
+        lists = _listener(Lists(run, settings, has_places=writer.has_places), writer)
+        table = open_output(
+            run,
+            writer,
+            settings.output,
+            settings.features.frame_seconds,
+            lists,
+            origin=FromAudio(settings),
+        )
         access = run.begin(audio, verbose=settings.output.verbose > 0)
         corpus = corpus_of(os.fspath(audio), cuts, access, settings)
         backend = feed_features(run, corpus, settings, request, table)
@@ -110,7 +118,15 @@ def _listener(lists: Lists, writer: TableWriter) -> Listener | None:
     def listen(results: list[Result]) -> None:
         places = writer.places() if writer.has_places else [""] * len(results)
         lists.write(
-            (line_of(x.utterance), x.utterance.key, x.frames, x.seconds, x.rate, place)
+            Made(
+                line_of(x.utterance),
+                x.utterance.key,
+                x.frames,
+                x.seconds,
+                x.rate,
+                is_multichannel(x),
+                place,
+            )
             for x, place in zip(results, places, strict=True)
         )
 

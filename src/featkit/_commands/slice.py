@@ -7,20 +7,19 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from featkit._errors import DataError, Filtered, JobError, UsageError, located, skippable
-from featkit._features.kinds import FbankOptions
 from featkit._features.then.options import column_numbers
 from featkit._inputs.captions import CAPTION_FORM, read_captions
 from featkit._inputs.frames import RULES, Cutting, find_frame_rate
-from featkit._inputs.recorded import recorded_front_end
 from featkit._inputs.segments import SEGMENT_FORM, Segment, read_segments
 from featkit._inputs.utterances import Utterance
 from featkit._options.declare import take
 from featkit._options.keywords import also_takes
 from featkit._run.front_ends import as_recorded
+from featkit._run.origins import FromTable, refuse_unknown_padding, stored_provenance, timing_of
 from featkit._run.output import open_output
 from featkit._run.request import named_front_end
 from featkit._run.run import Run
-from featkit._run.settings import OutputOptions, RunFlags, Settings
+from featkit._run.settings import OutputOptions, RunFlags
 from featkit._run.summaries import TableSummary
 from featkit._run.tables import TableReader
 from featkit._streams.lines import KeyedList
@@ -28,6 +27,7 @@ from featkit._streams.names import Name, optional_name
 from featkit._tables.base import copy, in_spool
 from featkit._tables.catalogs import open_catalog
 from featkit._tables.catalogs.base import Catalog, Entry
+from featkit._tables.provenance import Provenance
 from featkit._tables.ranges import Part
 from featkit._tables.stored import Stored
 from featkit._tables.writers import open_writer
@@ -78,34 +78,39 @@ def slice_features(
         options = replace(options, compress=options.compress or None)  # No slice comes compressed.
         named = named_front_end(run.inputs, preset=preset, model=model, config=config)
         front = as_recorded(named) if named else None
-        recorded = front or recorded_front_end(source, run.inputs)
-        if (
-            recorded
-            and "--then=select-voiced" in recorded.config
-            and not (frame_rate or frame_shift)
-        ):
-            cause = f"{source} has only the voiced frames, so they are not at the audio's times"
-            raise DataError(cause, "To cut by the time within those frames, give --frame-rate.")
-        rate = find_frame_rate(
-            frame_rate, frame_shift, source, run.inputs, front, assume=rule != "captions"
-        )
-        table = open_output(run, writer, options, rate.seconds)
         catalog = open_catalog(source, run.begin(source, trust_pickle=trust_pickle))
+        provenance = stored_provenance(catalog, source, run.inputs)
+        rate = find_frame_rate(
+            *(frame_rate, frame_shift, source, run.inputs, front),
+            provenance=provenance,
+            assume=rule != "captions",
+        )
+        origin = origin_of_slices(provenance, source, columns)
+        table = open_output(run, writer, options, rate.seconds, origin=origin)
+        run.inputs.check_again()
 
-        cutting = Cutting(rule, rate, *_framing(named, frame_length, snip_edges))
+        if named:
+            own = timing_of(named.features, None)
+            frame_length = own.frame_length if frame_length is None else frame_length
+            snip_edges = own.snip_edges if snip_edges is None else snip_edges
+            if own.has_gaps and not (frame_rate or frame_shift):
+                cause = f"{source} has only the voiced frames, so they are not at the audio's times"
+                raise DataError(cause, "To cut by the time within those frames, give --frame-rate.")
+        timing = provenance.timing if provenance else None
+        cutting = Cutting(rule, rate, frame_length, snip_edges, timing=timing)
         kept = None if columns is None else column_numbers(columns, "--columns")
         slicer = Slicer(run, cutting, kept, min_segment_length, writer.holds_values)
         run.feed(slicer.slices(catalog, os.fspath(segments)), TableReader(), table)
     return SliceSummary(**run.counts(), frame_rate=rate.hertz, frame_rate_origin=rate.origin)
 
 
-def _framing(
-    named: Settings | None, length: float | None, snips: bool | None
-) -> tuple[float, bool]:
-    """From the flags, else from the front end, else Kaldi's."""
-    own = named.features if named else FbankOptions()
-    fit_inside = own.fits_frames_inside
-    return own.frame_length if length is None else length, fit_inside if snips is None else snips
+def origin_of_slices(provenance: Provenance | None, source: str, columns: str | None) -> FromTable:
+    refuse_unknown_padding(provenance, source)
+    if provenance and provenance.padding:
+        provenance = replace(provenance.changed_by("slice"), padding="")
+    if provenance and columns is not None:
+        provenance = provenance.changed_by(f"columns {columns}")
+    return FromTable(provenance)
 
 
 @dataclass
@@ -156,7 +161,8 @@ class Slicer:
                 if self.reads_values and turn != turns[0] + number:
                     fill, aside = in_spool(part, self.run.spool)
                     copy(part, fill, map)
-                    aside.frame_seconds, part = part.frame_seconds, aside
+                    aside.frame_seconds, aside.facts = part.frame_seconds, part.facts
+                    part = aside
                 yield part
             except DataError as error:
                 yield skippable(error)
@@ -178,9 +184,9 @@ class Slicer:
         return whole
 
     def _part(self, whole: Stored, segment: Segment) -> Part:
-        rows = self.cutting.rows(segment, whole.shape[0])
+        rows = self.cutting.rows(segment, whole)
         # As extract-feature-segments does, this drops a slice of just the least length too.
-        if len(rows) > int(self.shortest * self.cutting.rate.hertz + 0.5):
+        if len(rows) > int(self.shortest * self.cutting.rate.for_entry(whole).hertz + 0.5):
             return Part(whole, rows, self.columns)
         if self.shortest:
             raise self.too_short(f"{len(rows)} frames: see --min-segment-length")
@@ -195,7 +201,7 @@ def _find(catalog: Catalog, listed: list[Segment]) -> tuple[dict[str, Entry], di
     sources, faults = {}, dict(catalog.missing())
     for name in {segment.recording for segment in listed} - faults.keys():
         try:
-            sources[name] = catalog.source_entry(name)
+            sources[name] = catalog.described(catalog.source_entry(name), always=True)
         except KeyError:
             faults[name] = DataError(f"{name} is not in {catalog.name}")
     return sources, faults

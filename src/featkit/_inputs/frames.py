@@ -8,15 +8,19 @@ import math
 import os
 from dataclasses import dataclass
 
-from featkit._errors import DataError, UsageError
+from featkit._errors import DataError, JobError, UsageError
 from featkit._inputs.recorded import Recorded, recorded_front_end
 from featkit._inputs.segments import MAX_OVERSHOOT_SECONDS, TO_THE_END, Segment
 from featkit._streams.inputs import Inputs
 from featkit._streams.lines import read_lines
 from featkit._streams.names import parse_read
+from featkit._tables.provenance import FrameFacts, Provenance, Timing
+from featkit._tables.stored import Stored
 
 RULES = ("kaldi", "ranges", "captions")
 _LOWEST_RATE, _HIGHEST_RATE = 1e-6, 1e6
+_KALDI = Timing(0.01, 25.0, snip_edges=True)
+_RECORD = "the table's record"
 
 
 @dataclass(frozen=True)
@@ -28,10 +32,18 @@ class FrameRate:
     seconds: float
     origin: str
     is_assumed: bool = False
+    is_given: bool = False  # by the user, who has the last word
 
     @classmethod
-    def of(cls, seconds: float, origin: str) -> "FrameRate":
-        return cls(1 / seconds, seconds * 1000, seconds, origin)
+    def of(cls, seconds: float, origin: str, *, is_given: bool = False) -> "FrameRate":
+        return cls(1 / seconds, seconds * 1000, seconds, origin, is_given=is_given)
+
+    def for_entry(self, stored: Stored) -> "FrameRate":
+        """A table may hold features of several front ends, or of audio at several rates."""
+        timing = stored.facts and stored.facts.timing
+        if not timing or self.is_given or timing.frame_seconds == self.seconds:
+            return self
+        return FrameRate.of(timing.frame_seconds, _RECORD)
 
 
 def find_frame_rate(
@@ -41,20 +53,23 @@ def find_frame_rate(
     inputs: Inputs,
     front_end: Recorded | None = None,
     *,
+    provenance: Provenance | None = None,
     assume: bool = True,
 ) -> FrameRate:
-    """From a flag, a front end, a frame_shift file beside the input or a pack, else 100."""
+    """From a flag, a named front end, the table's record or a frame_shift file, else 100."""
     if rate is not None and shift is not None:
         raise UsageError("--frame-rate and --frame-shift say the same thing", "Give one.")
     for name, value in (("--frame-rate", rate), ("--frame-shift", shift)):
         if value is not None and not _LOWEST_RATE <= value <= _HIGHEST_RATE:
             raise UsageError(f"{name} must be a positive number, not {value:g}")
     if rate is not None:
-        return FrameRate(rate, 1000 / rate, 1 / rate, "--frame-rate")
+        return FrameRate(rate, 1000 / rate, 1 / rate, "--frame-rate", is_given=True)
     if shift is not None:
-        return FrameRate(1000 / shift, shift, shift / 1000, "--frame-shift")
+        return FrameRate(1000 / shift, shift, shift / 1000, "--frame-shift", is_given=True)
     if front_end:
-        return FrameRate.of(front_end.frame_seconds, "the front end")
+        return FrameRate.of(front_end.frame_seconds, "the front end", is_given=True)
+    if provenance and provenance.timing:
+        return FrameRate.of(provenance.timing.frame_seconds, _RECORD)
     name = parse_read(source).name
     path = os.path.join(name if os.path.isdir(name) else os.path.dirname(name), "frame_shift")
     if os.path.exists(name) and os.path.isfile(path):
@@ -77,15 +92,27 @@ def find_frame_rate(
 
 @dataclass(frozen=True)
 class Cutting:
+    """What the user has left as None comes from the matrix's record, or else is Kaldi's."""
+
     rule: str
     rate: FrameRate
-    frame_length: float  # in milliseconds
-    snip_edges: bool
+    frame_length: float | None = None  # in milliseconds
+    snip_edges: bool | None = None
     overshoot: float = MAX_OVERSHOOT_SECONDS
+    timing: Timing | None = None  # for a matrix that has no facts of its own
 
-    def rows(self, segment: Segment, total: int) -> range:
-        """Clipped to the `total`, and perhaps empty. A segment far beyond that is an error."""
-        rate, start, end = self.rate, segment.start, segment.end
+    def rows(self, segment: Segment, stored: Stored) -> range:
+        """Clipped to the audio's frames, and perhaps empty. A segment far beyond is an error."""
+        facts = stored.facts or FrameFacts(None)
+        total = (*stored.shape, 0)[0] if facts.unpadded is None else facts.unpadded
+        rate, timing = self.rate.for_entry(stored), facts.timing or self.timing or _KALDI
+        start, end = segment.start, segment.end
+        if timing.has_gaps and not rate.is_given:
+            raise JobError(
+                f"{segment.recording} has only the voiced frames, which are not at the audio's "
+                "times",
+                "To cut by the time within those frames, give --frame-rate.",
+            )
         if self.rule == "captions":
             return range(total)[
                 max(0, int(start * rate.hertz)) : max(0, int(end * rate.hertz + 0.5))
@@ -95,9 +122,11 @@ class Cutting:
         else:
             shift = rate.milliseconds
             first, stop = (math.floor(time * 1000 / shift + 0.5) for time in (start, end))
-            if self.snip_edges:
-                stop -= max(0, math.ceil((self.frame_length - shift) / shift))
+            if timing.snip_edges if self.snip_edges is None else self.snip_edges:
+                window = timing.frame_length if self.frame_length is None else self.frame_length
+                stop -= max(0, math.ceil((window - shift) / shift))
         length = f"but {segment.recording} has {total} frames, or {total * rate.seconds:.2f} s"
+        length += "" if facts.unpadded is None else ", before its padding"
         if first >= total:
             raise DataError(f"it starts at {start:.2f} s, {length}")
         if end == TO_THE_END:

@@ -79,11 +79,11 @@ class Joined:
     def _cut(self, file: KeyedList, access: Access, rate: FrameRate) -> Iterator[_Caption]:
         listed = list(read_captions(file))
         access.problems.refuse_any()
-        cutting = Cutting("captions", rate, 0, snip_edges=False)
-        frames_of = functools.cache(lambda name: self._source(name).open().shape[:1] or (0,))
+        cutting = Cutting("captions", rate)
+        opened = functools.lru_cache(maxsize=256)(lambda name: self._source(name).open())
         for segment, sentence in listed:
             try:
-                rows = cutting.rows(segment, frames_of(segment.recording)[0])
+                rows = cutting.rows(segment, opened(segment.recording))
             except JobError:
                 raise
             except DataError as error:
@@ -96,7 +96,7 @@ class Joined:
 
     def _source(self, name: str) -> Entry:
         try:
-            return self.catalog.source_entry(name)
+            return self.catalog.described(self.catalog.source_entry(name), always=True)
         except KeyError:
             raise DataError(f"{name} is not in {self.catalog.name}") from None
 
@@ -160,7 +160,7 @@ class Joined:
 
     def entry(self, row: int) -> Entry:
         if not (caption := self._caption(row)):
-            return self.catalog.entry(self.key(row))
+            return self.catalog.described(self.catalog.entry(self.key(row)))
         whole = self._source(caption.segment.recording)
         return Entry(caption.segment.key, whole.where, lambda: Part(whole.opener(), caption.rows))
 

@@ -10,23 +10,39 @@ from featkit._audio.base import ALL
 from featkit._audio.sources import Source
 from featkit._errors import UsageError
 from featkit._inputs.extras import Wanted
+from featkit._inputs.segments import Segment
 from featkit._inputs.utterances import Notes, Utterance
+from featkit._run.run import Result, Run
 from featkit._run.settings import Settings
 from featkit._run.variants import Variant, Variants
 from featkit._streams import replacing
 from featkit._streams.names import parse_write, to_bytes
 from featkit._streams.outputs import Outputs
 
-# The line that it is from, its key, frames, seconds and rate, and its place in an archive.
-Made = tuple[Utterance[Source], str, int, float, int, str]
-
 _BREAKS = re.compile(r"[\0- \x7f]*[\0-\x1f\x7f][\0- \x7f]*")
+
+
+class Made(NamedTuple):
+    """An utterance that has been written."""
+
+    line: Utterance[Source]  # of the list, which it is from
+    key: str
+    frames: int
+    seconds: float
+    rate: int  # of the audio
+    is_multichannel: bool
+    place: str  # in an archive
+
+
+def is_multichannel(result: Result) -> bool:
+    """Whether its recording has several channels."""
+    return getattr(result.origin, "channels", 1) > 1
 
 
 class Described(NamedTuple):
     key: str
     variant: Variant
-    notes: Notes
+    notes: Notes  # of the whole utterance, also for a piece of it
     recording: str
     start: float
     seconds: float
@@ -34,6 +50,8 @@ class Described(NamedTuple):
     frames: int
     rate: int  # of the audio
     place: str
+    is_multichannel: bool
+    offset: float  # of a piece of --chunk, within its utterance
 
 
 def wanted_by(settings: Settings) -> Wanted:
@@ -50,54 +68,55 @@ def one_line(text: str) -> str:
 class Lists:
     """It is false if none is asked for."""
 
-    def __init__(self, outputs: Outputs, settings: Settings, *, has_places: bool) -> None:
-        self._settings, self._variants, output = (
-            settings,
-            Variants(settings.inputs),
-            settings.output,
-        )
+    def __init__(self, run: Run, settings: Settings, *, has_places: bool) -> None:
+        self._settings, self._variants = settings, Variants(settings.inputs)
+        outputs, output = run.outputs, settings.output
+        segment = functools.partial(_segment, settings.inputs.segment_rounding)
         self._files: list[tuple[Callable[[bytes], None], Callable[[Described], str]]] = []
         for name, kind, line in (
             (output.write_text, replacing.TEXT, _transcript),
             (output.write_utt2spk, replacing.SPEAKERS, _speaker),
-            (output.write_segments, replacing.SEGMENTS, _segment),
+            (output.write_segments, replacing.SEGMENTS, segment),
         ):
             if name:
                 self._files.append((_open(outputs, name, kind), line))
         if name := output.write_cuts:
-            from featkit._run.cuts import cut_of
+            from featkit._run.cuts import Cuts
 
             if not has_places:
                 raise UsageError("lhotse's cuts point into an archive in a file", "Write x.ark.")
             if name.lower().removesuffix(".gz").endswith((".json", ".yaml", ".yml")):
                 raise UsageError(f"lhotse would not read {name} by lines", "Name it x.jsonl.gz.")
             write = _open(outputs, name, replacing.CUTS)
-            self._files.append((write, functools.partial(cut_of, settings.features)))
+            self._files.append((write, Cuts(settings, run.warnings).line))
 
     def __bool__(self) -> bool:
         return bool(self._files)
 
     def write(self, made: Iterable[Made]) -> None:
-        for written in (self._described(*each) for each in made):
+        for written in map(self._described, made):
             for write, line in self._files:
                 write(to_bytes(f"{line(written)}\n"))
 
-    def _described(
-        self, line: Utterance[Source], key: str, frames: int, seconds: float, rate: int, place: str
-    ) -> Described:
+    def _described(self, made: Made) -> Described:
         variants, rounding = self._variants, self._settings.inputs.segment_rounding
-        variant = variants.parse(key)[1]
-        first = (variant.piece or 0) * variants.piece_samples(rate)
+        line, rate, variant = made.line, made.rate, variants.parse(made.key)[1]
+        first = offset = (variant.piece or 0) * variants.piece_samples(rate)
         if line.segment:
             first += variant.moved(line.segment.at(rate)).samples(rate, ALL, rounding)[0]
-        where = (
-            variant.renamed(line.recording),
-            first / rate,
-            seconds,
-            variants.channel_of(line, variant),
-        )
         return Described(
-            key, variant, variants.notes_of(line, variant), *where, frames, rate, place
+            key=made.key,
+            variant=variant,
+            notes=variants.notes_of(line, variant._replace(piece=None)),
+            recording=variant.renamed(line.recording),
+            start=first / rate,
+            seconds=made.seconds,
+            channel=variants.channel_of(line, variant),
+            frames=made.frames,
+            rate=rate,
+            place=made.place,
+            is_multichannel=made.is_multichannel,
+            offset=offset / rate,
         )
 
 
@@ -109,10 +128,21 @@ def _speaker(x: Described) -> str:
     return f"{x.key} {x.notes.speaker or x.key}"
 
 
-def _segment(x: Described) -> str:
-    """With digits enough for a sample. Kaldi's scripts take no fifth column, so 0 goes unsaid."""
-    times = (f"{time:.7f}".rstrip("0").rstrip(".") for time in (x.start, x.start + x.seconds))
-    return " ".join([x.key, x.recording, *times, *([str(x.channel)] if x.channel else [])])
+def _segment(rounding: str, x: Described) -> str:
+    """A line that gives the same samples when it is read back with this rounding."""
+    first, count = round(x.start * x.rate), round(x.seconds * x.rate)
+    times = [_digits(x.start), _digits(x.start + x.seconds)]
+    as_read = Segment(x.key, x.recording, float(times[0]), float(times[1]), None, 0)
+    if as_read.samples(x.rate, ALL, rounding) != (first, first + count):
+        # Truncation takes a time just short of a sample for the one before it.
+        times = [_digits((first + 0.1) / x.rate), _digits((first + count + 0.3) / x.rate)]
+    # Kaldi's scripts take no fifth column, so the one channel of a mono recording goes unsaid.
+    channel = [str(x.channel)] if x.channel or (x.channel == 0 and x.is_multichannel) else []
+    return " ".join([x.key, x.recording, *times, *channel])
+
+
+def _digits(seconds: float) -> str:
+    return f"{seconds:.7f}".rstrip("0").rstrip(".")
 
 
 def _open(outputs: Outputs, name: str, kind: replacing.FileKind) -> Callable[[bytes], None]:

@@ -1,7 +1,7 @@
 """Writing a table in the job loop: type, compression and side files, in front of the writer."""
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,12 +11,14 @@ from featkit._columns import columns
 from featkit._errors import DataError, JobError, UsageError
 from featkit._features.cmvn import accumulate
 from featkit._rows import Array, Mapped, Rows, blocks, held, mapped
+from featkit._run.origins import FromAudio, FromTable, Origin
 from featkit._run.run import Result, Run, Stack, apply
 from featkit._run.settings import OutputOptions
 from featkit._streams.outputs import Outputs
 from featkit._tables.base import Layout, TableWriter, copy, in_spool
 from featkit._tables.compressed import Compressed, compress, compress_long, decompress
 from featkit._tables.numbers import NumberWriter
+from featkit._tables.provenance import FrameFacts
 from featkit._tables.stored import Dense, cast
 
 Listener = Callable[[list[Result]], None]
@@ -49,6 +51,8 @@ class Encoder:
     options: OutputOptions
     holds_compressed: bool = False  # If not, as in Kaldi's text, compression only shows in values.
     gathers_statistics: bool = False  # in `extra`; as in Kaldi, of what a reader will get
+    origin: Origin | None = None  # It tells the padding, which the statistics leave out.
+    clips: bool = False  # as Kaldi does with values that a compression method cannot hold
 
     def __call__(self, results: list[Result]) -> None:
         dtype = self.options.dtype
@@ -74,6 +78,9 @@ class Encoder:
             and (wanted is None or (wanted and value.is_result_of(method)))
         )
 
+    def unpadded(self, result: Result) -> int | None:
+        return self.origin.facts_of(result).unpadded if self.origin else None
+
     def _typed(self, result: Result) -> Any:
         value, dtype = result.value, self.options.dtype
         if self.keeps(value):
@@ -84,12 +91,15 @@ class Encoder:
     def _compress(self, results: list[Result]) -> list[Any]:
         values = matrices = [result.value for result in results]
         if self.options.compress:
-            values = compress(
-                [cast(x, "float32") for x in matrices], self.options.compression_method
-            )
+            floats = [cast(x, "float32") for x in matrices]
+            values = compress(floats, self.options.compression_method, clips=self.clips)
             if self.gathers_statistics or not self.holds_compressed:
                 matrices = decompress(values)
-        totals = accumulate(matrices) if self.gathers_statistics else matrices
+        totals = matrices
+        if self.gathers_statistics:
+            totals = accumulate(
+                [x[: self.unpadded(y)] for x, y in zip(matrices, results, strict=True)]
+            )
         for result, value, total in zip(
             results, values if self.holds_compressed else matrices, totals, strict=True
         ):
@@ -119,6 +129,25 @@ class Output:
     ) -> None:
         self._run, self.writer, self._encoder, self._listeners = run, writer, encoder, listeners
         self._stated_shift: float | None = None
+        self._origin: Origin | None = None
+
+    def remember(self, origin: Origin) -> None:
+        """Record how the table was made, if it goes to files."""
+        for side_files in (x for x in self._listeners if isinstance(x, SideFiles)):
+            side_files.origin = origin
+        self._origin = origin if self.writer.recorder and self.writer.recorder.has_place else None
+
+    def _record(self, keys: Sequence[str], facts: list[FrameFacts]) -> None:
+        recorder = self.writer.recorder
+        assert recorder and self._origin
+        if not (record := recorder.record):
+            if not (provenance := self._origin.provenance(facts[0])):
+                self._origin = None
+                return
+            record = recorder.begin(provenance)
+        if facts.count(FrameFacts(record.provenance.timing)) < len(facts):
+            for entry, own in zip(self.writer.entries_in_record(keys), facts, strict=True):
+                record.note(entry, own)
 
     def prepare(self, results: list[Result]) -> None:
         self._encoder(results) if self.writer.holds_values else apply(_place, results)
@@ -132,15 +161,17 @@ class Output:
         encoder, spool, each = self._encoder, self._run.spool, self._run.pool.map
         rows, is_compressed = result.value, encoder.keeps(result.value)
         if encoder.options.compress and is_matrix(rows) and not is_compressed:
-            rows = compress_long(
-                settled(rows, self._run), encoder.options.compression_method, spool, each
-            )
+            method = encoder.options.compression_method
+            rows = compress_long(settled(rows, self._run), method, spool, each, clips=encoder.clips)
             is_compressed = encoder.holds_compressed
         result.extra = np.zeros((2, rows.shape[1] + 1)) if encoder.gathers_statistics else None
+        rows_to_count = encoder.unpadded(result) or rows.shape[0]
 
         def gather(block: Array) -> None:
-            if encoder.gathers_statistics and block.ndim == 2:
-                accumulate([block], result.extra)
+            nonlocal rows_to_count
+            if encoder.gathers_statistics and block.ndim == 2 and rows_to_count > 0:
+                accumulate([block[:rows_to_count]], result.extra)
+                rows_to_count -= len(block)
 
         self._follow_frame_shift([result])
         stored = rows.layout() if is_compressed else rows
@@ -151,6 +182,9 @@ class Output:
         self._tell([result])
 
     def _tell(self, results: list[Result]) -> None:
+        if self._origin:
+            keys = [result.utterance.key for result in results]
+            self._record(keys, list(map(self._origin.facts_of, results)))
         for listener in self._listeners:
             listener(results)
 
@@ -175,7 +209,9 @@ def _place(result: Result) -> str:
 
 
 class SideFiles:
-    """Each key's frames and seconds. Stored features last as long as their frames."""
+    """Each key's frames and seconds. Stored features last as long as their unpadded frames."""
+
+    origin: Origin = FromTable(None)
 
     def __init__(self, outputs: Outputs, options: OutputOptions, frame_seconds: float = 0) -> None:
         self.frame_seconds = frame_seconds
@@ -185,14 +221,12 @@ class SideFiles:
         )
 
     def __call__(self, results: list[Result]) -> None:
-        self.write(
-            (
-                x.utterance.key,
-                x.frames,
-                x.seconds or x.frames * (x.origin.frame_seconds or self.frame_seconds),
-            )
-            for x in results
-        )
+        self.write((x.utterance.key, x.frames, x.seconds or self._seconds(x)) for x in results)
+
+    def _seconds(self, result: Result) -> float:
+        timing, unpadded = self.origin.facts_of(result) if result.origin.facts else (None, None)
+        own = timing.frame_seconds if timing else result.origin.frame_seconds
+        return (result.frames if unpadded is None else unpadded) * (own or self.frame_seconds)
 
     def write(self, lengths: Iterable[tuple[str, int, float]]) -> None:
         lengths = list(lengths) if self._durations or self._frame_counts else ()
@@ -209,6 +243,8 @@ class PlainOutput(Output):
 
     def take_stack(self, stack: Stack) -> None:
         self.writer.write_stack(keys := columns(stack.utterances)[0], stack.rows, stack.frames)
+        if isinstance(self._origin, FromAudio):  # A front end that pads makes no stacks.
+            self._record(keys, [self._origin.at_rate(stack.rate)] * len(keys))
         self._listeners[0].write(zip(keys, stack.frames, stack.seconds, strict=True))
 
 
@@ -218,6 +254,9 @@ def open_output(
     options: OutputOptions,
     frame_seconds: float,
     listener: Listener | None = None,
+    *,
+    origin: Origin | None = None,
+    clips: bool = False,
 ) -> Output:
     check(options, writer)
     if not options.binary:
@@ -226,4 +265,7 @@ def open_output(
     side_files = SideFiles(run.outputs, options, frame_seconds)
     kind = Output if options.compress or options.dtype or listener else PlainOutput
     listeners: list[Listener] = [side_files, listener] if listener else [side_files]
-    return kind(run, writer, Encoder(options, writer.holds_compressed), *listeners)
+    table = kind(run, writer, Encoder(options, writer.holds_compressed, clips=clips), *listeners)
+    if origin:
+        table.remember(origin)
+    return table

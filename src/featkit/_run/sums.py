@@ -8,6 +8,7 @@ import numpy as np
 from featkit._errors import DataError
 from featkit._features.cmvn import accumulate
 from featkit._rows import BLOCK_BYTES, Array, Map, Rows, Span, held, rows_of, spans
+from featkit._run.origins import FromTable, Origin
 from featkit._run.run import Result, apply
 
 Write = Callable[[list[tuple[str, Array]]], None]
@@ -17,7 +18,7 @@ _BLOCK_ROWS = 2**14  # Each such block is summed on its own, which the last bits
 
 
 class Sums:
-    """Added up in the table's order, or else each given to `write`."""
+    """Added up in the table's order, or else each given to `write`. Padding does not count."""
 
     def __init__(
         self,
@@ -25,7 +26,9 @@ class Sums:
         owner: Callable[[str], str],
         write: Write | None,
         weigh: Weigh | None = None,
+        origin: Origin | None = None,
     ) -> None:
+        self._origin = origin or FromTable(None)
         self._each, self._owner, self._write, self._weigh = each, owner, write, weigh
         self.totals: dict[str, Array] = {}
         self._columns: int | None = None
@@ -51,7 +54,10 @@ class Sums:
         weights = self._weigh(result.utterance.key, rows) if self._weigh else None
         if weights is not None and weights.shape != rows.shape[:1]:
             raise DataError(f"it has {rows.shape[0]} frames, and weights of {weights.shape}")
-        return _statistics(rows, weights, each)
+        unpadded = self._origin.facts_of(result).unpadded
+        if unpadded == 0:
+            raise DataError("it is nothing but padding")
+        return _statistics(rows, unpadded or rows.shape[0], weights, each)
 
     def _add(self, result: Result) -> None:
         columns = result.value.shape[1] - 1
@@ -66,7 +72,7 @@ class Sums:
             self.totals[result.extra] = self.totals.get(result.extra, 0) + result.value
 
 
-def _statistics(matrix: Array | Rows, weights: Array | None, each: Map) -> Array:
+def _statistics(matrix: Array | Rows, count: int, weights: Array | None, each: Map) -> Array:
     def of_block(span: Span) -> Array:
         total = np.zeros((2, matrix.shape[1] + 1))
         for first, stop in spans(span[1] - span[0], BLOCK_BYTES // (4 * matrix.shape[1])):
@@ -80,4 +86,4 @@ def _statistics(matrix: Array | Rows, weights: Array | None, each: Map) -> Array
         return total
 
     with np.errstate(all="ignore"):
-        return functools.reduce(np.add, each(of_block, spans(matrix.shape[0], _BLOCK_ROWS)))
+        return functools.reduce(np.add, each(of_block, spans(count, _BLOCK_ROWS)))

@@ -24,7 +24,7 @@ def matrices(
     run.leave_out(list(missing.items()))
     for entry in catalog.scan():
         if entry.key not in missing and (wanted is None or entry.key in wanted):
-            yield Utterance(entry.key, entry)
+            yield Utterance(entry.key, catalog.described(entry))
 
 
 def chosen(

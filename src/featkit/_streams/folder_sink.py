@@ -67,6 +67,10 @@ class FolderSink:
             os.mkdir(self._draft)
             self._held = held.pop_all()
 
+    @property
+    def draft(self) -> str:
+        return os.fsdecode(self._draft)
+
     def _new_name(self) -> bytes:
         return os.path.join(self._hidden, os.urandom(8).hex().encode())
 

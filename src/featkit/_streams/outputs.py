@@ -205,7 +205,7 @@ class Outputs:
             file.withdraw_old()
         self._publish([listing.sink for listing in self._listings])
         self._publish(self._data)
-        for path in self._obsolete:
+        for path in filter(os.path.lexists, self._obsolete):
             self.disk.remove(path)
         for file in indexes:
             self._publish([file])

@@ -69,9 +69,13 @@ class ArkWriter(TableWriter):
                     "an index cannot point into a pipe", "Write the archive to a file, or no index."
                 )
             self._index = open_index(outputs, specifier.scp, specifier.name, index_kind)
+        self.sinks = self._sink, self._index
 
     def places(self) -> list[str]:
         return [f"{from_bytes(self._path)}:{offset}" for offset in self.offsets]
+
+    def entries_in_record(self, keys: Sequence[str]) -> Iterable[str]:
+        return map(str, self.offsets)  # An scp may give them other keys.
 
     def prefer_text(self) -> None:
         if not self._specifier.kind:  # As in Kaldi, a specifier has its own say.
@@ -154,6 +158,7 @@ class IndexWriter(TableWriter):
 
     def __init__(self, outputs: Outputs, name: str) -> None:
         self._index = outputs.listing(name, replacing.INDEX)
+        self.sinks = None, self._index
 
     def write(self, entries: Iterable[tuple[str, str]]) -> None:
         self._index.write([b"%s%s\n" % (label(key), to_bytes(place)) for key, place in entries])

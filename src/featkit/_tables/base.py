@@ -6,8 +6,10 @@ from typing import Any, NamedTuple
 
 from featkit._rows import Array, Map, Rows, Span, blocks, unstacked
 from featkit._streams.cursor import Cursor
+from featkit._streams.outputs import Listing
 from featkit._streams.sinks import Bytes, WriteAt
 from featkit._streams.spool import Spool
+from featkit._tables.provenance import Recorder
 from featkit._tables.stored import Dense, cast, raw
 
 Fill = Callable[[int, Array], None]  # with the first row of a block, from any thread
@@ -55,6 +57,8 @@ class TableWriter:
     holds_frame_shift = False
     has_places = False
     frame_seconds = 0.01
+    sinks: tuple[object, Listing | None] = None, None  # of its data and its index
+    recorder: Recorder | None = None
 
     def write(self, entries: Iterable[tuple[str, Any]]) -> None:
         """Store arrays, or rows that cannot fail, under new keys. Their memory is used again."""
@@ -77,6 +81,10 @@ class TableWriter:
     def places(self) -> list[str]:
         """Of the values that were written last, as an index has them."""
         raise NotImplementedError
+
+    def entries_in_record(self, keys: Sequence[str]) -> Iterable[str]:
+        """What the table's record calls the values that were written last, under these keys."""
+        return keys
 
     def prefer_text(self) -> None:
         """What `--binary=false` asks for."""

@@ -19,6 +19,7 @@ class FolderWriter(TableWriter):
     def __init__(self, outputs: Outputs, form: FolderForm, folder: str, index: str | None) -> None:
         self._sink = outputs.folder(folder, re.compile(f".*{re.escape(form.extension)}"))
         self._index = None if index is None else open_index(outputs, index, folder)
+        self.sinks = self._sink, self._index
         self._form, self._folder = form, os.fsencode(folder)
         self.holds_frame_shift, self.holds_float16 = form.holds_frame_shift, form.holds_float16
 

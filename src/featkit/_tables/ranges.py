@@ -15,14 +15,15 @@ _RANGE = re.compile(rf"{_SPAN}(?:,{_SPAN})?")
 
 class Part(Stored):
     def __init__(self, whole: Stored, rows: range, columns: Sequence[int] | None = None) -> None:
+        self.facts = whole.facts and whole.facts.of_rows(rows)
         if isinstance(whole, Part):  # Kaldi rejects a range of a range.
-            rows = whole._rows[rows.start : rows.stop]
+            rows = whole.rows[rows.start : rows.stop]
             if whole._columns is not None:
                 outer = whole._columns
                 columns = outer if columns is None else [outer[column] for column in columns]
             whole = whole._whole
         self._whole: Stored = whole
-        self._rows: range = rows
+        self.rows: range = rows
         self._columns: Sequence[int] | None = columns
         self.shape = (len(rows), *(whole.shape[1:] if columns is None else [len(columns)]))
         self.dtype, self.encoding, self.is_pcm = whole.dtype, whole.encoding, whole.is_pcm
@@ -34,7 +35,7 @@ class Part(Stored):
         self.place = f"{whole.place}[{spans}]" if whole.place and in_a_row else None
 
     def read(self, first: int, stop: int) -> Array:
-        values = self._whole.read(self._rows.start + first, self._rows.start + stop)
+        values = self._whole.read(self.rows.start + first, self.rows.start + stop)
         return values if self._columns is None else values.take(self._columns, axis=1)
 
     def prepare(self, each: Map) -> None:
@@ -42,11 +43,11 @@ class Part(Stored):
 
     def spans(self) -> Iterator[Span]:
         """By what is read, which may be far more than the columns that are kept."""
-        return spans(len(self._rows), next(self._whole.spans())[1])
+        return spans(len(self.rows), next(self._whole.spans())[1])
 
     @property
     def is_long(self) -> bool:
-        return self._whole.nbytes * len(self._rows) > LONG_BYTES * self._whole.shape[0]
+        return self._whole.nbytes * len(self.rows) > LONG_BYTES * self._whole.shape[0]
 
 
 def split_range(place: str) -> tuple[str, str | None]:

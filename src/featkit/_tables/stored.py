@@ -10,6 +10,7 @@ from featkit._errors import DataError
 from featkit._rows import Array, Rows
 from featkit._streams.cursor import Cursor, cut_short
 from featkit._streams.stores import Store
+from featkit._tables.provenance import FrameFacts
 
 NUMERIC_KINDS = "fiubc"
 
@@ -18,6 +19,7 @@ class Stored(Rows):
     encoding: str
     place: str | None = None  # how an scp would name it, if one can
     frame_seconds: float | None = None  # if the format records it
+    facts: FrameFacts | None = None  # from its table's record, unless all entries there are alike
     is_pcm = False  # whether `load` takes signed integers for samples, and scales them to ±1
 
 

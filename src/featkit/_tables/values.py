@@ -1,5 +1,6 @@
 """The one list of the formats: the names and first bytes that tell each, and what writes it."""
 
+import os
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -18,6 +19,7 @@ from featkit._streams.sinks import Sink
 from featkit._streams.stores import Memory, Store, read_bytes
 from featkit._tables import htk, kaldi_values, npy, npz, pickles, statistics, torch_files
 from featkit._tables.base import FolderForm
+from featkit._tables.filenames import key_of_stem
 from featkit._tables.stored import Loaded, Stored
 
 _PICKLED_ENTRY = b"PKL"
@@ -134,6 +136,11 @@ FOLDER_FORM = re.compile(f"({'|'.join(FOLDERS)}):(.+)", re.DOTALL)
 FILE_EXTENSIONS = tuple(name for x in _FORMATS for name in x.extensions)
 STATISTICS_EXTENSIONS = tuple(name for x in _STATISTICS for name in x.extensions)
 PICKLE_EXTENSIONS = _PICKLE.extensions
+
+
+def key_of_file(name: str) -> str:
+    stem, extension = os.path.splitext(os.path.basename(name))
+    return key_of_stem(stem if extension.lower() in FILE_EXTENSIONS else stem + extension)
 
 
 def read_entry(cursor: Cursor, policy: Policy) -> Stored:

@@ -14,6 +14,7 @@ from featkit._tables import kaldi_values
 from featkit._tables.ark import ArkWriter, IndexWriter
 from featkit._tables.base import TableWriter
 from featkit._tables.folders import FolderWriter
+from featkit._tables.provenance import Recorder
 from featkit._tables.values import FILE_WRITERS, FOLDER_FORM, FOLDERS
 
 # A file with such a name would be taken for that format, and featkit writes none of them.
@@ -88,6 +89,12 @@ def open_writer(
     outputs: Outputs, output: str, index: str | None, *, may_point: bool = False
 ) -> TableWriter:
     """If the values are stored somewhere already, an scp alone `may_point` to them."""
+    writer = _writer(outputs, output, index, may_point)
+    writer.recorder = Recorder(outputs, *writer.sinks)
+    return writer
+
+
+def _writer(outputs: Outputs, output: str, index: str | None, may_point: bool) -> TableWriter:
     specifier = checked_specifier(output, index)
     if is_archive(output):
         may_be_text = specifier.text or _extension(specifier.name) == ".ark"
@@ -99,7 +106,9 @@ def open_writer(
         if index is not None:
             hint = "Write an archive, or npy:DIR."
             raise UsageError(f"an index cannot point into {output}", hint)
-        outputs.on_success((writer := file.make(outputs.archive(output, file.replaces))).close)
+        writer = file.make(sink := outputs.archive(output, file.replaces))
+        writer.sinks = sink, None
+        outputs.on_success(writer.close)
         return writer  # type: ignore[no-any-return]
     if index is not None or not may_point:
         hint = "Name both: out.ark out.scp."

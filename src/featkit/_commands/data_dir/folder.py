@@ -29,7 +29,7 @@ class FeatureFolder(PartFiles):
         name = f"{kind}_{os.path.basename(absolute(data_dir))}"
         folder = absolute(os.path.join(data_dir, "data") if feat_dir is None else feat_dir)
         stem = self._prefix + name
-        super().__init__(folder, (f"{stem}.", ".ark"), f"{self._data_dir}/{self._indexes[0]}")
+        super().__init__(folder, (f"{stem}.", ".ark"), [f"{self._data_dir}/{self._indexes[0]}"])
         self._shared_lock, self.joined = (f"{self._hidden}/{stem}.{x}" for x in ("lock", "joined"))
         self.cmvn = os.path.join(folder, f"cmvn_{name}.ark")
         if "\n" in self.cmvn or "\r" in self.cmvn:

@@ -21,6 +21,7 @@ from featkit._inputs.options import ManifestOptions
 from featkit._inputs.recorded import RATE_FILE
 from featkit._options.declare import spell
 from featkit._rows import BLOCK_BYTES, Array
+from featkit._run.origins import provenance_of
 from featkit._run.request import Request
 from featkit._run.settings import Settings
 from featkit._streams.inputs import Inputs
@@ -30,6 +31,7 @@ from featkit._streams.replacing import OWN_INDEX, OWN_NAME
 from featkit._streams.sinks import reporting
 from featkit._streams.stores import File, Files
 from featkit._tables.ark import ArkWriter
+from featkit._tables.provenance import record_index, record_path
 from featkit._tables.statistics import encode_global
 from featkit._tables.stored import fetch
 
@@ -48,6 +50,7 @@ class Index:
         inputs: Inputs,
     ) -> None:
         self._directory, self._folder = directory, folder
+        self._provenance = provenance_of(settings, None)
         # The lists of a perturbed directory have the speeds and the whole paths already.
         self._is_new = settings.inputs.speed != (1,)
         as_listed = replace(settings.inputs, speed=(1,)), settings.output, ManifestOptions()
@@ -78,6 +81,7 @@ class Index:
     def files(self, parts: int) -> list[str]:
         """All that has been written, or was found as it should be."""
         of_parts = [path for n in range(1, parts + 1) for path in self._folder.all_of(n)]
+        of_parts += [record_path(self._folder.archive(n)) for n in range(1, parts + 1)]
         return [*map(self._directory.file, self._names), self._folder.cmvn, *of_parts]
 
     def write(
@@ -125,6 +129,7 @@ class Index:
             )
             places = outputs.listing(file("feats.scp"), OWN_INDEX)  # the last to appear
             places.write(written.index(folder.archive))
+            record_index(outputs, places, self._provenance)
             changed = outputs.changed_files()
             if file("feats.scp") in changed:
                 self._tell_of_other_features()

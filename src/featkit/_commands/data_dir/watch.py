@@ -13,7 +13,6 @@ from dataclasses import replace
 from pathlib import Path
 
 import featkit
-from featkit._commands.parts.records import sealed, unsealed
 from featkit._commands.parts.stamps import Stamps
 from featkit._commands.parts.summaries import DirectorySummary
 from featkit._errors import DataError
@@ -26,6 +25,7 @@ from featkit._streams.identity import lasting_stamp
 from featkit._streams.names import to_bytes
 from featkit._streams.outputs import Outputs
 from featkit._streams.replacing import OWN_NAME
+from featkit._streams.sealed import sealed, unsealed
 
 FORMAT = b"featkit-joined 1"
 

@@ -18,12 +18,14 @@ from featkit._inputs.probes import holds_audio
 from featkit._options.declare import take
 from featkit._options.keywords import also_takes
 from featkit._rows import whole
+from featkit._run.origins import stored_provenance
 from featkit._run.run import Run
 from featkit._run.settings import RunFlags
 from featkit._streams.lines import Problems
 from featkit._streams.names import Name, optional_name, parse_read
 from featkit._streams.permission import HOW_TO_ALLOW
 from featkit._tables.catalogs import open_catalog
+from featkit._tables.provenance import Provenance
 
 
 def survey(
@@ -62,18 +64,26 @@ def survey(
             corpus = Corpus(parse_read(name), optional_name(segments), access, options, Wanted())
             report = survey_audio(run, corpus, key, options, findings)
         else:
-            rate, other = find_frame_rate(frame_rate, frame_shift, name, run.inputs), None
+            catalog, other = open_catalog(name, access), None
+            provenance = stored_provenance(catalog, name, run.inputs)
+            rate = find_frame_rate(frame_rate, frame_shift, name, run.inputs, provenance=provenance)
             if against is not None:
                 other = Comparison(
                     open_catalog(os.fspath(against), access), tolerance, run.pool.map
                 )
-            report = survey_features(run, open_catalog(name, access), key, rate, other, findings)
+            report = survey_features(run, catalog, key, rate, other, findings)
+            report["front_end"] = provenance and _front_end(provenance)
         if lists and key is None:
             directory.cross_check(lists, access, findings)
     if not_run:
         findings.add(_unchecked(not_run))
     report |= {"commands_not_run": len(not_run), "problems": findings.problems}
     return {"source": os.fspath(source), **report}
+
+
+def _front_end(provenance: Provenance) -> dict[str, Any]:
+    fields = {name: getattr(provenance, name) for name in ("features", "preset", "config")}
+    return fields | {"changes": list(provenance.changes), "is_padded": bool(provenance.padding)}
 
 
 def _unchecked(commands: set[str]) -> str:

@@ -23,14 +23,18 @@ def survey_features(
 ) -> dict[str, Any]:
     encodings, dtypes, report = Counter[str](), Counter[str](), dict[str, Any]()
     by_dimension: dict[str, list[str]] = defaultdict(list)
+    padding = 0
 
     def look(result: Result, _: None, measures: list[Measure]) -> list[str]:
-        nonlocal rate
+        nonlocal rate, padding
         name, where, value = result.utterance.key, result.utterance.source.where, result.value
         if rate.is_assumed and (seconds := result.origin.frame_seconds):
             rate = FrameRate.of(seconds, "the first header")
         findings.frames[name], problems = result.frames, []
-        findings.seconds.append(result.frames * rate.seconds)
+        unpadded = result.origin.facts and result.origin.facts.unpadded
+        of_audio = result.frames if unpadded is None else unpadded
+        findings.seconds.append(of_audio * rate.for_entry(result.origin).seconds)
+        padding += result.frames - of_audio
         findings.values.add(measures)
         encodings[result.origin.encoding] += 1
         dtypes[value.dtype.name] += 1
@@ -49,7 +53,7 @@ def survey_features(
     except KeyError:
         raise no_such_key(catalog.name, key or "", catalog.keys()) from None
     run.ledger.total = catalog.known_length()
-    utterances = (Utterance(entry.key, entry) for entry in entries)
+    utterances = (Utterance(entry.key, catalog.described(entry)) for entry in entries)
     findings.survey(run, other.passing(utterances) if other else utterances, TableReader(), look)
 
     dimensions = Counter({name: len(keys) for name, keys in by_dimension.items()})
@@ -68,6 +72,7 @@ def survey_features(
         "kind": "features",
         **findings.lengths(),
         "frames": sum(findings.frames.values()),
+        "padding_frames": padding,
         "frame_rate": rate.hertz,
         "frame_rate_origin": rate.origin,
         "dimensions": by_frequency(dimensions),

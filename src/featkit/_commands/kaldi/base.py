@@ -4,11 +4,12 @@ import contextlib
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from featkit._errors import DataError, UsageError
 from featkit._inputs.utterances import Utterance
 from featkit._options.declare import Option, Options, option
+from featkit._run.origins import FromTable
 from featkit._run.output import Output, open_output
 from featkit._run.run import Run
 from featkit._run.settings import OutputOptions, RunFlags
@@ -18,7 +19,11 @@ from featkit._streams.names import parse_read, parse_write
 from featkit._tables.access import Access
 from featkit._tables.catalogs import open_catalog, open_statistics
 from featkit._tables.catalogs.base import Entry
+from featkit._tables.provenance import Provenance
 from featkit._tables.writers import LoneWriter, open_writer
+
+if TYPE_CHECKING:
+    from featkit._features.then.links import Link
 
 
 @dataclass(frozen=True)
@@ -94,15 +99,34 @@ def table_out(
     run: Run, name: str, options: OutputOptions | None = None, *, is_lone: bool = False
 ) -> Output:
     writer = LoneWriter(run.outputs, name) if is_lone else open_writer(run.outputs, name, None)
-    return open_output(run, writer, options or OutputOptions(), 0.01)
+    return open_output(run, writer, options or OutputOptions(), 0.01, clips=True)
+
+
+def passing_on(
+    table: Output, change: str = "", links: "Sequence[Link]" = ()
+) -> Callable[[Provenance | None], None]:
+    """What gives the output the record of its input, after a `change` that moves no frame."""
+
+    def remember(source: Provenance | None) -> None:
+        table.remember(FromTable(source.changed_by(change) if source and change else source, links))
+
+    return remember
 
 
 def table_in(
-    run: Run, name: str, access: Access, *, is_lone: bool = False
+    run: Run,
+    name: str,
+    access: Access,
+    *,
+    is_lone: bool = False,
+    on_open: Callable[[Provenance | None], None] | None = None,
 ) -> Iterable[Utterance[Entry]]:
+    """`on_open` is told how the table was made, for the record of the program's output."""
     if is_lone:
         return [Utterance(name, lone(name, access))]
     catalog = open_catalog(name, access)
+    if on_open:
+        on_open(catalog.history.provenance)
     run.ledger.total = catalog.known_length()
     return matrices(run, catalog)
 

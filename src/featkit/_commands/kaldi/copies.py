@@ -9,6 +9,7 @@ from featkit._commands.kaldi.base import (
     Call,
     ToolOptions,
     binary_option,
+    passing_on,
     summary,
     table_in,
     table_out,
@@ -16,7 +17,7 @@ from featkit._commands.kaldi.base import (
 )
 from featkit._errors import DataError, Filtered, UsageError
 from featkit._inputs.utterances import Utterance
-from featkit._options.declare import group, option
+from featkit._options.declare import flag, group, option
 from featkit._rows import Array, Rows, mapped, whole
 from featkit._run.run import Result, Run
 from featkit._run.settings import OutputOptions
@@ -27,13 +28,18 @@ from featkit._tables.catalogs import open_catalog
 from featkit._tables.catalogs.base import Catalog, Entry
 
 _LEAST_LOGGED = 1e-20  # Kaldi's floor
+_OF_FRAMES = "frame_shift", "frame_length", "snip_edges"
 
 
-def _copy(call: Call, change: Change, options: OutputOptions, headerless: str = "") -> TableSummary:
+def _copy(
+    call: Call, change: Change, options: OutputOptions, headerless: str = "", *, does: str = ""
+) -> TableSummary:
+    """`does` names the change in the output's record, if the values do not stay as they are."""
     source, output = call.arguments
     with call.running() as run:
         table = table_out(run, output, options, is_lone=call.is_lone)
-        values = table_in(run, source, run.begin(headerless=headerless), is_lone=call.is_lone)
+        access, remember = run.begin(headerless=headerless), passing_on(table, does)
+        values = table_in(run, source, access, is_lone=call.is_lone, on_open=remember)
         run.feed(values, TableReader(change), table)
     return summary(run)
 
@@ -69,7 +75,11 @@ class CopyMatrix(ToolOptions):
         if self.apply_log + self.apply_exp + self.apply_softmax_per_row > 1:
             raise UsageError("give one of --apply-log, --apply-exp and --apply-softmax-per-row")
         options = OutputOptions(binary=self.binary)
-        return _copy(call, lambda x: mapped(as_matrix(x), self._changed, "float32"), options)
+        asked = [f"{flag(x)}={value}" for x, value in call.given.items() if x != "binary"]
+        does = " ".join(["copy-matrix", *asked]) if asked else ""
+        return _copy(
+            call, lambda x: mapped(as_matrix(x), self._changed, "float32"), options, does=does
+        )
 
     @np.errstate(all="ignore")
     def _changed(self, rows: Array) -> Array:
@@ -95,7 +105,7 @@ class CopyVector(ToolOptions):
     binary: bool = binary_option()
 
     def run(self, call: Call) -> TableSummary:
-        return _copy(call, self._changed, OutputOptions(binary=self.binary))
+        return _copy(call, self._changed, OutputOptions(binary=self.binary), does="copy-vector")
 
     @np.errstate(all="ignore")
     def _changed(self, result: Result) -> Array | Rows:
@@ -120,7 +130,8 @@ class SubsetFeats(ToolOptions):
         source, output = call.arguments
         with call.running() as run:
             table = table_out(run, output)
-            subset = self._subset(run, open_catalog(source, run.begin()))
+            subset = self._subset(run, catalog := open_catalog(source, run.begin()))
+            passing_on(table)(catalog.history.provenance)
             run.feed(subset, TableReader(as_matrix), table)
         return summary(run)
 
@@ -128,10 +139,15 @@ class SubsetFeats(ToolOptions):
         if self.include and self.exclude:
             raise UsageError("give one of --include and --exclude")
         if not (name := self.include or self.exclude):
-            return (Utterance(x.key, x) for x in itertools.islice(catalog.scan(), self.n))
+            return (
+                Utterance(x.key, catalog.described(x))
+                for x in itertools.islice(catalog.scan(), self.n)
+            )
         lines = (file := KeyedList(name, "KEY ...", run.inputs, run.problems)).first_words()
         if self.exclude:  # An empty list is no fault here.
-            return (Utterance(x.key, x) for x in catalog.scan() if x.key not in lines)
+            return (
+                Utterance(x.key, catalog.described(x)) for x in catalog.scan() if x.key not in lines
+            )
         run.problems.refuse_any()
         return chosen(run, catalog, lines, file.name)
 
@@ -152,19 +168,25 @@ class ExtractFeatureSegments(ToolOptions):
     max_overshoot: float = option(0.0, "Seconds by which one may end too late.", low=0, high=1e9)
 
     def run(self, call: Call) -> TableSummary:
-        from featkit._commands.slice import Slicer  # The others need none of these.
+        from featkit._commands.slice import Slicer, origin_of_slices  # The others need neither.
         from featkit._inputs.frames import Cutting, find_frame_rate
 
         source, segments, output = call.arguments
         with call.running() as run:
-            table, rate = (
-                table_out(run, output),
-                find_frame_rate(None, self.frame_shift, "", run.inputs),
+            table, catalog = table_out(run, output), open_catalog(source, run.begin())
+            provenance = catalog.history.provenance
+            table.remember(origin_of_slices(provenance, source, None))
+            # Kaldi's defaults give way to the record of a table that featkit made.
+            own = {
+                x: vars(self)[x] if x in call.given or not provenance else None for x in _OF_FRAMES
+            }
+            rate = find_frame_rate(None, own["frame_shift"], "", run.inputs, provenance=provenance)
+            cutting = Cutting(
+                "kaldi", rate, own["frame_length"], own["snip_edges"], self.max_overshoot
             )
-            cutting = Cutting("kaldi", rate, self.frame_length, self.snip_edges, self.max_overshoot)
             too_short = Filtered if "min_segment_length" in call.given else DataError
             slicer = Slicer(run, cutting, None, self.min_segment_length, True, too_short)
-            slices = slicer.slices(open_catalog(source, run.begin()), segments)
+            slices = slicer.slices(catalog, segments)
             run.feed(slices, TableReader(as_matrix), table)
         return summary(run)
 

@@ -19,7 +19,8 @@ from featkit._commands.parts.work import Extraction
 from featkit._inputs.corpus import Corpus
 from featkit._inputs.forms import form_by_name, is_stream
 from featkit._inputs.utterances import Utterance, UtteranceList, in_chunks
-from featkit._run.lists import Lists, wanted_by
+from featkit._run.lists import Lists, Made, wanted_by
+from featkit._run.origins import provenance_of
 from featkit._run.output import SideFiles
 from featkit._run.request import Request, summary_fields, warn_of_mixed_rates
 from featkit._run.run import Run
@@ -34,6 +35,7 @@ from featkit._streams.names import (
 from featkit._streams.replacing import ARCHIVE
 from featkit._streams.spool import chunks_of
 from featkit._tables.ark import open_index
+from featkit._tables.provenance import record_index
 
 
 def in_parts(
@@ -41,14 +43,15 @@ def in_parts(
 ) -> PartsSummary:
     with run_for(request) as run:
         settings = request.settings(run.inputs)
-        target, files = part_files(output, index, request.part, settings.features.name)
+        kind, cuts = settings.features.name, settings.output.write_cuts
+        target, files = part_files(output, index, request.part, kind, cuts)
         settings = replace(settings, output=stored_as(target, settings.output))
         only, files.disk = request.part, run.outputs.disk
         listing = (
             None if only or target.scp is None else open_index(run.outputs, target.scp, target.name)
         )
         side_files = None if only else SideFiles(run.outputs, settings.output)
-        lists = None if only else Lists(run.outputs, settings, has_places=True)
+        lists = None if only else Lists(run, settings, has_places=True)
         access = run.begin(audio, verbose=settings.output.verbose > 0)
 
         source, stamp = _for_all_workers(given := parse_read(audio), run, files, only)
@@ -78,10 +81,14 @@ def in_parts(
                 side_files.write(zip(written.keys, written.frames, written.seconds, strict=True))
                 if lists:
                     lines = _lines_of(written.keys, listed, variants)
-                    facts = written.frames, written.seconds, written.rates, written.places(archive)
-                    lists.write(zip(lines, written.keys, *facts, strict=True))
+                    audio_facts = written.seconds, written.rates, written.multichannel
+                    places = written.places(archive)
+                    lists.write(
+                        map(Made, lines, written.keys, written.frames, *audio_facts, places)
+                    )
                 if listing:
                     listing.write(written.index(archive))
+                    record_index(run.outputs, listing, provenance_of(settings, None))
                 run.outputs.commit()
     return PartsSummary(**summary_fields(run, settings), **work)
 

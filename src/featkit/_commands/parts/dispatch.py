@@ -18,6 +18,7 @@ from featkit._features.backends import check_names
 from featkit._inputs.utterances import UtteranceList
 from featkit._run.request import Request
 from featkit._run.run import Run
+from featkit._tables.history import undamaged_record
 
 # From here up, threads would wait for the GIL and for their one archive.
 _JOBS_FOR_PROCESSES = 4
@@ -82,7 +83,14 @@ def make_due_parts(
     job = replace(job, redone={number: found[number].files for number in redone})
     due = {x.number: x for x in planned if x.number not in found or x.number in job.redone}
     tell_what_is_replaced(job, [x for x in due.values() if x.number not in redone])
-    files.disk.sync_kept(x for number in found if number not in due for x in files.all_of(number))
+    kept = [number for number in found if number not in due]
+    files.disk.sync_kept(x for number in kept for x in files.all_of(number))
+    for number in kept if work.origin else ():
+        with files.writing(number):
+            if not undamaged_record(files.archive(number)) and files.is_intact(
+                number, found[number]
+            ):
+                job.remember(number, found[number])
     made, records = _made(run, job, list(due.values()), request.scheduler), []
     for part in planned:  # In order, so that the rejects do not depend on who was first.
         records.append(next(made) if part.number in due else found[part.number])

@@ -7,6 +7,8 @@
 
 import contextlib
 import fcntl
+import gzip
+import json
 import logging
 import os
 import re
@@ -19,17 +21,22 @@ from featkit._errors import DataError
 from featkit._streams.disk import DURABLE
 from featkit._streams.file_sink import FileSink
 from featkit._streams.identity import PORTABLE, lasting_stamp
+from featkit._streams.names import to_bytes
 from featkit._streams.outputs import Outputs
 from featkit._streams.replacing import OWN_NAME
 from featkit._streams.sinks import is_file, names_in, reporting
 from featkit._streams.stores import Handle, crc32
+from featkit._tables.provenance import record_path
 
 _log = logging.getLogger(__name__)
 
+_PLACE_OF_CUT = re.compile(rb'"storage_path": ("(?:[^"\\]|\\.)*")')
+
 
 class PartFiles:
-    """A part's number joins the `pieces` to its archive's name. `index` may point into them.
+    """A part's number joins the `pieces` to its archive's name.
 
+    `pointers` are the files that may point into the archives: an index, or lhotse's cuts.
     `options` are for the records: what shapes the archives, where their names do not tell it.
     """
 
@@ -37,9 +44,9 @@ class PartFiles:
     disk = DURABLE
 
     def __init__(
-        self, folder: str, pieces: Sequence[str], index: str | None, **options: str
+        self, folder: str, pieces: Sequence[str], pointers: Sequence[str], **options: str
     ) -> None:
-        self.path, self._pieces, self._index, self.options = folder, pieces, index, options
+        self.path, self._pieces, self._pointers, self.options = folder, pieces, pointers, options
         self._hidden, self.working_folder = os.path.join(folder, ".featkit"), os.getcwd()
         self._shared_lock = os.path.join(self._hidden, "lock")
 
@@ -145,19 +152,18 @@ class PartFiles:
             for number in (number for number in self.numbers() if number > len(records)):
                 # Else it only looks like one of these, as a21.ark of a2JOB.ark beside aJOB.ark.
                 if not (old := self.read_record(number)) or old.parts >= number:
-                    remove(*self._stored(number), *self.all_of(number), self.own(number, "lock"))
+                    remove(record_path(self.archive(number)), *self._stored(number))
+                    remove(*self.all_of(number), self.own(number, "lock"))
 
-    def withdraw_index_of(self, number: int) -> None:
+    def withdraw_pointers_into(self, number: int) -> None:
         """Before an archive is replaced, so that no offset into the old one is taken for true."""
-        if not (self._index and is_file(self._index)):
-            return
-        archive, here = self.archive(number), os.fsencode(self.working_folder)
-        ending = os.fsencode(os.path.basename(archive)) + b":"
-        with contextlib.suppress(FileNotFoundError), open(self._index, "rb") as file:
-            named = {x.split(None, 1)[-1].rpartition(ending)[0] for x in file if ending in x}
-            paths = {os.path.realpath(os.path.join(here, folder + ending[:-1])) for folder in named}
-            if os.path.realpath(os.fsencode(archive)) in paths:
-                self._withdraw(self._index)
+        archive, here = os.fsencode(self.archive(number)), os.fsencode(self.working_folder)
+        for pointer in filter(is_file, self._pointers):
+            named = _archives_named(pointer, os.path.basename(archive))
+            if os.path.realpath(archive) in {
+                os.path.realpath(os.path.join(here, x)) for x in named
+            }:
+                self._withdraw(pointer)
 
     def _withdraw(self, index: str) -> None:
         self.disk.remove(index)
@@ -174,6 +180,22 @@ class PartFiles:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             for path in {self.place(number), *self.all_of(number)}:
                 FileSink(path).abandon()
+
+
+def _archives_named(pointer: str, name: bytes) -> set[bytes]:
+    """The paths with this file name that an index or a manifest of cuts points into."""
+    ending, paths = name + b":", set[bytes]()
+    opener = gzip.open if pointer.lower().endswith(".gz") else open
+    with (
+        contextlib.suppress(FileNotFoundError, EOFError, gzip.BadGzipFile),
+        opener(pointer, "rb") as file,
+    ):
+        for line in file:
+            if cut := _PLACE_OF_CUT.search(line):
+                line = b"key " + to_bytes(json.loads(cut[1]))
+            if ending in line:
+                paths.add(line.split(None, 1)[-1].rpartition(ending)[0] + name)
+    return paths
 
 
 def absolute(path: str) -> str:

@@ -28,6 +28,7 @@ from featkit._streams.names import WriteSpecifier
 from featkit._streams.outputs import Outputs
 from featkit._streams.replacing import OWN_NAME
 from featkit._tables.ark import ArkWriter
+from featkit._tables.provenance import FrameFacts, TableRecord, add_record
 from featkit._tables.stored import raw
 
 Answer = tuple[Record, dict[str, str]]  # a worker's, with its warnings by topic
@@ -69,6 +70,7 @@ class Job:
             part.inputs,
             self.options,
         )
+        is_same = is_same and not found.is_outdated(has_statistics=files.has_statistics)
         if not (is_same and files.is_intact(number, found)):
             return None
         with contextlib.suppress(FileNotFoundError):  # Another run may be replacing it.
@@ -81,6 +83,18 @@ class Job:
             if changed <= record.st_mtime_ns and not part.hidden:
                 return replace(found, identity=proof[0], checksum=proof[1], provisional=True)
         return None
+
+    def remember(self, number: int, record: Record, *, had_other_options: bool = False) -> None:
+        """Put the record of how the table was made beside a finished part's archive."""
+        if not (origin := self.work.origin):
+            return
+        facts = list(map(origin.facts, record.rates, record.seconds, record.frames))
+        table = TableRecord(origin.provenance(facts[0] if facts else FrameFacts(None)))
+        for offset, own in zip(record.offsets, facts, strict=True):
+            table.note(str(offset), own)
+        with Outputs(self.files.disk) as outputs:
+            archive = self.files.archive(number)
+            add_record(outputs, archive, archive, table, had_other_options=had_other_options)
 
     def readable(self, failed: UtteranceList) -> set[str]:
         """Those that can be read now. A command, for one, may have failed for a passing reason."""
@@ -96,7 +110,7 @@ class Job:
         """The parts flow through one pool of threads, which so has work at the end of each."""
         output, groups = self.work.output, [part.utterances for part in parts]
         reader = self.work.reader(run, groups, backend)
-        encoder = Encoder(output, output.binary, self.files.has_statistics)
+        encoder = Encoder(output, output.binary, self.files.has_statistics, self.work.origin)
         batches = run.batches(map(reader.split, groups), reader, encoder)
         for part in parts:
             own = _batches_of(part, batches, reader, run)
@@ -169,9 +183,13 @@ class Job:
                     run.deliver(results, reader, table, leave_out)
                 outputs.settle()
                 held.enter_context(files.publishing())
-                files.withdraw_index_of(number)
+                files.withdraw_pointers_into(number)
+                old = files.read_record(number)
                 files.disk.remove(files.own(number, "record"))
             files.link(number)
+            self.remember(
+                number, record, had_other_options=bool(old and old.options != self.options)
+            )
             record.device, record.backend = backend.device, backend.name
             record.files = files.stamps(number)
             files.write_record(number, record)

@@ -10,7 +10,8 @@ from featkit._commands.parts.files import PartFiles, absolute
 from featkit._errors import DataError, UsageError
 from featkit._run.output import check
 from featkit._run.settings import OutputOptions
-from featkit._streams.names import WriteSpecifier, output_command
+from featkit._streams.names import WriteSpecifier, output_command, parse_write
+from featkit._streams.replacing import CUTS, INDEX, refuse_to_replace
 from featkit._tables.ark import ArkWriter
 from featkit._tables.writers import checked_specifier, is_archive
 
@@ -18,15 +19,18 @@ T = TypeVar("T", bound=OutputOptions)
 
 
 def part_files(
-    output: str, index: str | None, part: int | None, kind: str
+    output: str, index: str | None, part: int | None, kind: str, cuts: str = ""
 ) -> tuple[WriteSpecifier, PartFiles]:
     target = checked_specifier(output, index)
     folder, name = os.path.split(target.name)
     if not is_archive(output) or target.name == "-" or output_command(target.name) is not None:
         raise UsageError("parts are archives in files", "Write out.JOB.ark out.scp, then convert.")
     _check_names(folder, name, os.path.basename(target.scp or ""), part)
-    scp = target.scp and os.path.realpath(target.scp)
-    return target, PartFiles(absolute(folder), name.split("JOB"), scp, features=kind)
+    named = {target.scp or "": INDEX, parse_write(cuts).name if cuts else "": CUTS}
+    for pointer, holds in named.items():  # A run with --part opens neither, yet may remove them.
+        refuse_to_replace(pointer, holds)
+    pointers = [os.path.realpath(pointer) for pointer in named if pointer]
+    return target, PartFiles(absolute(folder), name.split("JOB"), pointers, features=kind)
 
 
 def stored_as(target: WriteSpecifier, options: T) -> T:

@@ -1,23 +1,20 @@
 """The record of a finished part: a line `featkit-part VERSION CRC32`, and then JSON."""
 
-import dataclasses
 import itertools
-import json
 import os
-import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from featkit._errors import DataError, Filtered
-from featkit._options.declare import spell
 from featkit._run.ledger import Failures
+from featkit._run.lists import is_multichannel
 from featkit._run.pieces import Piece
 from featkit._run.run import Result, Run
-from featkit._run.settings import Settings
 from featkit._streams.names import from_bytes, to_bytes
+from featkit._streams.sealed import sealed, unsealed
 
-_FORMAT, _FIRST_FORMAT = b"featkit-part 2", b"featkit-part 1"
+_FORMAT, _VERSION = b"featkit-part %d", 3
 _OPTIONAL = "mixed", "recordings", "provisional"
 
 
@@ -44,12 +41,17 @@ class Record:
     seconds: list[float] = field(default_factory=list)
     rates: list[int] = field(default_factory=list)
     mixed: int = 0  # how many of them were several channels
+    # Which of them are from a recording with several channels. Versions 1 and 2 do not say.
+    multichannel: list[int] | None = None
     recordings: dict[str, float] = field(default_factory=dict)  # their seconds, for --speed-dir
     # What they lack: [key, reason], and [key, message, hint].
     filtered: list[list[str]] = field(default_factory=list)
     bad: list[list[str]] = field(default_factory=list)
 
     def note(self, written: list[Result], offsets: list[int]) -> None:
+        several = (n for n, x in enumerate(written, len(self.keys)) if is_multichannel(x))
+        self.multichannel = self.multichannel or []
+        self.multichannel += several
         self.offsets += offsets
         self.keys += [result.utterance.key for result in written]
         self.frames += [result.frames for result in written]
@@ -71,56 +73,31 @@ class Record:
         filtered = [(key, Filtered(reason)) for key, reason in self.filtered]
         return [*filtered, *((key, DataError(message, hint)) for key, message, hint in self.bad)]
 
+    def is_outdated(self, *, has_statistics: bool) -> bool:
+        """Whether featkit 0.1 made the part, with options whose values have been corrected."""
+        counted_padding = has_statistics and "pad_to" in self.options
+        return self.featkit.startswith("0.1.") and counted_padding
+
     def encode(self) -> bytes:
-        return sealed(
-            _FORMAT, {name: x for name, x in vars(self).items() if x or name not in _OPTIONAL}
-        )
+        fields = {name: x for name, x in vars(self).items() if x or name not in _OPTIONAL}
+        return sealed(_FORMAT % _VERSION, fields)
 
 
 def decode(contents: bytes) -> Record | None:
     """None if it is damaged or of a later version. Its part is then made again."""
+    versions = (unsealed(_FORMAT % version, contents) for version in range(_VERSION, 0, -1))
     try:
-        record = Record(**unsealed(_FORMAT, contents) or unsealed(_FIRST_FORMAT, contents))
-    except TypeError:
+        record = Record(**next(filter(None, versions)))
+    except (TypeError, StopIteration):
         return None
-    record.backend = "cpu" if record.backend == "numba" else record.backend
+    record.backend = "cpu" if record.backend == "numba" else record.backend  # in version 1
     return record
 
 
-def sealed(form: bytes, fields: dict[str, Any]) -> bytes:
-    body = json.dumps(fields, separators=(",", ":")).encode() + b"\n"
-    return b"%s %08x\n%s" % (form, zlib.crc32(body), body)
-
-
-def unsealed(form: bytes, contents: bytes) -> Any:
-    if not contents.startswith(form):
-        return None
-    heading, _, body = contents.partition(b"\n")
-    try:
-        return json.loads(body) if heading == b"%s %08x" % (form, zlib.crc32(body)) else None
-    except (ValueError, RecursionError):
-        return None
-
-
-def recorded_options(settings: Settings) -> dict[str, Any]:
-    """Those that shape an archive. Defaults are left out, so that a new option stales nothing."""
-    # What these lists and the options for manifests lead to is part of the inputs.
-    inputs = dataclasses.replace(settings.inputs, vtln_map="", utt2spk="", text="")
-    options = {
-        name: spell(value) if isinstance(value, tuple) else value
-        for group in (settings.features, inputs)
-        for name, declared in group.fields().items()
-        if (value := getattr(group, name)) != declared.default
-    }
-    if links := settings.features.links:
-        options["then"] = "; ".join(link.record for link in links)
-    if column := settings.manifests.audio_column:  # A row of Parquet may hold several files.
-        options["audio_column"] = column
-    if (output := settings.output).compress:
-        options["compression_method"] = output.compression_method
-    if output.dtype == "float64":
-        options["dtype"] = output.dtype
-    return options if output.binary else options | {"binary": False}
+def _multichannel(record: Record) -> list[bool]:
+    """Where that is not known, any may be."""
+    several = set(range(len(record.keys)) if record.multichannel is None else record.multichannel)
+    return [item in several for item in range(len(record.keys))]
 
 
 class Written:
@@ -141,6 +118,7 @@ class Written:
         )
         self.numbers = column([n] * len(record.keys) for n, record in enumerate(records, 1))
         self.items = column(range(len(record.keys)) for record in records)  # within their parts
+        self.multichannel = column(map(_multichannel, records))
         self._mixed = sum(record.mixed for record in records)
 
     def count(self, run: Run) -> None:

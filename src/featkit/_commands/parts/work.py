@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from featkit._audio.recordings import Uses
-from featkit._commands.parts.records import recorded_options
 from featkit._features.backends import cards_for, choose
 from featkit._features.batches import Backend
 from featkit._features.kinds import FeatureOptions
 from featkit._inputs.corpus import Places
 from featkit._inputs.utterances import UtteranceList
+from featkit._run.origins import FromAudio, chosen_options
 from featkit._run.pieces import audio_reader
 from featkit._run.run import Reader, Run
 from featkit._run.screen import guess_seconds
@@ -31,6 +31,10 @@ class Work(Protocol):
 
     @property
     def columns(self) -> int: ...
+
+    @property
+    def origin(self) -> FromAudio | None:
+        """For the record beside each archive, if it gets one."""
 
     def options(self) -> dict[str, Any]:
         """As a record has them: those that shape an archive, and are not the `defaults`."""
@@ -66,8 +70,12 @@ class Extraction:
     def columns(self) -> int:
         return self.settings.features.columns
 
+    @property
+    def origin(self) -> FromAudio:
+        return FromAudio(self.settings)
+
     def options(self) -> dict[str, Any]:
-        return recorded_options(self.settings)
+        return chosen_options(self.settings)
 
     def defaults(self) -> dict[str, Any]:
         return {name: x.default for name, x in fields_of(self.settings.features.name).items()}

@@ -3,17 +3,20 @@
 import os
 from typing import Any
 
-from featkit._commands.vad.deciding import deciding, warn_of_other_features
+from featkit._commands.vad.deciding import check_features, deciding
 from featkit._errors import UsageError
 from featkit._features.then.options import DecisionOptions
+from featkit._inputs.frames import find_frame_rate
 from featkit._options.declare import take
 from featkit._options.keywords import also_takes
+from featkit._run.origins import FromTable, stored_provenance
 from featkit._run.output import open_output
 from featkit._run.run import Run
 from featkit._run.settings import OutputOptions, RunFlags
 from featkit._run.summaries import TableSummary
 from featkit._run.tables import TableReader, matrices
 from featkit._streams.names import Name, optional_name
+from featkit._tables.base import TableWriter
 from featkit._tables.catalogs import open_catalog
 from featkit._tables.writers import open_writer
 
@@ -57,9 +60,28 @@ def compute_vad(
         work = Deciding(options, stored, trust_pickle)
         return in_parts(name, *target, optional_name(feat_dir), request, work)
     with Run(RunFlags(**flags)) as run:
-        table = open_output(run, open_writer(run.outputs, target[0], target[1]), stored, 0.01)
-        catalog = open_catalog(name, run.begin(name, trust_pickle=trust_pickle))
-        warn_of_other_features(name, run)
-        run.ledger.total, run.ledger.filtered_for = catalog.known_length(), "unvoiced"
-        run.feed(matrices(run, catalog), TableReader(deciding(options, run.warnings)), table)
+        decide(
+            run, name, open_writer(run.outputs, target[0], target[1]), options, stored, trust_pickle
+        )
     return TableSummary(**run.counts())
+
+
+def decide(
+    run: Run,
+    source: str,
+    writer: TableWriter,
+    options: DecisionOptions,
+    stored: OutputOptions,
+    trust_pickle: bool = False,
+    *,
+    as_kaldi: bool = False,
+) -> None:
+    """Kaldi's program decides by the first column, whatever that is."""
+    catalog = open_catalog(source, run.begin(source, trust_pickle=trust_pickle))
+    provenance = stored_provenance(catalog, source, run.inputs)
+    check_features(provenance, source, run, only_warns=as_kaldi)
+    rate = find_frame_rate(None, None, "", run.inputs, provenance=provenance)
+    origin = FromTable(provenance and provenance.changed_by("vad"))
+    table = open_output(run, writer, stored, rate.seconds, origin=origin)
+    run.ledger.total, run.ledger.filtered_for = catalog.known_length(), "unvoiced"
+    run.feed(matrices(run, catalog), TableReader(deciding(options, run.warnings)), table)

@@ -15,12 +15,13 @@ from featkit._commands.parts.plan import Timeline, parts_of
 from featkit._commands.parts.records import Written
 from featkit._commands.parts.stamps import Stamp, Stamps
 from featkit._commands.parts.summaries import TablePartsSummary
-from featkit._commands.vad.deciding import deciding, warn_of_other_features
+from featkit._commands.vad.deciding import check_features, deciding
 from featkit._errors import DataError, UsageError
 from featkit._features.batches import Backend
 from featkit._features.cpu.backend import CpuBackend
 from featkit._features.then.options import DecisionOptions
 from featkit._inputs.utterances import Utterance, UtteranceList, in_chunks
+from featkit._run.origins import stored_provenance
 from featkit._run.request import Request
 from featkit._run.run import Run
 from featkit._run.settings import OutputOptions
@@ -32,18 +33,23 @@ from featkit._tables.ark import open_index
 from featkit._tables.catalogs import open_catalog
 from featkit._tables.catalogs.base import Catalog, Entry
 from featkit._tables.catalogs.script import Script
+from featkit._tables.history import Records
 from featkit._tables.ranges import split_range
+from featkit._tables.stored import Stored
 from featkit._tables.values import Policy
 
 
 class _AtPlaces(TableReader):
     def __init__(self, change: Change, access: Access) -> None:
         super().__init__(change)
-        self._access = access
+        self._access, self._records = access, Records()
+
+    def _open(self, place: str, key: str) -> Stored:
+        return self._records.describe(self._access.at(place), place, key)
 
     def split(self, utterances: Iterable[Utterance[Source]]) -> Iterator[Utterance[Entry]]:
         for key, (place, *_), *_ in utterances:
-            opener = functools.partial(self._access.at, place)
+            opener = functools.partial(self._open, place, key)
             yield Utterance(key, Entry(key, f"{key}: {place}", opener))
 
 
@@ -52,7 +58,7 @@ class Deciding:
     chosen: DecisionOptions
     output: OutputOptions
     trust_pickle: bool
-    columns = 1
+    columns, origin = 1, None
 
     def options(self) -> dict[str, Any]:
         values, usual = vars(self.chosen) | {"binary": self.output.binary}, self.defaults()
@@ -97,7 +103,7 @@ def in_parts(
             )
         files.disk = run.outputs.disk
         catalog = open_catalog(source, run.begin(source, trust_pickle=work.trust_pickle))
-        warn_of_other_features(source, run)
+        check_features(stored_provenance(catalog, source, run.inputs), source, run)
         run.ledger.total, run.ledger.filtered_for = len(catalog), "unvoiced"
         listed = list(_places(run, catalog))
         keys = catalog.keys()  # Those left out too, so that a missing file moves no part.

@@ -3,7 +3,7 @@
 import dataclasses
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from featkit._errors import DataError, UsageError
 from featkit._streams.contents import misplaced
@@ -24,15 +24,15 @@ from featkit._tables.stored import Stored
 _FIRST_ENTRY = re.compile(rb"[^\0- ]+ (\0B| \[)")
 
 
-def open_catalog(source: str, access: Access) -> Catalog:
-    """The table that an IN argument names."""
+def open_catalog(source: str, access: Access, relocate: Callable[[str], str] = str) -> Catalog:
+    """The table that an IN argument names. `relocate` changes the paths in an scp."""
     kind, name, _ = parse_read(source)
     if not name:
         raise UsageError("the input is an empty name", "Is a variable not set?")
     if not kind and (form := values.FOLDER_FORM.fullmatch(name)):
         return Folder(form[2], access)
     if kind == "scp" or (not kind and name.lower().endswith(".scp")):
-        return Script(name, access)
+        return Script(name, access, relocate)
     if not kind and os.path.isdir(name):
         if any(os.path.exists(os.path.join(name, file)) for file in (MANIFEST, RECORDS)):
             return Pack(name, access)
@@ -41,7 +41,7 @@ def open_catalog(source: str, access: Access) -> Catalog:
             raise DataError(
                 f"the data directory {name} has no feats.scp", "Run featkit fbank --data-dir first."
             )
-        return Script(listed, access) if os.path.exists(listed) else Folder(name, access)
+        return Script(listed, access, relocate) if os.path.exists(listed) else Folder(name, access)
     path = from_bytes(os.fsencode(name))
     if not kind and name != "-" and os.path.isfile(name):
         access.files.pin(name, [path])

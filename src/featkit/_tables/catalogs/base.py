@@ -1,6 +1,7 @@
 """What every kind of table offers."""
 
 import functools
+import os
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple, NoReturn, Self, TypeVar, cast
@@ -8,6 +9,9 @@ from typing import NamedTuple, NoReturn, Self, TypeVar, cast
 from featkit._errors import DataError, located
 from featkit._rows import Array
 from featkit._streams.identity import Edition, Saved, changed
+from featkit._streams.names import from_bytes, split_offset
+from featkit._tables.history import History
+from featkit._tables.ranges import split_range
 from featkit._tables.stored import Stored
 
 T = TypeVar("T")
@@ -63,6 +67,25 @@ class Catalog:
     @functools.cached_property
     def _listed(self) -> list[str]:
         return list(self.keys())
+
+    @functools.cached_property
+    def history(self) -> History:
+        """How it was made, if featkit made it."""
+        return self._read_history()
+
+    def _read_history(self) -> History:
+        return History([split_offset(split_range(self._spelt_name)[0])[0]])
+
+    @property
+    def _spelt_name(self) -> str:
+        return from_bytes(os.fsencode(self.name))
+
+    def described(self, entry: Entry, *, always: bool = False) -> Entry:
+        """The entry, whose value will have its `facts` wherever the table's entries differ."""
+        if self.history.is_uniform and not always:
+            return entry
+        describe, table = self.history.records.describe, self._spelt_name
+        return entry._replace(opener=lambda: describe(entry.opener(), table, entry.key))
 
     def stamp(self) -> int:
         """A checksum of what it holds in memory, by which a worker knows it again."""

@@ -5,16 +5,16 @@ import os
 from collections.abc import Callable, Iterable, Mapping
 
 from featkit._errors import DataError, located
-from featkit._streams.identity import NUMBERS, changed, stamp_of
+from featkit._streams.identity import FEW_FILES, NUMBERS, changed, stamp_of
 from featkit._streams.names import from_bytes, split_offset, to_bytes
 from featkit._streams.stores import unreadable
 from featkit._tables import statistics
 from featkit._tables.access import Access
 from featkit._tables.catalogs.base import Catalog, Entry
-from featkit._tables.filenames import key_of_stem
+from featkit._tables.history import History
 from featkit._tables.ranges import split_range
 from featkit._tables.stored import Loaded, Stored
-from featkit._tables.values import FILE_EXTENSIONS
+from featkit._tables.values import FILE_EXTENSIONS, key_of_file
 
 # What people keep beside features in a folder. Any other file is tried, and fails if it is not one.
 _COMPANIONS = (".txt", ".md", ".json", ".scp", ".log", ".csv", ".tsv", ".yaml", "frame_shift")
@@ -63,13 +63,11 @@ class Folder(Catalog):
     def _path(self, key: str) -> str:
         return self._folder + self._files[key]
 
+    def _read_history(self) -> History:
+        return History(map(self._path, list(self._files)[:: len(self._files) // FEW_FILES + 1]))
+
     def source_entry(self, name: str) -> Entry:
         return self.entry(name if name in self._files else key_of_file(name))
-
-
-def key_of_file(name: str) -> str:
-    stem, extension = os.path.splitext(os.path.basename(name))
-    return key_of_stem(stem if extension.lower() in FILE_EXTENSIONS else stem + extension)
 
 
 class Arrays(Catalog):

@@ -1,6 +1,7 @@
 """An scp, whose lines point into files of any format."""
 
 import functools
+import os
 import re
 from collections.abc import Callable, Iterable, Iterator
 
@@ -10,6 +11,7 @@ from featkit._streams.identity import FEW_FILES, changed, stamp_of
 from featkit._streams.names import from_bytes, split_offset, to_bytes
 from featkit._tables.access import STALE, Access
 from featkit._tables.catalogs.base import Catalog, Entry
+from featkit._tables.history import History, made_again
 from featkit._tables.index import Index
 from featkit._tables.ranges import split_range
 from featkit._tables.stored import Stored
@@ -18,28 +20,47 @@ _LAST_WORD = re.compile(rb"([^\0- ]+) $")
 # A run of lines that point into one archive, or else one line.
 _OFFSET = rb"[0-9]++(?:\[.*\])?\n"
 _RUN = re.compile(rb"[^ ]++ (?:(.*):%s(?:[^ ]++ \1:%s)*+|(.*)\n)" % (_OFFSET, _OFFSET))
+_COLUMN_RANGE = re.compile(rb",[0-9]+:[0-9]+\]\n")
 _MOVED = "If the archives have moved, see convert --relocate."
 
 
 class Script(Catalog):
     """An scp. `relocate` changes each place before it is used."""
 
-    def __init__(self, name: str, access: Access) -> None:
+    def __init__(self, name: str, access: Access, relocate: Callable[[str], str] = str) -> None:
         before = stamp_of(name)
         self._index, self._access = Index(name, access.inputs, access.problems), access
         self.name = self._index.name
-        self.relocate: Callable[[str], str] = str
+        self.relocate = relocate
         access.problems.refuse_any()
         # Only now, since a command that sends it may write the archives too.
-        access.files.pin(name, self._paths())
+        self._paths = dict(self._sampled_paths())
+        access.files.pin(name, self._paths)
         if stamp_of(name) != before:  # Those may be the archives of its successor.
             raise changed(self.name)
+        tables = {os.path.dirname(x) if is_file else x for x, is_file in self._paths.items()}
+        if table := made_again(name, sorted(tables)):
+            access.problems.add(
+                f"{self.name} is out of date: since it was written, {table} has been made again "
+                "with other options",
+                "Make the features again for this index, into a folder of their own. If you want "
+                "the new features, copy their index, or the lines that you need of it.",
+            )
+            access.problems.refuse_any()
 
-    def _paths(self) -> Iterator[str]:
-        """To go through a million lines for them would take as long again as opening does."""
+    def _read_history(self) -> History:
+        selects_columns = _COLUMN_RANGE.search(self._index.sample(FEW_FILES))
+        return History(self._paths, selects_columns=bool(selects_columns))
+
+    def _sampled_paths(self) -> Iterator[tuple[str, bool]]:
+        """Each file, and whether it is one value's own. To go through a million lines for them
+        would take as long again as opening does."""
         for archive, other in dict.fromkeys(_RUN.findall(self._index.sample(FEW_FILES))):
             if not other.endswith(b"|"):
-                yield from_bytes(archive) or split_range(from_bytes(other))[0]
+                yield (
+                    self.relocate(from_bytes(archive) or split_range(from_bytes(other))[0]),
+                    not archive,
+                )
 
     def stamp(self) -> int:
         return self._index.crc32()

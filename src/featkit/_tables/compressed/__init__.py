@@ -109,11 +109,17 @@ class Compressed(Stored):
         return values
 
 
-def compress(matrices: Sequence[Array], method: int) -> list[Layout]:
-    """As `copy-feats --compress=true --compression-method=METHOD` would. None may be empty."""
+def compress(matrices: Sequence[Array], method: int, *, clips: bool = False) -> list[Layout]:
+    """As `copy-feats --compress=true --compression-method=METHOD` would. None may be empty.
+
+    Kaldi `clips` the values that lie beyond a method's fixed range. Otherwise they are refused.
+    """
     matrices = [np.ascontiguousarray(matrix, np.float32) for matrix in matrices]
     layouts, calls, kept = [], [], []  # The kernel's arrays are kept until it has run.
-    for matrix, own in zip(matrices, _ranges(_bounds(matrices)), strict=True):
+    ranges = _ranges(bounds := _bounds(matrices))
+    if not clips:
+        _refuse_beyond_range(bounds, method)
+    for matrix, own in zip(matrices, ranges, strict=True):
         token, fixed = _method(method, len(matrix))
         header = HEADER.pack(*(fixed or own), *matrix.shape)
         if token == "CM":
@@ -141,7 +147,9 @@ def decompress(layouts: Sequence[Layout]) -> list[Array]:
     return values
 
 
-def compress_long(rows: Rows, method: int, spool: Spool, each: Map) -> Compressed:
+def compress_long(
+    rows: Rows, method: int, spool: Spool, each: Map, *, clips: bool = False
+) -> Compressed:
     """The same bytes as `compress` gives, in the spool. It reads its float32 rows several times."""
     (total, columns), (token, fixed) = rows.shape, _method(method, rows.shape[0])
     if token == "CM" and total <= _FEW_ROWS:
@@ -151,6 +159,8 @@ def compress_long(rows: Rows, method: int, spool: Spool, each: Map) -> Compresse
         return Compressed(Cursor(store), token)
     bounds = np.concatenate(list(each(lambda span: _bounds([rows.read(*span)]), rows.spans())))
     limits = _ranges(np.array([[bounds[:, 0].min(), bounds[:, 1].max()]]))[0]
+    if not clips:
+        _refuse_beyond_range(bounds, method)
     header = HEADER.pack(*(limits := fixed or limits), total, columns)
     store = spool.reserve(len(header) + body_size(token, total, columns))
     marks = _long_marks(rows, limits, each) if token == "CM" else np.empty(0, "<u2")
@@ -211,6 +221,18 @@ def _bounds(matrices: Sequence[Array]) -> Array:
     calls = [(address(x), x.size, address(bounds) + 8 * row) for row, x in enumerate(matrices)]
     loader.call_each("featkit._tables.compressed.bounds", None, calls)
     return bounds
+
+
+def _refuse_beyond_range(bounds: Array, method: int) -> None:
+    if not (fixed := _method(method, 0)[1]):
+        return
+    least, most = bounds.min(), bounds.max()
+    if least < fixed[0] or most > sum(fixed):
+        raise DataError(
+            f"its values go from {least:g} to {most:g}, and --compression-method {method} holds "
+            f"only {fixed[0]:g} to {sum(fixed):g}",
+            "Use --compression-method 3 or 5, which take each matrix's own range.",
+        )
 
 
 def _ranges(bounds: Array) -> list[tuple[float, float]]:

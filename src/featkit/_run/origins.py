@@ -1,0 +1,150 @@
+"""Where a job's matrices come from, as the record of its output is to tell it."""
+
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, Protocol
+
+from featkit._errors import DataError, UsageError
+from featkit._features.kinds import FeatureOptions
+from featkit._features.pipeline import Pipeline, make_pipeline
+from featkit._options.declare import spell
+from featkit._run.run import Result
+from featkit._run.settings import Settings
+from featkit._streams.inputs import Inputs
+from featkit._tables.provenance import FrameFacts, Provenance, Timing, checksum_of
+
+if TYPE_CHECKING:
+    from featkit._features.then.links import Link
+    from featkit._tables.catalogs.base import Catalog
+
+
+class Origin(Protocol):
+    def provenance(self, first: FrameFacts) -> Provenance | None:
+        """Of the output, whose first matrix has these facts."""
+
+    def facts_of(self, result: Result) -> FrameFacts: ...
+
+
+def chosen_options(settings: Settings) -> dict[str, Any]:
+    """Those that shape an archive. Defaults are left out, so that a new option stales nothing."""
+    # These lists, and the options for manifests, only say what the inputs are.
+    inputs = replace(settings.inputs, vtln_map="", utt2spk="", text="")
+    options = {
+        name: spell(value) if isinstance(value, tuple) else value
+        for group in (settings.features, inputs)
+        for name, declared in group.fields().items()
+        if (value := getattr(group, name)) != declared.default
+    }
+    if links := settings.features.links:  # A step's table counts by its contents, not its name.
+        options["then"] = "; ".join(link.record for link in links)
+    if column := settings.manifests.audio_column:  # A row of Parquet may hold several files.
+        options["audio_column"] = column
+    if (output := settings.output).compress:
+        options["compression_method"] = output.compression_method
+    if output.dtype == "float64":
+        options["dtype"] = output.dtype
+    return options if output.binary else options | {"binary": False}
+
+
+def timing_of(features: FeatureOptions, rate: int | None) -> Timing:
+    """Frames are whole samples apart, so at 22,050 Hz a shift of 10 ms is a little less."""
+    seconds = make_pipeline(features, rate).frame_seconds if rate else features.frame_seconds
+    has_gaps = not all(link.step.is_counted for link in features.links)
+    return Timing(seconds, features.frame_length, features.fits_frames_inside, has_gaps)
+
+
+def provenance_of(settings: Settings, timing: Timing | None) -> Provenance:
+    try:
+        config = settings.of_front_end().as_config()
+    except UsageError:  # A step's table is from a pipe.
+        config = ""
+    return Provenance(
+        options=checksum_of(sorted(chosen_options(settings).items())),
+        features=settings.features.name,
+        preset=settings.base,
+        config=config,
+        timing=timing,
+        padding="recorded" if settings.features.pad_to else "",
+    )
+
+
+class FromAudio:
+    """Features that the job computes."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings, self._features = settings, settings.features
+        self.pads = bool(settings.features.pad_to)
+        self.at_rate = functools.lru_cache(maxsize=256)(self._at_rate)
+        self._without_padding = functools.lru_cache(maxsize=256)(self._pipeline_without_padding)
+
+    def provenance(self, first: FrameFacts) -> Provenance:
+        return provenance_of(self._settings, first.timing)
+
+    def facts_of(self, result: Result) -> FrameFacts:
+        return self.facts(result.rate, result.seconds, result.frames)
+
+    def facts(self, rate: int, seconds: float, frames: int) -> FrameFacts:
+        facts = self.at_rate(rate)
+        if not self.pads or (facts.timing and facts.timing.has_gaps):
+            return facts
+        unpadded = max(1, self._without_padding(rate).frame_count(round(seconds * rate)))
+        return facts._replace(unpadded=unpadded) if unpadded < frames else facts
+
+    def _at_rate(self, rate: int) -> FrameFacts:
+        return FrameFacts(timing_of(self._features, rate))
+
+    def _pipeline_without_padding(self, rate: int) -> Pipeline:
+        without: dict[str, Any] = {"pad_to": 0.0}
+        return make_pipeline(replace(self._features, **without), rate)
+
+
+def stored_provenance(catalog: "Catalog", source: str, inputs: Inputs) -> Provenance | None:
+    """By the table's records. Without those, a pack or a data directory still has its config."""
+    if catalog.history.provenance:
+        return catalog.history.provenance
+    from featkit._inputs.recorded import recorded_front_end
+    from featkit._run.request import recorded_settings
+
+    recorded = recorded_front_end(source, inputs)
+    if not (recorded and (settings := recorded_settings(source, recorded, inputs))):
+        return None
+    timing = timing_of(settings.features, None)._replace(frame_seconds=recorded.frame_seconds)
+    provenance = provenance_of(settings, timing)
+    return replace(provenance, preset="", padding=provenance.padding and "unknown")
+
+
+def refuse_unknown_padding(provenance: Provenance | None, source: str) -> None:
+    """For a job that would take padding for speech."""
+    if provenance and provenance.padding == "unknown":
+        raise DataError(
+            f"the features of {source} are padded, and nothing records where their audio ends",
+            "Compute them again with this featkit. For a data directory, it is enough to run the "
+            "same command again.",
+        )
+
+
+class FromTable:
+    """Stored features, which the job copies or takes through `links`."""
+
+    def __init__(self, source: Provenance | None, links: "Sequence[Link]" = ()) -> None:
+        self._usual = FrameFacts(source.timing if source else None)
+        self._source, self._links = source, links
+
+    def provenance(self, first: FrameFacts) -> Provenance | None:
+        provenance = self._source
+        for link in self._links:
+            provenance = provenance and provenance.changed_by(f"{link:.200}")
+        return provenance and replace(provenance, timing=first.timing)
+
+    def facts_of(self, result: Result) -> FrameFacts:
+        facts: FrameFacts = result.origin.facts or self._usual
+        for step in (link.step for link in self._links):
+            timing, unpadded = facts
+            timing = timing and timing.after_step(step.pace, keeps_times=step.is_counted)
+            is_padded = unpadded is not None and step.is_counted
+            facts = FrameFacts(
+                timing, math.ceil((unpadded or 0) / step.pace) if is_padded else None
+            )
+        return facts

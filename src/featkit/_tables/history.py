@@ -1,0 +1,97 @@
+"""What the records behind a table say of it. An scp may point into any number of archives."""
+
+import functools
+import os
+from collections.abc import Iterable
+from dataclasses import replace
+
+from featkit._errors import DataError
+from featkit._streams.names import split_offset, to_bytes
+from featkit._tables.provenance import (
+    Provenance,
+    TableRecord,
+    checksum_of,
+    read_record,
+)
+from featkit._tables.ranges import Part, split_range
+from featkit._tables.stored import Stored
+from featkit._tables.values import key_of_file
+
+
+class Records:
+    """Finds the record that covers a file, which is its own or else that of its folder."""
+
+    def __init__(self) -> None:
+        self._read = functools.lru_cache(maxsize=2**14)(read_record)
+
+    def covering(self, path: str) -> tuple[TableRecord | None, bool]:
+        """And whether it is the file's own. The path is spelt as in an scp."""
+        if own := self._read(path := os.fsdecode(to_bytes(path))):
+            return own, True
+        return self._read(os.path.dirname(path) or ".") if os.path.isfile(path) else None, False
+
+    def describe(self, stored: Stored, table: str, key: str) -> Stored:
+        """Give the value its `facts`. One that has no place of its own has this key in `table`."""
+        path, offset = split_offset(split_range(stored.place or table)[0])
+        record, is_own = self.covering(path)
+        entry: str | None
+        if offset is not None:
+            entry = str(offset)
+        elif not stored.place:
+            entry = key
+        else:
+            entry = None if is_own else key_of_file(path)
+        if record:
+            facts = record.facts_of(entry)
+            stored.facts = facts.of_rows(stored.rows) if isinstance(stored, Part) else facts
+        return stored
+
+
+class History:
+    """Of a whole table, by the files that it has, or for a long scp by a sample of them."""
+
+    def __init__(self, paths: Iterable[str], *, selects_columns: bool = False) -> None:
+        self.records = Records()
+        found = {id(x): x for x in (self.records.covering(path)[0] for path in paths)}.values()
+        known = [record for record in found if record]
+        timings = {record and record.provenance.timing for record in found}
+        # Then no entry need be looked up.
+        self.is_uniform = len(timings) < 2 and not any(x.unpadded or x.other_timings for x in known)
+        self.provenance = _common([x.provenance for x in known], is_all=len(known) == len(found))
+        if self.provenance and selects_columns:
+            self.provenance = self.provenance.changed_by("a range of columns")
+
+
+def _common(each: list[Provenance], *, is_all: bool) -> Provenance | None:
+    if not each:
+        return None
+    options = checksum_of(sorted({x.options for x in each}))
+    if is_all and len({(x.features, x.config, x.changes) for x in each}) == 1:
+        return replace(each[0], options=options)
+    timing = each[0].timing if is_all else None  # The foreign entries must not be given it.
+    return Provenance(options=options, timing=timing, padding=max(x.padding for x in each))
+
+
+def made_again(index: str, tables: Iterable[str]) -> str | None:
+    """One of the tables that was made again with other options after this index was written.
+
+    Its offsets may all still fit, so nothing else would show that. An index that featkit wrote has
+    a record of the options. For any other, as Kaldi's scripts copy them, its time tells.
+    """
+    if not os.path.isfile(index):
+        return None
+    own, written = undamaged_record(index), os.stat(index).st_mtime_ns
+    for table in tables:
+        if record := undamaged_record(os.fsdecode(to_bytes(table))):
+            expected = own.provenance.options if own else record.options_at(written)
+            if expected != record.provenance.options:
+                return table
+    return None
+
+
+def undamaged_record(table: str) -> TableRecord | None:
+    """The values can be read without it."""
+    try:
+        return read_record(table, warns=False)
+    except DataError:
+        return None
