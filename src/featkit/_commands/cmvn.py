@@ -31,7 +31,7 @@ _FORMATS = {"": "kaldi", ".json": "wenet", ".npz": "espnet", ".mvn": "funasr"}
 _OWNERS = {"wenet": "WeNet's JSON", "espnet": "ESPnet's file", "funasr": "FunASR's am.mvn"}
 _REPLACED_BY = {
     "wenet": FileKind("WeNet's statistics", is_json),
-    "espnet": starting("ESPnet's statistics", rb"PK\3\4.{26}(count|sum|sum_square)\.npy"),
+    "espnet": starting("ESPnet's statistics", rb"PK\x03\x04.{26}(count|sum|sum_square)\.npy"),
     "funasr": starting("FunASR's am.mvn", rb"(\xef\xbb\xbf)?\s*<Nnet>"),
 }
 

@@ -82,7 +82,7 @@ WAV = starting("a WAV file", rb"RIFF.{4}WAVE")
 NUMBERS = FileKind(
     "a list with a number for each key",
     lambda head: (
-        re.match(_KEY + rb" \0B\4", head) or _every_line(rb"(%s )?%s ?" % (_KEY, _NUMBER))(head)
+        re.match(_KEY + rb" \0B\x04", head) or _every_line(rb"(%s )?%s ?" % (_KEY, _NUMBER))(head)
     ),
 )
 

@@ -40,10 +40,10 @@ class FileWriter(NamedTuple):
     replaces: FileKind
 
 
-_NPZ_FILE = starting("a NumPy .npz file", rb"PK\5\6|PK\3\4.{26}[^\0]*?\.npy")
+_NPZ_FILE = starting("a NumPy .npz file", rb"PK\x05\x06|PK\x03\x04.{26}[^\0]*?\.npy")
 _NPY_FILE = starting("a NumPy .npy file", npy.MAGIC)
 _TORCH_FILE = starting(
-    "a file of torch", rb"PK\3\4.{26}[^\0]*?/data\.pkl|" + re.escape(torch_files.OLD_MAGIC)
+    "a file of torch", rb"PK\x03\x04.{26}[^\0]*?/data\.pkl|" + re.escape(torch_files.OLD_MAGIC)
 )
 _PICKLE_FILE = starting("a pickled dictionary", rb"\x80[\2-\5](\x95.{8})?\}")
 

@@ -69,9 +69,7 @@ def _reason(job: Job, part: Part, old: Record) -> str:
     if old.inputs != part.inputs:
         return "its lines of the lists have changed, or the size or time of its audio"
     if old.is_outdated(has_statistics=job.files.has_statistics):
-        return (
-            f"featkit {old.featkit} made it, and the values for these options have been corrected"
-        )
+        return f"featkit {old.featkit} made it, and its values have since been corrected"
     if old.identity not in ("", part.identity):
         return "audio of the same size and time was replaced, moved or touched"
     if old.identity or not job.files.is_intact(part.number, old):
