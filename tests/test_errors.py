@@ -17,7 +17,7 @@ from tests.support.files import run, write
 
 def test_every_flag_that_is_a_keyword_is_known():
     flags = {x.opts[0] for command in cli.commands.values() for x in command.params}
-    own = {"--json", "--plot", "--print-config", "--no-commands", "--link"}
+    own = {"--json", "--plot", "--print-config", "--no-commands", "--allow-commands", "--link"}
     assert {x[2:] for x in flags - own if x.startswith("--")} == set(FLAGS.split())
 
 

@@ -226,6 +226,8 @@ def test_htks_frame_period_is_kept_and_believed(clips):
     assert Path("second/spk1-utt1.htk").read_bytes() == Path("first/spk1-utt1.htk").read_bytes()
     assert featkit.inspect("second")["frame_rate"] == 50
     write("segments", "a spk1-utt1 0 1\n")
+    assert featkit.slice_features("second", "segments", "a.npz").frames == 49
+    Path(".second.featkit-info").unlink()  # As if HTK had written it, with no word of the edges.
     assert "--frame-shift" in refused(featkit.slice_features, "second", "segments", "a.npz")
 
 

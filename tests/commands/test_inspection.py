@@ -231,7 +231,7 @@ def test_columns_of_another_kind_cannot_hide_beside_loud_bins(feats):
 def test_a_plot_never_replaces_its_input(feats):
     need("matplotlib")
     shutil.copy("feats.ark", "a.png")
-    assert "is also" in run("inspect", "a.png", "spk1-utt1", "--plot=a.png", status=1).stderr
+    assert "not a PNG" in run("inspect", "a.png", "spk1-utt1", "--plot=a.png", status=1).stderr
     assert Path("a.png").read_bytes() == Path("feats.ark").read_bytes()
 
 
@@ -247,5 +247,5 @@ def test_what_is_behind_a_command_is_told_by_its_output_and_not_by_its_words(fea
 
 def test_no_command_is_run_to_tell_the_kind_where_commands_are_not_allowed(clips):
     write("list.scp", "a touch ran; cat clips/spk1-utt1.wav |\n")
-    assert "is a command" in run("inspect", "--no-commands", "list.scp", status=1).stderr
+    assert b"1 shell command was not run" in run("inspect", "list.scp", status=1).stdout
     assert not Path("ran").exists()

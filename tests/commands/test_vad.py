@@ -32,6 +32,7 @@ def test_parts_give_the_same_and_only_stale_ones_are_made_again(clips, source, j
 
     assert [made(), made(), made(8)] == [2, 0, 2]
     featkit.extract_mfcc("wav.scp", "f.ark", "f.scp", sample_scale=9000)
+    Path("ranges.scp").touch()  # It is meant to follow the new archive.
     assert made(8) == 2
 
 
@@ -68,12 +69,18 @@ def test_bad_features_are_named_and_nothing_is_written():
         ("mfcc", {"subtract_mean": True}, False),
     ],
 )
-def test_a_first_column_that_is_not_the_energy_gets_a_warning(kind, options, is_energy, caplog):
+def test_a_first_column_that_is_not_the_energy_is_refused(kind, options, is_energy, caplog):
     featkit.extract_data_dir(folder := make_data_dir(), kind, **options)
-    featkit.compute_vad(data_dir=folder)
+    if is_energy:
+        assert featkit.compute_vad(data_dir=folder).utterances
+    else:
+        assert "is not the log energy" in refused(featkit.compute_vad, data_dir=folder)
+        assert "is not the log energy" in refused(
+            featkit.compute_vad, folder / "feats.scp", "v.ark"
+        )
     then = "select-voiced-frames --vad-energy-threshold=-99"
     featkit.extract_features("audio", "x.ark", features=kind, then=then, **options)
-    assert caplog.text.count("for the log energy") == (0 if is_energy else 2)
+    assert caplog.text.count("for the log energy") == (0 if is_energy else 1)
 
 
 def test_new_features_tell_that_the_decisions_are_stale(caplog):

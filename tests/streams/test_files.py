@@ -3,6 +3,7 @@
 import contextlib
 import fcntl
 import os
+import re
 import resource
 import signal
 import subprocess
@@ -51,7 +52,7 @@ def stuck_job():
 def test_a_stopped_job_leaves_the_old_outputs_and_no_child(stuck_job, number, jobs):
     run("fbank", "wav.scp", "out.ark", "out.scp")
     job, child = stuck_job(jobs)
-    before = {name: data for name, data in snapshot().items() if not name.startswith(".")}
+    before = {name: data for name, data in snapshot().items() if not name.endswith("-tmp")}
     assert is_running(child)
     job.send_signal(number)
     assert b"Traceback" not in job.communicate(timeout=20)[1]
@@ -85,7 +86,7 @@ def test_no_step_of_publishing_shows_a_torn_pair(monkeypatch):
     for name in ("replace", "unlink"):
         monkeypatch.setattr(os, name, watched(getattr(os, name)))
     featkit.extract_fbank("wav.scp", "out.ark", "out.scp", write_num_frames="frames")
-    assert len(seen) == 4 and seen[-1] == pair() != old
+    assert len(seen) == 6 and seen[-1] == pair() != old
     assert all(index is None for _, index, _ in seen[:-1])
 
 
@@ -118,13 +119,13 @@ def test_an_output_that_is_an_input_is_refused(arguments):
     write("wav.ark", b"a " + Path("link").read_bytes())
     write("offsets.scp", "a wav.ark:2\n")
     before = snapshot()
-    assert "is also" in run("fbank", *arguments.split(), status=1).stderr
+    assert re.search("is also|is not replaced", run("fbank", *arguments.split(), status=1).stderr)
     assert snapshot() == before
 
 
 def test_a_link_is_written_through_and_permissions_stay(clips):
     os.mkdir("disk")
-    os.chmod(write("disk/real.ark", "old"), 0o640)
+    os.chmod(write("disk/real.ark", "old [ ]\n"), 0o640)
     os.symlink("disk/real.ark", "out.ark")
     run("fbank", "wav.scp", "out.ark")
     assert Path("out.ark").is_symlink() and list(read_ark("disk/real.ark")) == list(clips)

@@ -261,7 +261,7 @@ def test_nothing_beside_or_below_the_first_array_is_passed_over():
     assert "top/speaker holds arrays too" in refused(table_of, "top")
 
 
-@pytest.mark.parametrize("name", ["a.fea", "a.json", "a.pickle", "a.p"])
+@pytest.mark.parametrize("name", ["a.fea", "a.feats", "a.pickle", "a.p"])
 def test_what_is_written_under_any_name_reads_back(feats, name):
     assert_same(table_of(store(name, feats)), feats)
 

@@ -25,6 +25,7 @@ from featkit._streams.lines import Problems
 from featkit._streams.permission import HOW_TO_ALLOW
 
 _ALLOWS_COMMANDS = "featkit.allows_commands"
+CONFIG_NAMES_TABLES = "featkit.config_names_tables"
 # A config that could set these would give itself the right to run code.
 _ONLY_TYPED = "allow_commands", "trust_pickle"
 
@@ -179,3 +180,4 @@ def _apply_configs(ctx: click.Context, _: click.Parameter, names: tuple[str, ...
                     defaults[name] = "true" if known[name].boolean and not text else text
     problems.refuse_any()
     ctx.default_map = defaults
+    ctx.meta[CONFIG_NAMES_TABLES] = not defaults.keys().isdisjoint(("then", "cmvn", "weights"))

@@ -9,7 +9,7 @@ from typing import Any
 import click
 
 from featkit._cli import report
-from featkit._cli.flags import Flag, complete_file, flags_of
+from featkit._cli.flags import CONFIG_NAMES_TABLES, Flag, complete_file, flags_of
 from featkit._errors import UsageError
 from featkit._features.kinds import KINDS
 from featkit._features.presets import PRESETS
@@ -56,6 +56,8 @@ def take_permission(flags: dict[str, Any], default: AllowCommands = "lists") -> 
     allows, forbids = flags.pop("allow_commands", False), flags.pop("no_commands", False)
     if allows and forbids:
         raise UsageError("--allow-commands and --no-commands contradict each other", "Give one.")
+    # An scp that a config names is trusted no more than the config.
+    forbids = forbids or click.get_current_context().meta.get(CONFIG_NAMES_TABLES, False)
     return True if allows else False if forbids else default
 
 

@@ -75,7 +75,10 @@ def resolve(
     try:
         values["then"] = convert(fields["then"], values.get("then"))
         if values["then"] or str(values.get("pitch_options", "")):
-            values |= _with_files_read(values, inputs, allow_commands)
+            # A list that a config names is trusted no more than the config.
+            is_typed = "then" not in places
+            allowed = may_run(allow_commands, is_in_list=is_typed)
+            values |= _with_files_read(values, inputs, allowed)
         groups = (x.picked(values) for x in JOB_GROUPS)
         settings = Settings(base, KINDS[kind].picked(values), *groups)  # type: ignore[arg-type]
         _check_together(settings)
@@ -89,7 +92,7 @@ def resolve(
 
 
 def _with_files_read(
-    values: Mapping[str, object], inputs: Inputs, allow_commands: AllowCommands
+    values: Mapping[str, object], inputs: Inputs, allow_commands: bool
 ) -> dict[str, object]:
     from featkit._features.then.links import linked, pitch_values  # Most runs need none of it.
     from featkit._options.command_line import spelled

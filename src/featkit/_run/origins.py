@@ -136,7 +136,9 @@ class FromTable:
         provenance = self._source
         for link in self._links:
             provenance = provenance and provenance.changed_by(f"{link:.200}")
-        return provenance and replace(provenance, timing=first.timing)
+        if provenance and provenance.timing:  # Else the table has foreign entries too.
+            return replace(provenance, timing=first.timing)
+        return provenance
 
     def facts_of(self, result: Result) -> FrameFacts:
         facts: FrameFacts = result.origin.facts or self._usual

@@ -25,7 +25,7 @@ def may_run(allowed: AllowCommands, *, is_in_list: bool) -> bool:
 
 def not_run() -> JobError:
     """It ends the job, since --skip-bad would otherwise leave out every such utterance."""
-    return JobError("it is a shell command, and was not run", HOW_TO_ALLOW)
+    return JobError("it is a command for the shell, and was not run", HOW_TO_ALLOW)
 
 
 @dataclass

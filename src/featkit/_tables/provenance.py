@@ -145,7 +145,11 @@ def _timing(fields: dict[str, Any] | None) -> Timing | None:
 def record_path(table: str) -> str:
     """A record lies beside the file itself, and not beside a link to it."""
     is_plain = not os.path.islink(table) and os.path.basename(table) not in ("", ".", "..")
-    return os.fsdecode(hidden_beside(table if is_plain else os.path.realpath(table), b"info"))
+    return record_beside(table if is_plain else os.path.realpath(table))
+
+
+def record_beside(path: str) -> str:
+    return os.fsdecode(hidden_beside(path, b"info"))
 
 
 def _fingerprint(path: str) -> list[int]:
@@ -171,17 +175,15 @@ def _is_of(record: TableRecord, table: str) -> bool:
     return bool(present) and all(_fingerprint(paths[x]) == record.data[x] for x in present)
 
 
-def _stored_record(table: str) -> TableRecord | None:
+def _stored_record(path: str) -> TableRecord | None:
     """Whether it is of the present data or not."""
-    if not os.path.isfile(path := record_path(table)):
-        return None
-    return TableRecord.decode(Path(path).read_bytes(), path)
+    return TableRecord.decode(Path(path).read_bytes(), path) if os.path.isfile(path) else None
 
 
 def read_record(table: str, *, warns: bool = True) -> TableRecord | None:
     """None for a table that featkit did not write."""
     try:
-        if not (record := _stored_record(table)) or _is_of(record, table):
+        if not (record := _stored_record(record_path(table))) or _is_of(record, table):
             return record
     except OSError as error:
         raise unreadable(f"the record of {table}", error) from None
@@ -199,17 +201,18 @@ def add_record(
 ) -> None:
     """Publish the record of `table` with these outputs. Its complete contents are now at `data`.
 
-    `had_other_options` is what the caller knows of an older table that has no record.
+    `table` is where the data will be, with no link to follow. `had_other_options` is what the
+    caller knows of an older table that has no record.
     """
     old = None
     with contextlib.suppress(DataError, OSError):  # A damaged record is only replaced.
-        old = _stored_record(table)
+        old = _stored_record(record_beside(table))
     with reporting(table):
         record.data, record.earlier = _fingerprints(data), old.earlier if old else []
         if old.provenance.options != record.provenance.options if old else had_other_options:
             change = os.stat(data).st_mtime_ns, old.provenance.options if old else ""
             record.earlier = [*record.earlier, change][-_EARLIER_KEPT:]
-    outputs.archive(record_path(table), OWN_NAME).write([record.encode()])
+    outputs.archive(record_beside(table), OWN_NAME).write([record.encode()])
 
 
 def record_index(outputs: Outputs, index: Listing, provenance: Provenance) -> None:
@@ -245,4 +248,4 @@ class Recorder:
             return
         for sink in (self._data, self._index and self._index.sink):
             if isinstance(sink, FileSink | FolderSink):
-                self._outputs.remove_afterwards(record_path(sink.path))
+                self._outputs.remove_afterwards(record_beside(sink.path))

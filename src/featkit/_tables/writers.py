@@ -36,7 +36,7 @@ class LoneWriter(TableWriter):
         self, outputs: Outputs, name: str, kind: replacing.FileKind = replacing.KALDI_VALUE
     ) -> None:
         if kind is replacing.KALDI_VALUE and _extension(name) != ".mat":  # as in Kaldi's final.mat
-            _refuse_misleading_name(name, _OTHER_FORMATS, "a Kaldi matrix")
+            _refuse_misleading_name(name, _OTHER_FORMATS, kind)
         self._sink, self._is_text = outputs.archive(name, kind), False
 
     def prefer_text(self) -> None:
@@ -64,13 +64,19 @@ def checked_specifier(output: str, index: str | None) -> WriteSpecifier:
         specifier = specifier._replace(scp=index)
     # After ark: the user has said what the file is to be.
     is_plain = not (specifier.kind or FOLDER_FORM.match(output))
-    _refuse_misleading_name(specifier.name, _OTHER_FORMATS if is_plain else (), "a Kaldi archive")
-    _refuse_misleading_name(specifier.scp or "", (*_OTHER_FORMATS, *FILE_WRITERS), "an index")
+    _refuse_misleading_name(specifier.name, _OTHER_FORMATS if is_plain else (), replacing.ARCHIVE)
+    _refuse_misleading_name(specifier.scp or "", (*_OTHER_FORMATS, *FILE_WRITERS), replacing.INDEX)
     return specifier
 
 
-def _refuse_misleading_name(name: str, other_formats: Container[str], written: str) -> None:
-    if (extension := _extension(name)) in AUDIO_EXTENSIONS:
+def _refuse_misleading_name(
+    name: str, other_formats: Container[str], written: replacing.FileKind
+) -> None:
+    extension = _extension(name)
+    if extension in AUDIO_EXTENSIONS or extension == ".gz" or extension in other_formats:
+        # If the file is there, it was probably meant as an input, and that is the thing to say.
+        replacing.refuse_to_replace(name, written)
+    if extension in AUDIO_EXTENSIONS:
         raise UsageError(
             f"the output {name} has the name of an audio file",
             "To read several audio files, give their folder or a wav.scp.",
@@ -79,7 +85,7 @@ def _refuse_misleading_name(name: str, other_formats: Container[str], written: s
         raise UsageError(f"{name} would not be gzipped", "Write 'ark:| gzip > x.ark.gz'.")
     if extension in other_formats:
         raise UsageError(
-            f"the output {name} would be {written}, not a {extension} file",
+            f"the output {name} would be {written.description}, not a {extension} file",
             "Choose another name. featkit writes x.ark with an index x.scp, x.npz, x.npy, x.pkl, "
             "x.pt, and the folders npy:DIR, pickle:DIR and htk:DIR.",
         )

@@ -131,7 +131,7 @@ def test_no_old_archive_stays_on_a_disk():
     for disks, parts in [(2, 4), (3, 2), (3, 3)]:
         make_storage("feats", disks)
         featkit.extract_data_dir(data, feat_dir="feats", parts=parts)
-        assert len(list(Path("disks").glob("*/*"))) == parts
+        assert len(list(Path("disks").glob("*/*"))) == 2 * parts  # with their records
         assert_same(table_of(data), expected)
     shutil.rmtree("disks")
     with pytest.raises(featkit.DataError, match="Is a disk not mounted"):

@@ -192,7 +192,7 @@ def test_unsorted_lists_give_sorted_outputs_and_a_word_on_fixing():
         ("--data-dir data/train --parts 2 --part 0", 2, "count from 1"),
         ("--data-dir data/train --parts 10001", 2, "1 to 10000"),
         ("--data-dir data/train wav.scp out.ark", 2, "takes the place"),
-        ("--data-dir data/train --rejects data/train/text", 1, "also an input"),
+        ("--data-dir data/train --rejects data/train/text", 1, "is not replaced"),
         ("--data-dir data/train --num-ceps 24", 2, "23 mel bins do not give 24"),
         ("--feat-dir x wav.scp out.ark", 2, "needs --data-dir"),
     ],

@@ -225,9 +225,11 @@ def test_version_1_does_not_vouch_for_a_file_that_was_touched_later(path):
     assert resume().parts_made == 1
 
 
-def test_a_part_of_version_2_is_joined_if_its_audio_is_the_same_file():
-    record = stored_part(2)
-    assert record.encode() == Path(f"{STEM}.record").read_bytes()
+@pytest.mark.parametrize("version", [2, 3])
+def test_a_part_of_a_later_version_is_joined_if_its_audio_is_the_same_file(version):
+    record = stored_part(version)
+    assert record.multichannel == ([] if version == 3 else None)
+    assert version == 2 or record.encode() == Path(f"{STEM}.record").read_bytes()
     status = os.stat("a.wav")  # What ties a record to its machine cannot be stored.
     record.identity = hashlib.sha256(b"%d %d\n" % (status.st_ctime_ns, status.st_ino)).hexdigest()
     write(f"{STEM}.record", record.encode())

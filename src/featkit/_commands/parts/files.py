@@ -26,7 +26,7 @@ from featkit._streams.outputs import Outputs
 from featkit._streams.replacing import OWN_NAME
 from featkit._streams.sinks import is_file, names_in, reporting
 from featkit._streams.stores import Handle, crc32
-from featkit._tables.provenance import record_path
+from featkit._tables.provenance import record_beside, record_path
 
 _log = logging.getLogger(__name__)
 
@@ -59,7 +59,8 @@ class PartFiles:
 
     def link(self, number: int) -> None:
         if (place := self.place(number)) != (archive := self.archive(number)):
-            remove(*{archive, *self._stored(number)} - {place})
+            others = {archive, *self._stored(number)} - {place}
+            remove(*others, *map(record_beside, others))
             with reporting(archive):
                 os.symlink(os.path.relpath(place, self.path), archive)
                 self.disk.sync_path(self.path)

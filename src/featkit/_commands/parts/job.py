@@ -93,7 +93,7 @@ class Job:
         for offset, own in zip(record.offsets, facts, strict=True):
             table.note(str(offset), own)
         with Outputs(self.files.disk) as outputs:
-            archive = self.files.archive(number)
+            archive = os.path.realpath(self.files.archive(number))
             add_record(outputs, archive, archive, table, had_other_options=had_other_options)
 
     def readable(self, failed: UtteranceList) -> set[str]:
