@@ -117,8 +117,10 @@ def test_channels_keep_lhotses_numbers_over_several_files(meeting):
         MonoCut("one", 0, 1, 4, recording=recording),
         whole.with_channels([1, 4]).with_id("two"),
     ]
-    table = extract(saved(CutSet.from_cuts(cuts)), channel="mix")
-    assert_close(table["one"], wanted[2])
+    assert_close(extract(saved(CutSet.from_cuts(cuts[:1])))["one"], wanted[2])
+    message = refusal(saved(CutSet.from_cuts(cuts)), channel="mix")
+    assert "one is on channel 4, which contradicts --channel mix" in message
+    table = extract(saved(CutSet.from_cuts(cuts[1:])), channel="mix")
     assert_close(table["two"], featkit.fbank((sounds[0] / 32768 + sounds[2] / 32768) / 2))
     heard = SupervisionSet.from_segments([SupervisionSegment("s", "meeting", 0, 1, channel=2)])
     assert_same(extract(name, segments=saved(heard, "s.jsonl")), {"s": wanted[1]})

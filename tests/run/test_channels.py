@@ -1,5 +1,6 @@
-"""A channel that is silent while another has sound."""
+"""A channel that is silent while another has sound, and one that contradicts a line's own."""
 
+import pickle
 import subprocess
 
 import numpy as np
@@ -7,9 +8,10 @@ import pytest
 import soundfile
 
 import featkit
+from tests.support.corpora import json_lines
 from tests.support.encoding import ffmpeg, load, load_error
 from tests.support.files import extract, refusal, run, wav_bytes, write
-from tests.support.oracles import program
+from tests.support.oracles import need, program
 from tests.support.reference import reference_fbank
 from tests.support.tolerance import assert_close
 
@@ -126,3 +128,46 @@ def test_a_front_end_refuses_a_silent_channel_of_a_file(voice):
             front("right.wav")
     with pytest.raises(featkit.DataError, match=CANCELLED):
         featkit.FrontEnd("whisper")(stereo("opposed.wav", voice, -voice))
+
+
+@pytest.mark.parametrize("channel", [0, "mix"])
+@pytest.mark.parametrize("options", [{}, {"speed": 0.9}, {"preset": "whisper"}])
+def test_a_channel_that_contradicts_a_lines_own_is_refused(call, channel, options):
+    cause = f"b is on channel 1, which contradicts --channel {channel}"
+    write("segments", "b call 2 4 1\n")
+    assert f"segments:1: {cause}" in refusal(segments="segments", channel=channel, **options)
+    write("rows.jsonl", json_lines([{"id": "b", "wav": "call.flac", "channel": "B"}]))
+    assert f"rows.jsonl:1: {cause}" in refusal("rows.jsonl", channel=channel, **options)
+    write("own.conf", f"--channel={channel}\n")
+    assert cause in refusal(segments="segments", config="own.conf", **options)
+
+
+@pytest.mark.parametrize("options", [{}, {"channel": 1}, {"channel": -1}, {"channel": "each"}])
+def test_a_channel_that_leaves_room_for_a_lines_own_is_no_contradiction(call, options):
+    [features] = extract(segments=write("segments", "b call 2 4 1\n"), **options).values()
+    assert_close(features, call[0])
+
+
+def test_the_channel_of_a_preset_or_a_printed_config_is_only_a_default(call, voice):
+    front = featkit.FrontEnd("whisper")
+    write("segments", "b call 2 4 1\n")
+    for options in ({"preset": "whisper"}, {"config": write("whisper.conf", front.config())}):
+        features = extract(segments="segments", **options)["b"]
+        np.testing.assert_allclose(features, front(np.resize(voice, 32000)), atol=1e-5)
+
+
+def test_mono_audio_is_its_own_mix(voice):
+    write("wav.scp", f"one {write('one.wav', wav_bytes(voice))}\n")
+    table = extract(segments=write("segments", "a one 0 1 0\n"), channel="mix")
+    assert_close(table["a"], reference_fbank(voice[:16000]))
+
+
+def test_a_dataset_refuses_a_contradiction_also_after_pickling(call):
+    need("torch")
+    from featkit.training import AudioDataset
+
+    write("segments", "b call 2 4 1\n")
+    dataset = AudioDataset("wav.scp", featkit.FrontEnd(channel=0), segments="segments")
+    for own in (dataset, pickle.loads(pickle.dumps(dataset))):
+        with pytest.raises(featkit.DataError, match="contradicts channel=0"):
+            own[0]

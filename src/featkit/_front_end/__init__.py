@@ -208,6 +208,7 @@ class FrontEnd:
     def __getstate__(self) -> dict[str, Any]:
         """As a config, which every later release reads."""
         named = {"features": self._settings.features.name, "base": self._settings.base}
+        named |= {"channel": "chosen"} if self._settings.is_channel_chosen else {}
         named |= {"tables": tables} if (tables := self._tables()) else {}
         return {"version": _PICKLE_VERSION, "config": self.config(), "peak": self._peak} | named
 
@@ -220,6 +221,7 @@ class FrontEnd:
         options = {"segment_rounding": "truncate"} if is_truncating else {}
         self._choose(state["features"], options, config=config_at_hand("a pickle", state["config"]))
         self._settings, self._peak = replace(self._settings, base=state["base"]), state["peak"]
+        self._settings = replace(self._settings, is_channel_chosen="channel" in state)
         if self._tables() != state.get("tables", ""):
             steps = "; ".join(link for link in self._settings.features.links if link.table)
             raise DataError(f"a table has changed since this front end was pickled: {steps}")

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from featkit._errors import DataError, UsageError, of_config
@@ -67,10 +68,13 @@ def resolve(
     from_configs, places = _read_configs(configs, fields, inputs, allow_commands)
     own = KINDS[kind].fields()
     if_set = {name: field.default for name, field in own.items() if field.metadata["if_set"]}
+    is_channel_chosen = "channel" in given
     for config, layer in zip(configs, from_configs, strict=True):
         if own.keys() - if_set <= layer.keys():  # It was printed, and is a whole front end.
             base = f"from {config}" if layer.keys() & if_set else base
             layer |= if_set | layer
+        else:
+            is_channel_chosen |= "channel" in layer
     values = overlay(defaults, *from_configs, given)
     try:
         values["then"] = convert(fields["then"], values.get("then"))
@@ -88,7 +92,7 @@ def resolve(
         if in_config and given.keys().isdisjoint(error.names):
             raise of_config(DataError(f"{in_config[0]}: {error.message}", error.hint)) from None
         raise
-    return settings
+    return replace(settings, is_channel_chosen=is_channel_chosen)
 
 
 def _with_files_read(

@@ -67,6 +67,7 @@ class Cutter:
         self._recordings, self._warnings, self._overshoot = recordings, warnings, overshoot
         self._features, self._options = settings.features, (options := settings.inputs)
         self.channel = int({"mix": MIX, "each": -1}.get(str(options.channel), options.channel))
+        self._is_channel_chosen = settings.is_channel_chosen and self.channel != -1
         # Kaldi compares with a float32, so that at 0.1 it drops every segment of just 0.10 s.
         self.shortest_segment = float(np.float32(min(options.min_segment_length, 1e30)))
         self.pipelines: dict[tuple[int, float | None], Pipeline] = {}
@@ -106,7 +107,9 @@ class Cutter:
             if end - segment.start < self.shortest_segment:
                 raise Filtered(f"{end - segment.start:.3f} s is less than --min-segment-length")
             first, stop = segment.samples(rate, stop, options.segment_rounding)
-            channel = channel if segment.channel is None else segment.channel
+            if segment.channel is not None:
+                self._refuse_other_channel(segment.channel, audio)
+                channel = segment.channel
         if (stop - first) / rate < options.min_duration * min(options.speed):
             raise Filtered(f"{(stop - first) / rate:.3f} s is less than --min-duration")
         if channel >= 0:
@@ -114,6 +117,15 @@ class Cutter:
                 raise Unfit(f"has no channel {channel}, of {audio.channels}", "They count from 0.")
             channel = numbers.index(channel)
         return first, stop, channel
+
+    def _refuse_other_channel(self, own: int, audio: Audio) -> None:
+        """`own` is the channel that a segment or a cut names. Mono audio is its own mix."""
+        is_same = own == self.channel or (self.channel == MIX and audio.channels == 1)
+        if self._is_channel_chosen and not is_same:
+            raise Unfit(
+                f"is on channel {own}, which contradicts --channel {self._options.channel}",
+                "Drop --channel, so that each line gets its own channel, or change the line.",
+            )
 
     def refuse_silence(
         self, segment: Segment | None, audio: Audio, extent: Extent, samples: Samples | None = None

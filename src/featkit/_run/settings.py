@@ -1,7 +1,7 @@
 """The options of a job, and their form as a config."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from featkit._errors import UsageError
 from featkit._features.kinds import KINDS, FeatureOptions
@@ -123,6 +123,9 @@ class Settings:
     inputs: InputOptions
     output: ExtractionOutput
     manifests: ManifestOptions = _USUAL_NAMES
+    # The user chose the channel, so a line that names another one is refused. The channel of a
+    # preset, a model or a printed config is only a default, which a line's own beats.
+    is_channel_chosen: bool = False
 
     def as_config(self) -> str:
         """It gives featkit these features again, and Kaldi accepts it if it has such features."""
@@ -150,7 +153,7 @@ class Settings:
         """All that decides the features of a file or a segment, and nothing else."""
         channel = -1 if self.inputs.channel == "each" else self.inputs.channel
         inputs = InputOptions(channel=channel, segment_rounding=self.inputs.segment_rounding)
-        return Settings(self.base, self.features, inputs, ExtractionOutput())
+        return replace(self, inputs=inputs, output=ExtractionOutput(), manifests=_USUAL_NAMES)
 
 
 def fields_of(kind: str) -> dict[str, Option]:
