@@ -171,3 +171,19 @@ def test_a_dataset_refuses_a_contradiction_also_after_pickling(call):
     for own in (dataset, pickle.loads(pickle.dumps(dataset))):
         with pytest.raises(featkit.DataError, match="contradicts channel=0"):
             own[0]
+
+
+def test_a_dataset_refuses_a_silent_channel_but_a_crop_may_fall_in_a_pause(voice):
+    need("torch")
+    from featkit.training import AudioDataset
+
+    front = featkit.FrontEnd()
+    soundfile.write("right.wav", np.c_[0 * voice, voice], 16000)
+    with pytest.raises(featkit.DataError, match=r"(?s)silent on channel 0.*channel=1"):
+        AudioDataset("right.wav", front)[0]
+    item = AudioDataset("right.wav", featkit.FrontEnd(channel=1))[0]
+    np.testing.assert_array_equal(item["feats"], front(voice))
+    right = np.resize(voice, 800_000)
+    soundfile.write("late.wav", np.c_[np.r_[0 * right[8000:], voice[8000:16000]], right], 16000)
+    item = AudioDataset("late.wav", front, crop=0.5, payload="samples")[0]
+    assert item["end"] < 49.5 and not item["samples"].any()

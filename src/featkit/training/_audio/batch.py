@@ -52,6 +52,7 @@ class Batch:
 
     def _job(self, reader: Reader, whole: Cut, turn: Turn, number: int) -> _Job:
         waves, given = self._waves, reader.pipeline(rate := whole.audio.rate)
+        reader.refuse_silence(whole)
         cut = waves.cut(whole, given, turn)
         if excess := given.excess(cut.length):
             raise Unfit(excess, _TOO_LONG)

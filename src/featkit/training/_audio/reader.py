@@ -116,6 +116,10 @@ class Reader:
                 f"Hz, and others at {self._first_rate} Hz. Give the front end a sample_frequency.",
             )
 
+    def refuse_silence(self, cut: Cut) -> None:
+        """Of the whole utterance, before any crop, since a crop may fall in a pause."""
+        self._cutter.refuse_silence(cut.utterance.segment, cut.audio, cut.extent)
+
     def samples(self, cut: Cut) -> Samples:
         """With the commands' checks and warnings. Nothing may write to them."""
         (utterance, audio, extent), pipeline = cut, self.pipeline(cut.audio.rate)
