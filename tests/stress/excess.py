@@ -38,6 +38,8 @@ CASES = [
     ("LINE_CHARACTERS", ["fbank", "--config", _ENDLESS.format("a"), "a.wav"], "line is longer"),
     ("RECORD_CHARACTERS", ["fbank", f"(echo id,wav; {_ENDLESS.format('a')[:-1]}) |"], "is longer"),
     ("BLANK_RUN", ["fbank", "yes '' | gzip -1 |"], "white space in a row"),
+    ("BLANK_RUN", ["convert", "scp:yes ' ' |"], "white space in a row"),
+    ("BLANK_RUN", ["convert", "ark:yes '' |"], "white space in a row"),
     *(("BLANK_RUN", ["fbank", f"blank.{x}.gz"], "in a row") for x in _BLANK_AFTER),
     ("PROBLEMS", ["fbank", "scp:yes |"], "not read to its end"),
     ("PROBLEMS", ["fbank", 'yes \'{"wav": "a.wav"}\' |'], "not read to its end"),

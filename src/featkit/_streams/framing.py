@@ -68,8 +68,12 @@ def entries(
 
 def _next_key(cursor: Cursor) -> str | None:
     """Read a key and the space after it. None at the end of the archive."""
+    blank = 0
     while (first := cursor.peek(1)).isspace():
         cursor.read(1)
+        if (blank := blank + 1) > limits.BLANK_RUN:
+            cause = f"it has more than {limits.BLANK_RUN} characters of white space in a row"
+            raise DataError(cause, "Is this an archive?")
     if not first:
         return None
     word = cursor.until(b" ", limits.KEY_BYTES)

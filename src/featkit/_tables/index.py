@@ -25,10 +25,13 @@ _UNTIDY = (b"\0", b"\r", b"\xef\xbb\xbf")
 
 
 def _read_text(stream: IO[bytes]) -> bytes:
-    """All of it, or enough to show a line that is far too long and will be refused."""
-    text = io.BytesIO()
+    """All of it, or enough to show a line or a blank stretch that is too long and is refused."""
+    text, blank = io.BytesIO(), 0
     while text.write(block := stream.read(_BLOCK)):
         if len(block) == _BLOCK and b"\n" not in block and b"\r" not in block:
+            break
+        blank = blank + len(block) if block.isspace() else 0
+        if blank > 2 * limits.BLANK_RUN:
             break
     return text.getvalue()
 
