@@ -70,7 +70,9 @@ class Job:
             part.inputs,
             self.options,
         )
-        is_same = is_same and not found.is_outdated(has_statistics=files.has_statistics)
+        is_same = is_same and not found.is_outdated(
+            part.utterances, has_statistics=files.has_statistics
+        )
         if not (is_same and files.is_intact(number, found)):
             return None
         with contextlib.suppress(FileNotFoundError):  # Another run may be replacing it.

@@ -68,7 +68,7 @@ def _reason(job: Job, part: Part, old: Record) -> str:
         return f"the last run had {old.parts} parts, and this one has {job.parts}"
     if old.inputs != part.inputs:
         return "its lines of the lists have changed, or the size or time of its audio"
-    if old.is_outdated(has_statistics=job.files.has_statistics):
+    if old.is_outdated(part.utterances, has_statistics=job.files.has_statistics):
         return f"featkit {old.featkit} made it, and its values have since been corrected"
     if old.identity not in ("", part.identity):
         return "audio of the same size and time was replaced, moved or touched"

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from featkit._errors import DataError, Filtered
+from featkit._inputs.utterances import UtteranceList
 from featkit._run.ledger import Failures
 from featkit._run.lists import is_multichannel
 from featkit._run.pieces import Piece
@@ -16,6 +17,11 @@ from featkit._streams.sealed import sealed, unsealed
 
 _FORMAT, _VERSION = b"featkit-part %d", 3
 _OPTIONAL = "mixed", "recordings", "provisional"
+# featkit 0.1 read only the first of joined MP4 files, and shifted the sound of some videos.
+_MP4_OR_VIDEO = (
+    *(".m4a", ".m4b", ".mp4", ".m4v", ".mov", ".3gp", ".mkv", ".webm", ".avi", ".flv", ".wmv"),
+    *(".asf", ".ogv", ".mpg", ".mpeg", ".vob", ".ts", ".mts", ".m2ts", ".mxf"),
+)
 
 
 @dataclass(kw_only=True)
@@ -73,10 +79,17 @@ class Record:
         filtered = [(key, Filtered(reason)) for key, reason in self.filtered]
         return [*filtered, *((key, DataError(message, hint)) for key, message, hint in self.bad)]
 
-    def is_outdated(self, *, has_statistics: bool) -> bool:
-        """Whether featkit 0.1 made the part, with options whose values have been corrected."""
+    def is_outdated(self, utterances: UtteranceList, *, has_statistics: bool) -> bool:
+        """Whether featkit 0.1 made the part, in a way whose values have been corrected."""
+        if not self.featkit.startswith("0.1."):
+            return False
         counted_padding = has_statistics and "pad_to" in self.options
-        return self.featkit.startswith("0.1.") and counted_padding
+        names = (part.name.lower() for x in utterances for part in x.source.parts or [x.source])
+        return (
+            counted_padding
+            or "speed" in self.options  # A mix, or audio of over 16 bits, had no floor.
+            or any(name.endswith(_MP4_OR_VIDEO) for name in names)
+        )
 
     def encode(self) -> bytes:
         fields = {name: x for name, x in vars(self).items() if x or name not in _OPTIONAL}
