@@ -14,7 +14,7 @@ from featkit._features.steps import Stepped
 from featkit._features.then.links import linked
 from tests.support.data_dirs import assert_valid, make_data_dir
 from tests.support.files import assert_same, refused, run, store, table_of, wav_bytes, write
-from tests.support.kaldi import ours
+from tests.support.kaldi import kaldi, ours
 
 STREAMING = [
     "add-deltas",
@@ -256,6 +256,13 @@ def test_numbers_beyond_float32_are_refused(step):
     assert step.split()[1] in refused(two_columns, step)
 
 
+def test_a_stored_front_end_with_a_colon_in_its_columns_keeps_its_meaning(voice):
+    stored = pickle.dumps(featkit.FrontEnd(then="select-feats 2-5,9"))
+    assert stored.count(b"2-5,9") == 1
+    front = pickle.loads(stored.replace(b"2-5,9", b"2:5,9"))
+    np.testing.assert_array_equal(front(voice), featkit.fbank(voice)[:, [2, 3, 4, 5, 9]])
+
+
 def test_a_table_needs_the_calls_key(voice):
     store("t.ark", {"a": np.eye(2, dtype="f4")})
     assert "key=" in refused(two_columns("transform-feats t.ark"), voice, error=featkit.UsageError)
@@ -271,3 +278,54 @@ def test_a_record_does_not_hand_on_a_tables_p():
     store("t.ark", {"a": np.eye(2, dtype="f4")})
     configs = {two_columns(f"transform-feats {x}:t.ark").config() for x in ("ark", "p,ark,s")}
     assert len(configs) == 1
+
+
+@pytest.fixture
+def gaps(clips):
+    """Tables for each step that lack the first utterance, or its speaker."""
+    featkit.extract_mfcc("wav.scp", "f.ark", "f.scp")
+    rest = dict(list(table_of("f.ark").items())[1:])
+    featkit.compute_cmvn(store("rest.ark", rest), "ark:stats.ark")
+    store("t.ark", {key: 2 * np.eye(13, dtype="f4") for key in rest}, "t.scp")
+    store("vad.ark", {key: np.arange(len(x), dtype="f4") % 2 for key, x in rest.items()})
+    write("utt2spk", "".join(f"{key} {key}\n" for key in clips))
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        "apply-cmvn ark{}:stats.ark",
+        "apply-cmvn --utt2spk=ark{}:utt2spk ark:stats.ark",
+        "transform-feats scp{}:t.scp",
+        "select-voiced-frames ark{}:vad.ark",
+    ],
+)
+def test_p_on_a_steps_table_leaves_out_what_kaldi_does(gaps, step):
+    name, *words = step.format(",p").split()
+    arguments = ["ark:f.ark", *words] if "voiced" in name else [*words, "ark:f.ark"]
+    kaldi(name, *arguments, "ark:theirs.ark")
+    expected = table_of("theirs.ark")
+    jobs = [
+        (featkit.convert, "f.ark", "x.ark", {}),
+        (featkit.extract_mfcc, "wav.scp", "x.ark", {}),
+        (featkit.extract_mfcc, "wav.scp", "x.JOB.ark", {"parts": 2}),
+    ]
+    for job, *names, more in jobs:
+        for flags, limit in (("", None), (",p,np", None), (",p", 0)):
+            options = {"then": step.format(flags), "skip_bad": limit, **more}
+            with pytest.raises(featkit.DataError, match="nothing for spk1-utt1"):
+                job(*names, "x.scp", **options)
+    assert not Path("x.scp").exists()
+    for job, *names, more in jobs:
+        assert job(*names, "x.scp", then=step.format(",p"), **more).skipped == 1
+        made = table_of("x.scp")
+        assert list(made) == list(expected)
+        for key, matrix in made.items():
+            np.testing.assert_allclose(matrix, expected[key], atol=1e-4)
+
+
+def test_p_counts_on_any_table_of_any_job(gaps):
+    options = {"features": "mfcc", "then": "apply-cmvn ark,p:stats.ark"}
+    assert featkit.pack("wav.scp", "pack", **options).skipped == 1
+    assert featkit.compute_cmvn("wav.scp", "global", **options).skipped == 1
+    assert featkit.convert("f.ark", "x.ark", cmvn="ark,p:stats.ark").skipped == 1

@@ -1,6 +1,7 @@
 """From a preset, configs and flags to the settings of a job, checked together."""
 
 import os
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -147,12 +148,19 @@ def _read_configs(
 
 def _recorded(config: str, inputs: Inputs) -> str | None:
     if isinstance(config, Text):
-        return config.text
+        return _migrated(config.text)
     if not os.path.isdir(config):
         return None
     from featkit._run.front_ends import recorded_in  # --help does without NumPy.
 
-    return recorded_in(config, inputs).config
+    return _migrated(recorded_in(config, inputs).config)
+
+
+def _migrated(stored: str) -> str:
+    """Stored front ends may have `select-feats 2:5`, which meant 2-5 and is now refused."""
+    if "select-feats" not in stored:  # This spares most runs the pattern.
+        return stored
+    return re.sub(r"(?<=--then=select-feats ).*", lambda found: found[0].replace(":", "-"), stored)
 
 
 def _runs_command(name: str, text: str) -> bool:

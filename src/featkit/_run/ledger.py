@@ -4,7 +4,7 @@ import logging
 import math
 import re
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from fractions import Fraction
 
 from featkit._errors import DataError, Filtered, UsageError
@@ -43,13 +43,20 @@ class Warnings:
 class Ledger:
     filtered_for = "too short"
 
-    def __init__(self, limit: int | str | None, rejects: Listing | None, verbose: bool) -> None:
+    def __init__(
+        self,
+        limit: int | str | None,
+        rejects: Listing | None,
+        verbose: bool,
+        is_permissive: Callable[[], bool] = lambda: False,
+    ) -> None:
+        """`is_permissive` is asked each time, since a table with `,p` may be opened later."""
         self.skipped = 0
         self.filtered = 0
         self.total: int | None = None  # unknown for a stream, until it ends
         self._rejects, self._verbose = rejects, verbose
         self._problems = Problems()
-        self.limit = limit
+        self._given, self._is_permissive = limit, is_permissive
         self._limit = None if limit is None else _LIMIT.fullmatch(str(limit))
         if limit is not None and not (self._limit and float(self._limit[2] or 0) <= 100):
             raise UsageError(
@@ -58,12 +65,17 @@ class Ledger:
             )
 
     @property
+    def limit(self) -> int | str | None:
+        """Kaldi's `,p` holds only without a limit of the user's."""
+        return "all" if self._given is None and self._is_permissive() else self._given
+
+    @property
     def left_out(self) -> int:
         return self.skipped + self.filtered
 
     def allowance(self) -> float:
         if not self._limit:
-            return 0
+            return math.inf if self.limit else 0
         count, percent = self._limit.groups()
         if count:
             return int(count)

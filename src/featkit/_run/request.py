@@ -7,13 +7,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from featkit._errors import FeatkitError, UsageError
+from featkit._errors import DataError, FeatkitError, UsageError
 from featkit._features.kinds import KINDS, unknown_kind
 from featkit._options.declare import take
 from featkit._run.configs import config_at_hand, resolve
 from featkit._run.settings import RunFlags, Settings
 from featkit._streams.inputs import Inputs
-from featkit._streams.names import Name, optional_name
+from featkit._streams.names import Name, input_command, optional_name
 from featkit._streams.permission import AllowCommands
 
 if TYPE_CHECKING:
@@ -76,6 +76,9 @@ class Choice:
             values, own, beside = read_model(self._model, inputs, with_statistics=wants_statistics)
             if (kind := kind or own) != own:
                 raise UsageError(f"{self._model} takes {own}, not {kind}", f"Run featkit {own}.")
+            if input_command(beside) is not None:  # The toolkit itself would only open a file.
+                cause = f"{self._model} names a shell command as its file of CMVN"
+                raise DataError(cause, "Give the file with --global-cmvn.")
             model, statistics = (self._model, values), statistics or beside
         if kind is None:
             from featkit._run.front_ends import kind_of

@@ -20,7 +20,7 @@ from featkit._streams.commands import Commands
 from featkit._streams.disk import Disk
 from featkit._streams.inputs import Inputs
 from featkit._streams.lines import Problems
-from featkit._streams.names import Name, parse_read
+from featkit._streams.names import Name
 from featkit._streams.outputs import Outputs
 from featkit._streams.replacing import REJECTS
 from featkit._streams.spool import Spool
@@ -143,10 +143,9 @@ class Run:
             raise UsageError(f"--command-timeout must be more than 0 seconds, not {timeout:g}")
         self.pool = Pool(flags.jobs, self._is_between_pipes)
         self.cleanup.callback(self.pool.close)
-        # Kaldi's `,p` holds only without a limit of the user's.
-        is_permissive = parse_read(os.fspath(source)).permissive and flags.skip_bad is None
+        self.inputs.specifier(os.fspath(source))
         rejects = self.outputs.listing(os.fspath(flags.rejects), REJECTS) if flags.rejects else None
-        self.ledger = Ledger("all" if is_permissive else flags.skip_bad, rejects, verbose)
+        self.ledger = Ledger(flags.skip_bad, rejects, verbose, lambda: self.inputs.is_permissive)
         self.inputs.check_again()
         policy["allow_commands"] = flags.allow_commands
         return Access(Policy(**policy), self.inputs, self.problems)

@@ -11,7 +11,7 @@ from typing import IO, Any
 from featkit._errors import DataError
 from featkit._streams.commands import Commands, shell
 from featkit._streams.identity import OpenFile
-from featkit._streams.names import input_command, parse_read
+from featkit._streams.names import ReadSpecifier, input_command, parse_read
 
 # Called with every file that a job reads, and its name; raises if the job would overwrite it.
 Guard = Callable[[os.stat_result, str], None]
@@ -50,8 +50,15 @@ class Inputs:
         self.commands = commands
         self.guard = guard
         self._stdin_taken = False
+        self.is_permissive = False  # Kaldi's `,p` on any input lets the job skip bad utterances.
         self.open_streams: set[IO[bytes]] = set()  # Their next bytes may be long in coming.
         self._opened: list[tuple[os.stat_result, str]] = []
+
+    def specifier(self, text: str) -> ReadSpecifier:
+        """Parse the name of a table or a list, and take note of its `,p`."""
+        parsed = parse_read(text)
+        self.is_permissive |= parsed.permissive
+        return parsed
 
     def check_again(self, *tables: str) -> None:
         """For outputs that were opened since: a config can name one."""

@@ -10,7 +10,7 @@ from featkit._errors import DataError
 from featkit._streams.contents import COMMON_AUDIO, misplaced
 from featkit._streams.framing import key_problem
 from featkit._streams.inputs import Inputs, display_name
-from featkit._streams.names import SPACE, parse_read, to_bytes
+from featkit._streams.names import SPACE, to_bytes
 
 split_fields = re.compile(f"[{SPACE}]+").split
 
@@ -148,7 +148,7 @@ class KeyedList:
         opened: IO[bytes] | None = None,
     ) -> None:
         self._opened = opened
-        self._source = parse_read(specifier).name
+        self._source = inputs.specifier(specifier).name
         self.name = display_name(self._source)
         self._form, self._inputs, self._problems = form, inputs, problems
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 
 from featkit._errors import DataError, UsageError
 from featkit._streams.contents import misplaced
-from featkit._streams.names import from_bytes, parse_read, split_offset
+from featkit._streams.names import from_bytes, split_offset
 from featkit._streams.stores import File, read_bytes
 from featkit._tables import values
 from featkit._tables.access import Access
@@ -26,7 +26,7 @@ _FIRST_ENTRY = re.compile(rb"[^\0- ]+ (\0B| \[)")
 
 def open_catalog(source: str, access: Access, relocate: Callable[[str], str] = str) -> Catalog:
     """The table that an IN argument names. `relocate` changes the paths in an scp."""
-    kind, name, _ = parse_read(source)
+    kind, name, _ = access.inputs.specifier(source)
     if not name:
         raise UsageError("the input is an empty name", "Is a variable not set?")
     if not kind and (form := values.FOLDER_FORM.fullmatch(name)):
