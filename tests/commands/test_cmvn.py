@@ -65,6 +65,14 @@ def test_espnets_and_funasrs_files_hold_what_their_readers_expect(feats):
     np.testing.assert_allclose(np.double(after["<Rescale>"]), 1 / values.std(axis=0))
 
 
+def test_funasrs_file_is_applied_with_its_scale(feats):
+    featkit.compute_cmvn("feats.ark", "am.mvn")
+    for options in ({"cmvn": "am.mvn"}, {"then": "apply-cmvn am.mvn"}):
+        featkit.convert("feats.ark", "out.ark", **options)
+        values = np.concatenate(list(table_of("out.ark").values()), dtype=np.float64)
+        np.testing.assert_allclose([values.mean(axis=0) + 1, values.std(axis=0)], 1, atol=1e-5)
+
+
 @pytest.mark.parametrize("form", ["kaldi", "wenet", "espnet", "funasr"])
 def test_each_format_is_read_by_its_contents(feats, form):
     run("cmvn", f"--format={form}", "feats.ark", "global_cmvn")

@@ -69,18 +69,33 @@ def test_bad_features_are_named_and_nothing_is_written():
         ("mfcc", {"subtract_mean": True}, False),
     ],
 )
-def test_a_first_column_that_is_not_the_energy_is_refused(kind, options, is_energy, caplog):
+def test_a_first_column_that_is_not_the_energy_is_refused(kind, options, is_energy):
     featkit.extract_data_dir(folder := make_data_dir(), kind, **options)
-    if is_energy:
-        assert featkit.compute_vad(data_dir=folder).utterances
-    else:
-        assert "is not the log energy" in refused(featkit.compute_vad, data_dir=folder)
-        assert "is not the log energy" in refused(
-            featkit.compute_vad, folder / "feats.scp", "v.ark"
-        )
-    then = "select-voiced-frames --vad-energy-threshold=-99"
-    featkit.extract_features("audio", "x.ark", features=kind, then=then, **options)
-    assert caplog.text.count("for the log energy") == (0 if is_energy else 1)
+    step = {"then": "select-voiced-frames --vad-energy-threshold=-99"}
+    calls = [
+        lambda: featkit.compute_vad(data_dir=folder),
+        lambda: featkit.compute_vad(folder / "feats.scp", "v.ark"),
+        lambda: featkit.convert(folder, "x.ark", **step),
+        lambda: featkit.extract_features("audio", "x.ark", features=kind, **step, **options),
+    ]
+    for call in calls:
+        if is_energy:
+            assert call().utterances == 12
+        else:
+            assert "is not the log energy" in refused(call, error=featkit.FeatkitError)
+    said = run("kaldi", "compute-vad", f"scp:{folder}/feats.scp", "ark:v.ark").stderr
+    assert ("is not the log energy" in said) != is_energy
+
+
+def test_the_usual_threshold_is_refused_for_samples_on_another_scale(clips):
+    featkit.extract_mfcc("wav.scp", "f.ark", sample_scale=1)
+    assert "of 32768, not 1" in refused(featkit.compute_vad, "f.ark", "v.ark")
+    # Energies are 2 ln 32768 lower, and half of that comes off with the mean.
+    featkit.compute_vad("f.ark", "v.ark", vad_energy_threshold=5 - np.log(32768))
+    featkit.extract_mfcc("wav.scp", "usual.ark")
+    featkit.compute_vad("usual.ark", "expected.ark")
+    ours, expected = (np.concatenate([*table_of(x).values()]) for x in ("v.ark", "expected.ark"))
+    assert (ours == expected).mean() > 0.99 and 0.2 < expected.mean() < 0.9
 
 
 def test_new_features_tell_that_the_decisions_are_stale(caplog):
@@ -90,3 +105,4 @@ def test_new_features_tell_that_the_decisions_are_stale(caplog):
     assert "vad.scp" not in caplog.text
     featkit.extract_data_dir(folder, "mfcc", snip_edges=False)
     assert "vad.scp is of earlier features" in caplog.text
+    assert "decisions, for 50 frames" in featkit.inspect(folder)["problems"][0]["problem"]

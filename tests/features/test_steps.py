@@ -78,7 +78,7 @@ def test_a_front_end_streams_through_its_steps(voice, kind):
 
 
 @pytest.mark.parametrize(
-    "options", [{"then": SPEAKER}, {"with_pitch": True}, {"features": "pitch"}]
+    "options", [{"then": SPEAKER, "use_energy": True}, {"with_pitch": True}, {"features": "pitch"}]
 )
 def test_what_needs_the_whole_utterance_does_not_stream(options):
     with pytest.raises(featkit.UsageError, match="whole utterance"):

@@ -111,7 +111,7 @@ def test_a_list_of_shards_may_have_commands_but_no_urls(clips):
     write_shards(clips, "tar")
     write("list", "pipe:cat shards/s000.tar\ncat shards/s001.tar |\n")
     assert_same(extract("list"), expected(clips))
-    assert "list:1: `cat shards/s000.tar` is a command" in refusal("list", allow_commands=False)
+    assert "list:1: `cat shards/s000.tar`: it is a command" in refusal("list", allow_commands=False)
     assert "exited with status 3" in refusal(write("list", "pipe:cat shards/s000.tar; exit 3"))
     assert "pipe:curl -sSfL https://x.invalid/a.tar" in refusal(
         write("list", "https://x.invalid/a.tar")
@@ -206,7 +206,7 @@ def test_the_rejects_of_a_stream_keep_its_order(clips):
 def test_the_second_of_the_shells_files_is_not_overwritten(clips, ending):
     write_shards(clips, ending)
     for names in (sorted(Path("shards").iterdir()), sorted(Path("clips").iterdir())[:3]):
-        assert "would be overwritten" in refused(featkit.extract_fbank, *names)
+        assert "is not replaced" in refused(featkit.extract_fbank, *names)
 
 
 def test_webdatasets_members_with_two_dots_share_their_text(clips):
@@ -222,7 +222,7 @@ def test_a_member_is_never_written_to_disk(clips):
     write("clips/x.tar", tar_bytes({"../up.wav": audio, "a.b.c.wav": audio}))
     before = set(Path().rglob("*"))
     assert list(extract("clips/x.tar")) == ["../up", "a.b.c"]
-    assert set(Path().rglob("*")) - before == {Path("out.ark")}
+    assert set(Path().rglob("*")) - before == {Path("out.ark"), Path(".out.ark.featkit-info")}
 
 
 @pytest.mark.parametrize("packing", [bytes, gzip.compress])

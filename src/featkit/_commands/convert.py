@@ -88,9 +88,13 @@ def convert(
         if options.write_utt2dur and rate.is_assumed:
             _log.info("durations assume 100 frames a second, unless a file states its own")
         normalise = None if cmvn is None else normaliser(cmvn, utt2spk, norm_vars, access)
+        change, links = _change(normalise, steps, access)
+        for options_of_vad in filter(None, (link.vad_options for link in links)):
+            from featkit._commands.vad.deciding import check_features
+
+            check_features(provenance, source, options_of_vad, run)
         if provenance and cmvn is not None:
             provenance = provenance.changed_by(f"apply-cmvn{' --norm-vars' * norm_vars} {cmvn}")
-        change, links = _change(normalise, steps, access)
         seconds = rate.seconds * math.prod(link.step.pace for link in links)
         table = open_output(run, writer, options, seconds, origin=FromTable(provenance, links))
         run.inputs.check_again()

@@ -1,7 +1,6 @@
 """Finding the CMVN statistics that `convert --cmvn` applies to each key."""
 
 import functools
-import logging
 import os
 from collections.abc import Callable
 
@@ -15,8 +14,6 @@ from featkit._tables.access import Access
 from featkit._tables.catalogs import open_statistics
 from featkit._tables.catalogs.base import Entry
 
-_log = logging.getLogger(__name__)
-
 
 def normaliser(
     name: Name, utt2spk: Name | None, norm_vars: bool, access: Access
@@ -25,9 +22,8 @@ def normaliser(
     if isinstance(found := open_statistics(os.fspath(name), access), Entry):
         if utt2spk is not None:
             raise UsageError(f"{name} holds global statistics", "Drop --utt2spk.")
-        if found.open().encoding == "nnet" and not norm_vars:
-            _log.warning("only the means of %s are applied; FunASR applies --norm-vars too", name)
-        normalise = _checked(found, norm_vars)
+        # FunASR's am.mvn is a shift and a scale, and makes no sense without either.
+        normalise = _checked(found, norm_vars or found.open().encoding == "nnet")
         return lambda result: normalise(result.value)
     table = ByOwner(found, optional_name(utt2spk), access)
 

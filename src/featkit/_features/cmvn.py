@@ -15,6 +15,10 @@ _LEAST_VARIANCE = 1e-20  # Kaldi's floor
 _TOGETHER = 16  # rows that NumPy takes as one, since it pays for each
 
 
+class ShiftAndScale(np.ndarray):
+    """Statistics that stand for FunASR's am.mvn, which is never applied without its scale."""
+
+
 def accumulate(matrices: Sequence[Array], onto: Array | None = None) -> list[Array]:
     """The statistics of each, row by row, so that blocks in turn `onto` one give the same bits."""
     totals, calls = [], {4: list[tuple[int, ...]](), 8: []}

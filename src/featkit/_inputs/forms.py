@@ -55,11 +55,14 @@ def read_audio(audio: ReadSpecifier, reading: Reading) -> Iterator[Chunk]:
 
 
 def _is_list(name: str, generator: Form | None) -> bool:
-    """A file with a manifest's name is not trusted as a list, even if it reads as one."""
     from featkit._inputs import shards
 
-    is_named_so = name.lower().removesuffix(".gz").endswith(_MANIFEST_EXTENSIONS)
-    return generator in (None, shards.of_list) and not is_named_so
+    return generator in (None, shards.of_list) and not is_named_as_manifest(name)
+
+
+def is_named_as_manifest(name: str) -> bool:
+    """Such a file is not trusted as a list, even if it reads as one."""
+    return name.lower().removesuffix(".gz").endswith(_MANIFEST_EXTENSIONS)
 
 
 def form_by_name(audio: ReadSpecifier) -> str:

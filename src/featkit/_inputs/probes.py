@@ -10,6 +10,7 @@ from featkit._inputs.forms import (
     form_by_content,
     form_by_name,
     head_of,
+    is_named_as_manifest,
     starts_as_audio,
 )
 from featkit._inputs.options import ManifestOptions
@@ -61,16 +62,16 @@ def holds_audio(source: str, access: Access, options: ManifestOptions) -> bool:
     for place in [words[1].strip() for line in lines if (words := line.split(None, 1))[1:]][:5]:
         if extension_of(split_offset(place)[0]) in AUDIO_EXTENSIONS:
             return True
-        if start := _start_of(place, access):
+        if start := _start_of(place, access, is_in_list=not is_named_as_manifest(name)):
             return starts_as_audio(start) or start.startswith(espnet.AUDIO)
     return False
 
 
-def _start_of(place: str, access: Access) -> bytes:
+def _start_of(place: str, access: Access, *, is_in_list: bool) -> bytes:
     if (command := input_command(place)) is None:
         path, offset = split_offset(place)
         return head_of(os.fsdecode(to_bytes(path)), offset or 0)
-    if not may_run(access.policy.allow_commands, is_in_list=True):  # Its words must tell.
+    if not may_run(access.policy.allow_commands, is_in_list=is_in_list):  # Its words must tell.
         return b"RIFF" if AUDIO_EXTENSIONS & set(map(extension_of, command.split())) else b""
     with (
         contextlib.suppress(DataError),

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from featkit._errors import DataError, UsageError, of_config
-from featkit._features.kinds import KINDS, PitchOptions
+from featkit._features.kinds import KINDS, FeatureOptions, PitchOptions
 from featkit._features.options import MelOptions
 from featkit._features.presets import overlay, preset_values
 from featkit._options.config import read_config
@@ -87,6 +87,8 @@ def resolve(
         groups = (x.picked(values) for x in JOB_GROUPS)
         settings = Settings(base, KINDS[kind].picked(values), *groups)  # type: ignore[arg-type]
         _check_together(settings)
+        if not any(isinstance(config, Text) for config in configs):  # What is stored must open.
+            _check_vad(settings.features)
     except OptionError as error:
         in_config = [places[name] for name in error.names if name in places]
         in_config += [model[0]] if model else []
@@ -200,6 +202,13 @@ def _check_together(settings: Settings) -> None:
                 raise OptionError(f"{flag(name)} is too small", "It is in milliseconds.", [name])
         if pitch := features if isinstance(features, PitchOptions) else features.pitch:
             make_pipeline(pitch, pitch.sample_frequency or pitch.resample_frequency)
+
+
+def _check_vad(features: FeatureOptions) -> None:
+    for options in filter(None, (link.vad_options for link in features.links)):
+        from featkit._features.then.voicing import refuse_unless_energy  # It needs NumPy.
+
+        refuse_unless_energy(features, options)
 
 
 def _check_inputs(inputs: InputOptions, output: ExtractionOutput) -> None:

@@ -1,15 +1,19 @@
 """Where a job's matrices come from, as the record of its output is to tell it."""
 
+import contextlib
 import functools
 import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Protocol
 
-from featkit._errors import DataError, UsageError
+from featkit._errors import DataError, FeatkitError, UsageError
 from featkit._features.kinds import FeatureOptions
 from featkit._features.pipeline import Pipeline, make_pipeline
+from featkit._inputs.recorded import Recorded, recorded_front_end
 from featkit._options.declare import spell
+from featkit._run.configs import config_at_hand
+from featkit._run.request import Choice
 from featkit._run.run import Result
 from featkit._run.settings import Settings
 from featkit._streams.inputs import Inputs
@@ -100,15 +104,24 @@ class FromAudio:
         return make_pipeline(replace(self._features, **without), rate)
 
 
+def settings_of(stored: Provenance | Recorded, source: str, inputs: Inputs) -> Settings | None:
+    """Those that gave the features, before any `changes`. None if they cannot be read, as where a
+    directory's config is its user's own."""
+    with contextlib.suppress(FeatkitError):
+        if stored.config:
+            return Choice(stored.features, config=config_at_hand(source, stored.config)).settings(
+                inputs
+            )
+    return None
+
+
 def stored_provenance(catalog: "Catalog", source: str, inputs: Inputs) -> Provenance | None:
     """By the table's records. Without those, a pack or a data directory still has its config."""
     if catalog.history.provenance:
         return catalog.history.provenance
-    from featkit._inputs.recorded import recorded_front_end
-    from featkit._run.request import recorded_settings
-
-    recorded = recorded_front_end(source, inputs)
-    if not (recorded and (settings := recorded_settings(source, recorded, inputs))):
+    if not (recorded := recorded_front_end(source, inputs)):
+        return None
+    if not (settings := settings_of(recorded, source, inputs)):
         return None
     timing = timing_of(settings.features, None)._replace(frame_seconds=recorded.frame_seconds)
     provenance = provenance_of(settings, timing)

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from featkit._errors import DataError, JobError, UsageError, skippable
+from featkit._features.cmvn import ShiftAndScale
 from featkit._features.then.chain import through
 from featkit._features.then.links import Link, Table
 from featkit._options.config import ConfigLine, read_config
@@ -40,7 +41,8 @@ class StepFiles:
     def table(self, name: str, utt2spk: str) -> Table | Array:
         access = Access(self._policy, self._inputs, Problems())
         if isinstance(found := open_statistics(name, access), Entry):
-            return found.read()
+            value = found.read(stored := found.open())
+            return value.view(ShiftAndScale) if stored.encoding == "nnet" else value
         return _Table(found, (name, utt2spk), access)
 
 

@@ -13,7 +13,7 @@ from featkit._streams.file_sink import FileSink
 from featkit._streams.folder_sink import FolderSink
 from featkit._streams.framing import FAILED_ENTRY
 from featkit._streams.names import input_command, output_command, parse_read
-from featkit._streams.replacing import CUTS, NUMBERS, FileKind, refuse_to_replace
+from featkit._streams.replacing import CUTS, FileKind, refuse_to_replace
 from featkit._streams.sinks import Bytes, reporting
 from featkit._streams.stream_sink import StreamSink
 
@@ -118,7 +118,7 @@ class Outputs:
     def remove_afterwards(self, path: str) -> None:
         self._obsolete.append(path)
 
-    def listing(self, name: str, kind: FileKind = NUMBERS) -> Listing:
+    def listing(self, name: str, kind: FileKind) -> Listing:
         is_index = kind.points_into_data
         is_archive = name.lower().endswith(".ark") and output_command(name) is None
         if parse_read(name).kind or (is_index and is_archive):

@@ -17,16 +17,21 @@ _log = logging.getLogger(__name__)
 
 
 def cross_check(paths: dict[str, str], access: Access, findings: Findings) -> None:
+    decisions = os.path.join(os.path.dirname(next(iter(paths.values()))), "vad.scp")
+    paths = paths | ({"vad.scp": decisions} if os.path.isfile(decisions) else {})
     lists = {name: _read(path, access, findings) for name, path in paths.items()}
     for name, keys in lists.items():
         _check_order(paths[name], keys)
-    for speaker, place in lists.get("cmvn.scp", {}).items():
-        try:
-            where = f"{paths['cmvn.scp']}: {speaker}: {place}"
-            if not place.endswith("|") or access.gate.admits(where, is_in_list=True):
-                access.at(place).whole()
-        except DataError as error:
-            findings.add(f"{paths['cmvn.scp']}: {speaker}: {error.message}", key=speaker)
+    for name in sorted(lists.keys() & {"cmvn.scp", "vad.scp"}):
+        for key, place in lists[name].items():
+            try:
+                where = f"{paths[name]}: {key}: {place}"
+                if not place.endswith("|") or access.gate.admits(where, is_in_list=True):
+                    size = access.at(place).whole().size
+                    if name == "vad.scp" and size != (frames := findings.frames.get(key, size)):
+                        raise DataError(f"it has {size} decisions, for {frames} frames")
+            except DataError as error:
+                findings.add(f"{paths[name]}: {key}: {error.message}", key=key)
     by_utterance = {name: lists[name] for name in BY_UTTERANCE if name in lists}
     if "segments" in lists:
         by_utterance.pop("wav.scp", None)  # Its keys are recordings.

@@ -7,6 +7,7 @@ from featkit._commands.kaldi.base import (
     ToolOptions,
     binary_option,
     lone,
+    passing_on,
     summary,
     table_in,
     table_out,
@@ -122,9 +123,9 @@ class PasteFeats(ToolOptions):
         with call.running() as run:
             table = table_out(run, output, OutputOptions(binary=self.binary), is_lone=is_lone)
             access = run.begin()
-            run.feed(
-                joined(table_in(run, first, access, is_lone=is_lone)), TableReader(paste), table
-            )
+            remember = passing_on(table, "paste-feats")
+            utterances = table_in(run, first, access, is_lone=is_lone, on_open=remember)
+            run.feed(joined(utterances), TableReader(paste), table)
         return summary(run)
 
 

@@ -11,6 +11,7 @@ from featkit._run.run import Result, Run
 from featkit._run.summaries import TableSummary
 from featkit._run.tables import TableReader
 from featkit._streams.names import parse_write
+from featkit._streams.replacing import NUMBERS
 from featkit._tables.catalogs import open_catalog
 from featkit._tables.numbers import NumberWriter
 
@@ -57,7 +58,7 @@ class FeatToDim(ToolOptions):
                 numbers = Numbers(run, output)
                 run.feed(table_in(run, source, run.begin()), TableReader(_size(1)), numbers)
             else:
-                line, numbers = run.outputs.listing(output), Numbers(run, None)
+                line, numbers = run.outputs.listing(output, NUMBERS), Numbers(run, None)
                 first = list(itertools.islice(open_catalog(source, run.begin()).scan(), 1))
                 run.feed([Utterance(x.key, x) for x in first], TableReader(_size(1)), numbers)
                 line.write([b"%d\n" % numbers.total])
@@ -71,7 +72,7 @@ class FeatToLen(ToolOptions):
     def run(self, call: Call) -> TableSummary:
         source, *output = call.arguments
         with call.running() as run:
-            line = None if output else run.outputs.listing("-")
+            line = None if output else run.outputs.listing("-", NUMBERS)
             numbers = Numbers(run, next(iter(output), None))
             run.feed(table_in(run, source, run.begin()), TableReader(_size(0)), numbers)
             if line:

@@ -3,13 +3,15 @@
 import functools
 import inspect
 
-from featkit._commands.kaldi.base import Call, Tool, summary, table_in, table_out
+from featkit._commands.kaldi.base import Call, Tool, passing_on, summary, table_in, table_out
 from featkit._features.then.links import link
 from featkit._features.then.options import DecisionOptions
 from featkit._features.then.programs import STEPS, Program
+from featkit._run.settings import OutputOptions
 from featkit._run.summaries import TableSummary
 from featkit._run.tables import TableReader
 from featkit._run.then import StepFiles, followed
+from featkit._tables.writers import open_writer
 
 
 def _run(kind: type[Program], call: Call) -> TableSummary:
@@ -19,7 +21,9 @@ def _run(kind: type[Program], call: Call) -> TableSummary:
         table, access = table_out(run, output), run.begin()
         step = link(kind(**call.given), own, StepFiles(run.inputs, access.policy))
         reader = TableReader(functools.partial(followed, [step]))
-        run.feed(table_in(run, source, access), reader, table)
+        run.feed(
+            table_in(run, source, access, on_open=passing_on(table, links=[step])), reader, table
+        )
     return summary(run)
 
 
@@ -36,10 +40,13 @@ def _tool(kind: type[Program]) -> Tool:
 
 
 def _decide(call: Call) -> TableSummary:
-    from featkit._commands.vad import compute_vad  # The steps do without all that it needs.
+    from featkit._commands.vad import decide  # The steps do without all that it needs.
 
     source, output = call.arguments
-    return compute_vad(source, output, **vars(call.flags), **call.given)
+    with call.running() as run:
+        writer, options = open_writer(run.outputs, output, None), DecisionOptions(**call.given)
+        decide(run, source, writer, options, OutputOptions(), as_kaldi=True)
+    return summary(run)
 
 
 _VAD = Tool(

@@ -79,7 +79,7 @@ def decide(
     """Kaldi's program decides by the first column, whatever that is."""
     catalog = open_catalog(source, run.begin(source, trust_pickle=trust_pickle))
     provenance = stored_provenance(catalog, source, run.inputs)
-    check_features(provenance, source, run, only_warns=as_kaldi)
+    check_features(provenance, source, options, run, only_warns=as_kaldi)
     rate = find_frame_rate(None, None, "", run.inputs, provenance=provenance)
     origin = FromTable(provenance and provenance.changed_by("vad"))
     table = open_output(run, writer, stored, rate.seconds, origin=origin)

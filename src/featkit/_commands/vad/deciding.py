@@ -2,16 +2,14 @@
 
 import numpy as np
 
-from featkit._errors import DataError
+from featkit._errors import DataError, UsageError
 from featkit._features.then.chain import stepped
-from featkit._features.then.options import DecisionOptions
+from featkit._features.then.options import DecisionOptions, VadOptions
 from featkit._features.then.programs import STEPS
-from featkit._features.then.voicing import NOT_ENERGY, Decisions
-from featkit._inputs.recorded import Recorded
+from featkit._features.then.voicing import Decisions, refuse_unless_energy
 from featkit._rows import Array, Rows, whole
 from featkit._run.ledger import REMARK, Warnings
-from featkit._run.origins import refuse_unknown_padding
-from featkit._run.request import recorded_settings
+from featkit._run.origins import refuse_unknown_padding, settings_of
 from featkit._run.run import Result, Run
 from featkit._run.tables import Change, as_matrix
 from featkit._tables.provenance import Provenance
@@ -36,23 +34,23 @@ def deciding(options: DecisionOptions, warnings: Warnings) -> Change:
 
 
 def check_features(
-    provenance: Provenance | None, source: str, run: Run, *, only_warns: bool = False
+    provenance: Provenance | None,
+    source: str,
+    options: VadOptions,
+    run: Run,
+    *,
+    only_warns: bool = False,
 ) -> None:
-    """Refuse features whose record shows that their first column is not the log energy."""
+    """Refuse features whose record shows that the thresholds do not fit their first column."""
     refuse_unknown_padding(provenance, source)
-    if not (provenance and provenance.config):
-        return
-    recorded = Recorded(provenance.features, 0, provenance.config)
-    if not (settings := recorded_settings(source, recorded, run.inputs)):
+    if not (provenance and (settings := settings_of(provenance, source, run.inputs))):
         return
     steps = [link.name for link in settings.features.links]
     steps += [change.split()[0] for change in provenance.changes]
     is_changed = any(name in STEPS and STEPS[name].changes_energy for name in steps)
-    if is_changed or not settings.features.starts_with_energy:
+    try:
+        refuse_unless_energy(settings.features, options, is_changed=is_changed)
+    except UsageError as error:
         if not only_warns:
-            raise DataError(
-                f"{source}: the first column of these features is not the log energy",
-                "Decide on features from featkit mfcc, or from fbank with --use-energy, before any "
-                "CMVN. `featkit kaldi compute-vad` takes any first column, as Kaldi does.",
-            )
-        run.warnings.once("energy", f"{source}: the decision {NOT_ENERGY}")
+            raise DataError(f"{source}: {error.message}", error.hint) from None
+        run.warnings.once("energy", f"{source}: {error.message}")

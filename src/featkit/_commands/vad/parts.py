@@ -103,7 +103,7 @@ def in_parts(
             )
         files.disk = run.outputs.disk
         catalog = open_catalog(source, run.begin(source, trust_pickle=work.trust_pickle))
-        check_features(stored_provenance(catalog, source, run.inputs), source, run)
+        check_features(stored_provenance(catalog, source, run.inputs), source, work.chosen, run)
         run.ledger.total, run.ledger.filtered_for = len(catalog), "unvoiced"
         listed = list(_places(run, catalog))
         keys = catalog.keys()  # Those left out too, so that a missing file moves no part.

@@ -6,15 +6,18 @@ import functools
 import math
 import shlex
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any, NoReturn, Protocol
 
 import numpy as np
 
 from featkit import _limits as limits
 from featkit._errors import DataError, UsageError, located
+from featkit._features.cmvn import ShiftAndScale
 from featkit._features.kinds import PitchOptions
 from featkit._features.steps import Step
-from featkit._features.then.programs import STEPS, Program, SelectVoicedFrames
+from featkit._features.then.options import VadOptions
+from featkit._features.then.programs import STEPS, ApplyCmvn, Program, SelectVoicedFrames
 from featkit._features.then.voicing import Voiced
 from featkit._options import command_line
 from featkit._options.config import ConfigLine
@@ -68,6 +71,11 @@ class Link(str):
     @property
     def changes_energy(self) -> bool:
         return STEPS[self.name].changes_energy
+
+    @property
+    def vad_options(self) -> VadOptions | None:
+        """If it decides by itself which frames are voiced."""
+        return self.step.options if isinstance(self.step, Voiced) else None
 
     def columns(self, count: int) -> int:
         try:
@@ -140,6 +148,8 @@ def link(program: Program, arguments: list[str], files: Files) -> Link:
         if is_misplaced or isinstance(program, SelectVoicedFrames):
             hint = "Drop --utt2spk." if program.utt2spk else "Name an archive or an scp."
             raise UsageError(f"{name} is one array, and no table", hint)
+        if isinstance(found, ShiftAndScale) and isinstance(program, ApplyCmvn):
+            program, changed = replace(program, norm_vars=True), changed | {"norm_vars": True}
         _step_of(program, found, name)  # It is checked, and then read from its text as it will be.
         arguments = [written_out(found)]
         step = program.step(_value(arguments[0], program, files))

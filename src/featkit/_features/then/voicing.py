@@ -5,14 +5,37 @@ from dataclasses import dataclass
 import numpy as np
 
 from featkit._errors import DataError, Filtered
+from featkit._features.kinds import FeatureOptions
+from featkit._features.options import INT16_SCALE
 from featkit._features.steps import Step, taken
 from featkit._features.then.options import VadOptions
+from featkit._options.declare import OptionError
 from featkit._rows import Array, Rows, blocks
 
 NOT_ENERGY = (
     "takes the first column for the log energy, which in these features it is not. "
     "Use plain MFCC, or fbank with --use-energy."
 )
+
+
+def refuse_unless_energy(
+    features: FeatureOptions, options: VadOptions, *, is_changed: bool = False
+) -> None:
+    """Kaldi's thresholds mean something only for the log energy of samples on the int16 scale."""
+    if is_changed or not features.starts_with_energy:
+        raise OptionError(
+            "the first column of these features is not the log energy, which VAD decides by",
+            "Use MFCC, or fbank with --use-energy, before any CMVN. `featkit kaldi compute-vad` "
+            "takes any first column, as Kaldi does.",
+            ["then"],
+        )
+    is_usual = options.vad_energy_threshold == VadOptions().vad_energy_threshold
+    if is_usual and features.sample_scale != INT16_SCALE:
+        raise OptionError(
+            f"VAD's threshold is for a --sample-scale of 32768, not {features.sample_scale:g}",
+            "Decide on features with that scale, or give a --vad-energy-threshold for this one.",
+            ["then"],
+        )
 
 
 def voiced(features: Array | Rows, options: VadOptions) -> Array:
