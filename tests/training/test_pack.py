@@ -164,7 +164,7 @@ def test_a_manifest_that_is_cut_or_from_the_future_is_refused(table):
     shutil.copytree("pack", "future")
     write(
         "future/manifest.json",
-        Path("pack/manifest.json").read_text().replace('"version": 2', '"version": 4'),
+        Path("pack/manifest.json").read_text().replace('"version": 2', '"version": 5'),
     )
     assert "newer featkit" in refused(FeatureDataset, "future")
     write(

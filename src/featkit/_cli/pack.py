@@ -15,7 +15,9 @@ def _word(name: str, heading: str, metavar: str, help: str) -> Flag:
 _PARAMETERS: list[click.Parameter] = [
     *shared.arguments("source", "output"),
     shared.file("--text", "Input", "Transcripts: lines of KEY WORDS."),
-    shared.file("--labels", "Input", "A label for each key, such as utt2spk."),
+    shared.file(
+        "--labels", "Input", "A label for each key, such as utt2spk; or a sequence of integers."
+    ),
     shared.file("--captions", "Input", "Cut IN by this caption list, as slice does."),
     *shared.frame_rate(" For --captions it is never assumed."),
     *shared.origin("for the pack to record, or that is to be computed from audio"),

@@ -27,6 +27,7 @@ from featkit._tables.access import Access
 from featkit._tables.base import TableWriter
 from featkit._tables.catalogs import open_catalog
 from featkit._tables.catalogs.pack import Pack
+from featkit._tables.label_sequences import holds_sequences
 from featkit._tables.packs.writer import PackWriter
 from featkit._tables.values import Policy
 from featkit._tables.vocabulary import Spelling, Vocabulary
@@ -121,6 +122,10 @@ def pack(
         )
         side_files.frame_seconds = rate.seconds
         rows = Joined(catalog := open_catalog(source, access), access, rate=rate, **lists)
+        if rows.labels is not None:
+            records.has_label_sequences = holds_sequences(rows.labels)
+        elif isinstance(catalog, Pack) and captions is None:
+            records.has_label_sequences = catalog.has_label_sequences
         if isinstance(catalog, Pack):  # Ids that a model may have learned stay as they are.
             records.label_ids = catalog.labels if labels is None else None
             if vocab is text is captions is None and (stored := catalog.vocabulary()):

@@ -9,7 +9,7 @@ from featkit._commands.audio_or_features import settings_for
 from featkit._commands.extract import feed_features, summary_of
 from featkit._commands.pack.records import Records
 from featkit._commands.pack.summaries import AudioPackSummary
-from featkit._errors import JobError, UsageError
+from featkit._errors import DataError, JobError, UsageError
 from featkit._features.dither import utterance_seed
 from featkit._inputs.corpus import Corpus
 from featkit._inputs.extras import Wanted
@@ -23,6 +23,8 @@ from featkit._streams.names import parse_read
 from featkit._streams.sinks import reporting, write_at
 from featkit._streams.stores import Handle, read_chunks
 from featkit._tables.access import Access
+from featkit._tables.index import Index
+from featkit._tables.label_sequences import sequence_of, sequences_in
 from featkit._tables.packs.writer import PackWriter, Record
 
 
@@ -37,13 +39,19 @@ def pack_audio(
     run, settings = records.run, settings_for("pack", request, records.run)
     if settings.inputs.chunk and lists["text"]:
         raise UsageError("a transcript would not fit the pieces of --chunk", "Drop --text.")
-    wanted = Wanted(settings.inputs.vtln_map, lists["labels"] or "", lists["text"] or "", True)
+    variants, speakers = Variants(settings.inputs), lists["labels"]
+    if (sequences := sequences_in(speakers, access.inputs, access.problems)) is not None:
+        if variants.chunk or variants.prefixes:
+            raise UsageError(
+                f"the sequences of {sequences.name} would not fit what --chunk or --speed makes",
+                "Compute the features first, label those, and pack them.",
+            )
+        records.has_label_sequences, speakers = True, None
+    wanted = Wanted(settings.inputs.vtln_map, speakers or "", lists["text"] or "", True)
     corpus = Corpus(parse_read(audio[0]), audio[1], access, settings.manifests, wanted)
     if shuffler := None if seed is None else _Shuffler(records.writer, seed):
         records.write = shuffler.write
-    backend = feed_features(
-        run, corpus, settings, request, _Noted(records, Variants(settings.inputs))
-    )
+    backend = feed_features(run, corpus, settings, request, _Noted(records, variants, sequences))
     if shuffler:
         shuffler.finish()
     records.close(as_recorded(settings))
@@ -54,7 +62,8 @@ def pack_audio(
 class _Noted:
     """Gives the records their fields and their rows."""
 
-    def __init__(self, records: Records, variants: Variants) -> None:
+    def __init__(self, records: Records, variants: Variants, sequences: Index | None) -> None:
+        self._sequences = sequences
         self._records, self._variants, self._rows = records, variants, itertools.count()
         self._first: tuple[str, dict[str, str]] | None = None
         self.take, self.take_long, records.row_of = records.take, records.take_long, self._row
@@ -67,9 +76,14 @@ class _Noted:
                 result.extra["text"] = one_line(notes.text)
             elif line.notes and line.notes.text:
                 self._records.run.warnings.once("text", "the pieces of --chunk get no text")
-            if notes.speaker:
+            if self._sequences is not None:
+                try:
+                    result.extra["label"] = sequence_of(self._sequences, line.key)
+                except DataError as error:
+                    result.value = error
+            elif notes.speaker:
                 result.extra["label"] = notes.speaker
-        self._records.prepare(results)
+        self._records.prepare([x for x in results if not isinstance(x.value, DataError)])
 
     def _row(self, result: Result) -> int:
         first, fields = self._first = self._first or (result.utterance.key, result.extra)

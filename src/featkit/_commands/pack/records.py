@@ -11,6 +11,7 @@ from featkit._run.run import Result, Run, apply
 from featkit._streams.names import to_bytes
 from featkit._tables.base import Layout
 from featkit._tables.compressed import compress_long
+from featkit._tables.label_sequences import integers_of
 from featkit._tables.packs.writer import PackWriter, Record, encode_record
 from featkit._tables.stored import cast
 from featkit._tables.vocabulary import Spelling, Vocabulary, share_of_unknown
@@ -20,6 +21,7 @@ class Records:
     """A result's `extra` is its fields. Ids that are not given come from what has been written."""
 
     label_ids: Mapping[str, int] | None = None
+    has_label_sequences = False
     unknown_share: float | None = None
 
     def __init__(
@@ -47,13 +49,17 @@ class Records:
         key, value, run = result.utterance.key, result.value, self.run
         if self._encoder.options.compress and not isinstance(value, Layout):  # It is no matrix.
             value = mapped(value, functools.partial(cast, dtype="float32"), "float32")
-        return encode_record(key, value, result.extra, run.spool, run.pool.map)
+        fields = result.extra
+        if self.has_label_sequences:
+            fields = fields | {"label": integers_of(fields["label"])}
+        return encode_record(key, value, fields, run.spool, run.pool.map)
 
     def take(self, results: list[Result]) -> None:
         self.write((self.row_of(x), x.utterance.key, x.value) for x in results)
         self._side_files(results)
         self._texts += [x.extra["text"] for x in results if "text" in x.extra]
-        self._labels |= {x.extra["label"] for x in results if "label" in x.extra}
+        if not self.has_label_sequences:
+            self._labels |= {x.extra["label"] for x in results if "label" in x.extra}
 
     def take_long(self, result: Result) -> None:
         rows, options = result.value, self._encoder.options
@@ -68,7 +74,9 @@ class Records:
 
     def close(self, front: Recorded | None) -> None:
         labels, vocabulary = self.label_ids, self.vocabulary
-        if labels is None:
+        if self.has_label_sequences:
+            labels = None
+        elif labels is None:
             labels = {name: n for n, name in enumerate(sorted(self._labels, key=to_bytes))}
         if vocabulary:
             encoded = map(vocabulary.encode, self._texts)

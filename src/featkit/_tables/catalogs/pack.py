@@ -23,6 +23,7 @@ from featkit._tables import compressed, npy, packs
 from featkit._tables.access import Access
 from featkit._tables.catalogs.base import Catalog, Entry
 from featkit._tables.index import Index
+from featkit._tables.label_sequences import are_sequences
 from featkit._tables.packs import COPY_AGAIN, manifest
 from featkit._tables.stored import Dense, Stored, fetch
 from featkit._tables.vocabulary import Spelling, Vocabulary
@@ -40,7 +41,8 @@ class Pack(Catalog):
         fields, self._stamp = manifest.decode(text, path), zlib.crc32(text)
         try:
             self.dtype = np.dtype({"float16": "<f2", "float32": "<f4"}[fields["dtype"]])
-            self.labels: dict[str, int] = dict(fields["labels"])
+            self.labels: dict[str, int] = {} if fields["labels"] is None else dict(fields["labels"])
+            self._lists_labels = fields["labels"] is None
             self._shard_bytes: list[int] = list(fields["shard_bytes"])
             self._spelling = None
             if tokens := fields["vocabulary"]:
@@ -55,6 +57,10 @@ class Pack(Catalog):
         if (self._index.crc32(), len(self._index)) != (self.fingerprint, fields.get("records")):
             self.refuse_if_made_again()
             raise DataError(f"{self._index.name} is damaged or cut short", COPY_AGAIN)
+
+    @property
+    def has_label_sequences(self) -> bool:
+        return self._lists_labels or are_sequences(self.labels)
 
     def stamp(self) -> int:
         return self._stamp

@@ -13,8 +13,9 @@ from featkit._native import loader
 from featkit._native.arena import address
 from featkit._streams.sinks import Bytes
 
-FORMAT, VERSION = "featkit-pack", 3
-UNCOMPRESSED_VERSION = 2  # Such a pack needs nothing newer, so that more readers open it.
+FORMAT, VERSION = "featkit-pack", 4
+# A pack gets the lowest version that can hold it, so that more readers open it.
+PLAIN_VERSION, COMPRESSED_VERSION, SEQUENCES_VERSION = 2, 3, 4
 MANIFEST, RECORDS, VOCABULARY = "manifest.json", "manifest.records", "vocab.txt"
 COPY_AGAIN = "Copy the pack again, or make it again."
 OWN_FILES = re.compile(r"manifest\.json|manifest\.records|vocab\.txt|shard-[0-9]{6,}\.tar")

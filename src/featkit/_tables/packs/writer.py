@@ -118,16 +118,18 @@ class PackWriter:
     def close(
         self,
         dtype: str,
-        labels: Mapping[str, int],
+        labels: Mapping[str, int] | None,
         vocabulary: Vocabulary | None,
         front_end: Mapping[str, object] | None,
     ) -> None:
-        """With no `dtype`, its matrices are compressed."""
+        """With no `dtype`, its matrices are compressed. With no map of `labels`, each record's
+        label is a list of integers."""
         self._end_shard()
+        version = packs.PLAIN_VERSION if dtype else packs.COMPRESSED_VERSION
         lines = b"".join(self._lines[row] for row in sorted(self._lines))
         fields = {
             "format": packs.FORMAT,
-            "version": packs.UNCOMPRESSED_VERSION if dtype else packs.VERSION,
+            "version": packs.SEQUENCES_VERSION if labels is None else version,
             "dtype": dtype or "float32",
             "records": len(self._lines),
             "records_crc32": zlib.crc32(lines),
