@@ -9,7 +9,7 @@ import pytest
 import soundfile
 
 import featkit
-from featkit import FrontEnd
+from featkit import FrontEnd, UsageError
 from featkit._audio.decoded import Decoded
 from featkit._audio.flac.frames import Frames
 from featkit._inputs.corpus import Corpus
@@ -375,3 +375,37 @@ def test_stored_features_are_not_taken_for_what_they_are_not(clips, caplog):
     featkit.pack("wav.scp", "padded", pad_to=3, compress=True, compression_method=7)
     assert "clips other values" in caplog.text
     assert "padded to 3 s" in refused(FeatureDataset, "padded", max_duration=2, error=ValueError)
+
+
+@pytest.mark.parametrize("rate", [8000, 22050])
+def test_the_module_gives_a_batchs_features_or_an_error_at_any_rate(clips, rate):
+    need("torch")
+    from featkit.training import make_loader
+
+    def first_batch(front, payload="both"):
+        return next(iter(make_loader(AudioDataset(audio, front, payload=payload), 4)))
+
+    audio, hint = "other.scp", f"sample_frequency={rate}"
+    for key, samples in clips.items():
+        write(f"{key}.wav", wav_bytes(samples, rate))
+    write(audio, "".join(f"{key} {key}.wav\n" for key in clips))
+    assert hint in refused(first_batch, FrontEnd(), "samples", error=UsageError)
+    batch = first_batch(FrontEnd()).to("cpu")
+    assert hint in refused(FrontEnd().module(), *batch["samples"], error=UsageError)
+
+    resampling = FrontEnd(sample_frequency=16000, allow_upsample=True, allow_downsample=True)
+    for front in (FrontEnd(sample_frequency=rate), resampling, FrontEnd("whisper", pad_to=0)):
+        features, frames = front.module()(*first_batch(front, "samples")["samples"])
+        expected = first_batch(front)["feats"]
+        assert frames.tolist() == expected.lengths.tolist()
+        np.testing.assert_allclose(features, expected.data, atol=1e-3)
+
+
+def test_an_unknown_keyword_is_named_with_what_does_its_job(clips):
+    need("torch")
+    from featkit.training import make_loader
+
+    with pytest.raises(TypeError, match=r"AudioDataset\(\) .* 'chunk'\. .* crop="):
+        AudioDataset("wav.scp", FrontEnd(), chunk=2)
+    with pytest.raises(TypeError, match=r"make_loader\(\) .* 'max_duration'\. .* max_frames"):
+        make_loader(range(3), max_duration=200)

@@ -3,10 +3,10 @@
 import os
 
 import pytest
-from torch.utils.data import ConcatDataset, Subset
+from torch.utils.data import ConcatDataset, DataLoader, Subset
 
 from featkit import FrontEnd, UsageError
-from featkit.training import AudioDataset, FeatureDataset, make_loader
+from featkit.training import AudioDataset, FeatureDataset, PaddedBatch, make_loader
 from tests.support.files import refused
 
 SOUND = ["spk1-utt1", "spk2-utt1", "spk2-utt2"]
@@ -40,15 +40,22 @@ def test_a_stand_in_comes_from_within_the_subset(damaged):
     assert keys(make_loader(Subset(damaged(), [0, 1]), 1)) == [["spk1-utt1"]] * 2
 
 
-def test_a_test_set_serves_no_record_twice_or_says_so(damaged, caplog):
-    assert [item["key"] for item in damaged()] == SOUND
-    loader = make_loader(dataset := damaged(mode="test"), 1)
-    assert keys(loader) == [[key] for key in SOUND] and loader.drained
-    assert "spk1-utt2" in refused(lambda: dataset[1]) and "twice" not in caplog.text
-    assert len(keys(make_loader(dataset, 1, rank=1, world_size=2))) == 2
-    assert "served twice" in caplog.text
-    assert len(make_loader(dataset, 1, rank=0, world_size=3)) == 2
-    assert "record 3 is served twice" in caplog.text
+@pytest.mark.parametrize("mode", ["valid", "test", "infer"])
+@pytest.mark.parametrize("size", [1, 2])
+@pytest.mark.parametrize("ranks", [1, 2, 3, 5])
+def test_evaluation_counts_no_record_twice(damaged, mode, size, ranks):
+    dataset = damaged(mode=mode)
+    loaders = [make_loader(dataset, size, rank=rank, world_size=ranks) for rank in range(ranks)]
+    assert sorted(key for loader in loaders for batch in loader for key in batch["key"]) == SOUND
+    assert all(loader.drained for loader in loaders)
+
+
+@pytest.mark.parametrize("mode", ["valid", "test"])
+def test_without_make_loader_no_record_stands_in_for_evaluation_either(damaged, mode):
+    dataset = damaged(mode=mode)
+    assert [item["key"] for item in dataset] == SOUND
+    assert keys(DataLoader(dataset, 2, collate_fn=PaddedBatch)) == [SOUND[:1], SOUND[1:]]
+    assert "Use make_loader" in refused(list, DataLoader(dataset, 1, collate_fn=PaddedBatch))
 
 
 def test_a_subclass_may_filter_its_records_or_fetch_its_own_batches(table):

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from featkit._errors import UsageError
 from featkit._features import api, arguments
 from featkit._features.dither import utterance_seed
 from featkit._features.gpu.tensors import TensorSteps
@@ -48,12 +49,22 @@ class FrontEndModule(torch.nn.Module):
         if torch.compiler.is_compiling() or is_traced():
             features, frames = self._in_graph(batch, lengths)
         else:
+            self._check_rates(getattr(samples, "featkit_sample_rates", ()))
             counts = [batch.shape[1]] * len(batch) if lengths is None else lengths
             keys = [""] * len(batch)
             features, frames = api.features_of(batch, counts, self._pipeline, keys, self._peak)
         if lengths is None:
             return features[0] if samples.dim() == 1 else features
         return features, frames
+
+    def _check_rates(self, rates: tuple[int, ...]) -> None:
+        """The samples of a dataset's batch come with their rates."""
+        own = self._pipeline.input_rate
+        for rate in set(rates) - {own}:
+            raise UsageError(
+                f"this batch has samples at {rate} Hz, and the module is for {own} Hz",
+                f"Make the dataset and the module from one front end with sample_frequency={rate}.",
+            )
 
     def _in_graph(self, batch: Tensor, lengths: Tensor | None) -> tuple[Tensor, Tensor]:
         if batch.dtype != torch.int16 and not batch.is_floating_point():

@@ -5,19 +5,22 @@ import functools
 import itertools
 import logging
 import operator
+import sys
 import zlib
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
 import numpy as np
 
-from featkit._errors import DataError, skippable
+from featkit._errors import DataError, UsageError, skippable
 from featkit._rows import Array
 from featkit._run.ledger import Ledger
 from featkit._streams.inputs import Inputs
+from featkit._tables.label_sequences import integers_of
 from featkit._tables.vocabulary import Spelling, Vocabulary, share_of_unknown
 from featkit.training._augment import Augmenting
 from featkit.training._batches import import_torch
+from featkit.training._epochs import EpochCounter
 from featkit.training._options import DatasetOptions, Lists
 from featkit.training._room import Room
 from featkit.training._seeding import generator
@@ -36,6 +39,8 @@ Loaded = tuple[Item, float | None] | DataError  # with its key and its payload; 
 
 
 class Records(Protocol):
+    has_label_sequences: bool
+
     def __len__(self) -> int: ...
     def key(self, row: int) -> str: ...
     def glance(self, row: int) -> Item: ...
@@ -56,7 +61,7 @@ class Dataset:
     def _begin(self, names: list[str], stored: list[Vocabulary], inputs: Inputs) -> None:
         """Once the sources are open."""
         options = self._options
-        self.mode, self._epoch, self._lap = options.mode, 0, 0
+        self.mode, self._counter = options.mode, EpochCounter()
         self._augment = None if options.augmentor is None else Augmenting(options.augmentor)
         self._steps, self._tokens = Steps(options, inputs), tokens_for(options, stored, inputs)
         self._needs_text = options.sets_tokens
@@ -65,8 +70,12 @@ class Dataset:
             names, self._sizes, options, duration=self._seconds, tokens=self._token_counts
         )
         self.dropped, self._planned = self._selection.dropped, (-1, np.zeros(0, np.int64))
-        given = options.label_ids
-        self.label_ids = self._derive_label_ids() if given is None else dict(given)
+        # A validation or test set cannot know how the training set numbers its labels and tokens.
+        self._numbers_tokens = options.sets_tokens or not options.evaluates
+        self._numbers_labels = options.label_ids is not None or not options.evaluates
+        self._has_label_sequences = self._check_label_sequences(names)
+        derives = options.label_ids is None and not (options.evaluates or self._has_label_sequences)
+        self.label_ids = self._derive_label_ids() if derives else dict(options.label_ids or {})
         self.unknown_share = self._sample_unknown()
 
     def _load(self, draws: Draws, room: Room | None) -> list[Loaded]:
@@ -112,6 +121,20 @@ class Dataset:
                 raise DataError(f"{cause}, and would share their lines of {name}", hint)
         _log.warning("%s. Records with one key get the same augmentation.", cause)
 
+    def _check_label_sequences(self, names: list[str]) -> bool:
+        """Whether the labels are sequences of integers, which are served as they are."""
+        pairs = [*zip(names, self._sources, strict=True)]
+        if not (having := [name for name, source in pairs if source.has_label_sequences]):
+            return False
+        cause = f"the labels of {having[0]} are sequences of integers"
+        if self._options.label_ids or self._options.background:
+            raise UsageError(f"{cause}, which are not numbered", "Drop label_ids and background.")
+        for name, source in pairs:
+            if not source.has_label_sequences and (source.stored_label_ids() or [*source.labels()]):
+                hint = "Give labels a list of the same kind for each source."
+                raise DataError(f"{cause}, and those of {name} are classes", hint)
+        return True
+
     def _derive_label_ids(self) -> dict[Any, int]:
         """From all records, whatever the limits, so that a trial run has the same classes."""
         stored = [source.stored_label_ids() for source in self._sources]
@@ -141,7 +164,9 @@ class Dataset:
         return np.fromiter(map(count, rows.tolist()), np.float64, len(rows))
 
     def _sample_unknown(self) -> float | None:
-        if not (tokens := self._tokens) or tokens.unknown is None or self._options.keeps_order:
+        if not (tokens := self._tokens) or tokens.unknown is None:
+            return None
+        if self._options.keeps_order or not self._numbers_tokens:
             return None
 
         def encoded(source: Records, rows: Numbers) -> Iterator[list[int]]:
@@ -168,12 +193,12 @@ class Dataset:
     @property
     def token_ids(self) -> dict[str, int]:
         """The vocabulary, or nothing if there is none."""
-        return dict(self._tokens.ids()) if self._tokens else {}
+        return dict(self._tokens.ids()) if self._tokens and self._numbers_tokens else {}
 
     @property
     def frames(self) -> Numbers:
         """Each item's length in this epoch."""
-        return self._frames(self._lap)
+        return self._frames(self._counter.lap)
 
     def _frames(self, lap: int) -> Numbers:
         if (planned := self._planned)[0] != (lap := lap if self._varies else 0):
@@ -184,10 +209,14 @@ class Dataset:
         return planned[1]
 
     def set_epoch(self, epoch: int) -> None:
-        """For other frameworks' loaders. `make_loader` passes the epoch with each batch."""
-        self._epoch = self._lap = epoch
+        """Name the epoch of the next pass of torch's DataLoader. Later passes count on from it.
+
+        `make_loader` passes the epoch with each batch, and needs no such call.
+        """
+        self._counter.set(epoch)
 
     def __len__(self) -> int:
+        self._counter.follow_sampler(sys._getframe(1))
         return self._selection.size
 
     def __iter__(self) -> Iterator[Item]:
@@ -216,8 +245,10 @@ class Dataset:
         return self._reported(indices, room)
 
     def _reported(self, indices: Sequence[int], room: Room | None) -> list[Item]:
+        if not (tally := OPEN_TALLY.get()):  # Under `make_loader` one is open.
+            self._counter.follow_loader()
         items = self._items(indices, losses := Losses(), room)
-        if not (tally := OPEN_TALLY.get()):
+        if not tally:
             self._account(losses)
         elif losses:
             tally.losses.append((self, losses))
@@ -227,19 +258,23 @@ class Dataset:
         """The sound ones. If none is, another record stands in, so that no rank lacks a batch."""
         every = range(self._selection.size)
         slots = np.array([every[operator.index(index)] for index in indices], np.int64)
-        draws = self._selection.draws(self._lap, slots)
+        draws = self._selection.draws(self._counter.lap, slots)
         picks, turns = draws.picks.tolist(), draws.turns.tolist()
         found = list(self._sound(draws, losses, room))
         if picks and not found:
             if tally := OPEN_TALLY.get():
                 tally.stand_ins += 1
-            elif self._options.keeps_order:
-                hint = f"In the mode {self.mode} none stands in. Iterate, or use make_loader."
+            elif self._options.evaluates:
+                hint = (
+                    f"In the mode {self.mode} no record stands in for a bad one. Use make_loader, "
+                    "iterate over the dataset, or take the record out of the list."
+                )
                 raise DataError(losses[0][1].message, hint)
             found = [self._first_sound(picks[0] + 1, turns[0], losses)]
-        for item, pick, turn in found if self._epoch < self._options.mixup_epochs else ():
+        epoch = self._counter.epoch
+        for item, pick, turn in found if epoch < self._options.mixup_epochs else ():
             if self._selection.size > 1:
-                rng = generator(self._options.seed, "mixup", self._epoch, item["key"])
+                rng = generator(self._options.seed, "mixup", epoch, item["key"])
                 other = pick + int(rng.integers(1, self._selection.size))
                 item["mixup"] = self._first_sound(other, turn, losses, but=pick)[0]
         return [item for item, *_ in found]
@@ -285,14 +320,14 @@ class Dataset:
         for field in self._left_out:
             item.pop(field, None)
         if "label" in item:
-            item["label"] = self._label_id(item["label"], key)
+            item["label"] = self._served_label(item["label"], key)
         if self._options.keeps_order:
             item = {"id": key} | ({} if seconds is None else {"start": 0.0, "end": seconds}) | item
             item |= {
                 "init_ids": np.zeros((1, 1), np.int64),
                 "init_scores": np.zeros((1, 1), np.float32),
             }
-        elif self._tokens and ("text" in item or self._needs_text):
+        elif self._tokens and self._numbers_tokens and ("text" in item or self._needs_text):
             if not isinstance(item.get("text"), str):
                 raise DataError(f"{key} has no text", "Give text=, or mode='test'.")
             with naming(key, "tokenizer"):
@@ -313,11 +348,19 @@ class Dataset:
         # With weights, a record may come more than once in an epoch.
         again = () if self._selection.shares is None else (turn,)
         features = self._augment(
-            (self._options.seed, "augment", self._epoch, key, *again), features
+            (self._options.seed, "augment", self._counter.epoch, key, *again), features
         )
         if self._options.tensors and hasattr(features, "float"):
             return features.float()
         return np.asarray(features, np.float32)
+
+    def _served_label(self, label: Any, key: str) -> Any:
+        if self._has_label_sequences:
+            return np.array(integers_of(label), np.int64)
+        if self._numbers_labels:
+            return self._label_id(label, key)
+        # As text, so that a name such as 19 cannot be taken for an id.
+        return np.array(label, str).tolist()
 
     def _label_id(self, label: Any, key: str) -> Any:
         if isinstance(label, list):

@@ -11,6 +11,18 @@ from featkit._errors import UsageError, needs_extra
 from featkit._features.under_torch import is_tensor
 from featkit._options.keywords import explained
 
+_WHY_ABSENT: dict[Hashable, str] = {
+    **dict.fromkeys(
+        ("word_ids", "word_ids_next"),
+        "Ids of words need text, the mode train or valid, and a vocabulary. In the mode valid, "
+        "give the training set's as vocab=, which may name its pack.",
+    ),
+    **dict.fromkeys(
+        ("feats", "samples", "key", "text"),
+        "transformers' Trainer drops fields unless it is given remove_unused_columns=False.",
+    ),
+}
+
 
 def import_torch() -> Any:
     try:
@@ -46,6 +58,8 @@ class PaddedBatch:
     (['a', 'b'], [[1.0, 1.0], [1.0, 0.0]], [2, 1])
     """
 
+    _sample_rates: tuple[int, ...] = ()
+
     @explained
     def __init__(
         self,
@@ -68,6 +82,8 @@ class PaddedBatch:
                 raise UsageError(f"only some examples of this batch have the field {odd.pop()}")
         for key in set(padded_keys or ()) - rows[0].keys():
             raise UsageError(f"there is no field {key} to pad")
+        if isinstance(rows[0].get("sample_rate"), int):
+            self._sample_rates = tuple(sorted({row["sample_rate"] for row in rows}))
         tensors = tensors or any(map(is_tensor, rows[0].values()))
         self._fields: dict[Hashable, Any] = {}
         for key in rows[0]:
@@ -93,7 +109,15 @@ class PaddedBatch:
             self._fields[key] = result
 
     def __getitem__(self, key: Hashable) -> Any:
-        return self._fields[key]
+        try:
+            value = self._fields[key]
+        except KeyError as error:
+            names = ", ".join(map(str, self._fields)) or "none"
+            error.add_note(f"The fields of this batch are: {names}. {_WHY_ABSENT.get(key, '')}")
+            raise
+        if key == "samples" and isinstance(value, PaddedData) and is_tensor(value.data):
+            value.data.featkit_sample_rates = self._sample_rates  # A front end's module checks it.
+        return value
 
     def __contains__(self, key: Hashable) -> bool:
         return key in self._fields

@@ -28,7 +28,15 @@ from featkit._tables.ranges import split_range
 from featkit._tables.values import Policy
 from featkit.training._agreement import facts_of, refuse_unless_alike
 from featkit.training._base import Dataset, Loaded
-from featkit.training._options import DatasetOptions, Lists, Names, for_each, names_of
+from featkit.training._epochs import EpochCounter
+from featkit.training._options import (
+    DatasetOptions,
+    Lists,
+    Names,
+    for_each,
+    names_of,
+    naming_unknown_keywords,
+)
 from featkit.training._room import Room
 from featkit.training._selection import Draws, Numbers
 from featkit.training._sources import FieldNames, RecordList, Source, TableSource, pickled_list
@@ -57,6 +65,7 @@ class FeatureDataset(Dataset):
 
     _sources: list[Source]
 
+    @naming_unknown_keywords
     @also_takes(DatasetOptions)
     def __init__(
         self,
@@ -203,18 +212,18 @@ class FeatureDataset(Dataset):
 
     def _stamp(self, source: Source) -> int:
         # A tokenizer travels in the pickle, and its vocabulary need not keep its order.
-        ids = self.token_ids if self._options.tokenizer is None else {}
+        ids = dict(self._tokens.ids()) if self._tokens and self._options.tokenizer is None else {}
         return zlib.crc32(to_bytes(ascii(ids) + self._steps.record()), source.stamp())
 
     def __getstate__(self) -> tuple[Any, ...]:
         pairs = zip(self._accesses, self._sources, strict=True)
         known = [(access.files.edition.saved(), self._stamp(source)) for access, source in pairs]
-        return self._arguments, self._epoch, *known
+        return self._arguments, self._counter.saved(), *known
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         arguments, epoch, *known = state  # Older pickles know nothing of their files.
         FeatureDataset.__init__(self, **arguments)
-        self._epoch = self._lap = epoch
+        self._counter = EpochCounter.restored(epoch)
         for n, own in enumerate(known):
             source, edition = self._sources[n], self._accesses[n].files.edition
             self._sources[n] = resumed(source, self._names[n], edition, self._stamp(source), own)

@@ -11,7 +11,7 @@ from featkit.training._ring import Ring
 from featkit.training._room import Room
 from featkit.training._seeding import seeded_globals
 from featkit.training._tally import Losses, Tally, tallying
-from featkit.training._workers import set_epoch, within
+from featkit.training._workers import is_for_evaluation, ours_within, set_epoch, within
 
 
 class Task(NamedTuple):
@@ -27,38 +27,27 @@ class Fetched(NamedTuple):
     lap: int
     offset: int
     losses: list[tuple[int, Losses]]  # each after its dataset's place among `ours`
-    repeats: bool  # whether a record stands in, in a mode that serves each once
     batch: Any
 
 
-def _ours(dataset: Any) -> list[Dataset]:
-    return [x for x in within(dataset) if isinstance(x, Dataset)]
-
-
 class Fetcher:
-    """What the DataLoader sees as its dataset. With `has_peers`, there are other ranks."""
+    """What the DataLoader sees as its dataset."""
 
-    def __init__(
-        self, dataset: Any, collate: Callable[[list[Any]], Any] | None, seed: int, has_peers: bool
-    ) -> None:
+    def __init__(self, dataset: Any, collate: Callable[[list[Any]], Any] | None, seed: int) -> None:
         self.dataset, self._collate, self._seed = dataset, collate, seed
         self.ring: Ring | None = None
         self.ring_is_free = False
-        self.ours, self._has_peers = _ours(dataset), has_peers
+        self.ours, self._evaluates = ours_within(dataset), is_for_evaluation(dataset)
         self._is_ours = isinstance(dataset, Dataset)
         self.makes_arrays = not collate and self._is_ours and not dataset._options.tensors
         for part in within(dataset):
             is_subset = isinstance(part, import_torch().utils.data.Subset)
-            if is_subset and any(x._selection.shares for x in _ours(part)):
+            if is_subset and any(x._selection.shares for x in ours_within(part)):
                 raise UsageError(
                     "with weights, an index is another record in each epoch, so a Subset would "
                     "get those that were split off",
                     "Split the lists, and make a dataset of each share.",
                 )
-
-    @property
-    def _serves_once(self) -> bool:
-        return any(x._options.keeps_order for x in self.ours)
 
     def _examples(self, indices: list[Any], room: Room | None = None) -> Any:
         dataset = self.dataset
@@ -82,39 +71,39 @@ class Fetcher:
         cause = f"no sound record is left to stand in for a bad one: {error.message}"
         raise DataError(cause, error.hint)
 
-    def _batch(self, task: Task, tally: Tally) -> tuple[Any, bool]:
-        ring, repeats = self.ring, False
+    def _batch(self, task: Task, tally: Tally) -> Any:
+        ring = self.ring
         room = Room(ring.memory(task.slot) if ring else None)
         set_epoch(self.dataset, task.epoch)
         if self._is_ours:
-            self.dataset._lap = task.lap
+            self.dataset._counter.lap = task.lap
         examples = self._examples(task.indices, room if self.makes_arrays else None)
         if tally.stand_ins:  # Only one by one can it be told which they are.
             examples = [x for index in task.indices for x in self._if_sound(index, tally)]
             if not examples:
-                if (repeats := self._serves_once) and not self._has_peers:
-                    return NoBatch, False
+                if self._evaluates:
+                    return NoBatch
                 examples = self._stand_in(task.indices[0], tally)
         if self._collate:
-            return self._collate(examples), repeats
+            return self._collate(examples)
         if not (self.makes_arrays and all(type(example) is dict for example in examples)):
-            return PaddedBatch(examples, tensors=True), repeats
+            return PaddedBatch(examples, tensors=True)
         batch = room.collate(examples)
-        return (ring and ring.put(task.slot, batch)) or batch._as_tensors(), repeats
+        return (ring and ring.put(task.slot, batch)) or batch._as_tensors()
 
     def __getitem__(self, task: Task) -> Fetched:
         purpose = self._seed, "batch", task.epoch, task.offset, task.indices[0]
         with tallying() as tally, seeded_globals(*purpose):
             try:
-                batch, repeats = self._batch(task, tally)
+                batch = self._batch(task, tally)
             except StopIteration as error:  # It would pass for the end of the epoch.
                 raise RuntimeError("loading a batch raised StopIteration") from error
             except FeatkitError as error:  # torch would wrap it in the worker's traceback.
-                batch, repeats = error, False
+                batch = error
         places, sent = {id(x): place for place, x in enumerate(self.ours)}, []
         for dataset, losses in tally.losses:
             if id(dataset) in places:
                 sent.append((places[id(dataset)], losses))
             else:  # The main process would not find it.
                 dataset._account(losses)
-        return Fetched(task.slot, task.lap, task.offset, sent, repeats, batch)
+        return Fetched(task.slot, task.lap, task.offset, sent, batch)

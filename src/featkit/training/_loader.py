@@ -1,7 +1,7 @@
 """`make_loader`."""
 
 import functools
-import logging
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -11,11 +11,10 @@ from featkit.training._batches import PaddedBatch, import_torch
 from featkit.training._fetcher import Fetcher
 from featkit.training._iterable_loader import IterableLoader
 from featkit.training._map_loader import MapLoader, as_it_is
+from featkit.training._options import unknown_keyword
 from featkit.training._resumable import Loader
-from featkit.training._sampler import BatchSampler
+from featkit.training._sampler import GroupBatchSampler
 from featkit.training._schedules import ForeignSchedule, OwnSchedule, Schedule
-
-_log = logging.getLogger(__name__)
 
 
 @explained
@@ -49,6 +48,8 @@ def make_loader(
     [['spk2-utt2']]
     """
     torch = import_torch()
+    for name in options.keys() - inspect.signature(torch.utils.data.DataLoader).parameters.keys():
+        raise unknown_keyword("make_loader", name)
     if looped_nominal_epoch is not None and looped_nominal_epoch < 1:
         raise UsageError(f"looped_nominal_epoch must be at least 1, not {looped_nominal_epoch}")
     if not options.get("in_order", True):
@@ -68,14 +69,8 @@ def make_loader(
         return IterableLoader(dataset, looped_nominal_epoch, options)
 
     schedule: Schedule
-    group = torch.distributed
-    is_joined = group.is_available() and group.is_initialized()
-    ranks = world_size or (group.get_world_size() if is_joined else 1)
     if foreign is None:
-        if ranks > 1 and rank is None and not is_joined:
-            message = "world_size=%d with no rank and no process group: this gets rank 0's share"
-            _log.warning(message, ranks)
-        own = BatchSampler(
+        own = GroupBatchSampler(
             dataset,
             1 if batch_size is max_frames is None else batch_size,
             max_frames=max_frames,
@@ -83,10 +78,8 @@ def make_loader(
             shuffle=shuffle,
             drop_last=drop_last,
             seed=seed,
-            rank=(group.get_rank() if is_joined and world_size != 1 else 0)
-            if rank is None
-            else rank,
-            world_size=ranks,
+            rank=rank,
+            world_size=world_size or None,
         )
         schedule = OwnSchedule(own)
     elif shuffle or max_frames or rank or world_size:
@@ -96,5 +89,5 @@ def make_loader(
     else:
         size = None if batch_sampler is not None else batch_size or 1
         schedule = ForeignSchedule(foreign, size, drop_last, seed)
-    fetcher = Fetcher(dataset, collate_fn, seed, has_peers=ranks > 1)
+    fetcher = Fetcher(dataset, collate_fn, seed)
     return MapLoader(dataset, looped_nominal_epoch, schedule, fetcher, options)

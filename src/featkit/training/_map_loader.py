@@ -12,8 +12,9 @@ from featkit._native.loader import digest_of_source
 from featkit._native.target import current_target
 from featkit.training._base import Dataset
 from featkit.training._fetcher import Fetched, Fetcher, Task
-from featkit.training._resumable import Loader, Place
+from featkit.training._resumable import Loader, NoBatch, Place
 from featkit.training._ring import Ring
+from featkit.training._sampler import BatchSampler, joined_ranks
 from featkit.training._schedules import Schedule
 from featkit.training._seeding import plain
 from featkit.training._workers import Workers
@@ -35,12 +36,18 @@ class MapLoader(Loader):
         options: dict[str, Any],
     ) -> None:
         super().__init__(dataset, nominal_epoch)
-        self._schedule, self._tasks = schedule, _Tasks(schedule, nominal_epoch)
+        may_be_empty = self._evaluates and not getattr(schedule.sampler, "_drop_last", True)
+        self._schedule, self._tasks = schedule, _Tasks(schedule, nominal_epoch, may_be_empty)
         own = {"batch_size": None, "sampler": self._tasks, "collate_fn": as_it_is}
         self._workers = Workers(fetcher, dict(**own, **options))
 
     def __len__(self) -> int:
         return self._nominal or self._schedule.count(self._place.lap)
+
+    def _use_version(self, version: int) -> None:
+        super()._use_version(version)
+        if isinstance(sampler := self._schedule.sampler, BatchSampler):
+            sampler._keeps_count = version >= 3
 
     def _open(self) -> Iterator[tuple[int, int, Any]]:
         inner, fetcher = self._workers.loader, self._workers.loader.dataset
@@ -87,13 +94,13 @@ class MapLoader(Loader):
 def _unwrapped(results: Generator[Fetched], fetcher: Fetcher) -> Iterator[tuple[int, int, Any]]:
     ring = fetcher.ring
     with closing(results):  # An error's traceback would keep the workers, as part of a cycle.
-        for slot, lap, offset, losses, repeats, batch in results:
+        for slot, lap, offset, losses, batch in results:
             for place, own in losses:
                 fetcher.ours[place]._account(own)
-            if repeats:
+            if batch is NoBatch and joined_ranks():
                 _log.warning(
-                    "batch %d has only bad records, so another stands in to keep the ranks even. "
-                    "It is served twice: gather the results by key.",
+                    "batch %d has only bad records, so this rank gets one batch fewer. Combine "
+                    "the ranks' results after the loop, and not after each batch.",
                     offset,
                 )
             if isinstance(batch, FeatkitError):
@@ -105,8 +112,11 @@ def _unwrapped(results: Generator[Fetched], fetcher: Fetcher) -> Iterator[tuple[
 class _Tasks:
     """What the DataLoader sees as its sampler."""
 
-    def __init__(self, schedule: Schedule, nominal_epoch: int | None) -> None:
+    def __init__(
+        self, schedule: Schedule, nominal_epoch: int | None, may_be_empty: bool = False
+    ) -> None:
         self._schedule, self._nominal, self.place = schedule, nominal_epoch, Place()
+        self._may_be_empty = may_be_empty
         self.ring: Ring | None = None
 
     def __iter__(self) -> Iterator[Task]:
@@ -119,7 +129,8 @@ class _Tasks:
                 epoch = place.epoch + (turn // nominal if nominal else 0)
                 yield Task(self.ring.claim() if self.ring else 0, epoch, lap, offset, indices)
                 offset += 1
-            if not offset:
+            # A rank may get none of the few records of a test set.
+            if not offset and (nominal or not self._may_be_empty):
                 raise DataError(
                     "there is not one batch in the data", "Lower batch_size, or keep the last."
                 )

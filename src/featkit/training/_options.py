@@ -1,16 +1,30 @@
 """The keywords that both datasets take."""
 
+import functools
+import inspect
 import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar, cast
 
 from featkit._errors import UsageError
 from featkit._streams.names import Name, optional_name
 
 _MODES = ("train", "valid", "test", "infer")
+# Keywords of the command line or of other loaders, and what does their job here.
+_MISPLACED = {
+    "chunk": "For random pieces of so many seconds, give AudioDataset crop=; for fixed ones, "
+    "segments=.",
+    "max_duration": "To limit a batch, give max_frames: the seconds times front.frame_rate. To "
+    "leave out long records, give max_duration to the dataset.",
+    "max_cuts": "Give make_loader a batch_size.",
+    "sample_rate": "Give the front end a sample_frequency.",
+    "channel": "Give it to the front end.",
+    **dict.fromkeys(("batch_size", "max_frames", "shuffle"), "Give it to make_loader."),
+}
 
+F = TypeVar("F", bound=Callable[..., Any])
 Names = Name | Sequence[Name]
 Lists = Name | Sequence[Name | None] | None
 
@@ -21,7 +35,7 @@ class DatasetOptions:
     limit: int | None = None
     label_ids: Mapping[Any, int] | None = None
     background: bool = False
-    vocab: Name | None = None
+    vocab: Names | None = None
     tokenizer: Any = None
     unit: str = "word"
     start_token: str | None = None
@@ -44,6 +58,11 @@ class DatasetOptions:
     @property
     def keeps_order(self) -> bool:
         return self.mode in ("test", "infer")
+
+    @property
+    def evaluates(self) -> bool:
+        """Whether results are counted, so that no record may stand in for another."""
+        return self.mode != "train"
 
     @property
     def sets_tokens(self) -> bool:
@@ -69,6 +88,24 @@ class DatasetOptions:
                 raise UsageError(f"{cause}, not {self.weights}")
             if self.keeps_order:
                 raise UsageError(f"the mode {self.mode} serves each record once", "Drop weights.")
+
+
+def unknown_keyword(function: str, name: str) -> TypeError:
+    hint = _MISPLACED.get(name, "")
+    return TypeError(f"{function}() got an unexpected keyword argument '{name}'. {hint}".strip())
+
+
+def naming_unknown_keywords(init: F) -> F:
+    """For a dataset's `__init__`, whose signature lists all its keywords."""
+    known = inspect.signature(init).parameters.keys()
+
+    @functools.wraps(init)
+    def checked(self: Any, *arguments: Any, **keywords: Any) -> None:
+        for name in keywords.keys() - known:
+            raise unknown_keyword(type(self).__name__, name)
+        init(self, *arguments, **keywords)
+
+    return cast(F, checked)
 
 
 def names_of(source: Names) -> list[str]:

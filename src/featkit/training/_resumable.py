@@ -2,14 +2,18 @@
 
 import math
 import operator
+import sys
 import zlib
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, astuple, dataclass, replace
-from typing import Any
+from types import SimpleNamespace
+from typing import Any, NoReturn
 
 from featkit._errors import UsageError
+from featkit.training._workers import is_for_evaluation
 
-STATE_VERSION = 2
+# Version 2 added a checksum. From version 3, `max_frames` gives all epochs equally many batches.
+STATE_VERSION = 3
 
 
 class NoBatch:
@@ -28,10 +32,11 @@ class Place:
 
 
 class Loader:
-    """Iterating serves the rest of the current epoch."""
+    """Iterating serves the rest of the current epoch, or all of a validation or test set."""
 
     def __init__(self, dataset: Any, nominal_epoch: int | None) -> None:
         self.dataset, self._nominal = dataset, nominal_epoch
+        self._evaluates, self._version = is_for_evaluation(dataset), STATE_VERSION
         self.reset()
 
     @property
@@ -52,6 +57,30 @@ class Loader:
     def reset(self) -> None:
         """Go back to the start of epoch 0."""
         self._go_to(Place())
+        self._asked_epoch: int | None = None
+        self._is_resuming = False  # from `load_state_dict` until the next iteration
+        self._iteration: object = None  # the one that may end the epoch
+
+    def set_epoch(self, epoch: int) -> None:
+        """The next iteration serves this epoch from its start.
+
+        A state that has just been loaded keeps its place, unless it is of an earlier epoch.
+        """
+        self._asked_epoch = operator.index(epoch)
+
+    @property
+    def batch_sampler(self) -> SimpleNamespace:
+        """Lightning calls `batch_sampler.sampler.set_epoch` before each pass over any loader."""
+        return SimpleNamespace(sampler=SimpleNamespace(set_epoch=self.set_epoch))
+
+    @property
+    def sampler(self) -> NoReturn:
+        """Accelerate's `skip_first_batches` asks for it, in order to build another loader."""
+        raise AttributeError(
+            "a loader of make_loader has no sampler, and resumes by its own state. In place of "
+            "skip_first_batches, call accelerator.register_for_checkpointing(loader). Give "
+            "transformers' Trainer the dataset, not a loader."
+        )
 
     def _go_to(self, place: Place) -> None:
         self._place = place
@@ -65,6 +94,40 @@ class Loader:
         raise NotImplementedError
 
     def __iter__(self) -> Iterator[Any]:
+        """Nothing happens until a batch is asked for: Lightning calls `set_epoch` after `iter`."""
+        self._choose_start()
+        self._iteration = iteration = object()
+        try:
+            yield from self._rest_of_epoch()
+        except GeneratorExit:
+            if self._iteration is iteration and not sys.is_finalizing():
+                self._end_epoch_if_served()
+            raise
+
+    def _choose_start(self) -> None:
+        asked, is_resuming = self._asked_epoch, self._is_resuming
+        self._asked_epoch, self._is_resuming = None, False
+        if is_resuming and (asked is None or asked <= self.epoch):
+            return
+        self._end_epoch_if_served()
+        if asked is None and not self._evaluates:
+            return
+        epoch = self.epoch if asked is None else asked
+        if (self.epoch, self.position) != (epoch, 0):
+            carried_on = replace(self._place, epoch=epoch, position=0)
+            self._go_to(carried_on if self._nominal else Place(epoch, 0, epoch, 0))
+
+    def _end_epoch_if_served(self) -> None:
+        """A caller that takes `len(loader)` batches need not ask for another to end the epoch."""
+        if not self.position or self.position != operator.length_hint(self):
+            return
+        if not self._nominal:
+            if self._stream:  # At its end it frees the workers and their memory.
+                next(self._stream, None)
+            self._go_to(replace(self._place, lap=self._place.lap + 1, offset=0))
+        self._place = replace(self._place, epoch=self.epoch + 1, position=0)
+
+    def _rest_of_epoch(self) -> Iterator[Any]:
         while self._place.position != self._nominal:
             # Kept between epochs, so that nominal ones lose neither workers nor their prefetch.
             self._stream = self._stream or self._open()
@@ -92,11 +155,11 @@ class Loader:
         """Plain numbers and strings. It counts the batches that were served, not those fetched."""
         place = asdict(self._place) | {"crc32": self._place.crc32()}
         known = {"identity": self._identity(), "settings": self._settings()}
-        return {"version": STATE_VERSION, **known, **place}
+        return {"version": self._version, **known, **place}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        if not isinstance(state, Mapping) or state.get("version") not in (1, STATE_VERSION):
-            raise UsageError(f"this is no state of a loader of version 1 or {STATE_VERSION}")
+        if not isinstance(state, Mapping) or state.get("version") not in (1, 2, STATE_VERSION):
+            raise UsageError(f"this is no state of a loader of version 1 to {STATE_VERSION}")
         try:
             identity, settings = list(state["identity"]), dict(state.get("settings", {}))
             counts = [operator.index(state[name]) for name in asdict(Place())]
@@ -119,4 +182,10 @@ class Loader:
         # torch.load checks nothing of the checkpoint that it is kept in.
         if (state["version"] > 1 or "crc32" in state) and state.get("crc32") != place.crc32():
             raise UsageError("this state is damaged: its checksum is wrong")
+        self._use_version(max(2, state["version"]))
         self._go_to(place)
+        self._is_resuming, self._iteration = True, None
+
+    def _use_version(self, version: int) -> None:
+        """A run keeps the batches of the version that it began with."""
+        self._version = version

@@ -11,6 +11,8 @@ _DRAWN_AT_ONCE = 1024
 
 
 class Schedule(Protocol):
+    sampler: Any
+
     def batches(self, lap: int, skip: int) -> Iterator[list[Any]]:
         """The batches of pass number `lap`, from batch number `skip` on."""
 
@@ -21,21 +23,21 @@ class Schedule(Protocol):
 
 class OwnSchedule:
     def __init__(self, sampler: BatchSampler) -> None:
-        self._sampler, self.settings = sampler, sampler._settings
+        self.sampler, self.settings = sampler, sampler._settings
         self.named_settings = sampler._named_settings
 
     def batches(self, lap: int, skip: int) -> Iterator[list[Any]]:
-        return (rows.tolist() for rows in self._sampler._plan(lap)[skip:])
+        return (rows.tolist() for rows in self.sampler._plan(lap)[skip:])
 
     def count(self, lap: int) -> int:
-        return len(self._sampler._plan(lap))
+        return len(self.sampler._plan(lap))
 
 
 class ForeignSchedule:
     """A sampler of indices, or without `batch_size` of batches. It is drawn again to resume."""
 
     def __init__(self, sampler: Any, batch_size: int | None, drop_last: bool, seed: int) -> None:
-        self._sampler, self._batch_size = sampler, batch_size
+        self.sampler, self._batch_size = sampler, batch_size
         self._drop_last, self._seed = drop_last, seed
         self._inner = getattr(sampler, "sampler", sampler)  # torch's BatchSampler wraps another.
         # A generator of its own carries on from pass to pass, so it is wound back and forward.
@@ -54,17 +56,17 @@ class ForeignSchedule:
         return itertools.islice(kept, skip, None)
 
     def _draw(self, lap: int) -> Iterator[Any]:
-        knows_epochs = hasattr(self._sampler, "set_epoch") or hasattr(self._inner, "set_epoch")
+        knows_epochs = hasattr(self.sampler, "set_epoch") or hasattr(self._inner, "set_epoch")
         while self._laps_drawn < lap and (self._starts or not knows_epochs):
             for _ in self._draw(self._laps_drawn):
                 pass
         if self._starts:
             self._generator.set_state(self._starts[lap])
-        for sampler in (self._sampler, self._inner):
+        for sampler in (self.sampler, self._inner):
             if hasattr(sampler, "set_epoch"):
                 sampler.set_epoch(lap)
         with seeded_globals(self._seed, "sampler", lap):
-            indices = iter(self._sampler)
+            indices = iter(self.sampler)
         for number in itertools.count():
             with seeded_globals(self._seed, "sampler", lap, number):
                 some = list(itertools.islice(indices, _DRAWN_AT_ONCE))
@@ -76,14 +78,14 @@ class ForeignSchedule:
             self._starts.append(self._generator.get_state())
 
     def count(self, lap: int) -> int:
-        whole, rest = divmod(len(self._sampler), self._batch_size or 1)
+        whole, rest = divmod(len(self.sampler), self._batch_size or 1)
         return whole + bool(rest and not self._drop_last)
 
     def named_settings(self) -> dict[str, Any]:
         return {"sampler": type(self._inner).__name__, "the loader's seed": self._seed}
 
     def settings(self) -> list[Any]:
-        size = len(self._sampler) if hasattr(self._sampler, "__len__") else None
+        size = len(self.sampler) if hasattr(self.sampler, "__len__") else None
         return [
             type(self._inner).__name__,
             size,

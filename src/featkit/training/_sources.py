@@ -23,6 +23,7 @@ from featkit._tables import pickles
 from featkit._tables.access import Access
 from featkit._tables.catalogs.base import Entry
 from featkit._tables.catalogs.pack import Pack, PackRecord
+from featkit._tables.label_sequences import holds_sequences
 from featkit._tables.stored import as_float32
 from featkit._tables.values import PICKLE_EXTENSIONS
 
@@ -32,6 +33,8 @@ Fields = dict[str, Any]
 
 
 class Source(Protocol):
+    has_label_sequences: bool
+
     def __len__(self) -> int: ...
     def key(self, row: int) -> str: ...
     def id(self, row: int) -> Hashable: ...
@@ -60,6 +63,10 @@ class TableSource:
             )
         self._rows, self.key, self.frames, self.stamp = rows, rows.key, rows.frames, rows.stamp
         self.pack = rows.catalog if isinstance(rows.catalog, Pack) else None
+        if rows.labels is not None:
+            self.has_label_sequences = holds_sequences(rows.labels)
+        else:
+            self.has_label_sequences = self.pack is not None and self.pack.has_label_sequences
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -120,6 +127,8 @@ class FieldNames(NamedTuple):
 
 class RecordList:
     """A list of dictionaries, or a pair of that and a map from labels to ids."""
+
+    has_label_sequences = False  # A list in a record names several classes.
 
     def __init__(
         self, name: str, listed: Any, root: str, names: FieldNames, access: Access

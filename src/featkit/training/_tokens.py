@@ -13,8 +13,13 @@ import numpy as np
 from featkit._errors import DataError, UsageError
 from featkit._rows import Array
 from featkit._streams.inputs import Inputs
+from featkit._streams.lines import Problems
+from featkit._tables.access import Access
+from featkit._tables.catalogs.pack import Pack
+from featkit._tables.packs import MANIFEST
+from featkit._tables.values import Policy
 from featkit._tables.vocabulary import Spelling, Vocabulary
-from featkit.training._options import DatasetOptions
+from featkit.training._options import DatasetOptions, names_of
 
 _USUAL = Spelling()
 _FIRST_PIECE = re.compile(rb"\n.\n.{2,40}\x15", re.DOTALL)  # of a SentencePiece model
@@ -46,8 +51,7 @@ def tokens_for(
     spelling = Spelling(options.unit, **named)
     vocabulary, tokenizer = None, options.tokenizer
     if options.vocab is not None:
-        _refuse_a_model(os.fspath(options.vocab))
-        vocabulary = Vocabulary.read(os.fspath(options.vocab), spelling.checked(), inputs)
+        vocabulary = _united([_read(name, spelling, inputs) for name in names_of(options.vocab)])
     if tokenizer is None:
         vocabulary = vocabulary or _united(stored)
         return _looking_up(vocabulary, vocabulary.spelling.tokens) if vocabulary else None
@@ -67,6 +71,18 @@ def tokens_for(
         kinds = "a SentencePiece model or its path, a Hugging Face tokenizer or a function"
         raise UsageError(f"tokenizer must be {kinds}, not {tokenizer!r:.60}")
     return _looking_up(vocabulary, split) if vocabulary else _with_named(tokens, named)
+
+
+def _read(vocab: str, spelling: Spelling, inputs: Inputs) -> Vocabulary:
+    """A file of tokens, or a pack, whose vocabulary comes with its unit and special tokens."""
+    if not os.path.isfile(os.path.join(vocab, MANIFEST)):
+        _refuse_a_model(vocab)
+        return Vocabulary.read(vocab, spelling.checked(), inputs)
+    if not (vocabulary := Pack(vocab, Access(Policy(), inputs, Problems())).vocabulary()):
+        raise DataError(f"the pack {vocab} has no vocabulary", "Make it with --text.")
+    if spelling not in (_USUAL, vocabulary.spelling):
+        raise UsageError(f"the pack {vocab} has its own unit and special tokens", "Drop those.")
+    return vocabulary
 
 
 def _refuse_a_model(vocab: str) -> None:

@@ -4,6 +4,7 @@ import copy
 from collections.abc import Generator, Iterator, Sequence
 from typing import Any
 
+from featkit.training._base import Dataset
 from featkit.training._batches import import_torch
 from featkit.training._ring import forking_workers
 
@@ -56,6 +57,15 @@ def within(dataset: Any) -> Iterator[Any]:
     for part in _parts(dataset):
         if part is not dataset:
             yield from within(part)
+
+
+def ours_within(dataset: Any) -> list[Dataset]:
+    """featkit's datasets among those."""
+    return [x for x in within(dataset) if isinstance(x, Dataset)]
+
+
+def is_for_evaluation(dataset: Any) -> bool:
+    return any(x._options.evaluates for x in ours_within(dataset))
 
 
 def set_epoch(dataset: Any, epoch: int) -> None:

@@ -1,5 +1,6 @@
 """`AudioDataset`."""
 
+import logging
 import os
 import re
 import zlib
@@ -30,10 +31,20 @@ from featkit.training._audio.reader import Cut, Readers
 from featkit.training._audio.waves import WaveOptions, Waves
 from featkit.training._base import Dataset, Loaded
 from featkit.training._counts import each_count
-from featkit.training._options import DatasetOptions, Lists, Names, for_each, names_of
+from featkit.training._epochs import EpochCounter
+from featkit.training._options import (
+    DatasetOptions,
+    Lists,
+    Names,
+    for_each,
+    names_of,
+    naming_unknown_keywords,
+)
 from featkit.training._room import Room
 from featkit.training._selection import Draws, Numbers
 from featkit.training._tally import Losses
+
+_log = logging.getLogger(__name__)
 
 _PICKLE_VERSION = 1
 _NEEDS = {"snr": "noise", "noise_prob": "noise", "reverb_prob": "reverb"}
@@ -63,6 +74,7 @@ class AudioDataset(Dataset):
 
     _sources: list[Listing]
 
+    @naming_unknown_keywords
     @also_takes(WaveOptions, DatasetOptions, ManifestOptions)
     def __init__(
         self,
@@ -111,6 +123,7 @@ class AudioDataset(Dataset):
         if self._ledger:
             self._ledger.total = self._selection.size
         self._check_fields(names)
+        self._check_alignment()
         self._check_rates(names)
         if len(names) > 1:
             self._check_keys(names, text=text, labels=labels)
@@ -130,6 +143,13 @@ class AudioDataset(Dataset):
             raise UsageError(f"the crop {excess}")
         if not pipeline.frame_count(count):
             raise UsageError(f"a crop of {crop:g} s is too short for a frame")
+
+    def _check_alignment(self) -> None:
+        if self._has_label_sequences and self._waves.options.crop:
+            hint = "Drop crop, or cut the audio with segments and label those."
+            raise UsageError("a sequence of labels would not fit a crop", hint)
+        if self._has_label_sequences and self._waves.changes_speed:
+            _log.warning("speed does not stretch the labels. If they are one a frame, drop it.")
 
     def _open_effects(self, inputs: Inputs) -> None:
         waves, allow_commands = self._waves, self._options.allow_commands
@@ -228,13 +248,13 @@ class AudioDataset(Dataset):
 
     def __getstate__(self) -> dict[str, Any]:
         known = {"version": _PICKLE_VERSION, "stamp": self._stamp()}
-        return known | {"arguments": self._arguments, "epoch": self._epoch}
+        return known | {"arguments": self._arguments, "epoch": self._counter.saved()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if (version := state.get("version", 1)) != _PICKLE_VERSION:
             cause = f"this dataset was pickled in version {version}"
             raise DataError(cause, "Load it with a newer featkit.")
         AudioDataset.__init__(self, **state["arguments"])
-        self._epoch = self._lap = state["epoch"]
+        self._counter = EpochCounter.restored(state["epoch"])
         # An error while a task is unpickled would end the worker, and leave its pool waiting.
         self._is_stale = state["stamp"] != self._stamp()

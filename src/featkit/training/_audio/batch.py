@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from featkit._errors import DataError, skippable
+from featkit._errors import DataError, UsageError, skippable
+from featkit._features.api import USUAL_RATE
 from featkit._features.pipeline import Pipeline
 from featkit._inputs.corpus import Unfit
 from featkit._rows import Array
@@ -57,6 +58,8 @@ class Batch:
         if excess := given.excess(cut.length):
             raise Unfit(excess, _TOO_LONG)
         if not (own_rate := given.options.sample_frequency):
+            if "feats" not in self._payload and rate != USUAL_RATE:
+                raise _unknown_to_the_module(whole.utterance.key, rate)
             reader.note_rate(rate, whole.utterance.key)
         origin = whole.extent[0] if cut.audio is whole.audio else 0
         if waves.changes(turn) or "samples" in self._payload:
@@ -96,6 +99,16 @@ class Batch:
             start = (job.cut.extent[0] - job.origin) / job.given.input_rate
             item |= {"start": start, "end": start + crop}
         return item, len(samples) / rate
+
+
+def _unknown_to_the_module(key: str, rate: int) -> UsageError:
+    """Samples without features go to a module, and a tensor that is moved forgets its rate."""
+    return UsageError(
+        f"{key} is at {rate} Hz, but the front end has no rate of its own, so its module() would "
+        f"take these samples for {USUAL_RATE} Hz",
+        f"Make the front end with sample_frequency={rate}. For audio at several rates, add "
+        "allow_downsample=True and allow_upsample=True.",
+    )
 
 
 def _features(pipeline: Pipeline, key: str, samples: Array, place: Array | None) -> Array:

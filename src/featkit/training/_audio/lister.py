@@ -34,6 +34,7 @@ from featkit._streams.spool import Spool, blaming_folder
 from featkit._streams.stores import Handle, read_chunks
 from featkit._tables.access import Access
 from featkit._tables.index import Index
+from featkit._tables.label_sequences import sequence_of, sequences_in
 from featkit._tables.values import Policy
 from featkit.training._audio.cache import Cached, stamp_of_all
 from featkit.training._audio.listing import UNKNOWN_LENGTH, Held, Listing, encode_row
@@ -128,7 +129,9 @@ class _Lister:
         self._access = access = Access(Policy(False, wish.allow_commands), inputs, Problems())
         manifests, audio = wish.settings.manifests, parse_read(wish.audio)
         self._corpus = Corpus(audio, wish.segments, access, manifests, Wanted(notes=True))
-        wanted = Wanted("", wish.labels or "", wish.text or "", True)
+        self._sequences = sequences_in(wish.labels, inputs, access.problems)
+        speakers = wish.labels if self._sequences is None else None
+        wanted = Wanted("", speakers or "", wish.text or "", True)
         self._extras = Extras(wanted, access, manifests)
         self._durations = wish.durations and Index(wish.durations, inputs, access.problems)
         self._unpacker = Unpacker(inputs, Spool(), manifests)
@@ -155,14 +158,16 @@ class _Lister:
             count, rate = self._length(key, segment)
             counts.append(count)
             rates.append(rate)
-            speakers.add(speaker)
+            speakers.add(speaker if self._sequences is None else None)
             texts, labels = texts + (text is not None), labels + (speaker is not None)
             facts = key, notes.text, speaker, segment and segment[2:5]
             crc = zlib.crc32(ascii(facts).encode(), crc)
         self._access.problems.refuse_any()
         arrays = (np.asarray(x) for x in (memoryview(rows), ends, hashes, counts, rates))
         named, having = [*filter(None, speakers)], {"text": texts, "label": labels}
-        return Listing(self._corpus.places, *arrays, named, having, crc, self._held)  # type: ignore[call-arg, arg-type]
+        listing = Listing(self._corpus.places, *arrays, named, having, crc, self._held)  # type: ignore[call-arg, arg-type]
+        listing.has_label_sequences = self._sequences is not None
+        return listing
 
     def _utterances(self) -> Iterator[Utterance[Source]]:
         with closing(self._unpacker):
@@ -179,6 +184,10 @@ class _Lister:
             fault = faults.get(key)
             is_lasting = source == UNKNOWN or source.fault or source.parts
             try:
+                if self._sequences is not None:
+                    label, notes = sequence_of(self._sequences, key), utterance.notes or Notes()
+                    notes = notes._replace(speaker=label, by_channel=None)
+                    utterance = utterance._replace(notes=notes)
                 if self._extras:
                     utterance = self._extras.added(utterance, corpus.places.audio)
             except DataError as error:

@@ -63,6 +63,7 @@ class Listing:
     having: dict[str, int]  # how many have a text, and a label
     crc32: int  # of all but where the audio is, which may be moved
     held: Handle | None = None
+    has_label_sequences: bool = False  # in place of speakers
     subject: object = None  # its name in the cache, if it is large enough for that
     state: bytes = b""
 

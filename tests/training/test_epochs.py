@@ -1,0 +1,184 @@
+"""Where epochs begin and end, for callers that take `len()` batches or never name the epoch."""
+
+import itertools
+import json
+import multiprocessing
+import pickle
+
+import numpy as np
+import pytest
+import torch
+from torch.utils.data import ConcatDataset, DataLoader, DistributedSampler, Subset
+
+from featkit import FrontEnd
+from featkit.training import AudioDataset, BatchSampler, FeatureDataset, make_loader
+from tests.support.files import ROOT
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*(fork|worker processes).*")
+
+WORKERS = {
+    "none": {},
+    "forked": {"num_workers": 2},
+    "persistent": {"num_workers": 2, "persistent_workers": True},
+}
+
+
+def jittered(features, rng):
+    return features + rng.random()
+
+
+def augmented(**options):
+    return FeatureDataset("pack", augmentor=jittered, **options)
+
+
+def keys(batches):
+    return [key for batch in batches for key in batch["key"]]
+
+
+def values(batches):
+    return {item["key"]: item["feats"].tobytes() for batch in batches for item in batch}
+
+
+def values_in(epoch):
+    """By plain indexing, with no loader."""
+    (dataset := augmented()).set_epoch(epoch)
+    return values([[dataset[index] for index in range(len(dataset))]])
+
+
+@pytest.mark.parametrize("keeps_iterators", [False, True])
+@pytest.mark.parametrize(
+    "options", [{}, WORKERS["persistent"], {"looped_nominal_epoch": 3}], ids=str
+)
+def test_taking_len_batches_gives_the_same_epochs_as_a_for_loop(table, options, keeps_iterators):
+    plain, counted = (make_loader(augmented(), 5, shuffle=True, **options) for _ in range(2))
+    kept = []
+    for epoch in range(3):
+        kept = [*kept, iter(counted)]
+        assert keys(itertools.islice(kept[-1], len(counted))) == keys(plain)
+        if not keeps_iterators:
+            kept.clear()
+            assert (counted.epoch, counted.position) == (epoch + 1, 0)
+
+
+@pytest.mark.parametrize("mode", ["valid", "test", "infer"])
+def test_a_loader_for_evaluation_starts_from_its_beginning_unless_it_resumes(table, mode):
+    loader = make_loader(Subset(FeatureDataset("pack", mode=mode), range(23)), 5)
+    next(iter(loader))
+    state = loader.state_dict()
+    assert keys(loader) == keys(loader) == list(table)
+    loader.load_state_dict(state)
+    assert (keys(loader), keys(loader)) == (list(table)[5:], list(table))
+
+
+def test_set_epoch_starts_that_epoch_but_does_not_undo_a_loaded_state(table):
+    loader = make_loader(augmented(), 5, shuffle=True)
+    epochs = [keys(loader) for _ in range(3)]
+    loader.set_epoch(1)
+    assert next(iter(loader))["key"] == epochs[1][:5]
+    state = loader.state_dict()
+    loader.set_epoch(1)
+    assert keys(loader) == epochs[1]
+    for asked, expected in {1: epochs[1][5:], 2: epochs[2]}.items():
+        loader.load_state_dict(state)
+        loader.set_epoch(asked)
+        assert keys(loader) == expected
+
+
+@pytest.mark.parametrize("ranks", [1, 3])
+def test_with_max_frames_every_epoch_has_equally_many_batches(ranks):
+    lengths = np.random.default_rng(0).integers(90, 130, 500)
+    options = {"max_frames": 440, "lengths": lengths, "shuffle": True, "world_size": ranks}
+    samplers = [BatchSampler(range(500), rank=rank, **options) for rank in range(ranks)]
+    count = len(samplers[0])
+    for _ in range(40):
+        shares = [list(sampler) for sampler in samplers]
+        assert [len(share) for share in shares] == [count] * ranks
+        batches = [*itertools.chain(*shares)]
+        assert sorted(itertools.chain(*batches)) == list(range(500))
+        assert max(lengths[batch].max() * len(batch) for batch in batches) <= 440
+
+
+@pytest.mark.parametrize("name", ["loader-state-v2-frames.json", "loader-state-v3.json"])
+def test_a_run_with_max_frames_keeps_the_batches_of_the_version_that_began_it(name):
+    def loader():
+        lengths = [100 + n * 7 % 13 for n in range(60)]
+        options = {"max_frames": 425, "lengths": lengths, "shuffle": True, "collate_fn": list}
+        return make_loader(range(60), **options)
+
+    stored = json.loads((ROOT / "tests/data" / name).read_text())
+    (first := loader()).load_state_dict(stored["state"])
+    (second := loader()).load_state_dict(first.state_dict())
+    assert [list(second), list(second)] == stored["batches_to_come"]
+
+
+@pytest.mark.parametrize(
+    "wrap", [lambda x: x, lambda x: ConcatDataset([x])], ids=["own", "wrapped"]
+)
+@pytest.mark.parametrize("workers", WORKERS)
+def test_each_pass_of_a_data_loader_is_the_next_epoch(table, workers, wrap):
+    dataset = augmented()
+    loader = DataLoader(wrap(dataset), 4, shuffle=True, collate_fn=list, **WORKERS[workers])
+    assert not values_in(0).items() & values_in(1).items()
+    for epoch in range(3):
+        torch.manual_seed(0)  # Then not even the workers' seeds tell the passes apart.
+        assert values(loader) == values_in(epoch)
+    for told, expected in [(7, 7), (7, 7), (None, 8), (2, 2)]:
+        if told:
+            dataset.set_epoch(told)
+        assert values(loader) == values_in(expected)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_persistent", [False, True])
+def test_spawned_workers_count_the_passes_too(clips, is_persistent):
+    dataset, direct = (AudioDataset("wav.scp", FrontEnd(), gain=(-9, 9)) for _ in range(2))
+    options = {"multiprocessing_context": "spawn", "persistent_workers": is_persistent}
+    loader = DataLoader(dataset, 2, collate_fn=list, num_workers=1, **options)
+    for epoch in range(2):
+        direct.set_epoch(epoch)
+        assert values(loader) == values([direct])
+
+
+def test_forked_ranks_do_not_count_each_others_passes(table):
+    def rank():
+        assert [values(loader) for _ in range(2)] == [values_in(1), values_in(2)]
+
+    loader = DataLoader(augmented(), 4, collate_fn=list, num_workers=1)
+    values(loader)
+    for _ in range(2):
+        (process := multiprocessing.get_context("fork").Process(target=rank)).start()
+        process.join()
+        assert process.exitcode == 0
+
+
+def test_a_dataset_catches_up_with_a_sampler_that_was_told_the_epoch(table):
+    sampler = DistributedSampler(dataset := augmented(), 1, 0)
+    loader = DataLoader(dataset, 4, sampler=sampler, collate_fn=list)
+    sampler.set_epoch(5)
+    assert [values(loader) for _ in range(2)] == [values_in(5), values_in(6)]
+
+
+@pytest.mark.parametrize("workers", WORKERS)
+def test_a_batch_sampler_and_its_dataset_are_in_the_same_epoch(clips, workers):
+    def dataset():
+        return AudioDataset("wav.scp", FrontEnd(), speed=(0.8, 1.25), gain=(-9, 9))
+
+    def in_order(batches):
+        return [[*values([batch]).items()] for batch in batches]
+
+    options = {"max_frames": 500, "shuffle": True}
+    own = make_loader(dataset(), collate_fn=list, **options)
+    epochs = [in_order(own) for _ in range(6)]
+    sampler = BatchSampler(served := dataset(), **options)
+    loader = DataLoader(served, batch_sampler=sampler, collate_fn=list, **WORKERS[workers])
+    assert [in_order(loader) for _ in range(3)] == epochs[:3]
+    for epoch in (5, 1):
+        sampler.set_epoch(epoch)
+        assert in_order(loader) == epochs[epoch]
+
+
+def test_a_pickle_keeps_the_epoch_and_then_counts_for_itself(table):
+    (dataset := FeatureDataset("pack", mixup_epochs=4)).set_epoch(3)
+    for own in (pickle.loads(pickle.dumps(dataset)), dataset):
+        loader = DataLoader(own, 23, collate_fn=list)
+        assert ["mixup" in batch[0] for _ in range(2) for batch in loader] == [True, False]
