@@ -5,7 +5,9 @@ Blocks marked `sh` or `python` are run. Those marked `console` or `py` need more
 
 import gzip
 import re
+import shlex
 import shutil
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -58,7 +60,9 @@ def run_shell(script):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", sorted(name for name in PAGES if BLOCK.search(PAGES[name])))
+@pytest.mark.parametrize(
+    "page", sorted(x for x in PAGES.keys() - {"frameworks.md"} if BLOCK.search(PAGES[x]))
+)
 def test_the_blocks_of_each_page(page):
     names = {}
     for language, code in BLOCK.findall(PAGES[page]):
@@ -67,6 +71,18 @@ def test_the_blocks_of_each_page(page):
         else:
             need("torch")
             exec(code, names)
+
+
+@pytest.mark.slow
+def test_the_examples_of_the_frameworks():
+    """In a process of their own, since Accelerate and Lightning change global settings."""
+    # Lightning's torchmetrics imports the last two if it can.
+    for name in ("lightning", "transformers", "librosa", "matplotlib"):
+        need(name)
+    write("examples.py", "\n".join(code for _, code in BLOCK.findall(PAGES["frameworks.md"])))
+    offline = "HF_HUB_OFFLINE=1 HF_HUB_DISABLE_TELEMETRY=1 CUDA_VISIBLE_DEVICES="
+    run_shell(f"{offline} {shlex.quote(sys.executable)} examples.py")
+    assert all(any(Path(name).iterdir()) for name in ("checkpoints", "checkpoint", "output"))
 
 
 @pytest.mark.slow
