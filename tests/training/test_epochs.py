@@ -139,6 +139,14 @@ def test_spawned_workers_count_the_passes_too(clips, is_persistent):
         assert values(loader) == values([direct])
 
 
+@pytest.mark.slow
+def test_a_loader_can_be_given_to_a_spawned_rank(table):
+    loader = make_loader(FeatureDataset("pack"), 5, shuffle=True)
+    (process := multiprocessing.get_context("spawn").Process(target=list, args=[loader])).start()
+    process.join()
+    assert process.exitcode == 0
+
+
 def test_forked_ranks_do_not_count_each_others_passes(table):
     def rank():
         assert [values(loader) for _ in range(2)] == [values_in(1), values_in(2)]

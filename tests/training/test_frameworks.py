@@ -116,4 +116,5 @@ def test_the_trainer_of_transformers(ranks):
     assert_whole_and_new_epochs(runs["unbroken"])
     assert_resumes_exactly(runs)
     assert validations_of(runs["unbroken"]) == [VALID[:4]] * EPOCHS
+    assert runs["PaddedBatch"] == runs["unbroken"]
     assert "remove_unused_columns=False" in runs["refusals"][0][0]

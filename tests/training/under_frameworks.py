@@ -217,7 +217,13 @@ def under_transformers():
             model.epoch = int(state.epoch or 0)
             model.validated.append([])
 
-    def train(checkpoint=None, **options):
+    class OnBatches(Classifier):
+        """It takes the fields as they are, so that PaddedBatch itself is the collator."""
+
+        def forward(self, feats, label, key):
+            return super().forward(*feats, label, key)
+
+    def train(checkpoint=None, kind=Classifier, collator=collate, **options):
         usual = {
             "num_train_epochs": EPOCHS,
             "per_device_train_batch_size": 2,
@@ -230,11 +236,11 @@ def under_transformers():
         }
         quiet = {"use_cpu": True, "report_to": "none", "disable_tqdm": True}
         trainer = Trainer(
-            model := Classifier(),
+            model := kind(),
             TrainingArguments("output", **usual | quiet | options),
             train_dataset=training_set(),
             eval_dataset=validation_set(mode="valid", limit=4),
-            data_collator=collate,
+            data_collator=collator,
             callbacks=[Noting()],
         )
         trainer.train(resume_from_checkpoint=checkpoint)
@@ -248,6 +254,7 @@ def under_transformers():
     return {
         "unbroken": unbroken,
         "resumed": [(n, train(f"output/checkpoint-{n}", **workers)) for n, workers in resumes],
+        "PaddedBatch": train(kind=OnBatches, collator=PaddedBatch, remove_unused_columns=True),
         "refusals": [refusal(lambda: train(remove_unused_columns=True))],
     }
 

@@ -76,7 +76,7 @@ class PaddedBatch:
             raise UsageError("a batch is made of one or more dictionaries or tuples")
         self._is_tuple, self._size = not isinstance(examples[0], Mapping), len(examples)
         self._device_keys = device_keys
-        rows = [dict(enumerate(example)) if self._is_tuple else example for example in examples]
+        rows: list[Any] = [dict(enumerate(x)) if self._is_tuple else x for x in examples]
         for row in rows:
             if odd := row.keys() ^ rows[0].keys():
                 raise UsageError(f"only some examples of this batch have the field {odd.pop()}")
@@ -118,6 +118,9 @@ class PaddedBatch:
         if key == "samples" and isinstance(value, PaddedData) and is_tensor(value.data):
             value.data.featkit_sample_rates = self._sample_rates  # A front end's module checks it.
         return value
+
+    def get(self, key: Hashable, default: Any = None) -> Any:
+        return self[key] if key in self._fields else default
 
     def __contains__(self, key: Hashable) -> bool:
         return key in self._fields

@@ -24,7 +24,7 @@ _all: "weakref.WeakSet[EpochCounter]" = weakref.WeakSet()
 
 
 def _share_all() -> None:
-    for counter in list(_all) if "torch" in sys.modules else ():
+    for counter in list(_all):
         counter._share()
 
 
@@ -53,6 +53,7 @@ class EpochCounter:
     def __init__(self) -> None:
         self.epoch = self.lap = 0
         self._cells: Any = [0] * (_JOINED + _MOST_WORKERS)
+        self._tensor: Any = None  # which holds the cells, once they are shared
         self._owner, self._times_told, self._is_fixed = os.getpid(), 0, False
         self._fetcher: weakref.ref[Any] | None = None
         _all.add(self)
@@ -112,14 +113,17 @@ class EpochCounter:
     def _own_cells(self) -> Any:
         """A child process that is not a loader's worker, such as a rank, counts for itself."""
         if self._owner != os.getpid() and not _worker_info():
-            self._owner, self._cells = os.getpid(), list(self._cells)
+            self._owner, self._cells, self._tensor = os.getpid(), list(self._cells), None
         return self._cells
 
     def _share(self) -> None:
-        if isinstance(cells := self._own_cells(), list):
-            from multiprocessing.sharedctypes import RawArray
+        """Before a process is started. Without torch, it cannot be a worker."""
+        cells = self._own_cells()
+        if self._tensor is None and sys.modules.get("torch.utils.data"):
+            self._keep_in(sys.modules["torch"].tensor(cells, device="cpu").share_memory_())
 
-            self._cells = RawArray("q", cells)
+    def _keep_in(self, tensor: Any) -> None:
+        self._tensor, self._cells = tensor, tensor.numpy().data
 
     def saved(self) -> "EpochCounter | int":
         """For a pickle: the counter itself for a process that is being spawned, else the epoch."""
@@ -133,14 +137,16 @@ class EpochCounter:
         return counter
 
     def __getstate__(self) -> dict[str, Any]:
-        """Shared memory can be pickled only for a process that is being spawned."""
+        """Only a process that is being spawned goes on sharing the cells."""
         if is_spawning := _is_spawning():
             self._share()
-        cells = self._cells if is_spawning else list(self._cells)
-        return vars(self) | {"_cells": cells, "_fetcher": None}
+        tensor = self._tensor if is_spawning else None
+        return vars(self) | {"_cells": list(self._cells), "_tensor": tensor, "_fetcher": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
+        if self._tensor is not None:
+            self._keep_in(self._tensor)
         _all.add(self)
 
 

@@ -27,9 +27,12 @@ class IterableLoader(Loader):
             served = Persistent(dataset, options.get("worker_init_fn"))
             options["worker_init_fn"], self._shared_lap = served.start_worker, served.lap
         self._workers = Workers(served, options)
-        self._inner = self._workers.loader
         self._seeds = options["generator"] and options["generator"].get_state()
         super().__init__(dataset, nominal_epoch)
+
+    @property
+    def _inner(self) -> Any:
+        return self._workers.loader
 
     def reset(self) -> None:
         super().reset()
@@ -62,7 +65,8 @@ class IterableLoader(Loader):
             raise UsageError(
                 "an iterable dataset can be resumed only through a state_dict of its own, "
                 "with no workers and no batch_size",
-                "Read the pack with FeatureDataset, which has no such limits.",
+                "Read the pack with FeatureDataset, which has no such limits. Lightning asks for "
+                "a state at each checkpoint, so give it such a dataset in torch's DataLoader.",
             )
         return [type(self.dataset).__name__, self._nominal]
 

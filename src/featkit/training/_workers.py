@@ -1,6 +1,7 @@
 """torch's DataLoader, without the traps of its persistent workers."""
 
 import copy
+import pickle
 from collections.abc import Generator, Iterator, Sequence
 from typing import Any
 
@@ -19,6 +20,16 @@ class Workers:
     def __init__(self, dataset: Any, options: dict[str, Any]) -> None:
         self.loader = import_torch().utils.data.DataLoader(dataset, **options)
         self._used: Any = None
+
+    def __getstate__(self) -> tuple[Any, bytes]:
+        """For ranks that are spawned, as by Lightning's `ddp_spawn`. torch would send a generator's
+        state in shared memory, and free that before the process starts."""
+        (loader := copy.copy(self.loader)).generator = None
+        return loader, pickle.dumps(self.loader.generator)
+
+    def __setstate__(self, state: tuple[Any, bytes]) -> None:
+        self.loader, self._used = state[0], None
+        self.loader.generator = pickle.loads(state[1])
 
     @property
     def are_kept(self) -> bool:
