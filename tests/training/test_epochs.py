@@ -159,6 +159,21 @@ def test_forked_ranks_do_not_count_each_others_passes(table):
         assert process.exitcode == 0
 
 
+@pytest.mark.parametrize("make", [make_loader, DataLoader])
+@pytest.mark.parametrize("workers", WORKERS)
+def test_the_epoch_reaches_a_dataset_that_a_wrapper_hides(table, make, workers):
+    class Wrapper:
+        def __len__(self):
+            return len(hidden)
+
+        def __getitem__(self, index):
+            return hidden[index]
+
+    hidden = augmented()
+    loader = make(Wrapper(), 4, collate_fn=list, **WORKERS[workers])
+    assert [values(loader) for _ in range(2)] == [values_in(0), values_in(1)]
+
+
 def test_a_dataset_catches_up_with_a_sampler_that_was_told_the_epoch(table):
     sampler = DistributedSampler(dataset := augmented(), 1, 0)
     loader = DataLoader(dataset, 4, sampler=sampler, collate_fn=list)

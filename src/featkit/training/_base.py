@@ -247,6 +247,8 @@ class Dataset:
     def _reported(self, indices: Sequence[int], room: Room | None) -> list[Item]:
         if not (tally := OPEN_TALLY.get()):  # Under `make_loader` one is open.
             self._counter.follow_loader()
+        elif tally.epoch is not None:
+            self._counter.suggest(tally.epoch)
         items = self._items(indices, losses := Losses(), room)
         if not tally:
             self._account(losses)

@@ -73,6 +73,11 @@ class EpochCounter:
         cells[_LATEST] = cells[_TOLD] = int(epoch)
         cells[_TIMES_TOLD] += 1
 
+    def suggest(self, epoch: int) -> None:
+        """For a dataset that `set_epoch` does not reach, behind a wrapper of the user's own."""
+        if not (self._is_fixed or self._cells[_TIMES_TOLD]):
+            self.epoch = self.lap = epoch
+
     def follow_loader(self) -> None:
         """Call it before items are loaded."""
         if self._is_fixed or (fetcher := _calling_fetcher()) is None:
@@ -133,7 +138,8 @@ class EpochCounter:
     def restored(cls, saved: "EpochCounter | int") -> "EpochCounter":
         if isinstance(saved, EpochCounter):
             return saved
-        (counter := cls()).set(saved)
+        counter = cls()
+        counter.epoch = counter.lap = counter._cells[_LATEST] = saved
         return counter
 
     def __getstate__(self) -> dict[str, Any]:

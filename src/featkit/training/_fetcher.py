@@ -75,6 +75,7 @@ class Fetcher:
         ring = self.ring
         room = Room(ring.memory(task.slot) if ring else None)
         set_epoch(self.dataset, task.epoch)
+        tally.epoch = task.epoch
         if self._is_ours:
             self.dataset._counter.lap = task.lap
         examples = self._examples(task.indices, room if self.makes_arrays else None)

@@ -15,6 +15,7 @@ Losses = list[tuple[str, DataError]]
 class Tally:
     losses: list[tuple[Any, Losses]] = field(default_factory=list)  # each after its dataset
     stand_ins: int = 0
+    epoch: int | None = None  # of the loader that has opened it
 
 
 OPEN_TALLY: ContextVar[Tally | None] = ContextVar("tally", default=None)
