@@ -370,10 +370,12 @@ def test_a_stored_pickle_opens_and_a_later_version_is_refused(clips):
     assert "newer featkit" in refused(dataset.__setstate__, {"version": 2})
 
 
-def test_stored_features_are_not_taken_for_what_they_are_not(clips, caplog):
+def test_stored_features_are_not_taken_for_what_they_are_not(clips):
     assert "AudioDataset" in refused(FeatureDataset, cuts(clips))
-    featkit.pack("wav.scp", "padded", pad_to=3, compress=True, compression_method=7)
-    assert "clips other values" in caplog.text
+    assert "holds only 0 to 1" in refused(
+        featkit.pack, "wav.scp", "p", compress=True, compression_method=7
+    )
+    featkit.pack("wav.scp", "padded", pad_to=3)
     assert "padded to 3 s" in refused(FeatureDataset, "padded", max_duration=2, error=ValueError)
 
 

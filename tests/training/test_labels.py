@@ -10,8 +10,9 @@ import pytest
 
 import featkit
 from featkit import FrontEnd, UsageError
-from featkit.training import AudioDataset, FeatureDataset, PaddedBatch
+from featkit.training import AudioDataset, FeatureDataset, PaddedBatch, make_loader
 from tests.support.files import ROOT, refused, store, write
+from tests.support.oracles import need
 
 IDS = {"spk1-utt1": [7, 7, 499], "spk1-utt2": [3], "spk2-utt1": [0, -100], "spk2-utt2": [7, 7, 499]}
 
@@ -71,6 +72,18 @@ def test_a_validation_pack_gives_ids_of_words_only_with_the_training_vocabulary(
     assert (
         FeatureDataset("dev", mode="valid", vocab=both).token_ids == FeatureDataset(both).token_ids
     )
+
+
+def test_a_loader_does_not_resume_with_other_ids(table):
+    need("torch")
+    state = make_loader(FeatureDataset("pack")).state_dict()
+    make_loader(FeatureDataset("pack", vocab="pack/vocab.txt")).load_state_dict(state)
+    for name, change in {
+        "label_ids": {"background": True},
+        "the vocabulary": {"vocab": write("swapped", "<s>\n</s>\n<unk>\nto\nbe\n")},
+    }.items():
+        loader = make_loader(FeatureDataset("pack", **change))
+        assert f"differs in {name}" in refused(loader.load_state_dict, state, error=UsageError)
 
 
 @pytest.mark.parametrize("form", ["{}", "[ {} ]"])

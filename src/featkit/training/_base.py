@@ -49,6 +49,11 @@ class Records(Protocol):
     def stored_label_ids(self) -> Mapping[Any, int]: ...
 
 
+def _digest(ids: Mapping[Any, int]) -> int:
+    """It does not depend on their order, which a tokenizer need not keep."""
+    return zlib.crc32(ascii(sorted((int(n), str(name)) for name, n in ids.items())).encode())
+
+
 class Dataset:
     """An index stands for a draw, which `_load` reads and `_finished` makes an item of."""
 
@@ -393,6 +398,8 @@ class Dataset:
             "mode": self.mode,
             "mixup_epochs": options.mixup_epochs,
             "weights": ascii([*map(float, self._selection.shares or ())]),
+            "label_ids": _digest(self.label_ids),
+            "the vocabulary": _digest(self.token_ids),
             "cmvn or then": zlib.crc32(ascii(self._steps.record()).encode()),
         }
 

@@ -1,6 +1,5 @@
 """From a table, or audio, and its texts and labels to a pack."""
 
-import logging
 import os
 import re
 from dataclasses import replace
@@ -32,9 +31,6 @@ from featkit._tables.packs.writer import PackWriter
 from featkit._tables.values import Policy
 from featkit._tables.vocabulary import Spelling, Vocabulary
 
-_log = logging.getLogger(__name__)
-
-_FIXED_RANGES = {4: "integers from -32768 to 32767", 6: "integers from 0 to 255", 7: "0 to 1"}
 _SIZE = re.compile(r"([0-9]{1,15}(?:\.[0-9]+)?) *([kmgt]?)b?", re.IGNORECASE)
 
 
@@ -83,8 +79,6 @@ def pack(
     check(options, _Holds)
     if (dtype := options.dtype or "float32") == "float64" or not options.binary:
         raise UsageError("a pack holds float32 or float16, in binary form", "Drop the flag.")
-    if options.compress and (held := _FIXED_RANGES.get(method := options.compression_method)):
-        _log.warning("compression method %d holds only %s, and clips other values", method, held)
     tokens = zip(Spelling._fields, (unit, start_token, end_token, unknown_token), strict=True)
     asked = {name: value for name, value in tokens if value is not None}
     spelling = Spelling(**asked).checked()
