@@ -8,7 +8,7 @@ import featkit
 from featkit._features.presets import MODELS
 from tests.support import definitions, libraries
 from tests.support.definitions import DEFINITIONS, assert_as_good, rate_of
-from tests.support.files import extract, wav_bytes, write
+from tests.support.files import extract, refusal, wav_bytes, write
 from tests.support.long import speech_of
 from tests.support.oracles import need
 
@@ -150,6 +150,16 @@ def test_a_long_utterance_is_scaled_by_the_peak_of_all_of_it(voice, rate):
     whole = featkit.FrontEnd("espnet", normalize_peak=1)(samples, rate)
     ours = extract("utt.wav", preset="espnet", normalize_peak=1, jobs=2)["utt"]
     np.testing.assert_array_equal(ours, whole)
+
+
+def test_the_peak_of_several_channels_needs_one_to_be_chosen(voice):
+    soundfile.write("two.wav", np.stack([voice // 2, voice[::-1]], 1), 16000)
+    flags = {"preset": "espnet", "normalize_peak": 0.5}
+    message = refusal("two.wav", channel=-1, **flags)
+    assert "has 2 channels" in message and "--channel 0" in message
+    expected = definitions.espnet(0.5 * (voice // 2) / abs(voice // 2).max())
+    assert_as_good(extract("two.wav", channel=0, **flags)["two"], expected)
+    assert_as_good(extract("two.wav", channel="each", **flags)["two-0"], expected)
 
 
 def test_the_peak_needs_the_whole_utterance():

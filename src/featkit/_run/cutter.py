@@ -14,7 +14,7 @@ from featkit._audio.small_files import InMemory
 from featkit._audio.sources import Source
 from featkit._errors import DataError, Filtered
 from featkit._features import extremes
-from featkit._features.options import INT16_SCALE, MelOptions
+from featkit._features.options import CHOOSE_CHANNEL, INT16_SCALE, WHOSE_PEAK, MelOptions
 from featkit._features.pipeline import Pipeline, make_pipeline
 from featkit._inputs.corpus import Unfit
 from featkit._inputs.segments import MAX_OVERSHOOT_SECONDS, TO_THE_END, Segment
@@ -116,6 +116,8 @@ class Cutter:
             if channel not in (numbers := channel_numbers(segment, audio)):
                 raise Unfit(f"has no channel {channel}, of {audio.channels}", "They count from 0.")
             channel = numbers.index(channel)
+        elif audio.channels > 1 and options.channel == -1 and self._features.normalize_peak:
+            raise Unfit(f"has {audio.channels} channels, {WHOSE_PEAK}", CHOOSE_CHANNEL)
         return first, stop, channel
 
     def _refuse_other_channel(self, own: int, audio: Audio) -> None:
