@@ -10,7 +10,7 @@ from pathlib import Path
 import featkit
 from tests.support.files import ROOT
 
-RELEASE = "dff7632"
+RELEASE = "36994d7"
 
 
 @functools.cache

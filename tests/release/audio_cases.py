@@ -74,7 +74,7 @@ OUTPUTS = {
             ["out.ark", "out.scp"],
             {"compress": True, "compression_method": method},
         )
-        for method in range(1, 8)
+        for method in range(1, 6)  # Features lie beyond the ranges of 6 and 7, and are refused.
     },
     "compressed_stdout": (["-"], {"compress": True}),
     **{form: ([f"{form}:out", "out.scp"], {}) for form in ("npy", "htk", "pickle")},

@@ -32,7 +32,7 @@ def call(function, arguments, options):
         summary = getattr(featkit, function)(*arguments, **options)
     except featkit.FeatkitError as error:
         public = [kind.__name__ for kind in type(error).__mro__ if kind.__name__ in featkit.__all__]
-        text = "\n  ".join(filter(None, [error.message, error.hint]))  # `str` now names keywords.
+        text = "\n  ".join(filter(None, [error.message, error.hint]))
         print(f"raised: {public[0]}\nerror: {text}", file=sys.stderr)
         sys.exit(2 if isinstance(error, featkit.UsageError) else 1)
     fields = {name: getattr(summary, name) for name in SUMMARY_FIELDS if hasattr(summary, name)}

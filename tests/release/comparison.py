@@ -16,44 +16,29 @@ _PASSING = re.compile(r"note: compiling|\w+: [\d,]+ utterances?( of .* left)?$")
 _FIRST_SEEN = re.compile(r"\S+(?= has \d+ channels\. The first)")
 # Its last bits depend on the batches.
 _SUM_OF_SECONDS = re.compile(r'(?<="audio_seconds": )[\d.]+')
-# The release gave libsndfile's words for damage in a FLAC file, which do not say where it is.
-_FLAC_ERROR = re.compile(
-    rb"flac decoder lost sync|unknown error in flac decoder"
-    rb"|at [\d.]+ s \(byte \d+\), a frame is cut short or fails its checksum"
+# The release had no record of a table, and so took every one for Kaldi's.
+_RATE_ORIGIN = re.compile(r"the default|the table's record|the front end of \w+|\w+/frame_shift")
+_NEW_IN_INSPECT = re.compile(
+    rb'\n  "(padding_frames|commands_not_run)": 0,|\n  "front_end": (null|\{\n.*?\n  \}),', re.S
 )
-_NEW_HINT = re.compile(r"  It can be \S+ to \S+\.")
-# The release named neither the archives nor the values.
-_REPLACING = re.compile(r"warning: replacing .*: (the last run had another \S+) \(.*\)")
-_NEW_IN_SUMMARY = re.compile(
-    r", to be indexed by a run without --part|; at [\d and]+ Hz.*"
-    r'|, "(sample_rates": \[[^]]*]|resampled": \d+|resampler": "kaldi"|mixed_down": 0)'
-    r'|"mixed_down": 0, '
-)
-_NEW_IN_PACK = re.compile(rb',\n "front_end": \{\n.*?\n \}|,\n "crc32": \d+', re.S)
 
 
 def _alike(contents):
-    if contents.startswith(b'{\n "format": "featkit-pack"'):
-        contents = _NEW_IN_PACK.sub(b"", contents).replace(b'"version": 2', b'"version": 1')
-    return _FLAC_ERROR.sub(b"FLAC", contents) if len(contents) < 2**16 else contents
+    if not contents.startswith(b'{\n  "source": '):
+        return contents
+    return _RATE_ORIGIN.sub("_", _NEW_IN_INSPECT.sub(b"", contents).decode()).encode()
 
 
 def summary(stderr):
     found = "\n".join(filter(_SUMMARY.match, stderr.splitlines()))
-    found = _NEW_IN_SUMMARY.sub("", found)
     found = _SUM_OF_SECONDS.sub(lambda match: f"{float(match[0]):.9g}", found)
-    return re.sub(r'(backend |"backend": ")numba', r"\1cpu", _TIMES.sub("_", found))
+    return _RATE_ORIGIN.sub("_", _TIMES.sub("_", found))
 
 
 def wording(stderr):
     """Sorted, since threads warn in any order."""
-    # The release named the method where --compress itself had changed.
-    stderr = stderr.replace("had another --compression-method", "had another --compress")
-    # It suggested 1% also where that was too little.
-    stderr = re.sub(r"(utterances with --skip-bad) \d+\.", r"\1 1%.", stderr)
-    stderr = _REPLACING.sub(r"note: \1", stderr)
-    lines = _FIRST_SEEN.sub("KEY", _alike(stderr.encode()).decode()).splitlines()
-    return sorted(x for x in lines if not any(y.match(x) for y in (_SUMMARY, _PASSING, _NEW_HINT)))
+    lines = _FIRST_SEEN.sub("KEY", stderr).splitlines()
+    return sorted(x for x in lines if not (_SUMMARY.match(x) or _PASSING.match(x)))
 
 
 def _names(folder):
@@ -61,7 +46,7 @@ def _names(folder):
     for parent, folders, files in os.walk(folder):  # It does not follow the link to the inputs.
         for name in (*folders, *files):
             path = Path(parent, name).relative_to(folder)
-            if name == "sample_frequency":  # new in a data directory
+            if name.endswith(".featkit-info"):  # The release had no such records.
                 continue
             if ".featkit" not in path.parts[:-1] or path.suffix in (".stats", ".record"):
                 names.add(path)
@@ -69,13 +54,12 @@ def _names(folder):
 
 
 def _record(path):
-    heading, body = _alike(path.read_bytes()).split(b"\n", 1)
+    heading, body = path.read_bytes().split(b"\n", 1)
     record = json.loads(body)
     del record["featkit"]  # the version that made it
     return record | {
-        "heading": heading.split()[0],  # Version 2 adds fields, and the checksum covers the times.
+        "heading": heading.split()[0],  # Version 3 adds a field, and the checksum covers the times.
         "files": [size for size, *_ in record["files"]],
-        "backend": record["backend"].replace("numba", "cpu"),
     }
 
 

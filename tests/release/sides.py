@@ -12,7 +12,7 @@ from typing import NamedTuple
 from tests.support.files import ROOT
 from tests.support.oracles import missing, program
 
-RELEASE = "dff7632"
+RELEASE = "36994d7"
 
 
 def export_release(folder):
@@ -22,15 +22,7 @@ def export_release(folder):
         missing(f"the commit {RELEASE} ({git.stderr.decode().strip()})")
     with tarfile.open(fileobj=io.BytesIO(git.stdout)) as archive:
         archive.extractall(folder, filter="data")
-    _resample_in_one_lane(folder / "src/featkit/_features/cpu/resampler.py")
     return folder / "src"
-
-
-def _resample_in_one_lane(generator):
-    """The release summed a new sample's products across lanes, and the tree sums them in order.
-    That moves the last bits. With one lane the orders agree, and every byte can be compared."""
-    source = generator.read_text().replace("import F32, I64", "import F32, I64, vector")
-    generator.write_text(source.replace("f.lanes", "1").replace("f.floats", "vector(F32, 1)"))
 
 
 class Ending(NamedTuple):

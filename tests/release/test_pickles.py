@@ -1,4 +1,4 @@
-"""Objects that the release pickled load in the working tree, and work."""
+"""Objects that the first release and the last one pickled load in the working tree, and work."""
 
 import importlib
 import pickle
@@ -14,7 +14,6 @@ from featkit import training
 from featkit._errors import for_the_shell
 from tests.release import objects
 from tests.release.objects import MATRICES, TABLES
-from tests.release.sides import RELEASE
 from tests.support.files import CLIPS, ROOT, assert_same, clip_samples
 from tests.support.kaldi import read_ark
 
@@ -23,7 +22,7 @@ from tests.support.kaldi import read_ark
 def stored(request):
     if request.param == "committed":
         objects.write_files()
-        return pickle.loads((ROOT / f"tests/data/objects-{RELEASE}.pkl").read_bytes())
+        return pickle.loads((ROOT / "tests/data/objects-dff7632.pkl").read_bytes())
     script = [sys.executable, "-P", objects.__file__, CLIPS, "objects.pkl"]
     subprocess.run(script, env=request.getfixturevalue("release").environment, check=True)
     return pickle.loads(Path("objects.pkl").read_bytes())
@@ -64,11 +63,11 @@ def test_summaries_and_errors_keep_their_contents(stored):
 
     for name, (error, text) in stored["errors"].items():
         assert isinstance(error, featkit.UsageError if name == "usage" else featkit.DataError)
-        assert for_the_shell(error) == text  # The release had flags in Python too.
+        assert text in (for_the_shell(error), str(error))  # The first had flags in Python too.
 
 
 def test_references_are_the_public_functions_and_classes(stored):
-    assert len(stored["names"]) == 23
+    assert len(stored["names"]) >= 23
     for (package, name), value in stored["names"].items():
         assert value is getattr(importlib.import_module(package), name)
     stored["partial"](CLIPS, "partial.ark", device="cpu")
