@@ -11,14 +11,12 @@ from typing import Any
 import numpy as np
 
 from featkit._errors import DataError, UsageError
-from featkit._features.presets import PRESETS
 from featkit._front_end import FrontEnd
 from featkit._inputs.options import ManifestOptions
 from featkit._options.declare import take
 from featkit._options.keywords import also_takes
 from featkit._rows import Array
 from featkit._run.ledger import Ledger
-from featkit._run.settings import InputOptions, Settings
 from featkit._streams.commands import Commands
 from featkit._streams.identity import changed
 from featkit._streams.inputs import Inputs
@@ -49,15 +47,6 @@ _log = logging.getLogger(__name__)
 _PICKLE_VERSION = 1
 _NEEDS = {"snr": "noise", "noise_prob": "noise", "reverb_prob": "reverb"}
 _PAYLOADS = {"feats": ("feats",), "samples": ("samples",), "both": ("feats", "samples")}
-
-
-def _settings_of(front: FrontEnd, manifests: ManifestOptions) -> Settings:
-    """A front end leaves out how its preset cuts segments, which the command would go by."""
-    settings = front._settings
-    inputs = InputOptions.picked(
-        {**PRESETS.get(settings.base, {}), "channel": settings.inputs.channel}
-    )
-    return replace(settings, inputs=inputs, manifests=manifests)
 
 
 class AudioDataset(Dataset):
@@ -107,7 +96,7 @@ class AudioDataset(Dataset):
         self._ledger = Ledger(skip_bad, None, verbose=True) if skip_bad else None
         self.skipped: dict[str, str] = {}
         self._lengths: dict[int, tuple[Array, Array]] = {}
-        settings = _settings_of(front, ManifestOptions(**options))
+        settings = replace(front._settings, manifests=ManifestOptions(**options))
         wish = Wish("", settings, shared.allow_commands, bool(skip_bad))
         wish = wish._replace(wants_text=not (shared.keeps_order or self._waves.options.crop))
         with Commands() as commands:
@@ -240,6 +229,8 @@ class AudioDataset(Dataset):
         for name, value in re.findall(r"--([\w-]+)=(.*)", self._front.config()):
             label = f"the front end's {name.replace('-', '_')}"
             front[label] = front.get(label, "") + value  # `then` comes once for each step.
+        # Under its old name, stored states say `nearest` whatever the rounding was.
+        front["the rounding of segments"] = front.pop("the front end's segment_rounding")
         front["the front end's features"] = self._front._settings.features.name
         return super()._settings() | self._waves.settings() | front
 
