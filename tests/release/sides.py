@@ -53,7 +53,10 @@ class Side:
     def run(self, step, folder, stdout=os.devnull):
         stderr = folder.with_name(f"{folder.name}.stderr")
         streams = {"stdin": step.stdin, "stdout": str(stdout), "stderr": str(stderr)}
-        request = {"folder": str(folder), "action": step.action, **streams}
+        action = dict(step.action)
+        if self.name == "release":  # It ran every command without being asked to.
+            action["arguments"] = [x for x in action["arguments"] if x != "--allow-commands"]
+        request = {"folder": str(folder), "action": action, **streams}
         print(json.dumps(request), file=self._child.stdin, flush=True)
         return Ending(int(self._child.stdout.readline()), stderr.read_text(errors="replace"))
 

@@ -177,7 +177,7 @@ CASES = [
             "audio_folder": _inspect("in/short"),
             "audio_key": _inspect("in/long_flac.scp long"),
             "audio_segments": _inspect(
-                "--jobs 5 --segments in/long.segments in/long_recordings.scp"
+                "--allow-commands --jobs 5 --segments in/long.segments in/long_recordings.scp"
             ),
             "audio_nan": _inspect("in/long_nan.scp", 1),
             "audio_damaged": _inspect("in/long_damaged.scp", 1),

@@ -15,7 +15,7 @@ from featkit._inputs.utterances import Utterance
 from featkit._options.declare import take
 from featkit._options.keywords import also_takes
 from featkit._run.front_ends import as_recorded
-from featkit._run.origins import FromTable, refuse_unknown_padding, stored_provenance, timing_of
+from featkit._run.origins import FromTable, after_slicing, stored_provenance, timing_of
 from featkit._run.output import open_output
 from featkit._run.request import named_front_end
 from featkit._run.run import Run
@@ -105,9 +105,7 @@ def slice_features(
 
 
 def origin_of_slices(provenance: Provenance | None, source: str, columns: str | None) -> FromTable:
-    refuse_unknown_padding(provenance, source)
-    if provenance and provenance.padding:
-        provenance = replace(provenance.changed_by("slice"), padding="")
+    provenance = after_slicing(provenance, source)
     if provenance and columns is not None:
         provenance = provenance.changed_by(f"columns {columns}")
     return FromTable(provenance)

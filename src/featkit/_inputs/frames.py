@@ -9,7 +9,7 @@ import os
 from dataclasses import dataclass
 
 from featkit._errors import DataError, JobError, UsageError
-from featkit._inputs.recorded import Recorded, recorded_front_end
+from featkit._inputs.recorded import Recorded
 from featkit._inputs.segments import MAX_OVERSHOOT_SECONDS, TO_THE_END, Segment
 from featkit._streams.inputs import Inputs
 from featkit._streams.lines import read_lines
@@ -44,6 +44,12 @@ class FrameRate:
         if not timing or self.is_given or timing.frame_seconds == self.seconds:
             return self
         return FrameRate.of(timing.frame_seconds, _RECORD)
+
+
+def frames_of_audio(stored: Stored) -> int:
+    """Its rows, without any padding."""
+    unpadded = stored.facts and stored.facts.unpadded
+    return (*stored.shape, 1)[0] if unpadded is None else unpadded
 
 
 def find_frame_rate(
@@ -81,8 +87,6 @@ def find_frame_rate(
             hint = "It should hold the seconds between frames, such as 0.01."
             raise DataError(f"{path}: '{text[:40]}' is not a positive number", hint) from None
         return FrameRate.of(seconds, path)
-    if os.path.isdir(name) and (recorded := recorded_front_end(source, inputs)):
-        return FrameRate.of(recorded.frame_seconds, f"the front end of {name}")
     if not assume:
         raise UsageError(
             "the frame rate of captioned features is never assumed", "Give --frame-rate."
@@ -104,7 +108,7 @@ class Cutting:
     def rows(self, segment: Segment, stored: Stored) -> range:
         """Clipped to the audio's frames, and perhaps empty. A segment far beyond is an error."""
         facts = stored.facts or FrameFacts(None)
-        total = (*stored.shape, 0)[0] if facts.unpadded is None else facts.unpadded
+        total = frames_of_audio(stored) if stored.shape else 0
         rate, timing = self.rate.for_entry(stored), facts.timing or self.timing or _KALDI
         start, end = segment.start, segment.end
         if timing.has_gaps and not rate.is_given:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from featkit import _limits as limits
 from featkit._errors import DataError
 from featkit._features.kinds import KINDS
-from featkit._options.config import OURS
+from featkit._options.config import at_rate
 from featkit._streams.inputs import Inputs
 from featkit._streams.lines import read_lines
 from featkit._streams.names import parse_read
@@ -43,9 +43,7 @@ def recorded_front_end(source: str, inputs: Inputs) -> Recorded | None:
             seconds, kind = float(text("frame_shift")), text("feats_type")
             config = text("conf", f"{kind}.conf") if kind in KINDS else ""
             if (rate := text(RATE_FILE)).isdecimal():
-                config = config.replace(
-                    f"{OURS}--sample-frequency=auto", f"--sample-frequency={rate}"
-                )
+                config = at_rate(config, int(rate))
             found = Recorded(kind, seconds, config)
         if found.features in KINDS and 0 < found.frame_seconds < 1e6 and "--" in str(found.config):
             return found._replace(config=str(found.config))

@@ -44,3 +44,8 @@ def read_config(
                 f"{place}: expected `--name=value`, but found `{line[:100]}`",
                 "Write one option on each line, with two hyphens and an equals sign.",
             )
+
+
+def at_rate(config: str, rate: int) -> str:
+    """A printed config that takes each file's own rate, once all audio has proved to have one."""
+    return config.replace(f"{OURS}--sample-frequency=auto", f"--sample-frequency={rate}")

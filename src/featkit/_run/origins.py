@@ -8,8 +8,9 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Protocol
 
 from featkit._errors import DataError, FeatkitError, UsageError
-from featkit._features.kinds import FeatureOptions
+from featkit._features.kinds import FeatureOptions, PitchOptions
 from featkit._features.pipeline import Pipeline, make_pipeline
+from featkit._features.plan import make_plan
 from featkit._inputs.recorded import Recorded, recorded_front_end
 from featkit._options.declare import spell
 from featkit._run.configs import config_at_hand
@@ -22,6 +23,9 @@ from featkit._tables.provenance import FrameFacts, Provenance, Timing, checksum_
 if TYPE_CHECKING:
     from featkit._features.then.links import Link
     from featkit._tables.catalogs.base import Catalog
+
+# They say which audio is taken, or what noise is drawn, and not what a column means.
+_HARMLESS = "seed", "allow_downsample", "allow_upsample", "resampler"
 
 
 class Origin(Protocol):
@@ -54,9 +58,16 @@ def chosen_options(settings: Settings) -> dict[str, Any]:
 
 def timing_of(features: FeatureOptions, rate: int | None) -> Timing:
     """Frames are whole samples apart, so at 22,050 Hz a shift of 10 ms is a little less."""
-    seconds = make_pipeline(features, rate).frame_seconds if rate else features.frame_seconds
+    pipeline = make_pipeline(features, rate) if rate else None
+    seconds = (pipeline or features).frame_seconds
     has_gaps = not all(link.step.is_counted for link in features.links)
-    return Timing(seconds, features.frame_length, features.fits_frames_inside, has_gaps)
+    return Timing(
+        seconds,
+        features.frame_length,
+        features.fits_frames_inside,
+        has_gaps,
+        pipeline.rate if pipeline else None,
+    )
 
 
 def provenance_of(settings: Settings, timing: Timing | None) -> Provenance:
@@ -136,6 +147,33 @@ def refuse_unknown_padding(provenance: Provenance | None, source: str) -> None:
             "Compute them again with this featkit. For a data directory, it is enough to run the "
             "same command again.",
         )
+
+
+def after_slicing(provenance: Provenance | None, source: str) -> Provenance | None:
+    """A slice has no padding, and so is no longer what a front end that pads would give."""
+    refuse_unknown_padding(provenance, source)
+    if provenance and provenance.padding:
+        return replace(provenance.changed_by("slice"), padding="")
+    return provenance
+
+
+def differing_option(one: FeatureOptions, other: FeatureOptions) -> str | None:
+    """The name of one that gives the columns of the two another meaning."""
+    if one.name != other.name:
+        return "features"
+    ours, theirs = _meaning(one, other.sample_frequency), _meaning(other, one.sample_frequency)
+    return next((name for name in ours if ours[name] != theirs[name]), None)
+
+
+def _meaning(options: FeatureOptions, other_rate: int | None) -> dict[str, object]:
+    """The same for sizes in milliseconds and in samples. Options for any rate take the other's."""
+    values = {name: getattr(options, name) for name in options.fields() if name not in _HARMLESS}
+    rate = values["sample_frequency"] = options.sample_frequency or other_rate
+    if rate and not isinstance(options, PitchOptions):
+        plan = make_plan(options, rate)
+        values |= {"win_length": plan.length, "hop_length": plan.shift, "n_fft": plan.fft_length}
+        values |= dict.fromkeys(("frame_length", "frame_shift", "round_to_power_of_two"))
+    return values
 
 
 class FromTable:

@@ -1,23 +1,21 @@
 """What every extraction is asked for, and what it answers."""
 
-import contextlib
 import os
 import shlex
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from featkit._errors import DataError, FeatkitError, UsageError
+from featkit._errors import DataError, UsageError
 from featkit._features.kinds import KINDS, unknown_kind
 from featkit._options.declare import take
-from featkit._run.configs import config_at_hand, resolve
+from featkit._run.configs import resolve
 from featkit._run.settings import RunFlags, Settings
 from featkit._streams.inputs import Inputs
 from featkit._streams.names import Name, input_command, optional_name
 from featkit._streams.permission import AllowCommands
 
 if TYPE_CHECKING:
-    from featkit._inputs.recorded import Recorded
     from featkit._run.run import Run
 
 
@@ -98,14 +96,6 @@ class Choice:
 def named_front_end(inputs: Inputs, **names: Any) -> Settings | None:
     """For a command on stored features, which may be told what they came from."""
     return choice.settings(inputs) if (choice := Choice(None, **names)).given else None
-
-
-def recorded_settings(source: str, recorded: "Recorded", inputs: Inputs) -> Settings | None:
-    """None if they cannot be read: a directory's config may be its user's own."""
-    with contextlib.suppress(FeatkitError):
-        config = config_at_hand(source, recorded.config)
-        return Choice(recorded.features, config=config).settings(inputs)
-    return None
 
 
 class Request(Choice):

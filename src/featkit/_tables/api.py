@@ -125,8 +125,9 @@ def load(
 ) -> NDArray[np.float32]:
     """One array as float32: from a file with one, a place such as `x.ark:123[0:9]`, or by its key.
 
-    Signed integers from NumPy or a pickle are taken as samples, and scaled to ±1. Those from Kaldi
-    or torch are only cast. Any other type that is not a float raises TypeError.
+    Signed integers of up to 32 bits from NumPy or a pickle are taken as samples, and scaled to ±1.
+    Those of 64 bits, and those from Kaldi or torch, are only cast. Any other type that is not a
+    float raises TypeError.
 
     >>> import numpy as np, featkit
     >>> np.save("utt.npy", np.array([[16384, -32768]], np.int16))

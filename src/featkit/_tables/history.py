@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from featkit._errors import DataError
+from featkit._options.config import at_rate
 from featkit._streams.names import split_offset, to_bytes
 from featkit._tables.provenance import (
     Provenance,
@@ -58,6 +59,10 @@ class History:
         # Then no entry need be looked up.
         self.is_uniform = len(timings) < 2 and not any(x.unpadded or x.other_timings for x in known)
         self.provenance = _common([x.provenance for x in known], is_all=len(known) == len(found))
+        timings |= {timing for record in known for timing in record.other_timings.values()}
+        rates = {timing and timing.sample_rate for timing in timings}
+        if self.provenance and len(rates) == 1 and (rate := rates.pop()):
+            self.provenance = replace(self.provenance, config=at_rate(self.provenance.config, rate))
         if self.provenance and selects_columns:
             self.provenance = self.provenance.changed_by("a range of columns")
 

@@ -38,6 +38,7 @@ class Timing(NamedTuple):
     frame_length: float  # in milliseconds
     snip_edges: bool  # whether only frames that fit inside the audio were kept
     has_gaps: bool = False  # Unvoiced frames were removed, so a row's number tells no time.
+    sample_rate: int | None = None  # of the samples that were framed
 
     def after_step(self, pace: float, *, keeps_times: bool) -> Self:
         has_gaps = self.has_gaps or not keeps_times
@@ -213,6 +214,13 @@ def add_record(
             change = os.stat(data).st_mtime_ns, old.provenance.options if old else ""
             record.earlier = [*record.earlier, change][-_EARLIER_KEPT:]
     outputs.archive(record_beside(table), OWN_NAME).write([record.encode()])
+
+
+def add_record_within(folder: FolderSink, file: str, record: TableRecord) -> None:
+    """For a folder that is moved as a whole. The record is that of one of its files."""
+    with reporting(folder.name):
+        record.data = _fingerprints(os.path.join(folder.draft, file))
+    folder.add(os.fsencode(record_beside(file)), [record.encode()])
 
 
 def record_index(outputs: Outputs, index: Listing, provenance: Provenance) -> None:

@@ -49,6 +49,9 @@ def cast(array: Array, dtype: Any) -> Array:
 
 
 def as_float32(array: Array, is_pcm: bool, where: str) -> NDArray[np.float32]:
+    # No audio has 64 bits. They are NumPy's default, as for the ids of k-means.
+    if array.dtype.kind == "i" and array.itemsize == 8:
+        return array.astype(np.float32)
     if array.dtype.kind == "i" and is_pcm:
         return np.asarray(array / 2 ** (8 * array.itemsize - 1), np.float32)
     if array.dtype.kind != "f" and (is_pcm or array.dtype.kind not in "iu"):

@@ -59,18 +59,30 @@ class Vocabulary:
 
     @classmethod
     def read(
-        cls, name: str, spelling: Spelling, inputs: Inputs, opened: IO[bytes] | None = None
+        cls,
+        name: str,
+        spelling: Spelling,
+        inputs: Inputs,
+        opened: IO[bytes] | None = None,
+        *,
+        checks_ids: bool = True,
     ) -> Self:
-        problems, ids, warned = Problems(), dict[str, int](), False
+        """A token's id is its line's number. A second column that says otherwise may be ids that
+        a model has learned or only counts, so it is refused."""
+        problems, ids = Problems(), dict[str, int]()
         file = KeyedList(name, "TOKEN [ID]", inputs, problems, opened)
         for line, text in file.lines():
             token, *rest = split_fields(text, 2)
             if ids.setdefault(token, line - 1) != line - 1:
                 file.refuse(line, f"{token} is on line {ids[token] + 1} too", "Remove one.")
-            if rest and rest[0] != str(line - 1) and not warned:
-                warned = True
-                message = "%s:%d: the id of %s is %d, its line's number from 0, and not %s"
-                _log.warning(message, file.name, line, token, line - 1, rest[0])
+            if checks_ids and rest and rest[0] != str(line - 1):
+                checks_ids = False  # The first says enough.
+                file.refuse(
+                    line,
+                    f"{token} gets the id {line - 1}, its line's number from 0, and not {rest[0]}",
+                    "If the second column has ids, put each token on that line, and fill any gap "
+                    "with a spare token. If it has counts, remove it: cut -d' ' -f1.",
+                )
         problems.refuse_any()
         return cls(ids, spelling, file.name)
 

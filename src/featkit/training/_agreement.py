@@ -1,49 +1,66 @@
 """Whether stored features from several sources can be one dataset."""
 
-import contextlib
 import itertools
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
-from featkit._errors import DataError, FeatkitError
-from featkit._front_end import FrontEnd
+from featkit._errors import DataError
+from featkit._features.kinds import FeatureOptions
 from featkit._inputs.frames import FrameRate
-from featkit._inputs.recorded import recorded_front_end
-from featkit._run.configs import config_at_hand
+from featkit._run.origins import differing_option, settings_of
 from featkit._streams.inputs import Inputs
-
-# They say which audio is taken, or what noise is drawn, and not what a column means.
-_HARMLESS = {"seed", "allow_downsample", "allow_upsample", "resampler"}
-
-Facts = dict[str, object]
+from featkit._tables.provenance import Provenance
 
 
-def facts_of(name: str, width: tuple[int, ...] | None, rate: FrameRate, inputs: Inputs) -> Facts:
-    """What is known of a source's front end."""
-    facts: Facts = {} if width is None else {"columns": math.prod(width)}
-    if recorded := recorded_front_end(name, inputs):
-        facts["features"] = recorded.features
-        with contextlib.suppress(FeatkitError):  # A directory's config may be its user's own.
-            config: Any = config_at_hand(name, recorded.config)
-            front = FrontEnd.from_config(config, features=recorded.features)
-            options = front._settings.features
-            facts |= {k: x for k, x in vars(options).items() if k not in _HARMLESS}
-            # Sizes may be given in milliseconds or in samples.
-            facts["front end"], facts["then"] = front, repr(facts.get("then", ()))
-            if options.sample_frequency is None:
-                del facts["sample_frequency"]
-    return facts if rate.is_assumed else facts | {"frame rate": round(rate.hertz, 1)}
+class SourceFacts(NamedTuple):
+    """What is known of a source's front end. Whatever is None agrees with anything."""
+
+    name: str
+    columns: int | None
+    frame_rate: float | None
+    features: FeatureOptions | None
+    later_steps: list[str] | None
 
 
-def refuse_unless_alike(names: Sequence[str], facts: Sequence[Facts]) -> None:
-    for (name, own), (other, theirs) in itertools.combinations(zip(names, facts, strict=True), 2):
-        odd = [fact for fact in own if own[fact] != theirs.get(fact, own[fact])]
-        is_same = "front end" in own.keys() & theirs.keys() and "front end" not in odd
-        for fact in odd:
-            if fact == "columns" or not (is_same or fact == "front end"):
-                raise DataError(
-                    f"{name} and {other} come from different front ends: "
-                    f"{fact} is {own[fact]!s:.60} in one, and {theirs[fact]!s:.60} in the other",
-                    "Compute the features of both with the same options.",
-                )
+def facts_of(
+    name: str,
+    width: tuple[int, ...] | None,
+    rate: FrameRate,
+    provenance: Provenance | None,
+    inputs: Inputs,
+) -> SourceFacts:
+    settings = provenance and settings_of(provenance, name, inputs)
+    # By their names alone, since each source has statistics and transforms of its own.
+    steps = [change.split()[0] for change in provenance.changes] if provenance else []
+    return SourceFacts(
+        name=name,
+        columns=None if width is None else math.prod(width),
+        frame_rate=None if rate.is_assumed else round(rate.hertz, 1),
+        features=settings.features if settings else None,
+        later_steps=[step for step in steps if step != "slice"] if settings else None,
+    )
+
+
+def _differences(own: SourceFacts, theirs: SourceFacts) -> Iterator[tuple[str, object, object]]:
+    def if_unlike(fact: str, one: object, other: object) -> Iterator[tuple[str, object, object]]:
+        if None not in (one, other) and one != other:
+            yield fact, one, other
+
+    yield from if_unlike("columns", own.columns, theirs.columns)
+    if own.features and theirs.features:
+        yield from if_unlike("features", own.features.name, theirs.features.name)
+        if option := differing_option(own.features, theirs.features):
+            yield option, getattr(own.features, option), getattr(theirs.features, option)
+    yield from if_unlike("the list of later steps", own.later_steps, theirs.later_steps)
+    yield from if_unlike("frame rate", own.frame_rate, theirs.frame_rate)
+
+
+def refuse_unless_alike(sources: Sequence[SourceFacts]) -> None:
+    for own, theirs in itertools.combinations(sources, 2):
+        for fact, one, other in _differences(own, theirs):
+            raise DataError(
+                f"{own.name} and {theirs.name} come from different front ends: "
+                f"{fact} is {one!s:.60} in one, and {other!s:.60} in the other",
+                "Compute the features of both with the same options.",
+            )

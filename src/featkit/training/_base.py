@@ -62,13 +62,17 @@ class Dataset:
     _gives_features: bool
     _ledger: Ledger | None = None  # if bad records may be skipped
     _left_out: tuple[str, ...] = ()  # fields that no item is to have
+    _is_restored = False  # from a pickle, which must open even if its arguments are now refused
 
     def _begin(self, names: list[str], stored: list[Vocabulary], inputs: Inputs) -> None:
         """Once the sources are open."""
         options = self._options
         self.mode, self._counter = options.mode, EpochCounter()
         self._augment = None if options.augmentor is None else Augmenting(options.augmentor)
-        self._steps, self._tokens = Steps(options, inputs), tokens_for(options, stored, inputs)
+        self._steps, self._tokens = (
+            Steps(options, inputs),
+            tokens_for(options, stored, inputs, checks_ids=not self._is_restored),
+        )
         self._needs_text = options.sets_tokens
         self._sizes = [min(len(x), options.limit or len(x)) for x in self._sources]
         self._selection = Selection(

@@ -16,6 +16,7 @@ from featkit._inputs.options import ManifestOptions
 from featkit._inputs.probes import holds_audio
 from featkit._options.keywords import also_takes
 from featkit._rows import Array
+from featkit._run.origins import refuse_unknown_padding, stored_provenance
 from featkit._streams.commands import Commands
 from featkit._streams.inputs import Inputs
 from featkit._streams.lines import Problems
@@ -24,6 +25,7 @@ from featkit._streams.stores import File, read_bytes
 from featkit._tables.access import Access
 from featkit._tables.catalogs import open_catalog
 from featkit._tables.catalogs.base import resumed
+from featkit._tables.provenance import Provenance
 from featkit._tables.ranges import split_range
 from featkit._tables.values import Policy
 from featkit.training._agreement import facts_of, refuse_unless_alike
@@ -91,6 +93,7 @@ class FeatureDataset(Dataset):
         self._options, self._gives_features = DatasetOptions(**options), payload == "feats"
         self._options.check(count := len(self._names), gives_features=self._gives_features)
         self._sources, self._accesses, self._rates = [], list[Access](), list[FrameRate]()
+        self._provenances: list[Provenance | None] = []
         self._lengths: dict[int, Numbers] = {}
         fields = FieldNames(id_field, path_field, label_field)
         policy = Policy(trust_pickle, self._options.allow_commands)
@@ -98,14 +101,11 @@ class FeatureDataset(Dataset):
         with Commands() as commands:
             inputs = Inputs(commands)
             for name, lists in zip(self._names, each, strict=True):
-                is_plain = lists["captions"] is None
-                self._rates.append(find_frame_rate(frame_rate, None, name, inputs, assume=is_plain))
                 self._accesses.append(Access(policy, inputs, Problems()))
                 try:
-                    self._sources.append(self._open(name, lists, root, fields))
+                    self._sources.append(self._open(name, lists, frame_rate, root, fields))
                 except DataError as error:
                     raise _pointing_on(error, name, inputs) from None
-                self._refuse_to_measure_padding(name, inputs)
             packs = [x.pack for x in self._sources if isinstance(x, TableSource)]
             is_given = self._options.sets_tokens
             stored = [pack.vocabulary() for pack in packs if pack is not None and not is_given]
@@ -114,17 +114,13 @@ class FeatureDataset(Dataset):
                 self._check_together(inputs)
                 self._check_keys(self._names, text=text, labels=labels)
 
-    def _refuse_to_measure_padding(self, name: str, inputs: Inputs) -> None:
-        if self._options.min_duration is self._options.max_duration is None:
-            return
-        if seconds := facts_of(name, None, self._rates[-1], inputs).get("pad_to"):
-            raise UsageError(
-                f"{name} is padded to {seconds:g} s, so a limit on duration would measure padding",
-                "Filter the audio's list before its features are computed, or use AudioDataset.",
-            )
-
     def _open(
-        self, name: str, lists: dict[str, str | None], root: Name | None, fields: FieldNames
+        self,
+        name: str,
+        lists: dict[str, str | None],
+        frame_rate: float | None,
+        root: Name | None,
+        fields: FieldNames,
     ) -> Source:
         access, keeps_order = self._accesses[-1], self._options.keeps_order
         if (listed := pickled_list(name, access)) is not None:
@@ -136,12 +132,23 @@ class FeatureDataset(Dataset):
             records = RecordList(name, listed, folder, fields, access)
             if fields.label != "label" and not keeps_order:
                 records.warn_if_unlabelled()
+            self._provenances.append(None)
+            self._rates.append(find_frame_rate(frame_rate, None, name, access.inputs))
             return records
         if root is not None:
             raise UsageError(f"root is for a pickled list of records, and {name} is not one")
         own = {} if lists["captions"] else lists_of_directory(name)
+        catalog, is_cut = open_catalog(name, access), lists["captions"] is not None
+        self._provenances.append(provenance := stored_provenance(catalog, name, access.inputs))
+        if is_cut or not (self._options.min_duration is self._options.max_duration is None):
+            refuse_unknown_padding(provenance, name)
+        self._rates.append(
+            find_frame_rate(
+                frame_rate, None, name, access.inputs, provenance=provenance, assume=not is_cut
+            )
+        )
         joined = Joined(
-            open_catalog(name, access),
+            catalog,
             access,
             text=lists["text"] or (None if keeps_order else own.get("text")),
             labels=lists["labels"] or own.get("labels"),
@@ -153,10 +160,10 @@ class FeatureDataset(Dataset):
     def _check_together(self, inputs: Inputs) -> None:
         """Each source's first record stands for the rest."""
         facts = []
-        for name, source, rate in zip(self._names, self._sources, self._rates, strict=True):
+        for n, (name, source) in enumerate(zip(self._names, self._sources, strict=True)):
             width = source.load(0)[0].shape[1:] if self._payload == "feats" else None
-            facts.append(facts_of(name, width, rate, inputs))
-        refuse_unless_alike(self._names, facts)
+            facts.append(facts_of(name, width, self._rates[n], self._provenances[n], inputs))
+        refuse_unless_alike(facts)
         for field in ("text", "label"):
             counts = [len(source) * (field in source.glance(0)) for source in self._sources]
             self._leave_out_unless_everywhere(field, counts, self._names)
@@ -179,7 +186,10 @@ class FeatureDataset(Dataset):
         return self._lengths[source][rows]
 
     def _seconds(self, source: int, rows: Numbers) -> Array:
-        return np.round(self._own_frames(source, rows, rows) * self._rates[source].seconds, 9)
+        own, rate = self._sources[source], self._rates[source]
+        if isinstance(own, TableSource) and not own.is_uniform:
+            return np.round([own.seconds(row, rate) for row in rows.tolist()], 9)
+        return np.round(self._own_frames(source, rows, rows) * rate.seconds, 9)
 
     def _load(self, draws: Draws, room: Room | None) -> list[Loaded]:
         loaded: dict[int, Loaded] = {}
@@ -195,6 +205,9 @@ class FeatureDataset(Dataset):
             return source.fields(row) | {"key": key, self._payload: file}, None
         array, fields = source.load(row)
         seconds = len(np.atleast_1d(array)) * self._rates[number].seconds
+        # Only these modes give an item its `end`.
+        if self._options.keeps_order and isinstance(source, TableSource) and not source.is_uniform:
+            seconds = source.seconds(row, self._rates[number])
         return fields | {"key": key, "feats": array}, seconds
 
     def _file(self, path: str, key: str, access: Access) -> str | bytes:
@@ -222,6 +235,7 @@ class FeatureDataset(Dataset):
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         arguments, epoch, *known = state  # Older pickles know nothing of their files.
+        self._is_restored = True
         FeatureDataset.__init__(self, **arguments)
         self._counter = EpochCounter.restored(epoch)
         for n, own in enumerate(known):

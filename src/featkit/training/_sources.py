@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from featkit._errors import DataError, UsageError, located
+from featkit._inputs.frames import FrameRate, frames_of_audio
 from featkit._inputs.joined import Joined
 from featkit._rows import Array
 from featkit._streams.cursor import Cursor
@@ -63,6 +64,8 @@ class TableSource:
             )
         self._rows, self.key, self.frames, self.stamp = rows, rows.key, rows.frames, rows.stamp
         self.pack = rows.catalog if isinstance(rows.catalog, Pack) else None
+        # Whether all its frames are equally far apart, and none is padding.
+        self.is_uniform = rows.catalog.history.is_uniform
         if rows.labels is not None:
             self.has_label_sequences = holds_sequences(rows.labels)
         else:
@@ -73,6 +76,11 @@ class TableSource:
 
     def id(self, row: int) -> Hashable:
         return self._rows.key(row)
+
+    def seconds(self, row: int, rate: FrameRate) -> float:
+        """Of its audio."""
+        stored = self._rows.entry(row).open()
+        return frames_of_audio(stored) * rate.for_entry(stored).seconds
 
     def path(self, row: int) -> str:
         entry = self._rows.entry(row)

@@ -43,7 +43,7 @@ class Tokens(NamedTuple):
 
 
 def tokens_for(
-    options: DatasetOptions, stored: Sequence[Vocabulary], inputs: Inputs
+    options: DatasetOptions, stored: Sequence[Vocabulary], inputs: Inputs, *, checks_ids: bool
 ) -> Tokens | None:
     """`stored` are the vocabularies that the sources bring along."""
     given = {role: getattr(options, f"{role}_token") for role in ("start", "end", "unknown")}
@@ -51,7 +51,9 @@ def tokens_for(
     spelling = Spelling(options.unit, **named)
     vocabulary, tokenizer = None, options.tokenizer
     if options.vocab is not None:
-        vocabulary = _united([_read(name, spelling, inputs) for name in names_of(options.vocab)])
+        vocabulary = _united(
+            [_read(name, spelling, inputs, checks_ids) for name in names_of(options.vocab)]
+        )
     if tokenizer is None:
         vocabulary = vocabulary or _united(stored)
         return _looking_up(vocabulary, vocabulary.spelling.tokens) if vocabulary else None
@@ -73,11 +75,11 @@ def tokens_for(
     return _looking_up(vocabulary, split) if vocabulary else _with_named(tokens, named)
 
 
-def _read(vocab: str, spelling: Spelling, inputs: Inputs) -> Vocabulary:
+def _read(vocab: str, spelling: Spelling, inputs: Inputs, checks_ids: bool) -> Vocabulary:
     """A file of tokens, or a pack, whose vocabulary comes with its unit and special tokens."""
     if not os.path.isfile(os.path.join(vocab, MANIFEST)):
         _refuse_a_model(vocab)
-        return Vocabulary.read(vocab, spelling.checked(), inputs)
+        return Vocabulary.read(vocab, spelling.checked(), inputs, checks_ids=checks_ids)
     if not (vocabulary := Pack(vocab, Access(Policy(), inputs, Problems())).vocabulary()):
         raise DataError(f"the pack {vocab} has no vocabulary", "Make it with --text.")
     if spelling not in (_USUAL, vocabulary.spelling):

@@ -6,7 +6,7 @@ from typing import Any
 from featkit._commands.inspection.comparison import Comparison
 from featkit._commands.inspection.findings import Findings, by_frequency, no_such_key
 from featkit._commands.inspection.values import Measure
-from featkit._inputs.frames import FrameRate
+from featkit._inputs.frames import FrameRate, frames_of_audio
 from featkit._inputs.utterances import Utterance
 from featkit._run.run import Result, Run
 from featkit._run.tables import TableReader
@@ -31,8 +31,7 @@ def survey_features(
         if rate.is_assumed and (seconds := result.origin.frame_seconds):
             rate = FrameRate.of(seconds, "the first header")
         findings.frames[name], problems = result.frames, []
-        unpadded = result.origin.facts and result.origin.facts.unpadded
-        of_audio = result.frames if unpadded is None else unpadded
+        of_audio = frames_of_audio(result.origin)
         findings.seconds.append(of_audio * rate.for_entry(result.origin).seconds)
         padding += result.frames - of_audio
         findings.values.add(measures)

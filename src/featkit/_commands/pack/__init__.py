@@ -17,6 +17,7 @@ from featkit._inputs.options import ManifestOptions
 from featkit._options.declare import take
 from featkit._options.keywords import also_takes
 from featkit._run.front_ends import as_recorded
+from featkit._run.origins import FromTable, after_slicing, stored_provenance
 from featkit._run.output import Encoder, SideFiles, check
 from featkit._run.request import Choice, Request, named_front_end
 from featkit._run.run import Run
@@ -111,11 +112,18 @@ def pack(
         named = named_front_end(run.inputs, **origin)
         beside = source if captions is not None or options.write_utt2dur else ""
         front = as_recorded(named) if named else None
+        catalog = open_catalog(source, access)
+        provenance = stored_provenance(catalog, source, run.inputs)
         rate = find_frame_rate(
-            frame_rate, frame_shift, beside, run.inputs, front, assume=captions is None
+            *(frame_rate, frame_shift, beside, run.inputs, front),
+            provenance=provenance,
+            assume=captions is None,
         )
+        if captions is not None:
+            provenance = after_slicing(provenance, source)
+        records.remember(FromTable(provenance))
         side_files.frame_seconds = rate.seconds
-        rows = Joined(catalog := open_catalog(source, access), access, rate=rate, **lists)
+        rows = Joined(catalog, access, rate=rate, **lists)
         if rows.labels is not None:
             records.has_label_sequences = holds_sequences(rows.labels)
         elif isinstance(catalog, Pack) and captions is None:
@@ -125,7 +133,9 @@ def pack(
             if vocab is text is captions is None and (stored := catalog.vocabulary()):
                 records.spelling = stored.spelling._replace(**asked)
                 records.vocabulary = stored if records.spelling == stored.spelling else None
-        pack_features(records, rows, source, named, shuffle_seed, has_captions=bool(captions))
+        pack_features(
+            records, rows, source, named, provenance, shuffle_seed, has_captions=bool(captions)
+        )
     return PackSummary(**run.counts(), unknown_share=records.unknown_share)
 
 

@@ -15,6 +15,7 @@ from featkit._inputs.corpus import Corpus
 from featkit._inputs.extras import Wanted
 from featkit._run.front_ends import as_recorded
 from featkit._run.lists import one_line
+from featkit._run.origins import FromAudio
 from featkit._run.pieces import line_of
 from featkit._run.request import Request
 from featkit._run.run import Result
@@ -51,6 +52,7 @@ def pack_audio(
     corpus = Corpus(parse_read(audio[0]), audio[1], access, settings.manifests, wanted)
     if shuffler := None if seed is None else _Shuffler(records.writer, seed):
         records.write = shuffler.write
+    records.remember(FromAudio(settings))
     backend = feed_features(run, corpus, settings, request, _Noted(records, variants, sequences))
     if shuffler:
         shuffler.finish()
@@ -75,7 +77,10 @@ class _Noted:
             if notes.text is not None:
                 result.extra["text"] = one_line(notes.text)
             elif line.notes and line.notes.text:
-                self._records.run.warnings.once("text", "the pieces of --chunk get no text")
+                raise JobError(
+                    f"the transcript of {line.key} would not fit the pieces of --chunk",
+                    "Drop --chunk, or pack no text with --text-column none.",
+                )
             if self._sequences is not None:
                 try:
                     result.extra["label"] = sequence_of(self._sequences, line.key)

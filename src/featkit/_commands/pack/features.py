@@ -1,7 +1,6 @@
 """A pack from stored features, which are read in the shuffled order."""
 
 import functools
-import logging
 from typing import Any
 
 import numpy as np
@@ -10,19 +9,19 @@ from featkit._commands.pack.records import Records
 from featkit._errors import DataError, Filtered, UsageError
 from featkit._features.dither import utterance_seed
 from featkit._inputs.joined import Joined
-from featkit._inputs.recorded import Recorded, recorded_front_end
+from featkit._inputs.recorded import Recorded
 from featkit._inputs.utterances import Utterance
+from featkit._options.declare import flag
 from featkit._rows import Array, Rows, mapped
 from featkit._run.front_ends import as_recorded
-from featkit._run.request import recorded_settings
+from featkit._run.origins import differing_option, settings_of
 from featkit._run.run import Result, Run
 from featkit._run.settings import Settings
 from featkit._run.tables import TableReader
 from featkit._streams.framing import key_problem
 from featkit._streams.inputs import Inputs
+from featkit._tables.provenance import Provenance
 from featkit._tables.stored import as_float32, cast
-
-_log = logging.getLogger(__name__)
 
 
 def pack_features(
@@ -30,6 +29,7 @@ def pack_features(
     rows: Joined,
     source: str,
     named: Settings | None,
+    provenance: Provenance | None,
     seed: int | None,
     *,
     has_captions: bool,
@@ -49,7 +49,7 @@ def pack_features(
         order.sort(key=lambda row: utterance_seed(seed, rows.key(row)))
     entries = (rows.entry(row)._replace(row=row) for row in order)
     run.feed((Utterance(x.key, x) for x in entries), TableReader(load), records)
-    records.close(_front_end(source, named, widths, run.inputs))
+    records.close(_front_end(source, named, provenance, widths, run.inputs))
 
 
 def _as_loaded(integers: Array | Rows, result: Result, run: Run) -> Array | Rows:
@@ -73,11 +73,14 @@ def _screen(run: Run, rows: Joined, *, has_captions: bool) -> list[int]:
 
 
 def _front_end(
-    source: str, named: Settings | None, widths: set[tuple[int, ...]], inputs: Inputs
+    source: str,
+    named: Settings | None,
+    provenance: Provenance | None,
+    widths: set[tuple[int, ...]],
+    inputs: Inputs,
 ) -> Recorded | None:
     """The one that is named, or else the source's own, as long as it fits the records."""
-    recorded = recorded_front_end(source, inputs)
-    own = recorded_settings(source, recorded, inputs) if recorded else None
+    own = settings_of(provenance, source, inputs) if provenance and not provenance.changes else None
     if named:
         if widths != {(named.features.columns,)}:
             found = " and ".join(sorted("x".join(map(str, width or "1")) for width in widths))
@@ -85,9 +88,11 @@ def _front_end(
                 f"that front end gives {named.features.columns} columns, and {source} has {found}"
             )
             raise UsageError(cause, "Name the one that these features came from.")
-        if own and own.features != named.features:
-            _log.warning("%s records another front end than the one that is named", source)
+        if own and (option := differing_option(own.features, named.features)):
+            raise UsageError(
+                f"{source} records another front end than the one that is named, with another "
+                f"{flag(option)}",
+                "Name none, and the pack gets the recorded one.",
+            )
         return as_recorded(named)
-    if recorded and own and widths == {(own.features.columns,)}:
-        return recorded._replace(config=own.of_front_end().as_config())
-    return None
+    return as_recorded(own) if own and widths == {(own.features.columns,)} else None

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from featkit._errors import DataError
 from featkit._inputs.recorded import Recorded
 from featkit._rows import Rows, mapped
+from featkit._run.origins import Origin
 from featkit._run.output import Encoder, SideFiles, is_matrix, settled
 from featkit._run.run import Result, Run, apply
 from featkit._streams.names import to_bytes
@@ -13,6 +14,7 @@ from featkit._tables.base import Layout
 from featkit._tables.compressed import compress_long
 from featkit._tables.label_sequences import integers_of
 from featkit._tables.packs.writer import PackWriter, Record, encode_record
+from featkit._tables.provenance import TableRecord
 from featkit._tables.stored import cast
 from featkit._tables.vocabulary import Spelling, Vocabulary, share_of_unknown
 
@@ -23,6 +25,8 @@ class Records:
     label_ids: Mapping[str, int] | None = None
     has_label_sequences = False
     unknown_share: float | None = None
+    _origin: Origin | None = None
+    _record: TableRecord | None = None
 
     def __init__(
         self,
@@ -37,6 +41,18 @@ class Records:
         self.spelling, self.vocabulary, self.write = spelling, vocabulary, writer.write
         self.row_of: Callable[[Result], int] = lambda result: result.utterance.source.row
         self._texts, self._labels = list[str](), set[str]()
+
+    def remember(self, origin: Origin) -> None:
+        self._origin = self._side_files.origin = origin
+
+    def _note(self, result: Result, origin: Origin) -> None:
+        facts = origin.facts_of(result)
+        if not self._record and (provenance := origin.provenance(facts)):
+            self._record = TableRecord(provenance)
+        if self._record:
+            self._record.note(result.utterance.key, facts)
+        else:
+            self._origin = None
 
     def prepare(self, results: list[Result]) -> None:
         fields = [result.extra for result in results]
@@ -57,6 +73,9 @@ class Records:
     def take(self, results: list[Result]) -> None:
         self.write((self.row_of(x), x.utterance.key, x.value) for x in results)
         self._side_files(results)
+        for result in results:
+            if self._origin:
+                self._note(result, self._origin)
         self._texts += [x.extra["text"] for x in results if "text" in x.extra]
         if not self.has_label_sequences:
             self._labels |= {x.extra["label"] for x in results if "label" in x.extra}
@@ -84,4 +103,8 @@ class Records:
         elif self._texts:
             vocabulary = Vocabulary.gather(self._texts, self.spelling)
         dtype = self._encoder.options.dtype
-        self.writer.close(dtype, labels, vocabulary, front._asdict() if front else None)
+        # As a rule the manifest's front end says all, and the pack needs no further record.
+        record = self._record
+        if front and record and not (record.provenance.padding or record.other_timings):
+            record = None
+        self.writer.close(dtype, labels, vocabulary, front._asdict() if front else None, record)

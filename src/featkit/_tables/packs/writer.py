@@ -20,6 +20,7 @@ from featkit._tables.ark import label
 from featkit._tables.base import Layout, copy
 from featkit._tables.filenames import file_stem
 from featkit._tables.packs import manifest
+from featkit._tables.provenance import TableRecord, add_record_within
 from featkit._tables.vocabulary import Vocabulary
 
 _BLOCK = tarfile.BLOCKSIZE
@@ -121,9 +122,10 @@ class PackWriter:
         labels: Mapping[str, int] | None,
         vocabulary: Vocabulary | None,
         front_end: Mapping[str, object] | None,
+        record: TableRecord | None,
     ) -> None:
         """With no `dtype`, its matrices are compressed. With no map of `labels`, each record's
-        label is a list of integers."""
+        label is a list of integers. `record` is for what `front_end` cannot say."""
         self._end_shard()
         version = packs.PLAIN_VERSION if dtype else packs.COMPRESSED_VERSION
         lines = b"".join(self._lines[row] for row in sorted(self._lines))
@@ -144,4 +146,6 @@ class PackWriter:
             fields["vocabulary"] = vocabulary.spelling._asdict() | {"crc32": zlib.crc32(tokens)}
             self._sink.add(packs.VOCABULARY.encode(), [tokens])
         self._sink.add(packs.RECORDS.encode(), [lines])
+        if record:
+            add_record_within(self._sink, packs.RECORDS, record)
         self._sink.add(packs.MANIFEST.encode(), [manifest.encode(fields)])

@@ -245,6 +245,7 @@ class AudioDataset(Dataset):
         if (version := state.get("version", 1)) != _PICKLE_VERSION:
             cause = f"this dataset was pickled in version {version}"
             raise DataError(cause, "Load it with a newer featkit.")
+        self._is_restored = True
         AudioDataset.__init__(self, **state["arguments"])
         self._counter = EpochCounter.restored(state["epoch"])
         # An error while a task is unpickled would end the worker, and leave its pool waiting.
