@@ -1,7 +1,6 @@
 """What the commands say and record of a front end."""
 
 import json
-import shutil
 import subprocess
 from collections import Counter
 from pathlib import Path
@@ -62,7 +61,7 @@ def test_the_record_in_a_committed_pack_is_read():
 def test_a_pack_claims_no_front_end_that_it_was_not_told_of(clips):
     make_data_dir("data")
     featkit.extract_data_dir("data")
-    shutil.copy("data/feats.scp", "data/other.scp")
+    store("other.ark", table_of("data"), "data/other.scp")
     featkit.pack("data/other.scp", "pack")
     assert "front_end" not in json.loads(Path("pack/manifest.json").read_text())
 

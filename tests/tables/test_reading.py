@@ -266,6 +266,17 @@ def test_what_is_written_under_any_name_reads_back(feats, name):
     assert_same(table_of(store(name, feats)), feats)
 
 
+def test_numpys_default_integers_are_no_samples():
+    np.save("ids.npy", np.array([[10, 11]]))
+    assert featkit.load("ids.npy").tolist() == [[10, 11]]
+
+
+@pytest.mark.parametrize("output", ["a.ark", "ark,t:a.ark"])
+def test_the_first_key_may_be_a_bracket(output):
+    store(output, table := {"[": np.ones((2, 2), "f4")})
+    assert_same(table_of("a.ark"), table)
+
+
 def test_a_table_outlives_a_change_of_folder(feats):
     table = featkit.open_table("feats.scp")
     os.chdir("clips")

@@ -376,7 +376,14 @@ def test_stored_features_are_not_taken_for_what_they_are_not(clips):
         featkit.pack, "wav.scp", "p", compress=True, compression_method=7
     )
     featkit.pack("wav.scp", "padded", pad_to=3)
-    assert "padded to 3 s" in refused(FeatureDataset, "padded", max_duration=2, error=ValueError)
+    short = [key for key, samples in clips.items() if len(samples) <= 1.6 * 16000]
+    assert 0 < len(short) < 4
+    assert [item["key"] for item in FeatureDataset("padded", max_duration=1.6)] == short
+    Path("padded/.manifest.records.featkit-info").unlink()  # Packs of featkit 0.1 have none.
+    assert "are padded" in refused(FeatureDataset, "padded", max_duration=2)
+    write("m.tsv", "path\ttext\nclips/spk1-utt1.wav\tsome words\n")
+    assert "--text-column none" in refused(featkit.pack, "m.tsv", "p", chunk=1)
+    assert featkit.pack("m.tsv", "p", chunk=1, text_column="none").utterances == 2
 
 
 @pytest.mark.parametrize("rate", [8000, 22050])

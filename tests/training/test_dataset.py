@@ -131,12 +131,17 @@ def test_mixup_gives_another_record_during_the_first_epochs(table):
     assert "mixup" not in dataset[0]
 
 
-def test_word_ids_and_the_modes(table, caplog):
+def test_word_ids_and_the_modes(table):
     write("vocab", "\ufeff<e> 0\r\n<s> 1\r\n\r\n<unk> 3\r\nbe 100\r\n")
     tokens = {"vocab": "vocab", "end_token": "<e>"}
+    assert "vocab:5: be gets the id 4" in refused(FeatureDataset, "a.scp", text="text", **tokens)
+    write("vocab", "\ufeff<e> 0\r\n<s> 1\r\n\r\n<unk> 3\r\nbe 4\r\n")
     item = FeatureDataset("a.scp", text="text", mode="valid", **tokens)[1]
     assert (item["word_ids"].tolist(), item["word_ids_next"].tolist()) == ([1, 3, 4], [3, 4, 0])
-    assert "vocab:5: the id of be is 4" in caplog.text
+    stored = pickle.dumps(FeatureDataset("a.scp", text="text", **tokens))
+    write("vocab", "<e> 9\n<s> 8\n\n<unk> 7\nbe 6\n")  # Earlier releases pickled such datasets.
+    assert pickle.loads(stored)[1]["word_ids"].tolist() == [1, 3, 4]
+    write("vocab", "<e>\n<s>\n<unk>\n")
     assert "has no text" in refused(list, FeatureDataset("a.scp", **tokens))
     for mode in ("test", "infer"):
         item = FeatureDataset("a.scp", mode=mode, **tokens)[0]

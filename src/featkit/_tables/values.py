@@ -190,6 +190,7 @@ def _parse_file(store: Store, cursor: Cursor, name: str, policy: Policy) -> Arra
 def has_no_keys(head: bytes, size: int) -> bool:
     """Whether a file that starts so is for `read_file`, and not an archive."""
     is_kaldis = head.startswith((BINARY, b" [", b"[ ", b"[\n"))  # A key may start with [.
+    is_kaldis = is_kaldis and not head.startswith((b"[ " + BINARY, b"[  ["))  # It may even be [.
     return is_kaldis or any(form.fits(head, size) for form in (*_STATISTICS, *_FORMATS))
 
 
