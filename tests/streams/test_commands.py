@@ -157,7 +157,7 @@ def test_a_command_that_cannot_start_names_the_limit(monkeypatch, number, limit)
     [
         ("echo '/bin/sh: 1: Cannot fork' >&2; exit 2", "-u"),
         ("echo 'sh: fork: Resource temporarily unavailable' >&2; exit 254", "-u"),
-        ("ulimit -n 4; cat a.npy | cat", "-n"),
+        ("ulimit -n 4; echo $(cat a.npy)", "-n"),
     ],
 )
 def test_a_shell_that_meets_a_limit_is_no_reason_to_skip(command, limit):

@@ -47,6 +47,10 @@ class CommandFailed(DataError):
 
 
 def shell(command: str) -> list[bytes]:
+    if "|" in command.replace("||", ""):
+        from featkit._streams.pipelines import with_checked_pipelines  # Most jobs have no pipe.
+
+        command = with_checked_pipelines(command)
     # Children are not in the terminal's foreground, where touching it would stop them for good.
     return [b"/bin/sh", b"-c", b"trap '' TTIN TTOU; " + to_bytes(command)]
 
@@ -229,7 +233,7 @@ class Commands:
                 harmless = (0, -signal.SIGPIPE, 128 + signal.SIGPIPE)
                 if words.until_end(child, 1) and child.returncode not in harmless:
                     raise _failure(label, child.returncode, str(words)) from None
-                error.message += str(words)  # In `a | b`, only b's status is seen.
+                error.message += str(words)  # They may explain what it wrote.
                 raise
             else:
                 words.until_end(child)

@@ -12,7 +12,11 @@ from featkit._streams.names import from_bytes
 
 _log = logging.getLogger(__name__)
 _WARNING = re.compile(rb"^(?:warning: |(?=WARNING \())(.*)", re.MULTILINE)  # ours, or Kaldi's
+STAGE_FAILED = "in the pipeline, "  # starts the line that names a failed program of a pipeline
+_STAGE_FAILED = re.compile(STAGE_FAILED.encode() + rb"`.*\n")
+_COMPLAINT = re.compile("error|fail|invalid|unexpected|no such|cannot|not found|denied", re.I)
 _BYTES, _LINES = 600, 4
+_KEPT_BYTES = 2**13  # more than ffmpeg's banner
 _PIPE_BYTES = 2**20  # the most that a pipe holds
 _SECONDS_BETWEEN_LOOKS = 0.005
 
@@ -21,11 +25,13 @@ class LastWords:
     """Whoever waits for the command must `listen`, or it would stall on a full pipe.
 
     It `relays` the warnings of one that sends a table, since they tell what that has left out.
+    The lines before a failure early in a pipeline are kept too, or later programs would bury them.
     """
 
     def __init__(self, pipe: IO[bytes], *, relays: bool = False) -> None:
         self._relays, self._line = relays, b""
         self.descriptor, self.is_open, self._end = pipe.fileno(), True, b""
+        self._before_failure = b""
         self._poll = select.poll()
         self._poll.register(self.descriptor, select.POLLIN)
 
@@ -33,7 +39,11 @@ class LastWords:
         for _, events in self._poll.poll(1000 * seconds) if self.is_open else ():
             is_hung_up = events == select.POLLHUP
             more = b"" if is_hung_up else os.read(self.descriptor, _PIPE_BYTES)
-            self._end, self.is_open = (self._end + more[-_BYTES:])[-_BYTES:], bool(more)
+            heard = self._end + more
+            if not self._before_failure and (failure := _STAGE_FAILED.search(heard)):
+                self._before_failure = heard[: failure.end()][-_KEPT_BYTES:]
+                heard = heard[failure.end() :]
+            self._end, self.is_open = heard[-_KEPT_BYTES:], bool(more)
             if self._relays:
                 lines, _, rest = (self._line + more).rpartition(b"\n")
                 self._line = rest[:_BYTES]
@@ -58,5 +68,18 @@ class LastWords:
 
     def __str__(self) -> str:
         self.listen()
-        lines = [line.strip() for line in from_bytes(self._end).splitlines() if line.strip()]
-        return "".join(f"\n  | {line}" for line in lines[-_LINES:])
+        lines = self._words_of_failed_stage() + _lines(self._end[-_BYTES:])[-_LINES:]
+        return "".join(f"\n  | {line}" for line in lines)
+
+    def _words_of_failed_stage(self) -> list[str]:
+        """All stages share one pipe, so the last complaint is taken to be the failed one's, with
+        the lines around it. The line that names the stage comes last."""
+        lines = [line[:_BYTES] for line in _lines(self._before_failure)]
+        words, naming = lines[:-1], lines[-1:]
+        complaints = [number for number, line in enumerate(words) if _COMPLAINT.search(line)]
+        stop = complaints[-1] + 2 if complaints else len(words)
+        return words[:stop][-_LINES:] + naming
+
+
+def _lines(words: bytes) -> list[str]:
+    return [line.strip() for line in from_bytes(words).splitlines() if line.strip()]
