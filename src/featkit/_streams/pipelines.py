@@ -20,8 +20,10 @@ from featkit._streams.last_words import STAGE_FAILED
 
 # All on one line, so that the shell's messages keep their line numbers.
 _FUNCTIONS = (
-    # Before a pipeline. An output that is closed could not be copied to a spare descriptor.
-    "_featkit_start() { { true 9>&1; } 2>/dev/null || exec >/dev/null; }; "
+    # Before a pipeline. A `set -e` must apply to the stages, but not end their wrappers. An output
+    # that is closed could not be copied to a spare descriptor.
+    "_featkit_start() { _featkit_e=+e; case $- in *e*) _featkit_e=-e; esac; "
+    "{ true 9>&1; } 2>/dev/null || exec >/dev/null; }; "
     # After any stage but the first.
     "_featkit_drain() { PATH=$PATH:/usr/bin:/bin; exec dd bs=65536 count=1 >/dev/null 2>&1; }; "
     # After any stage but the last: its status, the descriptor for statuses, and its text.
@@ -124,16 +126,16 @@ class _Rewriter:
         if len(spare := [number for number in "3456789" if number not in used]) < 2:
             raise _NotUnderstood
         statuses, output = spare[-2:]
-        hidden, wrappers = f"{statuses}>&- {output}>&-", []
-        for stage, name in zip(stages[:-1], names, strict=False):
-            ending = f"_featkit_check $? {statuses} {shlex.quote(name[:_LONGEST_NAME])}"
-            ending += "; _featkit_drain" if wrappers else ""
-            # A trap, because `stage || check` would switch off a `set -e` within the stage.
-            wrappers.append(f"{{ trap {shlex.quote(ending)} EXIT; ( {stage} ) {hidden}; }}")
-        wrappers.append(f"{{ ( {stages[-1]} ) >&{output} {hidden}; _featkit_last $?; }}")
+        runs = [f"( set $_featkit_e; {stage} ) {statuses}>&- {output}>&-" for stage in stages]
+        wrappers: list[str] = []
+        for run, name in zip(runs[:-1], names, strict=False):
+            check = f"_featkit_check $? {statuses} {shlex.quote(name[:_LONGEST_NAME])};"
+            drain = "_featkit_drain;" if wrappers else ""
+            wrappers.append(f"{{ {run}; {check} {drain} }}")
+        wrappers.append(f"{{ {runs[-1]}; _featkit_last $?; }} >&{output}")
+        failed = f"$( set +e; {{ {' | '.join(wrappers)}; }} {statuses}>&1 )"
         return (
-            " { _featkit_start; "
-            f"{{ _featkit_failed=$( {{ {' | '.join(wrappers)}; }} {statuses}>&1 ); }} {output}>&1; "
+            f" {{ _featkit_start; {{ _featkit_failed={failed}; }} {output}>&1; "
             '_featkit_end $? "$_featkit_failed"; }'
         )
 
