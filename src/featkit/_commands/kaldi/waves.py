@@ -1,6 +1,8 @@
 """The programs that read audio and compute no features."""
 
 import itertools
+import math
+import re
 import struct
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -36,6 +38,10 @@ from featkit._tables.base import Layout, TableWriter, copy
 from featkit._tables.writers import LoneWriter
 
 _HEADER = struct.Struct("<4sI8sIHHIIHH4sI")
+# The highest peaks that are clipped to full scale. A lossy codec's noise lifts those of a loud
+# recording above it, though the recording had none there, and every 16-bit decoder clips them.
+_HIGHEST_PEAK, _HIGHEST_LOSSY_PEAK = 10 ** (0.1 / 20), 10 ** (3 / 20)
+_LOSSLESS = re.compile("FLOAT|DOUBLE|PCM|WAVPACK", re.I)
 
 # From an utterance, its audio, which of that is wanted, and memory that lasts as long as the batch.
 Take = Callable[[Utterance[Source], Audio, Extent, Arena], Any]
@@ -121,15 +127,37 @@ class _Wave(Rows):
         self.shape = stop - first, audio.channels if self._channel == EVERY else 1
 
     def read(self, first: int, stop: int, arena: Arena | None = None) -> Array:
-        span = self._first + first, self._first + stop
-        samples: Samples = self._audio.read(*span, self._channel, arena or Arena())
+        samples = self._as_stored(first, stop, arena or Arena())
         if samples.itemsize > 2:
-            if not np.isfinite(samples).all():
-                raise BadAudio("its samples include NaN or infinity")
+            self._check_peak(_peak(samples))
             cause = f"Kaldi's WAV has 16 bits, so {self._audio.encoding} audio is rounded to those"
             self._run.warnings.once("rounded", cause)
             samples = np.rint(samples.clip(-1, 32767 / 32768) * 32768).astype(np.int16)
         return samples.reshape(stop - first, self.shape[1])
+
+    def _as_stored(self, first: int, stop: int, arena: Arena) -> Samples:
+        return self._audio.read(self._first + first, self._first + stop, self._channel, arena)
+
+    def _check_peak(self, peak: float) -> None:
+        encoding = self._audio.encoding
+        if peak > (_HIGHEST_PEAK if _LOSSLESS.search(encoding) else _HIGHEST_LOSSY_PEAK):
+            # The remedy must also do for the blocks that have not been read yet.
+            peak = max(_peak(self._as_stored(*span, Arena())) for span in self.spans())
+            decibels = math.ceil(20 * math.log10(peak))
+            raise Unfit(
+                f"peaks at {peak:.3g} times full scale, so Kaldi's 16-bit WAV would clip it",
+                "Compute features from the audio itself, or turn it down in wav.scp: "
+                f"KEY ffmpeg -v error -i FILE -af volume=-{decibels}dB -f wav - |",
+            )
+        if peak > 1:
+            cause = f"{encoding} audio peaks a little above full scale, and is clipped to that"
+            self._run.warnings.once("clipped", cause)
+
+
+def _peak(samples: Samples) -> float:
+    if not math.isfinite(peak := float(np.abs(samples).max(initial=0))):
+        raise BadAudio("its samples include NaN or infinity")
+    return peak
 
 
 class _Waves:
