@@ -94,11 +94,10 @@ def test_chunks_after_samples_of_unknown_length_are_not_samples(voice, size, sou
     assert round(float(Path("utt2dur").read_text().split()[1]) * 16000) == len(samples)
 
 
-@pytest.mark.parametrize("size", [1000, 10**6])
-def test_a_wrong_length_is_an_estimate_from_a_command_and_an_error_in_a_file(voice, size):
-    write("wrong.wav", wav_bytes(voice, size=size))
+def test_too_short_a_length_is_an_estimate_from_a_command_and_an_error_in_a_file(voice):
+    write("wrong.wav", wav_bytes(voice, size=1000))
     assert_close(features_of("cat wrong.wav |"), reference_fbank(voice))
-    assert f"{size} bytes of samples" in refusal_of("wrong.wav")
+    assert "1000 bytes of samples" in refusal_of("wrong.wav")
 
 
 @pytest.mark.parametrize(

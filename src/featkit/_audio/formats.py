@@ -5,12 +5,13 @@ from collections.abc import Iterator, Sequence
 from typing import IO, Any
 
 from featkit import _limits as limits
-from featkit._audio import containers, headerless, mp3, mp4, ogg, sphere, wav
+from featkit._audio import containers, headerless, mp3, mp4, ogg, piped_lengths, sphere, wav
 from featkit._audio.base import Audio, BadAudio, Declined
 from featkit._audio.decoded import Decoders
 from featkit._audio.flac.header import read_header
 from featkit._audio.flac.reader import Flac, header_from_frame
-from featkit._audio.pcm import Pcm
+from featkit._audio.pcm import Layout, Pcm
+from featkit._audio.piped_lengths import PipedLength
 from featkit._audio.sources import Source
 from featkit._audio.spliced import spliced
 from featkit._errors import JobError
@@ -62,8 +63,8 @@ class Formats:
         return audio
 
     def _reader(self, data: Store, source: Source) -> Audio:
-        # What came through a pipe may be longer than it says. It may be shorter only if an exit
-        # status vouches for it.
+        # What came through a pipe may be longer than it says. What a command sent may also be
+        # shorter, as far as `piped_lengths` allows.
         streamed, estimated = source.kind in ("command", "device"), source.kind == "command"
         start, head = 0, read_bytes(data, 0, 12)
         while size := mp3.id3_size(head):
@@ -71,17 +72,17 @@ class Formats:
         data = spliced(data, [range(start, data.size)])
         if head.startswith(sphere.MAGIC):
             if found := sphere.samples(data, streamed=streamed, estimated=estimated):
-                return Pcm(*found)
+                return _pcm(*found, source)
             return self._shorten(data, source)
         if head.startswith(wav.MAGIC) and b"WAVE".startswith(head[8:]):
             layout = wav.layout(data, streamed=streamed, estimated=estimated)
             if layout and layout.coding != wav.MPEG:
-                return Pcm(data, layout)
+                return _pcm(data, layout, source)
             if layout:
                 data = spliced(data, [range(layout.offset, layout.offset + layout.size)])
                 return self._mp3(data, source)
         if head.startswith(b"fLaC") or header_from_frame(data):
-            return Flac(data, streamed=estimated)
+            return _flac(data, source)
         if head.startswith(ogg.MAGIC):
             return self._ogg(data)
         if mp3.starts_here(data):
@@ -97,7 +98,8 @@ class Formats:
         if not head.startswith(_FFMPEG_MAGIC):
             # libsndfile takes much that starts with 0xFF for MP3, and says so on standard error.
             is_safe = mp3.has_free_bit_rate(head) or not head.startswith(b"\xff")
-            if is_safe and (audio := self._sndfile([data], estimated=source.kind == "command")):
+            command = source.name if source.kind == "command" else ""
+            if is_safe and (audio := self._sndfile([data], command=command)):
                 return audio
             form = _ffmpegs_name_for(data)
             if not form or (form == "mp3" and headerless.is_pcm(data)):
@@ -152,6 +154,23 @@ class Formats:
         with _loading("PyAV"):
             from featkit._audio import ffmpeg
         return self._decoders.start(ffmpeg.blocks(links, *how), remark)
+
+
+def _pcm(data: Store, layout: Layout, source: Source) -> Pcm:
+    audio = Pcm(data, layout)
+    if layout.stated_size > layout.size:
+        stride = layout.width * layout.channels
+        length = PipedLength(layout.stated_size // stride, audio.length, audio.rate, stride)
+        audio.remark = piped_lengths.check(source.name, length)
+    return audio
+
+
+def _flac(data: Store, source: Source) -> Flac:
+    audio = Flac(data, streamed=source.kind == "command")
+    if source.kind == "command" and not audio.is_excerpt:
+        length = PipedLength(audio.stated_length, audio.reach(), audio.rate, audio.stride)
+        audio.remark = piped_lengths.check(source.name, length) or audio.remark
+    return audio
 
 
 def stated_length(data: Store, any_rate: int) -> tuple[int, int] | None:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import soundfile
 
+from featkit._audio import piped_lengths
 from featkit._audio.base import FETCH_AGAIN, BadAudio, Declined, Samples, too_short
 from featkit._audio.decoded import Block
 from featkit._audio.spliced import OwnFile, own_file
@@ -49,12 +50,12 @@ def blocks(links: Sequence[Store], **settings: Any) -> Iterator[Block]:
 def _blocks(
     data: Store,
     *,
-    estimated: bool = False,
+    command: str = "",
     counted: int = 0,
     vorbis_order: bool = False,
     is_mp3: bool = False,
 ) -> Iterator[Block]:
-    """An `estimated` length is no promise. Samples are `counted` where no header states them."""
+    """`command` sent the data, if any did. Samples are `counted` where no header states them."""
     with contextlib.ExitStack() as stack:
         file = stack.enter_context(own_file(data, any_position=is_mp3))
         try:  # with a descriptor for it to close, since it does so anyway if it fails
@@ -64,7 +65,7 @@ def _blocks(
         # It would stop at the length that it has guessed, which may be half of an MP3.
         if decoder.frames < max(1, counted):
             raise Declined
-        least = counted or (0 if estimated else _promised(decoder))
+        least = counted or _promised(decoder, command)
         order = _FROM_VORBIS_ORDER.get(decoder.channels) if vorbis_order else None
         encoding, count = f"{decoder.format} {decoder.subtype}", 0
         for samples in _samples(decoder, file):
@@ -93,9 +94,20 @@ def _samples(decoder: _Decoder, file: OwnFile) -> Iterator[Samples]:
         yield samples
 
 
-def _promised(decoder: _Decoder) -> int:
+def _promised(decoder: _Decoder, command: str) -> int:
     for claimed, present in _SHORTFALL.findall(decoder.extra_info):
         if int(present) + 1 < int(claimed) < 0x7F000000:
+            if command and _is_excused(decoder, command, int(claimed), int(present)):
+                continue
             cause = f"truncated: its header promises {claimed} bytes, but it holds {present}"
             raise BadAudio(cause, FETCH_AGAIN)
-    return 0 if decoder.frames == _UNKNOWN_LENGTH else int(decoder.frames)
+    return 0 if command or decoder.frames == _UNKNOWN_LENGTH else int(decoder.frames)
+
+
+def _is_excused(decoder: _Decoder, command: str, claimed: int, present: int) -> bool:
+    """The sizes are in bytes. From here no warning can be given, so what needs one is refused."""
+    stride = max(1, present) / decoder.frames
+    stride = round(stride) if stride >= 1 else stride  # `present` may include a header.
+    stated = decoder.frames + round((claimed - present) / stride)
+    length = piped_lengths.PipedLength(stated, decoder.frames, decoder.samplerate, stride)
+    return not piped_lengths.check(command, length)

@@ -21,6 +21,7 @@ class Layout(NamedTuple):
     offset: int
     size: int  # in bytes
     remark: str = ""
+    stated_size: int = 0  # what a header from a command says, which may be more than `size`
 
     @property
     def width(self) -> int:

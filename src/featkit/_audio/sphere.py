@@ -46,6 +46,7 @@ def samples(data: Store, *, streamed: bool, estimated: bool) -> tuple[Store, Lay
     if is_counted and present - claimed > HARMLESS_TAIL:
         raise surplus(claimed, present)
     layout = Layout(rate, channels, coding, offset, claimed if is_counted else present)
+    layout = layout._replace(stated_size=claimed if estimated else 0)
     if is_counted and read_bytes(data, offset + claimed, HARMLESS_TAIL).strip(b"\0\x1a\r\n"):
         remark = f"{present - claimed} bytes follow the samples that its header counts"
         layout = layout._replace(remark=remark)

@@ -81,6 +81,7 @@ def layout(data: Store, *, streamed: bool, estimated: bool) -> Layout | None:
     """Where the samples are, or None if they are whole but in a coding that a library must read.
 
     `streamed` data may be longer than their header says, and `estimated` data also shorter.
+    The caller then judges the `stated_size`.
     """
     chunks: dict[bytes, tuple[int, int]] = {}
     for name, offset, size in itertools.islice(_chunks(data), _MOST_CHUNKS):
@@ -101,6 +102,7 @@ def layout(data: Store, *, streamed: bool, estimated: bool) -> Layout | None:
     if b"ds64" in chunks and size == 0xFFFFFFFF:
         size = int.from_bytes(read_bytes(data, chunks[b"ds64"][0] + 8, 8), "little")
         unknown = not size
+    stated = size if estimated and not unknown else 0
     if size in (data.size, data.size - 8) and offset + size > data.size and not estimated:
         size, remark = data.size - offset, "its header counts itself among the samples"
     elif offset + size <= data.size:
@@ -114,7 +116,7 @@ def layout(data: Store, *, streamed: bool, estimated: bool) -> Layout | None:
     width = -(-bits // 8)
     if not channels or stride != channels * width or (tag, width) not in _CODINGS:
         return None
-    return Layout(rate, channels, _CODINGS[tag, width], offset, size, remark)
+    return Layout(rate, channels, _CODINGS[tag, width], offset, size, remark, stated)
 
 
 def _chunks(data: Store) -> Iterator[tuple[bytes, int, int]]:

@@ -29,7 +29,8 @@ def header_from_frame(data: Store) -> Header | None:
 class Flac(Audio):
     """Its two ends are checked when it is opened, and any other frame when it is read.
 
-    `streamed` data came from a command, which may only have guessed at the length.
+    `streamed` data came from a command, which may only have guessed at the length. The caller then
+    judges the `stated_length`.
     """
 
     decodes_again = True
@@ -42,10 +43,12 @@ class Flac(Audio):
         self.encoding = "FLAC PCM_S8" if header.depth == 8 else f"FLAC PCM_{header.depth}"
         self._data, self._frames, self._start = data, Frames(data, header), header.end
         self._is_single = False
+        self.stated_length, self.stride = header.length, self.channels * -(-header.depth // 8)
         # A writer that could go back to its header has put the size of the largest frame there.
         promised = 0 if streamed and not header.largest else header.length
         self._last = self._last_frame(header)
         self._origin = self._first_sample(promised)
+        self.is_excerpt = self._origin > 0  # Its header may have the length of the whole stream.
         self._frames.start_at(self._origin)
         self._check_end(promised)
         self._frames.remember(self._last)
