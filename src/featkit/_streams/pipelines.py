@@ -29,11 +29,10 @@ _FUNCTIONS = (
     # After any stage but the last: its status, the descriptor for statuses, and its text.
     "_featkit_check() { trap '' PIPE; if [ $1 != 0 ] && echo 2>/dev/null; then echo $1 >&$2; "
     f"""printf '{STAGE_FAILED}`%s` exited with status %s\\n' "$3" $1 >&2; fi; }}; """
-    # After the last stage. Its status is sent too, since ksh93 may lose that of a `$(a | b)`.
-    "_featkit_last() { [ $1 = 0 ] && _featkit_drain; echo last$1 >&$2; }; "
-    # After a pipeline: its status, and those sent. A `||` may handle only the last stage's.
-    '_featkit_end() { case $2 in *last*) set -- "${2#*last}"; return ${1%%[!0-9]*};; '
-    "?*) exit ${2%%[!0-9]*};; esac; return $1; }; "
+    # After the last stage: its status.
+    "_featkit_last() { [ $1 = 0 ] || exit $1; _featkit_drain; }; "
+    # After a pipeline: the last stage's status, which a `||` may handle, and those of the others.
+    '_featkit_end() { [ $1 = 0 ] && [ "$2" ] && exit ${2%%[!0-9]*}; return $1; }; '
 )
 _LONGEST_NAME = 80  # characters of a stage that a message quotes
 
@@ -133,7 +132,7 @@ class _Rewriter:
             check = f"_featkit_check $? {statuses} {shlex.quote(name[:_LONGEST_NAME])};"
             drain = "_featkit_drain;" if wrappers else ""
             wrappers.append(f"{{ {run}; {check} {drain} }}")
-        wrappers.append(f"{{ {runs[-1]}; _featkit_last $? {statuses}; }} >&{output}")
+        wrappers.append(f"{{ {runs[-1]}; _featkit_last $?; }} >&{output}")
         failed = f"$( set +e; {{ {' | '.join(wrappers)}; }} {statuses}>&1 )"
         return (
             f" {{ _featkit_start; {{ _featkit_failed={failed}; }} {output}>&1; "
