@@ -222,7 +222,7 @@ def test_lhotse_validates_and_loads_the_cuts_that_are_written(cuts, audio, how):
     lhotse.validate(new, read_data=True)
     assert [cut.id for cut in new] == list(table)
     for cut in new:
-        rows = table[cut.id][: round(cut.duration * 100) if how == "padded" else None]
+        rows = table[cut.id][: cut.num_frames if how == "padded" else None]
         np.testing.assert_allclose(cut.load_features(), rows, rtol=0, atol=1e-5)
 
 

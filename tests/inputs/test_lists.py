@@ -116,7 +116,7 @@ def test_commands_run_only_when_allowed():
     assert "is a command" in run("fbank", "--no-commands", "wav.scp", "a.ark", status=1).stderr
     with pytest.raises(featkit.DataError, match="allow_commands=True"):
         featkit.extract_fbank("wav.scp", "a.ark", skip_bad="all")
-    with pytest.raises(featkit.DataError, match=r"fbank\.conf:1: --vtln-map names a command"):
+    with pytest.raises(featkit.DataError, match=r"fbank\.conf:1: --vtln-map names a shell command"):
         featkit.extract_fbank("clips", "a.ark", config="fbank.conf")
     assert not Path("ran").exists()
     run("fbank", "wav.scp", "a.ark")

@@ -11,6 +11,8 @@ import pytest
 import soundfile
 
 import featkit
+from featkit._streams.commands import Commands
+from featkit._streams.inputs import Inputs
 from featkit._streams.lines import Problems
 from featkit._streams.records import RecordFile, json_items
 from tests.support.corpora import expected, json_lines, tar_bytes, with_lists
@@ -161,7 +163,7 @@ def test_a_manifest_as_people_save_it_reads_as_the_clean_one(clips, how):
 def test_json_is_the_same_wherever_its_blocks_end(size):
     text = json.dumps({'k"1': {"a": [1, "]}"]}, "k2": {}}, indent=1)
     blocks = (text[at : at + size] for at in range(0, len(text), size))
-    found = list(json_items(blocks, RecordFile("x", "", None, Problems()), "{"))
+    found = list(json_items(blocks, RecordFile("x", "", Inputs(Commands()), Problems()), "{"))
     assert found == [(2, {"id": 'k"1', "a": [1, "]}"]}), (8, {"id": "k2"})]
 
 

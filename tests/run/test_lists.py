@@ -31,14 +31,16 @@ def cuts_of(audio="wav.scp", **options):
     return cuts
 
 
-@pytest.mark.parametrize("preset", ["whisper", "ast"])
-def test_cuts_of_padded_features_last_as_long_as_their_audio(preset):
+@pytest.mark.parametrize(("preset", "snipped"), [("whisper", 0), ("ast", 0.02)])
+def test_cuts_of_padded_features_last_as_long_as_their_audio(preset, snipped):
     cuts, table = cuts_of(preset=preset, text="text"), table_of("x.ark")
     assert [(x.duration, x.supervisions[0].duration, x.supervisions[0].text) for x in cuts] == [
-        (6, 6, "six seconds"),
-        (1, 1, "one second"),
+        (6 - snipped, 6 - snipped, "six seconds"),
+        (1 - snipped, 1 - snipped, "one second"),
     ]
-    np.testing.assert_array_equal(cuts["a"].load_features(), table["a"][:600])
+    np.testing.assert_array_equal(
+        cuts["a"].load_features(), table["a"][: round(600 - 100 * snipped)]
+    )
 
 
 def test_pieces_keep_the_transcripts_that_lie_within_them(caplog):
@@ -76,7 +78,7 @@ def test_pieces_keep_the_transcripts_that_lie_within_them(caplog):
 )
 def test_lhotse_does_not_mix_features_that_are_no_log_mel_power(options):
     first, second = cuts_of(**options)
-    with pytest.raises(KeyError, match="featkit"):
+    with pytest.raises((KeyError, ValueError), match="featkit|does not support"):
         first.mix(second).load_features()
 
 

@@ -94,7 +94,7 @@ def test_each_channel_gets_a_key(stereo):
         "a-1",
         "b-1",
     ]
-    assert read_list("s") == {"a-0": "two 0 1", "a-1": "two 0 1 1", "b-1": "two 0 1 1"}
+    assert read_list("s") == {"a-0": "two 0 1 0", "a-1": "two 0 1 1", "b-1": "two 0 1 1"}
 
 
 def test_speeds_channels_and_pieces_combine_for_any_jobs_and_parts(stereo):

@@ -53,6 +53,8 @@ FOREIGN = {
     "wav.scp": "a clips/spk1-utt1.wav\nb b.flac\n",
     "wav.scp of commands": "a sph2pipe -f wav /corpus/a |\n",
     "wav.scp of offsets": _index_of_audio,
+    "Kaldi's words.txt": "<eps> 0\nA 1\n",
+    "alignments": lambda name: write(name, b"a \0B\4\2\0\0\0" + 2 * b"\4\7\0\0\0"),
     "config": "--num-mel-bins=40\n--dither=0\n",
     "script": "#!/bin/sh\nset -e\n",
     "prose": (ROOT / "README.md").read_text().partition("\n")[2],
@@ -87,7 +89,7 @@ OUTPUTS = {
 # A transcript may be any words, and these are the lists that look like one.
 MAY_REPLACE = {
     "archive": {"text archive", "archive of a part"},
-    "text archive": {"archive", "archive of a part", "numbers"},
+    "text archive": {"archive", "archive of a part"},
     "archive of a part": {"archive", "text archive"},
     "index": {"ranges", "index of parts"},
     "ranges": {"index", "index of parts"},
@@ -153,6 +155,9 @@ def test_an_output_replaces_no_output_of_another_kind():
         "fbank wav.scp o.ark text",
         "mfcc --parts 2 --part 1 wav.scp o.JOB.ark text",
         "vad feats.ark text",
+        "vad feats.scp other.ark",
+        "vad --parts 1 feats.scp otherJOB.ark",
+        "cmvn feats.scp ark:other.ark",
         "slice feats.ark segments text",
         "kaldi copy-feats ark:feats.ark ark:text",
         "kaldi feat-to-dim ark:feats.ark text",
@@ -164,7 +169,9 @@ def test_a_hurried_command_destroys_nothing(line):
     for name in ("dev", "test", "train"):
         write(f"{name}.tsv", "path\tsentence\nclips/spk1-utt1.wav\thi\n")
     write("segments", "a spk1-utt1 0 1\n")
-    shutil.copy("feats.ark", "other.ark")
+    featkit.extract_mfcc("wav.scp", "feats.ark", "feats.scp")
+    for name in ("other.ark", "other1.ark"):
+        shutil.copy("feats.ark", name)
     before = snapshot()
     assert "is not replaced" in run(*line.split(), status=1).stderr
     assert snapshot() == before
@@ -174,8 +181,51 @@ def test_torch_files_replace_only_each_other():
     need("torch")
     for _ in range(2):
         featkit.convert("feats.ark", "x.pt")
+    import torch
+
+    weights = torch.nn.Linear(2, 2).state_dict()
+    for model in (weights, {"epoch": 3, "model": weights}):
+        torch.save(model, "x.pt")
+        assert "is not replaced" in refused(featkit.convert, "feats.ark", "x.pt")
     _zip("x.pt")
     assert "is not replaced" in refused(featkit.convert, "feats.ark", "x.pt")
+
+
+@pytest.mark.parametrize("key", ["[a]", "{a}", "#1", "Smith,_John", "a.wav"])
+@pytest.mark.parametrize("words", ["9:30", "meet at 10:30", "H I |", "1 2 3", "spk:1", ""])
+def test_odd_keys_words_and_folders_do_not_stop_a_second_run(key, words):
+    write("odd.scp", f"{key} clips/spk1-utt1.wav\n")
+    write("words", f"{key} {words}\n")
+    write("speakers", f"{key} spk:1\n")
+    os.mkdir("my.flac feats")
+    lists = {"text": "words", "write_text": "t", "utt2spk": "speakers", "write_utt2spk": "u"}
+    for _ in range(2):
+        featkit.extract_fbank("odd.scp", "my.flac feats/o.ark", "o.scp", **lists, no_sync=True)
+    assert Path("t").read_text().strip() == f"{key} {words}".strip()
+    assert "is not replaced" in refused(featkit.convert, "feats.ark", "o.ark", "speakers")
+
+
+@pytest.mark.parametrize("flag", ["write_text", "write_utt2dur", "write_num_frames"])
+@pytest.mark.parametrize("name", ["utt2spk", "spk2utt", "lexicon.txt"])
+def test_kaldis_own_names_tell_the_kind_where_the_lines_do_not(name, flag):
+    write(name, "1 2\n3 4\n")
+    options = {flag: name} | ({"text": "text"} if flag == "write_text" else {})
+    assert "is not replaced" in refused(featkit.extract_fbank, "wav.scp", "o.ark", **options)
+
+
+def test_real_speakers_are_not_replaced_by_the_keys(clips):
+    write("utt2spk", "".join(f"{key} {key[:4]}\n" for key in clips))
+    assert "--utt2spk" in refused(
+        featkit.extract_fbank, "wav.scp", "o.ark", write_utt2spk="utt2spk"
+    )
+
+
+@pytest.mark.parametrize(
+    "flag", [{"write_cuts": "x.parquet"}, {"write_utt2spk": "x.h5"}, {"write_utt2dur": "x.json"}]
+)
+def test_no_list_gets_the_name_of_another_format(flag):
+    message = refused(featkit.extract_fbank, "wav.scp", "o.ark", **flag, error=featkit.UsageError)
+    assert "would be a" in message
 
 
 def test_integer_vectors_in_text_and_archives_of_audio_are_written_again():

@@ -23,6 +23,7 @@ from tests.support.files import CLIPS, clip_samples, table_of
 
 JOB_COUNTS = (1, 3, 32)
 _HARMS, _REPLACEMENTS = 400, 24
+_OLD = b"old  [\n  0 ]\n"  # an archive, since no other file would be replaced
 _WAYS = "renamed over", "overwritten", "halved"
 _SHORT, _LONG = 4, 270  # seconds; the second makes several batches
 
@@ -96,13 +97,13 @@ def judge(case, right, jobs, tally, what, progress=lambda *_: None):
     """`right` are the outputs that need no other reader. Returns whether there was no fault."""
     tally.runs, faults = tally.runs + 1, tally.faults.total()
     tally.jobs.add(jobs)
-    Path("out.ark").write_bytes(b"old")
+    Path("out.ark").write_bytes(_OLD)
     try:
         with _heard() as said:
             case.run(jobs=jobs, progress=progress)
     except featkit.FeatkitError:
         tally.seen["refused"] += 1
-        if Path("out.ark").read_bytes() != b"old":
+        if Path("out.ark").read_bytes() != _OLD:
             tally.fault(TORN, what)
     except Exception:
         tally.fault(TRACEBACK, f"{what}\n{traceback.format_exc()}")
@@ -155,7 +156,7 @@ def harmed_bytes(settings):
 
 def _inputs():
     """The contents of all files here."""
-    files = (x for x in sorted(Path().rglob("*")) if x.is_file() and x.name != "out.ark")
+    files = (x for x in sorted(Path().rglob("*")) if x.is_file() and "out.ark" not in x.name)
     return {path: path.read_bytes() for path in files}
 
 

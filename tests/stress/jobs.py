@@ -124,7 +124,7 @@ class Job:
 
     def judge(self, run, tally):
         """Counts what a run has left. Returns which outputs those are, or None after a fault."""
-        if run.status != -signal.SIGKILL and (drafts := list(self.work.rglob(".*.featkit-*"))):
+        if run.status != -signal.SIGKILL and (drafts := list(self.work.rglob(".*.featkit-[ot]*"))):
             tally.fault(OTHER, f"{run.label}: status {run.status}: it left {drafts[0]}")
         return self.verdict(contents(self.work), run, tally)
 

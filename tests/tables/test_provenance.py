@@ -78,6 +78,42 @@ def test_padding_is_not_cut_out_as_speech(table):
         assert "600 frames, or 6.00 s, before its padding" in message
 
 
+def test_a_copy_of_a_folder_keeps_the_record_that_it_needs():
+    whole = made("hifigan", "npy:f")["a"]
+    shutil.copytree("f", "elsewhere/copy")
+    np.testing.assert_array_equal(sliced("elsewhere/copy")["s"], whole[FIRST:STOP])
+    made("featkit", "npy:f")
+    assert sorted(os.listdir("f")) == ["a.npy", "b.npy"]
+    assert featkit.inspect("f")["front_end"]["preset"] == "featkit"
+    made("hifigan", "npy:f")
+    assert not os.path.exists(".f.featkit-info")
+
+
+def test_no_step_of_publishing_shows_new_data_without_its_record(monkeypatch):
+    def replace(old, new, real=os.replace):
+        real(old, new)
+        assert os.path.exists(".f.npz.featkit-info")
+
+    made("hifigan")  # Compiling a kernel replaces files too.
+    monkeypatch.setattr(os, "replace", replace)
+    made("hifigan", "f.npz", None)
+
+
+def test_front_ends_whose_columns_mean_different_things_are_not_pooled():
+    featkit.extract_fbank("a.wav", "a.ark", "a.scp")
+
+    def joined(**options):
+        featkit.extract_fbank("b.wav", "b.ark", "b.scp", **options)
+        return write("both.scp", Path("a.scp").read_text() + Path("b.scp").read_text())
+
+    assert len(FeatureDataset(joined(dither=1, vtln_warp=0.9, channel=0))) == 2
+    for call in (featkit.compute_cmvn, featkit.pack, lambda source, _: FeatureDataset(source)):
+        assert "different front ends" in refused(call, joined(preset="hifigan"), "out")
+    assert "different front ends" in featkit.inspect("both.scp")["problems"][0]["problem"]
+    featkit.convert("both.scp", "both.ark")  # as the hint says
+    assert len(FeatureDataset("both.ark")) == 2
+
+
 def test_single_files_links_ranges_and_renamed_keys_lead_to_the_record():
     for key in SECONDS:
         os.makedirs("single", exist_ok=True)
@@ -155,7 +191,7 @@ def test_padding_does_not_count_in_statistics(preset, rows):
     table = made(preset)
     speech = np.concatenate([x[:n] for x, n in zip(table.values(), rows, strict=True)], dtype="f8")
     expected = [[*speech.sum(axis=0), len(speech)], [*(speech**2).sum(axis=0), 0]]
-    featkit.compute_cmvn("f.scp", "stored")
+    assert featkit.compute_cmvn("f.scp", "stored").frames == sum(rows)
     featkit.compute_cmvn("wav.scp", "computed", preset=preset)
     os.mkdir("data")
     shutil.copy("wav.scp", "data")
@@ -294,6 +330,32 @@ def test_a_copied_data_directory_is_refused_once_its_archives_have_other_options
     remade(folder)
     assert_same(table_of("copy"), expected)
     assert len(table_of("subset.scp")) == 3
+
+
+def test_the_hint_for_an_index_that_is_out_of_date_works():
+    made("featkit")
+    shutil.copy("f.scp", "copy.scp")
+    shutil.copy(".f.scp.featkit-info", ".copy.scp.featkit-info")
+    table = made("featkit", window_type="hamming")
+    assert "and remove .copy.scp.featkit-info" in refused(table_of, "copy.scp")
+    shutil.copy("f.scp", "copy.scp")
+    os.remove(".copy.scp.featkit-info")
+    assert_same(table_of("copy.scp"), table)
+
+
+@pytest.mark.parametrize("has_record", [True, False])
+def test_a_subset_is_refused_only_if_the_values_have_changed(has_record):
+    for options, is_changed in ({"allow_downsample": True}, False), ({"low_freq": 40}, True):
+        table = made("featkit")
+        write("subset.scp", Path("f.scp").read_text().splitlines(True)[0])
+        if not has_record:
+            os.remove(".f.ark.featkit-info")
+        time.sleep(0.02)
+        made("featkit", **options)
+        if is_changed:
+            assert_out_of_date("subset.scp")
+        else:
+            assert_same(table_of("subset.scp"), {"a": table["a"]})
 
 
 def test_a_copy_by_kaldis_script_is_refused_too():

@@ -379,7 +379,7 @@ def test_stored_features_are_not_taken_for_what_they_are_not(clips):
     short = [key for key, samples in clips.items() if len(samples) <= 1.6 * 16000]
     assert 0 < len(short) < 4
     assert [item["key"] for item in FeatureDataset("padded", max_duration=1.6)] == short
-    Path("padded/.manifest.records.featkit-info").unlink()  # Packs of featkit 0.1 have none.
+    Path("padded/.featkit-info").unlink()  # Packs of featkit 0.1 have none.
     assert "are padded" in refused(FeatureDataset, "padded", max_duration=2)
     write("m.tsv", "path\ttext\nclips/spk1-utt1.wav\tsome words\n")
     assert "--text-column none" in refused(featkit.pack, "m.tsv", "p", chunk=1)

@@ -103,6 +103,6 @@ def save_plot(matrix: Array | Rows, result: dict[str, Any], name: str) -> None:
     png = io.BytesIO()
     figure.savefig(png, format="png")
     with Outputs() as outputs:
-        outputs.listing(name, starting("a PNG file", rb"\x89PNG")).write([png.getvalue()])
+        outputs.listing(name, starting("a PNG file", rb"\x89PNG", ".png")).write([png.getvalue()])
         if os.path.isfile(source := parse_read(result["source"]).name):
             outputs.guard(os.stat(source), source)

@@ -11,7 +11,12 @@ from featkit._errors import UsageError
 from featkit._inputs.options import ManifestOptions
 from featkit._inputs.speakers import Speakers
 from featkit._options.keywords import also_takes
-from featkit._run.origins import FromAudio, refuse_unknown_padding, stored_provenance
+from featkit._run.origins import (
+    FromAudio,
+    refuse_mixed_front_ends,
+    refuse_unknown_padding,
+    stored_provenance,
+)
 from featkit._run.request import Choice, Request
 from featkit._run.run import Run
 from featkit._run.settings import InputOptions, RunFlags
@@ -21,7 +26,7 @@ from featkit._run.tables import TableReader, matrices
 from featkit._run.variants import Variants
 from featkit._streams.names import Name, optional_name, parse_write, to_bytes
 from featkit._streams.outputs import Outputs
-from featkit._streams.replacing import FileKind, starting
+from featkit._streams.replacing import STATISTICS, FileKind, starting
 from featkit._tables.catalogs import open_catalog
 from featkit._tables.statistics import encode_global, is_json
 from featkit._tables.writers import LoneWriter, is_archive, open_writer
@@ -87,6 +92,7 @@ def compute_cmvn(
                 run, corpus_of(*audio, access, settings), settings, request, sums
             )
         elif catalog is not None:
+            refuse_mixed_front_ends(catalog, run.inputs)
             refuse_unknown_padding(stored_provenance(catalog, name, run.inputs), name)
             run.ledger.total = catalog.known_length()
             run.feed(matrices(run, catalog), TableReader(), sums)
@@ -126,7 +132,7 @@ def _writer(outputs: Outputs, name: str, index: str | None, form: str, is_table:
     if is_table and not is_kaldis:
         raise UsageError(f"{_OWNERS[form]} holds only global statistics", "Name an archive.")
     if is_table or (is_kaldis and name.lower().endswith(".npy")):
-        writer = open_writer(outputs, name, index)
+        writer = open_writer(outputs, name, index, kind=STATISTICS)
         if form == "text":
             writer.prefer_text()
         return writer.write

@@ -20,6 +20,7 @@ from featkit._run.screen import guess_seconds, screened
 from featkit._run.settings import RunFlags, Settings
 from featkit._run.summaries import Summary
 from featkit._streams.names import Name, optional_name, parse_read
+from featkit._streams.replacing import FEATURES
 from featkit._tables.access import Access
 from featkit._tables.base import TableWriter
 from featkit._tables.writers import open_writer
@@ -94,7 +95,7 @@ def _extract(
 
         return in_parts(os.fspath(audio), cuts, *target, request)
     with Run(request.flags) as run:
-        writer = open_writer(run.outputs, *target)
+        writer = open_writer(run.outputs, *target, kind=FEATURES)
         if "JOB" in os.path.basename(target[0]).split("."):
             run.warnings.once("JOB", f"without --parts, JOB stays as it is in {target[0]}")
         check_names(request.device, request.backend)

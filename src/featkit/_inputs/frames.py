@@ -14,12 +14,11 @@ from featkit._inputs.segments import MAX_OVERSHOOT_SECONDS, TO_THE_END, Segment
 from featkit._streams.inputs import Inputs
 from featkit._streams.lines import read_lines
 from featkit._streams.names import parse_read
-from featkit._tables.provenance import FrameFacts, Provenance, Timing
+from featkit._tables.provenance import KALDI, FrameFacts, Provenance, Timing
 from featkit._tables.stored import Stored
 
 RULES = ("kaldi", "ranges", "captions")
 _LOWEST_RATE, _HIGHEST_RATE = 1e-6, 1e6
-_KALDI = Timing(0.01, 25.0, snip_edges=True)
 _RECORD = "the table's record"
 
 
@@ -109,7 +108,7 @@ class Cutting:
         """Clipped to the audio's frames, and perhaps empty. A segment far beyond is an error."""
         facts = stored.facts or FrameFacts(None)
         total = frames_of_audio(stored) if stored.shape else 0
-        rate, timing = self.rate.for_entry(stored), facts.timing or self.timing or _KALDI
+        rate, timing = self.rate.for_entry(stored), facts.timing or self.timing or KALDI
         start, end = segment.start, segment.end
         if timing.has_gaps and not rate.is_given:
             raise JobError(

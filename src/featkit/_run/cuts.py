@@ -7,6 +7,7 @@ from featkit._features.kinds import FbankOptions
 from featkit._features.pipeline import Pipeline, make_pipeline
 from featkit._run.ledger import Warnings
 from featkit._run.lists import Described
+from featkit._run.origins import FromAudio
 from featkit._run.settings import Settings
 from featkit._run.variants import Variants
 
@@ -35,17 +36,21 @@ def _type_of(pipeline: Pipeline) -> str:
 class Cuts:
     def __init__(self, settings: Settings, warnings: Warnings) -> None:
         self._options, self._variants = settings.features, Variants(settings.inputs)
-        self._warnings = warnings
+        self._origin, self._warnings = FromAudio(settings), warnings
 
     def line(self, x: Described) -> str:
         pipeline, own = make_pipeline(self._options, x.rate), x.notes.cut or {}
         rate, hop = pipeline.rate, max(1, round(pipeline.frame_seconds * pipeline.rate))
-        # lhotse counts frames as --snip-edges=false does. Any other count needs a duration that
-        # fits it.
-        fits = (round(x.seconds * rate) + hop // 2) // hop == x.frames
-        stored, channel = x.seconds if fits else x.frames * hop / rate, x.channel or 0
+
+        def duration_of(frames: int) -> float:
+            """lhotse counts as --snip-edges=false does. Any other count needs its own duration."""
+            fits = (round(x.seconds * rate) + hop // 2) // hop == frames
+            return x.seconds if fits else frames * hop / rate
+
         # Of padded features, lhotse loads only the rows within the cut.
-        duration = min(stored, x.seconds) if self._options.pad_to else stored
+        unpadded = self._origin.facts(x.rate, x.seconds, x.frames).unpadded
+        stored, duration = duration_of(x.frames), duration_of(unpadded or x.frames)
+        channel = x.channel or 0
         cut: Record = {"id": x.key, "start": x.start, "duration": duration, "channel": channel}
         cut["supervisions"] = [
             supervision | {"recording_id": x.recording, "channel": channel}

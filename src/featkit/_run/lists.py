@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from featkit._audio.base import ALL
 from featkit._audio.sources import Source
-from featkit._errors import UsageError
+from featkit._errors import DataError, JobError, UsageError
 from featkit._inputs.extras import Wanted
 from featkit._inputs.segments import Segment
 from featkit._inputs.utterances import Notes, Utterance
@@ -70,6 +70,7 @@ class Lists:
 
     def __init__(self, run: Run, settings: Settings, *, has_places: bool) -> None:
         self._settings, self._variants = settings, Variants(settings.inputs)
+        self._is_first = True
         outputs, output = run.outputs, settings.output
         segment = functools.partial(_segment, settings.inputs.segment_rounding)
         self._files: list[tuple[Callable[[bytes], None], Callable[[Described], str]]] = []
@@ -95,6 +96,9 @@ class Lists:
 
     def write(self, made: Iterable[Made]) -> None:
         for written in map(self._described, made):
+            if self._is_first and not written.notes.speaker:
+                _keep_real_speakers(self._settings.output.write_utt2spk)
+            self._is_first = False
             for write, line in self._files:
                 write(to_bytes(f"{line(written)}\n"))
 
@@ -118,6 +122,17 @@ class Lists:
             is_multichannel=made.is_multichannel,
             offset=offset / rate,
         )
+
+
+def _keep_real_speakers(name: str) -> None:
+    """--write-utt2spk is easily typed for --utt2spk, and would then put keys in their place."""
+    try:
+        replacing.refuse_to_replace(parse_write(name).name, replacing.NO_SPEAKERS)
+    except DataError:
+        raise JobError(
+            f"the output {name} has speakers and this job knows none, so it is not replaced",
+            "To read the speakers from it, give it as --utt2spk. If it is not needed, remove it.",
+        ) from None
 
 
 def _transcript(x: Described) -> str:

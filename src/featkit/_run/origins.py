@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import replace
@@ -11,8 +12,7 @@ from featkit._errors import DataError, FeatkitError, UsageError
 from featkit._features.kinds import FeatureOptions, PitchOptions
 from featkit._features.pipeline import Pipeline, make_pipeline
 from featkit._features.plan import make_plan
-from featkit._inputs.recorded import Recorded, recorded_front_end
-from featkit._options.declare import spell
+from featkit._options.declare import flag, spell
 from featkit._run.configs import config_at_hand
 from featkit._run.request import Choice
 from featkit._run.run import Result
@@ -22,10 +22,11 @@ from featkit._tables.provenance import FrameFacts, Provenance, Timing, checksum_
 
 if TYPE_CHECKING:
     from featkit._features.then.links import Link
+    from featkit._inputs.recorded import Recorded
     from featkit._tables.catalogs.base import Catalog
 
-# They say which audio is taken, or what noise is drawn, and not what a column means.
-_HARMLESS = "seed", "allow_downsample", "allow_upsample", "resampler"
+_PERMISSIONS = "allow_downsample", "allow_upsample", "allow_empty_filters"  # They change no value.
+_HARMLESS = *_PERMISSIONS, "seed", "resampler"  # They do not change what a column means.
 
 
 class Origin(Protocol):
@@ -76,7 +77,9 @@ def provenance_of(settings: Settings, timing: Timing | None) -> Provenance:
     except UsageError:  # A step's table is from a pipe.
         config = ""
     return Provenance(
-        options=checksum_of(sorted(chosen_options(settings).items())),
+        options=checksum_of(
+            sorted(x for x in chosen_options(settings).items() if x[0] not in _PERMISSIONS)
+        ),
         features=settings.features.name,
         preset=settings.base,
         config=config,
@@ -115,7 +118,7 @@ class FromAudio:
         return make_pipeline(replace(self._features, **without), rate)
 
 
-def settings_of(stored: Provenance | Recorded, source: str, inputs: Inputs) -> Settings | None:
+def settings_of(stored: "Provenance | Recorded", source: str, inputs: Inputs) -> Settings | None:
     """Those that gave the features, before any `changes`. None if they cannot be read, as where a
     directory's config is its user's own."""
     with contextlib.suppress(FeatkitError):
@@ -130,6 +133,8 @@ def stored_provenance(catalog: "Catalog", source: str, inputs: Inputs) -> Proven
     """By the table's records. Without those, a pack or a data directory still has its config."""
     if catalog.history.provenance:
         return catalog.history.provenance
+    from featkit._inputs.recorded import recorded_front_end  # An extraction does without it.
+
     if not (recorded := recorded_front_end(source, inputs)):
         return None
     if not (settings := settings_of(recorded, source, inputs)):
@@ -144,9 +149,24 @@ def refuse_unknown_padding(provenance: Provenance | None, source: str) -> None:
     if provenance and provenance.padding == "unknown":
         raise DataError(
             f"the features of {source} are padded, and nothing records where their audio ends",
-            "Compute them again with this featkit. For a data directory, it is enough to run the "
-            "same command again.",
+            "Compute them again from the audio. For a data directory, the same featkit command "
+            "keeps the archives and only adds their records.",
         )
+
+
+def refuse_mixed_front_ends(catalog: "Catalog", inputs: Inputs) -> None:
+    """For a job that pools all entries. Dither and VTLN may differ, as they do in augmentation."""
+    if len(recorded := catalog.history.front_ends) < 2:
+        return
+    known = filter(None, (settings_of(own, catalog.name, inputs) for own in recorded))
+    for one, other in itertools.pairwise(known):
+        if option := differing_option(one.features, other.features, ("dither", "vtln_warp")):
+            raise DataError(
+                f"{catalog.name} points to the features of different front ends, whose "
+                f"{flag(option)} differs",
+                "Compute them all with the same options. If you mean to mix them, convert them "
+                "into one archive first.",
+            )
 
 
 def after_slicing(provenance: Provenance | None, source: str) -> Provenance | None:
@@ -157,12 +177,14 @@ def after_slicing(provenance: Provenance | None, source: str) -> Provenance | No
     return provenance
 
 
-def differing_option(one: FeatureOptions, other: FeatureOptions) -> str | None:
+def differing_option(
+    one: FeatureOptions, other: FeatureOptions, ignored: Sequence[str] = ()
+) -> str | None:
     """The name of one that gives the columns of the two another meaning."""
     if one.name != other.name:
         return "features"
     ours, theirs = _meaning(one, other.sample_frequency), _meaning(other, one.sample_frequency)
-    return next((name for name in ours if ours[name] != theirs[name]), None)
+    return next((name for name in ours if name not in ignored and ours[name] != theirs[name]), None)
 
 
 def _meaning(options: FeatureOptions, other_rate: int | None) -> dict[str, object]:

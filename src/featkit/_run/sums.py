@@ -57,7 +57,8 @@ class Sums:
         unpadded = self._origin.facts_of(result).unpadded
         if unpadded == 0:
             raise DataError("it is nothing but padding")
-        return _statistics(rows, unpadded or rows.shape[0], weights, each)
+        result.frames = unpadded or rows.shape[0]
+        return _statistics(rows, result.frames, weights, each)
 
     def _add(self, result: Result) -> None:
         columns = result.value.shape[1] - 1

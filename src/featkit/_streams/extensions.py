@@ -1,4 +1,4 @@
-"""The extensions by which a file counts as audio. What it holds is told by its content."""
+"""The extensions by which a file counts as audio, or as another format."""
 
 # Those that are, as a rule, read by range and need no decoding first.
 SEEKABLE_EXTENSIONS = frozenset({".wav", ".wave", ".rf64", ".sph", ".nist", ".flac"})
@@ -11,3 +11,15 @@ AUDIO_EXTENSIONS = SEEKABLE_EXTENSIONS | {
     *(".tta", ".tak", ".shn", ".dsf", ".dff", ".bwf", ".snd", ".voc", ".sox", ".dss", ".qcp"),
     *(".wmv", ".asf", ".ts", ".mts", ".m2ts", ".vob", ".mxf", ".ra", ".rm", ".rmvb", ".oma"),
 }
+
+# Well-known formats. A Kaldi archive or a list with such a name would be taken for one.
+OTHER_FORMAT_EXTENSIONS = frozenset(
+    {
+        *(".parquet", ".pq", ".arrow", ".feather", ".orc", ".avro", ".h5", ".hdf5", ".hdf", ".nc"),
+        *(".zarr", ".safetensors", ".gguf", ".ckpt", ".onnx", ".pb", ".tfrecord", ".tfrecords"),
+        *(".joblib", ".msgpack", ".lmdb", ".mdb", ".db", ".sqlite", ".sqlite3", ".lca", ".llc"),
+        *(".htk", ".mat", ".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".yaml", ".yml", ".xml"),
+        *(".xlsx", ".xls", ".png", ".jpg", ".tar", ".tgz", ".zip", ".7z", ".bz2", ".xz", ".zst"),
+        *(".lz4", ".gz", ".npy", ".npz", ".pkl", ".pickle", ".pt", ".pth"),
+    }
+)

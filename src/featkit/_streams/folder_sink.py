@@ -21,6 +21,7 @@ from featkit._streams.file_sink import claim, hidden_beside
 from featkit._streams.sinks import Bytes, WriteAt, reporting, write_all, write_at
 
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
+RECORD_WITHIN = ".featkit-info"  # It describes the other files, and goes when they do.
 # What a file manager leaves, and NFS's name for a removed file that is still open.
 _LITTER = re.compile(r"\.DS_Store|\._.+|Thumbs\.db|\.nfs[0-9a-fA-F.]{4,}")
 
@@ -93,7 +94,11 @@ class FolderSink:
 
     def old_files(self) -> list[str]:
         try:
-            return [name for name in os.listdir(self.path) if not _LITTER.fullmatch(name)]
+            return [
+                name
+                for name in os.listdir(self.path)
+                if not _LITTER.fullmatch(name) and name != RECORD_WITHIN
+            ]
         except FileNotFoundError:
             return []
 

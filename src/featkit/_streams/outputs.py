@@ -13,7 +13,7 @@ from featkit._streams.file_sink import FileSink
 from featkit._streams.folder_sink import FolderSink
 from featkit._streams.framing import FAILED_ENTRY
 from featkit._streams.names import input_command, output_command, parse_read
-from featkit._streams.replacing import CUTS, FileKind, refuse_to_replace
+from featkit._streams.replacing import FileKind, refuse_misleading_name, refuse_to_replace
 from featkit._streams.sinks import Bytes, reporting
 from featkit._streams.stream_sink import StreamSink
 
@@ -126,11 +126,12 @@ class Outputs:
                 f"{name} is no name for {'an index' if is_index else 'a list'}",
                 "Give a plain file name. A segments file goes in --segments, not among the names.",
             )
+        refuse_misleading_name(name, kind)
         listing = Listing(self._open(name, kind, 0, b""))
         if not kind.points_into_data:
             self._listings.append(listing)
         else:  # The index is the very last, since it is what a Makefile looks for.
-            self._pointers.insert(len(self._pointers) if kind is not CUTS else 0, listing)
+            self._pointers.insert(len(self._pointers) if kind.is_index else 0, listing)
         return listing
 
     def changed_files(self) -> list[str]:
@@ -197,8 +198,11 @@ class Outputs:
         for sink in self._data:
             if not isinstance(sink, FileSink):
                 sink.finish()
+        described = len(self._data)
         for describe in self._describers:
             describe()
+        # New data must never stand without its description, even for a moment.
+        self._data = self._data[described:] + self._data[:described]
         self.settle()
         indexes = [index.sink for index in self._pointers if isinstance(index.sink, FileSink)]
         for file in reversed(indexes):

@@ -6,17 +6,25 @@ existing file is compared with it before the job begins.
 """
 
 import contextlib
+import functools
 import os
 import re
 import zlib
 from collections.abc import Callable
 from typing import NamedTuple
 
-from featkit._errors import DataError
+from featkit._errors import DataError, UsageError
 from featkit._streams import espnet
-from featkit._streams.contents import COMMON_AUDIO, HEAD_BYTES
-from featkit._streams.extensions import AUDIO_EXTENSIONS
+from featkit._streams.contents import COMMON_AUDIO, HEAD_BYTES, kind_of
+from featkit._streams.extensions import AUDIO_EXTENSIONS, OTHER_FORMAT_EXTENSIONS
+from featkit._streams.names import output_command
 from featkit._streams.sinks import reporting
+
+# Many of Kaldi's lists look alike, but their names tell them apart.
+_KALDI_NAME = re.compile(
+    r"text|segments|wav\.scp|spk2(utt|gender|warp)|reco2(dur|file_and_channel)"
+    r"|utt2(spk|dur|num_frames|lang|uniq|warp)|(lexiconp?|words|phones|tokens|units)\.txt"
+)
 
 
 class FileKind(NamedTuple):
@@ -24,7 +32,32 @@ class FileKind(NamedTuple):
     fits: Callable[[bytes], object]  # by the file's first `HEAD_BYTES`
     # Such a file holds offsets, which are wrong as soon as the archive is another.
     points_into_data: bool = False
-    may_be_gzipped: bool = False
+    is_index: bool = False
+    extensions: tuple[str, ...] = ()  # those of well-known formats that it may have
+    kaldi_names: tuple[str, ...] = ()  # those of `_KALDI_NAME` that are of this kind
+
+
+def refuse_misleading_name(name: str, kind: FileKind, *, is_stated: bool = False) -> None:
+    """Raise if the name promises another format. After `ark:` the kind `is_stated`, and then only
+    the names of audio and of gzip are refused."""
+    extension = "" if output_command(name) is not None else os.path.splitext(name)[1].lower()
+    is_other = extension in OTHER_FORMAT_EXTENSIONS and (extension == ".gz" or not is_stated)
+    if extension in kind.extensions or not (is_other or extension in AUDIO_EXTENSIONS):
+        return
+    # If the file is there, it was probably meant as an input, and that is the thing to say.
+    refuse_to_replace(name, kind)
+    if extension in AUDIO_EXTENSIONS:
+        raise UsageError(
+            f"the output {name} has the name of an audio file",
+            "To read several audio files, give their folder or a wav.scp.",
+        )
+    if extension == ".gz":
+        raise UsageError(f"{name} would not be gzipped", "Write 'ark:| gzip > x.ark.gz'.")
+    raise UsageError(
+        f"the output {name} would be {kind.description}, not a {extension} file",
+        "Choose another name. featkit writes tables as x.ark with an index x.scp, x.npz, x.npy, "
+        "x.pkl, x.pt, and the folders npy:DIR, pickle:DIR and htk:DIR.",
+    )
 
 
 def refuse_to_replace(name: str, kind: FileKind) -> None:
@@ -33,20 +66,24 @@ def refuse_to_replace(name: str, kind: FileKind) -> None:
         return
     with reporting(name), contextlib.suppress(FileNotFoundError), open(name, "rb") as file:
         head = file.read(HEAD_BYTES)
-        if kind.may_be_gzipped:
+        if ".gz" in kind.extensions:
             with contextlib.suppress(zlib.error):
                 head = zlib.decompressobj(wbits=31).decompress(head, HEAD_BYTES)
-        if head and not kind.fits(head):
+        base = os.path.basename(name)
+        is_named_otherwise = _KALDI_NAME.fullmatch(base) and base not in kind.kaldi_names
+        if head and (is_named_otherwise or not kind.fits(head)):
             raise DataError(
                 f"the output {name} is there already and is not {kind.description}, "
                 "so it is not replaced",
                 "Check the order of the arguments. Several inputs go in one argument: a list, a "
-                "folder, or a pattern in quotes. If the file is not needed, remove it.",
+                "folder, or for shards a pattern in quotes. If the file is not needed, remove it.",
             )
 
 
-def starting(description: str, pattern: bytes) -> FileKind:
-    return FileKind(description, re.compile(pattern, re.DOTALL).match)
+def starting(description: str, pattern: bytes, *extensions: str) -> FileKind:
+    return FileKind(
+        description, functools.partial(re.match, b"(?s)" + pattern), extensions=extensions
+    )
 
 
 def _lines(head: bytes) -> list[bytes]:
@@ -60,51 +97,63 @@ def _every_line(pattern: bytes) -> Callable[[bytes], bool]:
 
 
 _KEY = rb"[^\0- \x7f]+"
+# A table of symbols, such as Kaldi's words.txt, starts with a special token and its id.
+_is_vocabulary = re.compile(rb"<\S+> [0-9]+\s").match
 _NUMBER = rb"-?[0-9]+(?:\.[0-9]*)?(?:e[-+]?[0-9]+)?"
 _FEATURE_FILE = re.compile(rb"\.(npy|npz|pkl|pickle|p|pt|pth|htk|mfc|fbk|plp|fea|mat|vec|ark)\b")
 
 # For a file whose name is featkit's choice, such as utt2dur in a data directory.
 OWN_NAME = FileKind("", bool)
-OWN_INDEX = FileKind("", bool, points_into_data=True)
+OWN_INDEX = FileKind("", bool, points_into_data=True, is_index=True)
 
 
 # Kaldi's tables
 
-ARCHIVE = starting("a Kaldi archive of features", _KEY + rb" (\0B| ?\[\s|NPY[\1-\10]|PKL\x80)")
+ARCHIVE = starting("a Kaldi archive", _KEY + rb" (\0B| ?\[\s|NPY[\1-\10]|PKL\x80)")
+# For the commands that know what their values will be. The first entry stands for all.
+FEATURES = starting("a Kaldi archive of features", _KEY + rb" (\0B[FDC]M| ?\[ *\r?\n|NPY[\1-\10])")
+STATISTICS = starting(
+    "a Kaldi archive of CMVN statistics",
+    _KEY + rb" (\0B[FD]M \x04\x02\0\0\0| ?\[ *\r?\n[^\n]*\n[^\n\]]*\])",
+)
+DECISIONS = starting("a Kaldi archive of VAD decisions", _KEY + rb" (\0BFV| ?\[ [01 ]*(\]|$))")
 # Lines of integers are an archive too, but so is many a list. They count only where the name or
 # the specifier says that an archive of text may be there.
 ARCHIVE_OR_INTEGERS = ARCHIVE._replace(
     fits=lambda head: ARCHIVE.fits(head) or _every_line(_KEY + rb"( -?[0-9]*)+")(head)
 )
 AUDIO_ARCHIVE = starting("an archive of audio", _KEY + rb" (RIFF|AUDIO[\1-\10])")
-KALDI_VALUE = starting("a Kaldi matrix or vector with no key", rb"\0B|\s*\[\s+[-0-9ni\]]")
-WAV = starting("a WAV file", rb"RIFF.{4}WAVE")
+KALDI_VALUE = starting("a Kaldi matrix or vector with no key", rb"\0B|\s*\[\s+[-0-9ni\]]", ".mat")
+WAV = starting("a WAV file", rb"RIFF.{4}WAVE", *AUDIO_EXTENSIONS)
 NUMBERS = FileKind(
     "a list with a number for each key",
     lambda head: (
-        re.match(_KEY + rb" \0B\x04", head) or _every_line(rb"(%s )?%s ?" % (_KEY, _NUMBER))(head)
+        re.match(_KEY + rb"(?s: \0B\x04.{4}(?!\x04))", head)
+        or (_every_line(rb"(%s )?%s ?" % (_KEY, _NUMBER))(head) and not _is_vocabulary(head))
     ),
+    kaldi_names=("utt2dur", "utt2num_frames", "reco2dur"),
 )
 
 
-def _names_audio(line: bytes) -> bool:
-    """Whether a word of the line is an audio file's name, or it points into an archive of audio."""
-    endings = re.findall(rb"\.[0-9a-z]{2,4}(?![^\s,;|\"'])", line.lower())
-    if any(ending.decode() in AUDIO_EXTENSIONS for ending in endings):
-        return True
-    path, _, offset = line.strip().rpartition(b":")
-    path, start = (path, int(offset)) if path and offset.isdigit() else (line.strip(), 0)
-    if not os.path.isfile(path):
-        return False
-    with contextlib.suppress(OSError, OverflowError), open(path, "rb") as file:
-        file.seek(start)
-        return file.read(8).startswith((*COMMON_AUDIO, espnet.AUDIO))
+def _names_audio(place: bytes) -> bool:
+    """Whether it points into an archive of audio, or else any word of it is an audio file."""
+    path, _, offset = place.strip().rpartition(b":")
+    if not (path and offset.isdigit()):
+        endings = re.findall(rb"\.[0-9a-z]{2,4}(?![^\s,;|\"'])", place.lower())
+        if any(ending.decode() in AUDIO_EXTENSIONS for ending in endings):
+            return True
+        path, offset = place.strip(), b"0"
+    if os.path.isfile(path):
+        with contextlib.suppress(OSError, OverflowError), open(path, "rb") as file:
+            file.seek(int(offset))
+            return file.read(8).startswith((*COMMON_AUDIO, espnet.AUDIO))
     return False
 
 
 def _is_place(place: bytes) -> bool:
-    """Whether an scp would point to stored values so."""
-    return bool(re.search(rb"\S:[0-9]+\s*$|\[[0-9:,]+\]\s*$", place) or _FEATURE_FILE.search(place))
+    """Whether an scp would point to stored values so. A time of day, as in "at 10:30", does not."""
+    has_offset = re.search(rb"[^0-9\s][0-9]*:[0-9]+\s*$", place)
+    return bool(has_offset or re.search(rb"\[[0-9:,]+\]\s*$", place) or _FEATURE_FILE.search(place))
 
 
 def _values(head: bytes) -> list[bytes]:
@@ -114,13 +163,15 @@ def _values(head: bytes) -> list[bytes]:
 
 def _is_index(head: bytes, *, of_audio: bool = False) -> bool:
     places = _values(head)
-    is_list = b"\0" not in head and not head.lstrip().startswith((b"{", b"["))
+    is_list = b"\0" not in head and not kind_of(head)
     return is_list and all(map(_is_place, places)) and (of_audio or not _names_audio(places[0]))
 
 
-INDEX = FileKind("an index of features", _is_index, points_into_data=True)
-AUDIO_INDEX = FileKind(
-    "an index into an archive", lambda head: _is_index(head, of_audio=True), points_into_data=True
+INDEX = FileKind("an index of features", _is_index, points_into_data=True, is_index=True)
+AUDIO_INDEX = INDEX._replace(
+    description="an index into an archive",
+    fits=functools.partial(_is_index, of_audio=True),
+    kaldi_names=("wav.scp",),
 )
 
 
@@ -129,7 +180,8 @@ AUDIO_INDEX = FileKind(
 SEGMENTS = FileKind(
     "a segments file",
     _every_line(rb"%s\s+%s\s+%s\s+%s(\s+[0-9]+)?\s*" % (_KEY, _KEY, _NUMBER, _NUMBER)),
-    may_be_gzipped=True,
+    extensions=(".gz",),
+    kaldi_names=("segments",),
 )
 CUTS = FileKind(
     "a manifest of lhotse cuts that point into a Kaldi archive",
@@ -140,8 +192,14 @@ CUTS = FileKind(
         rb'"supervisions": \[[^\n]*\Z'
     ).match,
     points_into_data=True,
-    may_be_gzipped=True,
+    extensions=(".jsonl", ".gz"),
 )
+
+
+def _names_a_file(value: bytes) -> bool:
+    is_path = b"." in value or b"/" in value
+    is_command = re.search(rb"[-/].*\|\s*$", value)
+    return bool(is_command or (is_path and _is_place(value)) or _names_audio(value))
 
 
 def _is_text(head: bytes) -> bool:
@@ -149,15 +207,17 @@ def _is_text(head: bytes) -> bool:
     keys, values = [line.partition(b" ")[0] for line in _lines(head)], _values(head)
     is_keyed = _every_line(_KEY + rb"( [^\0-\37]*)?")(head) and len(set(keys)) == len(keys)
     is_other = (
-        head.startswith((b"{", b"[", b"#", b"--"))  # JSON, a script, a config
+        kind_of(head)
+        or _is_vocabulary(head)
+        or head.startswith((b"#!", b"# ", b"--"))  # a script, a config
         or re.match(rb"\S*[,;](\S+\r?\n| )|\S*\|", head)  # a table
-        or all(_is_place(x) or _names_audio(x) or re.search(rb"[-/].*\|\s*$", x) for x in values)
+        or all(map(_names_a_file, values))
         or (SEGMENTS.fits(head) and b"." in b"".join(values))
     )
     return is_keyed and not is_other
 
 
-TEXT = FileKind("a list of transcripts", _is_text, may_be_gzipped=True)
+TEXT = FileKind("a list of transcripts", _is_text, extensions=(".gz",), kaldi_names=("text",))
 SPEAKERS = FileKind(
     "a list of speakers",
     # An utterance with no known speaker is its own, whatever its key looks like.
@@ -165,11 +225,14 @@ SPEAKERS = FileKind(
         _every_line(rb"(%s) \1" % _KEY)(head)
         or (_every_line(rb"%s %s" % (_KEY, _KEY))(head) and _is_text(head))
     ),
-    may_be_gzipped=True,
+    extensions=(".gz",),
+    kaldi_names=("utt2spk",),
 )
+NO_SPEAKERS = SPEAKERS._replace(fits=re.compile(rb"(%s) \1\n" % _KEY).match)
 # A table with tabs differs in its header, which is no sentence, and a transcript in its words. A
 # reason names a place or a flag, or else speaks of frames or of a list that lacks the key.
 REJECTS = FileKind(
     "a list of rejected utterances",
     _every_line(rb"[^\t]*\t(?=[^\t]* )[^\t]*(: | --|frame| not in | has no )[^\t]*"),
+    extensions=(".tsv",),
 )

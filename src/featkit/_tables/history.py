@@ -7,12 +7,14 @@ from dataclasses import replace
 
 from featkit._errors import DataError
 from featkit._options.config import at_rate
+from featkit._streams.lines import Problems
 from featkit._streams.names import split_offset, to_bytes
 from featkit._tables.provenance import (
     Provenance,
     TableRecord,
     checksum_of,
     read_record,
+    record_path,
 )
 from featkit._tables.ranges import Part, split_range
 from featkit._tables.stored import Stored
@@ -29,7 +31,8 @@ class Records:
         """And whether it is the file's own. The path is spelt as in an scp."""
         if own := self._read(path := os.fsdecode(to_bytes(path))):
             return own, True
-        return self._read(os.path.dirname(path) or ".") if os.path.isfile(path) else None, False
+        of_folder = self._read(os.path.dirname(path) or ".")
+        return of_folder if of_folder and os.path.isfile(path) else None, False
 
     def describe(self, stored: Stored, table: str, key: str) -> Stored:
         """Give the value its `facts`. One that has no place of its own has this key in `table`."""
@@ -57,9 +60,10 @@ class History:
         known = [record for record in found if record]
         timings = {record and record.provenance.timing for record in found}
         # Then no entry need be looked up.
-        self.is_uniform = len(timings) < 2 and not any(x.unpadded or x.other_timings for x in known)
+        self.is_uniform = len(timings) < 2 and all(record.is_uniform for record in known)
+        self.front_ends = list({x.provenance.config: x.provenance for x in known}.values())
         self.provenance = _common([x.provenance for x in known], is_all=len(known) == len(found))
-        timings |= {timing for record in known for timing in record.other_timings.values()}
+        timings |= {timing for record in known for timing in record.other_timings}
         rates = {timing and timing.sample_rate for timing in timings}
         if self.provenance and len(rates) == 1 and (rate := rates.pop()):
             self.provenance = replace(self.provenance, config=at_rate(self.provenance.config, rate))
@@ -77,21 +81,29 @@ def _common(each: list[Provenance], *, is_all: bool) -> Provenance | None:
     return Provenance(options=options, timing=timing, padding=max(x.padding for x in each))
 
 
-def made_again(index: str, tables: Iterable[str]) -> str | None:
-    """One of the tables that was made again with other options after this index was written.
+def refuse_if_out_of_date(index: str, tables: Iterable[str], problems: Problems) -> None:
+    """If one of its tables was made again with other options after the index was written.
 
     Its offsets may all still fit, so nothing else would show that. An index that featkit wrote has
     a record of the options. For any other, as Kaldi's scripts copy them, its time tells.
     """
     if not os.path.isfile(index):
-        return None
+        return
     own, written = undamaged_record(index), os.stat(index).st_mtime_ns
     for table in tables:
-        if record := undamaged_record(os.fsdecode(to_bytes(table))):
-            expected = own.provenance.options if own else record.options_at(written)
-            if expected != record.provenance.options:
-                return table
-    return None
+        if not (record := undamaged_record(os.fsdecode(to_bytes(table)))):
+            continue
+        expected = own.provenance.options if own else record.options_at(written)
+        if expected != record.provenance.options:
+            also = f" and remove {record_path(index)}" if own else ""
+            problems.add(
+                f"{index} is out of date: since it was written, {table} has been made again with "
+                "other options",
+                "Make its features again, under a name of their own. If you do want the new "
+                f"features, copy their index over this one{also}.",
+            )
+            break
+    problems.refuse_any()
 
 
 def undamaged_record(table: str) -> TableRecord | None:

@@ -1,11 +1,12 @@
 """How a table was made, and the hidden file beside it that records that.
 
 An archive has no room for its frame rate or its padding, and Kaldi must still be able to read it.
-So the table NAME gets the record `.NAME.featkit-info`, which docs/formats.md describes. A record
+So the table NAME gets the record `.NAME.featkit-info`, as docs/formats.md describes. A record
 holds checksums of its data, and counts for nothing once another program has replaced that.
 """
 
 import contextlib
+import functools
 import logging
 import os
 import zlib
@@ -15,7 +16,7 @@ from typing import Any, NamedTuple, Self
 
 from featkit._errors import DataError, JobError
 from featkit._streams.file_sink import FileSink, hidden_beside
-from featkit._streams.folder_sink import FolderSink
+from featkit._streams.folder_sink import RECORD_WITHIN, FolderSink
 from featkit._streams.outputs import Listing, Outputs
 from featkit._streams.replacing import OWN_NAME
 from featkit._streams.sealed import sealed, unsealed
@@ -24,7 +25,7 @@ from featkit._streams.stores import unreadable
 
 _log = logging.getLogger(__name__)
 
-_FORMAT = b"featkit-table 1"
+_FORMAT, _ENTRIES_FORMAT = b"featkit-table 1", b"featkit-entries 1"
 # To read all of an archive for a checksum would take as long as the job. Other options change
 # every value, so a few windows are enough to tell. So are a few files of a folder.
 _SAMPLES, _WINDOW_BYTES = 8, 4096
@@ -43,6 +44,9 @@ class Timing(NamedTuple):
     def after_step(self, pace: float, *, keeps_times: bool) -> Self:
         has_gaps = self.has_gaps or not keeps_times
         return self._replace(frame_seconds=self.frame_seconds * pace, has_gaps=has_gaps)
+
+
+KALDI = Timing(0.01, 25.0, snip_edges=True)  # which a table with no record is taken to have
 
 
 class FrameFacts(NamedTuple):
@@ -80,59 +84,89 @@ def checksum_of(options: object) -> str:
 
 
 @dataclass
-class TableRecord:
-    """An entry is named by its offset in an archive, and by its key in any other table."""
+class Entries:
+    """Those that differ from their table's `timing`, or are padded. An entry is named by its
+    offset in an archive, and by its key in any other table."""
 
-    provenance: Provenance
     unpadded: dict[str, int] = field(default_factory=dict)
-    other_timings: dict[str, Timing | None] = field(default_factory=dict)
+    other_timings: dict[str, int] = field(default_factory=dict)  # which of the record's
+
+
+@dataclass
+class TableRecord:
+    provenance: Provenance
+    other_timings: list[Timing | None] = field(default_factory=list)
     # The size and checksum of the file, under "", or of a few files of the folder.
     data: dict[str, list[int]] = field(default_factory=dict)
     # Each time that the table was made again with other options: when, and the options until then.
     earlier: list[tuple[int, str]] = field(default_factory=list)
+    is_uniform: bool = True  # If so, it has no entries.
+    # The path and the unparsed entries of a stored record. There may be millions.
+    stored: tuple[str, bytes] | None = None
+
+    @functools.cached_property
+    def _entries(self) -> Entries:
+        if self.is_uniform or not self.stored:
+            return Entries()
+        try:
+            return Entries(**unsealed(_ENTRIES_FORMAT, self.stored[1]))
+        except TypeError:
+            raise _damaged(self.stored[0]) from None
+
+    @property
+    def has_kaldis_frames(self) -> bool:
+        """Then a reader that lacks the record still gets the times right."""
+        timing = self.provenance.timing
+        return self.is_uniform and bool(timing and timing._replace(sample_rate=None) == KALDI)
 
     def note(self, entry: str, facts: FrameFacts) -> None:
         if facts.unpadded is not None:
-            self.unpadded[entry] = facts.unpadded
+            self._entries.unpadded[entry], self.is_uniform = facts.unpadded, False
         if facts.timing != self.provenance.timing:
-            self.other_timings[entry] = facts.timing
+            if facts.timing not in self.other_timings:
+                self.other_timings.append(facts.timing)
+            self._entries.other_timings[entry] = self.other_timings.index(facts.timing)
+            self.is_uniform = False
 
     def facts_of(self, entry: str | None) -> FrameFacts:
         """With no `entry`, of the only one."""
-        if entry is None:
-            entry = next(iter(self.unpadded | self.other_timings), "")
-        timing = self.other_timings.get(entry, self.provenance.timing)
-        return FrameFacts(timing, self.unpadded.get(entry))
+        unpadded, others = self._entries.unpadded, self._entries.other_timings
+        entry = next(iter(unpadded or others), "") if entry is None else entry
+        timing = self.other_timings[others[entry]] if entry in others else self.provenance.timing
+        return FrameFacts(timing, unpadded.get(entry))
 
     def options_at(self, time_ns: int) -> str:
         """Those that the table had at that time."""
         return next((x for until, x in self.earlier if time_ns < until), self.provenance.options)
 
     def encode(self) -> bytes:
-        by_timing: dict[Timing | None, list[str]] = {}
-        for entry, timing in self.other_timings.items():
-            by_timing.setdefault(timing, []).append(entry)
         fields = vars(self.provenance) | {
             "timing": _as_fields(self.provenance.timing),
-            "other_timings": [[_as_fields(x), entries] for x, entries in by_timing.items()],
-            **{name: getattr(self, name) for name in ("unpadded", "data", "earlier")},
+            "other_timings": list(map(_as_fields, self.other_timings)),
+            **{name: getattr(self, name) for name in ("is_uniform", "data", "earlier")},
         }
-        return sealed(_FORMAT, fields)
+        entries = b"" if self.is_uniform else sealed(_ENTRIES_FORMAT, vars(self._entries))
+        return sealed(_FORMAT, fields) + entries
 
     @classmethod
     def decode(cls, contents: bytes, path: str) -> Self:
         with contextlib.suppress(TypeError, ValueError, KeyError, AttributeError):
-            fields = unsealed(_FORMAT, contents)
-            unpadded, data = dict(fields.pop("unpadded")), dict(fields.pop("data"))
+            heading, body, entries = contents.split(b"\n", 2)
+            fields = unsealed(_FORMAT, b"%s\n%s\n" % (heading, body))
+            others = list(map(_timing, fields.pop("other_timings")))
+            data, is_uniform = dict(fields.pop("data")), fields.pop("is_uniform")
             earlier = [(int(time), options) for time, options in fields.pop("earlier")]
-            others = {x: _timing(own) for own, names in fields.pop("other_timings") for x in names}
             fields |= {"timing": _timing(fields["timing"]), "changes": tuple(fields["changes"])}
-            return cls(Provenance(**fields), unpadded, others, data, earlier)
-        raise JobError(
-            f"{path}, which records how its table was made, is damaged or of a later featkit",
-            "Make the table again. Or remove that file, and give the front end with --preset or "
-            "--frame-rate wherever times matter.",
-        )
+            return cls(Provenance(**fields), others, data, earlier, is_uniform, (path, entries))
+        raise _damaged(path)
+
+
+def _damaged(path: str) -> JobError:
+    return JobError(
+        f"{path}, which records how its table was made, is damaged or of a later featkit",
+        "Make the table again. Or remove that file, and give the front end with --preset or "
+        "--frame-rate wherever times matter.",
+    )
 
 
 def _as_fields(timing: Timing | None) -> dict[str, Any] | None:
@@ -144,7 +178,9 @@ def _timing(fields: dict[str, Any] | None) -> Timing | None:
 
 
 def record_path(table: str) -> str:
-    """A record lies beside the file itself, and not beside a link to it."""
+    """A record lies in its folder, or else beside its table, and not beside a link to that."""
+    if os.path.isfile(within := os.path.join(table, RECORD_WITHIN)):
+        return within
     is_plain = not os.path.islink(table) and os.path.basename(table) not in ("", ".", "..")
     return record_beside(table if is_plain else os.path.realpath(table))
 
@@ -197,6 +233,27 @@ def read_record(table: str, *, warns: bool = True) -> TableRecord | None:
     return None
 
 
+def _tie(record: TableRecord, table: str, data: str, *, had_other_options: bool = False) -> None:
+    """Tie the record to the complete `data`, which is about to replace any older `table`."""
+    old = None
+    with contextlib.suppress(DataError, OSError):  # A damaged record is only replaced.
+        old = None if os.path.islink(table) else _stored_record(record_path(table))
+    with reporting(table):
+        record.data, record.earlier = _fingerprints(data), old.earlier if old else []
+        if old:
+            had_other_options = old.provenance.options != record.provenance.options
+        elif os.path.isfile(table) and os.path.isfile(data):  # Its first values must tell.
+            had_other_options |= _start_of(table) != _start_of(data)
+        if had_other_options:
+            change = os.stat(data).st_mtime_ns, old.provenance.options if old else ""
+            record.earlier = [*record.earlier, change][-_EARLIER_KEPT:]
+
+
+def _start_of(path: str) -> bytes:
+    with open(path, "rb") as file:
+        return file.read(_WINDOW_BYTES)
+
+
 def add_record(
     outputs: Outputs, table: str, data: str, record: TableRecord, *, had_other_options: bool = False
 ) -> None:
@@ -205,22 +262,14 @@ def add_record(
     `table` is where the data will be, with no link to follow. `had_other_options` is what the
     caller knows of an older table that has no record.
     """
-    old = None
-    with contextlib.suppress(DataError, OSError):  # A damaged record is only replaced.
-        old = _stored_record(record_beside(table))
-    with reporting(table):
-        record.data, record.earlier = _fingerprints(data), old.earlier if old else []
-        if old.provenance.options != record.provenance.options if old else had_other_options:
-            change = os.stat(data).st_mtime_ns, old.provenance.options if old else ""
-            record.earlier = [*record.earlier, change][-_EARLIER_KEPT:]
+    _tie(record, table, data, had_other_options=had_other_options)
     outputs.archive(record_beside(table), OWN_NAME).write([record.encode()])
 
 
-def add_record_within(folder: FolderSink, file: str, record: TableRecord) -> None:
-    """For a folder that is moved as a whole. The record is that of one of its files."""
-    with reporting(folder.name):
-        record.data = _fingerprints(os.path.join(folder.draft, file))
-    folder.add(os.fsencode(record_beside(file)), [record.encode()])
+def add_record_within(folder: FolderSink, record: TableRecord) -> None:
+    """So that a copy of the folder has it. All other files must have been written."""
+    _tie(record, folder.path, folder.draft)
+    folder.add(RECORD_WITHIN.encode(), [record.encode()])
 
 
 def record_index(outputs: Outputs, index: Listing, provenance: Provenance) -> None:
@@ -242,6 +291,8 @@ class Recorder:
         self._data = data if isinstance(data, FileSink | FolderSink) else None
         self.has_place = self._data is not None
         self.record: TableRecord | None = None
+        self._is_within = False
+        outputs.on_success(self._put_within)
         outputs.when_written(self._finish)
 
     def begin(self, provenance: Provenance) -> TableRecord:
@@ -250,10 +301,16 @@ class Recorder:
             record_index(self._outputs, self._index, provenance)
         return self.record
 
+    def _put_within(self) -> None:
+        """Only where it is needed, since a program may take each file of a folder for an array."""
+        if isinstance(self._data, FolderSink) and self.record and not self.record.has_kaldis_frames:
+            add_record_within(self._data, self.record)
+            self._is_within = True
+
     def _finish(self) -> None:
-        if self._data and self.record:
+        if self._data and self.record and not self._is_within:
             add_record(self._outputs, self._data.path, self._data.draft, self.record)
             return
-        for sink in (self._data, self._index and self._index.sink):
+        for sink in (self._data, self._index.sink if self._index and not self.record else None):
             if isinstance(sink, FileSink | FolderSink):
                 self._outputs.remove_afterwards(record_beside(sink.path))

@@ -42,8 +42,11 @@ class FileWriter(NamedTuple):
 
 _NPZ_FILE = starting("a NumPy .npz file", rb"PK\x05\x06|PK\x03\x04.{26}[^\0]*?\.npy")
 _NPY_FILE = starting("a NumPy .npy file", npy.MAGIC)
+# A model's weights are an OrderedDict, which a pickle names before it comes to any tensor.
 _TORCH_FILE = starting(
-    "a file of torch", rb"PK\x03\x04.{26}[^\0]*?/data\.pkl|" + re.escape(torch_files.OLD_MAGIC)
+    "a torch file of features",
+    rb"(PK\x03\x04.{26}[^\0]*?/data\.pkl|%s)((?!OrderedDict).)*?(_rebuild_tensor|\}q\0\.)"
+    % re.escape(torch_files.OLD_MAGIC),
 )
 _PICKLE_FILE = starting("a pickled dictionary", rb"\x80[\2-\5](\x95.{8})?\}")
 

@@ -16,7 +16,7 @@ from featkit._inputs.options import ManifestOptions
 from featkit._inputs.probes import holds_audio
 from featkit._options.keywords import also_takes
 from featkit._rows import Array
-from featkit._run.origins import refuse_unknown_padding, stored_provenance
+from featkit._run.origins import refuse_mixed_front_ends, refuse_unknown_padding, stored_provenance
 from featkit._streams.commands import Commands
 from featkit._streams.inputs import Inputs
 from featkit._streams.lines import Problems
@@ -139,6 +139,7 @@ class FeatureDataset(Dataset):
             raise UsageError(f"root is for a pickled list of records, and {name} is not one")
         own = {} if lists["captions"] else lists_of_directory(name)
         catalog, is_cut = open_catalog(name, access), lists["captions"] is not None
+        refuse_mixed_front_ends(catalog, access.inputs)
         self._provenances.append(provenance := stored_provenance(catalog, name, access.inputs))
         if is_cut or not (self._options.min_duration is self._options.max_duration is None):
             refuse_unknown_padding(provenance, name)

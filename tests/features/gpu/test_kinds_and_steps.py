@@ -80,7 +80,9 @@ def test_plp_with_steps_is_exported_for_any_length(voice):
     np.testing.assert_allclose(graph.module()(samples)[0].cpu(), front(voice), atol=0.02)
 
 
-@pytest.mark.parametrize("options", [{"with_pitch": True}, {"then": "select-voiced-frames"}])
+@pytest.mark.parametrize(
+    "options", [{"with_pitch": True}, {"then": "select-voiced-frames", "use_energy": True}]
+)
 def test_a_module_refuses_what_no_graph_can_hold(options):
     with pytest.raises(featkit.UsageError, match="graph"):
         featkit.FrontEnd(**options).module()

@@ -8,7 +8,7 @@ from featkit._commands.inspection.audio import survey_audio
 from featkit._commands.inspection.comparison import Comparison
 from featkit._commands.inspection.features import survey_features
 from featkit._commands.inspection.findings import Findings
-from featkit._errors import UsageError
+from featkit._errors import DataError, UsageError
 from featkit._inputs.corpus import Corpus
 from featkit._inputs.data_dir import lists_in
 from featkit._inputs.extras import Wanted
@@ -18,7 +18,7 @@ from featkit._inputs.probes import holds_audio
 from featkit._options.declare import take
 from featkit._options.keywords import also_takes
 from featkit._rows import whole
-from featkit._run.origins import stored_provenance
+from featkit._run.origins import refuse_mixed_front_ends, stored_provenance
 from featkit._run.run import Run
 from featkit._run.settings import RunFlags
 from featkit._streams.lines import Problems
@@ -72,6 +72,10 @@ def survey(
                     open_catalog(os.fspath(against), access), tolerance, run.pool.map
                 )
             report = survey_features(run, catalog, key, rate, other, findings)
+            try:
+                refuse_mixed_front_ends(catalog, run.inputs)
+            except DataError as error:
+                findings.add(error.message)
             report["front_end"] = provenance and _front_end(provenance)
         if lists and key is None:
             directory.cross_check(lists, access, findings)

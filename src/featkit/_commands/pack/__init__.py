@@ -17,7 +17,12 @@ from featkit._inputs.options import ManifestOptions
 from featkit._options.declare import take
 from featkit._options.keywords import also_takes
 from featkit._run.front_ends import as_recorded
-from featkit._run.origins import FromTable, after_slicing, stored_provenance
+from featkit._run.origins import (
+    FromTable,
+    after_slicing,
+    refuse_mixed_front_ends,
+    stored_provenance,
+)
 from featkit._run.output import Encoder, SideFiles, check
 from featkit._run.request import Choice, Request, named_front_end
 from featkit._run.run import Run
@@ -97,6 +102,8 @@ def pack(
         records = Records(run, writer, encoder, side_files, spelling, vocabulary)
         access = run.begin(source, trust_pickle=trust_pickle)
         own = {} if captions else lists_of_directory(source)
+        if flags.get("text_column") == "none":
+            own.pop("text", None)
         lists |= {name: path for name, path in own.items() if not lists[name]}
         # Only with a front end is a command run to see whether it sends audio.
         probe = access if request.given else Access(Policy(), run.inputs, run.problems)
@@ -113,6 +120,7 @@ def pack(
         beside = source if captions is not None or options.write_utt2dur else ""
         front = as_recorded(named) if named else None
         catalog = open_catalog(source, access)
+        refuse_mixed_front_ends(catalog, run.inputs)
         provenance = stored_provenance(catalog, source, run.inputs)
         rate = find_frame_rate(
             *(frame_rate, frame_shift, beside, run.inputs, front),

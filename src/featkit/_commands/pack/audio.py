@@ -39,7 +39,8 @@ def pack_audio(
 ) -> AudioPackSummary:
     run, settings = records.run, settings_for("pack", request, records.run)
     if settings.inputs.chunk and lists["text"]:
-        raise UsageError("a transcript would not fit the pieces of --chunk", "Drop --text.")
+        hint = "Drop any --text. For a data directory's own text, add --text-column none."
+        raise UsageError("a transcript would not fit the pieces of --chunk", hint)
     variants, speakers = Variants(settings.inputs), lists["labels"]
     if (sequences := sequences_in(speakers, access.inputs, access.problems)) is not None:
         if variants.chunk or variants.prefixes:

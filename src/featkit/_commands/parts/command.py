@@ -32,7 +32,7 @@ from featkit._streams.names import (
     from_bytes,
     parse_read,
 )
-from featkit._streams.replacing import ARCHIVE
+from featkit._streams.replacing import FEATURES
 from featkit._streams.spool import chunks_of
 from featkit._tables.ark import open_index
 from featkit._tables.provenance import record_index
@@ -61,7 +61,7 @@ def in_parts(
         timeline = Timeline(listed := UtteranceList(corpus.chunks()), by_name=False)
         numbers = timeline.split(parts := settle_parts(request, files, timeline))
         run.outputs.will_replace(target.scp or "")
-        run.outputs.set_aside(ARCHIVE, *{files.archive(number + 1) for number in range(parts)})
+        run.outputs.set_aside(FEATURES, *{files.archive(number + 1) for number in range(parts)})
         run.inputs.check_again()
         run.ledger.total, run.other_files = len(listed), corpus.other_files
         own = in_chunks(x for x in listed if numbers[x.recording] == only)

@@ -11,7 +11,7 @@ from featkit._errors import DataError, UsageError
 from featkit._run.output import check
 from featkit._run.settings import OutputOptions
 from featkit._streams.names import WriteSpecifier, output_command, parse_write
-from featkit._streams.replacing import CUTS, INDEX, refuse_to_replace
+from featkit._streams.replacing import ARCHIVE, CUTS, INDEX, refuse_to_replace
 from featkit._tables.ark import ArkWriter
 from featkit._tables.writers import checked_specifier, is_archive
 
@@ -21,7 +21,7 @@ T = TypeVar("T", bound=OutputOptions)
 def part_files(
     output: str, index: str | None, part: int | None, kind: str, cuts: str = ""
 ) -> tuple[WriteSpecifier, PartFiles]:
-    target = checked_specifier(output, index)
+    target = checked_specifier(output, index, ARCHIVE)
     folder, name = os.path.split(target.name)
     if not is_archive(output) or target.name == "-" or output_command(target.name) is not None:
         raise UsageError("parts are archives in files", "Write out.JOB.ark out.scp, then convert.")

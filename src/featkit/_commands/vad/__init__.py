@@ -16,6 +16,7 @@ from featkit._run.settings import OutputOptions, RunFlags
 from featkit._run.summaries import TableSummary
 from featkit._run.tables import TableReader, matrices
 from featkit._streams.names import Name, optional_name
+from featkit._streams.replacing import DECISIONS
 from featkit._tables.base import TableWriter
 from featkit._tables.catalogs import open_catalog
 from featkit._tables.writers import open_writer
@@ -61,7 +62,12 @@ def compute_vad(
         return in_parts(name, *target, optional_name(feat_dir), request, work)
     with Run(RunFlags(**flags)) as run:
         decide(
-            run, name, open_writer(run.outputs, target[0], target[1]), options, stored, trust_pickle
+            run,
+            name,
+            open_writer(run.outputs, target[0], target[1], kind=DECISIONS),
+            options,
+            stored,
+            trust_pickle,
         )
     return TableSummary(**run.counts())
 

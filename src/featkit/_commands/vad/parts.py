@@ -27,7 +27,7 @@ from featkit._run.run import Run
 from featkit._run.settings import OutputOptions
 from featkit._run.tables import Change, TableReader, matrices
 from featkit._streams.outputs import Outputs
-from featkit._streams.replacing import ARCHIVE, OWN_INDEX
+from featkit._streams.replacing import DECISIONS, OWN_INDEX
 from featkit._tables.access import Access
 from featkit._tables.ark import open_index
 from featkit._tables.catalogs import open_catalog
@@ -109,7 +109,7 @@ def in_parts(
         keys = catalog.keys()  # Those left out too, so that a missing file moves no part.
         timeline = Timeline((Utterance(key, Source("")) for key in keys), by_name=False)
         numbers = timeline.split(parts := settle_parts(request, files, timeline))
-        run.outputs.set_aside(ARCHIVE, *{files.archive(number + 1) for number in range(parts)})
+        run.outputs.set_aside(DECISIONS, *{files.archive(number + 1) for number in range(parts)})
         own = in_chunks(x for x in listed if only in (None, numbers[x.key]))
         planned = parts_of(own, numbers, [only] if only else range(1, parts + 1), _stamper(run))
         records, done = make_due_parts(run, request, work, planned, files)

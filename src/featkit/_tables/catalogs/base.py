@@ -74,18 +74,18 @@ class Catalog:
         return self._read_history()
 
     def _read_history(self) -> History:
-        return History([split_offset(split_range(self._recorded_file)[0])[0]])
+        return History([split_offset(split_range(self._spelt_name)[0])[0]])
 
     @property
-    def _recorded_file(self) -> str:
-        """The file that its record lies beside, as an scp would spell it."""
+    def _spelt_name(self) -> str:
+        """As an scp would spell it."""
         return from_bytes(os.fsencode(self.name))
 
     def described(self, entry: Entry, *, always: bool = False) -> Entry:
         """The entry, whose value will have its `facts` wherever the table's entries differ."""
         if self.history.is_uniform and not always:
             return entry
-        describe, table = self.history.records.describe, self._recorded_file
+        describe, table = self.history.records.describe, self._spelt_name
         return entry._replace(opener=lambda: describe(entry.opener(), table, entry.key))
 
     def stamp(self) -> int:

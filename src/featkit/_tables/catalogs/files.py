@@ -38,6 +38,7 @@ class Folder(Catalog):
         except OSError as error:
             raise unreadable(name, error) from None
         files: dict[str, str] = {}
+        self._hidden = {from_bytes(file) for file in names if file.startswith(b".")}
         for file in map(from_bytes, names):
             if not file.startswith(".") and not file.lower().endswith(_COMPANIONS):
                 key = key_of_file(file)
@@ -64,7 +65,13 @@ class Folder(Catalog):
         return self._folder + self._files[key]
 
     def _read_history(self) -> History:
-        return History(map(self._path, list(self._files)[:: len(self._files) // FEW_FILES + 1]))
+        """Files that were written one by one have records of their own. Any one of the others
+        leads to the folder's."""
+        own, others = list[str](), list[str]()
+        for file in self._files.values():
+            (own if f".{file}.featkit-info" in self._hidden else others).append(file)
+        chosen = own[:: len(own) // FEW_FILES + 1] + others[:1]
+        return History(self._folder + file for file in chosen)
 
     def source_entry(self, name: str) -> Entry:
         return self.entry(name if name in self._files else key_of_file(name))

@@ -65,10 +65,6 @@ class Pack(Catalog):
     def stamp(self) -> int:
         return self._stamp
 
-    @property
-    def _recorded_file(self) -> str:
-        return self._path(packs.RECORDS)
-
     def refuse_if_made_again(self) -> None:
         """Before a fault is put down to damage."""
         stamp = self._stamp

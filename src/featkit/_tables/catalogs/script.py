@@ -11,7 +11,7 @@ from featkit._streams.identity import FEW_FILES, changed, stamp_of
 from featkit._streams.names import from_bytes, split_offset, to_bytes
 from featkit._tables.access import STALE, Access
 from featkit._tables.catalogs.base import Catalog, Entry
-from featkit._tables.history import History, made_again
+from featkit._tables.history import History, refuse_if_out_of_date
 from featkit._tables.index import Index
 from featkit._tables.ranges import split_range
 from featkit._tables.stored import Stored
@@ -39,14 +39,7 @@ class Script(Catalog):
         if stamp_of(name) != before:  # Those may be the archives of its successor.
             raise changed(self.name)
         tables = {os.path.dirname(x) if is_file else x for x, is_file in self._paths.items()}
-        if table := made_again(name, sorted(tables)):
-            access.problems.add(
-                f"{self.name} is out of date: since it was written, {table} has been made again "
-                "with other options",
-                "Make the features again for this index, into a folder of their own. If you want "
-                "the new features, copy their index, or the lines that you need of it.",
-            )
-            access.problems.refuse_any()
+        refuse_if_out_of_date(name, sorted(tables), access.problems)
 
     def _read_history(self) -> History:
         selects_columns = _COLUMN_RANGE.search(self._index.sample(FEW_FILES))

@@ -18,10 +18,7 @@ FORMAT, VERSION = "featkit-pack", 4
 PLAIN_VERSION, COMPRESSED_VERSION, SEQUENCES_VERSION = 2, 3, 4
 MANIFEST, RECORDS, VOCABULARY = "manifest.json", "manifest.records", "vocab.txt"
 COPY_AGAIN = "Copy the pack again, or make it again."
-OWN_FILES = re.compile(
-    r"manifest\.json|manifest\.records|\.manifest\.records\.featkit-info|vocab\.txt"
-    r"|shard-[0-9]{6,}\.tar"
-)
+OWN_FILES = re.compile(r"manifest\.json|manifest\.records|vocab\.txt|shard-[0-9]{6,}\.tar")
 
 
 def shard_name(number: int | str) -> str:

@@ -146,6 +146,6 @@ class PackWriter:
             fields["vocabulary"] = vocabulary.spelling._asdict() | {"crc32": zlib.crc32(tokens)}
             self._sink.add(packs.VOCABULARY.encode(), [tokens])
         self._sink.add(packs.RECORDS.encode(), [lines])
-        if record:
-            add_record_within(self._sink, packs.RECORDS, record)
         self._sink.add(packs.MANIFEST.encode(), [manifest.encode(fields)])
+        if record:
+            add_record_within(self._sink, record)
