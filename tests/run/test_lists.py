@@ -78,7 +78,7 @@ def test_pieces_keep_the_transcripts_that_lie_within_them(caplog):
 )
 def test_lhotse_does_not_mix_features_that_are_no_log_mel_power(options):
     first, second = cuts_of(**options)
-    with pytest.raises((KeyError, ValueError), match="featkit|does not support"):
+    with pytest.raises((KeyError, ValueError), match=r"featkit|does not support"):
         first.mix(second).load_features()
 
 

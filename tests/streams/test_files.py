@@ -125,7 +125,7 @@ def test_an_output_that_is_an_input_is_refused(arguments):
 
 def test_a_link_is_written_through_and_permissions_stay(clips):
     os.mkdir("disk")
-    os.chmod(write("disk/real.ark", "old [ ]\n"), 0o640)
+    os.chmod(write("disk/real.ark", "old  [\n 0 ]\n"), 0o640)
     os.symlink("disk/real.ark", "out.ark")
     run("fbank", "wav.scp", "out.ark")
     assert Path("out.ark").is_symlink() and list(read_ark("disk/real.ark")) == list(clips)

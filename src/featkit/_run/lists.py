@@ -70,7 +70,7 @@ class Lists:
 
     def __init__(self, run: Run, settings: Settings, *, has_places: bool) -> None:
         self._settings, self._variants = settings, Variants(settings.inputs)
-        self._is_first = True
+        self._unchecked_speakers = settings.output.write_utt2spk
         outputs, output = run.outputs, settings.output
         segment = functools.partial(_segment, settings.inputs.segment_rounding)
         self._files: list[tuple[Callable[[bytes], None], Callable[[Described], str]]] = []
@@ -96,9 +96,9 @@ class Lists:
 
     def write(self, made: Iterable[Made]) -> None:
         for written in map(self._described, made):
-            if self._is_first and not written.notes.speaker:
-                _keep_real_speakers(self._settings.output.write_utt2spk)
-            self._is_first = False
+            if self._unchecked_speakers and not written.notes.speaker:
+                _keep_real_speakers(self._unchecked_speakers)
+            self._unchecked_speakers = ""  # The first utterance stands for all.
             for write, line in self._files:
                 write(to_bytes(f"{line(written)}\n"))
 
