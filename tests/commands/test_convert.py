@@ -227,7 +227,7 @@ def test_htks_frame_period_is_kept_and_believed(clips):
     assert featkit.inspect("second")["frame_rate"] == 50
     write("segments", "a spk1-utt1 0 1\n")
     assert featkit.slice_features("second", "segments", "a.npz").frames == 49
-    Path(".second.featkit-info").unlink()  # As if HTK had written it, with no word of the edges.
+    Path("second/.featkit-info").unlink()  # As if HTK had written it, with no word of the edges.
     assert "--frame-shift" in refused(featkit.slice_features, "second", "segments", "a.npz")
 
 

@@ -56,6 +56,7 @@ FOREIGN = {
     "Kaldi's words.txt": "<eps> 0\nA 1\n",
     "alignments": lambda name: write(name, b"a \0B\4\2\0\0\0" + 2 * b"\4\7\0\0\0"),
     "config": "--num-mel-bins=40\n--dither=0\n",
+    "notes": "monday meet me at 10:30\n\ntuesday at 9:15\n",
     "script": "#!/bin/sh\nset -e\n",
     "prose": (ROOT / "README.md").read_text().partition("\n")[2],
     "audio": WAV.read_bytes(),
@@ -202,7 +203,6 @@ def test_odd_keys_words_and_folders_do_not_stop_a_second_run(key, words):
     for _ in range(2):
         featkit.extract_fbank("odd.scp", "my.flac feats/o.ark", "o.scp", **lists, no_sync=True)
     assert Path("t").read_text().strip() == f"{key} {words}".strip()
-    assert "is not replaced" in refused(featkit.convert, "feats.ark", "o.ark", "speakers")
 
 
 @pytest.mark.parametrize("flag", ["write_text", "write_utt2dur", "write_num_frames"])

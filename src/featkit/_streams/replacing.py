@@ -210,7 +210,7 @@ def _is_text(head: bytes) -> bool:
         kind_of(head)
         or _is_vocabulary(head)
         or head.startswith((b"#!", b"# ", b"--"))  # a script, a config
-        or re.match(rb"\S*[,;](\S+\r?\n| )|\S*\|", head)  # a table
+        or re.match(rb"\S*[,;](\S+\r?\n\S*[,;]| )|\S*\|", head)  # a table
         or all(map(_names_a_file, values))
         or (SEGMENTS.fits(head) and b"." in b"".join(values))
     )
