@@ -3,16 +3,17 @@
 import itertools
 import json
 import multiprocessing
+import os
 import pickle
 
 import numpy as np
 import pytest
 import torch
-from torch.utils.data import ConcatDataset, DataLoader, DistributedSampler, Subset
+from torch.utils.data import ConcatDataset, DataLoader, DistributedSampler, Subset, random_split
 
 from featkit import FrontEnd
 from featkit.training import AudioDataset, BatchSampler, FeatureDataset, make_loader
-from tests.support.files import ROOT
+from tests.support.files import ROOT, store
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(fork|worker processes).*")
 
@@ -122,7 +123,7 @@ def test_each_pass_of_a_data_loader_is_the_next_epoch(table, workers, wrap):
     for epoch in range(3):
         torch.manual_seed(0)  # Then not even the workers' seeds tell the passes apart.
         assert values(loader) == values_in(epoch)
-    for told, expected in [(7, 7), (7, 7), (None, 8), (2, 2)]:
+    for told, expected in [(7, 7), (7, 7), (None, 7), (2, 2)]:
         if told:
             dataset.set_epoch(told)
         assert values(loader) == values_in(expected)
@@ -202,6 +203,144 @@ def test_a_batch_sampler_and_its_dataset_are_in_the_same_epoch(clips, workers):
 
 def test_a_pickle_keeps_the_epoch_and_then_counts_for_itself(table):
     (dataset := FeatureDataset("pack", mixup_epochs=4)).set_epoch(3)
-    for own in (pickle.loads(pickle.dumps(dataset)), dataset):
-        loader = DataLoader(own, 23, collate_fn=list)
-        assert ["mixup" in batch[0] for _ in range(2) for batch in loader] == [True, False]
+    loader = DataLoader(pickle.loads(pickle.dumps(dataset)), 23, collate_fn=list)
+    assert ["mixup" in batch[0] for _ in range(2) for batch in loader] == [True, False]
+    assert "mixup" in dataset[0]
+
+
+def epochs_of(batches):
+    """The epochs, of the first 12, whose augmentation these batches have."""
+    served = values(batches).items()
+    return [epoch for epoch in range(12) if served & values_in(epoch).items()]
+
+
+@pytest.mark.parametrize("has_sampler", [False, True])
+@pytest.mark.parametrize("workers", WORKERS)
+def test_a_validation_subset_does_not_use_up_the_training_epochs(table, workers, has_sampler):
+    def loader(part):
+        batches = {"batch_sampler": BatchSampler(part, 2)} if has_sampler else {"batch_size": 2}
+        return DataLoader(part, collate_fn=list, **batches, **WORKERS[workers])
+
+    train, valid = map(loader, random_split(augmented(), [18, 5]))
+    list(valid)  # as in Lightning's sanity check
+    for epoch in range(3):
+        assert (epochs_of(train), epochs_of(valid)) == ([epoch], [epoch + 1])
+
+
+def test_subsets_of_one_size_count_their_own_passes_behind_a_wrapper(table):
+    class Wrapper:
+        def __init__(self, subset):
+            self.subset = subset
+
+        def __len__(self):
+            return len(self.subset)
+
+        def __getitem__(self, index):
+            return self.subset[index]
+
+    halves = random_split(augmented(), [11, 11, 1])[:2]
+    first, second = (DataLoader(Wrapper(half), 4, collate_fn=list) for half in halves)
+    for epoch in range(3):
+        assert (epochs_of(first), epochs_of(second)) == ([epoch], [epoch + 1])
+
+
+@pytest.mark.parametrize("workers", ["none", "forked"])
+def test_a_subset_that_is_drawn_anew_for_each_epoch_carries_on_the_count(table, workers):
+    dataset, rng = augmented(), np.random.default_rng(0)
+    for epoch in range(3):
+        subset = Subset(dataset, rng.permutation(23)[: 12 + 3 * epoch])
+        assert epochs_of(DataLoader(subset, 4, collate_fn=list, **WORKERS[workers])) == [epoch]
+
+
+def test_hundreds_of_small_subsets_do_not_disturb_the_count_of_a_large_one(table):
+    train = DataLoader(dataset := augmented(), 23, collate_fn=list)
+    assert epochs_of(train) == [0]
+    for pair in itertools.combinations(range(23), 2):
+        list(DataLoader(Subset(dataset, pair), 2, collate_fn=list))
+    assert epochs_of(train) == [1]
+
+
+@pytest.mark.parametrize("workers", WORKERS)
+def test_loaders_that_run_side_by_side_each_keep_one_epoch(table, workers):
+    dataset = augmented()
+    loaders = [DataLoader(dataset, 2, collate_fn=list, **WORKERS[workers]) for _ in range(2)]
+
+    def epochs():
+        return sorted(map(epochs_of, zip(*zip(*loaders, strict=True), strict=True)))
+
+    assert [epochs(), epochs()] == [[[0], [1]], [[2], [3]]]
+    dataset.set_epoch(9)
+    assert epochs() == [[9], [9]]
+
+
+@pytest.mark.parametrize("workers", WORKERS)
+def test_a_peek_by_another_loader_does_not_override_set_epoch(table, workers):
+    def peek():
+        return next(iter(DataLoader(dataset, collate_fn=list)))
+
+    loader = DataLoader(dataset := augmented(), 4, collate_fn=list, **WORKERS[workers])
+    for epoch in range(2):
+        dataset.set_epoch(epoch)
+        batches = [peek()]
+        for batch in loader:
+            batches += [batch, peek()]
+        assert [epochs_of(batches), epochs_of(batches[::2])] == [[epoch], [epoch]]
+
+
+def test_an_epoch_that_is_named_once_and_then_repeated_gets_a_warning(table, caplog):
+    loader = DataLoader(dataset := augmented(), 23, collate_fn=list)
+    dataset.set_epoch(4)
+    assert [epochs_of(loader) for _ in range(2)] == [[4], [4]]
+    valid = DataLoader(Subset(dataset, [0]), collate_fn=list)
+    assert [epochs_of(valid) for _ in range(3)] == [[4], [4], [4]]
+    assert not caplog.messages
+    assert [epochs_of(loader) for _ in range(2)] == [[4], [4]]
+    (message,) = caplog.messages
+    assert "Call set_epoch before every epoch" in message
+
+
+def test_make_loader_does_not_stop_a_data_loader_from_counting(table):
+    list(make_loader(dataset := augmented(), 23))
+    assert [epochs_of(DataLoader(dataset, 23, collate_fn=list)) for _ in range(2)] == [[0], [1]]
+
+
+def test_a_source_keeps_up_although_a_worker_did_not_draw_on_it(table):
+    order = [0, 23]
+    both = ConcatDataset([augmented(), augmented()])
+    loader = DataLoader(both, sampler=order, collate_fn=list, **WORKERS["persistent"])
+    for epoch in range(3):
+        assert [epochs_of([batch]) for batch in loader] == [[epoch], [epoch]]
+        order.reverse()
+
+
+def test_many_datasets_share_a_few_file_descriptors(table):
+    many = ConcatDataset([FeatureDataset("a.scp", mixup_epochs=1) for _ in range(60)])
+    firsts = range(0, len(many), 23)
+    loader = DataLoader(many, 60, sampler=firsts, collate_fn=mixed_count, num_workers=1)
+    before = len(os.listdir("/dev/fd"))
+    assert [*loader, *loader] == [60, 0]
+    assert len(os.listdir("/dev/fd")) - before < 15
+
+
+def mixed_count(items):
+    return sum("mixup" in item for item in items)
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_an_epoch_of_long_records_fits_the_count_with_the_least_excess(ranks, caplog):
+    # About one epoch in 100 has a long record, and then needs more than the 103 usual batches.
+    sizes = {"short": [10] * 20, "rare": [10] * 1000 + [40] * 10}
+    for name, lengths in sizes.items():
+        records = {f"{name}{n:04d}": np.zeros((x, 1), "f4") for n, x in enumerate(lengths)}
+        store(f"{name}.ark", records, f"{name}.scp")
+    dataset = FeatureDataset(["short.scp", "rare.scp"], weights=(1029, 1))
+    options = {"max_frames": 100, "shuffle": True, "world_size": ranks}
+    samplers = [BatchSampler(dataset, rank=rank, **options) for rank in range(ranks)]
+    count = len(samplers[0])
+    for epoch in range(300):
+        shares = [list(sampler) for sampler in samplers]
+        assert [len(share) for share in shares] == [count] * ranks
+        batches, lengths = [*itertools.chain(*shares)], dataset.frames
+        assert sorted(itertools.chain(*batches)) == list(range(1030)), epoch
+        assert max(lengths[batch].max() * len(batch) for batch in batches) <= 110
+    assert "a batch may have 110 frames" in caplog.text

@@ -218,14 +218,17 @@ class Dataset:
         return planned[1]
 
     def set_epoch(self, epoch: int) -> None:
-        """Name the epoch of the next pass of torch's DataLoader. Later passes count on from it.
+        """Name the epoch for torch's DataLoader. Passes are then no longer counted as epochs.
 
         `make_loader` passes the epoch with each batch, and needs no such call.
         """
-        self._counter.set(epoch)
+        if (tally := OPEN_TALLY.get()) and tally.epoch is not None:
+            self._counter.set_for_batch(epoch)
+        else:
+            self._counter.set(epoch)
 
     def __len__(self) -> int:
-        self._counter.follow_sampler(sys._getframe(1))
+        self._counter.follow_sampler(sys._getframe(1), self._selection.size)
         return self._selection.size
 
     def __iter__(self) -> Iterator[Item]:

@@ -4,21 +4,34 @@ torch's DataLoader gives a dataset no sign that a new pass has begun, and its wo
 copies of the dataset. So a dataset looks up the call stack for the DataLoader's fetcher, of which
 every pass makes a new one, and counts those in memory that its copies share. Indexing a dataset
 by hand counts nothing, so `dataset[0]` can be repeated.
+
+A pass keeps its epoch whatever other loaders do meanwhile. Passes are counted for each `View` of
+the dataset, so that a validation Subset does not use up the epochs of the training Subset. Once
+`set_epoch` has been called, passes get the epoch that it named.
 """
 
+import contextlib
+import logging
+import operator
 import os
+import pickle
 import sys
 import weakref
 import zlib
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
-# The cells that are shared. `_LATEST` holds the mark of the latest pass above `_EPOCH_BITS`, and
-# the next pass's epoch below. Workers that begin a pass together all write the same to it, in one
-# store, so they need no lock. From `_JOINED` on, each worker notes the last pass that it took up.
-_LATEST, _TIMES_TOLD, _TOLD, _JOINED = range(4)
-_MOST_WORKERS = 256
-_EPOCH_BITS, _EPOCH_MASK = 31, 2**31 - 1
+from featkit.training._shared_cells import CELL_BYTES, SharedCell, new_cell
+
+_log = logging.getLogger(__name__)
+
+_MOST_VIEWS, _MOST_PASSES = 64, 32  # that are remembered, so that a history fits its cell
+_SAMPLED_INDICES = 64  # of each Subset, to tell it from others of its size
+_SUSPECT_PASSES = 3  # over one view in one named epoch; fewer may be a peek and the real pass
+# A counter's memory holds how often `set_epoch` was called, and then the pickled history.
+_HEADER_BYTES = 8
 
 _all: "weakref.WeakSet[EpochCounter]" = weakref.WeakSet()
 
@@ -47,63 +60,177 @@ def _calling_fetcher() -> Any:
     return frame and frame.f_locals["self"]
 
 
+class View(NamedTuple):
+    """What a loader was given: the dataset, or a wrapper such as a Subset. It is described by its
+    contents, because a spawned worker has other objects than its parent."""
+
+    size: int
+    checksum: int = 0  # of the indices of any Subsets
+
+    def is_about_as_large_as(self, other: "View") -> bool:
+        return self.size <= 2 * other.size and other.size <= 2 * self.size
+
+
+def survey(dataset: Any) -> tuple[View, list["EpochCounter"]]:
+    """The view that this is, and the counters of the featkit datasets to be found within it."""
+    data = sys.modules.get("torch.utils.data")
+    checksum, counters, seen, parts = 0, [], set(), [dataset]
+    for part in parts:  # The list grows as wrappers are opened.
+        if id(part) in seen:
+            continue
+        seen.add(id(part))
+        attributes = getattr(part, "__dict__", {})
+        if isinstance(counter := attributes.get("_counter"), EpochCounter):
+            counters.append(counter)
+            continue
+        if data and isinstance(part, data.Subset):
+            for place in range(min(len(part.indices), _SAMPLED_INDICES)):
+                checksum = zlib.crc32(str(part.indices[place]).encode(), checksum)
+        if hasattr(part, "dataset"):
+            parts.append(part.dataset)
+        if isinstance(several := getattr(part, "datasets", None), list | tuple):
+            parts.extend(several)
+        parts.extend(x for x in attributes.values() if data and isinstance(x, data.Dataset))
+    return View(operator.length_hint(dataset), checksum), counters
+
+
+@dataclass
+class _Pass:
+    view: View
+    seed: int  # which its workers have in common
+    epoch: int
+    workers: int = 0  # a bit for each worker that has joined it
+
+
+@dataclass
+class _History:
+    """What the loaders of one dataset have done since it was last told its epoch."""
+
+    first: int = 0  # the epoch at which counting begins, or the one that was told
+    is_told: bool = False
+    upcoming: dict[View, int] = field(default_factory=dict)  # the epoch of each one's next pass
+    passes: list[_Pass] = field(default_factory=list)  # the latest last
+    has_warned: bool = False
+
+    def next_epoch(self, view: View) -> int:
+        """A new view carries on from those of about its size, since a program may draw a new
+        training Subset for every epoch."""
+        if view in self.upcoming or self.is_told:
+            return self.upcoming.get(view, self.first)
+        alike = [n for other, n in self.upcoming.items() if view.is_about_as_large_as(other)]
+        return max(alike, default=self.first)
+
+    def set_next_epoch(self, view: View, epoch: int) -> None:
+        self.upcoming[view] = epoch
+        if len(self.upcoming) > _MOST_VIEWS:
+            del self.upcoming[next(filter(self._has_successor, self.upcoming))]
+
+    def _has_successor(self, view: View) -> bool:
+        """Whether the view, if forgotten, would still repeat no epoch. Of more than 64 views, two
+        are within a factor of two in size, so one always has."""
+        return any(
+            other != view and epoch >= self.upcoming[view] and view.is_about_as_large_as(other)
+            for other, epoch in self.upcoming.items()
+        )
+
+    def join(self, view: View, seed: int, worker: int) -> int:
+        """The epoch of a worker's new pass. The first worker to begin a pass counts it, and the
+        others know it by their seed. Persistent workers keep that seed, but find that they have
+        already been in that pass."""
+        joined = next((x for x in self.passes[::-1] if (x.view, x.seed) == (view, seed)), None)
+        if joined is None or joined.workers >> worker & 1:
+            joined = _Pass(view, seed, self.next_epoch(view))
+            self.passes = [*self.passes, joined][-_MOST_PASSES:]
+            self.set_next_epoch(view, self.first if self.is_told else joined.epoch + 1)
+        joined.workers |= 1 << worker
+        return joined.epoch
+
+    def repeats(self) -> int:
+        """Passes in the first epoch over the largest view. Smaller ones, as for validation, may
+        well have several in one epoch."""
+        largest = max(self.upcoming)
+        return sum((x.view, x.epoch) == (largest, self.first) for x in self.passes)
+
+
 class EpochCounter:
     """`lap` counts passes over the data. It is the `epoch`, unless epochs are nominal."""
 
-    def __init__(self) -> None:
-        self.epoch = self.lap = 0
-        self._cells: Any = [0] * (_JOINED + _MOST_WORKERS)
-        self._tensor: Any = None  # which holds the cells, once they are shared
-        self._owner, self._times_told, self._is_fixed = os.getpid(), 0, False
-        self._fetcher: weakref.ref[Any] | None = None
+    def __init__(self, epoch: int = 0) -> None:
+        self.epoch = self.lap = epoch
+        self._owner = os.getpid()
+        self._is_fixed = False  # by `set` in this worker
+        self._is_reached = False  # by the `set_epoch` of `make_loader`
+        self._keep_in(None, bytes(CELL_BYTES))
+        self._store(_History(epoch))
+        # For each fetcher, its epoch, and how often `set_epoch` had been called when it got that.
+        self._live_passes = weakref.WeakKeyDictionary[Any, tuple[int, int]]()
         _all.add(self)
 
-    @property
-    def upcoming(self) -> int:
-        """The epoch of the next pass."""
-        return int(self._cells[_LATEST]) & _EPOCH_MASK
-
     def set(self, epoch: int) -> None:
-        """It holds from now to the end of the next pass. In a worker it holds for that worker."""
+        """It holds until the next call. In a worker it holds for that worker."""
         self.epoch = self.lap = epoch
         if _worker_info():
             self._is_fixed = True
             return
-        cells = self._own_cells()
-        cells[_LATEST] = cells[_TOLD] = int(epoch)
-        cells[_TIMES_TOLD] += 1
+        with self._history() as history:
+            history.first, history.is_told = int(epoch), True
+            history.upcoming, history.passes = {}, []
+            self._times_told[0] += 1
+
+    def set_for_batch(self, epoch: int) -> None:
+        """`make_loader` names the epoch of each batch, which is no concern of other loaders."""
+        self.epoch = self.lap = epoch
+        self._is_reached = True
 
     def suggest(self, epoch: int) -> None:
         """For a dataset that `set_epoch` does not reach, behind a wrapper of the user's own."""
-        if not (self._is_fixed or self._cells[_TIMES_TOLD]):
+        if not (self._is_fixed or self._is_reached or self._times_told[0]):
             self.epoch = self.lap = epoch
+
+    def upcoming(self, view: View) -> int:
+        """The epoch of the next pass over this view."""
+        with self._history() as history:
+            return history.next_epoch(view)
+
+    def announce(self, view: View, epoch: int) -> None:
+        """A sampler has chosen the epoch of the pass that it is beginning."""
+        self.epoch = self.lap = epoch
+        with self._history() as history:
+            history.set_next_epoch(view, int(epoch))
+            history.passes = [x for x in history.passes if x.view != view]
 
     def follow_loader(self) -> None:
         """Call it before items are loaded."""
         if self._is_fixed or (fetcher := _calling_fetcher()) is None:
             return
-        cells = self._own_cells()
-        times_told = cells[_TIMES_TOLD]
-        if not self._fetcher or self._fetcher() is not fetcher:
-            self._fetcher = weakref.ref(fetcher)
-            self.epoch = self.lap = self._join_pass(cells)
-        elif times_told != self._times_told:
-            self.epoch = self.lap = cells[_TOLD]
-        self._times_told = times_told
+        if fetcher not in self._live_passes:
+            # All the datasets join, or a small one that a worker did not draw on would lag.
+            view, counters = survey(fetcher.dataset)
+            for counter in {self, *counters}:
+                if fetcher not in counter._live_passes:
+                    counter._join(fetcher, view)
+        epoch, times_told = self._live_passes[fetcher]
+        if times_told != self._times_told[0]:  # Lightning's hooks run after a pass has begun.
+            with self._history() as history:
+                epoch = history.first
+                self._live_passes[fetcher] = epoch, self._times_told[0]
+        self.epoch = self.lap = epoch
 
-    def _join_pass(self, cells: Any) -> int:
-        """The first worker to take up a pass counts it. The others know it by the seed that they
-        share. Persistent workers keep that seed, but find that they have been in that pass."""
+    def _join(self, fetcher: Any, view: View) -> None:
         info = _worker_info()
         worker, seed = (info.id, info.seed - info.id) if info else (0, -1)
-        mark = zlib.crc32(b"%d %d" % (seed, cells[_TIMES_TOLD])) | 1
-        latest, own = int(cells[_LATEST]), _JOINED + worker % _MOST_WORKERS
-        if latest >> _EPOCH_BITS != mark or latest == cells[own]:
-            latest = cells[_LATEST] = (mark << _EPOCH_BITS) + (latest & _EPOCH_MASK) + 1
-        cells[own] = latest
-        return (latest & _EPOCH_MASK) - 1
+        with self._history() as history:
+            self._live_passes[fetcher] = history.join(view, seed, worker), self._times_told[0]
+            is_stuck = self._times_told[0] == 1 and history.repeats() >= _SUSPECT_PASSES
+            if is_stuck and not history.has_warned:
+                history.has_warned = True
+                _log.warning(
+                    "set_epoch(%d) was called once, and %d passes have now had that epoch's "
+                    "augmentation. Call set_epoch before every epoch.",
+                    *(history.first, _SUSPECT_PASSES),
+                )
 
-    def follow_sampler(self, caller: FrameType) -> None:
+    def follow_sampler(self, caller: FrameType, size: int) -> None:
         """Call it with the frame that asks for the dataset's length, as a sampler does when it
         begins a pass. With several ranks, Accelerate and so transformers' Trainer tell only their
         sampler at which epoch a run resumes."""
@@ -112,23 +239,48 @@ class EpochCounter:
         sampler = caller.f_locals.get("self")
         if isinstance(sampler, sys.modules["torch.utils.data"].Sampler):
             epoch = getattr(sampler, "epoch", None)
-            if isinstance(epoch, int) and epoch > self.upcoming:
-                self.set(epoch)
+            if isinstance(epoch, int) and epoch > self.upcoming(View(size)):
+                self.announce(View(size), epoch)
 
-    def _own_cells(self) -> Any:
+    @contextlib.contextmanager
+    def _history(self) -> Iterator[_History]:
+        """To be read and changed, while no other process does either."""
+        self._leave_parent()
+        with self._locked():
+            history = pickle.loads(self._memory[_HEADER_BYTES:])
+            yield history
+            self._store(history)
+
+    def _store(self, history: _History) -> None:
+        pickled = pickle.dumps(history)
+        self._memory[_HEADER_BYTES : _HEADER_BYTES + len(pickled)] = pickled
+
+    def _locked(self) -> contextlib.AbstractContextManager[None]:
+        return self._cell.locked() if self._cell else contextlib.nullcontext()
+
+    def _contents(self) -> bytes:
+        with self._locked():
+            return bytes(self._memory)
+
+    def _keep_in(self, cell: SharedCell | None, contents: bytes | None) -> None:
+        """Use this cell, or without one private memory."""
+        memory = cell.memory if cell else memoryview(bytearray(CELL_BYTES))
+        if contents is not None:
+            memory[:] = contents
+        self._cell, self._memory = cell, memory
+        self._times_told = memory[:_HEADER_BYTES].cast("q")
+
+    def _leave_parent(self) -> None:
         """A child process that is not a loader's worker, such as a rank, counts for itself."""
         if self._owner != os.getpid() and not _worker_info():
-            self._owner, self._cells, self._tensor = os.getpid(), list(self._cells), None
-        return self._cells
+            self._owner = os.getpid()
+            self._keep_in(None, self._contents())
 
     def _share(self) -> None:
         """Before a process is started. Without torch, it cannot be a worker."""
-        cells = self._own_cells()
-        if self._tensor is None and sys.modules.get("torch.utils.data"):
-            self._keep_in(sys.modules["torch"].tensor(cells, device="cpu").share_memory_())
-
-    def _keep_in(self, tensor: Any) -> None:
-        self._tensor, self._cells = tensor, tensor.numpy().data
+        self._leave_parent()
+        if self._cell is None and "torch.utils.data" in sys.modules:
+            self._keep_in(new_cell(), self._contents())
 
     def saved(self) -> "EpochCounter | int":
         """For a pickle: the counter itself for a process that is being spawned, else the epoch."""
@@ -136,24 +288,19 @@ class EpochCounter:
 
     @classmethod
     def restored(cls, saved: "EpochCounter | int") -> "EpochCounter":
-        if isinstance(saved, EpochCounter):
-            return saved
-        counter = cls()
-        counter.epoch = counter.lap = counter._cells[_LATEST] = saved
-        return counter
+        return saved if isinstance(saved, EpochCounter) else cls(saved)
 
-    def __getstate__(self) -> dict[str, Any]:
-        """Only a process that is being spawned goes on sharing the cells."""
-        if is_spawning := _is_spawning():
-            self._share()
-        tensor = self._tensor if is_spawning else None
-        return vars(self) | {"_cells": list(self._cells), "_tensor": tensor, "_fetcher": None}
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Only a process that is being spawned goes on sharing the memory."""
+        if not _is_spawning():
+            return type(self), (self.epoch,)
+        self._share()
+        contents = None if self._cell else self._contents()
+        return type(self), (self.epoch,), (self.lap, self._owner, self._cell, contents)
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        if self._tensor is not None:
-            self._keep_in(self._tensor)
-        _all.add(self)
+    def __setstate__(self, state: tuple[int, int, SharedCell | None, bytes | None]) -> None:
+        self.lap, self._owner, cell, contents = state
+        self._keep_in(cell, contents)
 
 
 def _is_spawning() -> bool:

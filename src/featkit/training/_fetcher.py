@@ -74,8 +74,8 @@ class Fetcher:
     def _batch(self, task: Task, tally: Tally) -> Any:
         ring = self.ring
         room = Room(ring.memory(task.slot) if ring else None)
+        tally.epoch = task.epoch  # By this a dataset knows that the next call is the loader's.
         set_epoch(self.dataset, task.epoch)
-        tally.epoch = task.epoch
         if self._is_ours:
             self.dataset._counter.lap = task.lap
         examples = self._examples(task.indices, room if self.makes_arrays else None)

@@ -1,5 +1,6 @@
 """Which records make up each batch of an epoch. It is planned from lengths alone."""
 
+import bisect
 import heapq
 import logging
 import sys
@@ -12,9 +13,9 @@ from numpy.typing import NDArray
 from featkit._errors import UsageError
 from featkit._options.keywords import explained
 from featkit.training._base import Dataset
-from featkit.training._epochs import EpochCounter
+from featkit.training._epochs import EpochCounter, View, survey
 from featkit.training._seeding import generator
-from featkit.training._workers import is_for_evaluation, ours_within
+from featkit.training._workers import is_for_evaluation
 
 _log = logging.getLogger(__name__)
 
@@ -51,6 +52,7 @@ class BatchSampler:
     _has_warned = False
     # These defaults are also for samplers that were pickled without them.
     _counters: Sequence[EpochCounter] = ()  # of the datasets
+    _view = View(0)
     _evaluates = _is_told = _keeps_count = False
     _count: int | None = None  # of the batches of all ranks in each epoch, with max_frames
 
@@ -94,7 +96,7 @@ class BatchSampler:
                 _log.warning("drop_last drops nothing here: with max_frames, no batch is short")
         self._batch_size, self._max_frames = batch_size or self._size, max_frames
         self._shuffle, self._drop_last, self._seed = shuffle, drop_last, seed
-        self._counters = [x._counter for x in ours_within(dataset)]
+        self._view, self._counters = survey(dataset)
         self._evaluates, self._keeps_count, self._epoch = is_for_evaluation(dataset), True, 0
         self._planned: tuple[object, list[Rows]] = None, []
         self._total = int(self._lengths.sum())
@@ -141,10 +143,10 @@ class BatchSampler:
         """A generator, since torch's DataLoader makes an iterator that it never uses."""
         epoch = self._epoch
         if not self._is_told:
-            epoch = max([epoch, *(counter.upcoming for counter in self._counters)])
+            epoch = max([epoch, *(counter.upcoming(self._view) for counter in self._counters)])
             self._epoch = epoch + 1
         for counter in self._counters:  # The plan holds only for this epoch's speeds.
-            counter.set(epoch)
+            counter.announce(self._view, epoch)
         for rows in self._plan(epoch):
             yield rows.tolist()
 
@@ -160,23 +162,41 @@ class BatchSampler:
             self._planned = subject, self._share_out(batches, ranks)[rank::ranks]
         return self._planned[1]
 
-    def _batches(self, epoch: int, jitter: float = _JITTERS[0]) -> list[Rows]:
-        """Those of all ranks."""
+    def _batches(
+        self, epoch: int, jitter: float = _JITTERS[0], most_batches: int | None = None
+    ) -> list[Rows]:
+        """Those of all ranks. To keep to `most_batches`, they may exceed `max_frames`."""
         if self._varying is not None:
             self._lengths = self._varying._frames(epoch)
             self._warn_of_long_records(self._varying, epoch)
         rng = generator(self._seed, "batches", epoch)
-        batches = self._cut(self._order(rng, jitter))
+        order = self._order(rng, jitter)
+        batches = self._cut(order, self._max_frames)
+        if most_batches and len(batches) > most_batches:
+            limit = self._lowest_limit(order, most_batches)
+            _log.warning(
+                "epoch %d has longer records than most. To fit them into as many batches as the "
+                "other epochs have, a batch may have %d frames, and not max_frames=%d.",
+                *(epoch, limit, self._max_frames),
+            )
+            batches = self._cut(order, limit)
         if self._shuffle and self._max_frames:
             batches = [batches[i] for i in rng.permutation(len(batches))]
         return batches
+
+    def _lowest_limit(self, order: Rows, count: int) -> int:
+        """The fewest frames in a batch with which the records fit into so many batches."""
+        enough = (int(self._lengths.max()) + 1) * -(-self._size // count)
+        limits = range(self._max_frames or 1, enough + 1)
+        return limits[bisect.bisect(limits, False, key=lambda n: len(self._cut(order, n)) <= count)]
 
     def _counted_batches(self, epoch: int) -> list[Rows]:
         """Equally many in every epoch. Lightning and schedules of the learning rate ask for the
         length once, and Lightning would cut a longer epoch short and not validate a shorter one.
 
         Sorted with no blur, the same lengths always fit the count. Lengths that vary, by speeds or
-        weights, get a count with some room to spare.
+        weights, get a count with some room to spare. An epoch that still does not fit it gets
+        larger batches. A count for the worst possible epoch would leave most batches part empty.
         """
         batches = self._batches(epoch)
         if self._count is None:
@@ -186,13 +206,8 @@ class BatchSampler:
             self._count = most if self._varying is None else most + most // 200
         for jitter in _JITTERS[1:]:
             if len(batches) > self._count:
-                batches = self._batches(epoch, jitter)
-        if len(batches) > self._count:
-            _log.warning(
-                "epoch %d needs %d batches, and the others %d. A loop that asked for the length "
-                "only once, as Lightning does, leaves out the rest of this epoch.",
-                *(epoch, len(batches), self._count),
-            )
+                is_last_try = jitter == _JITTERS[-1]
+                batches = self._batches(epoch, jitter, self._count if is_last_try else None)
         return _halved(batches, self._count)
 
     def _order(self, rng: np.random.Generator, jitter: float) -> Rows:
@@ -201,8 +216,9 @@ class BatchSampler:
         blur = rng.uniform(1 - jitter, 1 + jitter, self._size) if self._shuffle else 1
         return np.argsort(-(self._lengths.astype(np.float64) * blur), kind="stable")
 
-    def _cut(self, order: Rows) -> list[Rows]:
-        batches, start, most = [], 0, self._max_frames
+    def _cut(self, order: Rows, most: int | None) -> list[Rows]:
+        """Into batches of at most so many frames, with their padding."""
+        batches, start = [], 0
         lengths, counts = self._lengths[order] if most else order, np.arange(1, self._size + 1)
         while start < self._size:
             room = self._batch_size
