@@ -376,7 +376,8 @@ def test_stored_features_are_not_taken_for_what_they_are_not(clips):
         featkit.pack, "wav.scp", "p", compress=True, compression_method=7
     )
     featkit.pack("wav.scp", "padded", pad_to=3)
-    short = [key for key, samples in clips.items() if len(samples) <= 1.6 * 16000]
+    # A stored record lasts 10 ms for each of Kaldi's frames, padded or not.
+    short = [key for key, samples in clips.items() if 1 + (len(samples) - 400) // 160 <= 160]
     assert 0 < len(short) < 4
     assert [item["key"] for item in FeatureDataset("padded", max_duration=1.6)] == short
     Path("padded/.featkit-info").unlink()  # Packs of featkit 0.1 have none.
