@@ -21,7 +21,7 @@ from featkit._tables.stored import Stored
 from featkit._tables.values import key_of_file
 
 
-class Records:
+class RecordFinder:
     """Finds the record that covers a file, which is its own or else that of its folder."""
 
     def __init__(self) -> None:
@@ -55,7 +55,7 @@ class History:
     """Of a whole table, by the files that it has, or for a long scp by a sample of them."""
 
     def __init__(self, paths: Iterable[str], *, selects_columns: bool = False) -> None:
-        self.records = Records()
+        self.records = RecordFinder()
         found = {id(x): x for x in (self.records.covering(path)[0] for path in paths)}.values()
         known = [record for record in found if record]
         timings = {record and record.provenance.timing for record in found}

@@ -33,7 +33,7 @@ from featkit._tables.ark import open_index
 from featkit._tables.catalogs import open_catalog
 from featkit._tables.catalogs.base import Catalog, Entry
 from featkit._tables.catalogs.script import Script
-from featkit._tables.history import Records
+from featkit._tables.history import RecordFinder
 from featkit._tables.ranges import split_range
 from featkit._tables.stored import Stored
 from featkit._tables.values import Policy
@@ -42,7 +42,7 @@ from featkit._tables.values import Policy
 class _AtPlaces(TableReader):
     def __init__(self, change: Change, access: Access) -> None:
         super().__init__(change)
-        self._access, self._records = access, Records()
+        self._access, self._records = access, RecordFinder()
 
     def _open(self, place: str, key: str) -> Stored:
         return self._records.describe(self._access.at(place), place, key)
