@@ -141,7 +141,7 @@ def stored_provenance(catalog: "Catalog", source: str, inputs: Inputs) -> Proven
         return None
     timing = timing_of(settings.features, None)._replace(frame_seconds=recorded.frame_seconds)
     provenance = provenance_of(settings, timing)
-    return replace(provenance, preset="", padding=provenance.padding and "unknown")
+    return provenance._replace(preset="", padding=provenance.padding and "unknown")
 
 
 def refuse_unknown_padding(provenance: Provenance | None, source: str) -> None:
@@ -173,7 +173,7 @@ def after_slicing(provenance: Provenance | None, source: str) -> Provenance | No
     """A slice has no padding, and so is no longer what a front end that pads would give."""
     refuse_unknown_padding(provenance, source)
     if provenance and provenance.padding:
-        return replace(provenance.changed_by("slice"), padding="")
+        return provenance.changed_by("slice")._replace(padding="")
     return provenance
 
 
@@ -210,7 +210,7 @@ class FromTable:
         for link in self._links:
             provenance = provenance and provenance.changed_by(f"{link:.200}")
         if provenance and provenance.timing:  # Else the table has foreign entries too.
-            return replace(provenance, timing=first.timing)
+            return provenance._replace(timing=first.timing)
         return provenance
 
     def facts_of(self, result: Result) -> FrameFacts:

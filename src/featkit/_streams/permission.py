@@ -9,7 +9,6 @@ if files of that sort are trusted, since the file may have been downloaded:
     True             runs                       runs
 """
 
-from dataclasses import dataclass
 from typing import Literal
 
 from featkit._errors import JobError, located
@@ -28,13 +27,13 @@ def not_run() -> JobError:
     return JobError("it is a command for the shell, and was not run", HOW_TO_ALLOW)
 
 
-@dataclass
 class CommandGate:
     """A reader asks it about each command that it finds in a file."""
 
-    allowed: AllowCommands
-    # For a survey, which goes on without these commands and reports them.
-    passed_over: set[str] | None = None
+    def __init__(self, allowed: AllowCommands) -> None:
+        self.allowed = allowed
+        # For a survey, which goes on without these commands and reports them.
+        self.passed_over: set[str] | None = None
 
     def admits(self, place: str, *, is_in_list: bool) -> bool:
         if may_run(self.allowed, is_in_list=is_in_list):

@@ -21,7 +21,7 @@ from featkit._streams.names import output_command
 from featkit._streams.sinks import reporting
 
 # Many of Kaldi's lists look alike, but their names tell them apart.
-_KALDI_NAME = re.compile(
+_KALDI_NAME = (
     r"text|segments|wav\.scp|spk2(utt|gender|warp)|reco2(dur|file_and_channel)"
     r"|utt2(spk|dur|num_frames|lang|uniq|warp)|(lexiconp?|words|phones|tokens|units)\.txt"
 )
@@ -70,7 +70,7 @@ def refuse_to_replace(name: str, kind: FileKind) -> None:
             with contextlib.suppress(zlib.error):
                 head = zlib.decompressobj(wbits=31).decompress(head, HEAD_BYTES)
         base = os.path.basename(name)
-        is_named_otherwise = _KALDI_NAME.fullmatch(base) and base not in kind.kaldi_names
+        is_named_otherwise = re.fullmatch(_KALDI_NAME, base) and base not in kind.kaldi_names
         if head and (is_named_otherwise or not kind.fits(head)):
             raise DataError(
                 f"the output {name} is there already and is not {kind.description}, "
@@ -80,10 +80,13 @@ def refuse_to_replace(name: str, kind: FileKind) -> None:
             )
 
 
+def _starts_with(pattern: bytes) -> Callable[[bytes], object]:
+    """The pattern is compiled when it is first needed, which most runs never come to."""
+    return functools.partial(re.match, pattern)
+
+
 def starting(description: str, pattern: bytes, *extensions: str) -> FileKind:
-    return FileKind(
-        description, functools.partial(re.match, b"(?s)" + pattern), extensions=extensions
-    )
+    return FileKind(description, _starts_with(b"(?s)" + pattern), extensions=extensions)
 
 
 def _lines(head: bytes) -> list[bytes]:
@@ -98,9 +101,9 @@ def _every_line(pattern: bytes) -> Callable[[bytes], bool]:
 
 _KEY = rb"[^\0- \x7f]+"
 # A table of symbols, such as Kaldi's words.txt, starts with a special token and its id.
-_is_vocabulary = re.compile(rb"<\S+> [0-9]+\s").match
+_is_vocabulary = _starts_with(rb"<\S+> [0-9]+\s")
 _NUMBER = rb"-?[0-9]+(?:\.[0-9]*)?(?:e[-+]?[0-9]+)?"
-_FEATURE_FILE = re.compile(rb"\.(npy|npz|pkl|pickle|p|pt|pth|htk|mfc|fbk|plp|fea|mat|vec|ark)\b")
+_FEATURE_FILE = rb"\.(npy|npz|pkl|pickle|p|pt|pth|htk|mfc|fbk|plp|fea|mat|vec|ark)\b"
 
 # For a file whose name is featkit's choice, such as utt2dur in a data directory.
 OWN_NAME = FileKind("", bool)
@@ -153,7 +156,9 @@ def _names_audio(place: bytes) -> bool:
 def _is_place(place: bytes) -> bool:
     """Whether an scp would point to stored values so. A time of day, as in "at 10:30", does not."""
     has_offset = re.search(rb"[^0-9\s][0-9]*:[0-9]+\s*$", place)
-    return bool(has_offset or re.search(rb"\[[0-9:,]+\]\s*$", place) or _FEATURE_FILE.search(place))
+    return bool(
+        has_offset or re.search(rb"\[[0-9:,]+\]\s*$", place) or re.search(_FEATURE_FILE, place)
+    )
 
 
 def _values(head: bytes) -> list[bytes]:
@@ -186,11 +191,11 @@ SEGMENTS = FileKind(
 CUTS = FileKind(
     "a manifest of lhotse cuts that point into a Kaldi archive",
     # A cut with many supervisions may be longer than the head. Only featkit starts one so.
-    re.compile(
+    _starts_with(
         rb'\{.*"storage_type": "kaldiio"'
         rb'|\{"id": "[^"]*", "start": [^,]*, "duration": [^,]*, "channel": [0-9]+, '
         rb'"supervisions": \[[^\n]*\Z'
-    ).match,
+    ),
     points_into_data=True,
     extensions=(".jsonl", ".gz"),
 )
@@ -228,7 +233,7 @@ SPEAKERS = FileKind(
     extensions=(".gz",),
     kaldi_names=("utt2spk",),
 )
-NO_SPEAKERS = SPEAKERS._replace(fits=re.compile(rb"(%s) \1\n" % _KEY).match)
+NO_SPEAKERS = SPEAKERS._replace(fits=_starts_with(rb"(%s) \1\n" % _KEY))
 # A table with tabs differs in its header, which is no sentence, and a transcript in its words. A
 # reason names a place or a flag, or else speaks of frames or of a list that lacks the key.
 REJECTS = FileKind(

@@ -3,7 +3,6 @@
 import functools
 import os
 from collections.abc import Iterable
-from dataclasses import replace
 
 from featkit._errors import DataError
 from featkit._options.config import at_rate
@@ -66,7 +65,7 @@ class History:
         timings |= {timing for record in known for timing in record.other_timings}
         rates = {timing and timing.sample_rate for timing in timings}
         if self.provenance and len(rates) == 1 and (rate := rates.pop()):
-            self.provenance = replace(self.provenance, config=at_rate(self.provenance.config, rate))
+            self.provenance = self.provenance._replace(config=at_rate(self.provenance.config, rate))
         if self.provenance and selects_columns:
             self.provenance = self.provenance.changed_by("a range of columns")
 
@@ -76,7 +75,7 @@ def _common(each: list[Provenance], *, is_all: bool) -> Provenance | None:
         return None
     options = checksum_of(sorted({x.options for x in each}))
     if is_all and len({(x.features, x.config, x.changes) for x in each}) == 1:
-        return replace(each[0], options=options)
+        return each[0]._replace(options=options)
     timing = each[0].timing if is_all else None  # The foreign entries must not be given it.
     return Provenance(options=options, timing=timing, padding=max(x.padding for x in each))
 

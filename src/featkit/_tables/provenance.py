@@ -10,7 +10,7 @@ import functools
 import logging
 import os
 import zlib
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -61,8 +61,7 @@ class FrameFacts(NamedTuple):
         return self._replace(unpadded=max(0, self.unpadded - rows.start))
 
 
-@dataclass(frozen=True, kw_only=True)
-class Provenance:
+class Provenance(NamedTuple):
     """What holds for a whole table."""
 
     options: str  # a checksum of all that decided the values
@@ -76,23 +75,22 @@ class Provenance:
 
     def changed_by(self, change: str) -> Self:
         options = checksum_of((self.options, change))
-        return replace(self, options=options, changes=(*self.changes, change))
+        return self._replace(options=options, changes=(*self.changes, change))
 
 
 def checksum_of(options: object) -> str:
     return f"{zlib.crc32(ascii(options).encode()):08x}"
 
 
-@dataclass
-class Entries:
+class Entries(NamedTuple):
     """Those that differ from their table's `timing`, or are padded. An entry is named by its
     offset in an archive, and by its key in any other table."""
 
-    unpadded: dict[str, int] = field(default_factory=dict)
-    other_timings: dict[str, int] = field(default_factory=dict)  # which of the record's
+    unpadded: dict[str, int]
+    other_timings: dict[str, int]  # which of the record's
 
 
-@dataclass
+@dataclass(repr=False, eq=False)
 class TableRecord:
     provenance: Provenance
     other_timings: list[Timing | None] = field(default_factory=list)
@@ -107,7 +105,7 @@ class TableRecord:
     @functools.cached_property
     def _entries(self) -> Entries:
         if self.is_uniform or not self.stored:
-            return Entries()
+            return Entries({}, {})
         try:
             return Entries(**unsealed(_ENTRIES_FORMAT, self.stored[1]))
         except TypeError:
@@ -140,12 +138,12 @@ class TableRecord:
         return next((x for until, x in self.earlier if time_ns < until), self.provenance.options)
 
     def encode(self) -> bytes:
-        fields = vars(self.provenance) | {
+        fields = self.provenance._asdict() | {
             "timing": _as_fields(self.provenance.timing),
             "other_timings": list(map(_as_fields, self.other_timings)),
             **{name: getattr(self, name) for name in ("is_uniform", "data", "earlier")},
         }
-        entries = b"" if self.is_uniform else sealed(_ENTRIES_FORMAT, vars(self._entries))
+        entries = b"" if self.is_uniform else sealed(_ENTRIES_FORMAT, self._entries._asdict())
         return sealed(_FORMAT, fields) + entries
 
     @classmethod
