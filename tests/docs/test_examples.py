@@ -50,6 +50,7 @@ def _what_the_examples_name(feats):
         store(name, feats)
     store("utt1.npy", {"utt1": feats["spk1-utt1"]})
     store("npy:videos", {"video": feats["spk1-utt1"]})
+    featkit.extract_mfcc("wav.scp", "mfcc.ark", "mfcc.scp")
     featkit.compute_cmvn("feats.scp", "global_cmvn")
     featkit.compute_cmvn("feats.scp", "cmvn.ark", utt2spk="utt2spk")
 

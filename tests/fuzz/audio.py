@@ -11,7 +11,7 @@ import soundfile
 from featkit import FeatkitError
 from featkit import _limits as limits
 from featkit._audio import archive, containers, headerless, mp3, mp4, ogg, sphere, wav
-from featkit._audio.pcm import Pcm
+from featkit._audio.pcm import Layout, Pcm
 from featkit._native.arena import Arena
 from featkit._streams.cursor import StreamCursor
 from featkit._streams.framing import entries
@@ -51,7 +51,7 @@ def parse_wav(data):
         rate, offset = plain
         with contextlib.suppress(FeatkitError):
             general = wav.layout(Memory(data), streamed=False, estimated=False)
-            assert general == (rate, 1, "<i2", offset, len(data) - offset, "")
+            assert general == Layout(rate, 1, "<i2", offset, len(data) - offset)
     for streamed in (True, False):
         layout = wav.layout(Memory(data), streamed=streamed, estimated=streamed)
         if layout and layout.coding != wav.MPEG:

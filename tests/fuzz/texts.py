@@ -3,6 +3,8 @@
 import itertools
 import json
 
+import numpy as np
+
 from featkit._features.then.links import linked
 from featkit._inputs.captions import CAPTION_FORM, read_captions
 from featkit._inputs.corpus import Corpus
@@ -18,6 +20,7 @@ from featkit._streams.inputs import Inputs
 from featkit._streams.lines import KeyedList, Problems
 from featkit._streams.names import parse_read
 from featkit._tables.access import Access
+from featkit._tables.stored import Loaded
 from featkit._tables.values import Policy
 from featkit._tables.vocabulary import Spelling, Vocabulary
 from featkit.training import BatchSampler
@@ -40,6 +43,10 @@ def _wav_scp(inputs):
     list(corpus.located(corpus.chunks(), lambda key, error: None))
 
 
+def _frames(count):
+    return Loaded(np.zeros((count, 1), np.float32), "npy")
+
+
 def _segments(inputs):
     rate = find_frame_rate(100, None, "", inputs)
     for segment in itertools.chain(
@@ -49,14 +56,14 @@ def _segments(inputs):
             first, stop = segment.samples(16000, 48000, rounding)
             assert 0 <= first <= stop <= 48000
         for rule in RULES:
-            rows = Cutting(rule, rate, 25, snip_edges=True).rows(segment, 300)
+            rows = Cutting(rule, rate, 25, snip_edges=True).rows(segment, _frames(300))
             assert not rows or 0 <= rows.start < rows.stop <= 300
 
 
 def _captions(inputs):
     cutting = Cutting("captions", find_frame_rate(5, None, "", inputs), 0, snip_edges=False)
     for segment, _ in read_captions(KeyedList(_LIST, CAPTION_FORM, inputs, Problems())):
-        assert set(cutting.rows(segment, 15)) <= set(range(15))
+        assert set(cutting.rows(segment, _frames(15))) <= set(range(15))
 
 
 def _vocabulary(inputs):

@@ -25,8 +25,8 @@ def output(commands, command, **options):
 
 
 def sleeper():
-    wait_until(lambda: Path("pid").exists() and Path("pid").read_text())
-    return int(Path("pid").read_text())
+    """The file is read once, since the next command may empty it at any time."""
+    return int(wait_until(lambda: Path("pid").exists() and Path("pid").read_text()))
 
 
 @pytest.mark.parametrize(

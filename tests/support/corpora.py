@@ -60,5 +60,6 @@ def expected(samples_by_key, **options):
 
 def with_lists(audio, **options):
     """The features, the transcripts and the speakers."""
+    Path("utt2spk.out").unlink(missing_ok=True)  # A job with no speakers would not replace it.
     table = extract(audio, write_text="text.out", write_utt2spk="utt2spk.out", **options)
     return table, read_list("text.out"), read_list("utt2spk.out")

@@ -102,9 +102,10 @@ def assert_same(ours, theirs):
 
 def wait_until(condition, seconds=30):
     deadline = time.monotonic() + seconds
-    while not condition():
+    while not (result := condition()):
         assert time.monotonic() < deadline, "waited in vain"
         time.sleep(0.01)
+    return result
 
 
 def store(output, table, index=None):

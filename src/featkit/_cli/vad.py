@@ -43,7 +43,7 @@ def vad(**flags: Any) -> None:
 
     \b
     Examples:
-      featkit vad feats.scp vad.ark vad.scp
+      featkit vad mfcc.scp vad.ark vad.scp
       featkit vad --config=conf/vad.conf --data-dir data/train --feat-dir mfcc
     """
     summary = shared.run_job("vad", "vad.compute_vad", flags)

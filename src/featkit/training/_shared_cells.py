@@ -8,10 +8,9 @@ import contextlib
 import fcntl
 import os
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from multiprocessing.heap import Arena
+# Not imported on first use, which may be inside a pickler that would then not know an Arena.
+from multiprocessing.heap import Arena
 
 CELL_BYTES = 8192
 _BLOCK_BYTES = 1024 * CELL_BYTES  # Only the pages that are written take up memory.
@@ -23,7 +22,7 @@ _unused: "dict[int, Iterator[SharedCell]]" = {}
 class SharedCell:
     """It can be pickled only for a process that is being spawned."""
 
-    def __init__(self, block: "Arena", start: int) -> None:
+    def __init__(self, block: Arena, start: int) -> None:
         self._block, self._start = block, start
 
     @property
@@ -41,8 +40,6 @@ class SharedCell:
 
 
 def new_cell() -> SharedCell:
-    from multiprocessing.heap import Arena
-
     if cell := next(_unused.get(os.getpid(), iter(())), None):
         return cell
     block = Arena(_BLOCK_BYTES)
