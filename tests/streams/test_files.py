@@ -1,18 +1,22 @@
 """Files are all or nothing."""
 
 import contextlib
+import errno
 import fcntl
+import gc
 import os
 import re
 import resource
 import signal
 import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 import featkit
+from featkit._streams.stores import Files
 from tests.support.files import FEATKIT, run, snapshot, wait_until, write
 from tests.support.kaldi import read_ark
 
@@ -148,3 +152,21 @@ def test_without_locks_the_earlier_of_two_writers_fails_and_the_later_is_whole(m
             later.enter_context(featkit.write("a.ark"))["two"] = np.ones((1, 1), "f4")
         assert not os.path.exists("a.ark")
     assert list(read_ark("a.ark")) == ["two"]
+
+
+def test_a_file_whose_status_cannot_be_read_is_closed_without_a_traceback(monkeypatch):
+    def failing(descriptor):
+        descriptors.append(descriptor)
+        raise OSError(errno.EIO, "Input/output error")
+
+    descriptors, ignored = [], []
+    Path("file").write_bytes(b"x")
+    with monkeypatch.context() as patches:
+        patches.setattr(sys, "unraisablehook", ignored.append)
+        patches.setattr(os, "fstat", failing)
+        with pytest.raises(featkit.DataError, match="cannot read file: Input/output error"):
+            Files().open("file")
+        gc.collect()
+    assert not ignored
+    with pytest.raises(OSError, match="Bad file descriptor"):
+        os.fstat(descriptors[0])

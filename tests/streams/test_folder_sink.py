@@ -126,3 +126,18 @@ def test_what_the_system_leaves_in_a_folder_does_not_keep_it_from_being_replaced
     Path("out", name).touch()
     store("npy:out", {"a": np.ones(1)})
     assert os.listdir("out") == ["a.npy"]
+
+
+def test_an_interrupt_while_the_old_folder_is_removed_leaves_none_of_it(monkeypatch):
+    def interrupted(*given, **named):
+        if "dir_fd" in named:  # as shutil.rmtree calls it
+            monkeypatch.setattr(os, "unlink", unlink)
+            raise KeyboardInterrupt
+        unlink(*given, **named)
+
+    store("npy:out", {"a": np.zeros(1), "b": np.zeros(1)})
+    unlink = os.unlink
+    monkeypatch.setattr(os, "unlink", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        store("npy:out", {"a": np.ones(1), "b": np.ones(1)})
+    assert np.load("out/b.npy") == 1 and not list(Path().glob(".*featkit-tmp"))

@@ -88,9 +88,15 @@ class FolderSink:
             os.rename(self._old, if_replaced if os.path.exists(self.path) else self.path)
 
     def _remove_draft(self) -> None:
-        shutil.rmtree(self._draft, ignore_errors=True)
-        with contextlib.suppress(OSError):
-            os.rmdir(self._hidden)
+        """Many files take a while, so an interrupt that comes meanwhile must not leave half."""
+        try:
+            shutil.rmtree(self._draft, ignore_errors=True)
+        except BaseException:
+            shutil.rmtree(self._draft, ignore_errors=True)
+            raise
+        finally:
+            with contextlib.suppress(OSError):
+                os.rmdir(self._hidden)
 
     def old_files(self) -> list[str]:
         try:

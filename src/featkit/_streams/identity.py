@@ -59,11 +59,12 @@ class OpenFile:
     """One that another program may write to."""
 
     def __init__(self, descriptor: int, name: str) -> None:
+        self.descriptor, self.name = descriptor, name
         # Threads may share it, since each finds there a status at least as late as its own.
         self._now = bytearray(STATUS_BYTES)
         self._pointer = ctypes.byref(ctypes.c_char.from_buffer(self._now))
         self._approved = b"" if _fstat(descriptor, self._pointer) else bytes(self._now)
-        self.descriptor, self.name, self.status = descriptor, name, os.fstat(descriptor)
+        self.status = os.fstat(descriptor)
         self.stamp, self.size = stamp(self.status), self.status.st_size
 
     def check(self) -> None:

@@ -61,13 +61,18 @@ class Memory:
 class Handle:
     """An open file. It closes with its last reference, so never under a thread that reads it."""
 
+    descriptor = -1  # until __init__ has set it, which an interrupt may prevent
+
     def __init__(self, descriptor: int) -> None:
         self.descriptor = descriptor
         self.status = os.fstat(descriptor)
         self.size = self.status.st_size
 
     def __del__(self, close: Callable[[int], None] = os.close) -> None:
-        close(self.descriptor)
+        try:  # noqa: SIM105 (contextlib may be gone when Python exits)
+            close(self.descriptor)
+        except OSError:
+            pass  # Closing loses nothing of a file that is only read back.
 
     def read_into(self, offset: int, target: memoryview) -> int:
         return pread_into(self.descriptor, offset, target)
