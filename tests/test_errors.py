@@ -8,8 +8,8 @@ import pytest
 
 import featkit
 from featkit._cli.main import cli
-from featkit._features.kinds import KINDS
-from featkit._spelling import FLAGS, in_python
+from featkit._errors import FLAGS, flags_as_keywords
+from featkit._frontend.kinds import FEATURE_KINDS
 from featkit.training import AudioDataset, FeatureDataset
 from tests.support.data_dirs import make_data_dir
 from tests.support.files import run, write
@@ -34,7 +34,7 @@ def test_every_flag_that_is_a_keyword_is_known():
     ],
 )
 def test_only_featkits_own_flags_become_keywords(shell, python):
-    assert in_python(shell) == (python or shell)
+    assert flags_as_keywords(shell) == (python or shell)
 
 
 def test_python_names_the_keyword_the_command_the_flag_and_a_config_what_it_has(clips, voice):
@@ -117,7 +117,7 @@ def test_no_argument_gives_one_of_pythons_own_errors(name, voice, feats):
         for x in inspect.signature(function).parameters.values()
         if x.kind is not x.VAR_KEYWORD
     ]
-    keywords += KINDS[name].fields() if name in KINDS else []
+    keywords += FEATURE_KINDS[name].fields() if name in FEATURE_KINDS else []
     bare, refusals = [], 0
     for keyword in keywords:
         for value in WRONG:
@@ -134,12 +134,14 @@ EXTREMES = [1e-320, 1e-45, 1e-30, 1e30, 1e38, 1e300]
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", FEATURE_KINDS)
 @pytest.mark.filterwarnings("ignore::UserWarning", "error::RuntimeWarning")
 def test_an_extreme_option_is_refused_or_gives_finite_features(kind, voice):
     samples, wrong = np.concatenate([voice[:4000], np.zeros(1000, np.int16)]), []
     numeric = [
-        name for name, x in KINDS[kind].fields().items() if isinstance(x.default, float | tuple)
+        name
+        for name, x in FEATURE_KINDS[kind].fields().items()
+        if isinstance(x.default, float | tuple)
     ]
     for name in numeric:
         more = {"unit_variance": "sample"} if name.endswith("_offset") else {}

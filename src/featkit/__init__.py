@@ -15,13 +15,13 @@ if TYPE_CHECKING:
     from featkit._commands.convert import convert
     from featkit._commands.data_dir import extract_data_dir
     from featkit._commands.extract import extract_fbank, extract_features, extract_mfcc
-    from featkit._commands.inspection import inspect
+    from featkit._commands.inspection.survey import inspect
     from featkit._commands.pack import pack
     from featkit._commands.slice import slice_features
     from featkit._commands.vad import compute_vad
-    from featkit._features.api import fbank, mfcc
-    from featkit._front_end import FrontEnd
-    from featkit._front_end.audio import load_audio
+    from featkit._frontend.front_end import FrontEnd
+    from featkit._frontend.functions import fbank, mfcc
+    from featkit._frontend.load_audio import load_audio
     from featkit._tables.api import load, open_table, read, write
 
 __version__ = "0.2.0"
@@ -51,19 +51,19 @@ __all__ = [
 
 # Imported on first use, so that `featkit --help` does not wait for NumPy and LLVM.
 _HOMES = {
-    "FrontEnd": "featkit._front_end",
+    "FrontEnd": "featkit._frontend.front_end",
     "compute_cmvn": "featkit._commands.cmvn",
     "compute_vad": "featkit._commands.vad",
     "convert": "featkit._commands.convert",
     "extract_data_dir": "featkit._commands.data_dir",
-    "inspect": "featkit._commands.inspection",
-    "load_audio": "featkit._front_end.audio",
+    "inspect": "featkit._commands.inspection.survey",
+    "load_audio": "featkit._frontend.load_audio",
     "pack": "featkit._commands.pack",
     "slice_features": "featkit._commands.slice",
     **dict.fromkeys(
         ("extract_fbank", "extract_features", "extract_mfcc"), "featkit._commands.extract"
     ),
-    **dict.fromkeys(("fbank", "mfcc"), "featkit._features.api"),
+    **dict.fromkeys(("fbank", "mfcc"), "featkit._frontend.functions"),
     **dict.fromkeys(("load", "open_table", "read", "write"), "featkit._tables.api"),
 }
 

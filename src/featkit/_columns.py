@@ -25,7 +25,7 @@ class Columns(Sequence[T]):
         return Columns(self._kind, *picked) if isinstance(index, slice) else self._kind(*picked)
 
 
-def columns(rows: Sequence[tuple[Any, ...]]) -> tuple[Any, ...]:
+def columns_of(rows: Sequence[tuple[Any, ...]]) -> tuple[Any, ...]:
     """There must be a row."""
     return rows.columns if isinstance(rows, Columns) else tuple(zip(*rows, strict=True))
 

@@ -23,7 +23,7 @@ LONG_BYTES = 2**23
 np.empty(LONG_BYTES, np.uint8)
 
 
-class Map(Protocol):
+class OrderedMap(Protocol):
     """Like `map`, and in order too, but perhaps on many threads."""
 
     def __call__(self, work: Callable[[T], R], items: Iterable[T], /) -> Iterator[R]: ...
@@ -37,7 +37,7 @@ class Rows:
         """A new array, from any thread. The range is inside the first axis."""
         raise NotImplementedError
 
-    def prepare(self, each: Map) -> None:
+    def prepare(self, each: OrderedMap) -> None:
         """Called before the rows are read in blocks, for what needs a look at all of them."""
 
     def whole(self) -> Array:
@@ -45,7 +45,7 @@ class Rows:
 
     def spans(self) -> Iterator[Span]:
         """The blocks to read it in."""
-        return spans(self.shape[0], BLOCK_BYTES * self.shape[0] // max(1, self.nbytes))
+        return split_into_spans(self.shape[0], BLOCK_BYTES * self.shape[0] // max(1, self.nbytes))
 
     @property
     def ndim(self) -> int:
@@ -64,35 +64,35 @@ class Rows:
         return self.nbytes > LONG_BYTES
 
 
-def spans(count: int, step: int) -> Iterator[Span]:
+def split_into_spans(count: int, step: int) -> Iterator[Span]:
     step = max(1, step)
     return ((first, min(count, first + step)) for first in range(0, count, step))
 
 
-def unstacked(rows: Array, counts: Iterable[int]) -> list[Array]:
+def split_rows(rows: Array, counts: Iterable[int]) -> list[Array]:
     return [rows[a:b] for a, b in itertools.pairwise(itertools.accumulate(counts, initial=0))]
 
 
-def blocks(value: Array | Rows, each: Map = map) -> Iterable[Array]:
+def read_blocks(value: Array | Rows, each: OrderedMap = map) -> Iterable[Array]:
     if not isinstance(value, Rows):
         return (value,)
     return each(lambda span: value.read(*span), value.spans())
 
 
-def rows_of(value: Array | Rows, first: int, stop: int) -> Array:
+def read_rows(value: Array | Rows, first: int, stop: int) -> Array:
     return value.read(first, stop) if isinstance(value, Rows) else value[first:stop]
 
 
-def whole(value: Array | Rows) -> Array:
+def read_whole(value: Array | Rows) -> Array:
     return value.whole() if isinstance(value, Rows) else value
 
 
-def held(value: Array | Rows) -> Array | Rows:
+def read_unless_long(value: Array | Rows) -> Array | Rows:
     """In memory, unless it is long."""
     return value.whole() if isinstance(value, Rows) and not value.is_long else value
 
 
-class Mapped(Rows):
+class MappedRows(Rows):
     """A function of each row on its own, which gives this type."""
 
     def __init__(self, rows: Rows, function: Callable[[Array], Array], dtype: Any) -> None:
@@ -102,7 +102,7 @@ class Mapped(Rows):
     def read(self, first: int, stop: int) -> Array:
         return self._function(self._rows.read(first, stop))
 
-    def prepare(self, each: Map) -> None:
+    def prepare(self, each: OrderedMap) -> None:
         self._rows.prepare(each)
 
     def spans(self) -> Iterator[Span]:
@@ -113,6 +113,6 @@ class Mapped(Rows):
         return self._rows.is_long
 
 
-def mapped(value: Array | Rows, function: Callable[[Array], Array], dtype: Any) -> Array | Rows:
-    value = held(value)
-    return Mapped(value, function, dtype) if isinstance(value, Rows) else function(value)
+def map_rows(value: Array | Rows, function: Callable[[Array], Array], dtype: Any) -> Array | Rows:
+    value = read_unless_long(value)
+    return MappedRows(value, function, dtype) if isinstance(value, Rows) else function(value)

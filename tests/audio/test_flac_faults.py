@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from featkit._audio.base import BadAudio
-from featkit._native.arena import Arena
+from featkit._jit.arena import Arena
 from tests.support import flac
 from tests.support.flac_reading import (
     ID3,

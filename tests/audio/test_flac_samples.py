@@ -11,7 +11,7 @@ import pytest
 import soundfile
 
 from featkit._audio.base import BadAudio
-from featkit._native.arena import Arena
+from featkit._jit.arena import Arena
 from tests.support import flac
 from tests.support.files import ROOT, features_of, refusal_of, wav_bytes, write
 from tests.support.flac import LEFT_SIDE, MID_SIDE, SIDE_RIGHT

@@ -8,7 +8,7 @@ import pytest
 
 from featkit._audio.flac.header import read_frame_header
 from featkit._audio.formats import stated_length
-from featkit._streams.stores import Memory
+from featkit._io.stores import MemoryStore
 from tests.support.encoding import decoded_by_pyav, ffmpeg, load, load_error
 from tests.support.files import extract, wav_bytes, write
 from tests.support.oracles import program
@@ -55,7 +55,7 @@ def test_joined_mp4_files_give_the_samples_of_each(two, options, between):
 
 
 def test_the_length_that_a_sampler_is_told_counts_each_joined_file(two, voice):
-    count, rate = stated_length(Memory(b"".join(two("m4a"))), 16000)
+    count, rate = stated_length(MemoryStore(b"".join(two("m4a"))), 16000)
     assert count / rate == pytest.approx(3 * len(voice) / 16000, abs=0.15)
 
 
@@ -184,5 +184,5 @@ def test_bare_aac_is_not_taken_for_flac(voice):
         contents[:5] + bytes([contents[5] & 0xE0 | x >> 6, (x & 63) << 2]) + contents[7:]
         for x in range(2048)
     )
-    alike = next(x for x in changed if read_frame_header(Memory(x), 0))
+    alike = next(x for x in changed if read_frame_header(MemoryStore(x), 0))
     np.testing.assert_array_equal(load(alike), decoded_by_pyav("a.aac")[:, 0])

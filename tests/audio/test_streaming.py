@@ -12,14 +12,14 @@ import pytest
 import soundfile
 
 import featkit
-from featkit._audio import decoded
-from featkit._audio.recordings import Recordings, Uses
-from featkit._audio.sources import Source
+from featkit._audio import decoding
+from featkit._audio.recordings import RecordingOpener, RecordingUses
+from featkit._audio.sources import AudioSource
 from featkit._errors import JobError
-from featkit._native.arena import Arena
-from featkit._streams.commands import Commands
-from featkit._streams.inputs import unguarded
-from featkit._streams.spool import Spool
+from featkit._io.inputs import unguarded
+from featkit._io.processes import ChildProcesses
+from featkit._io.spool import Spool
+from featkit._jit.arena import Arena
 from tests.support.encoding import encode, load
 from tests.support.files import assert_same, extract, write
 
@@ -36,9 +36,11 @@ def recordings(voice, tmp_path_factory):
 @pytest.fixture
 def decoded_samples(monkeypatch):
     """The length of each block that any decoder gives."""
-    lengths, keep = [], decoded.Decoded._keep
+    lengths, keep = [], decoding.DecodedAudio._keep
     monkeypatch.setattr(
-        decoded.Decoded, "_keep", lambda self, x: (lengths.append(len(x.samples)), keep(self, x))
+        decoding.DecodedAudio,
+        "_keep",
+        lambda self, x: (lengths.append(len(x.samples)), keep(self, x)),
     )
     return lengths
 
@@ -46,10 +48,10 @@ def decoded_samples(monkeypatch):
 @contextlib.contextmanager
 def opening():
     with (
-        Commands() as commands,
-        contextlib.closing(Recordings(commands, Spool(), Uses(), 1)) as files,
+        ChildProcesses() as commands,
+        contextlib.closing(RecordingOpener(commands, Spool(), RecordingUses(), 1)) as files,
     ):
-        yield lambda name: files.open(Source(str(name)).located(unguarded))
+        yield lambda name: files.open(AudioSource(str(name)).located(unguarded))
 
 
 def write_segments(recordings, starts):
@@ -102,10 +104,10 @@ def test_a_remark_is_only_for_those_who_reach_its_place(voice):
 
 def test_an_interruption_is_not_taken_for_the_end():
     def blocks():
-        yield decoded.Block(np.zeros((9, 1), np.float32), 16000, "")
+        yield decoding.DecodedBlock(np.zeros((9, 1), np.float32), 16000, "")
         raise KeyboardInterrupt
 
-    audio = decoded.Decoders(Spool()).start(blocks())
+    audio = decoding.OpenDecoders(Spool()).start(blocks())
     with pytest.raises(KeyboardInterrupt):
         audio.reach()
     with pytest.raises(featkit.DataError, match="interrupted"):

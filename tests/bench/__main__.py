@@ -7,7 +7,7 @@ import sys
 import tempfile
 from importlib.metadata import version
 
-from featkit._native.target import current_target
+from featkit._jit.target import current_target
 from tests.bench import (
     decoding,
     directories,

@@ -12,8 +12,8 @@ import soundfile
 from asrfront.sensevoice import fbank_raw
 
 import featkit
-from featkit._features.cpu import backend
-from featkit._native.target import current_target
+from featkit._engines.cpu import backend
+from featkit._jit.target import current_target
 from tests.bench.corpora import RATE
 from tests.bench.measure import (
     FEATKIT,

@@ -6,8 +6,8 @@ import warnings
 import numpy as np
 
 import featkit
-from featkit._features.presets import MODELS
-from featkit._native.target import current_target
+from featkit._frontend.presets import MODEL_PRESETS
+from featkit._jit.target import current_target
 from tests.bench.measure import faster, interleaved
 from tests.support import libraries
 from tests.support.definitions import assert_as_good, rate_of
@@ -53,7 +53,7 @@ def whisper(corpora):
 
 @_one_thread
 def presets(corpora):
-    for preset in MODELS:
+    for preset in MODEL_PRESETS:
         seconds = 10 if preset == "ast" else SECONDS
         samples = _speech(corpora, seconds * rate_of(preset))
         calls = [

@@ -16,11 +16,10 @@ import numpy as np
 import torch
 
 import featkit
-from featkit._features.backends import choose
-from featkit._features.kinds import FbankOptions
-from featkit._features.plan import Clip, make_plan
-from featkit._run.cores import usable_cores
-from featkit._run.pool import Pool
+from featkit._frontend.backends import choose_backend
+from featkit._frontend.kinds import FbankOptions
+from featkit._frontend.plan import EngineInput, make_plan
+from featkit._job.pool import Pool, usable_cores
 from tests.bench.measure import HEADER, Contestant, Row, at_most, check_agreement, faster, race
 from tests.support.definitions import assert_as_good
 from tests.support.files import CLIPS, ROOT, clip_samples, wav_bytes
@@ -82,11 +81,12 @@ def whispers_module(device, hours):
 def host_to_host(device, hours):
     plan, jobs = make_plan(FbankOptions(), RATE), usable_cores()
     clips = [
-        Clip("", samples, plan, plan.frame_count(len(samples))) for samples in utterances(hours)
+        EngineInput("", samples, plan, plan.frame_count(len(samples)))
+        for samples in utterances(hours)
     ]
 
     def timed(name):
-        backend, spare = choose(device, name, plan.options, lambda: 0, jobs), []
+        backend, spare = choose_backend(device, name, plan.options, lambda: 0, jobs), []
 
         def compute(batch):
             try:

@@ -6,7 +6,7 @@ import click
 import pytest
 
 from featkit._cli.main import cli
-from featkit._features.kinds import KINDS
+from featkit._frontend.kinds import FEATURE_KINDS
 from tests.support.files import bash
 
 COMPLETE = """eval "$(_FEATKIT_COMPLETE=bash_source featkit)"
@@ -26,7 +26,7 @@ def test_each_help_has_examples_and_groups_its_options(name):
     assert name == "kaldi" or (len(headings) >= 3 and "Options" not in headings)
 
 
-@pytest.mark.parametrize("name", KINDS)
+@pytest.mark.parametrize("name", FEATURE_KINDS)
 def test_a_long_help_opens_with_the_few_flags_that_most_need(name):
     text = click.Context(cli.commands[name], info_name=name).get_help()
     heading, section = re.search(r"^([A-Z].*):\n((?:  .*\n)+)", text, re.M).groups()

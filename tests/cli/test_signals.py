@@ -8,7 +8,7 @@ from tests.support.files import write
 
 SEND = """
 import signal, threading, time
-from featkit._tables.access import Access
+from featkit._tables.access import TableAccess as Access
 def send():
     signal.pthread_kill(threading.get_ident(), signal.SIGTERM)
 class Dying:

@@ -33,8 +33,12 @@ def test_a_sound_table_is_described(feats):
         [rows.min(), rows.max(), rows.mean(), rows.std()]
     )
     assert sum(one["count"] for one in report["histogram"]) == 4
-    shown = run("inspect", "-", input=Path("feats.ark").read_bytes()).stdout.decode()
-    assert f"{len(rows)}, at 100 a second" in shown and "█" in shown and "No problems" in shown
+    audio_name = run("inspect", "-", input=Path("feats.ark").read_bytes()).stdout.decode()
+    assert (
+        f"{len(rows)}, at 100 a second" in audio_name
+        and "█" in audio_name
+        and "No problems" in audio_name
+    )
 
 
 def test_every_problem_of_a_table_is_listed_with_its_key(feats):

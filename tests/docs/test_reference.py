@@ -7,7 +7,7 @@ import pytest
 import featkit
 from featkit import _limits as limits
 from featkit import training
-from featkit._inputs.manifests.fields import NAMES
+from featkit._corpus.manifests.fields import COLUMN_NAMES
 from tests.support import reference_page
 from tests.support.backends import need
 from tests.support.files import CLIPS, ROOT, bash
@@ -48,7 +48,7 @@ def test_every_limit_is_stated():
 
 def test_every_name_of_a_column_is_stated():
     page = (ROOT / "docs/corpora.md").read_text()
-    for role, names in NAMES.items():
+    for role, names in COLUMN_NAMES.items():
         listed = ", ".join(f"`{name}`" for name in names)
         assert listed in page and (role == "opts" or f"| {role} | {listed} |" in page)
 

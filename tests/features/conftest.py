@@ -1,7 +1,7 @@
 import pytest
 
-from featkit._features.cpu import backend
-from featkit._native import target
+from featkit._engines.cpu import backend
+from featkit._jit import target
 
 x86_only = pytest.mark.only_with("x86")
 
@@ -13,7 +13,7 @@ def processor(request, monkeypatch):
         backend._prepare.cache_clear()
 
     # AVX-512's layout, in whatever registers there are.
-    monkeypatch.setitem(target.BASELINES, "16 lanes", (target.Target("generic", "", 16), None))
+    monkeypatch.setitem(target.BASELINES, "16 lanes", (target.CpuTarget("generic", "", 16), None))
     monkeypatch.setenv("FEATKIT_CPU", request.param)
     forget()
     yield

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from featkit._features import backends
-from featkit._features.kinds import FbankOptions
+from featkit._frontend import backends
+from featkit._frontend.kinds import FbankOptions
 from tests.support.backends import need
 from tests.support.files import run, write
 
@@ -89,5 +89,5 @@ def test_auto_takes_a_gpu_that_repays_its_start(
 
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
     pretend(int(card), monkeypatch.setattr)
-    chosen = backends.choose("auto", "auto", FbankOptions(), lambda: hours * 3600, jobs)
+    chosen = backends.choose_backend("auto", "auto", FbankOptions(), lambda: hours * 3600, jobs)
     assert chosen.device == ("cuda:0" if takes_gpu else "cpu")

@@ -2,7 +2,7 @@ import math
 
 import numpy as np
 
-from featkit._features import dither
+from featkit._engines import dither
 from tests.support.reference import documented_noise
 
 

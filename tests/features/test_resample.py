@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import featkit
-from featkit._features.resample import KaldiResampler, SpeedChange
+from featkit._frontend.steps.resample import KaldiResampler, SpeedChange
 from featkit._rows import Rows
 from tests.support.fences import fenced
 from tests.support.oracles import program

@@ -10,8 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import featkit
-from featkit._features.steps import Stepped
-from featkit._features.then.links import linked
+from featkit._frontend.steps.base import SteppedRows
+from featkit._frontend.steps.parsing import parse_steps
 from tests.support.data_dirs import assert_valid, make_data_dir
 from tests.support.files import assert_same, refused, run, store, table_of, wav_bytes, write
 from tests.support.kaldi import kaldi, ours
@@ -59,8 +59,8 @@ def test_a_job_convert_a_front_end_and_the_program_agree(clips, step):
 @given(frames=st.integers(2, 700), blocks=st.integers(1, 40))
 def test_blocks_and_a_stream_give_the_bits_of_the_whole(step, frames, blocks):
     rows = np.random.default_rng(frames).uniform([-1, 60], [1, 300], (frames, 2)).astype("f4")
-    own = linked([step])[0].step.of("key", rows)
-    expected, long = own.whole(rows.copy()), Stepped(own, rows, blocks)
+    own = parse_steps([step])[0].step.of("key", rows)
+    expected, long = own.whole(rows.copy()), SteppedRows(own, rows, blocks)
     np.testing.assert_array_equal(np.concatenate([long.read(*x) for x in long.spans()]), expected)
     flow = own.flow()
     pieces = [flow.push(x, False) for x in np.array_split(rows, blocks)]

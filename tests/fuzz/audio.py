@@ -11,12 +11,12 @@ import soundfile
 from featkit import FeatkitError
 from featkit import _limits as limits
 from featkit._audio import archive, containers, headerless, mp3, mp4, ogg, sphere, wav
-from featkit._audio.pcm import Layout, Pcm
-from featkit._native.arena import Arena
-from featkit._streams.cursor import StreamCursor
-from featkit._streams.framing import entries
-from featkit._streams.spool import Spool
-from featkit._streams.stores import Memory, read_bytes
+from featkit._audio.pcm import PcmAudio, PcmLayout
+from featkit._io.archives import archive_entries
+from featkit._io.cursor import StreamCursor
+from featkit._io.spool import Spool
+from featkit._io.stores import MemoryStore, read_bytes
+from featkit._jit.arena import Arena
 from tests.support.encoding import encode
 from tests.support.files import chunk, wav_bytes
 
@@ -32,7 +32,7 @@ def _encoded(form, subtype=None, shape=(9, 2)):
 def _read_samples(data, layout):
     assert not layout.size or 0 <= layout.offset < layout.offset + layout.size <= data.size
     if layout.channels <= limits.CHANNELS:
-        audio = Pcm(data, layout)
+        audio = PcmAudio(data, layout)
         assert len(audio.read(0, audio.length, audio.channels - 1, Arena())) == audio.length
 
 
@@ -50,12 +50,12 @@ def parse_wav(data):
     if plain := wav.plain_layout(memoryview(data), 0, len(data)):
         rate, offset = plain
         with contextlib.suppress(FeatkitError):
-            general = wav.layout(Memory(data), streamed=False, estimated=False)
-            assert general == Layout(rate, 1, "<i2", offset, len(data) - offset)
+            general = wav.layout(MemoryStore(data), streamed=False, estimated=False)
+            assert general == PcmLayout(rate, 1, "<i2", offset, len(data) - offset)
     for streamed in (True, False):
-        layout = wav.layout(Memory(data), streamed=streamed, estimated=streamed)
+        layout = wav.layout(MemoryStore(data), streamed=streamed, estimated=streamed)
         if layout and layout.coding != wav.MPEG:
-            _read_samples(Memory(data), layout)
+            _read_samples(MemoryStore(data), layout)
 
 
 def sphere_seeds():
@@ -67,13 +67,13 @@ def sphere_seeds():
 
 def parse_sphere(data):
     for streamed in (True, False):
-        if found := sphere.samples(Memory(data), streamed=streamed, estimated=streamed):
+        if found := sphere.samples(MemoryStore(data), streamed=streamed, estimated=streamed):
             _read_samples(*found)
 
 
 def _read_links(data, links):
     for link in links:
-        store = link.store(Memory(data))
+        store = link.store(MemoryStore(data))
         assert len(read_bytes(store, 0, store.size)) == store.size <= len(data) + 8
 
 
@@ -84,7 +84,7 @@ def mp3_seeds():
 
 
 def parse_mp3(data):
-    _read_links(data, mp3.links(Memory(data))[0])
+    _read_links(data, mp3.links(MemoryStore(data))[0])
 
 
 def ogg_seeds():
@@ -95,7 +95,7 @@ def ogg_seeds():
 def parse_ogg(data):
     """With checksums that always hold, or hardly any change would get past them."""
     with mock.patch.object(ogg, "_checksum", lambda page: int.from_bytes(page[22:26], "little")):
-        links, _ = ogg.links(Memory(data))
+        links, _ = ogg.links(MemoryStore(data))
     assert all(link.coding.name in ("opus", "vorbis") for link in links if link.coding)
     _read_links(data, links)
 
@@ -108,11 +108,11 @@ def container_seeds():
 
 
 def parse_container(data):
-    headerless.is_pcm(Memory(data))
+    headerless.is_pcm(MemoryStore(data))
     if mp4.MAGIC.match(data):
-        assert sum(link.size for link in mp4.links(Memory(data))) <= len(data)
+        assert sum(link.size for link in mp4.links(MemoryStore(data))) <= len(data)
     else:
-        containers.check_whole(Memory(data))
+        containers.check_whole(MemoryStore(data))
 
 
 def archive_seeds():
@@ -123,5 +123,7 @@ def archive_seeds():
 
 def parse_archive(data):
     cursor = StreamCursor(io.BytesIO(data), Spool())
-    for _, _, (size, store) in entries(cursor, "a.ark", archive.step_over, lambda *_: None, set()):
+    for _, _, (size, store) in archive_entries(
+        cursor, "a.ark", archive.step_over, lambda *_: None, set()
+    ):
         assert len(contents := read_bytes(store, 0, size)) == size and contents in data

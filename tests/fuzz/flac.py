@@ -9,12 +9,12 @@ from unittest import mock
 import numpy as np
 import soundfile
 
-from featkit._audio.base import EVERY
+from featkit._audio.base import ALL_CHANNELS
 from featkit._audio.flac import batch, checksums, frames, jobs, kernel
-from featkit._audio.flac.reader import Flac
+from featkit._audio.flac.reader import FlacAudio
 from featkit._errors import DataError
-from featkit._native import loader
-from featkit._streams.stores import Memory
+from featkit._io.stores import MemoryStore
+from featkit._jit import loader
 from tests.support import flac
 from tests.support.fences import fenced
 
@@ -86,7 +86,7 @@ def _read(data):
     contents[: len(data)] = np.frombuffer(data, np.uint8)
     if quick := batch.decode(contents, [(0, len(data))], for_samples)[0]:
         quick = quick[0].copy()
-    audio = Flac(Memory(data), streamed=False)
+    audio = FlacAudio(MemoryStore(data), streamed=False)
     length = audio.reach(_MOST_SAMPLES)
     part = audio.read(length // 3, length // 2, audio.channels - 1, for_samples).copy()
-    return quick, part, audio.read(0, length, EVERY, for_samples), audio.rate
+    return quick, part, audio.read(0, length, ALL_CHANNELS, for_samples), audio.rate

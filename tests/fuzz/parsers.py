@@ -19,10 +19,10 @@ from pathlib import Path
 import atheris
 
 with atheris.instrument_imports(
-    include=["featkit"], exclude=["featkit._native", "featkit._features.cpu"]
+    include=["featkit"], exclude=["featkit._jit", "featkit._engines.cpu"]
 ):
     import featkit
-    import featkit._commands.inspection
+    import featkit._commands.inspection.survey
     import featkit._tables.api
     from tests.fuzz.targets import TARGETS
 

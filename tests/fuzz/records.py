@@ -2,7 +2,7 @@
 
 import zlib
 
-from featkit._commands.parts import records
+from featkit._parts import records
 from tests.support.files import ROOT
 
 

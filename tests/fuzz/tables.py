@@ -11,10 +11,11 @@ from pathlib import Path
 import numpy as np
 
 import featkit
-from featkit._streams.cursor import Cursor
-from featkit._streams.stores import Memory
-from featkit._tables import htk, packs, pickles
-from featkit._tables.packs import manifest
+from featkit._io.cursor import ByteCursor
+from featkit._io.stores import MemoryStore
+from featkit._tables import pack_format
+from featkit._tables import pack_format as manifest
+from featkit._tables.formats import htk, pickles
 from featkit.training import FeatureDataset
 from tests.support.files import ROOT, store, write
 
@@ -99,7 +100,7 @@ def pickle_seeds():
 
 def parse_pickle(data):
     with contextlib.suppress(featkit.FeatkitError):
-        pickles.read_plain(Cursor(Memory(data)), trust=False)
+        pickles.read_plain(ByteCursor(MemoryStore(data)), trust=False)
     _read_every_way(write("a.pkl", data))
 
 
@@ -114,11 +115,16 @@ def htk_json_seeds():
 
 def parse_htk_json(data):
     with contextlib.suppress(featkit.FeatkitError):
-        htk.read_sphinx(Cursor(Memory(data))).whole()
+        htk.read_sphinx(ByteCursor(MemoryStore(data))).whole()
     _read_every_way(write("a.htk", data))
 
 
-_PACK_FILES = (packs.MANIFEST, packs.RECORDS, packs.VOCABULARY, packs.shard_name(0))
+_PACK_FILES = (
+    pack_format.PACK_MANIFEST,
+    pack_format.PACK_RECORDS,
+    pack_format.PACK_VOCABULARY,
+    pack_format.shard_name(0),
+)
 
 
 def pack_seeds():
@@ -126,7 +132,7 @@ def pack_seeds():
     featkit.pack("m.ark", "pack", text=write("text", "m a b\n"), labels="text", jobs=1)
     for number, name in enumerate(_PACK_FILES):
         yield bytes([number]) + Path("pack", name).read_bytes()
-    fields = json.loads(Path("pack", packs.MANIFEST).read_bytes())
+    fields = json.loads(Path("pack", pack_format.PACK_MANIFEST).read_bytes())
     del fields["crc32"]
     yield b"\0" + json.dumps(fields | {"version": 1}).encode()
 
@@ -135,11 +141,13 @@ def parse_pack(data):
     """The first byte chooses the file that the rest replaces."""
     name = _PACK_FILES[sum(data[:1]) % len(_PACK_FILES)]
     files = {name: data[1:]}
-    if name == packs.RECORDS:  # With its checksum, or no line of it would ever be parsed.
-        fields = json.loads(Path("pack", packs.MANIFEST).read_bytes())
+    if (
+        name == pack_format.PACK_RECORDS
+    ):  # With its checksum, or no line of it would ever be parsed.
+        fields = json.loads(Path("pack", pack_format.PACK_MANIFEST).read_bytes())
         del fields["crc32"]
         fields |= {"records": data.count(b"\n", 1), "records_crc32": zlib.crc32(data[1:])}
-        files[packs.MANIFEST] = manifest.encode(fields)
+        files[pack_format.PACK_MANIFEST] = manifest.encode_manifest(fields)
     sound = {file: Path("pack", file).read_bytes() for file in files}
     try:
         for file, contents in files.items():
@@ -147,7 +155,7 @@ def parse_pack(data):
         featkit.inspect("pack")
         dataset = FeatureDataset("pack")
         for item, _ in zip(dataset, dataset.frames, strict=True):
-            assert name == packs.RECORDS or _facts(item["feats"]) == _facts(_MATRIX)
+            assert name == pack_format.PACK_RECORDS or _facts(item["feats"]) == _facts(_MATRIX)
     finally:
         for file, contents in sound.items():
             write(f"pack/{file}", contents)

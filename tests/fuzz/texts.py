@@ -5,75 +5,75 @@ import json
 
 import numpy as np
 
-from featkit._features.then.links import linked
-from featkit._inputs.captions import CAPTION_FORM, read_captions
-from featkit._inputs.corpus import Corpus
-from featkit._inputs.extras import Wanted
-from featkit._inputs.frames import RULES, Cutting, find_frame_rate
-from featkit._inputs.options import ManifestOptions
-from featkit._inputs.segments import ROUNDINGS, SEGMENT_FORM, read_segments
-from featkit._inputs.speakers import Speakers
-from featkit._inputs.warps import Warps
-from featkit._run.configs import resolve
-from featkit._streams.commands import Commands
-from featkit._streams.inputs import Inputs
-from featkit._streams.lines import KeyedList, Problems
-from featkit._streams.names import parse_read
-from featkit._tables.access import Access
-from featkit._tables.stored import Loaded
-from featkit._tables.values import Policy
-from featkit._tables.vocabulary import Spelling, Vocabulary
+from featkit._audio.segments import SEGMENT_FORM, SEGMENT_ROUNDINGS, read_segments
+from featkit._corpus.lists import AnnotationRequest, CorpusLists
+from featkit._corpus.side_lists import CAPTION_FORM, VtlnWarps, read_captions
+from featkit._frontend.resolver import resolve
+from featkit._frontend.steps.parsing import parse_steps
+from featkit._io.inputs import Inputs
+from featkit._io.processes import ChildProcesses
+from featkit._io.specifiers import parse_rspecifier
+from featkit._io.text import InputProblems, KeyedList
+from featkit._options.job import ManifestOptions
+from featkit._tables.access import TableAccess
+from featkit._tables.formats.registry import ReadPolicy
+from featkit._tables.frame_times import SLICING_RULES, RowSelector, find_frame_rate
+from featkit._tables.lists import SpeakerMap
+from featkit._tables.stored import LoadedArray
+from featkit._tables.vocabulary import TokenScheme, Vocabulary
 from featkit.training import BatchSampler
-from featkit.training._map_loader import _Tasks
-from featkit.training._resumable import Loader
-from featkit.training._schedules import OwnSchedule
+from featkit.training._loaders.base import Loader
+from featkit.training._loaders.map_style import _TaskSampler
+from featkit.training._loaders.schedules import PlannedSchedule
 from tests.support.files import wav_bytes, write
 
 _LIST = "frame_shift"  # the one list that is found by its name
 
 
 def _wav_scp(inputs):
-    corpus = Corpus(
-        parse_read(f"scp:{_LIST}"),
+    corpus = CorpusLists(
+        parse_rspecifier(f"scp:{_LIST}"),
         None,
-        Access(Policy(), inputs, Problems()),
+        TableAccess(ReadPolicy(), inputs, InputProblems()),
         ManifestOptions(),
-        Wanted(),
+        AnnotationRequest(),
     )
     list(corpus.located(corpus.chunks(), lambda key, error: None))
 
 
 def _frames(count):
-    return Loaded(np.zeros((count, 1), np.float32), "npy")
+    return LoadedArray(np.zeros((count, 1), np.float32), "npy")
 
 
 def _segments(inputs):
     rate = find_frame_rate(100, None, "", inputs)
     for segment in itertools.chain(
-        *read_segments(KeyedList(_LIST, SEGMENT_FORM, inputs, Problems()))
+        *read_segments(KeyedList(_LIST, SEGMENT_FORM, inputs, InputProblems()))
     ):
-        for rounding in ROUNDINGS:
+        for rounding in SEGMENT_ROUNDINGS:
             first, stop = segment.samples(16000, 48000, rounding)
             assert 0 <= first <= stop <= 48000
-        for rule in RULES:
-            rows = Cutting(rule, rate, 25, snip_edges=True).rows(segment, _frames(300))
+        for rule in SLICING_RULES:
+            rows = RowSelector(rule, rate, 25, snip_edges=True).rows(segment, _frames(300))
             assert not rows or 0 <= rows.start < rows.stop <= 300
 
 
 def _captions(inputs):
-    cutting = Cutting("captions", find_frame_rate(5, None, "", inputs), 0, snip_edges=False)
-    for segment, _ in read_captions(KeyedList(_LIST, CAPTION_FORM, inputs, Problems())):
+    cutting = RowSelector("captions", find_frame_rate(5, None, "", inputs), 0, snip_edges=False)
+    for segment, _ in read_captions(KeyedList(_LIST, CAPTION_FORM, inputs, InputProblems())):
         assert set(cutting.rows(segment, _frames(15))) <= set(range(15))
 
 
 def _vocabulary(inputs):
-    vocabulary = Vocabulary.read(_LIST, Spelling(), inputs)
+    vocabulary = Vocabulary.read(_LIST, TokenScheme(), inputs)
     vocabulary.encode("a b")
     vocabulary.as_file()
 
 
 def _warps(inputs):
-    Warps(_LIST, Speakers(_LIST, inputs, Problems()), inputs, Problems()).factor("a")
+    VtlnWarps(_LIST, SpeakerMap(_LIST, inputs, InputProblems()), inputs, InputProblems()).factor(
+        "a"
+    )
 
 
 def _config(inputs):
@@ -101,7 +101,7 @@ def list_seeds():
 def parse_list(data):
     """The first byte chooses the kind of list."""
     write(_LIST, data[1:])
-    _LISTS[sum(data[:1]) % len(_LISTS)][0](Inputs(Commands()))
+    _LISTS[sum(data[:1]) % len(_LISTS)][0](Inputs(ChildProcesses()))
 
 
 class _Indices(Loader):
@@ -111,7 +111,9 @@ class _Indices(Loader):
         return ["five", 2]
 
     def _open(self):
-        tasks = _Tasks(OwnSchedule(BatchSampler(range(5), 2, shuffle=True)), self._nominal)
+        tasks = _TaskSampler(
+            PlannedSchedule(BatchSampler(range(5), 2, shuffle=True)), self._nominal
+        )
         tasks.place = self._place
         return ((task.lap, task.offset, task.indices) for task in tasks)
 
@@ -147,6 +149,6 @@ def step_seeds():
 
 def parse_step(data):
     """What is accepted must read the same from the text that a record has of it."""
-    [step] = linked([data.decode(errors="surrogateescape").strip() or "add-deltas"])
-    assert linked([str(step)]) == (step,)
+    [step] = parse_steps([data.decode(errors="surrogateescape").strip() or "add-deltas"])
+    assert parse_steps([str(step)]) == (step,)
     step.columns(2)

@@ -11,7 +11,7 @@ import pytest
 
 import featkit
 from featkit import training
-from featkit._errors import for_the_shell
+from featkit._errors import command_line_text
 from tests.release import objects
 from tests.release.objects import MATRICES, TABLES
 from tests.support.files import CLIPS, ROOT, assert_same, clip_samples
@@ -63,7 +63,7 @@ def test_summaries_and_errors_keep_their_contents(stored):
 
     for name, (error, text) in stored["errors"].items():
         assert isinstance(error, featkit.UsageError if name == "usage" else featkit.DataError)
-        assert text in (for_the_shell(error), str(error))  # The first had flags in Python too.
+        assert text in (command_line_text(error), str(error))  # The first had flags in Python too.
 
 
 def test_references_are_the_public_functions_and_classes(stored):

@@ -77,8 +77,8 @@ def cut_power(job, jobs, tally, random, *flags, **how):
         if torn := [x for x in kept if kept[x] == power.TORN and not x.endswith(_MAY_BE_TORN)]:
             tally.fault(TORN, f"{cut.label}: {torn[0]} has its name before its bytes")
         else:
-            shown = {x: sums.get(node) for x, node in kept.items() if "/." not in f"/{x}"}
-            tally.seen[seen := job.verdict(shown, cut, tally) or "faulty"] += 1
+            audio_name = {x: sums.get(node) for x, node in kept.items() if "/." not in f"/{x}"}
+            tally.seen[seen := job.verdict(audio_name, cut, tally) or "faulty"] += 1
             if not when and seen not in ("new", "faulty"):
                 tally.fault(WRONG, f"{cut.label} leaves outputs that are {seen}")
         if tally.faults.total() > faults:  # Thousands more would follow.

@@ -66,8 +66,8 @@ RECIPES["data-dir-storage"] = RECIPES["data-dir"]
 def contents(folder):
     """A checksum of each file that is not hidden, or in a hidden folder."""
     names = (path.relative_to(folder) for path in folder.rglob("*") if path.is_file())
-    shown = (name for name in names if not any(part[0] == "." for part in name.parts))
-    return {str(name): zlib.crc32((folder / name).read_bytes()) for name in shown}
+    audio_name = (name for name in names if not any(part[0] == "." for part in name.parts))
+    return {str(name): zlib.crc32((folder / name).read_bytes()) for name in audio_name}
 
 
 def empty(folder):

@@ -32,7 +32,7 @@ def _led_to(link, target):
 
 def install(root, log, *, as_on_nfs=False, failing=None):
     """`failing` is a likeness, and which of the calls that have it."""
-    from featkit._streams import disk
+    from featkit._io import disk
 
     def is_due(call, path):
         if not failing or likeness(call, path) != failing[0]:

@@ -10,9 +10,9 @@ from tests.stress.tally import TORN, WRONG, Tally
 
 pytestmark = [pytest.mark.slow, pytest.mark.only_with("linux")]  # for /proc
 
-SKIP_FOLDERS = "from featkit._streams.disk import Disk; Disk.sync_path = lambda *_: None"
+SKIP_FOLDERS = "from featkit._io.disk import Disk; Disk.sync_path = lambda *_: None"
 SKIP_BARRIER = """
-from featkit._streams.disk import Disk
+from featkit._io.disk import Disk
 Disk.remove = lambda _, path: os.unlink(path)
 """
 HIDE_FAILURE = """

@@ -6,8 +6,8 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from featkit._audio.sources import Source
-from featkit._commands.parts.files import PartFiles
+from featkit._audio.sources import AudioSource
+from featkit._parts.files import PartFiles
 from tests.stress import damage
 from tests.stress.formats import CASES, Case
 from tests.stress.settings import Settings
@@ -37,7 +37,7 @@ def test_a_parts_archive_that_is_trusted_by_size_and_time_is_seen(monkeypatch):
 
 def test_a_mixture_of_old_and_new_audio_is_seen(monkeypatch):
     assert not faults(damage.replaced_meanwhile, "wav.scp", 0.5)
-    monkeypatch.setattr(Source, "check", lambda *_: None)
+    monkeypatch.setattr(AudioSource, "check", lambda *_: None)
     assert WRONG in faults(damage.replaced_meanwhile, "wav.scp", 0.5)
 
 

@@ -5,8 +5,8 @@ import uuid
 
 import torch
 
-from featkit._features import backends
-from featkit._features.gpu import devices, staging
+from featkit._engines.cuda import devices, staging
+from featkit._frontend import backends
 
 
 class Card(staging.StagedBackend):

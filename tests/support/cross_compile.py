@@ -16,10 +16,10 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from featkit._features.gpu.ragged import Ragged
-from featkit._features.gpu.triton_engine import TritonEngine
-from featkit._features.plan import make_plan
-from featkit._features.presets import feature_options
+from featkit._engines.cuda.triton_engine import TritonEngine
+from featkit._engines.torch_engine import RaggedBatch
+from featkit._frontend.plan import make_plan
+from featkit._frontend.presets import feature_options
 
 SHARED_BYTES = 48 * 1024  # that every card gives a program unasked
 
@@ -59,7 +59,7 @@ def batches(dtype):
             torch.zeros(offset + size, dtype=kind)[offset:]
             for size, kind in [(9, dtype), (4, torch.int64), (rows, torch.int64)]
         )
-        yield Ragged(samples, pieces[None], owners)
+        yield RaggedBatch(samples, pieces[None], owners)
 
 
 def launch(driver, rate=16000, dtype="int16", kind="fbank", preset="featkit", **options):

@@ -121,10 +121,12 @@ def table_of(source, **options):
 
 def refused(function, *arguments, error=featkit.DataError, **options):
     """The message that a call is refused with, as the command has it. No file may change."""
-    from featkit._errors import for_the_shell  # The benchmarks import this file under the release.
+    from featkit._errors import (
+        command_line_text,  # The benchmarks import this file under the release.
+    )
 
     before = snapshot()
     with pytest.raises(error) as caught:
         function(*arguments, **options)
     assert snapshot() == before
-    return for_the_shell(caught.value)
+    return command_line_text(caught.value)

@@ -51,10 +51,13 @@ def _subframe(samples, depth, taps=(), shift=0, fixed=None, plain=False, verbati
     if len(set(samples)) == 1:
         return _bits(0, 7) + flag + _bits(samples[0], depth)
     if taps:
-        kind, shown = 31 + len(taps), "1110" + _bits(shift, 5) + "".join(_bits(x, 15) for x in taps)
+        kind, audio_name = (
+            31 + len(taps),
+            "1110" + _bits(shift, 5) + "".join(_bits(x, 15) for x in taps),
+        )
     else:
         order = 2 if fixed is None else fixed
-        kind, shown = 8 + order, ""
+        kind, audio_name = 8 + order, ""
         taps = [(-1) ** i * math.comb(order, i + 1) for i in range(order)]
     order, size = len(taps), len(samples)
     residuals = [
@@ -67,7 +70,13 @@ def _subframe(samples, depth, taps=(), shift=0, fixed=None, plain=False, verbati
     half = size // 2 - order
     parts = [residuals[:half], residuals[half:]] if levels else [residuals]
     body = "01" + _bits(levels, 4) + "".join(_partition(part, plain) for part in parts)
-    return _bits(kind, 7) + flag + "".join(_bits(x, depth) for x in samples[:order]) + shown + body
+    return (
+        _bits(kind, 7)
+        + flag
+        + "".join(_bits(x, depth) for x in samples[:order])
+        + audio_name
+        + body
+    )
 
 
 def frame(samples, number, depth=16, rate=16000, layout=None, variable=False, **coding):

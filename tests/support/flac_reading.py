@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 import soundfile
 
-from featkit._audio.base import EVERY, MIX, BadAudio
+from featkit._audio.base import ALL_CHANNELS, MIX_CHANNELS, BadAudio
 from featkit._audio.flac import batch
 from featkit._audio.flac.jobs import SPARE_BYTES
-from featkit._audio.flac.reader import Flac
-from featkit._native.arena import Arena
-from featkit._streams.stores import Memory
+from featkit._audio.flac.reader import FlacAudio
+from featkit._io.stores import MemoryStore
+from featkit._jit.arena import Arena
 
 ID3 = b"ID3\4\0\0\0\0\1\2" + bytes(130)
 ID3_WITH_FOOTER = b"ID3\4\0\x10\0\0\0\5" + bytes(5) + b"3DI\4\0\x10\0\0\0\5"
@@ -19,12 +19,12 @@ ID3_1 = b"TAG".ljust(128)
 
 
 def opened(data, streamed=False):
-    return Flac(Memory(data), streamed=streamed)
+    return FlacAudio(MemoryStore(data), streamed=streamed)
 
 
 def whole(data, streamed=False):
     audio = opened(data, streamed)
-    return audio.read(0, audio.reach(), EVERY if audio.channels > 1 else 0, Arena())
+    return audio.read(0, audio.reach(), ALL_CHANNELS if audio.channels > 1 else 0, Arena())
 
 
 def in_batch(data):
@@ -66,6 +66,8 @@ def assert_reads(data, expected):
         for channel in range(audio.channels):
             assert_equal(audio.read(first, stop, channel, Arena()), part[:, channel])
         if audio.channels > 1:
-            assert_equal(audio.read(first, stop, EVERY, Arena()), part)
+            assert_equal(audio.read(first, stop, ALL_CHANNELS, Arena()), part)
             mean = part.mean(1, np.float64) / (32768 if part.itemsize == 2 else 1)
-            np.testing.assert_allclose(audio.read(first, stop, MIX, Arena()), mean, atol=2e-7)
+            np.testing.assert_allclose(
+                audio.read(first, stop, MIX_CHANNELS, Arena()), mean, atol=2e-7
+            )

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from featkit._features import dither
+from featkit._engines import dither
 
 
 def documented_noise(seed, frames, length):

@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 
 import featkit
-from featkit._streams import identity, stores
-from featkit._tables.catalogs import archive, script
+from featkit._io import snapshots, stores
+from featkit._tables import ark_reader, scp_reader
 from featkit.training import FeatureDataset
 from tests.support.backends import need
 from tests.support.files import assert_same, bash, refused, store, wav_bytes, write
@@ -54,7 +54,7 @@ def make(source, value):
 @pytest.mark.parametrize("form", ["plain", "compressed", "text", "scp", "a.npz", "a.pt"])
 @pytest.mark.parametrize("how", ["overwritten", "backdated", "cut between entries"])
 def test_a_file_that_is_written_to_while_it_is_read_is_refused(form, how, monkeypatch):
-    monkeypatch.setattr(archive, "_BYTES_BETWEEN_CHECKS", 1)
+    monkeypatch.setattr(ark_reader, "_BYTES_BETWEEN_CHECKS", 1)
     if form == "a.pt":
         need("torch")
     name = form if "." in form else "a.ark"
@@ -141,7 +141,7 @@ HARMLESS = [
 @pytest.mark.parametrize("change", HARMLESS)
 @pytest.mark.parametrize("source", ["a.scp", "data"])
 def test_backups_and_new_modes_do_no_harm(source, change, few, monkeypatch):
-    monkeypatch.setattr(identity, "FEW_FILES", few)
+    monkeypatch.setattr(snapshots, "MAX_STAMPED_FILES", few)
     opened = featkit.open_table(make(source, 1))
     pickled, _ = pickle.dumps(opened), opened["utt0"]
     tick()
@@ -159,7 +159,7 @@ def test_backups_and_new_modes_do_no_harm(source, change, few, monkeypatch):
 )
 @pytest.mark.parametrize("source", ["a.scp", "data"])
 def test_an_older_file_in_the_place_of_an_unread_one_is_refused(source, change, few, monkeypatch):
-    monkeypatch.setattr(identity, "FEW_FILES", few)
+    monkeypatch.setattr(snapshots, "MAX_STAMPED_FILES", few)
     make(source, 2)
     os.rename("data", "older")
     opened = featkit.open_table(make(source, 1))
@@ -170,7 +170,7 @@ def test_an_older_file_in_the_place_of_an_unread_one_is_refused(source, change, 
 
 def test_a_folder_is_still_watched_after_thousands_of_files():
     with featkit.write("npy:many", "a.scp", no_sync=True) as out:
-        for number in range(identity.FEW_FILES + 1):
+        for number in range(snapshots.MAX_STAMPED_FILES + 1):
             out[f"{number}"] = np.ones(1)
     make("data", 2)
     os.rename("data", "older")
@@ -185,13 +185,13 @@ def test_a_folder_is_still_watched_after_thousands_of_files():
 
 
 def test_an_scp_that_is_made_again_just_after_it_was_read_is_refused(monkeypatch):
-    def read_then_replace(*arguments, read=script.Index):
+    def read_then_replace(*arguments, read=scp_reader.KeyIndex):
         index = read(*arguments)
         store("a.ark", table(2), "a.scp")
         return index
 
     store("a.ark", table(1), "a.scp")
-    monkeypatch.setattr(script, "Index", read_then_replace)
+    monkeypatch.setattr(scp_reader, "KeyIndex", read_then_replace)
     with pytest.raises(featkit.DataError, match=f"a.scp {CHANGED}"):
         featkit.open_table("a.scp")
 
@@ -230,7 +230,7 @@ def _values(opened):
 @pytest.mark.parametrize("opener", [featkit.open_table, FeatureDataset])
 @pytest.mark.parametrize("source", ["a.ark", "a.scp", "data", "a.npz", "a.pkl", "pack"])
 def test_a_table_that_is_made_again_never_gives_the_new_data(source, opener, monkeypatch):
-    monkeypatch.setattr(stores, "OPEN_FILES", 1)
+    monkeypatch.setattr(stores, "MAX_OPEN_FILES", 1)
     untouched, used = opener(make(source, 1)), opener(source)
     pickled = pickle.dumps(untouched)
     assert _values(used) == _values(pickle.loads(pickled)) == [1, 1, 1]
@@ -278,7 +278,7 @@ def test_another_machine_may_have_a_copy_of_its_own(source, monkeypatch):
     os.rename(here, "../away")
     os.rename("../second", here)
     os.chdir(here)
-    monkeypatch.setattr(identity.os, "uname", lambda: os.uname_result(["other"] * 5))
+    monkeypatch.setattr(snapshots.os, "uname", lambda: os.uname_result(["other"] * 5))
     assert _values(pickle.loads(pickled)) == [1, 1, 1]
 
 

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import featkit
-from featkit.training import FeatureDataset, PaddedBatch, SpecAugment, _ring, make_loader
+from featkit.training import FeatureDataset, PaddedBatch, SpecAugment, _batch_memory, make_loader
 from tests.support.files import ROOT, refused, store, write
 from tests.support.oracles import need
 
@@ -291,7 +291,7 @@ def test_the_same_keys_with_other_values_are_other_data(table):
 
 @pytest.mark.parametrize("slot_bytes", [2**20, 1500])
 def test_batches_that_are_kept_are_never_overwritten(table, slot_bytes, monkeypatch):
-    monkeypatch.setattr(_ring, "_SLOT_BYTES", slot_bytes)  # Only some fit the smaller.
+    monkeypatch.setattr(_batch_memory, "_SLOT_BYTES", slot_bytes)  # Only some fit the smaller.
     kept = list(make_loader(dataset(), 1, num_workers=2, prefetch_factor=1))
     kept[0]["feats"].data.mul_(1)
     assert list(map(facts, kept)) == list(map(facts, make_loader(dataset(), 1)))

@@ -5,8 +5,8 @@ import re
 
 from featkit._audio.base import FETCH_AGAIN, BadAudio
 from featkit._audio.mp3 import after_tags
-from featkit._streams.spool import BLOCK
-from featkit._streams.stores import AsFile, Store, read_bytes, read_chunks
+from featkit._io.spool import SPOOL_BLOCK_BYTES
+from featkit._io.stores import ByteStore, StoreAsFile, read_bytes, read_chunks
 
 ADTS = re.compile(rb"\xff[\xf0\xf1\xf8\xf9].....", re.S)  # a frame of bare AAC
 MATROSKA, ASF, FLV = b"\x1a\x45\xdf\xa3", b"\x30\x26\xb2\x75", b"FLV\1"
@@ -30,7 +30,7 @@ _OPENINGS = {
 _LONGEST_OPENING = 24
 
 
-def check_whole(data: Store) -> None:
+def check_whole(data: ByteStore) -> None:
     head, end = read_bytes(data, 0, _LONGEST_OPENING), 0
     for name, pattern in _OPENINGS.items():
         if (opening := re.compile(pattern, re.S)).match(head) and find(
@@ -57,15 +57,15 @@ def cut_short(needed: int, present: int) -> BadAudio:
     return BadAudio(cause, FETCH_AGAIN)
 
 
-def find(data: Store, opening: re.Pattern[bytes], offset: int) -> int:
+def find(data: ByteStore, opening: re.Pattern[bytes], offset: int) -> int:
     """Where the next file starts from this offset on, or else the end."""
-    for start in range(offset, data.size, BLOCK):
-        if found := opening.search(read_bytes(data, start, BLOCK + _LONGEST_OPENING)):
+    for start in range(offset, data.size, SPOOL_BLOCK_BYTES):
+        if found := opening.search(read_bytes(data, start, SPOOL_BLOCK_BYTES + _LONGEST_OPENING)):
             return start + found.start()
     return data.size
 
 
-def _end_of_frames(data: Store, mark: bytes) -> int:
+def _end_of_frames(data: ByteStore, mark: bytes) -> int:
     """All start with the same `mark`, and have 13 bits of size."""
     offset = 0
     while ADTS.match(contents := read_bytes(data, offset, 2**18)):
@@ -78,17 +78,17 @@ def _end_of_frames(data: Store, mark: bytes) -> int:
     return offset
 
 
-def _ends_with_tag(data: Store) -> bool:
+def _ends_with_tag(data: ByteStore) -> bool:
     """Each has its size, less its 11 bytes of header, near its start, and all of it at its end."""
     size = int.from_bytes(read_bytes(data, data.size - 4, 4))
     stated = int.from_bytes(read_bytes(data, max(0, data.size - 3 - size), 3))
     return size in (stated + 11, stated)
 
 
-def _end_of_elements(data: Store) -> int:
+def _end_of_elements(data: ByteStore) -> int:
     """An element is a name and a size, each as long as its leading zeros say. A live recording
     leaves sizes unknown, with all bits set, and then those of the elements inside tell."""
-    file, offset = io.BufferedReader(AsFile(data), 2**16), 0
+    file, offset = io.BufferedReader(StoreAsFile(data), 2**16), 0
     while offset < data.size:
         file.seek(offset)
         head = file.read(12).ljust(12, b"\x80")

@@ -6,19 +6,18 @@ from typing import IO, Any
 
 from featkit import _limits as limits
 from featkit._audio import containers, headerless, mp3, mp4, ogg, piped_lengths, sphere, wav
-from featkit._audio.base import Audio, BadAudio, Declined
-from featkit._audio.decoded import Decoders
+from featkit._audio.base import Audio, BadAudio, DecoderDeclined
+from featkit._audio.decoding import OpenDecoders, spliced
 from featkit._audio.flac.header import read_header
-from featkit._audio.flac.reader import Flac, header_from_frame
-from featkit._audio.pcm import Layout, Pcm
+from featkit._audio.flac.reader import FlacAudio, header_from_frame
+from featkit._audio.pcm import PcmAudio, PcmLayout
 from featkit._audio.piped_lengths import PipedLength
-from featkit._audio.sources import Source
-from featkit._audio.spliced import spliced
+from featkit._audio.sources import AudioSource
 from featkit._errors import JobError
-from featkit._streams.commands import Commands, shell
-from featkit._streams.names import to_bytes
-from featkit._streams.spool import BLOCK, Spool
-from featkit._streams.stores import Memory, Store, read_bytes
+from featkit._io.processes import ChildProcesses, shell_arguments
+from featkit._io.specifiers import to_bytes
+from featkit._io.spool import SPOOL_BLOCK_BYTES, Spool
+from featkit._io.stores import ByteStore, MemoryStore, read_bytes
 
 _FFMPEG_MAGIC = (
     containers.MATROSKA,
@@ -39,30 +38,30 @@ STREAM_MAGIC = (
 _SEND_WAV = "It should write WAV to standard output."
 
 
-class Formats:
+class FormatOpener:
     """What all the recordings of a job share. For any thread."""
 
-    def __init__(self, commands: Commands, spool: Spool) -> None:
-        self._commands, self._spool, self._decoders = commands, spool, Decoders(spool)
+    def __init__(self, commands: ChildProcesses, spool: Spool) -> None:
+        self._commands, self._spool, self._decoders = commands, spool, OpenDecoders(spool)
 
-    def record(self, source: Source) -> Store:
+    def record(self, source: AudioSource) -> ByteStore:
         """All that a command or a device sends."""
         if source.kind == "command":
-            output = self._commands.output_of(shell(source.name[:-1]), "the command")
+            output = self._commands.output_of(shell_arguments(source.name[:-1]), "the command")
         else:  # A thread that waits on a FIFO cannot be stopped, but a child can.
             cat = [b"cat", b"--", to_bytes(source.name)]
             output = self._commands.output_of(cat, "cat", keep_stdin=True)
         with output as pipe:
             return self._spool.record(_audio_blocks(pipe))
 
-    def open(self, data: Store, source: Source) -> Audio:
+    def open(self, data: ByteStore, source: AudioSource) -> Audio:
         """`data` are the bytes of `source`."""
         audio = self._reader(data, source)
         if audio.channels > limits.CHANNELS:
             raise BadAudio(f"it has {audio.channels} channels; the most is {limits.CHANNELS}")
         return audio
 
-    def _reader(self, data: Store, source: Source) -> Audio:
+    def _reader(self, data: ByteStore, source: AudioSource) -> Audio:
         # What came through a pipe may be longer than it says. What a command sent may also be
         # shorter, as far as `piped_lengths` allows.
         streamed, estimated = source.kind in ("command", "device"), source.kind == "command"
@@ -89,7 +88,7 @@ class Formats:
             return self._mp3(data, source)
         return self._other(data, head, source)
 
-    def _other(self, data: Store, head: bytes, source: Source) -> Audio:
+    def _other(self, data: ByteStore, head: bytes, source: AudioSource) -> Audio:
         if head.startswith(b"\xff") and headerless.is_pcm(data):  # It would pass for a frame.
             raise headerless.unknown(data, source)
         if mp4.MAGIC.match(head):
@@ -108,7 +107,7 @@ class Formats:
                 return self._mp3(data, source)
         return self._ffmpeg([data])
 
-    def _mp3(self, data: Store, source: Source) -> Audio:
+    def _mp3(self, data: ByteStore, source: AudioSource) -> Audio:
         links, remark = mp3.links(data)
         if not links:
             raise headerless.unknown(data, source)
@@ -119,7 +118,7 @@ class Formats:
                 return audio
         return self._ffmpeg(stores, remark, "mp3")
 
-    def _ogg(self, data: Store) -> Audio:
+    def _ogg(self, data: ByteStore) -> Audio:
         links, remark = ogg.links(data)
         stores, codings = [link.store(data) for link in links], {link.coding for link in links}
         coding = codings.pop() if len(codings) == 1 else None
@@ -132,7 +131,7 @@ class Formats:
                 return audio
         return self._ffmpeg(stores, remark, "ogg")
 
-    def _shorten(self, data: Store, source: Source) -> Audio:
+    def _shorten(self, data: ByteStore, source: AudioSource) -> Audio:
         try:
             return self._ffmpeg([data], "", "nistsphere")
         except BadAudio:
@@ -142,22 +141,24 @@ class Formats:
                 f"Give it in wav.scp as: KEY sph2pipe -f wav -p {source.name or 'FILE'} |",
             ) from None
 
-    def _sndfile(self, links: Sequence[Store], remark: str = "", **settings: Any) -> Audio | None:
+    def _sndfile(
+        self, links: Sequence[ByteStore], remark: str = "", **settings: Any
+    ) -> Audio | None:
         with _loading("libsndfile"):
             from featkit._audio import libsndfile
         try:
             return self._decoders.start(libsndfile.blocks(links, **settings), remark)
-        except Declined:
+        except DecoderDeclined:
             return None
 
-    def _ffmpeg(self, links: Sequence[Store], remark: str = "", *how: Any) -> Audio:
+    def _ffmpeg(self, links: Sequence[ByteStore], remark: str = "", *how: Any) -> Audio:
         with _loading("PyAV"):
             from featkit._audio import ffmpeg
         return self._decoders.start(ffmpeg.blocks(links, *how), remark)
 
 
-def _pcm(data: Store, layout: Layout, source: Source) -> Pcm:
-    audio = Pcm(data, layout)
+def _pcm(data: ByteStore, layout: PcmLayout, source: AudioSource) -> PcmAudio:
+    audio = PcmAudio(data, layout)
     if layout.stated_size > layout.size:
         stride = layout.width * layout.channels
         length = PipedLength(layout.stated_size // stride, audio.length, audio.rate, stride)
@@ -165,15 +166,15 @@ def _pcm(data: Store, layout: Layout, source: Source) -> Pcm:
     return audio
 
 
-def _flac(data: Store, source: Source) -> Flac:
-    audio = Flac(data, streamed=source.kind == "command")
+def _flac(data: ByteStore, source: AudioSource) -> FlacAudio:
+    audio = FlacAudio(data, streamed=source.kind == "command")
     if source.kind == "command" and not audio.is_excerpt:
         length = PipedLength(audio.stated_length, audio.reach(), audio.rate, audio.stride)
         audio.remark = piped_lengths.check(source.name, length) or audio.remark
     return audio
 
 
-def stated_length(data: Store, any_rate: int) -> tuple[int, int] | None:
+def stated_length(data: ByteStore, any_rate: int) -> tuple[int, int] | None:
     """The samples and the rate that a header tells, where `open` would decode to learn them."""
     if read_bytes(data, 0, 8).startswith((*wav.MAGIC, sphere.MAGIC)):
         return None
@@ -186,7 +187,7 @@ def stated_length(data: Store, any_rate: int) -> tuple[int, int] | None:
     return (round(seconds * any_rate), any_rate) if seconds else None
 
 
-def _ffmpegs_name_for(data: Store) -> str:
+def _ffmpegs_name_for(data: ByteStore) -> str:
     with _loading("PyAV"):
         from featkit._audio import ffmpeg
     return ffmpeg.format_of(data)
@@ -204,16 +205,16 @@ def _loading(library: str) -> Iterator[None]:
 
 def _audio_blocks(pipe: IO[bytes]) -> Iterator[bytes]:
     """What is not audio is refused by its start, since it may never end."""
-    block, total = pipe.read(BLOCK), 0
+    block, total = pipe.read(SPOOL_BLOCK_BYTES), 0
     if not (block.startswith(STREAM_MAGIC) or mp4.MAGIC.match(block)):
         if not block:
             raise BadAudio("its output is empty", _SEND_WAV)
-        if not _ffmpegs_name_for(Memory(block)):
-            if headerless.is_pcm(Memory(block)):
+        if not _ffmpegs_name_for(MemoryStore(block)):
+            if headerless.is_pcm(MemoryStore(block)):
                 raise BadAudio("its output looks like headerless PCM", _SEND_WAV)
             raise BadAudio(f"its output starts with {block[:12]!r}, which is not audio", _SEND_WAV)
     while block:
         if (total := total + len(block)) > limits.COMMAND_BYTES:
             raise BadAudio(f"its output is longer than {limits.COMMAND_BYTES >> 30} GiB")
         yield block
-        block = pipe.read(BLOCK)
+        block = pipe.read(SPOOL_BLOCK_BYTES)

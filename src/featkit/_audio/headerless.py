@@ -6,13 +6,13 @@ import shlex
 import numpy as np
 
 from featkit._audio.base import BadAudio
-from featkit._audio.sources import Source
-from featkit._streams.stores import Store, read_bytes
+from featkit._audio.sources import AudioSource
+from featkit._io.stores import ByteStore, read_bytes
 
 _EXTENSIONS = {".pcm", ".raw", ".sw", ".s16", ".sln", ".ul", ".al", ".ulaw", ".alaw", ".mulaw"}
 
 
-def is_pcm(data: Store) -> bool:
+def is_pcm(data: ByteStore) -> bool:
     """Whether it looks like 16-bit samples, which unlike text or packed data are mostly small."""
     contents = read_bytes(data, data.size // 4 * 2, 2**16)
     samples = np.frombuffer(contents, "<i2", len(contents) // 2)
@@ -22,7 +22,7 @@ def is_pcm(data: Store) -> bool:
     )
 
 
-def unknown(data: Store, source: Source) -> BadAudio:
+def unknown(data: ByteStore, source: AudioSource) -> BadAudio:
     if os.path.splitext(source.name)[1].lower() in _EXTENSIONS or is_pcm(data):
         name = shlex.quote(source.name) if source.kind == "file" else "FILE"
         return BadAudio(

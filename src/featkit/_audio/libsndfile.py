@@ -10,11 +10,10 @@ import numpy as np
 import soundfile
 
 from featkit._audio import piped_lengths
-from featkit._audio.base import FETCH_AGAIN, BadAudio, Declined, Samples, too_short
-from featkit._audio.decoded import Block
-from featkit._audio.spliced import OwnFile, own_file
-from featkit._streams.spool import BLOCK
-from featkit._streams.stores import Store
+from featkit._audio.base import FETCH_AGAIN, BadAudio, DecoderDeclined, Samples, too_short
+from featkit._audio.decoding import DecodedBlock, DecoderFile, decoder_file
+from featkit._io.spool import SPOOL_BLOCK_BYTES
+from featkit._io.stores import ByteStore
 
 _UNKNOWN_LENGTH = 2**63 - 1
 _SHORT_SUBTYPES = {"PCM_16", "PCM_S8", "PCM_U8", "ULAW", "ALAW"}
@@ -36,48 +35,50 @@ class _Decoder(soundfile.SoundFile):  # type: ignore[misc]
         return False
 
 
-def blocks(links: Sequence[Store], **settings: Any) -> Iterator[Block]:
+def blocks(links: Sequence[ByteStore], **settings: Any) -> Iterator[DecodedBlock]:
     """Of each in turn. They have the same rate and channels."""
     for number, link in enumerate(links):
         try:
             yield from _blocks(link, **settings)
-        except Declined:
+        except DecoderDeclined:
             if not number:
                 raise
             raise BadAudio(f"damaged: its part {number + 1} cannot be read", FETCH_AGAIN) from None
 
 
 def _blocks(
-    data: Store,
+    data: ByteStore,
     *,
     command: str = "",
     counted: int = 0,
     vorbis_order: bool = False,
     is_mp3: bool = False,
-) -> Iterator[Block]:
+) -> Iterator[DecodedBlock]:
     """`command` sent the data, if any did. Samples are `counted` where no header states them."""
     with contextlib.ExitStack() as stack:
-        file = stack.enter_context(own_file(data, any_position=is_mp3))
+        file = stack.enter_context(decoder_file(data, any_position=is_mp3))
         try:  # with a descriptor for it to close, since it does so anyway if it fails
             decoder = stack.enter_context(_Decoder(os.dup(file.fileno())))
         except soundfile.LibsndfileError:
-            raise Declined from None
+            raise DecoderDeclined from None
         # It would stop at the length that it has guessed, which may be half of an MP3.
         if decoder.frames < max(1, counted):
-            raise Declined
+            raise DecoderDeclined
         least = counted or _promised(decoder, command)
         order = _FROM_VORBIS_ORDER.get(decoder.channels) if vorbis_order else None
         encoding, count = f"{decoder.format} {decoder.subtype}", 0
         for samples in _samples(decoder, file):
             count += len(samples)
-            yield Block(samples.take(order, 1) if order else samples, decoder.samplerate, encoding)
+            yield DecodedBlock(
+                samples.take(order, 1) if order else samples, decoder.samplerate, encoding
+            )
         if count < least:
             raise too_short(count, least, decoder.samplerate)
 
 
-def _samples(decoder: _Decoder, file: OwnFile) -> Iterator[Samples]:
+def _samples(decoder: _Decoder, file: DecoderFile) -> Iterator[Samples]:
     kind = np.dtype(np.int16 if decoder.subtype in _SHORT_SUBTYPES else np.float32)
-    step = max(1, BLOCK // (kind.itemsize * decoder.channels))
+    step = max(1, SPOOL_BLOCK_BYTES // (kind.itemsize * decoder.channels))
     step = decoder.frames if decoder.frames <= 4 * step else step  # One block is read with no copy.
     for start in range(0, decoder.frames, step):
         samples = np.empty((min(step, decoder.frames - start), decoder.channels), kind)

@@ -9,9 +9,9 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from featkit._audio.base import FETCH_AGAIN, BadAudio
-from featkit._audio.spliced import spliced
-from featkit._streams.spool import BLOCK
-from featkit._streams.stores import Store, read_bytes
+from featkit._audio.decoding import spliced
+from featkit._io.spool import SPOOL_BLOCK_BYTES
+from featkit._io.stores import ByteStore, read_bytes
 
 # Bit rates in kbit/s for each layer: of MPEG-1, and of the later, lower sample rates.
 _LOW = (8, 16, 24, 32, 40, 48, 56, 64, 80, 96, 112, 128, 144, 160)
@@ -28,7 +28,7 @@ _FEW_BYTES = 8  # that the last frame may lack
 _STEP = 32  # frames in one match
 
 
-class _Kind(NamedTuple):
+class _MpegFormat(NamedTuple):
     """What all the frames of one stream share."""
 
     second_byte: int  # but for its last bit
@@ -55,10 +55,10 @@ class _Kind(NamedTuple):
 
 
 @dataclass
-class Link:
+class Mp3Link:
     """One of the files that may have been joined."""
 
-    kind: _Kind
+    kind: _MpegFormat
     stated: int | None  # frames, if the first is a Xing header; it counts too
     stated_bytes: int
     lacks_start: bool = False  # Its first frame refers to bytes before it.
@@ -81,11 +81,11 @@ class Link:
         is_whole = self.stated in (None, self.frames) and not self.lacks_start
         return self.kind.layer == 3 and is_whole and size_fits
 
-    def store(self, data: Store) -> Store:
+    def store(self, data: ByteStore) -> ByteStore:
         return spliced(data, self.pieces)
 
 
-def starts_here(data: Store, offset: int = 0) -> bool:
+def starts_here(data: ByteStore, offset: int = 0) -> bool:
     contents = read_bytes(data, offset, _REACH)
     if not (kind := _kind(contents, 0)):
         return False
@@ -106,9 +106,9 @@ def id3_size(head: bytes) -> int:
     return (20 if has_footer else 10) + sum(head[9 - i] << 7 * i for i in range(4))
 
 
-def links(data: Store) -> tuple[list[Link], str]:
+def links(data: ByteStore) -> tuple[list[Mp3Link], str]:
     """None, if it has no frames; and a remark."""
-    found, remark, offset = list[Link](), "", 0
+    found, remark, offset = list[Mp3Link](), "", 0
     while (offset := after_tags(data, offset)) < data.size:
         start = _next_frames(data, offset)
         head = read_bytes(data, start, 64)
@@ -146,27 +146,31 @@ def links(data: Store) -> tuple[list[Link], str]:
     return found, remark
 
 
-def _kind(contents: bytes, offset: int) -> _Kind | None:
+def _kind(contents: bytes, offset: int) -> _MpegFormat | None:
     if offset + 4 > len(contents) or not _SYNC.match(contents, offset):
         return None
     _, second, third, fourth = contents[offset : offset + 4]
-    kind = _Kind(second & 0xFE, third >> 2 & 3, fourth >= 0xC0)
+    kind = _MpegFormat(second & 0xFE, third >> 2 & 3, fourth >= 0xC0)
     return kind if kind.layer < 4 and kind.divisor and _RATES[kind.rate_bits] else None
 
 
-def _link(head: bytes) -> Link | None:
+def _link(head: bytes) -> Mp3Link | None:
     if not (kind := _kind(head, 0)):
         return None
     if not (xing := re.search(rb"(?:Xing|Info)\0\0\0(.)(.{8})", head, re.S)):
         side_information = head[4:6] if head[1] & 1 else head[6:8]  # after any checksum
-        return Link(kind, None, 0, int.from_bytes(side_information) >> 7 + (kind.divisor > 1) > 0)
+        return Mp3Link(
+            kind, None, 0, int.from_bytes(side_information) >> 7 + (kind.divisor > 1) > 0
+        )
     flags, numbers = xing[1][0], xing[2]
     frames = int.from_bytes(numbers[:4]) if flags & 1 else 0
-    return Link(kind, frames and frames + 1, int.from_bytes(numbers[4:]) if flags & 3 == 3 else 0)
+    return Mp3Link(
+        kind, frames and frames + 1, int.from_bytes(numbers[4:]) if flags & 3 == 3 else 0
+    )
 
 
 @functools.cache
-def _pattern(kind: _Kind, count: int) -> re.Pattern[bytes]:
+def _pattern(kind: _MpegFormat, count: int) -> re.Pattern[bytes]:
     """So many whole frames. A loop in Python would add a tenth to the time of decoding."""
     fourth = rb"[\xc0-\xff]" if kind.is_mono else rb"[\0-\xbf]"
     thirds = [byte for byte in range(0x10, 0xF0, 2) if byte >> 2 & 3 == kind.rate_bits]
@@ -175,11 +179,11 @@ def _pattern(kind: _Kind, count: int) -> re.Pattern[bytes]:
     return re.compile(b"(?:%s(?:%s)){%d}" % (sync, b"|".join(frames), count), re.S)
 
 
-def _take_frames(data: Store, start: int, link: Link) -> int:
+def _take_frames(data: ByteStore, start: int, link: Mp3Link) -> int:
     """Adds those that follow one another, up to another file's header. Returns where they end."""
     offset, most = start, link.stated or 2**62
     while True:
-        contents, used = read_bytes(data, offset, BLOCK), 0
+        contents, used = read_bytes(data, offset, SPOOL_BLOCK_BYTES), 0
         for count in (_STEP, 1):
             match = _pattern(link.kind, count).match
             while link.frames + count <= most and (frames := match(contents, used)):
@@ -190,20 +194,20 @@ def _take_frames(data: Store, start: int, link: Link) -> int:
             if not after or after.stated is not None:
                 break
             most = 2**62
-        elif not used or len(contents) < BLOCK:
+        elif not used or len(contents) < SPOOL_BLOCK_BYTES:
             break
     link.pieces.append(range(start, offset))
     return offset
 
 
-def after_tags(data: Store, offset: int) -> int:
+def after_tags(data: ByteStore, offset: int) -> int:
     while head := read_bytes(data, offset, 32):
         if head.startswith(b"TAG"):
             size = 227 if head[3:4] == b"+" and data.size - offset == 227 + 128 else 128
         elif head.startswith(b"APETAGEX"):
             size = 32 + int.from_bytes(head[12:16], "little")
         elif head.startswith(b"LYRICSBEGIN"):
-            end = re.search(b"LYRICS(END|200)", read_bytes(data, offset, BLOCK))
+            end = re.search(b"LYRICS(END|200)", read_bytes(data, offset, SPOOL_BLOCK_BYTES))
             size = end.end() if end else 0
         else:
             size = id3_size(head)
@@ -213,19 +217,19 @@ def after_tags(data: Store, offset: int) -> int:
     return offset
 
 
-def _next_frames(data: Store, offset: int) -> int:
+def _next_frames(data: ByteStore, offset: int) -> int:
     """Where they start, or the end. Among other bytes, only several in a row count."""
     if starts_here(data, offset):
         return offset
-    for start in range(offset, data.size, BLOCK):
-        contents = read_bytes(data, start, BLOCK + _REACH)
-        for sync in _SYNC.finditer(contents, 0, BLOCK + 2):
+    for start in range(offset, data.size, SPOOL_BLOCK_BYTES):
+        contents = read_bytes(data, start, SPOOL_BLOCK_BYTES + _REACH)
+        for sync in _SYNC.finditer(contents, 0, SPOOL_BLOCK_BYTES + 2):
             if (kind := _kind(contents, at := sync.start())) and _is_run(contents, at, kind):
                 return start + at
     return data.size
 
 
-def _is_run(contents: bytes, offset: int, kind: _Kind) -> bool:
+def _is_run(contents: bytes, offset: int, kind: _MpegFormat) -> bool:
     for _ in range(3):
         offset += kind.size(contents[offset + 2])
         if offset == len(contents):

@@ -13,8 +13,8 @@ from typing import NamedTuple
 
 from featkit._audio.base import BadAudio
 from featkit._audio.containers import JOIN_AS_WAV, cut_short, find
-from featkit._audio.spliced import spliced
-from featkit._streams.stores import Store, read_bytes
+from featkit._audio.decoding import spliced
+from featkit._io.stores import ByteStore, read_bytes
 
 MAGIC = re.compile(rb"....(?:ftyp|styp|moov|mdat|wide|free|skip)", re.S)
 
@@ -42,7 +42,7 @@ class _File:
     last_times: dict[bytes, int] = field(default_factory=dict)
 
 
-def links(data: Store) -> list[Store]:
+def links(data: ByteStore) -> list[ByteStore]:
     """The files that may have been joined, each of which FFmpeg reads in full."""
     found: list[_File] = []
     for file in _files(data):
@@ -55,7 +55,7 @@ def links(data: Store) -> list[Store]:
     return [spliced(data, [range(file.start, file.stop)]) for file in found] or [data]
 
 
-def _files(data: Store) -> list[_File]:
+def _files(data: ByteStore) -> list[_File]:
     files = [_File(0, data.size)]
     for box in _outer_boxes(data):
         file = files[-1]
@@ -78,7 +78,7 @@ def _files(data: Store) -> list[_File]:
     return files
 
 
-def _continues(data: Store, before: _File, file: _File) -> bool:
+def _continues(data: ByteStore, before: _File, file: _File) -> bool:
     """Whether it is the same stream, whose pieces each repeat the header. One decoder must then
     read on, since a frame of AAC overlaps the one before it."""
 
@@ -91,7 +91,7 @@ def _continues(data: Store, before: _File, file: _File) -> bool:
     return bool(file.first_times) and is_later and headers(file) == headers(before)
 
 
-def _outer_boxes(data: Store) -> Iterator[_Box]:
+def _outer_boxes(data: ByteStore) -> Iterator[_Box]:
     """Other bytes, such as a tag, are passed over up to the next file."""
     offset = 0
     for _ in range(_MOST_BOXES):
@@ -106,21 +106,21 @@ def _outer_boxes(data: Store) -> Iterator[_Box]:
         yield box._replace(stop=offset)
 
 
-def _box_at(data: Store, offset: int) -> _Box:
+def _box_at(data: ByteStore, offset: int) -> _Box:
     head = read_bytes(data, offset, 16)
     is_large = head.startswith(b"\0\0\0\1")
     size = int.from_bytes(head[8:] if is_large else head[:4])
     return _Box(head[4:8], offset, offset + (16 if is_large else 8), offset + size)
 
 
-def _inner_boxes(data: Store, outer: _Box) -> Iterator[_Box]:
+def _inner_boxes(data: ByteStore, outer: _Box) -> Iterator[_Box]:
     offset = outer.contents
     while offset < outer.stop and (box := _box_at(data, offset)).contents <= box.stop <= outer.stop:
         yield box
         offset = box.stop
 
 
-def _fragment_times(data: Store, fragment: _Box) -> Iterator[tuple[bytes, int]]:
+def _fragment_times(data: ByteStore, fragment: _Box) -> Iterator[tuple[bytes, int]]:
     """Each `traf` names its track in `tfhd`, and may give its time in `tfdt`. Both of those start
     with a byte of version and three of flags."""
     for part in (box for box in _inner_boxes(data, fragment) if box.name == b"traf"):

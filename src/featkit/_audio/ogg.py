@@ -12,8 +12,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from featkit._audio.base import FETCH_AGAIN, BadAudio
-from featkit._audio.spliced import spliced
-from featkit._streams.stores import AsFile, Store, read_chunks
+from featkit._audio.decoding import spliced
+from featkit._io.stores import ByteStore, StoreAsFile, read_chunks
 
 MAGIC = b"OggS"
 
@@ -25,7 +25,7 @@ OPUS_SAMPLES = (480, 960, 1920, 2880) * 3 + (480, 960) * 2 + (120, 240, 480, 960
 _JUMP = 480  # samples. Times that came from another container are rounded by less.
 
 
-class Coding(NamedTuple):
+class OggCodec(NamedTuple):
     name: str
     rate: int
     channels: int
@@ -87,7 +87,7 @@ class _Stream:
 
 
 @dataclass
-class Link:
+class OggLink:
     """One of the files that may have been chained."""
 
     start: int
@@ -96,7 +96,7 @@ class Link:
     heads: dict[int, bytes] = field(default_factory=dict)  # mended, by their offset
 
     @property
-    def coding(self) -> Coding | None:
+    def coding(self) -> OggCodec | None:
         """If it has just one stream, of Opus or Vorbis, with samples and no jump in time."""
         stream, *others = self.streams.values()
         if others or stream.jumps or stream.excess > 0 or not stream.time:
@@ -106,8 +106,10 @@ class Link:
         if header.startswith(b"OpusHead"):
             channels, family = header[9], header[18]
             is_one = channels <= 2 and (family == 0 or header[19:20] == b"\1")
-            return Coding("opus", rate, channels, family == 1, is_one)
-        return Coding("vorbis", rate, header[11], True) if header.startswith(b"\1vorbis") else None
+            return OggCodec("opus", rate, channels, family == 1, is_one)
+        return (
+            OggCodec("vorbis", rate, header[11], True) if header.startswith(b"\1vorbis") else None
+        )
 
     @property
     def even_length(self) -> int:
@@ -115,7 +117,7 @@ class Link:
         [stream] = self.streams.values()
         return (stream.samples + stream.excess) * stream.is_even
 
-    def store(self, data: Store) -> Store:
+    def store(self, data: ByteStore) -> ByteStore:
         pieces, start = list[range | bytes](), self.start
         for offset, head in sorted(self.heads.items()):
             pieces += range(start, offset), head
@@ -123,12 +125,12 @@ class Link:
         return spliced(data, [*pieces, range(start, self.stop)])
 
 
-def links(data: Store) -> tuple[list[Link], str]:
+def links(data: ByteStore) -> tuple[list[OggLink], str]:
     """With their end flags where they belong; and a remark."""
-    found, remark, was_first = list[Link](), "", False
+    found, remark, was_first = list[OggLink](), "", False
     for page in _pages(data):
         if page.flags & _FIRST:
-            found += [] if was_first else [Link(page.offset)]
+            found += [] if was_first else [OggLink(page.offset)]
             found[-1].streams[page.serial] = _Stream(page)
         else:
             stream = found[-1].streams.get(page.serial) if found else None
@@ -154,7 +156,7 @@ def links(data: Store) -> tuple[list[Link], str]:
     return found, remark
 
 
-def packets(data: Store) -> Iterator[bytes]:
+def packets(data: ByteStore) -> Iterator[bytes]:
     """Of one stream."""
     start = b""
     for page in _pages(data):
@@ -167,9 +169,9 @@ def packets(data: Store) -> Iterator[bytes]:
         start += body[first:]
 
 
-def _pages(data: Store) -> Iterator[_Page]:
+def _pages(data: ByteStore) -> Iterator[_Page]:
     """Other bytes, such as tags, are passed over. The pages' numbers tell if any is missing."""
-    file, offset = io.BufferedReader(AsFile(data), 2**16), 0
+    file, offset = io.BufferedReader(StoreAsFile(data), 2**16), 0
     while head := file.read(_HEAD.size):
         if not head.startswith(MAGIC):
             offset = file.seek(_next_page(data, offset))
@@ -186,7 +188,7 @@ def _pages(data: Store) -> Iterator[_Page]:
         offset += size
 
 
-def _next_page(data: Store, offset: int) -> int:
+def _next_page(data: ByteStore, offset: int) -> int:
     before = b""
     for chunk in read_chunks(data, offset, data.size - offset):
         if (place := (before + chunk).find(MAGIC)) >= 0:

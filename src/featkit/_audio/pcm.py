@@ -5,16 +5,25 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from featkit._audio.base import ALL, EVERY, FETCH_AGAIN, MIX, Audio, BadAudio, Samples, mix_into
-from featkit._native.arena import Arena
-from featkit._streams.stores import Store
+from featkit._audio.base import (
+    ALL_CHANNELS,
+    ALL_SAMPLES,
+    FETCH_AGAIN,
+    MIX_CHANNELS,
+    Audio,
+    BadAudio,
+    Samples,
+    mix_into,
+)
+from featkit._io.stores import ByteStore
+from featkit._jit.arena import Arena
 
 HARMLESS_TAIL = 4096  # bytes of padding or tags that some writers leave after the samples
 _NAMES = {"<f4": "FLOAT", "<f8": "DOUBLE", "ulaw1": "ULAW", "alaw1": "ALAW"}
 _BLOCK_BYTES = 2**22
 
 
-class Layout(NamedTuple):
+class PcmLayout(NamedTuple):
     rate: int
     channels: int
     coding: str  # a NumPy type such as "<i2", or "<i3", ">i3", "ulaw1", "alaw1"
@@ -57,34 +66,34 @@ _BYTE_TABLES = _g711() | {
 }
 
 
-class Pcm(Audio):
-    def __init__(self, data: Store, layout: Layout, encoding: str = "") -> None:
+class PcmAudio(Audio):
+    def __init__(self, data: ByteStore, layout: PcmLayout, encoding: str = "") -> None:
         self.encoding = encoding or _NAMES.get(layout.coding, f"PCM_{8 * layout.width}")
         self._data, self._layout = data, layout
         self.rate, self.channels, self.remark = layout.rate, layout.channels, layout.remark
         self._stride = layout.width * layout.channels
         self.length = layout.size // self._stride
 
-    def reach(self, stop: int = ALL) -> int:
+    def reach(self, stop: int = ALL_SAMPLES) -> int:
         return min(stop, self.length)
 
     def read(self, first: int, stop: int, channel: int, arena: Arena) -> Samples:
         coding, width, count = self._layout.coding, self._layout.width, stop - first
         if self.channels == 1 and coding in ("<i2", "<f4"):
             return self._raw(first, arena.take(count * width)).view(coding)
-        is_short = width <= 2 and channel != MIX
-        columns = self.channels if channel == EVERY else 1
+        is_short = width <= 2 and channel != MIX_CHANNELS
+        columns = self.channels if channel == ALL_CHANNELS else 1
         memory = arena.take(count * columns * (2 if is_short else 4))
         samples: Samples = memory.view("i2" if is_short else "f4")
-        samples = samples.reshape(count, columns) if channel == EVERY else samples
+        samples = samples.reshape(count, columns) if channel == ALL_CHANNELS else samples
         step = max(1, _BLOCK_BYTES // self._stride)
         for start in range(0, count, step):
             block = samples[start : start + step]
             raw = self._raw(first + start, np.empty(len(block) * self._stride, np.uint8))
             with np.errstate(all="ignore"):  # A double too large for float32 is refused later.
-                if channel == MIX:
+                if channel == MIX_CHANNELS:
                     mix_into(block, _decode(raw.reshape(-1, width), coding).reshape(len(block), -1))
-                elif channel == EVERY:
+                elif channel == ALL_CHANNELS:
                     block[:] = _decode(raw.reshape(-1, width), coding).reshape(block.shape)
                 else:
                     block[:] = _decode(raw.reshape(-1, self.channels, width)[:, channel], coding)

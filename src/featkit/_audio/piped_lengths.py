@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from featkit._audio import mp3
 from featkit._audio.base import BadAudio
-from featkit._streams.stores import Memory
+from featkit._io.stores import MemoryStore
 
 # sox counts up to two MP3 frames too many, which last 0.14 s at 8 kHz, and its idea of a constant
 # bit rate is a little off.
@@ -69,6 +69,6 @@ def _reads_whole_mp3s(command: str) -> bool:
     with contextlib.suppress(ValueError, OSError, BadAudio):
         paths = [Path(word) for word in shlex.split(command) if word.lower().endswith(".mp3")]
         return bool(paths) and all(
-            path.is_file() and mp3.links(Memory(path.read_bytes()))[0] for path in paths
+            path.is_file() and mp3.links(MemoryStore(path.read_bytes()))[0] for path in paths
         )
     return False

@@ -12,9 +12,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from featkit._audio.base import EVERY, MIX, Audio, Samples
-from featkit._native.arena import Arena
-from featkit._rows import Array, spans
+from featkit._audio.base import ALL_CHANNELS, MIX_CHANNELS, Audio, Samples
+from featkit._jit.arena import Arena
+from featkit._rows import Array, split_into_spans
 
 _BLOCK_SAMPLES = 2**14
 _LOUDEST_SILENCE = 1e-3  # -60 dB
@@ -22,13 +22,13 @@ _FAINTEST_SOUND = 1e-4  # -80 dB, which is above the dither of 16 bits
 _LEAST_CONTRAST = 100  # 40 dB, so that a quiet recording is not taken for a silent one
 
 
-class Silence(NamedTuple):
+class SilentChannel(NamedTuple):
     channel: int  # the silent one, or MIX
     loudest: int
 
     def cause(self, numbers: Sequence[int]) -> str:
         """It starts with a verb. `numbers` are what the user calls the channels."""
-        if self.channel == MIX:
+        if self.channel == MIX_CHANNELS:
             return "has channels of opposite polarity, so their mix is silent"
         silent, loudest = numbers[self.channel], numbers[self.loudest]
         return f"is silent on channel {silent}, but has sound on channel {loudest}"
@@ -37,24 +37,26 @@ class Silence(NamedTuple):
         return f"Choose a channel that has sound, as with --channel {numbers[self.loudest]}."
 
 
-def find_silence(
+def find_silent_channel(
     audio: Audio, first: int, stop: int, channel: int, samples: Samples | None = None
-) -> Silence | None:
+) -> SilentChannel | None:
     """Between these samples of audio with several channels.
 
     Give the channel's `samples` if they have been read. As a rule only their first block is needed.
     """
     blocks: Iterable[Samples] = _blocks(audio, first, stop, channel)
     if samples is not None:
-        blocks = (samples[start:end] for start, end in spans(len(samples), _BLOCK_SAMPLES))
+        blocks = (
+            samples[start:end] for start, end in split_into_spans(len(samples), _BLOCK_SAMPLES)
+        )
     level = 0.0
     for block in blocks:
         if (level := max(level, _deviation(block))) > _LOUDEST_SILENCE:
             return None
-    for block in _blocks(audio, first, stop, EVERY):
+    for block in _blocks(audio, first, stop, ALL_CHANNELS):
         levels = [_deviation(column) for column in block.T]
         if max(levels) > max(_FAINTEST_SOUND, _LEAST_CONTRAST * level):
-            return Silence(channel, levels.index(max(levels)))
+            return SilentChannel(channel, levels.index(max(levels)))
     return None
 
 
@@ -69,7 +71,7 @@ def is_silent_throughout(audio: Audio, channel: int) -> bool:
 
 
 def _blocks(audio: Audio, first: int, stop: int, channel: int) -> Iterator[Samples]:
-    for start, end in spans(stop - first, _BLOCK_SAMPLES):
+    for start, end in split_into_spans(stop - first, _BLOCK_SAMPLES):
         yield audio.read(first + start, first + end, channel, Arena())
 
 

@@ -7,19 +7,19 @@ from typing import Any
 import numpy as np
 
 from featkit._audio import wav
-from featkit._audio.base import ALL, ROUNDING_SAMPLES, Audio, Samples
+from featkit._audio.base import ALL_SAMPLES, ROUNDING_MARGIN_SAMPLES, Audio, Samples
 from featkit._audio.flac import batch
-from featkit._audio.sources import Source
-from featkit._columns import columns
-from featkit._native.arena import Arena, address
+from featkit._audio.sources import AudioSource
+from featkit._columns import columns_of
+from featkit._io.bulk_read import BulkContents, bulk_read_files, bulk_read_stores
+from featkit._jit.arena import Arena, address_of
 from featkit._rows import LONG_BYTES, Array
-from featkit._streams.bulk import Contents, read_files, read_stores
 
-MANY = 32  # utterances in a batch, from which on they are handled as arrays
+MIN_COLUMNAR_BATCH = 32  # utterances in a batch, from which on they are handled as arrays
 _LARGEST = {".wav": LONG_BYTES, "flac": LONG_BYTES // 2}
 
 
-class InMemory(Audio):
+class InMemoryAudio(Audio):
     """A mono recording of this `length`. It has at least the samples that are asked for, and its
     first would be at `origin`."""
 
@@ -34,9 +34,9 @@ class InMemory(Audio):
 
     @property
     def address(self) -> int:
-        return address(self.samples) + 2 * self.origin
+        return address_of(self.samples) + 2 * self.origin
 
-    def reach(self, stop: int = ALL) -> int:
+    def reach(self, stop: int = ALL_SAMPLES) -> int:
         return min(stop, self.length)
 
     def read(self, first: int, stop: int, channel: int, arena: Arena) -> Samples:
@@ -44,7 +44,7 @@ class InMemory(Audio):
 
 
 @dataclass
-class PlainFiles(Sequence[InMemory]):
+class PlainWavFiles(Sequence[InMemoryAudio]):
     """Many WAV files as columns."""
 
     samples: Samples
@@ -57,61 +57,68 @@ class PlainFiles(Sequence[InMemory]):
 
     def __getitem__(self, i: Any) -> Any:
         origin, length, rate = (int(x[i]) for x in (self.origins, self.lengths, self.rates))
-        return InMemory(self.samples, origin, length, rate, "PCM_16")
+        return InMemoryAudio(self.samples, origin, length, rate, "PCM_16")
 
 
-def extents(files: Sequence[Any]) -> tuple[Array, Array, Array] | None:
+def sample_extents(files: Sequence[Any]) -> tuple[Array, Array, Array] | None:
     """Their addresses, lengths and rates, if all of them are in memory."""
-    if isinstance(files, PlainFiles):
-        return address(files.samples) + 2 * files.origins, files.lengths, files.rates
+    if isinstance(files, PlainWavFiles):
+        return address_of(files.samples) + 2 * files.origins, files.lengths, files.rates
     if not all(files):
         return None
     places, lengths, rates = np.array([(x.address, x.length, x.rate) for x in files]).T
     return places, lengths, rates
 
 
-def read_small_files(sources: Sequence[Source], arena: Arena) -> Sequence[InMemory | None]:
+def read_small_files(
+    sources: Sequence[AudioSource], arena: Arena
+) -> Sequence[InMemoryAudio | None]:
     """None for each source that needs the general reader, which also explains any failure."""
-    names, _, kinds, sizes, times, stores, *_ = columns(sources)
+    names, _, kinds, sizes, times, stores, *_ = columns_of(sources)
     files = [
         i
         for i, (name, size) in enumerate(zip(names, sizes, strict=True))
         if size < _LARGEST.get(name[-4:], 0) and kinds[i] == "file"
     ]
     if len(files) == len(sources):
-        return _parsed(read_files(names, sizes, times, arena), arena)
+        return _parsed(bulk_read_files(names, sizes, times, arena), arena)
     held = [i for i, store in enumerate(stores) if store and store.size < LONG_BYTES]
     if len(held) == len(sources):
-        return _parsed(read_stores(stores, arena), arena)
-    found: dict[int, InMemory | None] = {}
+        return _parsed(bulk_read_stores(stores, arena), arena)
+    found: dict[int, InMemoryAudio | None] = {}
     for group in filter(None, (files, held)):
         found.update(zip(group, read_small_files([sources[i] for i in group], arena), strict=True))
     return list(map(found.get, range(len(sources))))
 
 
-def _parsed(contents: Contents, arena: Arena) -> Sequence[InMemory | None]:
+def _parsed(contents: BulkContents, arena: Arena) -> Sequence[InMemoryAudio | None]:
     memory, starts, stops = contents
     view, samples = memory.data, memory.view(np.int16)
-    if len(starts) >= MANY and (rates := wav.plain_rates(memory, starts, stops)) is not None:
+    if (
+        len(starts) >= MIN_COLUMNAR_BATCH
+        and (rates := wav.plain_rates(memory, starts, stops)) is not None
+    ):
         origins = (starts + wav.PLAIN_BYTES) // 2
-        return PlainFiles(samples, origins, stops // 2 - origins, rates)
-    results: list[InMemory | None] = [None] * len(starts)
+        return PlainWavFiles(samples, origins, stops // 2 - origins, rates)
+    results: list[InMemoryAudio | None] = [None] * len(starts)
     others = {}
     for i, (start, stop) in enumerate(zip(starts.tolist(), stops.tolist(), strict=True)):
         if found := wav.plain_layout(view, start, stop):
-            results[i] = InMemory(
+            results[i] = InMemoryAudio(
                 samples, found[1] // 2, (stop - found[1]) // 2, found[0], "PCM_16"
             )
         else:
             others[i] = start, stop
     for i, decoded in zip(others, batch.decode(memory, list(others.values()), arena), strict=True):
         if decoded:
-            results[i] = InMemory(decoded[0], 0, len(decoded[0]), decoded[1], "FLAC PCM_16")
+            results[i] = InMemoryAudio(decoded[0], 0, len(decoded[0]), decoded[1], "FLAC PCM_16")
     return results
 
 
-def read_stretch(audio: Audio, start: float, end: float, arena: Arena) -> InMemory:
+def read_stretch(audio: Audio, start: float, end: float, arena: Arena) -> InMemoryAudio:
     """For segments between these seconds, however they are rounded. It ends after them."""
-    stop = audio.reach(int(end * audio.rate) + ROUNDING_SAMPLES)
+    stop = audio.reach(int(end * audio.rate) + ROUNDING_MARGIN_SAMPLES)
     first = min(stop, int(start * audio.rate))
-    return InMemory(audio.read(first, stop, 0, arena), -first, stop, audio.rate, audio.encoding)
+    return InMemoryAudio(
+        audio.read(first, stop, 0, arena), -first, stop, audio.rate, audio.encoding
+    )

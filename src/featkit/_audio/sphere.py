@@ -3,8 +3,8 @@
 import numpy as np
 
 from featkit._audio.base import FETCH_AGAIN, BadAudio
-from featkit._audio.pcm import HARMLESS_TAIL, Layout, shortfall, surplus
-from featkit._streams.stores import Store, read_bytes
+from featkit._audio.pcm import HARMLESS_TAIL, PcmLayout, shortfall, surplus
+from featkit._io.stores import ByteStore, read_bytes
 
 MAGIC = b"NIST"
 
@@ -12,7 +12,9 @@ _LARGEST_HEADER = 2**16
 _TELEPHONE = {"ulaw": "ulaw1", "mu-law": "ulaw1", "alaw": "alaw1", "a-law": "alaw1"}
 
 
-def samples(data: Store, *, streamed: bool, estimated: bool) -> tuple[Store, Layout] | None:
+def samples(
+    data: ByteStore, *, streamed: bool, estimated: bool
+) -> tuple[ByteStore, PcmLayout] | None:
     """Where they are, or None if they are compressed with Shorten. The flags are as for WAV."""
     lines = read_bytes(data, 0, _LARGEST_HEADER).partition(b"end_head")[0].decode("latin-1").lower()
     fields = {words[0]: words[2] for line in lines.split("\n") if len(words := line.split()) > 2}
@@ -45,7 +47,7 @@ def samples(data: Store, *, streamed: bool, estimated: bool) -> tuple[Store, Lay
     is_counted = count and (is_planar or not streamed)
     if is_counted and present - claimed > HARMLESS_TAIL:
         raise surplus(claimed, present)
-    layout = Layout(rate, channels, coding, offset, claimed if is_counted else present)
+    layout = PcmLayout(rate, channels, coding, offset, claimed if is_counted else present)
     layout = layout._replace(stated_size=claimed if estimated else 0)
     if is_counted and read_bytes(data, offset + claimed, HARMLESS_TAIL).strip(b"\0\x1a\r\n"):
         remark = f"{present - claimed} bytes follow the samples that its header counts"
@@ -56,7 +58,7 @@ def samples(data: Store, *, streamed: bool, estimated: bool) -> tuple[Store, Lay
 class _Interleaved:
     """Channels that are stored one after the other. It is read by whole samples of all."""
 
-    def __init__(self, data: Store, layout: Layout) -> None:
+    def __init__(self, data: ByteStore, layout: PcmLayout) -> None:
         self._data, self._layout, self.size = data, layout, layout.size
 
     def read_into(self, offset: int, target: memoryview) -> int:

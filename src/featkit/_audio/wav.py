@@ -13,15 +13,15 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from featkit._audio.base import FETCH_AGAIN, BadAudio
-from featkit._audio.pcm import HARMLESS_TAIL, Layout, shortfall, surplus
+from featkit._audio.pcm import HARMLESS_TAIL, PcmLayout, shortfall, surplus
+from featkit._io.stores import ByteStore, read_bytes
 from featkit._rows import Array
-from featkit._streams.stores import Store, read_bytes
 
 MAGIC = (b"RIFF", b"RF64", b"BW64")
 
 # Writers that cannot seek back put 0 in a length field, or something close to 2 or 4 GiB.
-UNKNOWN_FROM = 0x7FFF0000
-_PLACEHOLDERS = range(UNKNOWN_FROM, 0x80010000), range(0xFFFF0000, 2**32)
+SMALLEST_PLACEHOLDER_SIZE = 0x7FFF0000
+_PLACEHOLDERS = range(SMALLEST_PLACEHOLDER_SIZE, 0x80010000), range(0xFFFF0000, 2**32)
 MPEG = "mpeg"  # in place of a coding, for the frames of an MP3 file
 
 _CHUNK = struct.Struct("<4sI")
@@ -77,7 +77,7 @@ def plain_rates(memory: Array, starts: Array, stops: Array) -> Array | None:
     return heads["rate"] if is_plain and fits.all() else None
 
 
-def layout(data: Store, *, streamed: bool, estimated: bool) -> Layout | None:
+def layout(data: ByteStore, *, streamed: bool, estimated: bool) -> PcmLayout | None:
     """Where the samples are, or None if they are whole but in a coding that a library must read.
 
     `streamed` data may be longer than their header says, and `estimated` data also shorter.
@@ -112,14 +112,14 @@ def layout(data: Store, *, streamed: bool, estimated: bool) -> Layout | None:
     else:
         raise shortfall(size, data.size - offset)
     if tag in _MPEG_TAGS:
-        return Layout(rate, channels, MPEG, offset, size)
+        return PcmLayout(rate, channels, MPEG, offset, size)
     width = -(-bits // 8)
     if not channels or stride != channels * width or (tag, width) not in _CODINGS:
         return None
-    return Layout(rate, channels, _CODINGS[tag, width], offset, size, remark, stated)
+    return PcmLayout(rate, channels, _CODINGS[tag, width], offset, size, remark, stated)
 
 
-def _chunks(data: Store) -> Iterator[tuple[bytes, int, int]]:
+def _chunks(data: ByteStore) -> Iterator[tuple[bytes, int, int]]:
     """The name of each, where its contents start, and their size."""
     offset = 12
     while len(head := read_bytes(data, offset, 8)) == 8:
@@ -130,7 +130,7 @@ def _chunks(data: Store) -> Iterator[tuple[bytes, int, int]]:
             offset -= 1  # Some writers forget the byte that pads an odd chunk.
 
 
-def _true_size(data: Store, offset: int, claimed: int, may_be_more: bool) -> int:
+def _true_size(data: ByteStore, offset: int, claimed: int, may_be_more: bool) -> int:
     if _is_trailer(data, offset + claimed + claimed % 2) or _is_trailer(data, offset + claimed):
         return claimed
     if read_bytes(data, offset + claimed, 4) in MAGIC:
@@ -142,7 +142,7 @@ def _true_size(data: Store, offset: int, claimed: int, may_be_more: bool) -> int
     return claimed
 
 
-def _before_trailer(data: Store, offset: int) -> int:
+def _before_trailer(data: ByteStore, offset: int) -> int:
     """The size of samples whose length is unknown: all that follows, but for chunks that end
     just where the file does."""
     start = max(offset, data.size - _TRAILER_REACH)
@@ -156,7 +156,7 @@ def _before_trailer(data: Store, offset: int) -> int:
     return data.size - offset
 
 
-def _is_trailer(data: Store, offset: int) -> bool:
+def _is_trailer(data: ByteStore, offset: int) -> bool:
     """Whether what follows is nothing, a chunk or a tag, and so not more samples."""
     if offset >= data.size:
         return True

@@ -7,7 +7,7 @@ import click
 from featkit._cli import shared
 from featkit._cli.flags import Flag, KaldiCommand, config_flag, flags_of
 from featkit._errors import UsageError
-from featkit._features.options import ThenOptions
+from featkit._frontend.options import ThenOptions
 
 _PARAMETERS: list[click.Parameter] = [
     *shared.arguments("source", "output", "index?"),

@@ -9,15 +9,15 @@ import click
 
 from featkit._cli import report, shared
 from featkit._cli.flags import Flag, KaldiCommand, flags_of
-from featkit._features.kinds import KINDS
-from featkit._features.options import BACKENDS
-from featkit._features.presets import MODELS, PRESETS
-from featkit._inputs.options import ManifestOptions
-from featkit._run.request import Request
-from featkit._run.settings import ExtractionOutput, InputOptions, fields_of
-from featkit._streams.commands import Commands
-from featkit._streams.inputs import Inputs
-from featkit._streams.names import to_bytes
+from featkit._frontend.kinds import FEATURE_KINDS
+from featkit._frontend.options import BACKENDS
+from featkit._frontend.presets import MODEL_PRESETS, PRESETS
+from featkit._frontend.resolver import Request
+from featkit._frontend.settings import ExtractionOutputOptions, InputOptions, extraction_fields
+from featkit._io.inputs import Inputs
+from featkit._io.processes import ChildProcesses
+from featkit._io.specifiers import to_bytes
+from featkit._options.job import ManifestOptions
 
 _USAGE = "(AUDIO OUT [OUT_SCP] | --data-dir DIR)"
 _OWN_FLAGS = {
@@ -50,7 +50,7 @@ _DIRECTORY_FLAGS = [
 
 
 def base_flags(kind: str) -> list[Flag]:
-    presets = [name for name in PRESETS if kind == "fbank" or name not in MODELS]
+    presets = [name for name in PRESETS if kind == "fbank" or name not in MODEL_PRESETS]
     return [
         *shared.front_end(
             "Base",
@@ -88,9 +88,9 @@ def _parameters(kind: str) -> list[click.Parameter]:
         *flags_of(ManifestOptions),
         *_DIRECTORY_FLAGS,
         *shared.parts(),
-        *(flag for group in KINDS[kind].groups for flag in flags_of(group)),
-        *[shared.pitch_config()] * ("with_pitch" in KINDS[kind].fields()),
-        *shared.output(ExtractionOutput),
+        *(flag for group in FEATURE_KINDS[kind].groups for flag in flags_of(group)),
+        *[shared.pitch_config()] * ("with_pitch" in FEATURE_KINDS[kind].fields()),
+        *shared.output(ExtractionOutputOptions),
         shared.jobs(),
         Flag(
             "--device",
@@ -263,11 +263,11 @@ def _summarise(kind: str, summary: Any, part: int | None) -> None:
 
 
 def _print_config(kind: str, flags: dict[str, Any]) -> None:
-    names = {"preset", "model", "config", "global_cmvn", "pitch_config", *fields_of(kind)}
+    names = {"preset", "model", "config", "global_cmvn", "pitch_config", *extraction_fields(kind)}
     request = Request(
         kind,
         allow_commands=shared.take_permission(flags, default=False),
         **{name: value for name, value in flags.items() if name in names},
     )
-    with Commands() as commands:
+    with ChildProcesses() as commands:
         sys.stdout.buffer.write(to_bytes(request.settings(Inputs(commands)).as_config()))

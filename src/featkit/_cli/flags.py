@@ -7,22 +7,22 @@ from typing import Any
 import click
 from click.shell_completion import CompletionItem
 
+from featkit._io.inputs import Inputs
+from featkit._io.permission import ALLOW_COMMANDS_HINT
+from featkit._io.processes import ChildProcesses
+from featkit._io.text import InputProblems
 from featkit._options.config import read_config
 from featkit._options.declare import (
     BOOLEANS,
-    Numbers,
-    Option,
+    NumberList,
+    OptionField,
     Options,
-    Texts,
-    flag,
+    TextList,
+    as_flag,
+    format_option_value,
     is_boolean,
-    spell,
-    unknown_option,
+    unknown_option_error,
 )
-from featkit._streams.commands import Commands
-from featkit._streams.inputs import Inputs
-from featkit._streams.lines import Problems
-from featkit._streams.permission import HOW_TO_ALLOW
 
 _ALLOWS_COMMANDS = "featkit.allows_commands"
 CONFIG_NAMES_TABLES = "featkit.config_names_tables"
@@ -63,16 +63,16 @@ def flags_of(kind: type[Options]) -> Iterator[Flag]:
 
 
 def flags_for(
-    fields: Mapping[str, Option], heading: str, defaults: Mapping[str, object]
+    fields: Mapping[str, OptionField], heading: str, defaults: Mapping[str, object]
 ) -> Iterator[Flag]:
     """Values stay text, and None if not given: the job converts them, as it does a config's."""
     for field in fields.values():
         usual = defaults.get(field.name, field.default)
-        default = f"  [default: {spell(usual)}]" if usual not in ("", ()) else ""
+        default = f"  [default: {format_option_value(usual)}]" if usual not in ("", ()) else ""
         yield Flag(
-            flag(field.name),
+            as_flag(field.name),
             heading=heading,
-            multiple=field.type is Texts,
+            multiple=field.type is TextList,
             boolean=is_boolean(field),
             words=field.metadata["choices"],
             metavar=field.metadata["metavar"] or _metavar(field),
@@ -81,14 +81,14 @@ def flags_for(
         )
 
 
-def _metavar(field: Option) -> str:
+def _metavar(field: OptionField) -> str:
     if field.type is str:
         is_name = field.metadata["choices"] or field.name.endswith("_column")
         return "NAME" if is_name else "DIR" if field.name.endswith("_root") else "FILE"
-    return "X" if field.type is float else "X,..." if field.type is Numbers else "N"
+    return "X" if field.type is float else "X,..." if field.type is NumberList else "N"
 
 
-def _choices(field: Option) -> str:
+def _choices(field: OptionField) -> str:
     choices = field.metadata["choices"]
     return f" One of {', '.join(choices)}." if len(choices) > 2 else ""
 
@@ -162,22 +162,24 @@ def _apply_configs(ctx: click.Context, _: click.Parameter, names: tuple[str, ...
     if ctx.resilient_parsing:  # The shell is completing a word.
         return
     known = {param.name or "": param for param in ctx.command.params if isinstance(param, Flag)}
-    defaults, problems = dict[str, Any](), Problems()
-    with Commands() as commands:
+    defaults, problems = dict[str, Any](), InputProblems()
+    with ChildProcesses() as commands:
         for config in filter(None, names):
             for name, text, place in read_config(config, Inputs(commands), problems):
                 if name not in known or (known[name].multiple and name != "then"):
-                    error = unknown_option(name, known.keys() - {name})
+                    error = unknown_option_error(name, known.keys() - {name})
                     problems.add(f"{place}: {error.message}", error.hint)
                 elif name in _ONLY_TYPED:
                     hint = "Remove the line, and give it as a flag."
-                    problems.add(f"{place}: a config cannot set {flag(name)}", hint)
+                    problems.add(f"{place}: a config cannot set {as_flag(name)}", hint)
                 elif "|" in (text or "") and not ctx.meta[_ALLOWS_COMMANDS]:
-                    problems.add(f"{place}: {flag(name)} names a shell command", HOW_TO_ALLOW)
+                    problems.add(
+                        f"{place}: {as_flag(name)} names a shell command", ALLOW_COMMANDS_HINT
+                    )
                 elif known[name].multiple:
                     defaults[name] = [*defaults.get(name, ()), text or ""]
                 else:
                     defaults[name] = "true" if known[name].boolean and not text else text
-    problems.refuse_any()
+    problems.raise_if_any()
     ctx.default_map = defaults
     ctx.meta[CONFIG_NAMES_TABLES] = not defaults.keys().isdisjoint(("then", "cmvn", "weights"))

@@ -9,7 +9,7 @@ import click
 from featkit._cli import shared
 from featkit._cli.flags import KaldiCommand, flags_of
 from featkit._errors import UsageError
-from featkit._inputs.options import ManifestOptions
+from featkit._options.job import ManifestOptions
 
 _PARAMETERS: list[click.Parameter] = [
     *shared.arguments("source", "key?"),
@@ -51,7 +51,7 @@ def inspect(context: click.Context, /, plot: str | None, **flags: Any) -> None:
             "--plot draws one KEY into a .png file", "Write: inspect IN KEY --plot x.png"
         )
     flags["printed_to"] = "/dev/stdout"
-    result = shared.run_job("inspect", "inspection.survey", flags, trusted=False)
+    result = shared.run_job("inspect", "inspection.survey.survey", flags, trusted=False)
     matrix = result.pop("matrix", None)
 
     from featkit._cli import pictures, tables

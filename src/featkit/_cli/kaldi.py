@@ -8,9 +8,9 @@ from featkit._cli import report, shared
 from featkit._cli.flags import Flag, KaldiCommand, complete_file, config_flag, flags_for
 from featkit._commands.kaldi import PROGRAMS, tool
 from featkit._errors import UsageError
-from featkit._native.startup import import_numpy
-from featkit._options.declare import nearest, take
-from featkit._run.settings import RunFlags
+from featkit._frontend.settings import JobOptions
+from featkit._jit.startup import import_numpy
+from featkit._options.declare import closest_name, pop_fields
 
 
 class _Programs(click.Group):
@@ -22,7 +22,7 @@ class _Programs(click.Group):
             return _command(cmd_name)
         if ctx.resilient_parsing or cmd_name.startswith("-"):
             return None
-        close = nearest(cmd_name, PROGRAMS, 0.9)  # Kaldi has others with much the same names.
+        close = closest_name(cmd_name, PROGRAMS, 0.9)  # Kaldi has others with much the same names.
         hint = f" Did you mean {close}?" if close else ""
         raise click.UsageError(f"featkit has no program {cmd_name}.{hint}", ctx)
 
@@ -38,7 +38,7 @@ def _command(name: str) -> click.Command:
     program = tool(name)
 
     def run(arguments: tuple[str, ...], **flags: Any) -> None:
-        from featkit._commands.kaldi.base import Call
+        from featkit._commands.kaldi.base import KaldiCall
 
         try:
             program.check(arguments)
@@ -47,8 +47,10 @@ def _command(name: str) -> click.Command:
         given = {"jobs": 1} | shared.given(flags)
         allowed = shared.take_permission(given)
         with shared.working(name) as progress:
-            running = RunFlags(**take(given, RunFlags), allow_commands=allowed, progress=progress)
-            summary = program.run(Call(arguments, given, running))
+            running = JobOptions(
+                **pop_fields(given, JobOptions), allow_commands=allowed, progress=progress
+            )
+            summary = program.run(KaldiCall(arguments, given, running))
         shared.summarise(name, summary, filtered="left out")
 
     own_config = Flag(

@@ -15,9 +15,9 @@ import click
 
 import featkit
 from featkit._cli import report, signals
-from featkit._errors import FeatkitError, UsageError, exhaustion, for_the_shell
-from featkit._streams.framing import FAILED_ENTRY
-from featkit._streams.sinks import earlier_bytes
+from featkit._errors import FeatkitError, UsageError, command_line_text, resource_limit_error
+from featkit._io.archives import FAILED_ENTRY
+from featkit._io.sinks import preexisting_bytes
 
 
 class _Commands(UserDict[str, Any]):
@@ -71,7 +71,7 @@ def _fail_reader(arguments: list[str]) -> None:
     names = [word for word in arguments if not word.startswith("--")]
     if len(names) > 2 and re.fullmatch("(ark[a-z,]*:)?-", names[-1]) and not os.isatty(1):
         with contextlib.suppress(OSError):
-            if not earlier_bytes(1):
+            if not preexisting_bytes(1):
                 os.write(1, FAILED_ENTRY)
 
 
@@ -110,7 +110,7 @@ def _run() -> int:
         report.say("error", "red", f"{error.format_message()}\n  See `{command} --help`.")
         return 2
     except FeatkitError as error:
-        report.say("error", "red", for_the_shell(error))
+        report.say("error", "red", command_line_text(error))
         return 2 if isinstance(error, UsageError) else 1
     except BrokenPipeError:
         # Python flushes standard output once more on its way out.
@@ -120,8 +120,8 @@ def _run() -> int:
         report.say("error", "red", "out of memory\n  Use fewer --jobs, or shorter --segments.")
         return 1
     except (OSError, RuntimeError) as error:
-        if not (limit := exhaustion(error)) and isinstance(error, RuntimeError):
+        if not (limit := resource_limit_error(error)) and isinstance(error, RuntimeError):
             raise
-        report.say("error", "red", for_the_shell(limit) if limit else str(error))
+        report.say("error", "red", command_line_text(limit) if limit else str(error))
         return 1
     return 0

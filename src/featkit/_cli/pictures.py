@@ -13,11 +13,11 @@ from rich.style import Style
 from rich.text import Text
 
 from featkit._cli.report import printable
-from featkit._errors import UsageError, needs_extra
-from featkit._rows import Array, Rows, blocks, whole
-from featkit._streams.names import parse_read
-from featkit._streams.outputs import Outputs
-from featkit._streams.replacing import starting
+from featkit._errors import UsageError, missing_extra_message
+from featkit._io.outputs import Outputs
+from featkit._io.replacing import kind_starting_with
+from featkit._io.specifiers import parse_rspecifier
+from featkit._rows import Array, Rows, read_blocks, read_whole
 
 _LINES = 20
 _MARGIN = 6
@@ -29,14 +29,14 @@ _WIDEST_PLOT = 4000
 
 def _image(matrix: Array | Rows, most_frames: int, most_bins: int) -> NDArray[np.float64]:
     """(bins, frames), averaged down to at most this size."""
-    matrix = matrix if matrix.ndim else whole(matrix).reshape(1)
+    matrix = matrix if matrix.ndim else read_whole(matrix).reshape(1)
     frames, bins, row = matrix.shape[0], math.prod(matrix.shape[1:]), 0
     times, bands = (
         np.arange(min(size, most)) * size // min(size, most)
         for size, most in ((frames, most_frames), (bins, most_bins))
     )
     sums = np.zeros((len(times), len(bands)))
-    for block in blocks(matrix):
+    for block in read_blocks(matrix):
         values = (abs(block) if block.dtype.kind == "c" else block).reshape(-1, bins).astype("f8")
         values[~np.isfinite(values)] = np.nan
         owners = np.searchsorted(times, row + np.arange(len(values)), "right") - 1
@@ -86,23 +86,25 @@ def save_plot(matrix: Array | Rows, result: dict[str, Any], name: str) -> None:
     try:
         from matplotlib.figure import Figure
     except ImportError:
-        raise UsageError(needs_extra("--plot", "plot")) from None
+        raise UsageError(missing_extra_message("--plot", "plot")) from None
     figure = Figure(figsize=(11, 4), dpi=120, layout="constrained")
     axes = figure.subplots()
     if matrix.size:
         image = _image(matrix, _WIDEST_PLOT, _WIDEST_PLOT)
         low, high = _limits(image)
         extent = 0, result["seconds"]["max"], -0.5, math.prod(matrix.shape[1:]) - 0.5
-        shown = axes.imshow(
+        audio_name = axes.imshow(
             image, "magma", vmin=low, vmax=high, origin="lower", aspect="auto", extent=extent
         )
-        figure.colorbar(shown, label="value", pad=0.01)
+        figure.colorbar(audio_name, label="value", pad=0.01)
     shape = " by ".join(map(str, matrix.shape))
     axes.set_title(printable(f"{result['key']} ({shape})"), parse_math=False)
     axes.set(xlabel="time (s)", ylabel="bin")
     png = io.BytesIO()
     figure.savefig(png, format="png")
     with Outputs() as outputs:
-        outputs.listing(name, starting("a PNG file", rb"\x89PNG", ".png")).write([png.getvalue()])
-        if os.path.isfile(source := parse_read(result["source"]).name):
+        outputs.listing(name, kind_starting_with("a PNG file", rb"\x89PNG", ".png")).write(
+            [png.getvalue()]
+        )
+        if os.path.isfile(source := parse_rspecifier(result["source"]).name):
             outputs.guard(os.stat(source), source)

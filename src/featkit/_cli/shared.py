@@ -11,12 +11,12 @@ import click
 from featkit._cli import report
 from featkit._cli.flags import CONFIG_NAMES_TABLES, Flag, complete_file, flags_of
 from featkit._errors import UsageError
-from featkit._features.kinds import KINDS
-from featkit._features.presets import PRESETS
-from featkit._inputs.options import ManifestOptions
-from featkit._native.startup import import_numpy
-from featkit._run.settings import InputOptions, OutputOptions
-from featkit._streams.permission import AllowCommands
+from featkit._frontend.kinds import FEATURE_KINDS
+from featkit._frontend.presets import PRESETS
+from featkit._frontend.settings import InputOptions, OutputOptions
+from featkit._io.permission import AllowCommands
+from featkit._jit.startup import import_numpy
+from featkit._options.job import ManifestOptions
 
 
 def arguments(*names: str) -> list[click.Parameter]:
@@ -100,7 +100,7 @@ def pitch_config() -> Flag:
 def of_audio(*own: str) -> list[Flag]:
     """For an IN that may be AUDIO. The options of the features are not listed again, and the
     command has its `own` use for some."""
-    groups = InputOptions, ManifestOptions, *KINDS.values()
+    groups = InputOptions, ManifestOptions, *FEATURE_KINDS.values()
     flags = {x.name: x for group in groups for x in flags_of(group)}
     flags |= {name: Flag(f"--{name}", heading="") for name in ("device", "backend")}
     flags["pitch_config"] = pitch_config()
@@ -112,8 +112,8 @@ def of_audio(*own: str) -> list[Flag]:
             "--features",
             heading="Audio",
             metavar="NAME",
-            words=list(KINDS),
-            help=f"One of {', '.join(KINDS)}.",
+            words=list(FEATURE_KINDS),
+            help=f"One of {', '.join(FEATURE_KINDS)}.",
         ),
         file("--segments", "Audio", "As for fbank."),
         *flags.values(),
@@ -197,7 +197,7 @@ def run_job(
 ) -> Any:
     """Call a `module.function` of the commands with the flags, under a progress bar."""
     import_numpy()
-    options, (module, name) = given(flags), function.split(".")
+    options, (module, name) = given(flags), function.rsplit(".", 1)
     allowed = take_permission(options, trusted)
     job = getattr(importlib.import_module(f"featkit._commands.{module}"), name)
     with working(label) as progress:

@@ -6,12 +6,12 @@ import click
 
 from featkit._cli import shared
 from featkit._cli.flags import Flag, KaldiCommand, config_flag, flags_of
-from featkit._features.then.options import DecisionOptions
+from featkit._frontend.steps.options import ComputeVadOptions
 
 _DIRECTORY = "Data directory"
 _PARAMETERS: list[click.Parameter] = [
     *shared.arguments("source?", "output?", "index?"),
-    *flags_of(DecisionOptions),
+    *flags_of(ComputeVadOptions),
     Flag(
         "--data-dir",
         heading=_DIRECTORY,

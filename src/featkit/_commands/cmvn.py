@@ -7,52 +7,54 @@ from typing import Any
 
 from featkit._commands.audio_or_features import audio_in, settings_for
 from featkit._commands.extract import corpus_of, feed_features, summary_of
+from featkit._corpus.variants import Variants
 from featkit._errors import UsageError
-from featkit._inputs.options import ManifestOptions
-from featkit._inputs.speakers import Speakers
-from featkit._options.keywords import also_takes
-from featkit._run.origins import (
+from featkit._extraction.provenance import (
     FromAudio,
     refuse_mixed_front_ends,
     refuse_unknown_padding,
     stored_provenance,
 )
-from featkit._run.request import Choice, Request
+from featkit._frontend.resolver import FrontEndOptions, Request
+from featkit._frontend.settings import InputOptions, JobOptions
+from featkit._io.outputs import Outputs
+from featkit._io.replacing import CMVN_ARCHIVE_FILE, FileKind, kind_starting_with
+from featkit._io.specifiers import PathName, optional_name, parse_wspecifier, to_bytes
+from featkit._job.summaries import TableSummary
+from featkit._options.job import ManifestOptions
+from featkit._options.keywords import also_takes
 from featkit._run.run import Run
-from featkit._run.settings import InputOptions, RunFlags
-from featkit._run.summaries import TableSummary
 from featkit._run.sums import Sums, Write
 from featkit._run.tables import TableReader, matrices
-from featkit._run.variants import Variants
-from featkit._streams.names import Name, optional_name, parse_write, to_bytes
-from featkit._streams.outputs import Outputs
-from featkit._streams.replacing import STATISTICS, FileKind, starting
-from featkit._tables.catalogs import open_catalog
-from featkit._tables.statistics import encode_global, is_json
-from featkit._tables.writers import LoneWriter, is_archive, open_writer
+from featkit._tables.formats.statistics import encode_global_statistics, is_wenet_statistics
+from featkit._tables.lists import SpeakerMap
+from featkit._tables.readers import open_catalog
+from featkit._tables.writers import SingleValueWriter, is_archive, open_writer
 
 _log = logging.getLogger(__name__)
 _FORMATS = {"": "kaldi", ".json": "wenet", ".npz": "espnet", ".mvn": "funasr"}
 _OWNERS = {"wenet": "WeNet's JSON", "espnet": "ESPnet's file", "funasr": "FunASR's am.mvn"}
 _REPLACED_BY = {
-    "wenet": FileKind("WeNet's statistics", is_json),
-    "espnet": starting("ESPnet's statistics", rb"PK\x03\x04.{26}(count|sum|sum_square)\.npy"),
-    "funasr": starting("FunASR's am.mvn", rb"(\xef\xbb\xbf)?\s*<Nnet>"),
+    "wenet": FileKind("WeNet's statistics", is_wenet_statistics),
+    "espnet": kind_starting_with(
+        "ESPnet's statistics", rb"PK\x03\x04.{26}(count|sum|sum_square)\.npy"
+    ),
+    "funasr": kind_starting_with("FunASR's am.mvn", rb"(\xef\xbb\xbf)?\s*<Nnet>"),
 }
 
 
-@also_takes(RunFlags, Choice)
+@also_takes(JobOptions, FrontEndOptions)
 def compute_cmvn(
-    source: Name,
-    output: Name,
-    index: Name | None = None,
+    source: PathName,
+    output: PathName,
+    index: PathName | None = None,
     *,
-    utt2spk: Name | None = None,
+    utt2spk: PathName | None = None,
     format: str | None = None,
     binary: bool = True,
     trust_pickle: bool = False,
     features: str | None = None,
-    segments: Name | None = None,
+    segments: PathName | None = None,
     device: str = "auto",
     backend: str = "auto",
     **flags: Any,
@@ -69,16 +71,16 @@ def compute_cmvn(
     request = Request(features, device=device, backend=backend, **flags)
     with Run(request.flags) as run:
         # As in compute-cmvn-stats, a specifier asks for a table: without speakers, by utterance.
-        is_table = utt2spk is not None or bool(parse_write(os.fspath(output)).kind)
+        is_table = utt2spk is not None or bool(parse_wspecifier(os.fspath(output)).kind)
         names = os.fspath(output), optional_name(index)
         write = _writer(run.outputs, *names, _form(names[0], format, binary, is_table), is_table)
         access = run.begin(source, trust_pickle=trust_pickle)
         audio = audio_in(name, cuts, request.given, access, ManifestOptions.picked(flags))
         catalog = None if audio else open_catalog(name, access)
         speakers = (
-            None if utt2spk is None else Speakers(os.fspath(utt2spk), run.inputs, run.problems)
+            None if utt2spk is None else SpeakerMap(os.fspath(utt2spk), run.inputs, run.problems)
         )
-        run.problems.refuse_any()
+        run.problems.raise_if_any()
 
         request.applies_statistics = False  # These are to take their place.
         settings = settings_for("cmvn", request, run) if audio else None
@@ -104,7 +106,7 @@ def compute_cmvn(
     return summary_of(run, settings, backend_used) if settings else TableSummary(**run.counts())
 
 
-def _owner(speakers: Speakers | None, variants: Variants) -> Callable[[str], str]:
+def _owner(speakers: SpeakerMap | None, variants: Variants) -> Callable[[str], str]:
     """From a key to the name of its statistics."""
     if speakers is None:
         return lambda _: "global"
@@ -132,7 +134,7 @@ def _writer(outputs: Outputs, name: str, index: str | None, form: str, is_table:
     if is_table and not is_kaldis:
         raise UsageError(f"{_OWNERS[form]} holds only global statistics", "Name an archive.")
     if is_table or (is_kaldis and name.lower().endswith(".npy")):
-        writer = open_writer(outputs, name, index, kind=STATISTICS)
+        writer = open_writer(outputs, name, index, kind=CMVN_ARCHIVE_FILE)
         if form == "text":
             writer.prefer_text()
         return writer.write
@@ -142,9 +144,9 @@ def _writer(outputs: Outputs, name: str, index: str | None, form: str, is_table:
             "Name a plain file, x.json, x.npz, x.mvn or x.npy, or give --utt2spk.",
         )
     if is_kaldis:
-        lone = LoneWriter(outputs, name)
+        lone = SingleValueWriter(outputs, name)
         if form == "text":
             lone.prefer_text()
         return lone.write
     sink = outputs.archive(name, _REPLACED_BY[form])
-    return lambda totals: sink.write(encode_global(totals[0][1], form))
+    return lambda totals: sink.write(encode_global_statistics(totals[0][1], form))

@@ -37,7 +37,7 @@ def also_takes(*others: Callable[..., Any], without: Collection[str] = ()) -> Ca
             return function(*arguments, **flags)
 
         vars(checked)["__signature__"] = own.replace(parameters=named + [rest] * is_open)
-        return explained(cast(F, checked))
+        return explains_type_errors(cast(F, checked))
 
     return decorate
 
@@ -53,7 +53,7 @@ def _parameters(function: Callable[..., Any]) -> Iterable[inspect.Parameter]:
     ]
 
 
-def explained(function: F) -> F:
+def explains_type_errors(function: F) -> F:
     """If it fails with one of Python's own errors, an argument of the wrong type is named.
 
     Types are looked at only then, so a call that works costs nothing and is never refused.

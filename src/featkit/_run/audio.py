@@ -10,28 +10,34 @@ from typing import Any, TypeVar
 import numpy as np
 
 from featkit._audio.base import Audio
-from featkit._audio.recordings import Recordings, Uses
-from featkit._audio.small_files import MANY, InMemory, extents, read_small_files, read_stretch
-from featkit._audio.sources import Source
-from featkit._columns import columns, none_missing
+from featkit._audio.recordings import RecordingOpener, RecordingUses
+from featkit._audio.segments import MAX_OVERSHOOT_SECONDS, TO_THE_END, Segment
+from featkit._audio.small_files import (
+    MIN_COLUMNAR_BATCH,
+    InMemoryAudio,
+    read_small_files,
+    read_stretch,
+    sample_extents,
+)
+from featkit._audio.sources import AudioSource
+from featkit._columns import columns_of, none_missing
+from featkit._corpus.lists import ErrorLocator
+from featkit._corpus.unpacker import ShardUnpacker
+from featkit._corpus.utterances import Utterance, UtteranceList
+from featkit._engines.cpu.backend import CpuBackend, compute_stacked
+from featkit._engines.plan import Backend
 from featkit._errors import DataError
-from featkit._features.batches import Backend
-from featkit._features.cpu.backend import CpuBackend, fill_stack
-from featkit._inputs.corpus import Places
-from featkit._inputs.segments import MAX_OVERSHOOT_SECONDS, TO_THE_END, Segment
-from featkit._inputs.unpacker import Unpacker
-from featkit._inputs.utterances import Utterance, UtteranceList
-from featkit._native.arena import Arena
+from featkit._frontend.settings import ExtractionSettings
+from featkit._jit.arena import Arena
 from featkit._rows import BLOCK_BYTES, LONG_BYTES
 from featkit._run.cutter import Cutter, LongSamples
 from featkit._run.run import OVERFLOW, Batch, Result, Run, Stack, apply
 from featkit._run.screen import BYTES_A_SECOND, seconds_of
-from featkit._run.settings import Settings
 
 R = TypeVar("R", bound=Sized)
 
-_NOT_SMALL = Source("")
-_TERMS = Segment._fields.index("terms")
+_NOT_SMALL = AudioSource("")
+_TERMS = Segment._fields.index("constraints")
 
 
 def _counted(result: Result, features_of: Callable[[str, Any, Any], Any], more: Any) -> Any:
@@ -50,9 +56,9 @@ class AudioReader:
     def __init__(
         self,
         run: Run,
-        places: Places,
-        uses: Uses,
-        settings: Settings,
+        places: ErrorLocator,
+        uses: RecordingUses,
+        settings: ExtractionSettings,
         backend: Backend | None,
         overshoot: float = MAX_OVERSHOOT_SECONDS,
     ) -> None:
@@ -61,7 +67,7 @@ class AudioReader:
         self.batch_bytes = backend.batch_bytes if backend else BLOCK_BYTES
         if run.pool.threads >= 4:  # Python's work on each batch is not shared among them.
             self.batch_bytes = max(self.batch_bytes, 2 * BLOCK_BYTES)
-        self._recordings = Recordings(run.commands, run.spool, uses, run.pool.threads)
+        self._recordings = RecordingOpener(run.commands, run.spool, uses, run.pool.threads)
         run.cleanup.callback(self._recordings.close)
         self._cutter = Cutter(self._recordings, settings, run.warnings, overshoot)
         self._features, self._options = (features := settings.features), settings.inputs
@@ -69,7 +75,7 @@ class AudioReader:
             BYTES_A_SECOND, 4 * features.columns / max(features.frame_seconds, 1e-6)
         )
         self._pool, self._spool, self._per_thread = run.pool, run.spool, threading.local()
-        self._unpacker = Unpacker(run.inputs, run.spool, settings.manifests)
+        self._unpacker = ShardUnpacker(run.inputs, run.spool, settings.manifests)
         run.cleanup.callback(self._unpacker.close)
 
     def weigh(self, utterances: Batch) -> list[float]:
@@ -91,11 +97,11 @@ class AudioReader:
         return self._places.blame(utterance, error)
 
     def read(self, batch: Batch, memory: Arena) -> list[Result] | Stack:
-        samples, (_, sources, segments, *_) = self._arena_for_samples(memory), columns(batch)
+        samples, (_, sources, segments, *_) = self._arena_for_samples(memory), columns_of(batch)
         ahead: Sequence[Audio | None]
         if not any(segments):
             ahead = read_small_files(sources, samples)
-        elif none_missing(segments) and not any(columns(segments)[_TERMS]):
+        elif none_missing(segments) and not any(columns_of(segments)[_TERMS]):
             ahead = self._stretch(sources, segments, samples)
         else:
             small = [x.source if self._cutter.is_small(x) else _NOT_SMALL for x in batch]
@@ -105,7 +111,7 @@ class AudioReader:
         results = self._stacked(batch, ahead, memory) or self._each(batch, ahead, samples, memory)
         return self._used(sources, results) if segments[0] else results
 
-    def _used(self, sources: Sequence[Source], results: R) -> R:
+    def _used(self, sources: Sequence[AudioSource], results: R) -> R:
         self._recordings.used(Counter(sources[: len(results)]))
         return results
 
@@ -115,13 +121,13 @@ class AudioReader:
         return memory
 
     def _stretch(
-        self, sources: Sequence[Source], segments: Any, arena: Arena
-    ) -> list[InMemory | None]:
+        self, sources: Sequence[AudioSource], segments: Any, arena: Arena
+    ) -> list[InMemoryAudio | None]:
         """Many segments that lie close together are read in one call."""
-        audio, (_, names, starts, ends, *_) = None, columns(segments)
+        audio, (_, names, starts, ends, *_) = None, columns_of(segments)
         span = max(ends) - min(starts)
         is_dense = span < 2 * (sum(ends) - sum(starts)) and TO_THE_END not in ends
-        if is_dense and names.count(names[0]) == len(names) >= MANY:
+        if is_dense and names.count(names[0]) == len(names) >= MIN_COLUMNAR_BATCH:
             with contextlib.suppress(DataError):  # Each segment then finds its own fault.
                 whole = self._recordings.open(sources[0])
                 is_usual = whole.channels == 1 and whole.rate < 2**16
@@ -131,12 +137,14 @@ class AudioReader:
 
     def _stacked(self, batch: Batch, ahead: Sequence[Any], memory: Arena) -> Stack | None:
         """The short cut for many alike. It leaves anything unusual to `_each`."""
-        options, (keys, _, segments, warps, _) = self._options, columns(batch)
-        if not (len(batch) >= MANY and isinstance(self._backend, CpuBackend) and ahead[0]):
+        options, (keys, _, segments, warps, _) = self._options, columns_of(batch)
+        if not (
+            len(batch) >= MIN_COLUMNAR_BATCH and isinstance(self._backend, CpuBackend) and ahead[0]
+        ):
             return None
         rate, length, is_int16 = ahead[0].rate, ahead[0].length, ahead[0].samples.itemsize == 2
         if segments[0]:
-            _, _, starts, ends, channels, *_ = columns(segments)
+            _, _, starts, ends, channels, *_ = columns_of(segments)
             if (
                 any(channels)
                 or max(ends) > length / rate
@@ -147,7 +155,7 @@ class AudioReader:
                 [x.samples(rate, length, options.segment_rounding) for x in segments]
             ).T
             places, counts = ahead[0].address + 2 * firsts, stops - firsts
-        elif found := extents(ahead):
+        elif found := sample_extents(ahead):
             places, counts, is_int16 = *found[:2], bool((found[2] == rate).all())
         else:
             return None
@@ -160,10 +168,10 @@ class AudioReader:
             return None
         plan = pipeline.plan
         frames, seconds = plan.unclipped_frame_count(counts), counts / rate
-        is_heavy = counts.sum() * pipeline.bytes_a_sample > OVERFLOW * self.batch_bytes
+        is_heavy = counts.sum() * pipeline.bytes_per_sample > OVERFLOW * self.batch_bytes
         if is_heavy or min(frames.min(), counts.min()) <= 0 or seconds.min() < options.min_duration:
             return None
-        rows = fill_stack(plan, keys, places, counts, frames, memory)
+        rows = compute_stacked(plan, keys, places, counts, frames, memory)
         return Stack(batch, rows, frames.tolist(), seconds.tolist(), rate)
 
     def _each(

@@ -7,25 +7,37 @@ from typing import Any
 import numpy as np
 
 from featkit import _limits as limits
-from featkit._audio.base import ALL, MIX, ROUNDING_SAMPLES, Audio, BadAudio, Samples
-from featkit._audio.recordings import Recordings
-from featkit._audio.silence import find_silence, is_silent_throughout
-from featkit._audio.small_files import InMemory
-from featkit._audio.sources import Source
+from featkit._audio.base import (
+    ALL_SAMPLES,
+    MIX_CHANNELS,
+    ROUNDING_MARGIN_SAMPLES,
+    Audio,
+    BadAudio,
+    Samples,
+)
+from featkit._audio.recordings import RecordingOpener
+from featkit._audio.segments import MAX_OVERSHOOT_SECONDS, TO_THE_END, Segment
+from featkit._audio.silence import find_silent_channel, is_silent_throughout
+from featkit._audio.small_files import InMemoryAudio
+from featkit._audio.sources import AudioSource
+from featkit._corpus.lists import UnusableUtterance
+from featkit._corpus.utterances import Utterance
+from featkit._corpus.views import Channel, ProcessedAudio, as_described, channel_numbers
 from featkit._errors import DataError, Filtered
-from featkit._features import extremes
-from featkit._features.options import CHOOSE_CHANNEL, INT16_SCALE, WHOSE_PEAK, MelOptions
-from featkit._features.pipeline import Pipeline, make_pipeline
-from featkit._inputs.corpus import Unfit
-from featkit._inputs.segments import MAX_OVERSHOOT_SECONDS, TO_THE_END, Segment
-from featkit._inputs.utterances import Utterance
-from featkit._native.arena import Arena
+from featkit._frontend.options import (
+    CHOOSE_CHANNEL_HINT,
+    INT16_SCALE,
+    PEAK_NEEDS_ONE_CHANNEL,
+    MelOptions,
+)
+from featkit._frontend.pipeline import Pipeline, make_pipeline
+from featkit._frontend.settings import ExtractionSettings
+from featkit._frontend.steps import extremes
+from featkit._jit.arena import Arena
+from featkit._job.ledger import RECORDING_TOPIC, JobWarnings
 from featkit._options.declare import OptionError
 from featkit._rows import LONG_BYTES, Rows
-from featkit._run.changes import Changed, Channel, as_described, channel_numbers
-from featkit._run.ledger import REMARK, Warnings
 from featkit._run.run import Result
-from featkit._run.settings import Settings
 
 Extent = tuple[int, int, int]  # the first sample, the one after the last, and the audio's channel
 
@@ -34,9 +46,9 @@ _MOST_BYTES_A_SECOND = 200_000
 
 class LongSamples(Channel):
     def __init__(self, audio: Audio, first: int, stop: int, channel: int) -> None:
-        if isinstance(audio, InMemory):  # That memory is about to be used again.
+        if isinstance(audio, InMemoryAudio):  # That memory is about to be used again.
             samples = audio.read(first, stop, channel, Arena()).copy()
-            audio = InMemory(samples, -first, stop, audio.rate, audio.encoding)
+            audio = InMemoryAudio(samples, -first, stop, audio.rate, audio.encoding)
         super().__init__(audio, first, stop, channel)
         self.read(0, 1)
 
@@ -59,14 +71,16 @@ class Cutter:
 
     def __init__(
         self,
-        recordings: Recordings,
-        settings: Settings,
-        warnings: Warnings,
+        recordings: RecordingOpener,
+        settings: ExtractionSettings,
+        warnings: JobWarnings,
         overshoot: float = MAX_OVERSHOOT_SECONDS,
     ) -> None:
         self._recordings, self._warnings, self._overshoot = recordings, warnings, overshoot
         self._features, self._options = settings.features, (options := settings.inputs)
-        self.channel = int({"mix": MIX, "each": -1}.get(str(options.channel), options.channel))
+        self.channel = int(
+            {"mix": MIX_CHANNELS, "each": -1}.get(str(options.channel), options.channel)
+        )
         self._is_channel_chosen = settings.is_channel_chosen and self.channel != -1
         # Kaldi compares with a float32, so that at 0.1 it drops every segment of just 0.10 s.
         self.shortest_segment = float(np.float32(min(options.min_segment_length, 1e30)))
@@ -74,35 +88,37 @@ class Cutter:
         # For each open recording, whether the numbered --channel is silent in all of it.
         self._is_unused = weakref.WeakKeyDictionary[Audio, bool]()
 
-    def is_small(self, utterance: Utterance[Source]) -> bool:
+    def is_small(self, utterance: Utterance[AudioSource]) -> bool:
         """Whether it may be most of a small file, as the lines of many manifests are."""
         if not (segment := utterance.segment):
             return True
         return (
-            not (segment.start or not segment.terms or segment.terms.changes)
+            not (segment.start or not segment.constraints or segment.constraints.changes)
             and utterance.source.size < _MOST_BYTES_A_SECOND * segment.end
             and not self._recordings.is_shared(utterance.source)
         )
 
-    def open(self, line: Utterance[Source], audio: Audio | None) -> tuple[Audio, Segment | None]:
+    def open(
+        self, line: Utterance[AudioSource], audio: Audio | None
+    ) -> tuple[Audio, Segment | None]:
         audio, segment = audio or self._recordings.open(line.source), line.segment
-        if segment and segment.terms:
-            return as_described(audio, segment, segment.terms)
+        if segment and segment.constraints:
+            return as_described(audio, segment, segment.constraints)
         return audio, segment
 
     def extent(self, segment: Segment | None, audio: Audio) -> Extent:
         """`AudioReader._stacked` must leave to this whatever a rule here would change."""
         options, rate = self._options, audio.rate
         needed = (
-            int(segment.end * rate) + ROUNDING_SAMPLES
+            int(segment.end * rate) + ROUNDING_MARGIN_SAMPLES
             if segment and segment.end != TO_THE_END
-            else ALL
+            else ALL_SAMPLES
         )
         first, stop, channel = 0, audio.reach(needed), self.channel
         if segment:
             duration = stop / rate
-            if misfit := segment.misfit(duration, self._overshoot):
-                raise Unfit(misfit)
+            if why_outside := segment.why_outside(duration, self._overshoot):
+                raise UnusableUtterance(why_outside)
             end = duration if segment.end == TO_THE_END else min(segment.end, duration)
             if end - segment.start < self.shortest_segment:
                 raise Filtered(f"{end - segment.start:.3f} s is less than --min-segment-length")
@@ -114,17 +130,21 @@ class Cutter:
             raise Filtered(f"{(stop - first) / rate:.3f} s is less than --min-duration")
         if channel >= 0:
             if channel not in (numbers := channel_numbers(segment, audio)):
-                raise Unfit(f"has no channel {channel}, of {audio.channels}", "They count from 0.")
+                raise UnusableUtterance(
+                    f"has no channel {channel}, of {audio.channels}", "They count from 0."
+                )
             channel = numbers.index(channel)
         elif audio.channels > 1 and options.channel == -1 and self._features.normalize_peak:
-            raise Unfit(f"has {audio.channels} channels, {WHOSE_PEAK}", CHOOSE_CHANNEL)
+            raise UnusableUtterance(
+                f"has {audio.channels} channels, {PEAK_NEEDS_ONE_CHANNEL}", CHOOSE_CHANNEL_HINT
+            )
         return first, stop, channel
 
     def _refuse_other_channel(self, own: int, audio: Audio) -> None:
         """`own` is the channel that a segment or a cut names. Mono audio is its own mix."""
-        is_same = own == self.channel or (self.channel == MIX and audio.channels == 1)
+        is_same = own == self.channel or (self.channel == MIX_CHANNELS and audio.channels == 1)
         if self._is_channel_chosen and not is_same:
-            raise Unfit(
+            raise UnusableUtterance(
                 f"is on channel {own}, which contradicts --channel {self._options.channel}",
                 "Drop --channel, so that each line gets its own channel, or change the line.",
             )
@@ -142,19 +162,19 @@ class Cutter:
             return
         first, stop, channel = extent
         channel = 0 if channel == -1 else channel
-        if not (silence := find_silence(audio, first, stop, channel, samples)):
+        if not (silence := find_silent_channel(audio, first, stop, channel, samples)):
             return
         # One side of a call is silent while the other speaks, and that side was asked for.
         if self.channel >= 0 and not self._never_has_sound(audio, channel):
             return
         numbers = channel_numbers(segment, audio)
         hint = silence.hint(numbers)
-        if segment and not segment.terms:
+        if segment and not segment.constraints:
             hint += " Or name each segment's channel in its fifth column."
-        raise Unfit(silence.cause(numbers), hint)
+        raise UnusableUtterance(silence.cause(numbers), hint)
 
     def _never_has_sound(self, audio: Audio, channel: int) -> bool:
-        recording = audio.audio if isinstance(audio, Changed) else audio
+        recording = audio.audio if isinstance(audio, ProcessedAudio) else audio
         if recording not in self._is_unused:
             self._is_unused[recording] = is_silent_throughout(recording, channel)
         return self._is_unused[recording]
@@ -162,7 +182,7 @@ class Cutter:
     def samples(
         self,
         utterance: Utterance[Any],
-        source: Source,
+        source: AudioSource,
         audio: Audio,
         pipeline: Pipeline,
         extent: Extent,
@@ -170,13 +190,13 @@ class Cutter:
     ) -> Result:
         (first, stop, channel), rate = extent, audio.rate
         if not (frames := pipeline.frame_count(count := stop - first)):
-            raise Unfit(
+            raise UnusableUtterance(
                 f"has {count} samples, too few for one frame of {self._features.frame_length:g} ms",
                 "To leave out short utterances without counting them as bad, use --min-duration.",
             )
         if excess := pipeline.excess(count):
             window = f"{self._features.pad_to:g}"
-            raise Unfit(
+            raise UnusableUtterance(
                 excess, f"Cut it with --chunk {window} or with segments, or use --pad-to 0."
             )
         if channel == -1 and audio.channels > 1:
@@ -187,7 +207,7 @@ class Cutter:
             )
         if audio.remark:
             name = utterance.key if source.spooled else str(source)
-            self._warnings.once(f"{REMARK}{name}", f"{name}: {audio.remark}")
+            self._warnings.once(f"{RECORDING_TOPIC}{name}", f"{name}: {audio.remark}")
         channel = 0 if channel == -1 or audio.channels == 1 else channel
         samples: Samples | Rows
         if pipeline.weigh(count) <= LONG_BYTES:
@@ -196,9 +216,11 @@ class Cutter:
         elif frames <= limits.UTTERANCE_FRAMES:
             samples = LongSamples(audio, first, stop, channel)
         else:
-            raise Unfit(f"is too long for one matrix: {count / rate:.0f} s", "Use --segments.")
+            raise UnusableUtterance(
+                f"is too long for one matrix: {count / rate:.0f} s", "Use --segments."
+            )
         return Result(
-            utterance, samples, audio, frames, count / rate, rate, pipeline, channel == MIX
+            utterance, samples, audio, frames, count / rate, rate, pipeline, channel == MIX_CHANNELS
         )
 
     def pipeline(self, rate: int, warp: float | None) -> Pipeline:

@@ -7,19 +7,19 @@ from typing import Any
 
 import numpy as np
 
-from featkit._columns import columns
+from featkit._columns import columns_of
 from featkit._errors import DataError, JobError, UsageError
-from featkit._features.cmvn import accumulate
-from featkit._rows import Array, Mapped, Rows, blocks, held, mapped
-from featkit._run.origins import FromAudio, FromTable, Origin
+from featkit._extraction.provenance import FromAudio, FromTable, Origin
+from featkit._frontend.settings import OutputOptions
+from featkit._frontend.steps.cmvn_statistics import accumulate_cmvn
+from featkit._io.outputs import Outputs
+from featkit._rows import Array, MappedRows, Rows, map_rows, read_blocks, read_unless_long
 from featkit._run.run import Result, Run, Stack, apply
-from featkit._run.settings import OutputOptions
-from featkit._streams.outputs import Outputs
-from featkit._tables.base import Layout, TableWriter, copy, in_spool
-from featkit._tables.compressed import Compressed, compress, compress_long, decompress
-from featkit._tables.numbers import NumberWriter
+from featkit._tables.formats.compressed import CompressedMatrix, compress, compress_long, decompress
+from featkit._tables.lists import NumberWriter
 from featkit._tables.provenance import FrameFacts
-from featkit._tables.stored import Dense, cast
+from featkit._tables.stored import DenseArray, checked_cast
+from featkit._tables.writer_base import EncodedArray, TableWriter, copy_rows, reserve_in_spool
 
 Listener = Callable[[list[Result]], None]
 
@@ -71,7 +71,7 @@ class Encoder:
         """Whether it is compressed as it should be, and so is copied without another loss."""
         wanted, method = self.options.compress, self.options.compression_method
         return (
-            isinstance(value, Compressed)
+            isinstance(value, CompressedMatrix)
             and self.holds_compressed
             and bool(value.size)
             and not self.options.dtype
@@ -85,19 +85,23 @@ class Encoder:
         value, dtype = result.value, self.options.dtype
         if self.keeps(value):
             head, body, _ = value.layout()
-            return value if value.is_long else Layout(head, body.whole())
-        return mapped(value, functools.partial(cast, dtype=dtype), dtype) if dtype else held(value)
+            return value if value.is_long else EncodedArray(head, body.whole())
+        return (
+            map_rows(value, functools.partial(checked_cast, dtype=dtype), dtype)
+            if dtype
+            else read_unless_long(value)
+        )
 
     def _compress(self, results: list[Result]) -> list[Any]:
         values = matrices = [result.value for result in results]
         if self.options.compress:
-            floats = [cast(x, "float32") for x in matrices]
+            floats = [checked_cast(x, "float32") for x in matrices]
             values = compress(floats, self.options.compression_method, clips=self.clips)
             if self.gathers_statistics or not self.holds_compressed:
                 matrices = decompress(values)
         totals = matrices
         if self.gathers_statistics:
-            totals = accumulate(
+            totals = accumulate_cmvn(
                 [x[: self.unpadded(y)] for x, y in zip(matrices, results, strict=True)]
             )
         for result, value, total in zip(
@@ -113,11 +117,11 @@ def is_matrix(value: Array | Rows) -> bool:
 
 def settled(rows: Rows, run: Run) -> Rows:
     """As float32 that costs little to read again and again."""
-    if isinstance(rows, Dense) and rows.dtype == np.float32:
+    if isinstance(rows, DenseArray) and rows.dtype == np.float32:
         return rows
-    floats = Mapped(rows, functools.partial(cast, dtype="float32"), "float32")
-    fill, kept = in_spool(floats, run.spool)
-    copy(floats, fill, run.pool.map)
+    floats = MappedRows(rows, functools.partial(checked_cast, dtype="float32"), "float32")
+    fill, kept = reserve_in_spool(floats, run.spool)
+    copy_rows(floats, fill, run.pool.map)
     return kept
 
 
@@ -170,14 +174,16 @@ class Output:
         def gather(block: Array) -> None:
             nonlocal rows_to_count
             if encoder.gathers_statistics and block.ndim == 2 and rows_to_count > 0:
-                accumulate([block[:rows_to_count]], result.extra)
+                accumulate_cmvn([block[:rows_to_count]], result.extra)
                 rows_to_count -= len(block)
 
         self._follow_frame_shift([result])
         stored = rows.layout() if is_compressed else rows
         with self.writer.reserve(result.utterance.key, stored, spool) as fill:
-            copy(stored.body if is_compressed else rows, fill, each, gather)
-        for block in blocks(rows, each) if is_compressed and encoder.gathers_statistics else ():
+            copy_rows(stored.body if is_compressed else rows, fill, each, gather)
+        for block in (
+            read_blocks(rows, each) if is_compressed and encoder.gathers_statistics else ()
+        ):
             gather(block)
         self._tell([result])
 
@@ -242,7 +248,7 @@ class PlainOutput(Output):
     _listeners: tuple[SideFiles]
 
     def take_stack(self, stack: Stack) -> None:
-        self.writer.write_stack(keys := columns(stack.utterances)[0], stack.rows, stack.frames)
+        self.writer.write_stack(keys := columns_of(stack.utterances)[0], stack.rows, stack.frames)
         if isinstance(self._origin, FromAudio):  # A front end that pads makes no stacks.
             self._record(keys, [self._origin.at_rate(stack.rate)] * len(keys))
         self._listeners[0].write(zip(keys, stack.frames, stack.seconds, strict=True))

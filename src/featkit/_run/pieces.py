@@ -3,24 +3,24 @@
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from featkit._audio.base import ALL, Audio
-from featkit._audio.recordings import Uses
+from featkit._audio.base import ALL_SAMPLES, Audio
+from featkit._audio.recordings import RecordingUses
+from featkit._audio.segments import Segment
 from featkit._audio.small_files import read_small_files
-from featkit._audio.sources import Source
-from featkit._audio.views import Kept
+from featkit._audio.sources import AudioSource
+from featkit._audio.views import SpooledStretch
+from featkit._corpus.lists import ErrorLocator, UnusableUtterance
+from featkit._corpus.utterances import Utterance
+from featkit._corpus.variants import Variant, Variants
+from featkit._corpus.views import SpeedChangedAudio, channel_numbers
+from featkit._engines.plan import Backend
 from featkit._errors import DataError, Filtered
-from featkit._features.batches import Backend
-from featkit._inputs.corpus import Places, Unfit
-from featkit._inputs.segments import Segment
-from featkit._inputs.utterances import Utterance
-from featkit._native.arena import Arena
-from featkit._rows import spans
+from featkit._frontend.settings import ExtractionSettings
+from featkit._jit.arena import Arena
+from featkit._rows import split_into_spans
 from featkit._run.audio import AudioReader
-from featkit._run.changes import AtSpeed, channel_numbers
 from featkit._run.cutter import Extent
 from featkit._run.run import Batch, Result, Run
-from featkit._run.settings import Settings
-from featkit._run.variants import Variant, Variants
 
 # Beyond a segment, what another speed may read: for the rounding of its times, and for the filter.
 _MARGIN_SECONDS, _MARGIN_SAMPLES = 0.011, 512
@@ -28,9 +28,9 @@ _MARGIN_SECONDS, _MARGIN_SAMPLES = 0.011, 512
 
 def audio_reader(
     run: Run,
-    places: Places,
-    uses: Uses,
-    settings: Settings,
+    places: ErrorLocator,
+    uses: RecordingUses,
+    settings: ExtractionSettings,
     backend: Backend | None,
 ) -> AudioReader:
     kind = PieceReader if Variants(settings.inputs) else AudioReader
@@ -38,7 +38,7 @@ def audio_reader(
 
 
 class Piece(NamedTuple):
-    line: Utterance[Source]
+    line: Utterance[AudioSource]
     audio: Audio | DataError
     extent: Extent = (0, 0, 0)
     is_tail: bool = False
@@ -46,7 +46,7 @@ class Piece(NamedTuple):
     recording_seconds: float = 0  # at the usual speed, if the reader `measures`
 
 
-def line_of(utterance: Utterance[Any]) -> Utterance[Source]:
+def line_of(utterance: Utterance[Any]) -> Utterance[AudioSource]:
     return utterance.source.line if isinstance(utterance.source, Piece) else utterance
 
 
@@ -66,11 +66,13 @@ class PieceReader(AudioReader):
                 last = piece
             yield last._replace(source=last.source._replace(is_last=True))
 
-    def _pieces(self, line: Utterance[Source]) -> Iterator[Utterance[Piece]]:
+    def _pieces(self, line: Utterance[AudioSource]) -> Iterator[Utterance[Piece]]:
         variants = self._variants
         try:
             if variants.is_ambiguous(line.key):
-                raise Unfit("has the key of a copy at another speed", "Perturb the original list.")
+                raise UnusableUtterance(
+                    "has the key of a copy at another speed", "Perturb the original list."
+                )
             small = (
                 read_small_files([line.source], Arena())[0] if self._cutter.is_small(line) else None
             )
@@ -80,7 +82,7 @@ class PieceReader(AudioReader):
                 variants.piece_samples(audio.rate),
             )
             if variants.chunk and not pipeline.fills_a_frame(step):
-                raise Unfit(f"would have pieces of {step} samples, too few for a frame")
+                raise UnusableUtterance(f"would have pieces of {step} samples, too few for a frame")
             seconds = audio.reach() / audio.rate if self.measures else 0
             copies = list(self._copies(audio, segment))
         except DataError as error:
@@ -90,7 +92,11 @@ class PieceReader(AudioReader):
 
         def pieces(variant: Variant, audio: Audio, extent: Extent) -> Iterator[Utterance[Piece]]:
             first, stop, channel = extent
-            cuts = spans(stop - first, step) if step and stop > first else [(0, stop - first)]
+            cuts = (
+                split_into_spans(stop - first, step)
+                if step and stop > first
+                else [(0, stop - first)]
+            )
             for number, (start, end) in enumerate(cuts):
                 is_tail, own = (
                     number > 0 and first + end >= stop,
@@ -115,13 +121,13 @@ class PieceReader(AudioReader):
             numbers = channel_numbers(segment, audio)
             channels = [(x, i) for i, x in enumerate(numbers) if channel in (-1, i)]
         margin = 0 if variants.speeds == (1,) else int(_MARGIN_SECONDS * rate) + _MARGIN_SAMPLES
-        low, high = max(0, first - margin), audio.reach(min(ALL, stop + margin))
-        if audio.decodes_again and len(variants.speeds) * len(channels) > 1:
-            audio = Kept(audio, low, high, self._spool)
+        low, high = max(0, first - margin), audio.reach(min(ALL_SAMPLES, stop + margin))
+        if audio.decodes_on_each_read and len(variants.speeds) * len(channels) > 1:
+            audio = SpooledStretch(audio, low, high, self._spool)
         for speed in variants.speeds:
             own, extent = audio, (first, stop)
             if speed != 1:
-                own = AtSpeed(audio, speed, high)
+                own = SpeedChangedAudio(audio, speed, high)
                 moved = segment and Variant(speed).moved(segment)
                 total, rounding = own.reach(), self._options.segment_rounding
                 extent = moved.samples(rate, total, rounding) if moved else (0, total)

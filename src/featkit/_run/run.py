@@ -9,23 +9,29 @@ from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from dataclasses import dataclass
 from typing import Any, Protocol, Self, runtime_checkable
 
-from featkit._errors import DataError, Filtered, UsageError, exhaustion, skippable
-from featkit._inputs.utterances import Utterance, UtteranceList
-from featkit._native.arena import Arena
-from featkit._rows import Array, Rows, unstacked
-from featkit._run.ledger import Failures, Ledger, Warnings
-from featkit._run.pool import Pool
-from featkit._run.settings import RunFlags
-from featkit._streams.commands import Commands
-from featkit._streams.disk import Disk
-from featkit._streams.inputs import Inputs
-from featkit._streams.lines import Problems
-from featkit._streams.names import Name
-from featkit._streams.outputs import Outputs
-from featkit._streams.replacing import REJECTS
-from featkit._streams.spool import Spool
-from featkit._tables.access import Access
-from featkit._tables.values import Policy
+from featkit._corpus.utterances import Utterance, UtteranceList
+from featkit._errors import (
+    DataError,
+    Filtered,
+    UsageError,
+    raise_unless_skippable,
+    resource_limit_error,
+)
+from featkit._frontend.settings import JobOptions
+from featkit._io.disk import Disk
+from featkit._io.inputs import Inputs
+from featkit._io.outputs import Outputs
+from featkit._io.processes import ChildProcesses
+from featkit._io.replacing import REJECTS_FILE
+from featkit._io.specifiers import PathName
+from featkit._io.spool import Spool
+from featkit._io.text import InputProblems
+from featkit._jit.arena import Arena
+from featkit._job.ledger import Failures, JobWarnings, Ledger
+from featkit._job.pool import Pool
+from featkit._rows import Array, Rows, split_rows
+from featkit._tables.access import TableAccess
+from featkit._tables.formats.registry import ReadPolicy
 
 Batch = Sequence[Utterance[Any]]
 
@@ -64,7 +70,7 @@ class Stack:
 
     def results(self) -> list[Result]:
         facts = itertools.repeat(None), self.frames, self.seconds, itertools.repeat(self.rate)
-        return list(map(Result, self.utterances, unstacked(self.rows, self.frames), *facts))
+        return list(map(Result, self.utterances, split_rows(self.rows, self.frames), *facts))
 
 
 class Reader(Protocol):
@@ -116,12 +122,16 @@ def apply(function: Callable[[Result], Any], results: Iterable[Result]) -> None:
 class Run:
     """Its outputs are published when the `with` block ends well, and its children end with it."""
 
-    def __init__(self, flags: RunFlags, problems: Problems | None = None) -> None:
+    def __init__(self, flags: JobOptions, problems: InputProblems | None = None) -> None:
         self.flags, self._started = flags, time.perf_counter()
         self.outputs = Outputs(Disk(syncs=not flags.no_sync))
-        self.commands = Commands(flags.command_timeout)
+        self.commands = ChildProcesses(flags.command_timeout)
         self.inputs = Inputs(self.commands, self.outputs.guard)
-        self.problems, self.warnings, self.spool = problems or Problems(), Warnings(), Spool()
+        self.problems, self.warnings, self.spool = (
+            problems or InputProblems(),
+            JobWarnings(),
+            Spool(),
+        )
         self.cleanup = contextlib.ExitStack()
         self.utterances, self.frames, self.seconds, self.rates = 0, 0, 0.0, Counter[int]()
         self.mixed, self.other_files, self._done, self._total = 0, Counter[str](), 0, 0
@@ -133,10 +143,10 @@ class Run:
     def __exit__(self, *failure: Any) -> None:
         self.cleanup.push(self.commands)  # They go first, since threads may be waiting for them.
         self.cleanup.__exit__(*failure)
-        if error := exhaustion(failure[1]):
+        if error := resource_limit_error(failure[1]):
             raise error from None
 
-    def begin(self, source: Name = "", *, verbose: bool = False, **policy: Any) -> Access:
+    def begin(self, source: PathName = "", *, verbose: bool = False, **policy: Any) -> TableAccess:
         """Check the flags. The output is opened before this, so a refusal reaches a pipe."""
         flags = self.flags
         if (timeout := flags.command_timeout) is not None and not timeout > 0:
@@ -144,15 +154,17 @@ class Run:
         self.pool = Pool(flags.jobs, self._is_between_pipes)
         self.cleanup.callback(self.pool.close)
         self.inputs.specifier(os.fspath(source))
-        rejects = self.outputs.listing(os.fspath(flags.rejects), REJECTS) if flags.rejects else None
+        rejects = (
+            self.outputs.listing(os.fspath(flags.rejects), REJECTS_FILE) if flags.rejects else None
+        )
         self.ledger = Ledger(flags.skip_bad, rejects, verbose, lambda: self.inputs.is_permissive)
-        self.inputs.check_again()
+        self.inputs.guard_again()
         policy["allow_commands"] = flags.allow_commands
-        return Access(Policy(**policy), self.inputs, self.problems)
+        return TableAccess(ReadPolicy(**policy), self.inputs, self.problems)
 
     def _is_between_pipes(self) -> bool:
         """Then the next input may not come until the last result has been read."""
-        return self.outputs.is_awaited and bool(self.inputs.open_streams)
+        return self.outputs.has_waiting_reader and bool(self.inputs.open_streams)
 
     def feed(self, utterances: Iterable[Any], reader: Reader, destination: Destination) -> None:
         """The whole job: read on many threads, deliver in order, and close the account."""
@@ -266,7 +278,9 @@ def blamed(result: Result, reader: Reader) -> DataError:
     """Why it is left out. A failure that is not the utterance's own is raised."""
     error: DataError = result.value
     return (
-        error if isinstance(error, Filtered) else skippable(reader.blame(result.utterance, error))
+        error
+        if isinstance(error, Filtered)
+        else raise_unless_skippable(reader.blame(result.utterance, error))
     )
 
 

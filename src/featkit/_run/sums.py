@@ -6,9 +6,18 @@ from collections.abc import Callable
 import numpy as np
 
 from featkit._errors import DataError
-from featkit._features.cmvn import accumulate
-from featkit._rows import BLOCK_BYTES, Array, Map, Rows, Span, held, rows_of, spans
-from featkit._run.origins import FromTable, Origin
+from featkit._extraction.provenance import FromTable, Origin
+from featkit._frontend.steps.cmvn_statistics import accumulate_cmvn
+from featkit._rows import (
+    BLOCK_BYTES,
+    Array,
+    OrderedMap,
+    Rows,
+    Span,
+    read_rows,
+    read_unless_long,
+    split_into_spans,
+)
 from featkit._run.run import Result, apply
 
 Write = Callable[[list[tuple[str, Array]]], None]
@@ -22,7 +31,7 @@ class Sums:
 
     def __init__(
         self,
-        each: Map,
+        each: OrderedMap,
         owner: Callable[[str], str],
         write: Write | None,
         weigh: Weigh | None = None,
@@ -41,7 +50,11 @@ class Sums:
         result.extra = self._owner(result.utterance.key)
         if rows.ndim != 2 or not rows.size or rows.dtype.kind == "c":
             raise DataError(f"it is {rows.dtype} {rows.shape}, not a matrix with frames")
-        return rows if isinstance(rows := held(rows), Rows) else self._of(result, rows, map)
+        return (
+            rows
+            if isinstance(rows := read_unless_long(rows), Rows)
+            else self._of(result, rows, map)
+        )
 
     def take(self, results: list[Result]) -> None:
         apply(self._add, results)
@@ -50,7 +63,7 @@ class Sums:
         result.value = self._of(result, result.value, self._each)
         self._add(result)
 
-    def _of(self, result: Result, rows: Array | Rows, each: Map) -> Array:
+    def _of(self, result: Result, rows: Array | Rows, each: OrderedMap) -> Array:
         weights = self._weigh(result.utterance.key, rows) if self._weigh else None
         if weights is not None and weights.shape != rows.shape[:1]:
             raise DataError(f"it has {rows.shape[0]} frames, and weights of {weights.shape}")
@@ -73,13 +86,15 @@ class Sums:
             self.totals[result.extra] = self.totals.get(result.extra, 0) + result.value
 
 
-def _statistics(matrix: Array | Rows, count: int, weights: Array | None, each: Map) -> Array:
+def _statistics(matrix: Array | Rows, count: int, weights: Array | None, each: OrderedMap) -> Array:
     def of_block(span: Span) -> Array:
         total = np.zeros((2, matrix.shape[1] + 1))
-        for first, stop in spans(span[1] - span[0], BLOCK_BYTES // (4 * matrix.shape[1])):
-            rows = rows_of(matrix, span[0] + first, span[0] + stop)
+        for first, stop in split_into_spans(
+            span[1] - span[0], BLOCK_BYTES // (4 * matrix.shape[1])
+        ):
+            rows = read_rows(matrix, span[0] + first, span[0] + stop)
             if weights is None:
-                accumulate([rows], total)
+                accumulate_cmvn([rows], total)
             else:
                 own = weights[span[0] + first : span[0] + stop, None].astype(np.float64)
                 total[:, :-1] += (weighted := rows * own).sum(0), (weighted * rows).sum(0)
@@ -87,4 +102,4 @@ def _statistics(matrix: Array | Rows, count: int, weights: Array | None, each: M
         return total
 
     with np.errstate(all="ignore"):
-        return functools.reduce(np.add, each(of_block, spans(count, _BLOCK_ROWS)))
+        return functools.reduce(np.add, each(of_block, split_into_spans(count, _BLOCK_ROWS)))

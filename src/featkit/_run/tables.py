@@ -4,32 +4,32 @@ import functools
 from collections.abc import Callable, Container, Iterator, Mapping
 from typing import Any
 
-from featkit._errors import DataError, located
-from featkit._inputs.utterances import Utterance
-from featkit._native.arena import Arena
-from featkit._rows import Array, Rows, mapped, whole
+from featkit._corpus.utterances import Utterance
+from featkit._errors import DataError, with_location
+from featkit._jit.arena import Arena
+from featkit._rows import Array, Rows, map_rows, read_whole
 from featkit._run.run import OVERFLOW, Batch, Result, Run
-from featkit._tables.access import Access
-from featkit._tables.catalogs.base import Catalog, Entry
-from featkit._tables.stored import cast
+from featkit._tables.access import TableAccess
+from featkit._tables.catalog import Catalog, TableEntry
+from featkit._tables.stored import checked_cast
 
 Change = Callable[[Result], Any]
 
 
 def matrices(
     run: Run, catalog: Catalog, wanted: Container[str] | None = None
-) -> Iterator[Utterance[Entry]]:
+) -> Iterator[Utterance[TableEntry]]:
     """The table's utterances. Those whose files are missing are left out first, and together."""
     missing = {key: error for key, error in catalog.missing() if wanted is None or key in wanted}
     run.leave_out(list(missing.items()))
     for entry in catalog.scan():
         if entry.key not in missing and (wanted is None or entry.key in wanted):
-            yield Utterance(entry.key, catalog.described(entry))
+            yield Utterance(entry.key, catalog.with_frame_facts(entry))
 
 
 def chosen(
     run: Run, catalog: Catalog, lines: Mapping[str, int], name: str, hint: str = ""
-) -> Iterator[Utterance[Entry]]:
+) -> Iterator[Utterance[TableEntry]]:
     """Those on these lines of a list, in the table's order, so that a stream need not be held."""
     run.ledger.total, absent = len(lines), dict(lines)
 
@@ -39,25 +39,25 @@ def chosen(
     if catalog.known_length() is not None:  # Then they are left out first, and together.
         present = lines.keys() & catalog.keys()
         lost = [(key, *fault(key)) for key in lines if key not in present]
-        run.leave_out([(key, located(error, where)) for key, where, error in lost])
+        run.leave_out([(key, with_location(error, where)) for key, where, error in lost])
         for key, _ in catalog.missing():
             absent.pop(key, None)
     for utterance in matrices(run, catalog, lines):
         del absent[utterance.key]
         yield utterance
-    yield from (Utterance(key, Entry.of(key, *fault(key))) for key in list(absent))
+    yield from (Utterance(key, TableEntry.of(key, *fault(key))) for key in list(absent))
 
 
 class ByOwner:
     """A table with an entry for each utterance, or with a utt2spk for each speaker."""
 
-    def __init__(self, catalog: Catalog, utt2spk: str | None, access: Access) -> None:
+    def __init__(self, catalog: Catalog, utt2spk: str | None, access: TableAccess) -> None:
         self.catalog, self.speakers = catalog, None
         if utt2spk is not None:
-            from featkit._inputs.speakers import Speakers  # Most runs need none.
+            from featkit._tables.lists import SpeakerMap  # Most runs need none.
 
-            self.speakers = Speakers(utt2spk, access.inputs, access.problems)
-        access.problems.refuse_any()
+            self.speakers = SpeakerMap(utt2spk, access.inputs, access.problems)
+        access.problems.raise_if_any()
         len(catalog)  # Reads an archive's keys now, and not in several threads at once.
 
     def owner(self, key: str) -> str:
@@ -66,14 +66,14 @@ class ByOwner:
 
 def as_floats(value: Array | Rows) -> Array | Rows:
     """In memory, unless it is long."""
-    return mapped(value, functools.partial(cast, dtype="float32"), "float32")
+    return map_rows(value, functools.partial(checked_cast, dtype="float32"), "float32")
 
 
 def as_matrix(result: Result) -> Array | Rows:
     """As Kaldi's programs read one: float32, and of one row if it is text on one line."""
     rows = as_floats(result.value)
     if rows.ndim == 1 and result.origin.encoding == "text":
-        rows = whole(rows).reshape(int(bool(rows.size)), rows.size)
+        rows = read_whole(rows).reshape(int(bool(rows.size)), rows.size)
         result.frames = len(rows)
     if rows.ndim != 2:
         raise DataError(f"its shape is {rows.shape}, and not that of a matrix")
@@ -117,5 +117,5 @@ class TableReader:
     def lines_in(self, results: list[Result]) -> int:
         return len(results)
 
-    def blame(self, utterance: Utterance[Entry], error: DataError) -> DataError:
-        return located(error, utterance.source.where)
+    def blame(self, utterance: Utterance[TableEntry], error: DataError) -> DataError:
+        return with_location(error, utterance.source.where)

@@ -11,34 +11,39 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from featkit._errors import DataError, UsageError
-from featkit._options.keywords import explained
+from featkit._io.disk import Disk
+from featkit._io.inputs import Inputs
+from featkit._io.outputs import Outputs
+from featkit._io.processes import ChildProcesses
+from featkit._io.snapshots import SavedSnapshot
+from featkit._io.specifiers import (
+    PathName,
+    from_bytes,
+    optional_name,
+    parse_rspecifier,
+    split_offset,
+)
+from featkit._io.text import InputProblems
+from featkit._options.keywords import explains_type_errors
 from featkit._rows import Array
-from featkit._streams.commands import Commands
-from featkit._streams.disk import Disk
-from featkit._streams.identity import Saved
-from featkit._streams.inputs import Inputs
-from featkit._streams.lines import Problems
-from featkit._streams.names import Name, from_bytes, optional_name, parse_read, split_offset
-from featkit._streams.outputs import Outputs
-from featkit._tables import base
-from featkit._tables.access import Access
-from featkit._tables.catalogs import open_catalog
-from featkit._tables.catalogs.base import Entry, resumed
-from featkit._tables.ranges import Part, split_range
-from featkit._tables.stored import NUMERIC_KINDS, as_float32
-from featkit._tables.values import Policy
+from featkit._tables import writer_base
+from featkit._tables.access import TableAccess
+from featkit._tables.catalog import TableEntry, verify_unpickled
+from featkit._tables.formats.registry import ReadPolicy
+from featkit._tables.readers import open_catalog
+from featkit._tables.stored import NUMERIC_KINDS, ArrayRange, as_float32, split_range
 from featkit._tables.writers import open_writer
 
 
 @contextlib.contextmanager
-def _access(policy: Policy) -> Iterator[Access]:
-    with Commands() as commands:
-        yield Access(policy, Inputs(commands), Problems())
+def _access(policy: ReadPolicy) -> Iterator[TableAccess]:
+    with ChildProcesses() as commands:
+        yield TableAccess(policy, Inputs(commands), InputProblems())
 
 
-@explained
+@explains_type_errors
 def read(
-    source: Name, *, trust_pickle: bool = False, allow_commands: bool = False
+    source: PathName, *, trust_pickle: bool = False, allow_commands: bool = False
 ) -> Iterator[tuple[str, Array]]:
     """Stream the keys and arrays of any table, in its order and with the types that are stored.
 
@@ -47,25 +52,25 @@ def read(
     >>> [(key, matrix.shape) for key, matrix in featkit.read("scp:feats.scp")][:2]
     [('spk1-utt1', (156, 80)), ('spk1-utt2', (192, 80))]
     """
-    with _access(Policy(trust_pickle, allow_commands)) as access:
+    with _access(ReadPolicy(trust_pickle, allow_commands)) as access:
         yield from open_catalog(os.fspath(source), access).arrays()
 
 
 class Table(Mapping[str, Array]):
     """Reads on demand, from any thread and in forked workers. Each read gives a new array."""
 
-    def __init__(self, source: str, policy: Policy) -> None:
+    def __init__(self, source: str, policy: ReadPolicy) -> None:
         self._arguments = source, policy
         with _access(policy) as access:
             self._catalog = open_catalog(source, access)
-            self._length, self._edition = len(self._catalog), access.files.edition
+            self._length, self._edition = len(self._catalog), access.files.snapshot
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Table, self._arguments, (self._edition.saved(), self._catalog.stamp())
 
-    def __setstate__(self, state: tuple[Saved, int]) -> None:
+    def __setstate__(self, state: tuple[SavedSnapshot, int]) -> None:
         name, stamp = self._arguments[0], self._catalog.stamp()
-        self._catalog = resumed(self._catalog, name, self._edition, stamp, state)
+        self._catalog = verify_unpickled(self._catalog, name, self._edition, stamp, state)
 
     def __len__(self) -> int:
         return self._length
@@ -88,22 +93,24 @@ class Table(Mapping[str, Array]):
         """The shape, from the header alone where the format has one."""
         return self._entry(key).open().shape
 
-    @explained
+    @explains_type_errors
     def rows(self, key: str, start: int, stop: int | None = None) -> Array:
         """`table[key][start:stop]`, without reading the rest where the format allows."""
         entry = self._entry(key)
         stored = entry.open()
         rows = range(stored.shape[0])[start:stop]
-        return entry.read(Part(stored, rows if rows else range(0)))
+        return entry.read(ArrayRange(stored, rows if rows else range(0)))
 
-    def _entry(self, key: object) -> Entry:
+    def _entry(self, key: object) -> TableEntry:
         if not isinstance(key, str):
             raise KeyError(key)
         return self._catalog.entry(key)
 
 
-@explained
-def open_table(source: Name, *, trust_pickle: bool = False, allow_commands: bool = False) -> Table:
+@explains_type_errors
+def open_table(
+    source: PathName, *, trust_pickle: bool = False, allow_commands: bool = False
+) -> Table:
     """Any table as a read-only mapping from keys to arrays.
 
     >>> import featkit
@@ -112,12 +119,12 @@ def open_table(source: Name, *, trust_pickle: bool = False, allow_commands: bool
     >>> len(table), table.shape("spk1-utt1"), table.rows("spk1-utt1", 10, 20).shape
     (4, (156, 80), (10, 80))
     """
-    return Table(os.fspath(source), Policy(trust_pickle, allow_commands))
+    return Table(os.fspath(source), ReadPolicy(trust_pickle, allow_commands))
 
 
-@explained
+@explains_type_errors
 def load(
-    source: Name,
+    source: PathName,
     key: str | None = None,
     *,
     trust_pickle: bool = False,
@@ -135,18 +142,18 @@ def load(
     array([[ 0.5, -1. ]], dtype=float32)
     """
     name = os.fspath(source)
-    with _access(Policy(trust_pickle, allow_commands)) as access:
+    with _access(ReadPolicy(trust_pickle, allow_commands)) as access:
         entry = _one_entry(name, key, access)
         stored = entry.open()
         array = entry.read(stored)
     return as_float32(array, stored.is_pcm, entry.where)
 
 
-def _one_entry(name: str, key: str | None, access: Access) -> Entry:
+def _one_entry(name: str, key: str | None, access: TableAccess) -> TableEntry:
     bare, span = split_range(name)
     is_place = span is not None or split_offset(bare)[1] is not None or bare.endswith("|")
-    if key is None and is_place and not parse_read(name).kind and not os.path.exists(name):
-        return Entry("", name, lambda: access.at(from_bytes(os.fsencode(name))))
+    if key is None and is_place and not parse_rspecifier(name).kind and not os.path.exists(name):
+        return TableEntry("", name, lambda: access.at(from_bytes(os.fsencode(name))))
     catalog = open_catalog(name, access)
     if key is None and len(catalog) != 1:
         some = ", ".join(itertools.islice(catalog.keys(), 3))
@@ -158,11 +165,11 @@ def _one_entry(name: str, key: str | None, access: Access) -> Entry:
         raise DataError(f"{catalog.name} has no key {key}") from None
 
 
-class TableWriter:
+class WritableTable:
     """Takes `table[key] = array`, from any thread."""
 
-    def __init__(self, writer: base.TableWriter) -> None:
-        self._writer: base.TableWriter | None = writer
+    def __init__(self, writer: writer_base.TableWriter) -> None:
+        self._writer: writer_base.TableWriter | None = writer
         self._lock = threading.Lock()
         self._failure: BaseException | None = None
         self._keys: set[str] = set()
@@ -198,10 +205,10 @@ class TableWriter:
 
 
 @contextlib.contextmanager
-@explained
+@explains_type_errors
 def write(
-    output: Name, index: Name | None = None, *, no_sync: bool = False
-) -> Iterator[TableWriter]:
+    output: PathName, index: PathName | None = None, *, no_sync: bool = False
+) -> Iterator[WritableTable]:
     """Write arrays by key. The files appear when the block ends, and only if it ends well.
 
     `output` is any OUT of the commands, and `index` names an scp for it. With `no_sync` the block
@@ -214,7 +221,7 @@ def write(
     'utt1 out.ark:5\\n'
     """
     with Outputs(Disk(syncs=not no_sync)) as outputs:
-        table = TableWriter(open_writer(outputs, os.fspath(output), optional_name(index)))
+        table = WritableTable(open_writer(outputs, os.fspath(output), optional_name(index)))
         try:
             yield table
         finally:

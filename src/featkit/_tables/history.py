@@ -5,19 +5,18 @@ import os
 from collections.abc import Iterable
 
 from featkit._errors import DataError
-from featkit._options.config import at_rate
-from featkit._streams.lines import Problems
-from featkit._streams.names import split_offset, to_bytes
+from featkit._io.specifiers import split_offset, to_bytes
+from featkit._io.text import InputProblems
+from featkit._options.config import config_at_rate
+from featkit._tables.formats.registry import key_of_file
 from featkit._tables.provenance import (
     Provenance,
     TableRecord,
-    checksum_of,
+    options_checksum,
     read_record,
     record_path,
 )
-from featkit._tables.ranges import Part, split_range
-from featkit._tables.stored import Stored
-from featkit._tables.values import key_of_file
+from featkit._tables.stored import ArrayRange, StoredArray, split_range
 
 
 class RecordFinder:
@@ -33,7 +32,7 @@ class RecordFinder:
         of_folder = self._read(os.path.dirname(path) or ".")
         return of_folder if of_folder and os.path.isfile(path) else None, False
 
-    def describe(self, stored: Stored, table: str, key: str) -> Stored:
+    def describe(self, stored: StoredArray, table: str, key: str) -> StoredArray:
         """Give the value its `facts`. One that has no place of its own has this key in `table`."""
         path, offset = split_offset(split_range(stored.place or table)[0])
         record, is_own = self.covering(path)
@@ -46,11 +45,11 @@ class RecordFinder:
             entry = None if is_own else key_of_file(path)
         if record:
             facts = record.facts_of(entry)
-            stored.facts = facts.of_rows(stored.rows) if isinstance(stored, Part) else facts
+            stored.facts = facts.of_rows(stored.rows) if isinstance(stored, ArrayRange) else facts
         return stored
 
 
-class History:
+class TableHistory:
     """Of a whole table, by the files that it has, or for a long scp by a sample of them."""
 
     def __init__(self, paths: Iterable[str], *, selects_columns: bool = False) -> None:
@@ -65,7 +64,9 @@ class History:
         timings |= {timing for record in known for timing in record.other_timings}
         rates = {timing and timing.sample_rate for timing in timings}
         if self.provenance and len(rates) == 1 and (rate := rates.pop()):
-            self.provenance = self.provenance._replace(config=at_rate(self.provenance.config, rate))
+            self.provenance = self.provenance._replace(
+                config=config_at_rate(self.provenance.config, rate)
+            )
         if self.provenance and selects_columns:
             self.provenance = self.provenance.changed_by("a range of columns")
 
@@ -73,14 +74,14 @@ class History:
 def _common(each: list[Provenance], *, is_all: bool) -> Provenance | None:
     if not each:
         return None
-    options = checksum_of(sorted({x.options for x in each}))
+    options = options_checksum(sorted({x.options for x in each}))
     if is_all and len({(x.features, x.config, x.changes) for x in each}) == 1:
         return each[0]._replace(options=options)
     timing = each[0].timing if is_all else None  # The foreign entries must not be given it.
     return Provenance(options=options, timing=timing, padding=max(x.padding for x in each))
 
 
-def refuse_if_out_of_date(index: str, tables: Iterable[str], problems: Problems) -> None:
+def refuse_if_out_of_date(index: str, tables: Iterable[str], problems: InputProblems) -> None:
     """If one of its tables was made again with other options after the index was written.
 
     Its offsets may all still fit, so nothing else would show that. An index that featkit wrote has
@@ -102,7 +103,7 @@ def refuse_if_out_of_date(index: str, tables: Iterable[str], problems: Problems)
                 f"features, copy their index over this one{also}.",
             )
             break
-    problems.refuse_any()
+    problems.raise_if_any()
 
 
 def undamaged_record(table: str) -> TableRecord | None:

@@ -15,13 +15,12 @@ from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 from featkit._errors import DataError, JobError
-from featkit._streams.file_sink import FileSink, hidden_beside
-from featkit._streams.folder_sink import RECORD_WITHIN, FolderSink
-from featkit._streams.outputs import Listing, Outputs
-from featkit._streams.replacing import OWN_NAME
-from featkit._streams.sealed import sealed, unsealed
-from featkit._streams.sinks import reporting
-from featkit._streams.stores import unreadable
+from featkit._io.atomic import FOLDER_RECORD_NAME, FileSink, FolderSink, hidden_path_beside
+from featkit._io.outputs import ListOutput, Outputs
+from featkit._io.replacing import ANY_FILE
+from featkit._io.sealed import seal_json, unseal_json
+from featkit._io.sinks import reporting_write_errors
+from featkit._io.stores import unreadable_error
 
 _log = logging.getLogger(__name__)
 
@@ -32,7 +31,7 @@ _SAMPLES, _WINDOW_BYTES = 8, 4096
 _EARLIER_KEPT = 16
 
 
-class Timing(NamedTuple):
+class FrameTiming(NamedTuple):
     """Where a matrix's rows lie in its audio."""
 
     frame_seconds: float  # from one row to the next
@@ -46,13 +45,15 @@ class Timing(NamedTuple):
         return self._replace(frame_seconds=self.frame_seconds * pace, has_gaps=has_gaps)
 
 
-KALDI = Timing(0.01, 25.0, snip_edges=True)  # which a table with no record is taken to have
+KALDI_TIMING = FrameTiming(
+    0.01, 25.0, snip_edges=True
+)  # which a table with no record is taken to have
 
 
 class FrameFacts(NamedTuple):
     """What is known of one matrix."""
 
-    timing: Timing | None
+    timing: FrameTiming | None
     unpadded: int | None = None  # how many rows come from the audio, if padding follows them
 
     def of_rows(self, rows: range) -> Self:
@@ -69,20 +70,20 @@ class Provenance(NamedTuple):
     preset: str = ""
     config: str = ""  # as --print-config gives it, or empty if no config can hold the options
     changes: tuple[str, ...] = ()  # since then, such as add-deltas
-    timing: Timing | None = None  # of the first matrix, and as a rule of all
+    timing: FrameTiming | None = None  # of the first matrix, and as a rule of all
     # If the front end pads: "recorded", or "unknown" where nothing says by how much.
     padding: str = ""
 
     def changed_by(self, change: str) -> Self:
-        options = checksum_of((self.options, change))
+        options = options_checksum((self.options, change))
         return self._replace(options=options, changes=(*self.changes, change))
 
 
-def checksum_of(options: object) -> str:
+def options_checksum(options: object) -> str:
     return f"{zlib.crc32(ascii(options).encode()):08x}"
 
 
-class Entries(NamedTuple):
+class _EntryFacts(NamedTuple):
     """Those that differ from their table's `timing`, or are padded. An entry is named by its
     offset in an archive, and by its key in any other table."""
 
@@ -93,7 +94,7 @@ class Entries(NamedTuple):
 @dataclass(repr=False, eq=False)
 class TableRecord:
     provenance: Provenance
-    other_timings: list[Timing | None] = field(default_factory=list)
+    other_timings: list[FrameTiming | None] = field(default_factory=list)
     # The size and checksum of the file, under "", or of a few files of the folder.
     data: dict[str, list[int]] = field(default_factory=dict)
     # Each time that the table was made again with other options: when, and the options until then.
@@ -103,11 +104,11 @@ class TableRecord:
     stored: tuple[str, bytes] | None = None
 
     @functools.cached_property
-    def _entries(self) -> Entries:
+    def _entries(self) -> _EntryFacts:
         if self.is_uniform or not self.stored:
-            return Entries({}, {})
+            return _EntryFacts({}, {})
         try:
-            return Entries(**unsealed(_ENTRIES_FORMAT, self.stored[1]))
+            return _EntryFacts(**unseal_json(_ENTRIES_FORMAT, self.stored[1]))
         except TypeError:
             raise _damaged(self.stored[0]) from None
 
@@ -115,7 +116,9 @@ class TableRecord:
     def has_kaldis_frames(self) -> bool:
         """Then a reader that lacks the record still gets the times right."""
         timing = self.provenance.timing
-        return self.is_uniform and bool(timing and timing._replace(sample_rate=None) == KALDI)
+        return self.is_uniform and bool(
+            timing and timing._replace(sample_rate=None) == KALDI_TIMING
+        )
 
     def note(self, entry: str, facts: FrameFacts) -> None:
         if facts.unpadded is not None:
@@ -143,14 +146,14 @@ class TableRecord:
             "other_timings": list(map(_as_fields, self.other_timings)),
             **{name: getattr(self, name) for name in ("is_uniform", "data", "earlier")},
         }
-        entries = b"" if self.is_uniform else sealed(_ENTRIES_FORMAT, self._entries._asdict())
-        return sealed(_FORMAT, fields) + entries
+        entries = b"" if self.is_uniform else seal_json(_ENTRIES_FORMAT, self._entries._asdict())
+        return seal_json(_FORMAT, fields) + entries
 
     @classmethod
     def decode(cls, contents: bytes, path: str) -> Self:
         with contextlib.suppress(TypeError, ValueError, KeyError, AttributeError):
             heading, body, entries = contents.split(b"\n", 2)
-            fields = unsealed(_FORMAT, b"%s\n%s\n" % (heading, body))
+            fields = unseal_json(_FORMAT, b"%s\n%s\n" % (heading, body))
             others = list(map(_timing, fields.pop("other_timings")))
             data, is_uniform = dict(fields.pop("data")), fields.pop("is_uniform")
             earlier = [(int(time), options) for time, options in fields.pop("earlier")]
@@ -167,24 +170,24 @@ def _damaged(path: str) -> JobError:
     )
 
 
-def _as_fields(timing: Timing | None) -> dict[str, Any] | None:
+def _as_fields(timing: FrameTiming | None) -> dict[str, Any] | None:
     return timing._asdict() if timing else None
 
 
-def _timing(fields: dict[str, Any] | None) -> Timing | None:
-    return Timing(**fields) if fields else None
+def _timing(fields: dict[str, Any] | None) -> FrameTiming | None:
+    return FrameTiming(**fields) if fields else None
 
 
 def record_path(table: str) -> str:
     """A record lies in its folder, or else beside its table, and not beside a link to that."""
-    if os.path.isfile(within := os.path.join(table, RECORD_WITHIN)):
+    if os.path.isfile(within := os.path.join(table, FOLDER_RECORD_NAME)):
         return within
     is_plain = not os.path.islink(table) and os.path.basename(table) not in ("", ".", "..")
     return record_beside(table if is_plain else os.path.realpath(table))
 
 
 def record_beside(path: str) -> str:
-    return os.fsdecode(hidden_beside(path, b"info"))
+    return os.fsdecode(hidden_path_beside(path, b"info"))
 
 
 def _fingerprint(path: str) -> list[int]:
@@ -221,7 +224,7 @@ def read_record(table: str, *, warns: bool = True) -> TableRecord | None:
         if not (record := _stored_record(record_path(table))) or _is_of(record, table):
             return record
     except OSError as error:
-        raise unreadable(f"the record of {table}", error) from None
+        raise unreadable_error(f"the record of {table}", error) from None
     if warns and os.path.exists(table):
         _log.warning(
             "%s has changed since featkit wrote it, so its front end is no longer known. "
@@ -236,7 +239,7 @@ def _tie(record: TableRecord, table: str, data: str, *, had_other_options: bool 
     old = None
     with contextlib.suppress(DataError, OSError):  # A damaged record is only replaced.
         old = None if os.path.islink(table) else _stored_record(record_path(table))
-    with reporting(table):
+    with reporting_write_errors(table):
         record.data, record.earlier = _fingerprints(data), old.earlier if old else []
         if old:
             had_other_options = old.provenance.options != record.provenance.options
@@ -261,29 +264,29 @@ def add_record(
     caller knows of an older table that has no record.
     """
     _tie(record, table, data, had_other_options=had_other_options)
-    outputs.archive(record_beside(table), OWN_NAME).write([record.encode()])
+    outputs.archive(record_beside(table), ANY_FILE).write([record.encode()])
 
 
 def add_record_within(folder: FolderSink, record: TableRecord) -> None:
     """So that a copy of the folder has it. All other files must have been written."""
     _tie(record, folder.path, folder.draft)
-    folder.add(RECORD_WITHIN.encode(), [record.encode()])
+    folder.add(FOLDER_RECORD_NAME.encode(), [record.encode()])
 
 
-def record_index(outputs: Outputs, index: Listing, provenance: Provenance) -> None:
+def record_index(outputs: Outputs, index: ListOutput, provenance: Provenance) -> None:
     """An index's record says with which options its tables were made when it was written."""
     if isinstance(sink := index.sink, FileSink):
         record = TableRecord(Provenance(options=provenance.options))
         outputs.when_written(lambda: add_record(outputs, sink.path, sink.draft, record))
 
 
-class Recorder:
+class RecordKeeper:
     """Keeps the records of a table and of its index in step with them.
 
     Unless the job begins a `record`, it removes those of the files that they replace.
     """
 
-    def __init__(self, outputs: Outputs, data: object, index: Listing | None) -> None:
+    def __init__(self, outputs: Outputs, data: object, index: ListOutput | None) -> None:
         """`data` is the table's sink. A stream has no place for a record."""
         self._outputs, self._index = outputs, index
         self._data = data if isinstance(data, FileSink | FolderSink) else None

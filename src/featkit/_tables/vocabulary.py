@@ -6,9 +6,9 @@ from collections.abc import Iterable, Sequence
 from typing import IO, NamedTuple, Self
 
 from featkit._errors import DataError, UsageError
-from featkit._streams.inputs import Inputs
-from featkit._streams.lines import KeyedList, Problems, split_fields
-from featkit._streams.names import to_bytes
+from featkit._io.inputs import Inputs
+from featkit._io.specifiers import to_bytes
+from featkit._io.text import InputProblems, KeyedList, split_fields
 
 _log = logging.getLogger(__name__)
 
@@ -28,7 +28,7 @@ def share_of_unknown(encoded: Iterable[Sequence[int]], unknown: int, name: str) 
     return missed / total if total else None
 
 
-class Spelling(NamedTuple):
+class TokenScheme(NamedTuple):
     unit: str = "word"
     start: str = "<s>"
     end: str = "</s>"
@@ -50,7 +50,7 @@ class Spelling(NamedTuple):
 
 
 class Vocabulary:
-    def __init__(self, ids: dict[str, int], spelling: Spelling, name: str) -> None:
+    def __init__(self, ids: dict[str, int], spelling: TokenScheme, name: str) -> None:
         for token in dict.fromkeys(spelling[1:]):
             if token not in ids:
                 hint = "Add it, or name the start, end and unknown tokens that this vocabulary has."
@@ -61,7 +61,7 @@ class Vocabulary:
     def read(
         cls,
         name: str,
-        spelling: Spelling,
+        spelling: TokenScheme,
         inputs: Inputs,
         opened: IO[bytes] | None = None,
         *,
@@ -69,7 +69,7 @@ class Vocabulary:
     ) -> Self:
         """A token's id is its line's number. A second column that says otherwise may be ids that
         a model has learned or only counts, so it is refused."""
-        problems, ids = Problems(), dict[str, int]()
+        problems, ids = InputProblems(), dict[str, int]()
         file = KeyedList(name, "TOKEN [ID]", inputs, problems, opened)
         for line, text in file.lines():
             token, *rest = split_fields(text, 2)
@@ -83,11 +83,11 @@ class Vocabulary:
                     "If the second column has ids, put each token on that line, and fill any gap "
                     "with a spare token. If it has counts, remove it: cut -d' ' -f1.",
                 )
-        problems.refuse_any()
+        problems.raise_if_any()
         return cls(ids, spelling, file.name)
 
     @classmethod
-    def gather(cls, texts: Iterable[str], spelling: Spelling) -> Self:
+    def gather(cls, texts: Iterable[str], spelling: TokenScheme) -> Self:
         """The three special tokens, and then the others from the commonest down."""
         counts = Counter(token for text in texts for token in spelling.tokens(text))
         ranked = sorted(counts, key=lambda token: (-counts[token], to_bytes(token)))

@@ -1,29 +1,72 @@
-"""Choose a writer by the output's name."""
+"""Writing a file for each key."""
 
+import contextlib
 import os
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Iterator
 from typing import Any
 
-from featkit._errors import UsageError
-from featkit._streams import replacing
-from featkit._streams.names import WriteSpecifier, output_command, parse_write
-from featkit._streams.outputs import Outputs
-from featkit._streams.sinks import Bytes
-from featkit._tables import kaldi_values
-from featkit._tables.ark import ArkWriter, IndexWriter
-from featkit._tables.base import TableWriter
-from featkit._tables.folders import FolderWriter
-from featkit._tables.provenance import Recorder
-from featkit._tables.values import FILE_WRITERS, FOLDER_FORM, FOLDERS
+from featkit._errors import DataError, JobError, UsageError, with_location
+from featkit._io import replacing
+from featkit._io.outputs import Outputs
+from featkit._io.sinks import Bytes
+from featkit._io.specifiers import WriteSpecifier, output_command, parse_wspecifier, to_bytes
+from featkit._io.spool import Spool
+from featkit._rows import Array, Rows
+from featkit._tables.ark_writer import ArkWriter, ScpOnlyWriter, key_prefix, open_index
+from featkit._tables.formats import kaldi
+from featkit._tables.formats.base import file_stem
+from featkit._tables.formats.registry import FILE_WRITERS, FOLDER_FORM, FOLDERS
+from featkit._tables.provenance import RecordKeeper
+from featkit._tables.writer_base import FillRows, FolderForm, TableWriter
 
 
-class LoneWriter(TableWriter):
+class FolderWriter(TableWriter):
+    def __init__(self, outputs: Outputs, form: FolderForm, folder: str, index: str | None) -> None:
+        self._sink = outputs.folder(folder, re.compile(f".*{re.escape(form.extension)}"))
+        self._index = None if index is None else open_index(outputs, index, folder)
+        self.sinks = self._sink, self._index
+        self._form, self._folder = form, os.fsencode(folder)
+        self.holds_frame_shift, self.holds_float16 = form.holds_frame_shift, form.holds_float16
+
+    def write(self, entries: Iterable[tuple[str, Array | Rows]]) -> None:
+        for key, value in entries:
+            with self._file(key) as name:
+                try:
+                    pieces = list(self._form.layout(value, self.frame_seconds).pieces())
+                except DataError as error:
+                    raise with_location(error, key) from None
+                self._sink.add(name, pieces)
+
+    @contextlib.contextmanager
+    def reserve(self, key: str, like: Rows, spool: Spool) -> Iterator[FillRows]:
+        if not self._form.is_by_rows:
+            with super().reserve(key, like, spool) as fill:
+                yield fill
+        else:
+            with self._file(key) as name, self._sink.reserve(name) as write_at:
+                yield self._form.layout(like, self.frame_seconds).filling(write_at)
+
+    @contextlib.contextmanager
+    def _file(self, key: str) -> Iterator[bytes]:
+        name = to_bytes(file_stem(key) + self._form.extension)
+        if b"\0" in name or not key:
+            raise JobError(f"{key}: a file cannot have this name")
+        yield name
+        if self._index:
+            self._index.write([key_prefix(key), os.path.join(self._folder, name), b"\n"])
+
+
+# MERGED: Choose a writer by the output's name.
+
+
+class SingleValueWriter(TableWriter):
     """One of Kaldi's values with no key, as its programs write to a plain name."""
 
     holds_float16 = False
 
     def __init__(
-        self, outputs: Outputs, name: str, kind: replacing.FileKind = replacing.KALDI_VALUE
+        self, outputs: Outputs, name: str, kind: replacing.FileKind = replacing.KALDI_VALUE_FILE
     ) -> None:
         replacing.refuse_misleading_name(name, kind)
         self._sink, self._is_text = outputs.archive(name, kind), False
@@ -34,7 +77,7 @@ class LoneWriter(TableWriter):
     def write(self, entries: Iterable[tuple[str, Any]]) -> None:
         for _, value in entries:
             pieces: Iterable[Bytes] = (
-                kaldi_values.text(value) if self._is_text else kaldi_values.layout(value).pieces()
+                kaldi.text(value) if self._is_text else kaldi.layout(value).pieces()
             )
             for piece in filter(len, pieces):
                 self._sink.write([piece])
@@ -42,18 +85,18 @@ class LoneWriter(TableWriter):
 
 def is_archive(output: str) -> bool:
     other = FOLDER_FORM.match(output) or _extension(output) in (*FILE_WRITERS, ".scp")
-    return not other or bool(parse_write(output).kind)
+    return not other or bool(parse_wspecifier(output).kind)
 
 
 def checked_specifier(output: str, index: str | None, kind: replacing.FileKind) -> WriteSpecifier:
-    specifier = parse_write(output)
+    specifier = parse_wspecifier(output)
     if index is not None:
         if specifier.scp is not None:
             raise UsageError(f"there are two indexes, {specifier.scp} and {index}", "Give one.")
         specifier = specifier._replace(scp=index)
     is_stated = bool(specifier.kind) or not is_archive(output)
     replacing.refuse_misleading_name(specifier.name, kind, is_stated=is_stated)
-    replacing.refuse_misleading_name(specifier.scp or "", replacing.INDEX)
+    replacing.refuse_misleading_name(specifier.scp or "", replacing.INDEX_FILE)
     return specifier
 
 
@@ -62,7 +105,7 @@ def open_writer(
     output: str,
     index: str | None,
     *,
-    kind: replacing.FileKind = replacing.ARCHIVE,
+    kind: replacing.FileKind = replacing.ARCHIVE_FILE,
     may_point: bool = False,
 ) -> TableWriter:
     """If the values are stored somewhere already, an scp alone `may_point` to them.
@@ -70,7 +113,7 @@ def open_writer(
     `kind` is that of the output, if it is an archive.
     """
     writer = _writer(outputs, output, index, kind, may_point)
-    writer.recorder = Recorder(outputs, *writer.sinks)
+    writer.recorder = RecordKeeper(outputs, *writer.sinks)
     return writer
 
 
@@ -80,8 +123,8 @@ def _writer(
     specifier = checked_specifier(output, index, kind)
     if is_archive(output):
         may_be_text = specifier.text or _extension(specifier.name) == ".ark"
-        if may_be_text and kind is replacing.ARCHIVE:
-            kind = replacing.ARCHIVE_OR_INTEGERS
+        if may_be_text and kind is replacing.ARCHIVE_FILE:
+            kind = replacing.ARCHIVE_OR_INTEGERS_FILE
         return ArkWriter(outputs, specifier, kind)
     if form := FOLDER_FORM.fullmatch(output):
         return FolderWriter(outputs, FOLDERS[form[1]], form[2], index)
@@ -96,7 +139,7 @@ def _writer(
     if index is not None or not may_point:
         hint = "Name both: out.ark out.scp."
         raise UsageError(f"{output} would be an index with no archive", hint)
-    return IndexWriter(outputs, output)
+    return ScpOnlyWriter(outputs, output)
 
 
 def _extension(name: str) -> str:

@@ -12,11 +12,11 @@ from lhotse.features.kaldi.layers import Wav2LogFilterBank, Wav2MFCC
 from lhotse.utils import compute_num_frames_from_samples
 
 from featkit._errors import UsageError
-from featkit._features.kinds import FbankOptions
-from featkit._front_end import FrontEnd
-from featkit._front_end.module import FrontEndModule
-from featkit._inputs.models.section import Section
-from featkit._run.configs import config_at_hand
+from featkit._frontend.front_end import FrontEnd
+from featkit._frontend.kinds import FbankOptions
+from featkit._frontend.models.section import ConfigSection
+from featkit._frontend.module import FrontEndModule
+from featkit._frontend.resolver import inline_config
 from featkit.adapters import _probe
 
 _MOST_TO_FIT = 2  # frames, by which 25 ms every 10 ms fall short of the audio
@@ -42,7 +42,7 @@ class Extractor(FeatureExtractor):  # type: ignore[misc]
 
     def __init__(self, config: Config | None = None) -> None:
         super().__init__(config)
-        text = config_at_hand("lhotse's config", self.config.config)
+        text = inline_config("lhotse's config", self.config.config)
         self.front = FrontEnd.from_config(text, features=self.config.features)
 
     @property
@@ -178,7 +178,7 @@ def adapted(front: Any) -> Any:
 
 
 def _front_end_of(extractor: Any) -> FrontEnd:
-    config = Section(type(extractor).__name__, extractor.config.to_dict())
+    config = ConfigSection(type(extractor).__name__, extractor.config.to_dict())
     config.only(use_energy=False, norm_filters=False, torchaudio_compatible_mel_scale=True)
     options = {name: config.take(name) for name in _SAME} | {
         "snip_edges": True,  # `_Layer` has seen to the edges, and to the dither.

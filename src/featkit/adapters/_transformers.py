@@ -10,18 +10,20 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
+from featkit._engines.under_torch import is_tensor
 from featkit._errors import UsageError
-from featkit._features import api
-from featkit._features.kinds import FbankOptions
-from featkit._features.options import StepOptions
-from featkit._features.pipeline import Pipeline, make_pipeline
-from featkit._features.under_torch import is_tensor
-from featkit._inputs.models.hugging_face import CLASSES, from_transformers
-from featkit._inputs.models.section import Section
+from featkit._frontend import functions
+from featkit._frontend.kinds import FbankOptions
+from featkit._frontend.models.hugging_face import EXTRACTOR_READERS, from_transformers
+from featkit._frontend.models.section import ConfigSection
+from featkit._frontend.options import UtteranceStepOptions
+from featkit._frontend.pipeline import Pipeline, make_pipeline
 from featkit._rows import Array
 from featkit.adapters import _probe
 
-_NO_STEPS: dict[str, Any] = {name: field.default for name, field in StepOptions.fields().items()}
+_NO_STEPS: dict[str, Any] = {
+    name: field.default for name, field in UtteranceStepOptions.fields().items()
+}
 
 
 class _Kernels(NamedTuple):
@@ -47,7 +49,7 @@ class _Adapted:
         raise NotImplementedError
 
     def _probed_pipelines(self) -> list[Pipeline]:
-        config = Section(type(self).__name__, self.to_dict())  # type: ignore[attr-defined]
+        config = ConfigSection(type(self).__name__, self.to_dict())  # type: ignore[attr-defined]
         options = FbankOptions.picked(from_transformers(config).values)
         rate = options.sample_frequency
         assert rate  # Every model states its own.
@@ -87,7 +89,7 @@ def _attributes_of(extractor: object) -> dict[str, Any]:
 
 def _features(samples: Any, pipeline: Pipeline) -> Array:
     floats = np.asarray(samples, np.float32)
-    return api.features_of(floats, None, pipeline, "", math.inf)  # type: ignore[no-any-return]
+    return functions.features_of(floats, None, pipeline, "", math.inf)  # type: ignore[no-any-return]
 
 
 class _Whisper(_Adapted):
@@ -185,7 +187,7 @@ def adapted(extractor: Any) -> Any:
     if not hasattr(extractor, "to_dict"):
         raise UsageError(f"a {type(extractor).__name__} is no feature extractor of transformers")
     vars(ours := _blank(type(extractor))).update(copy.deepcopy(vars(extractor)))
-    if type(extractor).__name__ in CLASSES and not hasattr(extractor, ours.hook):
+    if type(extractor).__name__ in EXTRACTOR_READERS and not hasattr(extractor, ours.hook):
         raise _probe.unknown(extractor)
     with _probe.adapting():
         ours._kernels = _Kernels(_attributes_of(ours), ours._probed_pipelines())

@@ -11,7 +11,7 @@ from featkit._rows import Array
 from featkit.training._seeding import generator, seeded_globals
 
 
-class Augmenting:
+class SeededAugmentor:
     """A function of an array, or an object whose `perturb` changes that in place.
 
     If it has a parameter `rng`, that is a NumPy generator. Else the global generators are seeded.

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from featkit._errors import UsageError, needs_extra
-from featkit._features.under_torch import is_tensor
-from featkit._options.keywords import explained
+from featkit._engines.under_torch import is_tensor
+from featkit._errors import UsageError, missing_extra_message
+from featkit._options.keywords import explains_type_errors
 
 _WHY_ABSENT: dict[Hashable, str] = {
     **dict.fromkeys(
@@ -28,7 +28,7 @@ def import_torch() -> Any:
     try:
         import torch
     except ImportError:
-        raise UsageError(needs_extra("making tensors or a loader", "torch")) from None
+        raise UsageError(missing_extra_message("making tensors or a loader", "torch")) from None
     return torch
 
 
@@ -60,7 +60,7 @@ class PaddedBatch:
 
     _sample_rates: tuple[int, ...] = ()
 
-    @explained
+    @explains_type_errors
     def __init__(
         self,
         examples: Sequence[Any],

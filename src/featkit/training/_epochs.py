@@ -1,16 +1,11 @@
-"""Which epoch a dataset is in, also under a loader that does not tell it.
+"""Small pieces of memory that a process shares with the workers that it forks or spawns.
 
-torch's DataLoader gives a dataset no sign that a new pass has begun, and its workers have only
-copies of the dataset. So a dataset looks up the call stack for the DataLoader's fetcher, of which
-every pass makes a new one, and counts those in memory that its copies share. Indexing a dataset
-by hand counts nothing, so `dataset[0]` can be repeated.
-
-A pass keeps its epoch whatever other loaders do meanwhile. Passes are counted for each `View` of
-the dataset, so that a validation Subset does not use up the epochs of the training Subset. Once
-`set_epoch` has been called, passes get the epoch that it named.
+Shared memory costs file descriptors, and a corpus may have hundreds of datasets, so the cells are
+cut from large blocks. A block is freed with its last cell, and no cell is used twice.
 """
 
 import contextlib
+import fcntl
 import logging
 import operator
 import os
@@ -20,10 +15,57 @@ import weakref
 import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from multiprocessing.heap import Arena
 from types import FrameType
 from typing import Any, NamedTuple
 
-from featkit.training._shared_cells import CELL_BYTES, SharedCell, new_cell
+# Not imported on first use, which may be inside a pickler that would then not know an Arena.
+
+CELL_BYTES = 8192
+_BLOCK_BYTES = 1024 * CELL_BYTES  # Only the pages that are written take up memory.
+
+# By process id, since a forked child must not hand out the cells that its parent will.
+_unused: "dict[int, Iterator[SharedCell]]" = {}
+
+
+class SharedCell:
+    """It can be pickled only for a process that is being spawned."""
+
+    def __init__(self, block: Arena, start: int) -> None:
+        self._block, self._start = block, start
+
+    @property
+    def memory(self) -> memoryview:
+        return memoryview(self._block.buffer)[self._start : self._start + CELL_BYTES]
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        """A file lock, because the system releases that if a worker is killed."""
+        fcntl.lockf(self._block.fd, fcntl.LOCK_EX)
+        try:
+            yield
+        finally:
+            fcntl.lockf(self._block.fd, fcntl.LOCK_UN)
+
+
+def new_cell() -> SharedCell:
+    if cell := next(_unused.get(os.getpid(), iter(())), None):
+        return cell
+    block = Arena(_BLOCK_BYTES)
+    cells = (SharedCell(block, start) for start in range(0, _BLOCK_BYTES, CELL_BYTES))
+    _unused[os.getpid()] = cells
+    return next(cells)
+
+
+# MERGED: Which epoch a dataset is in, also under a loader that does not tell it.
+# MERGED: torch's DataLoader gives a dataset no sign that a new pass has begun, and its workers have only
+# MERGED: copies of the dataset. So a dataset looks up the call stack for the DataLoader's fetcher, of which
+# MERGED: every pass makes a new one, and counts those in memory that its copies share. Indexing a dataset
+# MERGED: by hand counts nothing, so `dataset[0]` can be repeated.
+# MERGED: A pass keeps its epoch whatever other loaders do meanwhile. Passes are counted for each `DatasetView` of
+# MERGED: the dataset, so that a validation Subset does not use up the epochs of the training Subset. Once
+# MERGED: `set_epoch` has been called, passes get the epoch that it named.
+
 
 _log = logging.getLogger(__name__)
 
@@ -60,18 +102,18 @@ def _calling_fetcher() -> Any:
     return frame and frame.f_locals["self"]
 
 
-class View(NamedTuple):
+class DatasetView(NamedTuple):
     """What a loader was given: the dataset, or a wrapper such as a Subset. It is described by its
     contents, because a spawned worker has other objects than its parent."""
 
     size: int
     checksum: int = 0  # of the indices of any Subsets
 
-    def is_about_as_large_as(self, other: "View") -> bool:
+    def is_about_as_large_as(self, other: "DatasetView") -> bool:
         return self.size <= 2 * other.size and other.size <= 2 * self.size
 
 
-def survey(dataset: Any) -> tuple[View, list["EpochCounter"]]:
+def survey(dataset: Any) -> tuple[DatasetView, list["EpochCounter"]]:
     """The view that this is, and the counters of the featkit datasets to be found within it."""
     data = sys.modules.get("torch.utils.data")
     checksum, counters, seen, parts = 0, [], set(), [dataset]
@@ -91,28 +133,30 @@ def survey(dataset: Any) -> tuple[View, list["EpochCounter"]]:
         if isinstance(several := getattr(part, "datasets", None), list | tuple):
             parts.extend(several)
         parts.extend(x for x in attributes.values() if data and isinstance(x, data.Dataset))
-    return View(operator.length_hint(dataset), checksum), counters
+    return DatasetView(operator.length_hint(dataset), checksum), counters
 
 
 @dataclass
 class _Pass:
-    view: View
+    view: DatasetView
     seed: int  # which its workers have in common
     epoch: int
     workers: int = 0  # a bit for each worker that has joined it
 
 
 @dataclass
-class _History:
+class _PassHistory:
     """What the loaders of one dataset have done since it was last told its epoch."""
 
     first: int = 0  # the epoch at which counting begins, or the one that was told
     is_told: bool = False
-    upcoming: dict[View, int] = field(default_factory=dict)  # the epoch of each one's next pass
+    upcoming: dict[DatasetView, int] = field(
+        default_factory=dict
+    )  # the epoch of each one's next pass
     passes: list[_Pass] = field(default_factory=list)  # the latest last
     has_warned: bool = False
 
-    def next_epoch(self, view: View) -> int:
+    def next_epoch(self, view: DatasetView) -> int:
         """A new view carries on from those of about its size, since a program may draw a new
         training Subset for every epoch."""
         if view in self.upcoming or self.is_told:
@@ -120,12 +164,12 @@ class _History:
         alike = [n for other, n in self.upcoming.items() if view.is_about_as_large_as(other)]
         return max(alike, default=self.first)
 
-    def set_next_epoch(self, view: View, epoch: int) -> None:
+    def set_next_epoch(self, view: DatasetView, epoch: int) -> None:
         self.upcoming[view] = epoch
         if len(self.upcoming) > _MOST_VIEWS:
             del self.upcoming[next(filter(self._has_successor, self.upcoming))]
 
-    def _has_successor(self, view: View) -> bool:
+    def _has_successor(self, view: DatasetView) -> bool:
         """Whether the view, if forgotten, would still repeat no epoch. Of more than 64 views, two
         are within a factor of two in size, so one always has."""
         return any(
@@ -133,7 +177,7 @@ class _History:
             for other, epoch in self.upcoming.items()
         )
 
-    def join(self, view: View, seed: int, worker: int) -> int:
+    def join(self, view: DatasetView, seed: int, worker: int) -> int:
         """The epoch of a worker's new pass. The first worker to begin a pass counts it, and the
         others know it by their seed. Persistent workers keep that seed, but find that they have
         already been in that pass."""
@@ -161,7 +205,7 @@ class EpochCounter:
         self._is_fixed = False  # by `set` in this worker
         self._is_reached = False  # by the `set_epoch` of `make_loader`
         self._keep_in(None, bytes(CELL_BYTES))
-        self._store(_History(epoch))
+        self._store(_PassHistory(epoch))
         # For each fetcher, its epoch, and how often `set_epoch` had been called when it got that.
         self._live_passes = weakref.WeakKeyDictionary[Any, tuple[int, int]]()
         _all.add(self)
@@ -187,12 +231,12 @@ class EpochCounter:
         if not (self._is_fixed or self._is_reached or self._times_told[0]):
             self.epoch = self.lap = epoch
 
-    def upcoming(self, view: View) -> int:
+    def upcoming(self, view: DatasetView) -> int:
         """The epoch of the next pass over this view."""
         with self._history() as history:
             return history.next_epoch(view)
 
-    def announce(self, view: View, epoch: int) -> None:
+    def announce(self, view: DatasetView, epoch: int) -> None:
         """A sampler has chosen the epoch of the pass that it is beginning."""
         self.epoch = self.lap = epoch
         with self._history() as history:
@@ -216,7 +260,7 @@ class EpochCounter:
                 self._live_passes[fetcher] = epoch, self._times_told[0]
         self.epoch = self.lap = epoch
 
-    def _join(self, fetcher: Any, view: View) -> None:
+    def _join(self, fetcher: Any, view: DatasetView) -> None:
         info = _worker_info()
         worker, seed = (info.id, info.seed - info.id) if info else (0, -1)
         with self._history() as history:
@@ -239,11 +283,11 @@ class EpochCounter:
         sampler = caller.f_locals.get("self")
         if isinstance(sampler, sys.modules["torch.utils.data"].Sampler):
             epoch = getattr(sampler, "epoch", None)
-            if isinstance(epoch, int) and epoch > self.upcoming(View(size)):
-                self.announce(View(size), epoch)
+            if isinstance(epoch, int) and epoch > self.upcoming(DatasetView(size)):
+                self.announce(DatasetView(size), epoch)
 
     @contextlib.contextmanager
-    def _history(self) -> Iterator[_History]:
+    def _history(self) -> Iterator[_PassHistory]:
         """To be read and changed, while no other process does either."""
         self._leave_parent()
         with self._locked():
@@ -251,7 +295,7 @@ class EpochCounter:
             yield history
             self._store(history)
 
-    def _store(self, history: _History) -> None:
+    def _store(self, history: _PassHistory) -> None:
         pickled = pickle.dumps(history)
         self._memory[_HEADER_BYTES : _HEADER_BYTES + len(pickled)] = pickled
 

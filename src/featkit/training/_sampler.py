@@ -11,11 +11,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from featkit._errors import UsageError
-from featkit._options.keywords import explained
-from featkit.training._base import Dataset
-from featkit.training._epochs import EpochCounter, View, survey
+from featkit._options.keywords import explains_type_errors
+from featkit.training._datasets.base import BaseDataset
+from featkit.training._epochs import DatasetView, EpochCounter, survey
+from featkit.training._loaders.workers import is_for_evaluation
 from featkit.training._seeding import generator
-from featkit.training._workers import is_for_evaluation
 
 _log = logging.getLogger(__name__)
 
@@ -48,15 +48,15 @@ class BatchSampler:
     [[0], [2, 4], [3, 1]]
     """
 
-    _varying: Dataset | None = None  # if its lengths differ between epochs
+    _varying: BaseDataset | None = None  # if its lengths differ between epochs
     _has_warned = False
     # These defaults are also for samplers that were pickled without them.
     _counters: Sequence[EpochCounter] = ()  # of the datasets
-    _view = View(0)
+    _view = DatasetView(0)
     _evaluates = _is_told = _keeps_count = False
     _count: int | None = None  # of the batches of all ranks in each epoch, with max_frames
 
-    @explained
+    @explains_type_errors
     def __init__(
         self,
         dataset: Any,
@@ -76,7 +76,7 @@ class BatchSampler:
             raise UsageError("give a batch_size or max_frames of at least 1")
         self._rank, self._world_size = rank, world_size
         self._check_ranks()
-        self._keeps_order = isinstance(dataset, Dataset) and dataset._options.keeps_order
+        self._keeps_order = isinstance(dataset, BaseDataset) and dataset._options.keeps_order
         if shuffle and self._keeps_order:
             raise UsageError(
                 f"a dataset in the mode {dataset.mode} keeps its order", "Drop shuffle."
@@ -84,7 +84,7 @@ class BatchSampler:
         self._size = len(dataset)
         self._lengths: NDArray[Any] = np.zeros(0)
         if max_frames is not None:
-            if lengths is None and not isinstance(dataset, Dataset):
+            if lengths is None and not isinstance(dataset, BaseDataset):
                 raise UsageError("max_frames needs the lengths of this dataset's records")
             if lengths is None:
                 self._varying = dataset if dataset._varies else None
@@ -124,7 +124,9 @@ class BatchSampler:
             return
         if count := int((self._lengths > self._max_frames).sum()):
             self._has_warned, index = True, int(self._lengths.argmax())
-            name = dataset._key_at(index, epoch) if isinstance(dataset, Dataset) else f"[{index}]"
+            name = (
+                dataset._key_at(index, epoch) if isinstance(dataset, BaseDataset) else f"[{index}]"
+            )
             _log.warning(
                 "%d of the records are longer than max_frames=%d, and each is a batch of its own. "
                 "The longest is %s, with %d. max_duration leaves such records out.",

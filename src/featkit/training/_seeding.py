@@ -51,7 +51,7 @@ def _mixed(x: Hashes) -> Hashes:
     return x ^ x >> np.uint64(31)
 
 
-class Dice:
+class KeyedRandom:
     """Random numbers for many records at once, each from a hash of its key and its turn.
 
     A sampler gets a million in milliseconds, and a worker the same ones for its batch.

@@ -11,9 +11,9 @@ import pytest
 
 import featkit
 from featkit._commands.kaldi import PROGRAMS, tool
-from featkit._features.options import STEP_USAGES
-from featkit._features.then.programs import STEPS
-from featkit._options.declare import convert
+from featkit._frontend.options import STEP_USAGES
+from featkit._frontend.steps.parsing import STEP_PROGRAMS
+from featkit._options.declare import parse_option_value
 from tests.support.files import FEATKIT, bash, refused, run, store, table_of, wav_bytes, write
 from tests.support.kaldi import kaldi, kaldi_program, ours
 
@@ -230,7 +230,9 @@ def test_long_and_stereo_audio_is_copied_and_cut_as_by_kaldi(voice):
 
 
 def test_the_list_that_help_and_the_links_go_by_has_every_step_with_its_argument():
-    assert [f"{name} {step.argument}".strip() for name, step in STEPS.items()] == list(STEP_USAGES)
+    assert [f"{name} {step.argument}".strip() for name, step in STEP_PROGRAMS.items()] == list(
+        STEP_USAGES
+    )
 
 
 @pytest.mark.parametrize("name", PROGRAMS)
@@ -239,8 +241,8 @@ def test_each_of_kaldis_options_is_there_with_its_default(name):
     program = tool(name)
     for flag, usual in re.findall(r"(?m)^  --(\S+) +: .*default = \"?([^\"\n]*)\"?\)$", own):
         field = program.fields[flag.replace("-", "_")]
-        mine = convert(field, program.defaults.get(field.name, field.default))
-        assert mine == pytest.approx(convert(field, usual)), flag
+        mine = parse_option_value(field, program.defaults.get(field.name, field.default))
+        assert mine == pytest.approx(parse_option_value(field, usual)), flag
 
 
 LOSSES = {

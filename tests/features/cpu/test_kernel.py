@@ -4,16 +4,16 @@ import numpy as np
 import pytest
 
 import featkit
-from featkit._features import dither
-from featkit._features.cpu import backend, kernel
-from featkit._features.cpu.layout import Shape
-from featkit._features.kinds import FbankOptions, MfccOptions
-from featkit._features.pipeline import make_pipeline
-from featkit._features.plan import Clip, Log, make_plan
-from featkit._features.presets import feature_options
-from featkit._native import target
-from featkit._native.arena import Arena
-from featkit._native.program import Program
+from featkit._engines import dither
+from featkit._engines.cpu import backend, kernel
+from featkit._engines.cpu.layout import FrameKernelShape
+from featkit._frontend.kinds import FbankOptions, MfccOptions
+from featkit._frontend.pipeline import make_pipeline
+from featkit._frontend.plan import EngineInput, Logarithm, make_plan
+from featkit._frontend.presets import feature_options
+from featkit._jit import target
+from featkit._jit.arena import Arena
+from featkit._jit.program import KernelProgram
 from tests.support import definitions, stored
 from tests.support.fences import fenced
 from tests.support.files import clip_samples
@@ -37,7 +37,7 @@ def fenced_features(samples, plan, at_end, monkeypatch):
     rows = fenced(frames * plan.columns, np.float32, at_end).reshape(frames, -1)
     copy = fenced(len(samples), samples.dtype, at_end)
     copy[:] = samples
-    backend.fill([Clip("", copy, plan, frames)], rows)
+    backend.fill([EngineInput("", copy, plan, frames)], rows)
     return rows
 
 
@@ -111,7 +111,7 @@ def test_dither_is_the_documented_noise(voice, monkeypatch):
 def test_a_clips_neighbours_do_not_change_a_bit_of_it(voice):
     plan = make_plan(FbankOptions(dither=1), 16000)
     cuts = {f"utt{i}": voice[100 * i : 400 + 477 * i] for i in range(20)}
-    clips = [Clip(key, cut, plan, plan.frame_count(len(cut))) for key, cut in cuts.items()]
+    clips = [EngineInput(key, cut, plan, plan.frame_count(len(cut))) for key, cut in cuts.items()]
     for clip, together in zip(clips, backend.CpuBackend().compute(clips, Arena()), strict=True):
         np.testing.assert_array_equal(together, featkit.fbank(clip.samples, dither=1, key=clip.key))
 
@@ -126,8 +126,8 @@ def test_full_scale_samples_do_not_overflow():
     ("name", "widest"), [("generic", "xmm"), ("avx2", "ymm"), ("avx512", "zmm")]
 )
 def test_each_baseline_uses_its_widest_registers_and_no_wider(name, widest):
-    program = Program(target.BASELINES[name][0])
-    kernel.generate(program, Shape(400, 512, 80, True, False, "none", True, Log()))
+    program = KernelProgram(target.BASELINES[name][0])
+    kernel.generate(program, FrameKernelShape(400, 512, 80, True, False, "none", True, Logarithm()))
     code = program.target.machine().emit_assembly(program.optimised())
     assert next(register for register in ("zmm", "ymm", "xmm") if register in code) == widest
 

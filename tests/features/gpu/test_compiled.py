@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from featkit._features.presets import MODELS
+from featkit._frontend.presets import MODEL_PRESETS
 from tests.support.backends import need
 from tests.support.definitions import rate_of
 from tests.support.files import ROOT
@@ -39,4 +39,6 @@ def test_each_card_gets_one_binary_that_keeps_no_array_on_the_stack(capability, 
 
 
 def test_so_does_each_models_preset(tmp_path):
-    check(90, [{"preset": x, "rate": rate_of(x), "dtype": "float32"} for x in MODELS], tmp_path)
+    check(
+        90, [{"preset": x, "rate": rate_of(x), "dtype": "float32"} for x in MODEL_PRESETS], tmp_path
+    )

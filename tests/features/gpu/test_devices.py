@@ -10,9 +10,9 @@ import pytest
 import torch
 
 import featkit
-from featkit._commands.parts import processes
-from featkit._features.gpu import staging
-from featkit._features.gpu.torch_engine import TorchEngine
+from featkit._engines.cuda import staging
+from featkit._engines.torch_engine import TorchEngine
+from featkit._parts import processes
 from tests.support import cards
 from tests.support.files import assert_same, extract, refusal, table_of
 from tests.support.tolerance import assert_close
@@ -31,7 +31,7 @@ def machine(monkeypatch):
 @contextlib.contextmanager
 def seated(*names):
     """Another process that sees these cards, and the one that it has taken."""
-    code = "import sys; from featkit._features.gpu.seats import take_seat\n"
+    code = "import sys; from featkit._engines.cuda.gpu_assignment import assign_gpu as take_seat\n"
     code += "print(take_seat(tuple(sys.argv[1:])), flush=True); sys.stdin.read()"
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen([sys.executable, "-c", code, *names], **pipes) as process:

@@ -10,13 +10,13 @@ from torch.export import Dim
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import featkit
-from featkit._features.presets import MODELS
+from featkit._frontend.presets import MODEL_PRESETS
 from tests.support.backends import device
 from tests.support.definitions import assert_as_good
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*cover no FFT bin", "ignore::DeprecationWarning")
 FRONT_ENDS = {
-    **{name: {"preset": name} for name in MODELS},
+    **{name: {"preset": name} for name in MODEL_PRESETS},
     "whisper": {"preset": "whisper", "pad_to": 2},
     "unpadded": {"preset": "whisper", "pad_to": 0},
     "kaldi": {"preset": "kaldi", "dither": 0, "snip_edges": False},

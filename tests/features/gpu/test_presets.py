@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import featkit
-from featkit._features.presets import MODELS
+from featkit._frontend.presets import MODEL_PRESETS
 from tests.support import definitions
 from tests.support.backends import device, where
 from tests.support.definitions import DEFINITIONS, assert_as_good, rate_of
@@ -29,7 +29,7 @@ def shortened(preset):
 
 
 @each_engine
-@pytest.mark.parametrize("preset", MODELS)
+@pytest.mark.parametrize("preset", MODEL_PRESETS)
 def test_a_job_gives_the_definition(voice, preset, backend):
     cuts = {"a": voice[2000:11001], "b": voice[5000:7240]}
     for key, samples in cuts.items():
@@ -42,7 +42,7 @@ def test_a_job_gives_the_definition(voice, preset, backend):
 
 
 @each_engine
-@pytest.mark.parametrize("preset", MODELS)
+@pytest.mark.parametrize("preset", MODEL_PRESETS)
 def test_a_padded_batch_gives_each_clips_own(voice, preset, backend):
     lengths = [9001, 2240, 0, 4000]
     batch = torch.tensor(np.stack([voice[2000:11001]] * 3 + [np.zeros(9001, np.int16)]))
@@ -55,7 +55,7 @@ def test_a_padded_batch_gives_each_clips_own(voice, preset, backend):
             assert_as_good(features[row, :count].cpu(), theirs)
 
 
-@pytest.mark.parametrize("preset", MODELS)
+@pytest.mark.parametrize("preset", MODEL_PRESETS)
 def test_a_module_that_is_called_directly_gives_the_definition(voice, preset):
     samples = torch.tensor(voice[2000:11001] / 32768, dtype=torch.float32, device=device())
     module = featkit.FrontEnd(**shortened(preset)).module().to(device())

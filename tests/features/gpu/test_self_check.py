@@ -2,8 +2,8 @@ import pytest
 import torch
 
 import featkit
-from featkit._features.gpu import staging
-from featkit._features.gpu.torch_engine import TorchEngine
+from featkit._engines.cuda import staging
+from featkit._engines.torch_engine import TorchEngine
 from tests.support.backends import where
 from tests.support.files import assert_same, extract, refusal
 from tests.support.kaldi import read_ark
@@ -29,7 +29,7 @@ def spoil(monkeypatch, engine, fault):
 @pytest.mark.parametrize("fault", FAULTS)
 def test_fallback_to_torch_when_triton_fails_its_check(clips, fault, monkeypatch, caplog):
     place = where("triton")
-    from featkit._features.gpu.triton_engine import TritonEngine
+    from featkit._engines.cuda.triton_engine import TritonEngine
 
     spoil(monkeypatch, TritonEngine, fault)
     assert featkit.extract_fbank("wav.scp", "got.ark", **place).backend == "torch"

@@ -8,11 +8,12 @@ import pytest
 import torch
 
 import featkit
-from featkit._features.gpu import pinned, self_check, staging
-from featkit._features.gpu.torchaudio_backend import TorchaudioBackend
-from featkit._features.kinds import FbankOptions
-from featkit._features.plan import Clip, make_plan
-from featkit._native.arena import Arena
+from featkit._engines.cuda import self_check, staging
+from featkit._engines.cuda import staging as pinned
+from featkit._frontend.kinds import FbankOptions
+from featkit._frontend.plan import EngineInput, make_plan
+from featkit._frontend.torchaudio_backend import TorchaudioBackend
+from featkit._jit.arena import Arena
 from tests.support.backends import device, where
 from tests.support.files import assert_same, extract, refusal, wav_bytes, write
 from tests.support.tolerance import assert_close
@@ -34,13 +35,13 @@ def watch(monkeypatch):
     """Calls a function with each batch, before an engine that has passed its check gets it."""
 
     def install(look):
-        get = self_check.Engines.get
+        get = self_check.CheckedEngines.get
 
         def watched(self, plan, dtype):
             engine = get(self, plan, dtype)
             return lambda batch: (look(batch), engine(batch))[1]
 
-        monkeypatch.setattr(self_check.Engines, "get", watched)
+        monkeypatch.setattr(self_check.CheckedEngines, "get", watched)
 
     return install
 
@@ -118,7 +119,7 @@ def rows_tried(voice, watch, monkeypatch, fits):
     tried, plan = [], make_plan(FbankOptions(), 16000)
     monkeypatch.setattr(staging, "CHUNK_VALUES", 64 * plan.shift)
     watch(card)
-    clip = Clip("", np.resize(voice, plan.most_samples(4000)), plan, 4000)
+    clip = EngineInput("", np.resize(voice, plan.most_samples(4000)), plan, 4000)
     staging.StagedBackend(torch.device(device(), 0), "torch").compute([clip], Arena())
     return tried
 
@@ -146,18 +147,18 @@ def pins(monkeypatch):
     sizes, real = [], torch.empty
     monkeypatch.setattr(torch, "empty", empty)
     monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
-    monkeypatch.setattr(pinned, "MOST_BYTES", pinned._bytes_in_use + 2**20)
+    monkeypatch.setattr(pinned, "MAX_PINNED_BYTES", pinned._bytes_in_use + 2**20)
     return sizes
 
 
 def test_pinned_memory_counts_for_as_long_as_any_of_it_is_held(pins):
-    views = [pinned.pinned(300_000, None)[5:9].view(np.float32) for _ in range(5)]
+    views = [pinned.allocate_pinned(300_000, None)[5:9].view(np.float32) for _ in range(5)]
     assert pins == [2**19] * 2  # The others are plain.
     del views[0]
-    assert len(pinned.pinned(300_000, None)) >= 300_000 and len(pins) == 3
+    assert len(pinned.allocate_pinned(300_000, None)) >= 300_000 and len(pins) == 3
     views.clear()
     for _ in range(5):
-        pinned.pinned(2**20 - 100, None)
+        pinned.allocate_pinned(2**20 - 100, None)
     assert pins[3:] == [2**20] * 5
 
 
@@ -167,8 +168,8 @@ def test_memory_that_cannot_be_pinned_is_plain_and_does_not_count(pins, monkeypa
 
     with monkeypatch.context() as patch:
         patch.setattr(torch, "empty", refuse)
-        assert len(pinned.pinned(600_000, None)) == 600_000
-    pinned.pinned(600_000, None)
+        assert len(pinned.allocate_pinned(600_000, None)) == 600_000
+    pinned.allocate_pinned(600_000, None)
     assert pins == [2**20]
 
 

@@ -11,12 +11,12 @@ import av
 import numpy as np
 
 from featkit._audio.base import BadAudio, Samples
-from featkit._audio.decoded import Block
+from featkit._audio.decoding import DecodedBlock
 from featkit._audio.ffmpeg.clock import Note
-from featkit._audio.ffmpeg.frames import Frames, format_of, stated_seconds
+from featkit._audio.ffmpeg.frames import ContainerFrames, format_of, stated_seconds
 from featkit._audio.ffmpeg.opus import OggOpus
-from featkit._streams.spool import BLOCK
-from featkit._streams.stores import Store
+from featkit._io.spool import SPOOL_BLOCK_BYTES
+from featkit._io.stores import ByteStore
 
 __all__ = ["blocks", "format_of", "stated_seconds"]
 
@@ -24,18 +24,21 @@ _TYPES = {"flt": np.float32, "fltp": np.float32, "s16": np.int16, "s16p": np.int
 
 
 def blocks(
-    links: Sequence[Store], form: str | None = None, codec: str = "", length: int = 0
-) -> Iterator[Block]:
+    links: Sequence[ByteStore], form: str | None = None, codec: str = "", length: int = 0
+) -> Iterator[DecodedBlock]:
     """The first audio stream of each, in turn. `form` and `codec` are FFmpeg's names, and `length`
     is that of even Ogg Opus."""
     is_quick = length and codec in av.codecs_available
-    frames, last = OggOpus(links[0], length) if is_quick else Frames(links, form, codec), None
+    frames, last = (
+        OggOpus(links[0], length) if is_quick else ContainerFrames(links, form, codec),
+        None,
+    )
     notes: list[Note] = []  # They wait for a block, which tells what their silence is like.
     for item in _uniform(_joined(frames)):
         if isinstance(item, Note):
             notes.append(item)
         else:
-            last = Block(_samples(item), item.rate, frames.encoding)
+            last = DecodedBlock(_samples(item), item.rate, frames.encoding)
         if last:
             for note in notes:
                 yield from _silence(note, last)
@@ -46,16 +49,16 @@ def blocks(
         raise BadAudio("it holds no samples")
 
 
-def _silence(note: Note, like: Block) -> Iterator[Block]:
+def _silence(note: Note, like: DecodedBlock) -> Iterator[DecodedBlock]:
     """At least one block, to carry the remark."""
     count, channels = round(note.silence * like.rate), like.samples.shape[1]
-    step = max(1, BLOCK // 4 // channels)
+    step = max(1, SPOOL_BLOCK_BYTES // 4 // channels)
     for start in range(0, max(1, count), step):
         zeros = np.zeros((min(step, count - start), channels), like.samples.dtype)
         yield like._replace(samples=zeros, remark=note.remark)
 
 
-def _joined(frames: Frames) -> Iterator[av.AudioFrame | Note]:
+def _joined(frames: ContainerFrames) -> Iterator[av.AudioFrame | Note]:
     """Into few large ones, since each costs several calls."""
     queue, step = av.AudioFifo(), 0
 
@@ -74,7 +77,7 @@ def _joined(frames: Frames) -> Iterator[av.AudioFrame | Note]:
             except ValueError:  # It is unlike those before.
                 yield from drained()
                 (queue := av.AudioFifo()).write(item)
-            step = step or max(1, BLOCK // 4 // item.layout.nb_channels - 4096)
+            step = step or max(1, SPOOL_BLOCK_BYTES // 4 // item.layout.nb_channels - 4096)
             if queue.samples >= step:
                 yield from drained()
     except BadAudio:

@@ -10,11 +10,11 @@ import numpy as np
 from av.container import InputContainer
 
 from featkit._audio.base import FETCH_AGAIN, BadAudio, too_short
+from featkit._audio.decoding import DecoderFile, decoder_file
 from featkit._audio.ffmpeg.clock import Note, after_picture, timed
 from featkit._audio.ffmpeg.packets import BROADCASTS, DAMAGED_PACKET, checked_packets
-from featkit._audio.spliced import OwnFile, own_file
 from featkit._errors import DataError, JobError
-from featkit._streams.stores import Store
+from featkit._io.stores import ByteStore
 
 # Not playlists and the like, which name other files or URLs; nor formats that FFmpeg would guess
 # from headerless bytes. With no protocol allowed, none of these can open anything either.
@@ -34,35 +34,35 @@ _UNKNOWN_FRAMES = 2**30  # in an AVI file that was written to a pipe
 _WITH_EXACT_LENGTH = {"ape", "nistsphere", "tak", "tta", "wv"}
 
 
-def _open(file: OwnFile, form: str | None) -> InputContainer:
+def _open(file: DecoderFile, form: str | None) -> InputContainer:
     # FFmpeg would start a decoder just to learn what MP4 states: a sixth of a short file's time.
     options = _OPTIONS | {"codec_whitelist": "none"} if form == "mov" else _OPTIONS
     opened: InputContainer = av.open(file, "r", form, container_options=options, **_ANY_TAGS)
     return opened
 
 
-def format_of(data: Store) -> str:
+def format_of(data: ByteStore) -> str:
     """FFmpeg's name for it, or nothing."""
     try:
-        with own_file(data) as file, _open(file, None) as container:
+        with decoder_file(data) as file, _open(file, None) as container:
             return str(container.format.name)
     except av.FFmpegError:
         return ""
 
 
-def stated_seconds(data: Store) -> float:
+def stated_seconds(data: ByteStore) -> float:
     """What its header says or FFmpeg guesses, or 0."""
     try:
-        with own_file(data) as file, _open(file, None) as container:
+        with decoder_file(data) as file, _open(file, None) as container:
             return (container.duration or 0) / av.time_base if container.streams.audio else 0
     except av.FFmpegError:
         return 0
 
 
-class Frames:
-    def __init__(self, links: Sequence[Store], form: str | None, codec: str) -> None:
+class ContainerFrames:
+    def __init__(self, links: Sequence[ByteStore], form: str | None, codec: str) -> None:
         self._links, self._form, self._codec = links, form, codec
-        self._file: OwnFile | None = None
+        self._file: DecoderFile | None = None
         self._count, self._rate = 0, 1  # of the link at hand
         self.encoding = ""
 
@@ -72,7 +72,7 @@ class Frames:
 
     def __iter__(self) -> Iterator[av.AudioFrame | Note]:
         for link in self._links:
-            with own_file(link) as self._file:
+            with decoder_file(link) as self._file:
                 try:
                     with _open(self._file, self._form) as container:
                         yield from self._of(container)

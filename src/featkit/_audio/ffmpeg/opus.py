@@ -11,8 +11,8 @@ import av
 
 from featkit._audio import ogg
 from featkit._audio.base import too_short
-from featkit._audio.ffmpeg.frames import Frames, decoder_for
-from featkit._streams.stores import Store
+from featkit._audio.ffmpeg.frames import ContainerFrames, decoder_for
+from featkit._io.stores import ByteStore
 
 _RATE, _MOST_SAMPLES, _LARGEST_FRAME = 48000, 5760, 1275
 _SIZES = [
@@ -21,10 +21,10 @@ _SIZES = [
 ]
 
 
-class OggOpus(Frames):
+class OggOpus(ContainerFrames):
     """Of one mono or stereo stream, and of this `length` before the start's padding is dropped."""
 
-    def __init__(self, data: Store, length: int) -> None:
+    def __init__(self, data: ByteStore, length: int) -> None:
         super().__init__([data], None, "")
         self.encoding, self._length, self._rate = "OGG OPUS", length, _RATE
 

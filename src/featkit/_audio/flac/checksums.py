@@ -3,20 +3,20 @@
 import functools
 import operator
 
-from featkit._native.program import Function, Program
-from featkit._native.values import I8, I64, Value, vector
+from featkit._jit.program import KernelFunction, KernelProgram
+from featkit._jit.values import I8, I64, Value, vector_type
 
-_LINE = vector(I64, 8)
+_LINE = vector_type(I64, 8)
 
 
-def of_header(f: Function, start: Value, end: Value) -> Value:
+def of_header(f: KernelFunction, start: Value, end: Value) -> Value:
     remainder = f.variable(f.constant(I64, 0))
     with f.loop(start * 8, end * 8) as bit:
         remainder.value = _divided(remainder.value, bit, 8, 0x107)
     return remainder.value
 
 
-def of_frame(program: Program) -> Function:
+def of_frame(program: KernelProgram) -> KernelFunction:
     """It works on a copy, which takes 64 bytes more than the frame.
 
     A sound frame is a multiple of (x + 1)(x^15 + x + 1). The first factor asks for an even number

@@ -1,21 +1,23 @@
 """The source of the reading of a frame's header."""
 
 from featkit._audio.flac import checksums
-from featkit._audio.flac.bits import Bits
 from featkit._audio.flac.header import BLOCK_SIZES, DEPTHS, LEFT_SIDE, MID_SIDE, RATE_UNITS, RATES
-from featkit._audio.flac.jobs import Fault, Job
-from featkit._native.program import Function
-from featkit._native.values import I64, Pointer, Value
+from featkit._audio.flac.jobs import FlacJob, FlacStatus
+from featkit._audio.flac.subframes import Bits
+from featkit._jit.program import KernelFunction
+from featkit._jit.values import I64, Pointer, Value
 
 
-def read_header(f: Function, bits: Bits, job: Pointer, due: Value) -> tuple[Value, Value, Value]:
+def read_header(
+    f: KernelFunction, bits: Bits, job: Pointer, due: Value
+) -> tuple[Value, Value, Value]:
     """The frame's first sample, which should be `due`, its size, and the code of its channels."""
     start = bits.position.value >> 3
     bits.fail_if(bits.unsigned(15).differs(0x7FFC))
     counts_samples, size_code, rate_code = bits.unsigned(1), bits.unsigned(4), bits.unsigned(4)
     layout, depth_code = bits.unsigned(4), bits.unsigned(3)
     bits.fail_if((bits.unsigned(1) > 0) | (layout > MID_SIDE) | size_code.equals(0))
-    first = _number(f, bits) * (counts_samples > 0).choose(start.like(1), job[Job.UNIT])
+    first = _number(f, bits) * (counts_samples > 0).choose(start.like(1), job[FlacJob.UNIT])
     size = f.variable(f.table(I64, BLOCK_SIZES)[size_code])
     with f.when((size_code >> 1).equals(3)):
         size.value = bits.unsigned((size_code - 5) * 8) + 1
@@ -27,18 +29,18 @@ def read_header(f: Function, bits: Bits, job: Pointer, due: Value) -> tuple[Valu
 
     channels = (layout < LEFT_SIDE).choose(layout + 1, 2)
     for fault, found, is_stated, expected in (
-        (Fault.RATE, rate.value, rate_code > 0, job[Job.RATE]),
-        (Fault.CHANNELS, channels, channels > 0, job[Job.CHANNELS]),
-        (Fault.DEPTH, f.table(I64, DEPTHS)[depth_code], depth_code > 0, job[Job.DEPTH]),
-        (Fault.MISPLACED, first, job[Job.SEARCH].equals(0), due),
+        (FlacStatus.RATE, rate.value, rate_code > 0, job[FlacJob.RATE]),
+        (FlacStatus.CHANNELS, channels, channels > 0, job[FlacJob.CHANNELS]),
+        (FlacStatus.DEPTH, f.table(I64, DEPTHS)[depth_code], depth_code > 0, job[FlacJob.DEPTH]),
+        (FlacStatus.MISPLACED, first, job[FlacJob.SEARCH].equals(0), due),
     ):
         with f.when(is_stated & found.differs(expected), rarely=True):
-            job[Job.FOUND] = found
+            job[FlacJob.FOUND] = found
             f.finish(found.like(fault))
     return first, size.value, layout
 
 
-def _number(f: Function, bits: Bits) -> Value:
+def _number(f: KernelFunction, bits: Bits) -> Value:
     """It is coded as UTF-8 is, and has at most 36 bits."""
     ones = (bits.window() ^ -1).leading_zeros().at_most(7)
     bits.position.value += ones + 1

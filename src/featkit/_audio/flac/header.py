@@ -4,8 +4,8 @@ import re
 import struct
 from typing import NamedTuple
 
+from featkit._io.stores import ByteStore, read_bytes
 from featkit._rows import LONG_BYTES
-from featkit._streams.stores import Store, read_bytes
 
 MAGIC = b"fLaC"
 OPENING = re.compile(MAGIC + b"[\0\x80]\0\0\x22")  # which samples hardly spell by chance
@@ -28,7 +28,7 @@ LEFT_SIDE, SIDE_RIGHT, MID_SIDE = 8, 9, 10  # Lower codes count independent chan
 _LONGEST_FRAME_HEADER = 16
 
 
-class Header(NamedTuple):
+class FlacHeader(NamedTuple):
     rate: int
     channels: int
     depth: int
@@ -54,7 +54,7 @@ def plain_layout(memory: memoryview, start: int, stop: int) -> tuple[int, int, i
     return 0, 0, 0, 0
 
 
-def read_header(data: Store) -> Header | None:
+def read_header(data: ByteStore) -> FlacHeader | None:
     """None if it is cut or damaged."""
     if len(head := read_bytes(data, 0, _HEAD.size)) < _HEAD.size:
         return None
@@ -66,12 +66,12 @@ def read_header(data: Store) -> Header | None:
         end += 4 + (word & 0xFFFFFF)
         if word >> 31:
             channels, depth, length = (facts >> 41 & 7) + 1, (facts >> 36 & 31) + 1, facts % 2**36
-            return Header(facts >> 44, channels, depth, length, block, largest & 0xFFFFFF, end)
+            return FlacHeader(facts >> 44, channels, depth, length, block, largest & 0xFFFFFF, end)
         word = int.from_bytes(read_bytes(data, end, 4))
     return None
 
 
-class FrameHeader(NamedTuple):
+class FlacFrameHeader(NamedTuple):
     """A rate or a depth of 0 means that of the stream's header."""
 
     number: int  # of the frame, or of its first sample
@@ -81,7 +81,7 @@ class FrameHeader(NamedTuple):
     depth: int
 
 
-def read_frame_header(data: Store, offset: int) -> FrameHeader | None:
+def read_frame_header(data: ByteStore, offset: int) -> FlacFrameHeader | None:
     """None unless one starts here and passes its checksum. The kernel reads all later ones."""
     head = read_bytes(data, offset, _LONGEST_FRAME_HEADER)
     if len(head) < 6 or not head.startswith((b"\xff\xf8", b"\xff\xf9")):
@@ -103,7 +103,7 @@ def read_frame_header(data: Store, offset: int) -> FrameHeader | None:
     if at >= len(head) or _crc8(head[: at + 1]):
         return None
     channels = layout + 1 if layout < LEFT_SIDE else 2
-    return FrameHeader(number, block, rate, channels, DEPTHS[head[3] >> 1 & 7])
+    return FlacFrameHeader(number, block, rate, channels, DEPTHS[head[3] >> 1 & 7])
 
 
 def _crc8(contents: bytes) -> int:

@@ -5,8 +5,8 @@ from enum import IntEnum
 
 import numpy as np
 
-from featkit._native import loader
-from featkit._native.arena import address
+from featkit._jit import loader
+from featkit._jit.arena import address_of
 
 LARGEST_BLOCK = 2**16  # samples of one channel in a frame
 ROWS = 8  # subframes that are predicted together. It is also the most channels of a frame.
@@ -15,7 +15,7 @@ ROW_LENGTH = LARGEST_BLOCK + 16
 SPARE_BYTES = 16  # must be readable after a job's END
 
 
-class Job(IntEnum):
+class FlacJob(IntEnum):
     """The int64 columns of a row. It decodes frames in a row until it has reached STOP."""
 
     POSITION = 0  # address of the first frame; becomes that after the last sound one
@@ -37,7 +37,7 @@ class Job(IntEnum):
     FRAME_FIRST = 15  # its first sample
 
 
-class Fault(IntEnum):
+class FlacStatus(IntEnum):
     DAMAGED = 0  # or cut off by END
     NONE = 1
     MISPLACED = 2
@@ -46,7 +46,7 @@ class Fault(IntEnum):
     DEPTH = 5
 
 
-COLUMNS = len(Job)
+COLUMNS = len(FlacJob)
 
 
 def run(jobs: "array[int]", depth: int, size: int) -> None:
@@ -54,4 +54,4 @@ def run(jobs: "array[int]", depth: int, size: int) -> None:
     rows = (8 if depth == 32 else 4) * ROWS * ROW_LENGTH
     scratch = np.empty(rows + size + 64, np.uint8)  # A frame is copied behind them.
     kernel = loader.load("featkit._audio.flac.kernel", 16 if depth <= 16 else max(depth, 31), 3)
-    kernel(jobs.buffer_info()[0], len(jobs) // COLUMNS, address(scratch))
+    kernel(jobs.buffer_info()[0], len(jobs) // COLUMNS, address_of(scratch))

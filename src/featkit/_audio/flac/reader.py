@@ -2,12 +2,21 @@
 
 import numpy as np
 
-from featkit._audio.base import ALL, EVERY, FETCH_AGAIN, MIX, Audio, BadAudio, Samples, mix_into
-from featkit._audio.flac.frames import USE_SOX, Frame, Frames
-from featkit._audio.flac.header import Header, read_frame_header, read_header
-from featkit._native.arena import Arena
-from featkit._rows import BLOCK_BYTES, spans
-from featkit._streams.stores import Store, read_bytes
+from featkit._audio.base import (
+    ALL_CHANNELS,
+    ALL_SAMPLES,
+    FETCH_AGAIN,
+    MIX_CHANNELS,
+    Audio,
+    BadAudio,
+    Samples,
+    mix_into,
+)
+from featkit._audio.flac.frames import USE_SOX, FlacFrame, FlacFrames
+from featkit._audio.flac.header import FlacHeader, read_frame_header, read_header
+from featkit._io.stores import ByteStore, read_bytes
+from featkit._jit.arena import Arena
+from featkit._rows import BLOCK_BYTES, split_into_spans
 
 _TAGS, _ID3_1_BYTES = (b"ID3", b"APETAGEX", b"LYRICSBEGIN"), 128
 _FETCH_OR_JOIN = f"{FETCH_AGAIN} {USE_SOX}"
@@ -15,33 +24,33 @@ _NEAR_BYTES = 2**16
 _LARGEST_FRAME_BYTES = 2**22
 
 
-def header_from_frame(data: Store) -> Header | None:
+def header_from_frame(data: ByteStore) -> FlacHeader | None:
     """For a stream that has no header of its own, and starts with a frame that states all."""
     first = read_frame_header(data, 0)
     if not (first and first.rate and first.depth):
         return None
-    header = Header(first.rate, first.channels, first.depth, 0, first.block, 0, 0)
+    header = FlacHeader(first.rate, first.channels, first.depth, 0, first.block, 0, 0)
     # A frame of bare AAC starts with the same two bytes, so the whole frame must pass its checksum.
-    frame = Frames(data, header).find(0, min(data.size, _LARGEST_FRAME_BYTES))
+    frame = FlacFrames(data, header).find(0, min(data.size, _LARGEST_FRAME_BYTES))
     return header if frame and frame.start == 0 else None
 
 
-class Flac(Audio):
+class FlacAudio(Audio):
     """Its two ends are checked when it is opened, and any other frame when it is read.
 
     `streamed` data came from a command, which may only have guessed at the length. The caller then
     judges the `stated_length`.
     """
 
-    decodes_again = True
+    decodes_on_each_read = True
 
-    def __init__(self, data: Store, *, streamed: bool) -> None:
+    def __init__(self, data: ByteStore, *, streamed: bool) -> None:
         header = read_header(data) or header_from_frame(data)
         if not header or not header.rate or header.depth < 4 or header.end > data.size:
             raise BadAudio("truncated or damaged: its FLAC header cannot be read", FETCH_AGAIN)
         self.rate, self.channels, self._depth = header[:3]
         self.encoding = "FLAC PCM_S8" if header.depth == 8 else f"FLAC PCM_{header.depth}"
-        self._data, self._frames, self._start = data, Frames(data, header), header.end
+        self._data, self._frames, self._start = data, FlacFrames(data, header), header.end
         self._is_single = False
         self.stated_length, self.stride = header.length, self.channels * -(-header.depth // 8)
         # A writer that could go back to its header has put the size of the largest frame there.
@@ -53,7 +62,7 @@ class Flac(Audio):
         self._check_end(promised)
         self._frames.remember(self._last)
 
-    def _last_frame(self, header: Header) -> Frame:
+    def _last_frame(self, header: FlacHeader) -> FlacFrame:
         frames, size = self._frames, self._data.size
         if (last := frames.find(header.end, size, -1)) and last.stop == header.length:
             return last
@@ -63,7 +72,7 @@ class Flac(Audio):
         if not last or not (first := frames.find(header.end, size)):
             if header.end < size:
                 frames.refuse(header.end, 0)
-            return Frame(0, 0, size, size)
+            return FlacFrame(0, 0, size, size)
         second, block = frames.find(first.end, size), first.stop - first.first
         frames.unit = 1 if second and second.first - first.first >= block else block
         return frames.find(last.start, last.end) or last
@@ -101,29 +110,31 @@ class Flac(Audio):
         if tail and not (is_tag or self.remark):
             self.remark = f"the {data.size - end} bytes after its last frame are not audio"
 
-    def reach(self, stop: int = ALL) -> int:
+    def reach(self, stop: int = ALL_SAMPLES) -> int:
         return min(stop, self._last.stop - self._origin)
 
     def read(self, first: int, stop: int, channel: int, arena: Arena) -> Samples:
         if not self._is_single and stop - first < self.reach():
             self._check_single()
-        if channel != MIX:
+        if channel != MIX_CHANNELS:
             return self._decoded(first, stop, channel, arena)
         mixed = arena.take(4 * (stop - first)).view(np.float32)
-        for low, high in spans(stop - first, BLOCK_BYTES // 4 // self.channels):
-            mix_into(mixed[low:high], self._decoded(first + low, first + high, EVERY, Arena()))
+        for low, high in split_into_spans(stop - first, BLOCK_BYTES // 4 // self.channels):
+            mix_into(
+                mixed[low:high], self._decoded(first + low, first + high, ALL_CHANNELS, Arena())
+            )
         return mixed
 
     def _decoded(self, first: int, stop: int, channel: int, arena: Arena) -> Samples:
-        rows = self.channels if channel == EVERY else 1
+        rows = self.channels if channel == ALL_CHANNELS else 1
         kind = np.dtype(np.int16 if self._depth <= 16 else np.float32)
         samples: Samples = arena.take(rows * (stop - first) * kind.itemsize).view(kind)
         if first < stop:
-            wanted = 2**rows - 1 if channel == EVERY else 1 << channel
+            wanted = 2**rows - 1 if channel == ALL_CHANNELS else 1 << channel
             frame = self._frames.decode(self._origin + first, self._origin + stop, wanted, samples)
             if frame.stop >= self._last.stop and frame != self._last:
                 raise self._more_after(frame)
-        return samples.reshape(rows, stop - first).T if channel == EVERY else samples
+        return samples.reshape(rows, stop - first).T if channel == ALL_CHANNELS else samples
 
     def _check_single(self) -> None:
         """Of two like files that are joined, a range could come from either. The join shows near
@@ -140,7 +151,7 @@ class Flac(Audio):
                 later = frame
         self._is_single = True
 
-    def _more_after(self, frame: Frame) -> BadAudio:
+    def _more_after(self, frame: FlacFrame) -> BadAudio:
         return BadAudio(
             f"damaged, or joined to another: after the frame of {frame.first / self.rate:.2f} s "
             "come frames that are no later",

@@ -5,18 +5,18 @@ import logging
 import os
 from collections.abc import Iterable
 
+from featkit._audio.segments import SEGMENT_FORM
 from featkit._commands.inspection.findings import Findings
+from featkit._corpus.data_dir import SPEAKER_LISTS, UTTERANCE_LISTS
 from featkit._errors import DataError
-from featkit._inputs.data_dir import BY_SPEAKER, BY_UTTERANCE
-from featkit._inputs.segments import SEGMENT_FORM
-from featkit._streams.lines import KeyedList, split_fields
-from featkit._streams.names import to_bytes
-from featkit._tables.access import Access
+from featkit._io.specifiers import to_bytes
+from featkit._io.text import KeyedList, split_fields
+from featkit._tables.access import TableAccess
 
 _log = logging.getLogger(__name__)
 
 
-def cross_check(paths: dict[str, str], access: Access, findings: Findings) -> None:
+def cross_check(paths: dict[str, str], access: TableAccess, findings: Findings) -> None:
     decisions = os.path.join(os.path.dirname(next(iter(paths.values()))), "vad.scp")
     paths = paths | ({"vad.scp": decisions} if os.path.isfile(decisions) else {})
     lists = {name: _read(path, access, findings) for name, path in paths.items()}
@@ -32,11 +32,11 @@ def cross_check(paths: dict[str, str], access: Access, findings: Findings) -> No
                         raise DataError(f"it has {size} decisions, for {frames} frames")
             except DataError as error:
                 findings.add(f"{paths[name]}: {key}: {error.message}", key=key)
-    by_utterance = {name: lists[name] for name in BY_UTTERANCE if name in lists}
+    by_utterance = {name: lists[name] for name in UTTERANCE_LISTS if name in lists}
     if "segments" in lists:
         by_utterance.pop("wav.scp", None)  # Its keys are recordings.
     speakers = lists.get("utt2spk", {})
-    by_speaker = {name: lists[name] for name in BY_SPEAKER if name in lists}
+    by_speaker = {name: lists[name] for name in SPEAKER_LISTS if name in lists}
     if "utt2spk" in lists:
         by_speaker["utt2spk"] = dict.fromkeys(speakers.values(), "")
     for group in (by_utterance, by_speaker):
@@ -72,7 +72,7 @@ def _check_order(path: str, keys: Iterable[str]) -> None:
             return
 
 
-def _read(path: str, access: Access, findings: Findings) -> dict[str, str]:
+def _read(path: str, access: TableAccess, findings: Findings) -> dict[str, str]:
     forms = {"wav.scp": "KEY AUDIO", "feats.scp": "KEY PLACE", "segments": SEGMENT_FORM}
     name = os.path.basename(path)
     file = KeyedList(f"scp:{path}", forms.get(name, "KEY VALUE"), access.inputs, access.problems)

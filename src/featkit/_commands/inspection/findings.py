@@ -1,4 +1,4 @@
-"""What a survey has seen. It collects every problem, where a job would stop at the first few."""
+"""The range, mean and deviation of the finite values in many arrays."""
 
 import difflib
 import functools
@@ -6,14 +6,75 @@ import itertools
 from array import array
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from featkit._commands.inspection.values import Values, measured
 from featkit._errors import DataError, EntryError
-from featkit._rows import Array, Map, Rows, held
+from featkit._rows import (
+    Array,
+    OrderedMap,
+    Rows,
+    Span,
+    read_rows,
+    read_unless_long,
+    read_whole,
+    split_into_spans,
+)
 from featkit._run.run import Reader, Result, Run, apply, blamed
+
+_BLOCK_VALUES = 2**18
+
+
+class BlockStatistics(NamedTuple):
+    unfit: int  # values that are NaN or infinite. The rest is of the others.
+    finite: int
+    total: float
+    squares: float
+    least: float
+    most: float
+
+
+def measured(value: Array | Rows, each: OrderedMap) -> list[BlockStatistics]:
+    value = value if value.ndim else read_whole(value).reshape(1)
+    width = value.size // max(1, value.shape[0])
+
+    def measure(span: Span) -> BlockStatistics:
+        (first, skipped), count = divmod(span[0], width), span[1] - span[0]
+        block = read_rows(value, first, -(-span[1] // width)).reshape(-1)[skipped:][:count]
+        block = (abs(block) if block.dtype.kind == "c" else block).astype(np.float64)
+        if not (finite := np.isfinite(block)).all():
+            block = block[finite]
+        with np.errstate(over="ignore", invalid="ignore"):
+            sums = float(block.sum()), float(np.einsum("i,i", block, block))
+        ends = float(block.min(initial=np.inf)), float(block.max(initial=-np.inf))
+        return BlockStatistics(count - len(block), len(block), *sums, *ends)
+
+    return list(each(measure, split_into_spans(value.size, _BLOCK_VALUES)))
+
+
+class ValueStatistics:
+    def __init__(self) -> None:
+        self._count, self._sum, self._squares = 0, 0.0, 0.0
+        self._least, self._most = np.inf, -np.inf
+
+    def add(self, measures: list[BlockStatistics], scale: float = 1) -> None:
+        for _, count, total, squares, least, most in measures:
+            self._count += count
+            self._sum += total * scale
+            self._squares += squares * scale**2
+            self._least, self._most = min(self._least, least * scale), max(self._most, most * scale)
+
+    def report(self) -> dict[str, float] | None:
+        if not self._count or not np.isfinite(self._squares):
+            return None
+        mean = self._sum / self._count
+        deviation = max(0, self._squares / self._count - mean**2) ** 0.5
+        return {"min": self._least, "max": self._most, "mean": mean, "std": deviation}
+
+
+# MERGED: What a survey has seen. It collects every problem, where a job would stop at the first few.
+
 
 _HISTOGRAM_BINS = 10
 
@@ -23,7 +84,7 @@ class Findings:
         self._problems: dict[str, str] = {}  # by message: a data directory's lists are read twice
         self._last: list[tuple[str, str]] = []
         self.frames: dict[str, int] = {}  # of the feature matrices
-        self.seconds, self.values = array("d"), Values()
+        self.seconds, self.values = array("d"), ValueStatistics()
 
     @property
     def problems(self) -> list[dict[str, str]]:
@@ -47,14 +108,14 @@ class Findings:
     ) -> None:
         """`look` gets each result that can be read, with its measures, and says what is wrong."""
 
-        def measure(each: Map, result: Result) -> Array | Rows:
+        def measure(each: OrderedMap, result: Result) -> Array | Rows:
             if isinstance(result.value, Rows):
                 result.value.prepare(each)
             result.extra = result.extra, measured(result.value, each)
             return result.value  # type: ignore[no-any-return]
 
         def prepare(results: list[Result]) -> None:
-            apply(lambda result: held(result.value), results)
+            apply(lambda result: read_unless_long(result.value), results)
             short = [result for result in results if isinstance(result.value, np.ndarray)]
             apply(functools.partial(measure, map), short)
 

@@ -3,10 +3,10 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from featkit._features.options import STEP_USAGES
+from featkit._frontend.options import STEP_USAGES
 
 if TYPE_CHECKING:
-    from featkit._commands.kaldi.base import Tool
+    from featkit._commands.kaldi.base import KaldiProgram
 
 _HOMES = {
     "features": "compute-fbank-feats compute-mfcc-feats compute-plp-feats "
@@ -22,6 +22,6 @@ _HOMES = {
 PROGRAMS = {name: module for module, names in _HOMES.items() for name in names.split()}
 
 
-def tool(name: str) -> "Tool":
-    found: Tool = importlib.import_module(f"{__name__}.{PROGRAMS[name]}").TOOLS[name]
+def tool(name: str) -> "KaldiProgram":
+    found: KaldiProgram = importlib.import_module(f"{__name__}.{PROGRAMS[name]}").TOOLS[name]
     return found

@@ -6,8 +6,8 @@ from collections.abc import Iterable
 import numpy as np
 
 from featkit._commands.kaldi.base import (
-    Call,
-    ToolOptions,
+    KaldiCall,
+    KaldiProgramOptions,
     binary_option,
     passing_on,
     summary,
@@ -15,24 +15,24 @@ from featkit._commands.kaldi.base import (
     table_out,
     tools,
 )
+from featkit._corpus.utterances import Utterance
 from featkit._errors import DataError, Filtered, UsageError
-from featkit._inputs.utterances import Utterance
-from featkit._options.declare import flag, group, option
-from featkit._rows import Array, Rows, mapped, whole
+from featkit._frontend.settings import OutputOptions
+from featkit._io.text import KeyedList
+from featkit._job.summaries import TableSummary
+from featkit._options.declare import as_flag, option, option_group
+from featkit._rows import Array, Rows, map_rows, read_whole
 from featkit._run.run import Result, Run
-from featkit._run.settings import OutputOptions
-from featkit._run.summaries import TableSummary
 from featkit._run.tables import Change, TableReader, as_floats, as_matrix, chosen
-from featkit._streams.lines import KeyedList
-from featkit._tables.catalogs import open_catalog
-from featkit._tables.catalogs.base import Catalog, Entry
+from featkit._tables.catalog import Catalog, TableEntry
+from featkit._tables.readers import open_catalog
 
 _LEAST_LOGGED = 1e-20  # Kaldi's floor
 _OF_FRAMES = "frame_shift", "frame_length", "snip_edges"
 
 
 def _copy(
-    call: Call, change: Change, options: OutputOptions, headerless: str = "", *, does: str = ""
+    call: KaldiCall, change: Change, options: OutputOptions, headerless: str = "", *, does: str = ""
 ) -> TableSummary:
     """`does` names the change in the output's record, if the values do not stay as they are."""
     source, output = call.arguments
@@ -44,8 +44,8 @@ def _copy(
     return summary(run)
 
 
-@group
-class CopyFeats(ToolOptions):
+@option_group
+class CopyFeats(KaldiProgramOptions):
     """Copy a table of matrices, or with plain names one matrix."""
 
     compress: bool = option(False, "Compress them.")
@@ -55,13 +55,13 @@ class CopyFeats(ToolOptions):
     binary: bool = binary_option()
     write_num_frames: str = option("", "Also write each utterance's number of frames here.")
 
-    def run(self, call: Call) -> TableSummary:
+    def run(self, call: KaldiCall) -> TableSummary:
         headerless = "htk" if self.htk_in else "sphinx" if self.sphinx_in else ""
         return _copy(call, as_matrix, OutputOptions.picked(vars(self)), headerless)
 
 
-@group
-class CopyMatrix(ToolOptions):
+@option_group
+class CopyMatrix(KaldiProgramOptions):
     """Copy a table of matrices, or with plain names one matrix, and perhaps change the values."""
 
     scale: float = option(1.0, "First multiply them by this.", low=-1e30, high=1e30)
@@ -71,14 +71,14 @@ class CopyMatrix(ToolOptions):
     apply_power: float = option(1.0, "Last, raise them to this power.", low=-1e30, high=1e30)
     binary: bool = binary_option()
 
-    def run(self, call: Call) -> TableSummary:
+    def run(self, call: KaldiCall) -> TableSummary:
         if self.apply_log + self.apply_exp + self.apply_softmax_per_row > 1:
             raise UsageError("give one of --apply-log, --apply-exp and --apply-softmax-per-row")
         options = OutputOptions(binary=self.binary)
-        asked = [f"{flag(x)}={value}" for x, value in call.given.items() if x != "binary"]
+        asked = [f"{as_flag(x)}={value}" for x, value in call.given.items() if x != "binary"]
         does = " ".join(["copy-matrix", *asked]) if asked else ""
         return _copy(
-            call, lambda x: mapped(as_matrix(x), self._changed, "float32"), options, does=does
+            call, lambda x: map_rows(as_matrix(x), self._changed, "float32"), options, does=does
         )
 
     @np.errstate(all="ignore")
@@ -96,15 +96,15 @@ class CopyMatrix(ToolOptions):
         return rows if self.apply_power == 1 else rows ** np.float32(self.apply_power)
 
 
-@group
-class CopyVector(ToolOptions):
+@option_group
+class CopyVector(KaldiProgramOptions):
     """Copy a table of vectors, or with plain names one vector."""
 
     scale: float = option(1.0, "Multiply them by this.", low=-1e30, high=1e30)
     change_dim: int = option(-1, "Cut them to this length, or add zeros.", low=-1, high=2**28)
     binary: bool = binary_option()
 
-    def run(self, call: Call) -> TableSummary:
+    def run(self, call: KaldiCall) -> TableSummary:
         return _copy(call, self._changed, OutputOptions(binary=self.binary), does="copy-vector")
 
     @np.errstate(all="ignore")
@@ -113,20 +113,20 @@ class CopyVector(ToolOptions):
         if vector.ndim != 1 and vector.size:
             raise DataError(f"its shape is {vector.shape}, and not that of a vector")
         if self.change_dim >= 0 or not vector.size:
-            vector = whole(vector).reshape(-1)[: max(0, self.change_dim)]
+            vector = read_whole(vector).reshape(-1)[: max(0, self.change_dim)]
             vector = np.pad(vector, (0, max(0, self.change_dim) - len(vector)))
-        return mapped(vector, lambda values: values * np.float32(self.scale), "float32")
+        return map_rows(vector, lambda values: values * np.float32(self.scale), "float32")
 
 
-@group
-class SubsetFeats(ToolOptions):
+@option_group
+class SubsetFeats(KaldiProgramOptions):
     """Copy the first matrices of a table, or those that a list has or lacks."""
 
     n: int = option(10, "How many.", low=1)
     include: str = option("", "In place of that, those whose keys start this file's lines.")
     exclude: str = option("", "Or all others.")
 
-    def run(self, call: Call) -> TableSummary:
+    def run(self, call: KaldiCall) -> TableSummary:
         source, output = call.arguments
         with call.running() as run:
             table = table_out(run, output)
@@ -135,25 +135,27 @@ class SubsetFeats(ToolOptions):
             run.feed(subset, TableReader(as_matrix), table)
         return summary(run)
 
-    def _subset(self, run: Run, catalog: Catalog) -> Iterable[Utterance[Entry]]:
+    def _subset(self, run: Run, catalog: Catalog) -> Iterable[Utterance[TableEntry]]:
         if self.include and self.exclude:
             raise UsageError("give one of --include and --exclude")
         if not (name := self.include or self.exclude):
             return (
-                Utterance(x.key, catalog.described(x))
+                Utterance(x.key, catalog.with_frame_facts(x))
                 for x in itertools.islice(catalog.scan(), self.n)
             )
         lines = (file := KeyedList(name, "KEY ...", run.inputs, run.problems)).first_words()
         if self.exclude:  # An empty list is no fault here.
             return (
-                Utterance(x.key, catalog.described(x)) for x in catalog.scan() if x.key not in lines
+                Utterance(x.key, catalog.with_frame_facts(x))
+                for x in catalog.scan()
+                if x.key not in lines
             )
-        run.problems.refuse_any()
+        run.problems.raise_if_any()
         return chosen(run, catalog, lines, file.name)
 
 
-@group
-class ExtractFeatureSegments(ToolOptions):
+@option_group
+class ExtractFeatureSegments(KaldiProgramOptions):
     """Cut stored features by time, as featkit slice does."""
 
     frame_length: float = option(25.0, "Of a frame, in milliseconds.", low=0, high=1e6)
@@ -167,9 +169,9 @@ class ExtractFeatureSegments(ToolOptions):
     )
     max_overshoot: float = option(0.0, "Seconds by which one may end too late.", low=0, high=1e9)
 
-    def run(self, call: Call) -> TableSummary:
+    def run(self, call: KaldiCall) -> TableSummary:
         from featkit._commands.slice import Slicer, origin_of_slices  # The others need neither.
-        from featkit._inputs.frames import Cutting, find_frame_rate
+        from featkit._tables.frame_times import RowSelector, find_frame_rate
 
         source, segments, output = call.arguments
         with call.running() as run:
@@ -181,7 +183,7 @@ class ExtractFeatureSegments(ToolOptions):
                 x: vars(self)[x] if x in call.given or not provenance else None for x in _OF_FRAMES
             }
             rate = find_frame_rate(None, own["frame_shift"], "", run.inputs, provenance=provenance)
-            cutting = Cutting(
+            cutting = RowSelector(
                 "kaldi", rate, own["frame_length"], own["snip_edges"], self.max_overshoot
             )
             too_short = Filtered if "min_segment_length" in call.given else DataError

@@ -3,11 +3,11 @@
 import functools
 
 from featkit._commands.extract import extract_features
-from featkit._commands.kaldi.base import Call, Tool
-from featkit._features.kinds import KINDS
-from featkit._features.presets import PRESETS
-from featkit._run.settings import fields_of
-from featkit._run.summaries import TableSummary
+from featkit._commands.kaldi.base import KaldiCall, KaldiProgram
+from featkit._frontend.kinds import FEATURE_KINDS
+from featkit._frontend.presets import PRESETS
+from featkit._frontend.settings import extraction_fields
+from featkit._job.summaries import TableSummary
 
 _OF_INPUT = "channel", "min_duration"
 _OF_OUTPUT = "write_utt2dur", "output_format", "max_feature_vectors", "debug_mel"
@@ -20,13 +20,13 @@ _ABOUT = {
 }
 
 
-def _run(kind: str, call: Call) -> TableSummary:
+def _run(kind: str, call: KaldiCall) -> TableSummary:
     options = {**vars(call.flags), **call.given}
     return extract_features(*call.arguments, features=kind, preset="kaldi", device="cpu", **options)
 
 
-def _tool(kind: str) -> Tool:
-    own, known = KINDS[kind], fields_of(kind)
+def _tool(kind: str) -> KaldiProgram:
+    own, known = FEATURE_KINDS[kind], extraction_fields(kind)
     names = [
         name
         for group in own.groups
@@ -34,7 +34,7 @@ def _tool(kind: str) -> Tool:
         if name == "seed" or (field.metadata["in_kaldi"] and not field.metadata["if_set"])
     ]
     names += _OF_INPUT + _OF_OUTPUT + (("vtln_map", "utt2spk") if "vtln_warp" in names else ())
-    return Tool(
+    return KaldiProgram(
         f"compute-{'kaldi-pitch' if kind == 'pitch' else kind}-feats",
         "WAV OUT",
         f"Compute {_ABOUT[kind]}, as featkit {kind} --preset kaldi does.",
@@ -45,4 +45,4 @@ def _tool(kind: str) -> Tool:
     )
 
 
-TOOLS = {tool.name: tool for tool in map(_tool, KINDS)}
+TOOLS = {tool.name: tool for tool in map(_tool, FEATURE_KINDS)}

@@ -6,9 +6,9 @@ import sys
 
 from featkit._commands.kaldi import PROGRAMS
 from featkit._errors import DataError, UsageError
-from featkit._streams.outputs import Outputs
-from featkit._streams.replacing import OWN_NAME
-from featkit._streams.sinks import reporting
+from featkit._io.outputs import Outputs
+from featkit._io.replacing import ANY_FILE
+from featkit._io.sinks import reporting_write_errors
 
 _HEAD = b"#!/bin/sh\n# Made by featkit kaldi --link.\n"
 
@@ -18,7 +18,7 @@ def link_programs(folder: str) -> None:
     if not folder:
         raise UsageError("--link is an empty name", "Is a variable not set?")
     paths = {name: os.path.join(folder, name) for name in PROGRAMS}
-    with reporting(folder):
+    with reporting_write_errors(folder):
         os.makedirs(folder, exist_ok=True)
         for path in filter(os.path.lexists, paths.values()):
             if not _is_ours(path):
@@ -27,7 +27,7 @@ def link_programs(folder: str) -> None:
             for name, path in paths.items():
                 # -P keeps the recipe's folder, and any featkit/ in it, off Python's path.
                 line = f'exec {shlex.quote(sys.executable)} -P -m featkit kaldi {name} "$@"\n'
-                outputs.archive(path, OWN_NAME).write([_HEAD + os.fsencode(line)])
+                outputs.archive(path, ANY_FILE).write([_HEAD + os.fsencode(line)])
         for path in paths.values():
             mode = os.stat(path).st_mode
             os.chmod(path, mode | (mode & 0o444) >> 2)

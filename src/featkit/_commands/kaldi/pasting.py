@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Iterator
 
 from featkit._commands.kaldi.base import (
-    Call,
-    ToolOptions,
+    KaldiCall,
+    KaldiProgramOptions,
     binary_option,
     lone,
     passing_on,
@@ -13,20 +13,20 @@ from featkit._commands.kaldi.base import (
     table_out,
     tools,
 )
-from featkit._errors import DataError, JobError, located
-from featkit._features.then.chain import stepped
-from featkit._features.then.steps import Pasted
-from featkit._inputs.utterances import Utterance
-from featkit._options.declare import group, option
+from featkit._corpus.utterances import Utterance
+from featkit._errors import DataError, JobError, with_location
+from featkit._frontend.settings import OutputOptions
+from featkit._frontend.steps.chain import apply_step
+from featkit._frontend.steps.rearrange import ColumnPaster
+from featkit._io.specifiers import rspecifier_flags, to_bytes
+from featkit._job.summaries import TableSummary
+from featkit._options.declare import option, option_group
 from featkit._rows import Array, Rows
 from featkit._run.run import Result, Run
-from featkit._run.settings import OutputOptions
-from featkit._run.summaries import TableSummary
 from featkit._run.tables import TableReader, as_matrix
-from featkit._streams.names import read_flags, to_bytes
-from featkit._tables.access import Access
-from featkit._tables.catalogs import open_catalog
-from featkit._tables.catalogs.base import Entry
+from featkit._tables.access import TableAccess
+from featkit._tables.catalog import TableEntry
+from featkit._tables.readers import open_catalog
 
 
 class _Beside:
@@ -39,20 +39,20 @@ class _Beside:
     proves false, and has cost an utterance, ends the job.
     """
 
-    def __init__(self, name: str, access: Access) -> None:
-        self._catalog, self._flags = open_catalog(name, access), read_flags(name)
+    def __init__(self, name: str, access: TableAccess) -> None:
+        self._catalog, self._flags = open_catalog(name, access), rspecifier_flags(name)
         self._rest = self._catalog.scan() if self._catalog.known_length() is None else None
-        self._held, self._dropped, self._given_up = dict[str, Entry](), set[str](), set[str]()
+        self._held, self._dropped, self._given_up = dict[str, TableEntry](), set[str](), set[str]()
         self._last_read = b""
 
-    def entry(self, key: str) -> Entry:
+    def entry(self, key: str) -> TableEntry:
         try:
             return self._searched(key, self._rest) if self._rest else self._catalog.entry(key)
         except KeyError:
             hint = "If it is not sorted in the C locale, drop ,s." if key in self._given_up else ""
-            return Entry.of(key, self._catalog.name, DataError(f"it has no {key}", hint))
+            return TableEntry.of(key, self._catalog.name, DataError(f"it has no {key}", hint))
 
-    def _searched(self, key: str, rest: Iterator[Entry]) -> Entry:
+    def _searched(self, key: str, rest: Iterator[TableEntry]) -> TableEntry:
         if key in self._dropped:
             cause = f"the first table is not sorted: {key} comes after a greater key"
             raise JobError(cause, f"Drop ,cs from {self._catalog.name}.")
@@ -70,7 +70,7 @@ class _Beside:
                 self._held[entry.key] = entry
         return self._held.pop(key)
 
-    def _checked_key(self, entry: Entry) -> str:
+    def _checked_key(self, entry: TableEntry) -> str:
         if entry.key in self._given_up:
             cause = f"{self._catalog.name} is not sorted: {entry.key} comes after a greater key"
             raise JobError(cause, "Drop its ,s.")
@@ -90,8 +90,8 @@ class _Beside:
             )
 
 
-@group
-class PasteFeats(ToolOptions):
+@option_group
+class PasteFeats(KaldiProgramOptions):
     """Put the columns of several tables side by side, for each key of the first; or with plain
     names, those of single matrices."""
 
@@ -100,11 +100,11 @@ class PasteFeats(ToolOptions):
     )
     binary: bool = binary_option()
 
-    def run(self, call: Call) -> TableSummary:
+    def run(self, call: KaldiCall) -> TableSummary:
         (first, *others, output), is_lone = call.arguments, call.is_lone
-        waiting, asked = dict[str, list[Entry]](), set[str]()
+        waiting, asked = dict[str, list[TableEntry]](), set[str]()
 
-        def joined(utterances: Iterable[Utterance[Entry]]) -> Iterator[Utterance[Entry]]:
+        def joined(utterances: Iterable[Utterance[TableEntry]]) -> Iterator[Utterance[TableEntry]]:
             tables = [] if is_lone else [_Beside(name, access) for name in others]
             for utterance in utterances:
                 found = [table.entry(utterance.key) for table in tables]
@@ -116,7 +116,7 @@ class PasteFeats(ToolOptions):
 
         def paste(result: Result) -> Array | Rows:
             more = [_matrix(entry) for entry in waiting.pop(result.utterance.key)]
-            rows = stepped(Pasted(more, self.length_tolerance), as_matrix(result))
+            rows = apply_step(ColumnPaster(more, self.length_tolerance), as_matrix(result))
             result.frames = rows.shape[0]
             return rows
 
@@ -129,13 +129,13 @@ class PasteFeats(ToolOptions):
         return summary(run)
 
 
-def _matrix(entry: Entry) -> Array | Rows:
+def _matrix(entry: TableEntry) -> Array | Rows:
     stored = entry.open()
     try:
         stored.prepare(map)
         return as_matrix(Result(Utterance(entry.key, entry), stored, stored))
     except DataError as error:
-        raise located(error, entry.where) from None
+        raise with_location(error, entry.where) from None
 
 
 TOOLS = tools(("paste-feats IN IN... OUT", PasteFeats))

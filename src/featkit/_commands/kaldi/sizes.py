@@ -3,20 +3,20 @@
 import itertools
 from collections.abc import Callable
 
-from featkit._commands.kaldi.base import Call, ToolOptions, summary, table_in, tools
+from featkit._commands.kaldi.base import KaldiCall, KaldiProgramOptions, summary, table_in, tools
+from featkit._corpus.utterances import Utterance
 from featkit._errors import DataError
-from featkit._inputs.utterances import Utterance
-from featkit._options.declare import group
+from featkit._io.replacing import NUMBER_LIST_FILE
+from featkit._io.specifiers import parse_wspecifier
+from featkit._job.summaries import TableSummary
+from featkit._options.declare import option_group
 from featkit._run.run import Result, Run
-from featkit._run.summaries import TableSummary
 from featkit._run.tables import TableReader
-from featkit._streams.names import parse_write
-from featkit._streams.replacing import NUMBERS
-from featkit._tables.catalogs import open_catalog
-from featkit._tables.numbers import NumberWriter
+from featkit._tables.lists import NumberWriter
+from featkit._tables.readers import open_catalog
 
 
-class Numbers:
+class NumberOutput:
     """The destination of values that are numbers."""
 
     def __init__(self, run: Run, name: str | None) -> None:
@@ -47,33 +47,36 @@ def _size(axis: int) -> Callable[[Result], int]:
     return size
 
 
-@group
-class FeatToDim(ToolOptions):
+@option_group
+class FeatToDim(KaldiProgramOptions):
     """Write each matrix's number of columns. If OUT is a plain name, only that of the first."""
 
-    def run(self, call: Call) -> TableSummary:
+    def run(self, call: KaldiCall) -> TableSummary:
         source, output = call.arguments
         with call.running() as run:
-            if parse_write(output).kind:
-                numbers = Numbers(run, output)
+            if parse_wspecifier(output).kind:
+                numbers = NumberOutput(run, output)
                 run.feed(table_in(run, source, run.begin()), TableReader(_size(1)), numbers)
             else:
-                line, numbers = run.outputs.listing(output, NUMBERS), Numbers(run, None)
+                line, numbers = (
+                    run.outputs.listing(output, NUMBER_LIST_FILE),
+                    NumberOutput(run, None),
+                )
                 first = list(itertools.islice(open_catalog(source, run.begin()).scan(), 1))
                 run.feed([Utterance(x.key, x) for x in first], TableReader(_size(1)), numbers)
                 line.write([b"%d\n" % numbers.total])
         return summary(run)
 
 
-@group
-class FeatToLen(ToolOptions):
+@option_group
+class FeatToLen(KaldiProgramOptions):
     """Write each matrix's number of rows. With no OUT, print their sum."""
 
-    def run(self, call: Call) -> TableSummary:
+    def run(self, call: KaldiCall) -> TableSummary:
         source, *output = call.arguments
         with call.running() as run:
-            line = None if output else run.outputs.listing("-", NUMBERS)
-            numbers = Numbers(run, next(iter(output), None))
+            line = None if output else run.outputs.listing("-", NUMBER_LIST_FILE)
+            numbers = NumberOutput(run, next(iter(output), None))
             run.feed(table_in(run, source, run.begin()), TableReader(_size(0)), numbers)
             if line:
                 line.write([b"%d\n" % numbers.total])

@@ -5,27 +5,34 @@ from collections.abc import Callable
 
 import numpy as np
 
-from featkit._commands.kaldi.base import Call, ToolOptions, summary, table_in, table_out, tools
+from featkit._commands.kaldi.base import (
+    KaldiCall,
+    KaldiProgramOptions,
+    summary,
+    table_in,
+    table_out,
+    tools,
+)
 from featkit._errors import DataError, UsageError
-from featkit._features.cmvn import without
-from featkit._features.then.options import dimensions
-from featkit._options.declare import group, option
-from featkit._rows import Array, Rows, blocks
+from featkit._frontend.settings import OutputOptions
+from featkit._frontend.steps.cmvn_statistics import skip_cmvn_columns
+from featkit._frontend.steps.options import parse_skip_dims
+from featkit._io.specifiers import parse_wspecifier, to_bytes
+from featkit._io.text import KeyedList, split_fields
+from featkit._job.summaries import TableSummary
+from featkit._options.declare import option, option_group
+from featkit._rows import Array, Rows, read_blocks
 from featkit._run.run import Result, Run
-from featkit._run.settings import OutputOptions
-from featkit._run.summaries import TableSummary
 from featkit._run.sums import Sums, Weigh
 from featkit._run.tables import TableReader, as_matrix, chosen
-from featkit._streams.lines import KeyedList, split_fields
-from featkit._streams.names import parse_write, to_bytes
-from featkit._tables.catalogs import open_catalog
-from featkit._tables.catalogs.base import Catalog
+from featkit._tables.catalog import Catalog
+from featkit._tables.readers import open_catalog
 
 _FIX = "Run utils/fix_data_dir.sh first, so that the lists have only what has features."
 
 
-@group
-class ComputeCmvnStats(ToolOptions):
+@option_group
+class ComputeCmvnStats(KaldiProgramOptions):
     """Sum the columns and their squares: for each utterance or speaker, or if OUT is a plain name,
     for all."""
 
@@ -33,10 +40,10 @@ class ComputeCmvnStats(ToolOptions):
     weights: str = option("", "A table with a weight for each frame.")
     binary: bool = option(True, "If false, the statistics of all are written as text.")
 
-    def run(self, call: Call) -> TableSummary:
+    def run(self, call: KaldiCall) -> TableSummary:
         source, output = call.arguments
         with call.running(self.spk2utt, self.weights) as run:
-            is_lone = not parse_write(output).kind
+            is_lone = not parse_wspecifier(output).kind
             table = table_out(run, output, OutputOptions(binary=self.binary), is_lone=is_lone)
             if is_lone and self.spk2utt:
                 raise UsageError("the statistics of speakers are a table", "Write ark: before OUT.")
@@ -67,7 +74,7 @@ def _speakers(run: Run, name: str) -> tuple[dict[str, str], dict[str, int], str]
             if key in lines:
                 file.refuse(number, f"{key} is on line {lines[key]} too", "Is this utt2spk?")
             speakers[key], lines[key] = speaker, number
-    run.problems.refuse_any()
+    run.problems.raise_if_any()
     return speakers, lines, file.name
 
 
@@ -83,8 +90,8 @@ def _by_table(catalog: Catalog) -> Weigh:
     return weigh
 
 
-@group
-class TwoChannel(ToolOptions):
+@option_group
+class TwoChannel(KaldiProgramOptions):
     """The statistics of each side of a call, from the frames where it is the louder. CALLS is a
     reco2file_and_channel."""
 
@@ -92,7 +99,7 @@ class TwoChannel(ToolOptions):
         0.01, "What the other frames count for.", low=0, high=1e6
     )
 
-    def run(self, call: Call) -> TableSummary:
+    def run(self, call: KaldiCall) -> TableSummary:
         calls, source, output = call.arguments
         with call.running() as run:
             table, catalog = table_out(run, output), open_catalog(source, run.begin())
@@ -100,10 +107,10 @@ class TwoChannel(ToolOptions):
             sides, lines = defaultdict[str, list[str]](list), dict[str, int]()
             for number, key, rest in file:
                 if len(fields := split_fields(rest)) != 2:
-                    file.malformed(number, f"{key} {rest}")
+                    file.refuse_malformed(number, f"{key} {rest}")
                 sides[fields[0]].append(key)
                 lines[key] = number
-            run.problems.refuse_any()
+            run.problems.raise_if_any()
             present = lines.keys() & catalog.keys()
             pairs = [keys for keys in sides.values() if len(keys) == 2 and present >= set(keys)]
             sums = Sums(run.pool.map, str, None, self._weigher(run, catalog, pairs))
@@ -125,22 +132,24 @@ class TwoChannel(ToolOptions):
                 run.warnings.once("sides", f"{key}, for one, has no other side of its length")
                 return None
             theirs.prepare(map)
-            energies = [np.concatenate([x[:, 0].copy() for x in blocks(y)]) for y in (own, theirs)]
+            energies = [
+                np.concatenate([x[:, 0].copy() for x in read_blocks(y)]) for y in (own, theirs)
+            ]
             return np.where(wins(*energies), 1, np.float32(self.quieter_channel_weight))
 
         return weigh
 
 
-@group
-class ModifyCmvnStats(ToolOptions):
+@option_group
+class ModifyCmvnStats(KaldiProgramOptions):
     """Give the COLUMNS, such as 13:14:15, statistics that leave them as they are."""
 
     convert_to_mean_and_var: bool = option(False, "Write means and variances in place of sums.")
 
-    def run(self, call: Call) -> TableSummary:
+    def run(self, call: KaldiCall) -> TableSummary:
         *named, source, output = call.arguments
         with call.running() as run:
-            table, columns = table_out(run, output), dimensions("".join(named), "the columns")
+            table, columns = table_out(run, output), parse_skip_dims("".join(named), "the columns")
             reader = TableReader(lambda result: self._changed(result, columns))
             run.feed(table_in(run, source, run.begin()), reader, table)
         return summary(run)
@@ -148,7 +157,7 @@ class ModifyCmvnStats(ToolOptions):
     def _changed(self, result: Result, columns: list[int]) -> Array:
         if result.value.ndim != 2 or result.value.shape[0] != 2:
             raise DataError(f"its shape is {result.value.shape}, and that of statistics has 2 rows")
-        statistics = without(result.value.whole().astype(np.float64), columns)
+        statistics = skip_cmvn_columns(result.value.whole().astype(np.float64), columns)
         if not self.convert_to_mean_and_var:
             return statistics
         if not (count := statistics[0, -1]) > 0:

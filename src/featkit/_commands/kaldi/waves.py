@@ -9,33 +9,32 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from featkit._audio.base import EVERY, Audio, BadAudio, Samples
-from featkit._audio.recordings import Uses
-from featkit._audio.small_files import InMemory
-from featkit._audio.sources import Source
-from featkit._audio.wav import UNKNOWN_FROM
-from featkit._commands.kaldi.base import Call, ToolOptions, summary, tools
-from featkit._commands.kaldi.sizes import Numbers
-from featkit._errors import DataError, Filtered, UsageError, located
-from featkit._inputs.corpus import Corpus, Places, Unfit
-from featkit._inputs.extras import Wanted
-from featkit._inputs.segments import MAX_OVERSHOOT_SECONDS
-from featkit._inputs.utterances import Utterance, UtteranceList
-from featkit._native.arena import Arena
-from featkit._options.declare import group, option
+from featkit._audio.base import ALL_CHANNELS, Audio, BadAudio, Samples
+from featkit._audio.recordings import RecordingUses
+from featkit._audio.segments import MAX_OVERSHOOT_SECONDS
+from featkit._audio.small_files import InMemoryAudio
+from featkit._audio.sources import AudioSource
+from featkit._audio.wav import SMALLEST_PLACEHOLDER_SIZE
+from featkit._commands.kaldi.base import KaldiCall, KaldiProgramOptions, summary, tools
+from featkit._commands.kaldi.sizes import NumberOutput
+from featkit._corpus.lists import AnnotationRequest, CorpusLists, ErrorLocator, UnusableUtterance
+from featkit._corpus.utterances import Utterance, UtteranceList
+from featkit._errors import DataError, Filtered, UsageError, with_location
+from featkit._frontend.resolver import resolve
+from featkit._frontend.settings import ExtractionSettings
+from featkit._io.replacing import AUDIO_ARCHIVE_FILE, AUDIO_INDEX_FILE, WAV_FILE
+from featkit._io.specifiers import parse_rspecifier, parse_wspecifier
+from featkit._jit.arena import Arena
+from featkit._job.summaries import TableSummary
+from featkit._options.declare import option, option_group
 from featkit._rows import LONG_BYTES, Array, Rows
 from featkit._run.audio import AudioReader
-from featkit._run.configs import resolve
 from featkit._run.cutter import Extent
 from featkit._run.run import OVERFLOW, Batch, Destination, Result, Run
 from featkit._run.screen import screened
-from featkit._run.settings import Settings
-from featkit._run.summaries import TableSummary
-from featkit._streams.names import parse_read, parse_write
-from featkit._streams.replacing import AUDIO_ARCHIVE, AUDIO_INDEX, WAV
-from featkit._tables.ark import ArkWriter
-from featkit._tables.base import Layout, TableWriter, copy
-from featkit._tables.writers import LoneWriter
+from featkit._tables.ark_writer import ArkWriter
+from featkit._tables.writer_base import EncodedArray, TableWriter, copy_rows
+from featkit._tables.writers import SingleValueWriter
 
 _HEADER = struct.Struct("<4sI8sIHHIIHH4sI")
 # The highest peaks that are clipped to full scale. A lossy codec's noise lifts those of a loud
@@ -44,7 +43,7 @@ _HIGHEST_PEAK, _HIGHEST_LOSSY_PEAK = 10 ** (0.1 / 20), 10 ** (3 / 20)
 _LOSSLESS = re.compile("FLOAT|DOUBLE|PCM|WAVPACK", re.I)
 
 # From an utterance, its audio, which of that is wanted, and memory that lasts as long as the batch.
-Take = Callable[[Utterance[Source], Audio, Extent, Arena], Any]
+Take = Callable[[Utterance[AudioSource], Audio, Extent, Arena], Any]
 
 
 class _Rules(NamedTuple):
@@ -55,9 +54,15 @@ class _Rules(NamedTuple):
     too_short: Callable[[str], DataError] = Filtered
 
 
-class _Reader(AudioReader):
+class _WaveReader(AudioReader):
     def __init__(
-        self, take: Take, rules: _Rules, run: Run, places: Places, uses: Uses, settings: Settings
+        self,
+        take: Take,
+        rules: _Rules,
+        run: Run,
+        places: ErrorLocator,
+        uses: RecordingUses,
+        settings: ExtractionSettings,
     ) -> None:
         super().__init__(run, places, uses, settings, None, rules.overshoot)
         self._take, self._too_short = take, rules.too_short
@@ -98,22 +103,24 @@ def _feed(
     )
     if is_lone:
         listed = UtteranceList([[Utterance("the audio", _lone(run, audio))]])
-        places, streamed = Places(audio, ""), None
+        places, streamed = ErrorLocator(audio, ""), None
     else:
-        corpus = Corpus(parse_read(audio), segments, access, settings.manifests, Wanted())
+        corpus = CorpusLists(
+            parse_rspecifier(audio), segments, access, settings.manifests, AnnotationRequest()
+        )
         is_stream, chunks = corpus.start()
         listed = UtteranceList(() if is_stream else screened(run, corpus, chunks))
         places, streamed = corpus.places, corpus.located(chunks, None) if is_stream else None
-    reader = _Reader(take, rules, run, places, listed.uses, settings)
+    reader = _WaveReader(take, rules, run, places, listed.uses, settings)
     utterances = itertools.chain.from_iterable(streamed) if streamed else listed
     run.feed(reader.split(utterances), reader, destination)
 
 
-def _lone(run: Run, name: str) -> Source:
+def _lone(run: Run, name: str) -> AudioSource:
     try:
-        return Source(name).located(run.inputs.guard)
+        return AudioSource(name).located(run.inputs.guard)
     except DataError as error:
-        raise located(error, name) from None
+        raise with_location(error, name) from None
 
 
 class _Wave(Rows):
@@ -123,8 +130,8 @@ class _Wave(Rows):
 
     def __init__(self, run: Run, audio: Audio, first: int, stop: int, channel: int) -> None:
         self._run, self._audio, self._first = run, audio, first
-        self._channel = 0 if audio.channels == 1 else EVERY if channel < 0 else channel
-        self.shape = stop - first, audio.channels if self._channel == EVERY else 1
+        self._channel = 0 if audio.channels == 1 else ALL_CHANNELS if channel < 0 else channel
+        self.shape = stop - first, audio.channels if self._channel == ALL_CHANNELS else 1
 
     def read(self, first: int, stop: int, arena: Arena | None = None) -> Array:
         samples = self._as_stored(first, stop, arena or Arena())
@@ -144,7 +151,7 @@ class _Wave(Rows):
             # The remedy must also do for the blocks that have not been read yet.
             peak = max(_peak(self._as_stored(*span, Arena())) for span in self.spans())
             decibels = math.ceil(20 * math.log10(peak))
-            raise Unfit(
+            raise UnusableUtterance(
                 f"peaks at {peak:.3g} times full scale, so Kaldi's 16-bit WAV would clip it",
                 "Compute features from the audio itself, or turn it down in wav.scp: "
                 f"KEY ffmpeg -v error -i FILE -af volume=-{decibels}dB -f wav - |",
@@ -164,11 +171,11 @@ class _Waves:
     """The destination of WAV files, in an archive or alone."""
 
     def __init__(self, run: Run, name: str, *, is_lone: bool = False) -> None:
-        self._run, specifier = run, parse_write(name)
+        self._run, specifier = run, parse_wspecifier(name)
         self._writer: TableWriter = (
-            LoneWriter(run.outputs, name, WAV)
+            SingleValueWriter(run.outputs, name, WAV_FILE)
             if is_lone
-            else ArkWriter(run.outputs, specifier, AUDIO_ARCHIVE, AUDIO_INDEX)
+            else ArkWriter(run.outputs, specifier, AUDIO_ARCHIVE_FILE, AUDIO_INDEX_FILE)
         )
         if specifier.text:
             raise UsageError("audio has no text form", "Drop the ,t.")
@@ -176,10 +183,12 @@ class _Waves:
     def samples(self, _: object, audio: Audio, extent: Extent, arena: Arena) -> Array | Rows:
         wave = _Wave(self._run, audio, *extent)
         if not wave.size:
-            raise Unfit("has no samples")
-        if wave.nbytes + _HEADER.size >= UNKNOWN_FROM:
-            raise Unfit("is too long for a WAV file in an archive", "Cut it with segments.")
-        is_long = wave.nbytes > LONG_BYTES and not isinstance(audio, InMemory)
+            raise UnusableUtterance("has no samples")
+        if wave.nbytes + _HEADER.size >= SMALLEST_PLACEHOLDER_SIZE:
+            raise UnusableUtterance(
+                "is too long for a WAV file in an archive", "Cut it with segments."
+            )
+        is_long = wave.nbytes > LONG_BYTES and not isinstance(audio, InMemoryAudio)
         return wave if is_long else wave.read(0, wave.shape[0], arena)
 
     def prepare(self, results: list[Result]) -> None:
@@ -190,17 +199,19 @@ class _Waves:
 
     def take_long(self, result: Result) -> None:
         with self._writer.reserve(result.utterance.key, _as_file(result), self._run.spool) as fill:
-            copy(result.value, fill, self._run.pool.map)
+            copy_rows(result.value, fill, self._run.pool.map)
 
 
-def _as_file(result: Result) -> Layout:
+def _as_file(result: Result) -> EncodedArray:
     size, channels, rate = result.value.nbytes, result.value.shape[1], result.rate
     form = 16, 1, channels, rate, 2 * channels * rate, 2 * channels, 16
-    return Layout(_HEADER.pack(b"RIFF", size + 36, b"WAVEfmt ", *form, b"data", size), result.value)
+    return EncodedArray(
+        _HEADER.pack(b"RIFF", size + 36, b"WAVEfmt ", *form, b"data", size), result.value
+    )
 
 
-@group
-class ExtractSegments(ToolOptions):
+@option_group
+class ExtractSegments(KaldiProgramOptions):
     """Cut audio by a segments file, into an archive of WAV files."""
 
     min_segment_length: float = option(
@@ -208,13 +219,13 @@ class ExtractSegments(ToolOptions):
     )
     max_overshoot: float = option(0.5, "Seconds by which one may end too late.", low=0, high=1e9)
 
-    def run(self, call: Call) -> TableSummary:
+    def run(self, call: KaldiCall) -> TableSummary:
         audio, segments, output = call.arguments
 
-        def take(cut: Utterance[Source], audio: Audio, extent: Extent, arena: Arena) -> Any:
+        def take(cut: Utterance[AudioSource], audio: Audio, extent: Extent, arena: Arena) -> Any:
             if extent[2] < 0 and audio.channels > 1:
                 hint = "Name one, from 0, in the fifth column."
-                raise Unfit(f"is cut from {audio.channels} channels", hint)
+                raise UnusableUtterance(f"is cut from {audio.channels} channels", hint)
             return waves.samples(cut, audio, extent, arena)
 
         with call.running() as run:
@@ -225,15 +236,17 @@ class ExtractSegments(ToolOptions):
         return summary(run)
 
 
-def _too_short(cause: str) -> Unfit:
-    return Unfit(f"is too short: {cause}", "Give that option to leave such segments out.")
+def _too_short(cause: str) -> UnusableUtterance:
+    return UnusableUtterance(
+        f"is too short: {cause}", "Give that option to leave such segments out."
+    )
 
 
-@group
-class WavCopy(ToolOptions):
+@option_group
+class WavCopy(KaldiProgramOptions):
     """Copy audio into an archive of WAV files, or with plain names one recording to one file."""
 
-    def run(self, call: Call) -> TableSummary:
+    def run(self, call: KaldiCall) -> TableSummary:
         audio, output = call.arguments
         with call.running() as run:
             waves = _Waves(run, output, is_lone=call.is_lone)
@@ -241,18 +254,18 @@ class WavCopy(ToolOptions):
         return summary(run)
 
 
-@group
-class WavToDuration(ToolOptions):
+@option_group
+class WavToDuration(KaldiProgramOptions):
     """Write the seconds that each recording lasts."""
 
     read_entire_file: bool = option(False, "No header is taken on trust, with this or without.")
 
-    def run(self, call: Call) -> TableSummary:
+    def run(self, call: KaldiCall) -> TableSummary:
         def seconds(_: object, audio: Audio, extent: Extent, __: Arena) -> float:
             return float(np.float32(extent[1] - extent[0]) / np.float32(audio.rate))  # as Kaldi's
 
         with call.running() as run:
-            _feed(run, call.arguments[0], None, seconds, Numbers(run, call.arguments[1]))
+            _feed(run, call.arguments[0], None, seconds, NumberOutput(run, call.arguments[1]))
         return summary(run)
 
 

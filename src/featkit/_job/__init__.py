@@ -1,0 +1,1 @@
+"""The one job loop, what it reads through and writes through, and its account."""
