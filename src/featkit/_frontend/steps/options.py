@@ -1,4 +1,7 @@
-"""The options of compute-vad, and how columns are named. `--help` reads them without NumPy."""
+"""The list of the steps of --then, and those of their options that other commands share.
+
+`--help` and `featkit kaldi` start without NumPy, so nothing here may import it.
+"""
 
 import re
 
@@ -6,9 +9,31 @@ from featkit import _limits as limits
 from featkit._errors import UsageError
 from featkit._options.declare import Options, option, option_group
 
-_COLUMNS = re.compile(r"([0-9]{1,7})(?: *- *([0-9]{1,7}))?")
+# One row for each step of --then: its name with any argument, as --help shows it, and the module
+# of `featkit._frontend` that defines its `StepProgram`.
+STEP_MODULES = {
+    "add-deltas": "steps.deltas",
+    "splice-feats": "steps.rearrange",
+    "apply-cmvn STATS": "steps.cmvn",
+    "apply-cmvn-sliding": "steps.cmvn",
+    "transform-feats MATRIX": "steps.projection",
+    "subsample-feats": "steps.rearrange",
+    "select-feats COLUMNS": "steps.rearrange",
+    "select-voiced-frames [VAD]": "steps.voicing",
+    "process-kaldi-pitch-feats": "pitch.processing",
+}
+STEP_USAGES = tuple(STEP_MODULES)
+
+# The end of a warning that starts with the name of a step or a program that decides by energy.
+NOT_ENERGY = (
+    "takes the first column for the log energy, which in these features it is not. "
+    "Use plain MFCC, or fbank with --use-energy."
+)
+
+_COLUMN_RANGE = re.compile(r"([0-9]{1,7})(?: *- *([0-9]{1,7}))?")
 
 
+# The docstring of an option group is its heading in --help.
 @option_group
 class VadOptions(Options):
     """Voice activity"""
@@ -33,14 +58,15 @@ class ComputeVadOptions(VadOptions):
 
 
 def parse_columns(text: str, what: str) -> list[int]:
-    """As select-feats spells them: 0-12,20,24-22.
+    """Parse columns as select-feats spells them: 0-12,20,24-22. Errors call the text `what`.
 
     A colon is refused, because 0:5 is five columns in Python, six in an scp's range, and only
     column 0 for Kaldi's select-feats, which stops reading a number at anything but a digit.
     """
     columns: list[int] = []
     for part in text.removesuffix(",").split(","):
-        if not (match := _COLUMNS.fullmatch(part.strip())):
+        match = _COLUMN_RANGE.fullmatch(part.strip())
+        if not match:
             hint = "Write 0-12 or 0,2,5-9. Columns count from 0, and a range includes both ends."
             raise UsageError(f"{what} cannot be '{text:.200}'", hint)
         first, last = int(match[1]), int(match[2] or match[1])
@@ -51,7 +77,7 @@ def parse_columns(text: str, what: str) -> list[int]:
 
 
 def parse_skip_dims(text: str, what: str) -> list[int]:
-    """As --skip-dims spells them: 13:14:15."""
+    """Parse columns as --skip-dims spells them: 13:14:15. Errors call the text `what`."""
     if not re.fullmatch("([0-9]{1,7}(:[0-9]{1,7})*)?", text):
         raise UsageError(f"{what} cannot be '{text}'", "Write 13:14:15, from 0.")
     return [int(word) for word in text.split(":") if word]
