@@ -1,7 +1,13 @@
-"""Flags that read as Kaldi's do, made from the option classes."""
+"""Makes click read a command line as Kaldi's programs do.
 
+Names ignore case, and `_` equals `-`. A boolean is bare, or has `=true` or `=false`. `--config`
+names a file with more flags. Most flags are not written by hand: `flags_of` makes them from an
+option class, which gives their names, defaults and help.
+"""
+
+import functools
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import click
@@ -11,6 +17,7 @@ from featkit._io.inputs import Inputs
 from featkit._io.permission import ALLOW_COMMANDS_HINT
 from featkit._io.processes import ChildProcesses
 from featkit._io.text import InputProblems
+from featkit._jit.startup import import_numpy
 from featkit._options.config import read_config
 from featkit._options.declare import (
     BOOLEANS,
@@ -24,127 +31,188 @@ from featkit._options.declare import (
     unknown_option_error,
 )
 
+# Keys in the `meta` of click's context.
 _ALLOWS_COMMANDS = "featkit.allows_commands"
-CONFIG_NAMES_TABLES = "featkit.config_names_tables"
-# A config that could set these would give itself the right to run code.
-_ONLY_TYPED = "allow_commands", "trust_pickle"
+_CONFIG_NAMES_TABLES = "featkit.config_names_tables"
 
-
-def complete_file(_: click.Context, __: click.Parameter, incomplete: str) -> list[CompletionItem]:
-    return [CompletionItem(incomplete, type="file")]
+# A config that could set these options would give itself the right to run code.
+_FORBIDDEN_IN_CONFIGS = "allow_commands", "trust_pickle"
+# These options name tables, and the lines of an scp may be shell commands.
+_OPTIONS_THAT_NAME_TABLES = "then", "cmvn", "weights"
 
 
 class Flag(click.Option):
-    """An option that is listed under a heading. The shell offers its `words` as values."""
+    """An option that the help lists under a `heading`. The shell offers its `words` as values.
+
+    A `boolean` flag is unlike click's `is_flag`: it may have a value, as in `--binary=false`.
+    """
 
     def __init__(
         self,
-        *names: str,
+        name: str,
+        *,
         heading: str,
         boolean: bool = False,
         words: Sequence[str] = (),
         **settings: Any,
     ) -> None:
-        super().__init__(names, **settings)
-        self.heading, self.boolean, self._words = heading, boolean, words
+        super().__init__([name], **settings)
+        self.heading = heading
+        self.boolean = boolean
+        self._words = words
 
     def shell_complete(self, ctx: click.Context, incomplete: str) -> list[CompletionItem]:
-        if self.metavar in ("FILE", "DIR") or self.boolean:  # An argument follows a bare one.
+        # The word after a bare boolean is one of the command's arguments, and so a file too.
+        if self.metavar in ("FILE", "DIR") or self.boolean:
             return complete_file(ctx, self, incomplete)
         return [CompletionItem(word) for word in self._words if word.startswith(incomplete)]
 
     def get_help_record(self, ctx: click.Context) -> tuple[str, str] | None:
         record = super().get_help_record(ctx)
-        return (f"{self.opts[0]}[=BOOL]", record[1]) if record and self.boolean else record
+        if record and self.boolean:
+            _, help_text = record
+            return f"{self.opts[0]}[=BOOL]", help_text
+        return record
 
 
-def flags_of(kind: type[Options]) -> Iterator[Flag]:
-    return flags_for(kind.fields(), kind.__doc__ or "", {})
-
-
-def flags_for(
-    fields: Mapping[str, OptionField], heading: str, defaults: Mapping[str, object]
-) -> Iterator[Flag]:
-    """Values stay text, and None if not given: the job converts them, as it does a config's."""
-    for field in fields.values():
-        usual = defaults.get(field.name, field.default)
-        default = f"  [default: {format_option_value(usual)}]" if usual not in ("", ()) else ""
-        yield Flag(
-            as_flag(field.name),
-            heading=heading,
-            multiple=field.type is TextList,
-            boolean=is_boolean(field),
-            words=field.metadata["choices"],
-            metavar=field.metadata["metavar"] or _metavar(field),
-            help=field.metadata["help"] + _choices(field) + default,
-            hidden=field.metadata["hidden"],
-        )
-
-
-def _metavar(field: OptionField) -> str:
-    if field.type is str:
-        is_name = field.metadata["choices"] or field.name.endswith("_column")
-        return "NAME" if is_name else "DIR" if field.name.endswith("_root") else "FILE"
-    return "X" if field.type is float else "X,..." if field.type is NumberList else "N"
-
-
-def _choices(field: OptionField) -> str:
-    choices = field.metadata["choices"]
-    return f" One of {', '.join(choices)}." if len(choices) > 2 else ""
-
-
-def normalise(name: str) -> str:
-    return name.lower().replace("_", "-")
+def complete_file(_: click.Context, __: click.Parameter, incomplete: str) -> list[CompletionItem]:
+    """Leave it to the shell to complete a file's name."""
+    return [CompletionItem(incomplete, type="file")]
 
 
 class KaldiCommand(click.Command):
-    """Names ignore case, `_` equals `-`, and a boolean is bare or has `=true` or `=false`."""
+    """A command with Kaldi's syntax, whose help groups the flags under their headings.
 
-    most_used: Sequence[str] = ()  # The help opens with these, in place of their own headings.
+    `usage` shows the arguments, as in "IN OUT [OUT_SCP]". The help opens with the `most_used`
+    flags. `make_params` is called only for the command that runs, since making the flags of all
+    commands would slow every start.
+    """
 
-    def __init__(self, *arguments: Any, usage: str, **settings: Any) -> None:
-        super().__init__(*arguments, **settings)
+    def __init__(
+        self,
+        name: str,
+        *,
+        usage: str,
+        make_params: Callable[[], list[click.Parameter]],
+        most_used: Sequence[str] = (),
+        **settings: Any,
+    ) -> None:
+        super().__init__(name, **settings)
+        del self.params  # click has set an empty list, which would hide the property below.
         self._usage = usage
+        self._make_params = make_params
+        self._most_used = most_used
+
+    @functools.cached_property
+    def params(self) -> list[click.Parameter]:  # type: ignore[override]
+        return self._make_params()
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        ctx.token_normalize_func = _normalise
+        end_of_flags, words = self._with_boolean_values(ctx, args)
+        # click reads a config before the other flags, and the config's reader needs this one.
+        ctx.meta[_ALLOWS_COMMANDS] = "--allow-commands=true" in map(
+            _normalise, words[:end_of_flags]
+        )
+        return super().parse_args(ctx, words)
+
+    def _with_boolean_values(self, ctx: click.Context, args: list[str]) -> tuple[int, list[str]]:
+        """Return where the flags end, and the words with `=true` added to each bare boolean."""
+        flags = {param.opts[0]: param for param in self.params if isinstance(param, Flag)}
+        words = list(args)
+        position = 0
+        while position < len(words) and words[position] != "--":
+            name, equals, value = words[position].partition("=")
+            flag = flags.get(_normalise(name))
+            if flag and flag.boolean and not value:
+                next_word = words[position + 1] if position + 1 < len(words) else ""
+                if next_word.lower() in BOOLEANS and not os.path.exists(next_word):
+                    raise click.UsageError(f"write {name}={next_word}, with an equals sign", ctx)
+                words[position] = f"{name}=true"
+            elif flag and not flag.is_flag and not equals:
+                position += 1  # The next word is this flag's value, whatever it looks like.
+            position += 1
+        return position, words
+
+    def invoke(self, ctx: click.Context) -> Any:
+        import_numpy()  # First, since any other import of NumPy would start OpenBLAS's threads.
+        return super().invoke(ctx)
 
     def collect_usage_pieces(self, ctx: click.Context) -> list[str]:
         return ["[OPTIONS]", self._usage]
 
-    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        ctx.token_normalize_func = normalise
-        flags = {param.opts[0]: param for param in self.params if isinstance(param, Flag)}
-        words, position = list(args), 0
-        while position < len(words) and words[position] != "--":
-            name, equals, value = words[position].partition("=")
-            param = flags.get(normalise(name))
-            if param and param.boolean and not value:
-                following = words[position + 1] if position + 1 < len(words) else ""
-                if following.lower() in BOOLEANS and not os.path.exists(following):
-                    raise click.UsageError(f"write {name}={following}, with an equals sign", ctx)
-                words[position] = f"{name}=true"
-            elif param and not param.is_flag and not equals:
-                position += 1
-            position += 1
-        # A config is read before the other flags are, and must know this already.
-        ctx.meta[_ALLOWS_COMMANDS] = "--allow-commands=true" in map(normalise, words[:position])
-        return super().parse_args(ctx, words)
-
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        rank = {name: position for position, name in enumerate(self._most_used)}
+        params = sorted(self.get_params(ctx), key=lambda x: rank.get(x.name or "", len(rank)))
         sections: dict[str, list[tuple[str, str]]] = {}
-        first = {name: turn for turn, name in enumerate(self.most_used)}
-        for param in sorted(
-            self.get_params(ctx), key=lambda x: first.get(x.name or "", len(first))
-        ):
+        for param in params:
             if isinstance(param, click.Option) and (record := param.get_help_record(ctx)):
-                heading = (
-                    "Most used" if param.name in first else getattr(param, "heading", "Running")
-                )
+                heading = param.heading if isinstance(param, Flag) else "Running"
+                heading = "Most used" if param.name in rank else heading
                 sections.setdefault(heading, []).append(record)
         for heading, records in sections.items():
             with formatter.section(heading):
                 formatter.write_dl(records)
 
 
-def config_flag() -> Flag:
+def _normalise(name: str) -> str:
+    return name.lower().replace("_", "-")
+
+
+def flags_of(group: type[Options]) -> Iterator[Flag]:
+    """Make a flag of each option in a class. The docstring of the class is their heading."""
+    return flags_of_fields(group.fields(), heading=group.__doc__ or "", defaults={})
+
+
+def flags_of_fields(
+    fields: Mapping[str, OptionField], *, heading: str, defaults: Mapping[str, object]
+) -> Iterator[Flag]:
+    """Make a flag of each field. The help shows `defaults` in place of the fields' own.
+
+    A flag's value stays text, or None if it is not given. The job parses and checks it, as it does
+    a value from a config.
+    """
+    for field in fields.values():
+        yield Flag(
+            as_flag(field.name),
+            heading=heading,
+            multiple=field.type is TextList,
+            boolean=is_boolean(field),
+            words=field.metadata["choices"],
+            metavar=field.metadata["metavar"] or _guess_metavar(field),
+            help=_help_of(field, defaults.get(field.name, field.default)),
+            hidden=field.metadata["hidden"],
+        )
+
+
+def _guess_metavar(field: OptionField) -> str:
+    """The word that stands for the value in the help."""
+    if field.type is float:
+        return "X"
+    if field.type is NumberList:
+        return "X,..."
+    if field.type is not str:
+        return "N"
+    if field.metadata["choices"] or field.name.endswith("_column"):
+        return "NAME"
+    return "DIR" if field.name.endswith("_root") else "FILE"
+
+
+def _help_of(field: OptionField, default: object) -> str:
+    text: str = field.metadata["help"]
+    choices = field.metadata["choices"]
+    if len(choices) > 2:  # The option's own help names one or two.
+        text += f" One of {', '.join(choices)}."
+    if default not in ("", ()):
+        text += f"  [default: {format_option_value(default)}]"
+    return text
+
+
+def config_of_flags() -> Flag:
+    """A `--config` whose lines become the defaults of the command's other flags.
+
+    The commands that take a front end have another `--config`, which they hand to the resolver.
+    """
     return Flag(
         "--config",
         heading="Running",
@@ -152,34 +220,41 @@ def config_flag() -> Flag:
         multiple=True,
         is_eager=True,
         expose_value=False,
-        callback=_apply_configs,
+        callback=_set_defaults_from_configs,
         help="Read flags from a Kaldi config.",
     )
 
 
-def _apply_configs(ctx: click.Context, _: click.Parameter, names: tuple[str, ...]) -> None:
-    """Make the options in Kaldi configs the defaults of the other flags."""
+def config_names_tables() -> bool:
+    """Whether a config of the running command has named a table for it to read."""
+    return bool(click.get_current_context().meta.get(_CONFIG_NAMES_TABLES))
+
+
+def _set_defaults_from_configs(
+    ctx: click.Context, _: click.Parameter, configs: tuple[str, ...]
+) -> None:
     if ctx.resilient_parsing:  # The shell is completing a word.
         return
-    known = {param.name or "": param for param in ctx.command.params if isinstance(param, Flag)}
-    defaults, problems = dict[str, Any](), InputProblems()
-    with ChildProcesses() as commands:
-        for config in filter(None, names):
-            for name, text, place in read_config(config, Inputs(commands), problems):
-                if name not in known or (known[name].multiple and name != "then"):
-                    error = unknown_option_error(name, known.keys() - {name})
+    flags = {param.name or "": param for param in ctx.command.params if isinstance(param, Flag)}
+    defaults: dict[str, Any] = {}
+    problems = InputProblems()
+    with ChildProcesses() as children:
+        for config in filter(None, configs):
+            for name, text, place in read_config(config, Inputs(children), problems):
+                flag = flags.get(name)
+                if flag is None or (flag.multiple and name != "then"):
+                    error = unknown_option_error(name, flags.keys() - {name})
                     problems.add(f"{place}: {error.message}", error.hint)
-                elif name in _ONLY_TYPED:
-                    hint = "Remove the line, and give it as a flag."
-                    problems.add(f"{place}: a config cannot set {as_flag(name)}", hint)
+                elif name in _FORBIDDEN_IN_CONFIGS:
+                    cause = f"{place}: a config cannot set {as_flag(name)}"
+                    problems.add(cause, "Remove the line, and give it as a flag.")
                 elif "|" in (text or "") and not ctx.meta[_ALLOWS_COMMANDS]:
-                    problems.add(
-                        f"{place}: {as_flag(name)} names a shell command", ALLOW_COMMANDS_HINT
-                    )
-                elif known[name].multiple:
-                    defaults[name] = [*defaults.get(name, ()), text or ""]
+                    cause = f"{place}: {as_flag(name)} names a shell command"
+                    problems.add(cause, ALLOW_COMMANDS_HINT)
+                elif flag.multiple:
+                    defaults.setdefault(name, []).append(text or "")
                 else:
-                    defaults[name] = "true" if known[name].boolean and not text else text
+                    defaults[name] = "true" if flag.boolean and not text else text
     problems.raise_if_any()
     ctx.default_map = defaults
-    ctx.meta[CONFIG_NAMES_TABLES] = not defaults.keys().isdisjoint(("then", "cmvn", "weights"))
+    ctx.meta[_CONFIG_NAMES_TABLES] = any(name in defaults for name in _OPTIONS_THAT_NAME_TABLES)

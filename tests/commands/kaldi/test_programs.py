@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import featkit
-from featkit._commands.kaldi import PROGRAMS, tool
+from featkit._commands.kaldi.registry import PROGRAM_NAMES, load_program
 from featkit._frontend.options import STEP_USAGES
 from featkit._frontend.steps.parsing import STEP_PROGRAMS
 from featkit._options.declare import parse_option_value
@@ -235,10 +235,10 @@ def test_the_list_that_help_and_the_links_go_by_has_every_step_with_its_argument
     )
 
 
-@pytest.mark.parametrize("name", PROGRAMS)
+@pytest.mark.parametrize("name", PROGRAM_NAMES)
 def test_each_of_kaldis_options_is_there_with_its_default(name):
     own, *_ = kaldi(name, "--help").stderr.decode().partition("Standard options")
-    program = tool(name)
+    program = load_program(name)
     for flag, usual in re.findall(r"(?m)^  --(\S+) +: .*default = \"?([^\"\n]*)\"?\)$", own):
         field = program.fields[flag.replace("-", "_")]
         mine = parse_option_value(field, program.defaults.get(field.name, field.default))
@@ -310,7 +310,7 @@ def test_a_failure_in_a_pipe_reaches_its_end(tables):
 def test_links_run_this_featkit_from_anywhere_and_replace_only_their_own(tables):
     for _ in range(2):
         run("kaldi", "--link", "my bin")
-    assert sorted(x.name for x in Path("my bin").iterdir()) == sorted(PROGRAMS)
+    assert sorted(x.name for x in Path("my bin").iterdir()) == sorted(PROGRAM_NAMES)
     Path("featkit").mkdir()
     write("featkit/__init__.py", "raise SystemExit(9)")
     assert bash("PATH='my bin' feat-to-dim scp:f.scp -").stdout == b"13\n"

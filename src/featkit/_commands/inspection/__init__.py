@@ -1,1 +1,5 @@
-"""MERGED: say what this package is."""
+"""`featkit inspect`: what is in a table or a corpus, and whether it is valid.
+
+`survey` reads all of the input and notes what it sees in `findings`. `directory` checks the lists
+of a data directory against each other. `comparison` and `differences` serve `--against`.
+"""

@@ -5,8 +5,8 @@ from collections import Counter, defaultdict
 from typing import Any
 
 from featkit._audio.recordings import RecordingUses
-from featkit._commands.inspection import directory
 from featkit._commands.inspection.comparison import TableComparison
+from featkit._commands.inspection.directory import check_data_dir
 from featkit._commands.inspection.findings import (
     BlockStatistics,
     Findings,
@@ -122,8 +122,9 @@ def survey_features(
     except KeyError:
         raise no_such_key(catalog.name, key or "", catalog.keys()) from None
     run.ledger.total = catalog.known_length()
+    entries = other.ticking_off(entries) if other else entries
     utterances = (Utterance(entry.key, catalog.with_frame_facts(entry)) for entry in entries)
-    findings.survey(run, other.passing(utterances) if other else utterances, TableReader(), look)
+    findings.survey(run, utterances, TableReader(), look)
 
     dimensions = Counter({name: len(keys) for name, keys in by_dimension.items()})
     for name, _ in dimensions.most_common()[1:]:
@@ -135,7 +136,7 @@ def survey_features(
     if not (findings.frames or findings.problems or catalog.known_length()):
         findings.add(f"{catalog.name} is empty")
     if other and key is None:
-        for lone in other.unseen:
+        for lone in other.unseen_keys:
             findings.add(f"{lone} is only in {other.name}", lone)
     return {
         "kind": "features",
@@ -212,7 +213,7 @@ def survey(
                 findings.add(error.message)
             report["front_end"] = provenance and _front_end(provenance)
         if lists and key is None:
-            directory.cross_check(lists, access, findings)
+            check_data_dir(lists, access, findings)
     if not_run:
         findings.add(_unchecked(not_run))
     report |= {"commands_not_run": len(not_run), "problems": findings.problems}

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from featkit._commands.kaldi.base import (
+from featkit._commands.kaldi.program import (
     KaldiCall,
     KaldiProgramOptions,
     binary_option,
@@ -193,7 +193,7 @@ class ExtractFeatureSegments(KaldiProgramOptions):
         return summary(run)
 
 
-TOOLS = tools(
+PROGRAMS = tools(
     ("copy-feats IN OUT", CopyFeats),
     ("copy-matrix IN OUT", CopyMatrix),
     ("copy-vector IN OUT", CopyVector),

@@ -3,7 +3,7 @@
 import functools
 
 from featkit._commands.extract import extract_features
-from featkit._commands.kaldi.base import KaldiCall, KaldiProgram
+from featkit._commands.kaldi.program import KaldiCall, KaldiProgram
 from featkit._frontend.kinds import FEATURE_KINDS
 from featkit._frontend.presets import PRESETS
 from featkit._frontend.settings import extraction_fields
@@ -45,4 +45,4 @@ def _tool(kind: str) -> KaldiProgram:
     )
 
 
-TOOLS = {tool.name: tool for tool in map(_tool, FEATURE_KINDS)}
+PROGRAMS = list(map(_tool, FEATURE_KINDS))

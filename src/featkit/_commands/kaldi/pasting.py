@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 
-from featkit._commands.kaldi.base import (
+from featkit._commands.kaldi.program import (
     KaldiCall,
     KaldiProgramOptions,
     binary_option,
@@ -138,4 +138,4 @@ def _matrix(entry: TableEntry) -> Array | Rows:
         raise with_location(error, entry.where) from None
 
 
-TOOLS = tools(("paste-feats IN IN... OUT", PasteFeats))
+PROGRAMS = tools(("paste-feats IN IN... OUT", PasteFeats))

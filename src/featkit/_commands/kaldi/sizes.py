@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Callable
 
-from featkit._commands.kaldi.base import KaldiCall, KaldiProgramOptions, summary, table_in, tools
+from featkit._commands.kaldi.program import KaldiCall, KaldiProgramOptions, summary, table_in, tools
 from featkit._corpus.utterances import Utterance
 from featkit._errors import DataError
 from featkit._io.replacing import NUMBER_LIST_FILE
@@ -83,4 +83,4 @@ class FeatToLen(KaldiProgramOptions):
         return summary(run)
 
 
-TOOLS = tools(("feat-to-dim IN OUT", FeatToDim), ("feat-to-len IN [OUT]", FeatToLen))
+PROGRAMS = tools(("feat-to-dim IN OUT", FeatToDim), ("feat-to-len IN [OUT]", FeatToLen))

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from featkit._commands.kaldi.base import (
+from featkit._commands.kaldi.program import (
     KaldiCall,
     KaldiProgramOptions,
     summary,
@@ -166,7 +166,7 @@ class ModifyCmvnStats(KaldiProgramOptions):
         return np.array([mean, square - mean**2])
 
 
-TOOLS = tools(
+PROGRAMS = tools(
     ("compute-cmvn-stats IN OUT", ComputeCmvnStats),
     ("compute-cmvn-stats-two-channel CALLS IN OUT", TwoChannel),
     ("modify-cmvn-stats [COLUMNS] IN OUT", ModifyCmvnStats),

@@ -3,7 +3,7 @@
 import functools
 import inspect
 
-from featkit._commands.kaldi.base import (
+from featkit._commands.kaldi.program import (
     KaldiCall,
     KaldiProgram,
     passing_on,
@@ -62,4 +62,4 @@ _VAD = KaldiProgram(
     ComputeVadOptions.fields(),
     _decide,
 )
-TOOLS = {tool.name: tool for tool in (*map(_tool, STEP_PROGRAMS.values()), _VAD)}
+PROGRAMS = [*map(_tool, STEP_PROGRAMS.values()), _VAD]

@@ -15,7 +15,7 @@ from featkit._audio.segments import MAX_OVERSHOOT_SECONDS
 from featkit._audio.small_files import InMemoryAudio
 from featkit._audio.sources import AudioSource
 from featkit._audio.wav import SMALLEST_PLACEHOLDER_SIZE
-from featkit._commands.kaldi.base import KaldiCall, KaldiProgramOptions, summary, tools
+from featkit._commands.kaldi.program import KaldiCall, KaldiProgramOptions, summary, tools
 from featkit._commands.kaldi.sizes import NumberOutput
 from featkit._corpus.lists import AnnotationRequest, CorpusLists, ErrorLocator, UnusableUtterance
 from featkit._corpus.utterances import Utterance, UtteranceList
@@ -269,7 +269,7 @@ class WavToDuration(KaldiProgramOptions):
         return summary(run)
 
 
-TOOLS = tools(
+PROGRAMS = tools(
     ("extract-segments WAV SEGMENTS OUT", ExtractSegments),
     ("wav-copy WAV OUT", WavCopy),
     ("wav-to-duration WAV OUT", WavToDuration),

@@ -12,7 +12,7 @@ from featkit._extraction.provenance import FromTable
 from featkit._frontend.settings import JobOptions, OutputOptions
 from featkit._io.specifiers import parse_rspecifier, parse_wspecifier
 from featkit._job.summaries import TableSummary
-from featkit._options.declare import OptionField, Options, option
+from featkit._options.declare import OptionField, Options, option, pop_fields
 from featkit._run.output import Output, open_output
 from featkit._run.run import Run
 from featkit._run.tables import matrices
@@ -62,18 +62,22 @@ class KaldiCall:
 class KaldiProgram:
     name: str
     usage: str  # its arguments
-    about: str
+    help: str
     fields: Mapping[str, OptionField]
-    run: Callable[[KaldiCall], TableSummary]
+    function: Callable[[KaldiCall], TableSummary]
     defaults: Mapping[str, object] = field(default_factory=dict)  # that are not the fields' own
     reads_configs: bool = False  # itself
 
-    def check(self, arguments: Sequence[str]) -> None:
+    def check_argument_count(self, arguments: Sequence[str]) -> None:
         words = self.usage.split()
         least = sum(not word.startswith("[") for word in words)
         if len(arguments) < least or (len(arguments) > len(words) and "..." not in self.usage):
             count = f"{len(arguments)} argument{'s' * (len(arguments) != 1)}"
             raise UsageError(f"{self.name} takes {self.usage}, and not {count}")
+
+    def run(self, arguments: Sequence[str], **flags: Any) -> TableSummary:
+        job_options = JobOptions(**pop_fields(flags, JobOptions))
+        return self.function(KaldiCall(arguments, flags, job_options))
 
 
 class KaldiProgramOptions(Options):
@@ -87,7 +91,7 @@ def binary_option() -> bool:
     return option(True, "If false, a value with no key is written as text.")
 
 
-def tools(*programs: tuple[str, type[KaldiProgramOptions]]) -> dict[str, KaldiProgram]:
+def tools(*programs: tuple[str, type[KaldiProgramOptions]]) -> list[KaldiProgram]:
     """From the name and usage of each, and its class."""
 
     def tool(line: str, kind: type[KaldiProgramOptions]) -> KaldiProgram:
@@ -97,7 +101,7 @@ def tools(*programs: tuple[str, type[KaldiProgramOptions]]) -> dict[str, KaldiPr
             name, usage, about, kind.fields(), lambda call: kind(**call.given).run(call)
         )
 
-    return {each.name: each for each in (tool(*program) for program in programs)}
+    return [tool(*program) for program in programs]
 
 
 def table_out(
