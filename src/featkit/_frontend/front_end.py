@@ -1,8 +1,13 @@
-"""`featkit.FrontEnd`."""
+"""`featkit.FrontEnd`, the public face of a `FrontEndSpec`.
 
+The spec decides the numbers. This class adds what a caller in Python needs: it takes paths, bytes,
+arrays, tensors and lists, makes streams and torch modules, and can be compared and pickled.
+"""
+
+import math
 import numbers
 import os
-from collections.abc import Sequence
+from collections.abc import Collection, Hashable, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Self
 
@@ -17,26 +22,34 @@ from featkit._errors import (
     missing_extra_message,
     with_location,
 )
-from featkit._frontend import arrays, functions
+from featkit._frontend import framing
+from featkit._frontend.arrays import (
+    checked_pipeline,
+    features_of_samples,
+    keys_for_clips,
+    peak_limit_for,
+)
 from featkit._frontend.kinds import PitchOptions
 from featkit._frontend.load_audio import read_file
 from featkit._frontend.options import CHOOSE_CHANNEL_HINT, PEAK_NEEDS_ONE_CHANNEL
 from featkit._frontend.pipeline import Pipeline
-from featkit._frontend.plan import make_plan
+from featkit._frontend.plan import Samples
 from featkit._frontend.resolver import FrontEndOptions, inline_config
-from featkit._frontend.settings import JOB_GROUPS
+from featkit._frontend.settings import ExtractionSettings, FrontEndSpec
 from featkit._frontend.stream import FeatureStream
 from featkit._io.inputs import Inputs
 from featkit._io.processes import ChildProcesses
 from featkit._io.specifiers import PathName
 from featkit._options.declare import as_flag
+from featkit._options.job import EXTRACTION_GROUPS
 from featkit._options.keywords import explains_type_errors
 
 if TYPE_CHECKING:
     import torch
 
-_ONLY_FOR_JOBS = {name for group in JOB_GROUPS for name in group.fields()}
-_ONLY_FOR_JOBS -= {"channel", "segment_rounding"}
+_JOB_OPTIONS = {name for group in EXTRACTION_GROUPS for name in group.fields()}
+_ONLY_FOR_JOBS = _JOB_OPTIONS - {"channel", "segment_rounding"}
+_MOST_CACHED_PIPELINES = 64
 _PICKLE_VERSION = 2
 
 
@@ -58,13 +71,13 @@ class FrontEnd:
 
     @explains_type_errors
     def __init__(self, preset: str = "featkit", *, features: str = "fbank", **options: Any) -> None:
-        self._choose(features, options, preset=preset)
+        self._set_up(_resolve(features, options, preset=preset), options)
 
     @classmethod
     @explains_type_errors
     def from_model(cls, path: PathName, **options: Any) -> Self:
         """As `--model`: from a model's folder, its preprocessor_config.json or its YAML."""
-        return cls.__new__(cls)._choose(None, options, model=path)
+        return cls.__new__(cls)._set_up(_resolve(None, options, model=path), options)
 
     @classmethod
     @explains_type_errors
@@ -72,27 +85,24 @@ class FrontEnd:
         """From what `--print-config` gave, a Kaldi config, a data directory or a pack."""
         if path == "":
             raise UsageError("the config is an empty name")
-        return cls.__new__(cls)._choose(features, options, config=path)
+        return cls.__new__(cls)._set_up(_resolve(features, options, config=path), options)
 
-    def _choose(self, features: str | None, options: dict[str, Any], **source: Any) -> Self:
-        for name in options.keys() & _ONLY_FOR_JOBS:
-            raise UsageError(f"{as_flag(name)} is an option of the commands, not of a front end")
-        if options.get("channel") == "each":
-            raise UsageError("--channel each is for the commands: a front end gives one matrix")
-        with ChildProcesses() as commands:
-            settings = FrontEndOptions(features, **source, **options).settings(Inputs(commands))
-        self._settings, self._pipelines = settings.of_front_end(), dict[float, Pipeline]()
-        self._peak = arrays.plausible_peak(settings.features, "sample_scale" in options)
+    def _set_up(self, spec: FrontEndSpec, given: Collection[str] = ()) -> Self:
+        """Fill in a new object. `given` are the names of the caller's own keywords."""
+        self._spec = spec
+        self._peak_limit = peak_limit_for(spec.features, is_scale_given="sample_scale" in given)
+        self._pipelines: dict[float, Pipeline] = {}
         return self
 
     @property
     def sample_rate(self) -> int | None:
         """The rate that it works at, or None if that is the audio's own."""
-        return self._settings.features.sample_frequency
+        return self._spec.features.sample_frequency
 
     @property
     def columns(self) -> int:
-        return self._settings.features.columns
+        """The width of its features."""
+        return self._spec.features.columns
 
     @property
     def frame_rate(self) -> float:
@@ -101,7 +111,7 @@ class FrontEnd:
 
     def config(self) -> str:
         """The text that `--print-config` prints, and `from_config` reads from a file."""
-        return self._settings.as_config()
+        return self._spec.config()
 
     @hidden_from_torch_compile
     def __call__(
@@ -118,48 +128,60 @@ class FrontEnd:
         `audio` is a path, a file's bytes, or samples as for `featkit.fbank`, which also explains
         the keywords. Their `sample_rate` is by default the front end's, or else 16000.
         """
-        if type(audio) is not np.ndarray:  # The commonest needs none of these looks.
+        if type(audio) is not np.ndarray:  # The commonest input skips these tests.
             if isinstance(audio, str | os.PathLike | bytes):
                 if lengths is not None:
                     raise UsageError("lengths are for a padded batch, not for a file")
-                return self._of_file(audio, sample_rate, key, backend)
-            is_list = isinstance(audio, list | tuple) and lengths is None
-            if is_list and not (audio and isinstance(audio[0], numbers.Number)):
-                pairs = zip(audio, arrays.clip_keys(key, len(audio), numbered=True), strict=True)
-                return [
-                    self._of_item(n, *pair, sample_rate, backend) for n, pair in enumerate(pairs)
-                ]
-        return functions.features_of(
-            audio, lengths, self._pipeline(sample_rate), key, self._peak, backend
-        )
+                return self._features_of_file(audio, sample_rate, key, backend)
+            if lengths is None and _is_list_of_clips(audio):
+                return self._features_of_each(audio, sample_rate, key, backend)
+        pipeline = self._pipeline(sample_rate)
+        return features_of_samples(audio, lengths, pipeline, key, self._peak_limit, backend)
 
-    def _of_item(self, number: int, audio: Any, key: str, rate: int | None, backend: str) -> Any:
-        try:
-            return self(audio, rate, key=key, backend=backend)
-        except FeatkitError as error:
-            raise type(error)(f"item {number}: {error.message}", error.hint) from None
+    def _features_of_each(
+        self,
+        clips: Sequence[object],
+        sample_rate: int | None,
+        key: str | Sequence[str],
+        backend: str,
+    ) -> list[Any]:
+        keys = keys_for_clips(key, len(clips), numbered=True)
+        matrices = []
+        for number, (clip, clip_key) in enumerate(zip(clips, keys, strict=True)):
+            try:
+                matrices.append(self(clip, sample_rate, key=clip_key, backend=backend))
+            except FeatkitError as error:
+                raise type(error)(f"item {number}: {error.message}", error.hint) from None
+        return matrices
 
-    def _of_file(self, audio: Any, stated: int | None, key: Any, backend: str) -> Any:
+    def _features_of_file(
+        self,
+        audio: PathName | bytes,
+        stated_rate: int | None,
+        key: str | Sequence[str],
+        backend: str,
+    ) -> Any:
         name = "the audio" if isinstance(audio, bytes) else os.fsdecode(audio)
-        channel = self._settings.inputs.channel
-        number = MIX_CHANNELS if isinstance(channel, str) else channel
-        if number == -1 and self._settings.features.normalize_peak:
-            samples, rate = read_file(audio, ALL_CHANNELS, stacklevel=6)
-            if (count := samples.shape[1]) > 1:
-                raise DataError(
-                    f"{name} has {count} channels, {PEAK_NEEDS_ONE_CHANNEL}", CHOOSE_CHANNEL_HINT
-                )
-            samples = samples[:, 0]
-        else:
-            samples, rate = read_file(audio, number, stacklevel=6)
-        if stated not in (None, rate):
-            raise UsageError(f"{name} is at {rate} Hz, but sample_rate is {stated}", "Drop it.")
-        try:
-            return functions.features_of(
-                samples, None, self._pipeline(rate), key, float("inf"), backend
-            )
+        samples, rate = self._read(audio, name)
+        if stated_rate not in (None, rate):
+            cause = f"{name} is at {rate} Hz, but sample_rate is {stated_rate}"
+            raise UsageError(cause, "Drop it.")
+        try:  # A file says what its scale is, so no peak is too high.
+            return features_of_samples(samples, None, self._pipeline(rate), key, math.inf, backend)
         except DataError as error:
             raise (error if isinstance(audio, bytes) else with_location(error, name)) from None
+
+    def _read(self, audio: PathName | bytes, name: str) -> tuple[Samples, int]:
+        """The samples of this front end's channel of a file, and their rate."""
+        channel = MIX_CHANNELS if isinstance(self._spec.channel, str) else self._spec.channel
+        if channel != -1 or not self._spec.features.normalize_peak:
+            return read_file(audio, channel, stacklevel=7)
+        samples, rate = read_file(audio, ALL_CHANNELS, stacklevel=7)
+        channels = samples.shape[1]
+        if channels > 1:
+            cause = f"{name} has {channels} channels, {PEAK_NEEDS_ONE_CHANNEL}"
+            raise DataError(cause, CHOOSE_CHANNEL_HINT)
+        return samples[:, 0], rate
 
     @explains_type_errors
     def stream(self, sample_rate: int | None = None, *, key: str = "") -> FeatureStream:
@@ -172,7 +194,7 @@ class FrontEnd:
         >>> [len(stream.accept(np.zeros(1600, np.int16))) for _ in range(3)], len(stream.finish())
         ([8, 10, 10], 0)
         """
-        return FeatureStream(self._pipeline(sample_rate), key, self._peak)
+        return FeatureStream(self._pipeline(sample_rate), key, self._peak_limit)
 
     @explains_type_errors
     def module(self, sample_rate: int | None = None) -> "torch.nn.Module":
@@ -185,59 +207,109 @@ class FrontEnd:
             from featkit._frontend.module import FrontEndModule
         except ModuleNotFoundError as error:
             raise UsageError(missing_extra_message("module()", "torch")) from error
-        return FrontEndModule(self, sample_rate)
+        return FrontEndModule(self, sample_rate, self._pipeline(sample_rate), self._peak_limit)
 
     def _pipeline(self, sample_rate: float | None) -> Pipeline:
-        rate = (
-            (self.sample_rate or functions.DEFAULT_SAMPLE_RATE)
-            if sample_rate is None
-            else float(sample_rate)
-        )
-        if not (pipeline := self._pipelines.get(rate)):
-            pipeline = functions.pipeline_for(self._settings.features, rate)
-            if len(self._pipelines) < 64:
+        """The pipeline for a caller's rate. Keeping it spares each call hashing all the options."""
+        rate = self._spec.default_rate if sample_rate is None else float(sample_rate)
+        pipeline = self._pipelines.get(rate)
+        if pipeline is None:
+            pipeline = checked_pipeline(self._spec.features, rate, stacklevel=6)
+            if len(self._pipelines) < _MOST_CACHED_PIPELINES:
                 self._pipelines[rate] = pipeline
         return pipeline
 
-    def _meaning(self) -> object:
-        """The same for sizes in milliseconds and in samples."""
-        options = self._settings.features
-        if self.sample_rate and not isinstance(options, PitchOptions):
-            plan = make_plan(options, self.sample_rate)
-            sizes = {"win_length": plan.length, "hop_length": plan.shift, "n_fft": plan.fft_length}
-            options = options.picked(vars(options) | sizes | {"round_to_power_of_two": True})
-        return options, self._settings.inputs
+    @property
+    def _settings(self) -> ExtractionSettings:  # OLD
+        return ExtractionSettings.for_front_end(self._spec)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, FrontEnd) and self._meaning() == other._meaning()
+        return isinstance(other, FrontEnd) and _identity(self._spec) == _identity(other._spec)
 
     def __hash__(self) -> int:
-        return hash(self._meaning())
+        return hash(_identity(self._spec))
 
     def __repr__(self) -> str:
-        kind, rate = self._settings.features.name, self.sample_rate or "any"
-        return f"<FrontEnd {self._settings.base}: {kind}, {self.columns} columns, {rate} Hz>"
+        kind = self._spec.features.name
+        rate = self.sample_rate or "any"
+        return f"<FrontEnd {self._spec.base}: {kind}, {self.columns} columns, {rate} Hz>"
 
     def __getstate__(self) -> dict[str, Any]:
-        """As a config, which every later release reads."""
-        named = {"features": self._settings.features.name, "base": self._settings.base}
-        named |= {"channel": "chosen"} if self._settings.is_channel_chosen else {}
-        named |= {"tables": tables} if (tables := self._tables()) else {}
-        return {"version": _PICKLE_VERSION, "config": self.config(), "peak": self._peak} | named
+        """A pickle holds the config, which every later release can read, and what that lacks."""
+        state = {
+            "version": _PICKLE_VERSION,
+            "config": self.config(),
+            "peak": self._peak_limit,
+            "features": self._spec.features.name,
+            "base": self._spec.base,
+        }
+        if self._spec.is_channel_chosen:
+            state["channel"] = "chosen"
+        if checksums := _table_checksums(self._spec):
+            state["tables"] = checksums
+        return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if state["version"] not in (1, _PICKLE_VERSION):
             cause = f"this front end was pickled in version {state['version']}"
             raise DataError(cause, "Load it with a newer featkit.")
-        # Version 1 left the rounding of segments to the preset's name.
-        is_truncating = (state["version"], state["base"]) == (1, "wenet")
-        options = {"segment_rounding": "truncate"} if is_truncating else {}
-        self._choose(state["features"], options, config=inline_config("a pickle", state["config"]))
-        self._settings, self._peak = replace(self._settings, base=state["base"]), state["peak"]
-        self._settings = replace(self._settings, is_channel_chosen="channel" in state)
-        if self._tables() != state.get("tables", ""):
-            steps = "; ".join(link for link in self._settings.features.links if link.table)
+        options = {}
+        if state["version"] == 1 and state["base"] == "wenet":
+            options["segment_rounding"] = "truncate"  # Version 1 left that to the preset's name.
+        config = inline_config("a pickle", state["config"])
+        spec = _resolve(state["features"], options, config=config)
+        if _table_checksums(spec) != state.get("tables", ""):
+            steps = "; ".join(step for step in spec.features.then_steps if step.table)
             raise DataError(f"a table has changed since this front end was pickled: {steps}")
+        self._set_up(replace(spec, base=state["base"], is_channel_chosen="channel" in state))
+        self._peak_limit = state["peak"]
 
-    def _tables(self) -> str:
-        return " ".join(x.table.checksum() for x in self._settings.features.links if x.table)
+
+def spec_of(front: FrontEnd) -> FrontEndSpec:
+    """What a front end computes. This is how the rest of featkit looks inside one."""
+    return front._spec
+
+
+def front_end_of(spec: FrontEndSpec) -> FrontEnd:
+    """The public front end for settings that are resolved already."""
+    return FrontEnd.__new__(FrontEnd)._set_up(spec)
+
+
+def _resolve(kind: str | None, options: dict[str, Any], **source: Any) -> FrontEndSpec:
+    """Resolve a caller's `options` over a `source`, which is a preset, a model or a config."""
+    if misplaced := options.keys() & _ONLY_FOR_JOBS:
+        flag = as_flag(misplaced.pop())
+        raise UsageError(f"{flag} is an option of the commands, not of a front end")
+    if options.get("channel") == "each":
+        raise UsageError("--channel each is for the commands: a front end gives one matrix")
+    with ChildProcesses() as processes:
+        return FrontEndOptions(kind, **source, **options).resolve(Inputs(processes)).front
+
+
+def _is_list_of_clips(audio: object) -> bool:
+    """Tell a list of paths or arrays from a list of numbers, which is the samples of one clip."""
+    return isinstance(audio, list | tuple) and not (audio and isinstance(audio[0], numbers.Number))
+
+
+def _identity(spec: FrontEndSpec) -> Hashable:
+    """What front ends are compared by. Two that agree in this give the same values.
+
+    It leaves out the name, and whether a size was given in milliseconds or in samples. It also
+    leaves out whether the channel was chosen, which decides only whether some input is refused.
+    """
+    options = spec.features
+    values = {name: getattr(options, name) for name in options.fields()}
+    rate = options.sample_frequency
+    if rate and not isinstance(options, PitchOptions):
+        del values["frame_length"], values["frame_shift"], values["round_to_power_of_two"]
+        values["win_length"] = framing.samples_per_frame(options, rate)
+        values["hop_length"] = framing.samples_per_shift(options, rate)
+        values["n_fft"] = framing.fft_length(options, rate)
+        # The tracker rounds the milliseconds at a rate of its own, where they may well differ.
+        values["pitch"] = options.pitch
+    return options.name, tuple(values.values()), spec.channel, spec.segment_rounding
+
+
+def _table_checksums(spec: FrontEndSpec) -> str:
+    """Identify the contents of the tables, such as CMVN by speaker, that steps look keys up in."""
+    return " ".join(step.table.checksum() for step in spec.features.then_steps if step.table)

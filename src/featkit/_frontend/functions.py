@@ -1,32 +1,25 @@
-"""`featkit.fbank` and `featkit.mfcc`: features of samples that are already in memory."""
+"""`featkit.fbank` and `featkit.mfcc`: one call from samples in memory to features.
+
+They take their options with every call, so the pipelines for recent options are cached. They read
+no files: for configs, models and paths there is `FrontEnd`.
+"""
 
 import functools
-import warnings
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, overload
+from typing import TYPE_CHECKING, Any, overload
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from featkit._engines.under_torch import hidden_from_torch_compile, is_tensor, is_traced
-from featkit._errors import UsageError, flags_as_keywords
-from featkit._frontend import arrays
-from featkit._frontend.kinds import FeatureOptions
-from featkit._frontend.pipeline import Pipeline, make_pipeline
+from featkit._engines.under_torch import hidden_from_torch_compile
+from featkit._frontend.arrays import as_array, checked_pipeline, features_of_samples, peak_limit_for
+from featkit._frontend.pipeline import Pipeline
 from featkit._frontend.plan import FeatureMatrix
 from featkit._frontend.presets import MODEL_PRESETS, feature_options
+from featkit._frontend.settings import DEFAULT_SAMPLE_RATE as DEFAULT_SAMPLE_RATE  # MOVED
 
 if TYPE_CHECKING:
     from torch import Tensor
-
-DEFAULT_SAMPLE_RATE = 16000
-
-
-class _Request(NamedTuple):
-    pipeline: Pipeline
-    keys: Sequence[str]
-    plausible_peak: float
-    backend: str
 
 
 @overload
@@ -72,8 +65,8 @@ def fbank(
     >>> featkit.fbank(np.zeros((2, 16000)), lengths=[16000, 8000])[1].tolist()
     [98, 48]
     """
-    pipeline, peak = _resolved("fbank", sample_rate, preset, options)
-    return features_of(samples, lengths, pipeline, key, peak, backend)
+    pipeline, peak_limit = _pipeline_and_peak_limit("fbank", sample_rate, preset, options)
+    return features_of_samples(samples, lengths, pipeline, key, peak_limit, backend)
 
 
 @overload
@@ -111,127 +104,37 @@ def mfcc(
     >>> featkit.mfcc(np.zeros(16000, np.int16), sample_rate=16000).shape
     (98, 13)
     """
-    pipeline, peak = _resolved("mfcc", sample_rate, preset, options)
-    return features_of(samples, lengths, pipeline, key, peak, backend)
+    pipeline, peak_limit = _pipeline_and_peak_limit("mfcc", sample_rate, preset, options)
+    return features_of_samples(samples, lengths, pipeline, key, peak_limit, backend)
 
 
-def features_of(
-    samples: Any,
-    lengths: Any,
-    pipeline: Pipeline,
-    key: str | Sequence[str],
-    peak: float,
-    backend: str = "auto",
-) -> Any:
-    on_torch = type(samples) is not np.ndarray and is_tensor(samples)
-    if not on_torch and backend not in ("auto", "cpu"):
-        raise UsageError(f"an array takes the backend auto or cpu, not '{backend}'")
-    batch = arrays.as_batch(samples if on_torch else arrays.as_array(samples), lengths)
-    keys = arrays.clip_keys(key, len(batch), numbered=lengths is not None)
-    if lengths is None and not on_torch:  # The commonest call, without a batch's bookkeeping.
-        count = arrays.checked_frames(batch.shape[1], pipeline)
-        rows = np.empty((count, pipeline.columns), np.float32)
-        filled = pipeline.on_cpu(keys[0], arrays.checked_samples(batch[0], peak), rows)
-        return rows if filled == count else rows[:filled]
-    compute = _of_tensor if on_torch else _of_array
-    features, frames = compute(batch, lengths, _Request(pipeline, keys, peak, backend))
-    if lengths is None:
-        return features[0] if pipeline.is_counted else features[0, : frames[0]]
-    return features, frames
+# Pickles, as of functools.partial(featkit.fbank, ...), then name only the public package.
+fbank.__module__ = mfcc.__module__ = "featkit"
 
 
-def _resolved(
-    kind: str, rate: float | None, preset: str, given: dict[str, Any]
+def _pipeline_and_peak_limit(
+    kind: str, sample_rate: float | None, preset: str, options: dict[str, Any]
 ) -> tuple[Pipeline, float]:
+    # The options are the key of a cache, so lists and arrays have to become tuples.
     for name in ("value_shift", "value_scale"):
-        if name in given and isinstance(given[name], list | np.ndarray):
-            given[name] = tuple(arrays.as_array(given[name], name).ravel().tolist())
-    if isinstance(given.get("then"), list):
-        given["then"] = tuple(given["then"])
+        if name in options and isinstance(options[name], list | np.ndarray):
+            options[name] = tuple(as_array(options[name], name).ravel().tolist())
+    if isinstance(options.get("then"), list):
+        options["then"] = tuple(options["then"])
+    sample_rate = sample_rate and float(sample_rate)  # It may be a tensor.
     try:
-        return _remembered(kind, rate and float(rate), preset, **given)
-    except TypeError:  # A value that cannot be hashed is wrong, and this names it.
-        return _remembered.__wrapped__(kind, rate and float(rate), preset, **given)
+        return _resolve_cached(kind, sample_rate, preset, **options)
+    except TypeError:  # A value that cannot be hashed is a wrong one, and the checks will name it.
+        return _resolve_cached.__wrapped__(kind, sample_rate, preset, **options)
 
 
 @functools.lru_cache(maxsize=256)
-def _remembered(
-    kind: str, rate: float | None, preset: str, **given: object
+def _resolve_cached(
+    kind: str, sample_rate: float | None, preset: str, **options: object
 ) -> tuple[Pipeline, float]:
-    options = feature_options(kind, preset, given)
-    usual = options.sample_frequency if preset in MODEL_PRESETS else None
-    pipeline = pipeline_for(options, (usual or DEFAULT_SAMPLE_RATE) if rate is None else rate)
-    return pipeline, arrays.plausible_peak(options, "sample_scale" in given)
-
-
-def pipeline_for(options: FeatureOptions, sample_rate: float) -> Pipeline:
-    if not float(sample_rate).is_integer():
-        raise UsageError(f"sample_rate must be a whole number of Hz, not {sample_rate!r}")
-    pipeline = make_pipeline(options, int(sample_rate))
-    if warning := pipeline.warning():
-        warnings.warn(flags_as_keywords(warning), stacklevel=7)
-    return pipeline
-
-
-def _fitted(batch: Any, lengths: NDArray[Any] | None, pipeline: Pipeline) -> Any:
-    """Checks the lengths, if they are known here. A batch's own padding may pass the window."""
-    if lengths is not None:
-        arrays.check_window(max(arrays.checked_lengths(lengths, batch.shape[1])), pipeline)
-        batch = batch[:, : pipeline.longest]
-    arrays.checked_frames(batch.shape[1], pipeline)
-    return batch
-
-
-def _of_array(
-    batch: NDArray[Any], lengths: Any, request: _Request
-) -> tuple[FeatureMatrix, NDArray[np.int64]]:
-    pipeline, keys, peak, _ = request
-    counts = np.asarray([batch.shape[1]] if lengths is None else lengths)
-    clips, width = _fitted(batch, counts, pipeline).shape
-    frames = [pipeline.frame_count(count) for count in counts.tolist()]
-    features = np.empty((clips, pipeline.frame_count(width), pipeline.columns), np.float32)
-    for row, count in enumerate(frames):
-        samples = arrays.checked_samples(batch[row, : counts[row]], peak)
-        if count:
-            count = frames[row] = pipeline.on_cpu(keys[row], samples, features[row, :count])
-        features[row, count:] = 0
-    return features, np.array(frames, np.int64)
-
-
-def _of_tensor(batch: "Tensor", lengths: Any, request: _Request) -> "tuple[Tensor, Tensor]":
-    import torch
-
-    pipeline, keys, peak, backend = request
-    # make_fx can record torch's own operations, for one shape. The others promise more than that.
-    is_graph = torch.jit.is_tracing() or torch.compiler.is_compiling()  # type: ignore[attr-defined, no-untyped-call]
-    if is_traced() and (is_graph or backend != "torch"):
-        raise UsageError(
-            "this call cannot be traced or exported: its result would become a constant",
-            "Put featkit.FrontEnd(...).module() in the model.",
-        )
-    on_cpu, learning = batch.is_cpu, batch.requires_grad and torch.is_grad_enabled()
-    allowed = ["auto", "torch"]
-    if not learning:
-        allowed += ["triton", "cpu"] if on_cpu else ["triton"]
-    if backend not in allowed:
-        raise UsageError(f"this tensor takes the backend {' or '.join(allowed)}, not '{backend}'")
-    if batch.dtype != torch.int16 and not batch.is_floating_point():
-        raise arrays.unknown_scale(batch.dtype)
-    if lengths is not None:
-        lengths = lengths if torch.is_tensor(lengths) else torch.tensor(lengths, device="cpu")
-        if lengths.is_floating_point():
-            raise arrays.not_counts()
-    known = lengths.numpy() if lengths is not None and lengths.is_cpu else None
-    batch = _fitted(batch, known, pipeline)
-    if on_cpu:
-        array = (batch.float() if batch.is_floating_point() else batch).detach().numpy()
-        counts = None if lengths is None else lengths.cpu().numpy()
-        if backend in ("auto", "cpu") and not learning:
-            features, frames = _of_array(array, counts, request)
-            return torch.from_numpy(features), torch.from_numpy(frames)
-        for row, samples in enumerate(array):
-            arrays.checked_samples(samples if counts is None else samples[: counts[row]], peak)
-
-    from featkit._frontend.tensors import padded_features
-
-    return padded_features(batch, lengths, keys, pipeline, "torch" if learning else backend)
+    features = feature_options(kind, preset, options)
+    if sample_rate is None:
+        model_rate = features.sample_frequency if preset in MODEL_PRESETS else None
+        sample_rate = model_rate or DEFAULT_SAMPLE_RATE
+    pipeline = checked_pipeline(features, sample_rate, stacklevel=7)
+    return pipeline, peak_limit_for(features, is_scale_given="sample_scale" in options)

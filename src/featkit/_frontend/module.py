@@ -1,6 +1,7 @@
-"""A front end as a torch module."""
+"""A front end as a torch module: what `FrontEnd.module` returns."""
 
-from typing import TYPE_CHECKING, Any
+import operator
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -9,67 +10,97 @@ from featkit._engines.dither import utterance_seed
 from featkit._engines.torch_engine import TorchEngine
 from featkit._engines.under_torch import is_traced
 from featkit._errors import UsageError
-from featkit._frontend import arrays, functions
+from featkit._frontend.arrays import features_of_samples, not_a_batch_error, unknown_scale_error
+from featkit._frontend.pipeline import Pipeline
 from featkit._frontend.tensors import TensorSteps
 
-if TYPE_CHECKING:
-    from featkit._frontend.front_end import FrontEnd
+
+class _ModuleMaker(Protocol):
+    """The `FrontEnd` that a module came from."""
+
+    def module(self, sample_rate: int | None = None) -> torch.nn.Module: ...
 
 
 class FrontEndModule(torch.nn.Module):
-    """Called directly, it takes the tuned kernels. In a graph it is plain torch operations."""
+    """Computes a front end's features inside a model.
 
-    def __init__(self, front: "FrontEnd", sample_rate: int | None) -> None:
+    Called directly, it runs the tuned kernels. While torch compiles, exports or traces it, it runs
+    plain torch operations, which are all that a graph can hold.
+    """
+
+    def __init__(
+        self, front: _ModuleMaker, sample_rate: int | None, pipeline: Pipeline, peak_limit: float
+    ) -> None:
         super().__init__()
-        self._made_of, self._peak, cpu = (front, sample_rate), front._peak, torch.device("cpu")
-        self._pipeline = pipeline = front._pipeline(sample_rate)
-        self._steps, self._engine = TensorSteps(pipeline, cpu), TorchEngine(pipeline.plan, cpu)
+        self._front = front
+        self._sample_rate = sample_rate
+        self._pipeline = pipeline
+        self._peak_limit = peak_limit
+        self._seed = utterance_seed(pipeline.options.seed, "")  # All clips get the same dither.
+        cpu = torch.device("cpu")
+        self._steps = TensorSteps(pipeline, cpu)
+        self._engine = TorchEngine(pipeline.plan, cpu)
+        # As submodules, the window, filters and other constants follow the model to its device.
         self.tables = torch.nn.ModuleList([self._steps.tables, self._engine.tables])
-        self._seed = utterance_seed(pipeline.options.seed, "")
-        self.frame_shift = pipeline.frame_seconds  # lhotse asks its modules for it.
-
-    def __getstate__(self) -> dict[str, Any]:
-        """Its front end, and a tensor that `map_location` can move."""
-        return {"made_of": self._made_of, "place": self._engine.tables["steps"].new_empty(0)}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        FrontEndModule.__init__(self, *state["made_of"])
-        self.to(state["place"].device)
-
-    def extra_repr(self) -> str:
-        return repr(self._made_of[0])
+        self.frame_shift = pipeline.frame_seconds  # lhotse asks its modules for this.
 
     def forward(
         self, samples: Tensor, lengths: Tensor | None = None
     ) -> Tensor | tuple[Tensor, Tensor]:
-        """From (samples,) or (clips, samples). With `lengths`, also the frames of each clip."""
+        """Features of (samples,) or (clips, samples). With `lengths`, also each clip's frames."""
         batch = samples[None] if samples.dim() == 1 else samples
         if batch.dim() != 2:
-            raise arrays.not_a_batch(tuple(samples.shape), lengths)
+            raise not_a_batch_error(tuple(samples.shape), lengths)
         if torch.compiler.is_compiling() or is_traced():
-            features, frames = self._in_graph(batch, lengths)
+            features, frames = self._with_torch_operations(batch, lengths)
         else:
-            self._check_rates(getattr(samples, "featkit_sample_rates", ()))
-            counts = [batch.shape[1]] * len(batch) if lengths is None else lengths
-            keys = [""] * len(batch)
-            features, frames = functions.features_of(
-                batch, counts, self._pipeline, keys, self._peak
-            )
-        if lengths is None:
-            return features[0] if samples.dim() == 1 else features
+            self._check_rates(samples)
+            features, frames = self._with_kernels(batch, lengths)
+        if lengths is not None:
+            return features, frames
+        return features[0] if samples.dim() == 1 else features
+
+    def _with_kernels(self, batch: Tensor, lengths: Tensor | None) -> tuple[Tensor, Tensor]:
+        clips, width = batch.shape
+        counts = [width] * clips if lengths is None else lengths
+        keys = [""] * clips
+        features, frames = features_of_samples(
+            batch, counts, self._pipeline, keys, self._peak_limit
+        )
         return features, frames
 
-    def _check_rates(self, rates: tuple[int, ...]) -> None:
-        """The samples of a dataset's batch come with their rates."""
-        own = self._pipeline.input_rate
-        for rate in set(rates) - {own}:
-            raise UsageError(
-                f"this batch has samples at {rate} Hz, and the module is for {own} Hz",
-                f"Make the dataset and the module from one front end with sample_frequency={rate}.",
-            )
-
-    def _in_graph(self, batch: Tensor, lengths: Tensor | None) -> tuple[Tensor, Tensor]:
+    def _with_torch_operations(
+        self, batch: Tensor, lengths: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
         if batch.dtype != torch.int16 and not batch.is_floating_point():
-            raise arrays.unknown_scale(batch.dtype)
+            raise unknown_scale_error(batch.dtype)
         seeds = torch.full((batch.shape[0],), self._seed, device=batch.device)
         return self._steps(batch, lengths, seeds, self._engine.of_padded)
+
+    def _check_rates(self, samples: Tensor) -> None:
+        """Refuse a batch from a featkit dataset, which notes its rates, if it has another rate."""
+        expected = self._pipeline.input_rate
+        for rate in getattr(samples, "featkit_sample_rates", ()):
+            if rate != expected:
+                raise UsageError(
+                    f"this batch has samples at {rate} Hz, and the module is for {expected} Hz",
+                    "Make the dataset and the module from one front end with "
+                    f"sample_frequency={rate}.",
+                )
+
+    def extra_repr(self) -> str:
+        return repr(self._front)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Pickle as the call `front.module(sample_rate)`, which names nothing private.
+
+        The empty tensor records the device, in a way that `map_location` can change.
+        """
+        state = {"place": self._engine.tables["steps"].new_empty(0)}
+        return operator.methodcaller("module", self._sample_rate), (self._front,), state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "made_of" in state:  # An earlier release pickled this class, so this object is blank.
+            front, sample_rate = state["made_of"]
+            vars(self).update(vars(front.module(sample_rate)))
+        self.to(state["place"].device)

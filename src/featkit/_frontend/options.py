@@ -1,37 +1,47 @@
-"""The options that front ends share, with Kaldi's names and meanings wherever Kaldi has them."""
+"""The groups of options that several kinds of features share. `kinds.py` combines them.
+
+Wherever Kaldi has an option, featkit's has the same name and meaning. The others describe the
+front ends of models such as Whisper. The docstring of each group is its heading in `--help`.
+
+To add an option, add a field here or in `kinds.py`. That gives it a flag, a keyword, a line in
+configs and a place in the records of outputs. Then use it in `plan.py` if it changes what an engine
+does to a frame, or else make it a step in `spectral.py`.
+"""
 
 import math
 from typing import Any, TypeVar
 
 from featkit import _limits as limits
+from featkit._engines.constants import BACKENDS as BACKENDS  # MOVED
+from featkit._engines.constants import EPSILON as EPSILON  # MOVED
+from featkit._engines.constants import INT16_SCALE as INT16_SCALE  # MOVED
+from featkit._engines.constants import LEAST_FLOOR as LEAST_FLOOR  # MOVED
+from featkit._frontend.steps.options import STEP_USAGES as STEP_USAGES  # MOVED
 from featkit._options.declare import NumberList, Options, TextList, option, option_group
 
 T = TypeVar("T")
 
-INT16_SCALE = 32768.0
-EPSILON = 2.0**-23  # Kaldi's floor under every logarithm
-LEAST_FLOOR = 1e-37  # near the least normal float32
+# For each --log-base, what the natural logarithm is multiplied by.
 LOG_SCALES = {"e": 1.0, "10": 1 / math.log(10), "dB": 10 / math.log(10)}
 LOWEST_WARP, HIGHEST_WARP = 0.1, 10.0
-BACKENDS = ("auto", "cpu", "triton", "torch", "torchaudio")
 WINDOWS = ("povey", "hamming", "hanning", "rectangular", "sine", "blackman")
-# For audio with several channels and no --channel. ESPnet takes the peak of all of them.
+
+# The error for --normalize-peak on audio with several channels and no --channel. ESPnet would take
+# the peak of all channels, so any silent choice would give other values than ESPnet's.
 PEAK_NEEDS_ONE_CHANNEL = "but --normalize-peak can measure only the one that is used"
 CHOOSE_CHANNEL_HINT = "Choose it with --channel 0, or use their mean with --channel mix."
-# The programs of then/programs.py with their arguments, for what may not import NumPy.
-STEP_USAGES = (
-    *("add-deltas", "splice-feats", "apply-cmvn STATS", "apply-cmvn-sliding"),
-    *("transform-feats MATRIX", "subsample-feats", "select-feats COLUMNS"),
-    *("select-voiced-frames [VAD]", "process-kaldi-pitch-feats"),
-)
 
 
 def beyond_kaldi(default: T, help: str, **rules: Any) -> T:
-    """A printed config has it only if it is set, and in plain view: Kaldi had better refuse such a
-    config than compute other features from it."""
+    """Declare an option for features that Kaldi cannot compute.
+
+    A printed config has it only if it is set, and then not in a comment. Kaldi will refuse such a
+    config, which is better than computing other features from it.
+    """
     return option(default, help, if_set=True, **rules)
 
 
+# The sample rate, which is all that pitch shares with the spectral features.
 @option_group
 class RateOptions(Options):
     """Frames"""
@@ -53,6 +63,7 @@ class RateOptions(Options):
     )
 
 
+# Kaldi's FrameExtractionOptions: how audio is cut into frames, and what happens before the FFT.
 @option_group
 class FrameOptions(RateOptions):
     """Frames"""
@@ -86,17 +97,18 @@ class FrameOptions(RateOptions):
     round_to_power_of_two: bool = option(True, "Pad frames with zeros to a power of two.")
 
 
-def _in_samples(what: str) -> int:
-    return beyond_kaldi(0, f"{what} 0 leaves it to that.", low=0, high=10**9)
+def _size_in_samples(help: str) -> int:
+    return beyond_kaldi(0, f"{help} 0 leaves it to that.", low=0, high=10**9)
 
 
+# The framing of torch.stft and librosa, under their names.
 @option_group
 class ModelFrameOptions(Options):
     """Frames of other models"""
 
-    win_length: int = _in_samples("--frame-length in samples.")
-    hop_length: int = _in_samples("--frame-shift in samples.")
-    n_fft: int = _in_samples("Points of the FFT, in place of --round-to-power-of-two.")
+    win_length: int = _size_in_samples("--frame-length in samples.")
+    hop_length: int = _size_in_samples("--frame-shift in samples.")
+    n_fft: int = _size_in_samples("Points of the FFT, in place of --round-to-power-of-two.")
     framing: str = beyond_kaldi(
         "kaldi",
         "Where frames lie: as --snip-edges says, or as in a short-time Fourier transform of audio "
@@ -116,7 +128,8 @@ class ModelFrameOptions(Options):
     )
 
 
-def mel_bins(default: int) -> int:
+def num_mel_bins_option(default: int) -> int:
+    """Declare --num-mel-bins, whose default depends on the kind of features."""
     return option(default, "Number of triangular filters.", low=3, high=limits.MEL_BINS)
 
 
@@ -124,7 +137,7 @@ def mel_bins(default: int) -> int:
 class MelOptions(Options):
     """Mel filters"""
 
-    num_mel_bins: int = mel_bins(80)
+    num_mel_bins: int = num_mel_bins_option(80)
     low_freq: float = option(20.0, "Lower edge of the filters, in Hz.", low=0)
     high_freq: float = option(0.0, "Upper edge, in Hz. Zero or less counts from Nyquist.")
     mel_scale: str = beyond_kaldi(
@@ -141,6 +154,7 @@ class MelOptions(Options):
     vtln_high: float = option(-500.0, "Upper knee, in Hz. Less than zero counts from Nyquist.")
 
 
+# A value is log(max(filters(power + power_offset) + log_offset, log_floor)).
 @option_group
 class LogOptions(Options):
     """Logarithm"""
@@ -151,6 +165,7 @@ class LogOptions(Options):
     log_base: str = beyond_kaldi("e", "dB is ten times base 10.", choices=tuple(LOG_SCALES))
 
 
+# What models do to a whole utterance, before the engine or after it. Each becomes a `Step`.
 @option_group
 class UtteranceStepOptions(Options):
     """Steps over the utterance, in order, with --subtract-mean before --unit-variance"""
@@ -197,6 +212,7 @@ class UtteranceStepOptions(Options):
 
 
 def exact_pitch_frames() -> bool:
+    """Declare --exact-pitch-frames, which both `featkit pitch` and --with-pitch have."""
     return beyond_kaldi(
         False,
         "Raise the pitch tracker's --resample-frequency until the step between frames is whole "
@@ -220,6 +236,7 @@ class WithPitchOptions(Options):
     exact_pitch_frames: bool = exact_pitch_frames()
 
 
+# Every kind of features has this option, and so have `convert` and the datasets.
 @option_group
 class ThenOptions(Options):
     """Kaldi's steps"""

@@ -1,112 +1,183 @@
-"""A front end for audio at one rate: steps on the samples, then frames, then steps on those."""
+"""Pipelines: a front end made ready for audio at one sample rate.
 
-import functools
+Every route from samples to features, whether a command, a dataset, a stream or a torch module,
+takes its stages from a `Pipeline`:
+
+    samples -> sample_steps -> engine -> frame_steps -> then_steps -> features
+
+`sample_steps` resample, pre-emphasise or pad the audio. An engine turns samples into frames, as
+the `plan` says. `frame_steps` normalise, pad or stack those, and `then_steps` come from `--then`.
+
+This module has the interface. `spectral.py` and `pitch/pipeline.py` implement it, and
+`make_pipeline` in `settings.py` chooses between them.
+"""
+
+from typing import TYPE_CHECKING
 
 from featkit import _limits as limits
 from featkit._engines.plan import Backend
 from featkit._errors import UsageError
-from featkit._frontend.kinds import FeatureOptions, PitchOptions
+from featkit._frontend.kinds import FeatureOptions
 from featkit._frontend.plan import EngineInput, FeatureMatrix, Samples, SpectralPlan
+from featkit._frontend.settings import make_pipeline as make_pipeline  # MOVED
 from featkit._frontend.steps.base import Step
 from featkit._frontend.steps.resample import RESAMPLERS
 from featkit._options.declare import OptionError
 from featkit._rows import Rows
 
+if TYPE_CHECKING:  # OLD
+    from featkit._frontend.steps.parsing import ParsedStep
+
+FLOAT_BYTES = 4
+_INT16_BYTES = 2.0
+
 
 class Pipeline:
-    is_plain = False  # whether it is all an engine's work
-    longest: int | None = None  # in samples of the input
-    _least_bytes = 0.0
+    """The stages that turn one utterance into features. Any thread may use it.
+
+    There are three ways to run them, which give the same bits:
+
+    - `engine_input`, an engine, and then `finish`. This lets a job give the engine whole batches.
+    - `compute_into`, for one utterance on the CPU.
+    - `compute_long`, for an utterance that should not be in memory all at once.
+
+    In all three, `key` seeds the dither and finds the utterance in the table of any step.
+    """
+
+    is_engine_only = False  # True if there is no step at all, before the engine or after it
+    max_samples: int | None = None  # the longest input that fits the window of --pad-to
+    frame_seconds: float  # from one row of features to the next
+    bytes_per_sample: float  # the most memory that any stage takes for a sample of the input
+    _padding_bytes = 0.0  # what the frames of --pad-to take, however short the input is
 
     def __init__(self, options: FeatureOptions, input_rate: int) -> None:
-        self.options, self.input_rate, self.columns = options, input_rate, options.columns
-        self.rate, self.links = _working_rate(options, input_rate), options.links
-        self.before: list[Step] = []
-        self.after: list[Step] = []  # and then the links
+        self.options = options
+        self.columns = options.columns
+        self.input_rate = input_rate
+        self.rate = _working_rate(options, input_rate)  # after any resampling
+        self.sample_steps: list[Step] = []
+        self.frame_steps: list[Step] = []
+        self.then_steps = options.then_steps
         if self.rate != input_rate:
-            self.before.append(RESAMPLERS[options.resampler](input_rate, self.rate))
-        self.is_counted = all(link.step.is_counted for link in self.links)
+            self.sample_steps.append(RESAMPLERS[options.resampler](input_rate, self.rate))
+        # False if the number of frames depends on the values, as with select-voiced-frames.
+        self.is_counted = all(parsed.step.is_counted for parsed in self.then_steps)
 
-    def _measure(self, seconds: float, columns: float) -> None:
-        """From the time between rows before the links, and the most columns in that time."""
-        most, columns = columns / seconds, self.options.columns_before_then
-        for link in self.links:
-            seconds, columns = seconds * link.step.pace, link.columns(int(columns))
-            most = max(most, columns / seconds)
+    def _set_frame_size(self, seconds: float, widest_columns: float) -> None:
+        """Work out `frame_seconds` and `bytes_per_sample`, once a subclass has made its steps.
+
+        Before `then_steps`, rows are `seconds` apart, and no stage has more than `widest_columns`
+        values for that time.
+        """
+        most_values_per_second = widest_columns / seconds
+        columns = self.options.columns_before_then
+        for parsed in self.then_steps:
+            seconds *= parsed.step.pace
+            columns = parsed.columns(columns)
+            most_values_per_second = max(most_values_per_second, columns / seconds)
+        if self.sample_steps:  # They make a copy of the samples as floats.
+            most_values_per_second = max(most_values_per_second, self.rate)
         self.frame_seconds = seconds
-        # The most memory that a sample of the input comes to, as samples or as features.
-        self.bytes_per_sample = max(
-            2.0, 4 * max(most, self.rate * bool(self.before)) / self.input_rate
-        )
+        most_bytes_per_second = FLOAT_BYTES * most_values_per_second
+        self.bytes_per_sample = max(_INT16_BYTES, most_bytes_per_second / self.input_rate)
 
     @property
     def plan(self) -> SpectralPlan:
-        """For what runs an engine itself."""
+        """The engine's share of the work, for callers that run an engine themselves."""
         raise NotImplementedError
 
     def warning(self) -> str:
-        """What is legal about the options but probably not meant, if anything."""
+        """Say what is legal about the options but probably not meant, or return ""."""
         return ""
 
     def frame_count(self, samples: int) -> int:
-        """The rows that so many samples of the input give, if they are not too long.
+        """The number of rows for so many samples of input, which must fit any `max_samples`.
 
-        Unless it `is_counted`, there may be fewer.
+        Unless the pipeline `is_counted`, this is only an upper bound.
         """
         frames = self._frame_count_before_then(samples)
-        for link in self.links:
-            frames = frames and link.step.count(frames)
+        for parsed in self.then_steps:
+            frames = parsed.step.count(frames) if frames else 0
         return frames
 
     def _frame_count_before_then(self, samples: int) -> int:
         raise NotImplementedError
 
     def fills_a_frame(self, samples: int) -> bool:
-        """Without any padding."""
+        """Whether so many samples of input would give a frame without the help of --pad-to."""
         return bool(self._frame_count_before_then(samples))
 
-    def weigh(self, samples: int) -> float:
-        """About the most bytes that they come to."""
-        return samples * self.bytes_per_sample + self._least_bytes
+    def estimate_bytes(self, samples: int) -> float:
+        """About the most memory that any stage takes for so many samples of input."""
+        return samples * self.bytes_per_sample + self._padding_bytes
 
-    def excess(self, samples: int) -> str:
-        """Why so many are too long, or nothing. It starts with a verb."""
-        if self.longest is None or samples <= self.longest:
+    def why_too_long(self, samples: int) -> str:
+        """Return "" if so many samples fit, or else a reason to put after the audio's name."""
+        if self.max_samples is None or samples <= self.max_samples:
             return ""
-        seconds, window = samples / self.input_rate, self.options.pad_to
-        return f"is {seconds:.7g} s long, past the window of {window:g} s"
+        seconds = samples / self.input_rate
+        return f"is {seconds:.7g} s long, past the window of {self.options.pad_to:g} s"
 
-    def clip(self, key: str, samples: Samples) -> EngineInput | None:
-        """Any work for a back end, whose matrix goes to `finish`. They must give a frame."""
+    def engine_input(self, key: str, samples: Samples) -> EngineInput | None:
+        """Run the steps before the engine, on enough samples for at least one frame.
+
+        The result is None if there is no work for an engine, as with pitch.
+        """
         return None
 
     def finish(self, key: str, samples: Samples, matrix: FeatureMatrix | None) -> FeatureMatrix:
+        """Run the steps after the engine on its `matrix`, which they may overwrite.
+
+        `samples` are those that `engine_input` was given. Pitch is tracked in them.
+        """
         raise NotImplementedError
 
-    def on_cpu(self, key: str, samples: Samples, out: FeatureMatrix) -> int:
-        """The bits of `clip` and `finish`, in as many of the rows as it returns."""
+    def compute_into(self, key: str, samples: Samples, out: FeatureMatrix) -> int:
+        """Compute on the CPU into `out`, which has `frame_count` rows. Return how many are used."""
         raise NotImplementedError
 
-    def long(self, key: str, samples: Samples | Rows, backend: Backend) -> FeatureMatrix | Rows:
-        """As far as can be, computed when they are read, a window at a time."""
+    def compute_long(
+        self, key: str, samples: Samples | Rows, backend: Backend
+    ) -> FeatureMatrix | Rows:
+        """Return features that, as far as possible, are computed in blocks as they are read."""
         raise NotImplementedError
 
+    @property
+    def before(self) -> list[Step]:  # OLD
+        return self.sample_steps
 
-def make_pipeline(options: FeatureOptions, input_rate: int) -> Pipeline:
-    """One that was kept must not bring along a table that was opened earlier."""
-    make = _made.__wrapped__ if any(link.table for link in options.links) else _made
-    return make(options, input_rate)
+    @property
+    def after(self) -> list[Step]:  # OLD
+        return self.frame_steps
 
+    @property
+    def links(self) -> "tuple[ParsedStep, ...]":  # OLD
+        return self.then_steps
 
-@functools.lru_cache(maxsize=256)
-def _made(options: FeatureOptions, input_rate: int) -> Pipeline:
-    if isinstance(options, PitchOptions):
-        from featkit._frontend.pitch.pipeline import PitchPipeline
+    @property
+    def longest(self) -> int | None:  # OLD
+        return self.max_samples
 
-        return PitchPipeline(options, input_rate)
-    from featkit._frontend.spectral import SpectralPipeline
+    @property
+    def is_plain(self) -> bool:  # OLD
+        return self.is_engine_only
 
-    return SpectralPipeline(options, input_rate)
+    def excess(self, samples: int) -> str:  # OLD
+        return self.why_too_long(samples)
+
+    def weigh(self, samples: int) -> float:  # OLD
+        return self.estimate_bytes(samples)
+
+    def clip(self, key: str, samples: Samples) -> EngineInput | None:  # OLD
+        return self.engine_input(key, samples)
+
+    def on_cpu(self, key: str, samples: Samples, out: FeatureMatrix) -> int:  # OLD
+        return self.compute_into(key, samples, out)
+
+    def long(
+        self, key: str, samples: Samples | Rows, backend: Backend
+    ) -> FeatureMatrix | Rows:  # OLD
+        return self.compute_long(key, samples, backend)
 
 
 def pitch_unsupported_error() -> UsageError:
@@ -118,18 +189,21 @@ def pitch_unsupported_error() -> UsageError:
 
 
 def _working_rate(options: FeatureOptions, input_rate: int) -> int:
+    """The rate at which features are computed. Resampling to it needs the user's permission."""
     if not limits.LOWEST_RATE <= input_rate <= limits.HIGHEST_RATE:
         raise OptionError(
             f"the sample rate is {input_rate} Hz, "
             f"and must be {limits.LOWEST_RATE} to {limits.HIGHEST_RATE} Hz"
         )
-    wanted = options.sample_frequency or input_rate
-    down = wanted < input_rate
-    if wanted != input_rate and not (options.allow_downsample if down else options.allow_upsample):
-        own = "auto" if options.fields()["sample_frequency"].default is None else input_rate
+    rate = options.sample_frequency or input_rate
+    is_downsampled = rate < input_rate
+    is_allowed = options.allow_downsample if is_downsampled else options.allow_upsample
+    if rate != input_rate and not is_allowed:
+        has_auto = options.fields()["sample_frequency"].default is None  # A spectrogram has not.
+        same_rate = "auto" if has_auto else input_rate
         raise OptionError(
-            f"the sample rate is {input_rate} Hz, but --sample-frequency is {wanted}",
-            f"Resample with --allow-{'down' if down else 'up'}sample, "
-            f"or keep each file's rate with --sample-frequency={own}.",
+            f"the sample rate is {input_rate} Hz, but --sample-frequency is {rate}",
+            f"Resample with --allow-{'down' if is_downsampled else 'up'}sample, "
+            f"or keep each file's rate with --sample-frequency={same_rate}.",
         )
-    return wanted
+    return rate

@@ -1,281 +1,96 @@
-"""From a preset, configs and flags to the settings of a job, checked together."""
+"""The resolver: from keywords, flags, configs, a model and a preset to checked settings.
 
+The commands, `FrontEnd` and the datasets all come through `FrontEndOptions.resolve`. It lays the
+sources over one another, and each beats those before it:
+
+1. The preset, or else the front end that `--model` describes. With neither, a config starts from
+   Kaldi's defaults, so that it means what it means to Kaldi.
+2. The configs, in the order given.
+3. The flags or keywords.
+
+Then it checks the values together. An error points to the line of the config that set the option.
+
+`featkit --help` imports this module, so NumPy and what only some jobs need are imported late.
+"""
+
+import copy
 import os
 import re
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 from featkit._errors import DataError, UsageError, keep_flag_spelling
-from featkit._frontend.kinds import FEATURE_KINDS, FeatureOptions, PitchOptions, unknown_kind_error
+from featkit._frontend.kinds import (
+    FEATURE_KINDS,
+    FeatureOptions,
+    PitchOptions,
+    parse_pitch_options,
+    unknown_kind_error,
+)
 from featkit._frontend.options import MelOptions
-from featkit._frontend.presets import overlay, preset_values
-from featkit._frontend.settings import (
-    JOB_GROUPS,
-    ExtractionOutputOptions,
-    ExtractionSettings,
-    InputOptions,
-    JobOptions,
-    extraction_fields,
-)
+from featkit._frontend.presets import OptionValues, overlay, preset_values
+from featkit._frontend.settings import ExtractionSettings, extraction_fields, make_pipeline
 from featkit._io.inputs import Inputs
-from featkit._io.permission import ALLOW_COMMANDS_HINT, AllowCommands, may_run_command
-from featkit._io.specifiers import (
-    PathName,
-    input_command,
-    optional_name,
-    output_command,
-    parse_rspecifier,
-    parse_wspecifier,
-)
+from featkit._io.permission import AllowCommands, may_run_command
+from featkit._io.specifiers import PathName, input_command, optional_name
 from featkit._io.text import InputProblems
-from featkit._options.config import read_config
+from featkit._options.config import ConfigValues, format_flags, interpret_config, read_config
 from featkit._options.declare import (
     OptionError,
     OptionField,
-    TextList,
     as_flag,
     format_option_value,
-    is_boolean,
     parse_option_value,
-    pop_fields,
     unknown_option_error,
 )
+from featkit._options.job import (
+    ExtractionOutputOptions,
+    InputOptions,
+    JobOptions,
+    ManifestOptions,
+)
+
+if TYPE_CHECKING:
+    from featkit._frontend.models.section import ModelFrontEnd
+    from featkit._frontend.recorded import RecordedFrontEnd
+    from featkit._run.run import Run
+
+# Options that only one kind has. PLP comes first, since it has the options of MFCC too.
+_TELLTALE_OPTIONS = {
+    "plp": {"lpc_order", "compress_factor", "cepstral_scale"},
+    "mfcc": {"num_ceps", "cepstral_lifter"},
+    "spectrogram": {"return_raw_fft"},
+    "pitch": {"min_f0", "max_f0"},
+}
+_SHORTEST_FRAME_MS = 0.125  # two samples at 16 kHz. Below that, the user meant seconds.
 
 
 class InlineConfig(str):
-    """The name of a config that is at hand, and in no file."""
+    """A config that featkit stored, such as in a pickle, and that is in no file of its own.
+
+    It stands wherever a config's path may. The string is the name that messages give it.
+    """
 
     text: str
 
 
 def inline_config(name: str, text: str) -> InlineConfig:
-    (config := InlineConfig(name)).text = text
+    config = InlineConfig(name)
+    config.text = text
     return config
 
 
-def _unknown(name: str, fields: Mapping[str, OptionField]) -> OptionError:
-    error = unknown_option_error(name, fields)
-    if kinds := [kind for kind, options in FEATURE_KINDS.items() if name in options.fields()]:
-        error.hint = f"It is an option of featkit {kinds[0]}."
-    return error
-
-
-def resolve(
-    preset: str | None,
-    configs: Sequence[str],
-    given: Mapping[str, object],
-    inputs: Inputs,
-    *,
-    allow_commands: AllowCommands,
-    kind: str = "fbank",
-    model: tuple[str, Mapping[str, object]] | None = None,
-) -> ExtractionSettings:
-    """`given` beats the configs, which beat the preset, or a model's name and values in its place.
-
-    A config alone means Kaldi's defaults.
-    """
-    fields = extraction_fields(kind)
-    for name in given.keys() - fields:
-        raise _unknown(name, fields)
-    configs = [config for config in configs if config]
-    base = preset or ("kaldi" if configs else "featkit")
-    base, defaults = (f"from {model[0]}", model[1]) if model else (base, preset_values(kind, base))
-    from_configs, places = _read_configs(configs, fields, inputs, allow_commands)
-    own = FEATURE_KINDS[kind].fields()
-    if_set = {name: field.default for name, field in own.items() if field.metadata["if_set"]}
-    is_channel_chosen = "channel" in given
-    for config, layer in zip(configs, from_configs, strict=True):
-        if own.keys() - if_set <= layer.keys():  # It was printed, and is a whole front end.
-            base = f"from {config}" if layer.keys() & if_set else base
-            layer |= if_set | layer
-        else:
-            is_channel_chosen |= "channel" in layer
-    values = overlay(defaults, *from_configs, given)
-    try:
-        values["then"] = parse_option_value(fields["then"], values.get("then"))
-        if values["then"] or str(values.get("pitch_options", "")):
-            # A list that a config names is trusted no more than the config.
-            is_typed = "then" not in places
-            allowed = may_run_command(allow_commands, is_in_list=is_typed)
-            values |= _with_files_read(values, inputs, allowed)
-        groups = (x.picked(values) for x in JOB_GROUPS)
-        settings = ExtractionSettings(base, FEATURE_KINDS[kind].picked(values), *groups)  # type: ignore[arg-type]
-        _check_together(settings)
-        if not any(
-            isinstance(config, InlineConfig) for config in configs
-        ):  # What is stored must open.
-            _check_vad(settings.features)
-    except OptionError as error:
-        in_config = [places[name] for name in error.names if name in places]
-        in_config += [model[0]] if model else []
-        if in_config and given.keys().isdisjoint(error.names):
-            raise keep_flag_spelling(
-                DataError(f"{in_config[0]}: {error.message}", error.hint)
-            ) from None
-        raise
-    return replace(settings, is_channel_chosen=is_channel_chosen)
-
-
-def _with_files_read(
-    values: Mapping[str, object], inputs: Inputs, allow_commands: bool
-) -> dict[str, object]:
-    from featkit._frontend.steps.files import StepFiles
-    from featkit._frontend.steps.parsing import (
-        parse_pitch_options,  # Most runs need none of it.
-        parse_steps,
-    )
-    from featkit._options.config import format_flags
-    from featkit._tables.formats.registry import ReadPolicy
-
-    files = StepFiles(inputs, ReadPolicy(allow_commands=allow_commands))
-    texts = values["then"]
-    assert isinstance(texts, tuple)
-    pitch = parse_pitch_options(str(values.get("pitch_options", "")), files)
-    return {"then": parse_steps(texts, files), "pitch_options": " ".join(format_flags(pitch))}
-
-
-def _read_configs(
-    configs: Sequence[str],
-    fields: Mapping[str, OptionField],
-    inputs: Inputs,
-    allow_commands: AllowCommands,
-) -> tuple[list[dict[str, object]], dict[str, str]]:
-    layers, places, problems = [], {}, InputProblems()
-    for config in configs:
-        layers.append(values := dict[str, Any]())
-        for name, text, place in read_config(config, inputs, problems, _recorded(config, inputs)):
-            try:
-                if name == "config":
-                    raise UsageError("a config cannot name another", "Give --config twice.")
-                if name not in fields:
-                    raise _unknown(name, fields)
-                if not text and is_boolean(fields[name]):
-                    text = "true"
-                if text is None:
-                    raise UsageError(
-                        f"{as_flag(name)} needs a value", f"Write {as_flag(name)}=VALUE."
-                    )
-                if _runs_command(name, text) and not may_run_command(
-                    allow_commands, is_in_list=False
-                ):
-                    raise UsageError(f"{as_flag(name)} names a shell command", ALLOW_COMMANDS_HINT)
-                value, places[name] = parse_option_value(fields[name], text), place
-                values[name] = (
-                    values.get(name, ()) + value if fields[name].type is TextList else value
-                )
-            except UsageError as error:
-                problems.add(f"{place}: {error.message}", error.hint)
-        if problems.count and config.lower().endswith((".json", ".yaml", ".yml")):
-            hint = "If it is a model's, use --model or from_model."
-            raise DataError(f"{config} is no Kaldi config", hint)
-    try:
-        problems.raise_if_any()
-    except DataError as error:
-        raise keep_flag_spelling(error) from None
-    return layers, places
-
-
-def _recorded(config: str, inputs: Inputs) -> str | None:
-    if isinstance(config, InlineConfig):
-        return _migrated(config.text)
-    if not os.path.isdir(config):
-        return None
-    from featkit._frontend.stored import recorded_in  # --help does without NumPy.
-
-    return _migrated(recorded_in(config, inputs).config)
-
-
-def _migrated(stored: str) -> str:
-    """Stored front ends may have `select-feats 2:5`, which meant 2-5 and is now refused."""
-    if "select-feats" not in stored:  # This spares most runs the pattern.
-        return stored
-    return re.sub(r"(?<=--then=select-feats ).*", lambda found: found[0].replace(":", "-"), stored)
-
-
-def _runs_command(name: str, text: str) -> bool:
-    if name in ("then", "pitch_options"):
-        return "|" in text
-    if name.startswith("write_"):
-        return output_command(parse_wspecifier(text).name) is not None
-    return input_command(parse_rspecifier(text).name) is not None
-
-
-def _check_together(settings: ExtractionSettings) -> None:
-    from featkit._frontend.pipeline import make_pipeline  # --help does without NumPy.
-
-    if settings.output.output_format == "htk":
-        raise OptionError(
-            "--output-format=htk is not supported: HTK features do not go in an archive",
-            "Drop the option, and name the output htk:DIR.",
-            ["output_format"],
-        )
-    _check_inputs(settings.inputs, settings.output)
-    features = settings.features
-    if 0 < features.pad_to < settings.inputs.chunk:
-        cause = f"--chunk is longer than the window of {features.pad_to:g} s"
-        raise OptionError(cause, "Shorten it, or use --pad-to 0.", ["chunk", "pad_to"])
-    if settings.output.write_cuts and not all(link.step.is_counted for link in features.links):
-        cause = "only the voiced frames are left, which would not fit the times of a cut"
-        raise OptionError(cause, "Drop --write-cuts.", ["then", "write_cuts"])
-    if settings.inputs.vtln_map and not isinstance(features, MelOptions):
-        raise OptionError(f"{features.name} has no mel filters for --vtln-map", "", ["vtln_map"])
-    if features.sample_frequency:
-        make_pipeline(features, features.sample_frequency)
-    elif isinstance(features, MelOptions) and 0 < features.high_freq <= features.low_freq:
-        raise OptionError("--high-freq must be above --low-freq", "", ["high_freq", "low_freq"])
-    else:
-        for name in ("frame_length", "frame_shift"):
-            if getattr(features, name) < 0.125:  # Two samples at 16 kHz: seconds were meant.
-                raise OptionError(f"{as_flag(name)} is too small", "It is in milliseconds.", [name])
-        if pitch := features if isinstance(features, PitchOptions) else features.pitch:
-            make_pipeline(pitch, pitch.sample_frequency or pitch.resample_frequency)
-
-
-def _check_vad(features: FeatureOptions) -> None:
-    for options in filter(None, (link.vad_options for link in features.links)):
-        from featkit._frontend.steps.voicing import require_energy_column  # It needs NumPy.
-
-        require_energy_column(features, options)
-
-
-def _check_inputs(inputs: InputOptions, output: ExtractionOutputOptions) -> None:
-    if inputs.utt2spk and not (inputs.vtln_map or output.write_utt2spk or output.write_cuts):
-        cause = "--utt2spk is only for --vtln-map, --write-utt2spk and --write-cuts"
-        hint = "Add one of those, or drop it. That of a step goes inside the quotes of --then."
-        raise OptionError(cause, hint, ["utt2spk"])
-    if inputs.text and not (output.write_text or output.write_cuts):
-        cause = "--text is only for --write-text and --write-cuts"
-        raise OptionError(cause, "Add one of those, or drop it.", ["text"])
-    if inputs.chunk and output.write_text:
-        cause = "a transcript would not fit the pieces of --chunk"
-        raise OptionError(cause, "Drop --write-text.", ["chunk", "write_text"])
-    if len(set(inputs.speed)) < len(inputs.speed) or any(round(x, 3) != x for x in inputs.speed):
-        cause = f"--speed must be different factors of up to three decimals, not {format_option_value(inputs.speed)}"
-        raise OptionError(cause, "For example: --speed 0.9,1,1.1.", ["speed"])
-
-
-# MERGED: What every extraction is asked for, and what it answers.
-
-
-if TYPE_CHECKING:
-    from featkit._run.run import Run
-
-
-def _names(names: PathName | Sequence[PathName] | None) -> list[str]:
-    listed = [names] if isinstance(names, str | os.PathLike) else names or ()
-    return [os.fspath(name) for name in listed]
-
-
 class FrontEndOptions:
-    """The keywords that choose a front end. None is checked here, since no output is open yet.
+    """The keywords that choose a front end, as the user gave them.
 
-    With no `kind`, the model or the config tells it.
+    `kind` is a key of `FEATURE_KINDS`, or None to let the model or the config tell. `options` are
+    fields of that kind, or of the job's input and output.
+
+    Nothing is read or checked before `resolve`. A job opens its outputs first, so that a program
+    that waits on one of them sees the job end even if an option is wrong.
     """
-
-    applies_statistics = True  # those that a model brings along
-    allow_commands: AllowCommands = False
 
     def __init__(
         self,
@@ -289,61 +104,342 @@ class FrontEndOptions:
         pitch_config: PathName | Sequence[PathName] | None = None,
         **options: Any,
     ) -> None:
-        self._kind, self._preset, self._options = kind, preset, options
-        self._model, self._statistics = optional_name(model), optional_name(global_cmvn)
-        self.configs = _names(config)
-        if configs := [shlex.quote(f"--config={name}") for name in _names(pitch_config) if name]:
-            options["pitch_options"] = " ".join([*configs, str(options.get("pitch_options", ""))])
-        named: dict[str, object] = {
+        self._kind = kind
+        self._preset = preset
+        self._model = optional_name(model)
+        self._global_cmvn = optional_name(global_cmvn)
+        self.configs = _as_paths(config)
+
+        # --pitch-config=X is short for --pitch-options=--config=X.
+        pitch_flags = [shlex.quote(f"--config={path}") for path in _as_paths(pitch_config) if path]
+        if pitch_flags:
+            pitch_flags.append(str(options.get("pitch_options", "")))
+            options["pitch_options"] = " ".join(pitch_flags)
+        self._options: OptionValues = options
+
+        sources = {
             "preset": preset,
             "model": model,
             "config": self.configs or None,
+            "global_cmvn": global_cmvn,
+            "features": kind,
         }
-        named |= {"global_cmvn": global_cmvn, "features": kind}
-        self.given = [name for name, value in named.items() if value is not None] + list(options)
+        # The names of the keywords, for a command that has to refuse some of them.
+        self.given = [name for name, value in sources.items() if value is not None] + list(options)
 
-    def add(self, **options: Any) -> None:
-        self._options |= options
+    def with_options(self, **options: object) -> Self:
+        """A copy with more options. They do not count as `given` by the user."""
+        extended = copy.copy(self)
+        extended._options = self._options | options
+        return extended
 
-    def settings(self, inputs: Inputs) -> ExtractionSettings:
-        if "" in (self._model, self._statistics):
+    def resolve(
+        self, inputs: Inputs, *, allow_commands: AllowCommands = False, with_model_cmvn: bool = True
+    ) -> ExtractionSettings:
+        """Read the files that the options name, and return the checked settings.
+
+        `with_model_cmvn` says whether to apply the global CMVN that a model brings along.
+        """
+        if "" in (self._model, self._global_cmvn):
             raise UsageError("--model or --global-cmvn is an empty name", "Is a variable not set?")
-        kind, statistics, model = self._kind, self._statistics, None
-        if self._model:
-            from featkit._frontend.models.reader import read_model  # Most runs need none of these.
-
-            if self._preset:
-                raise UsageError("--preset and --model both choose the front end", "Give one.")
-            wants_statistics = self.applies_statistics and not statistics
-            values, own, beside = read_model(self._model, inputs, with_statistics=wants_statistics)
-            if (kind := kind or own) != own:
-                raise UsageError(f"{self._model} takes {own}, not {kind}", f"Run featkit {own}.")
-            if input_command(beside) is not None:  # The toolkit itself would only open a file.
-                cause = f"{self._model} names a shell command as its file of CMVN"
-                raise DataError(cause, "Give the file with --global-cmvn.")
-            model, statistics = (self._model, values), statistics or beside
+        model = self._read_model(inputs, with_cmvn=with_model_cmvn and not self._global_cmvn)
+        kind = model.kind if model else self._kind
         if kind is None:
-            from featkit._frontend.stored import guess_feature_kind
-
-            kind = guess_feature_kind(self.configs, inputs)
+            kind = _guess_kind(self.configs, inputs)
         if kind not in FEATURE_KINDS:
             raise unknown_kind_error(kind)
-        given = self._preset, self.configs, self._options, inputs
-        settings = resolve(*given, allow_commands=self.allow_commands, kind=kind, model=model)
-        if not statistics:
-            return settings
-        from featkit._frontend.stored import with_global_cmvn
+        settings = self._merge(kind, model, inputs, allow_commands)
+        if statistics := self._global_cmvn or (model and model.cmvn_file):
+            from featkit._frontend.global_cmvn import with_global_cmvn
 
-        return replace(settings, features=with_global_cmvn(settings.features, statistics, inputs))
+            features = with_global_cmvn(settings.features, statistics, inputs)
+            return replace(settings, features=features)
+        return settings
+
+    def _read_model(self, inputs: Inputs, *, with_cmvn: bool) -> "ModelFrontEnd | None":
+        if not self._model:
+            return None
+        if self._preset:
+            raise UsageError("--preset and --model both choose the front end", "Give one.")
+        from featkit._frontend.models.reader import read_model
+
+        model = read_model(self._model, inputs, with_cmvn=with_cmvn)
+        if self._kind and self._kind != model.kind:
+            cause = f"{self._model} takes {model.kind}, not {self._kind}"
+            raise UsageError(cause, f"Run featkit {model.kind}.")
+        if input_command(model.cmvn_file) is not None:  # The toolkit would only open a file.
+            cause = f"{self._model} names a shell command as its file of CMVN"
+            raise DataError(cause, "Give the file with --global-cmvn.")
+        return model
+
+    def _merge(
+        self,
+        kind: str,
+        model: "ModelFrontEnd | None",
+        inputs: Inputs,
+        allow_commands: AllowCommands,
+    ) -> ExtractionSettings:
+        """Lay the keywords over the configs, and those over the model or the preset."""
+        fields = extraction_fields(kind)
+        if unknown := self._options.keys() - fields:
+            raise _unknown_option_error(unknown.pop(), fields)
+        paths = [path for path in self.configs if path]
+        if model:
+            base, base_values = f"from {self._model}", model.values
+        else:
+            base = self._preset or ("kaldi" if paths else "featkit")
+            base_values = preset_values(kind, base)
+
+        layers = [base_values]
+        places: dict[str, str] = {}
+        is_channel_chosen = "channel" in self._options
+        feature_fields = FEATURE_KINDS[kind].fields()
+        # A printed config leaves these out where they have their defaults, and has all others.
+        omitted = {name: x.default for name, x in feature_fields.items() if x.metadata["if_set"]}
+        configs = _read_configs(paths, fields, inputs, allow_commands)
+        for path, config in zip(paths, configs, strict=True):
+            places |= config.places
+            is_printed = feature_fields.keys() - omitted <= config.values.keys()
+            if is_printed:  # It is a whole front end, so nothing beneath it may show through.
+                layers.append(omitted | config.values)
+                if config.values.keys() & omitted:
+                    base = f"from {path}"
+            else:
+                layers.append(config.values)
+                is_channel_chosen |= "channel" in config.values
+        values = overlay(*layers, self._options)
+
+        try:
+            # A list that a config names is trusted no more than that config.
+            may_run = may_run_command(allow_commands, is_in_list="then" not in places)
+            values |= _read_step_files(values, fields["then"], inputs, may_run)
+            settings = ExtractionSettings(
+                base,
+                FEATURE_KINDS[kind].from_matching(values),
+                InputOptions.from_matching(values),
+                ExtractionOutputOptions.from_matching(values),
+                ManifestOptions.from_matching(values),
+                is_channel_chosen,
+            )
+            _check_job(settings)
+            _check_frames(settings.features)
+            # A front end that was stored before this check existed must still open.
+            if not any(isinstance(path, InlineConfig) for path in paths):
+                _check_vad_steps(settings.features)
+        except OptionError as error:
+            raise self._blame(error, places) from None
+        return settings
+
+    def _blame(self, error: OptionError, places: Mapping[str, str]) -> DataError | OptionError:
+        """Point to the config's line or the model that set a bad option, unless a keyword did."""
+        set_in_configs = [places[name] for name in error.names if name in places]
+        place = set_in_configs[0] if set_in_configs else self._model
+        if not place or not self._options.keys().isdisjoint(error.names):
+            return error
+        return keep_flag_spelling(DataError(f"{place}: {error.message}", error.hint))
+
+    def settings(self, inputs: Inputs) -> ExtractionSettings:  # OLD
+        return self.resolve(inputs)
 
 
-def named_front_end(inputs: Inputs, **names: Any) -> ExtractionSettings | None:
-    """For a command on stored features, which may be told what they came from."""
-    return choice.settings(inputs) if (choice := FrontEndOptions(None, **names)).given else None
+def named_front_end(inputs: Inputs, **keywords: Any) -> ExtractionSettings | None:
+    """The front end that stored features are said to come from, if any keyword names one."""
+    options = FrontEndOptions(None, **keywords)
+    return options.resolve(inputs) if options.given else None
+
+
+def _as_paths(paths: PathName | Sequence[PathName] | None) -> list[str]:
+    if isinstance(paths, str | os.PathLike):
+        return [os.fspath(paths)]
+    return [os.fspath(path) for path in paths or ()]
+
+
+def _unknown_option_error(name: str, known: Collection[str]) -> OptionError:
+    error = unknown_option_error(name, known)
+    if kinds := [kind for kind, options in FEATURE_KINDS.items() if name in options.fields()]:
+        error.hint = f"It is an option of featkit {kinds[0]}."
+    return error
+
+
+# Reading configs, and the files that steps name
+
+
+def _guess_kind(configs: Sequence[str], inputs: Inputs) -> str:
+    """Tell the kind of features from the configs: by their options, or else by their names.
+
+    A recipe's conf/mfcc.conf often has no option that only MFCC has.
+    """
+    for path in configs:
+        if os.path.isdir(path):
+            return _recorded_in(path, inputs).features
+        if not os.path.isfile(path):  # A pipe can be read only once.
+            continue
+        names = {line.name for line in read_config(path, inputs, InputProblems())}
+        # Only fbank has --use-power, whatever the file is called.
+        file_name = "" if "use_power" in names else os.path.basename(path).lower()
+        by_name = "mfcc" if "mfcc" in file_name else file_name.removesuffix(".conf")
+        by_options = [kind for kind, telltale in _TELLTALE_OPTIONS.items() if names & telltale]
+        if by_name == "plp" and by_options[:1] == ["mfcc"]:
+            return "plp"
+        if by_options:
+            return by_options[0]
+        if by_name in _TELLTALE_OPTIONS:
+            return by_name
+    return "fbank"
+
+
+def _read_configs(
+    paths: Sequence[str],
+    fields: Mapping[str, OptionField],
+    inputs: Inputs,
+    allow_commands: AllowCommands,
+) -> list[ConfigValues]:
+    """Read all the configs, and report their bad lines together."""
+    problems = InputProblems()
+    may_run = may_run_command(allow_commands, is_in_list=False)
+    configs = []
+    for path in paths:
+        lines = read_config(path, inputs, problems, _stored_text(path, inputs))
+        config = interpret_config(
+            lines,
+            fields,
+            problems.add,
+            may_run_commands=may_run,
+            unknown_error=_unknown_option_error,
+        )
+        configs.append(config)
+        if problems.count and path.lower().endswith((".json", ".yaml", ".yml")):
+            hint = "If it is a model's, use --model or from_model."
+            raise DataError(f"{path} is no Kaldi config", hint)
+    try:
+        problems.raise_if_any()
+    except DataError as error:
+        raise keep_flag_spelling(error) from None
+    return configs
+
+
+def _stored_text(path: str, inputs: Inputs) -> str | None:
+    """The text of a config that featkit stored, or None if `path` is an ordinary config."""
+    if isinstance(path, InlineConfig):
+        text = path.text
+    elif os.path.isdir(path):
+        text = _recorded_in(path, inputs).config
+    else:
+        return None
+    if "select-feats" not in text:  # This spares most runs compiling the pattern.
+        return text
+    # An earlier release took `select-feats 2:5` for 2-5. A user who writes that now is refused.
+    return re.sub(r"(?<=--then=select-feats ).*", lambda match: match[0].replace(":", "-"), text)
+
+
+def _recorded_in(folder: str, inputs: Inputs) -> "RecordedFrontEnd":
+    from featkit._frontend.recorded import recorded_front_end
+
+    recorded = recorded_front_end(folder, inputs)
+    if not recorded:
+        hint = "fbank --data-dir and pack leave one. For a model, use --model or from_model."
+        raise DataError(f"{folder} is a folder with no record of a front end", hint)
+    return recorded
+
+
+def _read_step_files(
+    values: OptionValues, then_field: OptionField, inputs: Inputs, may_run_commands: bool
+) -> OptionValues:
+    """Return `then` and `pitch_options`, with the matrices and configs that they name read in.
+
+    The option classes open no files, so this is done before they are built.
+    """
+    step_texts = parse_option_value(then_field, values.get("then"))
+    assert isinstance(step_texts, tuple)
+    pitch_text = str(values.get("pitch_options", ""))
+    if not (step_texts or pitch_text):
+        return {"then": ()}
+    from featkit._frontend.steps.files import StepFiles
+    from featkit._frontend.steps.parsing import parse_steps
+    from featkit._tables.formats.registry import ReadPolicy
+
+    files = StepFiles(inputs, ReadPolicy(allow_commands=may_run_commands))
+    pitch_flags = format_flags(parse_pitch_options(pitch_text, files.config))
+    return {"then": parse_steps(step_texts, files), "pitch_options": " ".join(pitch_flags)}
+
+
+# Checks of options from different groups. Those within one kind of features are in kinds.py.
+
+
+def _check_job(settings: ExtractionSettings) -> None:
+    features, inputs, output = settings.features, settings.inputs, settings.output
+    if output.output_format == "htk":
+        raise OptionError(
+            "--output-format=htk is not supported: HTK features do not go in an archive",
+            "Drop the option, and name the output htk:DIR.",
+            ["output_format"],
+        )
+    if inputs.utt2spk and not (inputs.vtln_map or output.write_utt2spk or output.write_cuts):
+        cause = "--utt2spk is only for --vtln-map, --write-utt2spk and --write-cuts"
+        hint = "Add one of those, or drop it. That of a step goes inside the quotes of --then."
+        raise OptionError(cause, hint, ["utt2spk"])
+    if inputs.text and not (output.write_text or output.write_cuts):
+        cause = "--text is only for --write-text and --write-cuts"
+        raise OptionError(cause, "Add one of those, or drop it.", ["text"])
+    if inputs.chunk and output.write_text:
+        cause = "a transcript would not fit the pieces of --chunk"
+        raise OptionError(cause, "Drop --write-text.", ["chunk", "write_text"])
+    speeds = inputs.speed
+    if len(set(speeds)) < len(speeds) or any(round(speed, 3) != speed for speed in speeds):
+        shown = format_option_value(speeds)
+        cause = f"--speed must be different factors of up to three decimals, not {shown}"
+        raise OptionError(cause, "For example: --speed 0.9,1,1.1.", ["speed"])
+    if 0 < features.pad_to < inputs.chunk:
+        cause = f"--chunk is longer than the window of {features.pad_to:g} s"
+        raise OptionError(cause, "Shorten it, or use --pad-to 0.", ["chunk", "pad_to"])
+    if output.write_cuts and not all(parsed.step.is_counted for parsed in features.then_steps):
+        cause = "only the voiced frames are left, which would not fit the times of a cut"
+        raise OptionError(cause, "Drop --write-cuts.", ["then", "write_cuts"])
+    if inputs.vtln_map and not isinstance(features, MelOptions):
+        raise OptionError(f"{features.name} has no mel filters for --vtln-map", "", ["vtln_map"])
+
+
+def _check_frames(features: FeatureOptions) -> None:
+    """Refuse impossible frames and filters now, and not when the first file has been read."""
+    if features.sample_frequency:
+        make_pipeline(features, features.sample_frequency)  # Making it checks everything.
+        return
+    # Each file brings its own rate, so only what is wrong at every rate can be found.
+    if isinstance(features, MelOptions) and 0 < features.high_freq <= features.low_freq:
+        raise OptionError("--high-freq must be above --low-freq", "", ["high_freq", "low_freq"])
+    for name in ("frame_length", "frame_shift"):
+        if getattr(features, name) < _SHORTEST_FRAME_MS:
+            raise OptionError(f"{as_flag(name)} is too small", "It is in milliseconds.", [name])
+    pitch = features if isinstance(features, PitchOptions) else features.pitch
+    if pitch:  # The tracker resamples all audio to a rate of its own.
+        make_pipeline(pitch, pitch.sample_frequency or pitch.resample_frequency)
+
+
+def _check_vad_steps(features: FeatureOptions) -> None:
+    for step in features.then_steps:
+        if step.vad_options:
+            from featkit._frontend.steps.voicing import require_energy_column
+
+            require_energy_column(features, step.vad_options)
+
+
+# OLD: everything from here on.
+
+
+def resolve(
+    preset: str | None,
+    configs: Sequence[str],
+    given: Mapping[str, Any],
+    inputs: Inputs,
+    *,
+    allow_commands: AllowCommands,
+) -> ExtractionSettings:
+    options = FrontEndOptions("fbank", preset=preset, config=configs, **given)
+    return options.resolve(inputs, allow_commands=allow_commands)
 
 
 class Request(FrontEndOptions):
-    """All the keywords of an extraction."""
+    applies_statistics = True
 
     def __init__(
         self,
@@ -357,7 +453,7 @@ class Request(FrontEndOptions):
         scheduler: str | None = None,
         **options: Any,
     ) -> None:
-        self.flags = JobOptions(**pop_fields(options, JobOptions))
+        self.flags = JobOptions.pop_from(options)
         super().__init__(kind, **options)
         self.device, self.backend, self.allow_commands = device, backend, self.flags.allow_commands
         self.parts, self.part, self.scheduler = parts, part, scheduler
@@ -365,6 +461,14 @@ class Request(FrontEndOptions):
     @property
     def is_in_parts(self) -> bool:
         return {self.parts, self.part, self.scheduler} != {None}
+
+    def add(self, **options: Any) -> None:
+        self._options |= options
+
+    def settings(self, inputs: Inputs) -> ExtractionSettings:
+        return self.resolve(
+            inputs, allow_commands=self.allow_commands, with_model_cmvn=self.applies_statistics
+        )
 
 
 def summary_fields(run: "Run", settings: ExtractionSettings) -> dict[str, Any]:

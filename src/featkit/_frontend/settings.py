@@ -1,164 +1,166 @@
-"""The options of a job, and their form as a config."""
+"""Checked, frozen settings: what the resolver makes of a user's options.
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+A `FrontEndSpec` decides the features of a file or a segment. `ExtractionSettings` add what only a
+job has, such as the lists that it reads and writes. Each can be printed as a config that gives the
+same settings again.
 
-from featkit._audio.segments import SEGMENT_ROUNDINGS
+NumPy is imported only when a pipeline is made, so that `featkit --help` does without it.
+"""
+
+import functools
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Self
+
 from featkit._errors import UsageError
-from featkit._frontend.kinds import FEATURE_KINDS, FeatureOptions
-from featkit._io.permission import AllowCommands
-from featkit._io.specifiers import PathName
-from featkit._options.config import FEATKIT_ONLY_PREFIX
+from featkit._frontend.kinds import FEATURE_KINDS, FeatureOptions, PitchOptions
+from featkit._frontend.presets import feature_options
 from featkit._options.declare import (
-    NumberList,
+    FEATKIT_ONLY_PREFIX,
     OptionField,
     Options,
     TextList,
     as_flag,
     format_option_value,
-    option,
-    option_group,
 )
-from featkit._options.job import ManifestOptions
+from featkit._options.job import EXTRACTION_GROUPS, ManifestOptions
+from featkit._options.job import ExtractionOutputOptions as ExtractionOutputOptions  # MOVED
+from featkit._options.job import InputOptions as InputOptions  # MOVED
+from featkit._options.job import JobOptions as JobOptions  # MOVED
+from featkit._options.job import OutputOptions as OutputOptions  # MOVED
+
+if TYPE_CHECKING:
+    from featkit._frontend.pipeline import Pipeline
+
+DEFAULT_SAMPLE_RATE = 16000  # for samples in memory, if neither caller nor front end names a rate
+
+_DEFAULT_MANIFESTS = ManifestOptions()
+_VALUES_THAT_KALDI_LACKS = None, "mix", "each"  # of --sample-frequency and --channel
 
 
-@option_group
-class InputOptions(Options):
-    """Input"""
+@dataclass(frozen=True)
+class FrontEndSpec:
+    """All that decides the features of a file or a segment.
 
-    channel: int | str = option(
-        -1,
-        "Channel to use, from 0; mix for their mean; or each, as KEY-0, KEY-1 and so on. -1 is the "
-        "first, with a warning.",
-        low=-1,
-        choices=("mix", "each"),
-    )
-    speed: NumberList = option(
-        (1.0,),
-        "Make a copy at each of these speeds, as sox does. 0.9 gives sp0.9-KEY; 1 keeps the key.",
-        low=0.5,
-        high=2,
-        in_kaldi=False,
-        if_set=True,
-    )
-    chunk: float = option(
-        0.0,
-        "Cut each utterance into pieces of so many seconds: KEY-0000, KEY-0001 and so on.",
-        low=0,
-        high=1e9,
-        if_set=True,
-    )
-    min_duration: float = option(0.0, "Leave out utterances shorter than so many seconds.", low=0)
-    min_segment_length: float = option(
-        0.0, "Leave out segments shorter than so many seconds.", low=0, in_kaldi=False
-    )
-    segment_rounding: str = option(
-        "nearest",
-        "How times become samples: nearest, as Kaldi does; truncate the start and the length, as "
-        "WeNet's script does; or truncate-ends, as WeNet's dataset does.",
-        choices=SEGMENT_ROUNDINGS,
-        in_kaldi=False,
-    )
-    vtln_map: str = option("", "A warp factor for each utterance, or with --utt2spk each speaker.")
-    utt2spk: str = option("", "Each utterance's speaker, for --vtln-map and the lists to write.")
-    text: str = option("", "Each utterance's transcript, for the lists to write.", in_kaldi=False)
+    The public `FrontEnd` wraps one. Jobs, datasets and adapters work from the same object, so they
+    cannot disagree with it.
+    """
 
+    base: str  # only for display: the preset's name, or `from PATH`
+    features: FeatureOptions
+    channel: int | str = -1  # a number from 0, "mix", or -1 for the first with a warning
+    segment_rounding: str = "nearest"
+    # True if the user chose the channel, so that a segment or a cut on another one is refused.
+    # The channel of a preset, a model or a printed config is only a default, which theirs beats.
+    is_channel_chosen: bool = False
 
-@option_group
-class OutputOptions(Options):
-    """Output"""
+    @classmethod
+    def default(cls) -> Self:
+        """The spec of `FrontEnd()`."""
+        return cls("featkit", feature_options("fbank", "featkit", {}))
 
-    compress: bool | None = option(
-        None, "Compress as copy-feats does. auto leaves a matrix as it comes; false decompresses."
-    )
-    compression_method: int = option(
-        1,
-        "With --compress, Kaldi's methods: 1 automatic, 2 CM (a byte a value), 3 and 4 CM2 (two "
-        "bytes), 5 to 7 CM3. 4, 6 and 7 hold only a fixed range.",
-        low=1,
-        high=7,
-    )
-    dtype: str = option("", "The type to store.", choices=("float16", "float32", "float64"))
-    binary: bool = option(True, "If false, a plain OUT is a text archive.")
-    write_num_frames: str = option("", "Also write each utterance's number of frames here.")
-    write_utt2dur: str = option("", "Also write each utterance's duration in seconds here.")
+    @property
+    def default_rate(self) -> int:
+        """The rate that samples are taken to have if nobody says."""
+        return self.features.sample_frequency or DEFAULT_SAMPLE_RATE
 
+    def pipeline(self, rate: int | None = None) -> "Pipeline":
+        """The pipeline for audio at this rate. A rate that the options refuse is an OptionError."""
+        return make_pipeline(self.features, self.default_rate if rate is None else rate)
 
-@option_group
-class ExtractionOutputOptions(OutputOptions):
-    """Output"""
-
-    write_text: str = option("", "Also write each utterance's transcript here.")
-    write_utt2spk: str = option("", "Also write each utterance's speaker here, or else its key.")
-    write_segments: str = option("", "Also write each utterance's recording, start and end here.")
-    write_cuts: str = option("", "Also write lhotse cuts that load these features: x.jsonl[.gz].")
-    verbose: int = option(0, "From 1 up, name every skipped utterance and not only the first 20.")
-    output_format: str = option("kaldi", "", choices=("kaldi", "htk"), hidden=True)
-    debug_mel: bool = option(False, "", hidden=True)
-    max_feature_vectors: int = option(-1, "", hidden=True)
-    print_args: bool = option(True, "", hidden=True)
-
-
-_USUAL_NAMES = ManifestOptions()
-JOB_GROUPS = InputOptions, ExtractionOutputOptions, ManifestOptions  # as in `Settings`
-
-
-@dataclass(frozen=True, kw_only=True)
-class JobOptions:
-    """The keywords that all jobs share."""
-
-    jobs: int | None = None
-    skip_bad: int | str | None = None
-    rejects: PathName | None = None
-    allow_commands: AllowCommands = False
-    command_timeout: float | None = None
-    no_sync: bool = False
-    progress: Callable[[int, int | None], None] | None = None
+    def config(self) -> str:
+        return ExtractionSettings.for_front_end(self).as_config()
 
 
 @dataclass(frozen=True)
 class ExtractionSettings:
-    base: str
+    """A front end's settings, with those of the job's input and output."""
+
+    base: str  # as in `FrontEndSpec`
     features: FeatureOptions
     inputs: InputOptions
     output: ExtractionOutputOptions
-    manifests: ManifestOptions = _USUAL_NAMES
-    # The user chose the channel, so a line that names another one is refused. The channel of a
-    # preset, a model or a printed config is only a default, which a line's own beats.
-    is_channel_chosen: bool = False
+    manifests: ManifestOptions = _DEFAULT_MANIFESTS
+    is_channel_chosen: bool = False  # as in `FrontEndSpec`
+
+    @classmethod
+    def for_front_end(
+        cls,
+        front: FrontEndSpec,
+        manifests: ManifestOptions = _DEFAULT_MANIFESTS,
+        **input_options: Any,
+    ) -> Self:
+        """The settings for reading a corpus through this front end."""
+        of_front = {"channel": front.channel, "segment_rounding": front.segment_rounding}
+        inputs = InputOptions.from_matching(of_front | input_options)
+        output = ExtractionOutputOptions()
+        return cls(front.base, front.features, inputs, output, manifests, front.is_channel_chosen)
+
+    @functools.cached_property
+    def front(self) -> FrontEndSpec:
+        # With --channel each, the job splits a recording, and the front end sees one channel.
+        channel = -1 if self.inputs.channel == "each" else self.inputs.channel
+        rounding = self.inputs.segment_rounding
+        return FrontEndSpec(self.base, self.features, channel, rounding, self.is_channel_chosen)
+
+    def of_front_end(self) -> "ExtractionSettings":  # OLD
+        return ExtractionSettings.for_front_end(self.front)
 
     def as_config(self) -> str:
-        """It gives featkit these features again, and Kaldi accepts it if it has such features."""
+        """A config that gives featkit these features again.
+
+        Kaldi accepts it too, if Kaldi can compute such features.
+        """
+        for step in self.features.then_steps:
+            if step.table and not step.table.is_in_files:
+                cause = f"the table of {step.name} is from a pipe, so no config can record it"
+                raise UsageError(cause, "Put it in a file.")
+        groups = self.features, self.inputs, self.manifests
+        return "".join(f"{line}\n" for group in groups for line in self._config_lines(group))
+
+    def _config_lines(self, group: Options) -> list[str]:
         lines = []
-        for link in (x for x in self.features.links if x.table and not x.table.is_in_files):
-            cause = f"the table of {link.name} is from a pipe, so no config can record it"
-            raise UsageError(cause, "Put it in a file.")
-        for own, name, field in self._declared():
-            value, rules = getattr(own, name), field.metadata
-            for item in value if field.type is TextList else [value]:
+        for name, field in group.fields().items():
+            value = getattr(group, name)
+            items = value if field.type is TextList else [value]
+            for item in items:
                 line = f"{as_flag(name)}={format_option_value(item)}"
                 if "#" in line or "\n" in line:
                     raise UsageError(f"a config cannot hold {line!r}", "Rename the file.")
-                if item != "" and not (rules["if_set"] and item == field.default):
-                    in_kaldi = rules["in_kaldi"] and item not in (None, "mix", "each")
-                    is_plain = in_kaldi and name not in self.features.kaldi_lacks
-                    lines.append(line if is_plain else FEATKIT_ONLY_PREFIX + line)
-        return "".join(f"{line}\n" for line in lines)
-
-    def _declared(self) -> Iterator[tuple[Options, str, OptionField]]:
-        for own in (self.features, self.inputs, self.manifests):
-            yield from ((own, name, field) for name, field in own.fields().items())
-
-    def of_front_end(self) -> "ExtractionSettings":
-        """All that decides the features of a file or a segment, and nothing else."""
-        channel = -1 if self.inputs.channel == "each" else self.inputs.channel
-        inputs = InputOptions(channel=channel, segment_rounding=self.inputs.segment_rounding)
-        return replace(
-            self, inputs=inputs, output=ExtractionOutputOptions(), manifests=_USUAL_NAMES
-        )
+                if item == "" or (field.metadata["if_set"] and item == field.default):
+                    continue
+                is_for_kaldi = (
+                    field.metadata["in_kaldi"]
+                    and name not in self.features.kaldi_lacks
+                    and item not in _VALUES_THAT_KALDI_LACKS
+                )
+                lines.append(line if is_for_kaldi else FEATKIT_ONLY_PREFIX + line)
+        return lines
 
 
 def extraction_fields(kind: str) -> dict[str, OptionField]:
-    return FEATURE_KINDS[kind].fields() | {
-        k: x for own in JOB_GROUPS for k, x in own.fields().items()
-    }
+    """Every option that a config may set for the command `kind`, such as fbank."""
+    fields = FEATURE_KINDS[kind].fields()
+    for group in EXTRACTION_GROUPS:
+        fields |= group.fields()
+    return fields
+
+
+def make_pipeline(options: FeatureOptions, input_rate: int) -> "Pipeline":
+    """The pipeline that computes these features from audio at this rate. It is usually cached."""
+    if any(step.table for step in options.then_steps):
+        # A cached pipeline would bring along a table that an earlier job opened.
+        return _new_pipeline(options, input_rate)
+    return _cached_pipeline(options, input_rate)
+
+
+def _new_pipeline(options: FeatureOptions, input_rate: int) -> "Pipeline":
+    if isinstance(options, PitchOptions):
+        from featkit._frontend.pitch.pipeline import PitchPipeline
+
+        return PitchPipeline(options, input_rate)
+    from featkit._frontend.spectral import SpectralPipeline
+
+    return SpectralPipeline(options, input_rate)
+
+
+_cached_pipeline = functools.lru_cache(maxsize=256)(_new_pipeline)

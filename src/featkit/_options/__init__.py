@@ -1,1 +1,4 @@
-"""How an option is declared, and how a config file sets it."""
+"""How options are declared and parsed, and the options that all jobs share.
+
+Nothing here imports NumPy, so that `featkit --help` starts quickly.
+"""

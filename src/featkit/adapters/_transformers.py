@@ -12,7 +12,7 @@ import numpy as np
 
 from featkit._engines.under_torch import is_tensor
 from featkit._errors import UsageError
-from featkit._frontend import functions
+from featkit._frontend.arrays import features_of_samples
 from featkit._frontend.kinds import FbankOptions
 from featkit._frontend.models.hugging_face import EXTRACTOR_READERS, from_transformers
 from featkit._frontend.models.section import ConfigSection
@@ -89,7 +89,7 @@ def _attributes_of(extractor: object) -> dict[str, Any]:
 
 def _features(samples: Any, pipeline: Pipeline) -> Array:
     floats = np.asarray(samples, np.float32)
-    return functions.features_of(floats, None, pipeline, "", math.inf)  # type: ignore[no-any-return]
+    return features_of_samples(floats, None, pipeline, "", math.inf)  # type: ignore[no-any-return]
 
 
 class _Whisper(_Adapted):

@@ -28,21 +28,21 @@ _LARGEST = 2**26  # bytes. An ESPnet config lists every token.
 _MOST_ALIASED = 1_000_000  # values that the aliases of a YAML file may stand for
 
 
-def read_model(name: str, inputs: Inputs, *, with_statistics: bool) -> ModelFrontEnd:
+def read_model(name: str, inputs: Inputs, *, with_cmvn: bool) -> ModelFrontEnd:
     """`name` is a config, a .nemo file, or a folder with a config."""
     if not os.path.exists(name):
         hint = "Nothing is downloaded: give the model's folder or config, or a --preset."
         raise DataError(f"there is no file or folder {name}", hint)
     path = _config_in(name, inputs) if os.path.isdir(name) else name
     model = _front_end(_read(path, inputs))
-    if not (model.statistics and with_statistics):
-        return model._replace(statistics="")
-    statistics = _statistics(model.statistics, os.path.dirname(path) or os.curdir, inputs)
+    if not (model.cmvn_file and with_cmvn):
+        return model._replace(cmvn_file="")
+    statistics = _statistics(model.cmvn_file, os.path.dirname(path) or os.curdir, inputs)
     # FunASR only opens a file, so the name must not be taken for a command or a specifier.
     if statistics and ("|" in statistics or not os.path.isfile(statistics)):
         cause = f"{path}: its CMVN is to come from {statistics:.200}, which is no plain file here"
         raise DataError(cause, "Give the file with --global-cmvn.")
-    return model._replace(statistics=statistics)
+    return model._replace(cmvn_file=statistics)
 
 
 def _config_in(folder: str, inputs: Inputs) -> str:

@@ -15,8 +15,8 @@ USE_FLAGS_HINT = "If featkit's options can say it, give a --preset and flags in 
 
 class ModelFrontEnd(NamedTuple):
     values: OptionValues
-    features: str = "fbank"
-    statistics: str = ""  # a file of global CMVN, if that is the front end's to apply
+    kind: str = "fbank"
+    cmvn_file: str = ""  # a file of global CMVN, if that is the front end's to apply
 
 
 class ConfigSection:

@@ -9,7 +9,7 @@ import re
 from featkit._errors import DataError
 from featkit._frontend.models.section import USE_FLAGS_HINT, ConfigSection, ModelFrontEnd
 from featkit._frontend.options import EPSILON
-from featkit._frontend.presets import BY_TORCHAUDIO, MODEL_PRESETS, OptionValues
+from featkit._frontend.presets import LOADED_BY_TORCHAUDIO, MODEL_PRESETS, OptionValues
 
 _TORCH_WINDOWS = {"hann": "hanning", "hamming": "hamming", "blackman": "blackman"}
 _KALDI_WINDOWS = {name: name for name in ("povey", "hamming", "hanning", "rectangular", "blackman")}
@@ -201,7 +201,7 @@ def is_funasr_speaker_model(root: ConfigSection) -> bool:
 
 def from_funasr(root: ConfigSection) -> ModelFrontEnd:
     if is_funasr_speaker_model(root):
-        return ModelFrontEnd(BY_TORCHAUDIO | {"sample_scale": 1.0, "subtract_mean": True})
+        return ModelFrontEnd(LOADED_BY_TORCHAUDIO | {"sample_scale": 1.0, "subtract_mean": True})
     if isinstance(name := root.take("model"), str) and _FUNASR_NO_FBANK.search(name):
         raise root.refusal("model", name, "that class does not use the config's front end")
     config = root.inner("frontend_conf")
@@ -219,7 +219,7 @@ def from_funasr(root: ConfigSection) -> ModelFrontEnd:
     }
     statistics = config.text("cmvn_file") or FUNASR_STATISTICS
     config.finish("filter_length_min", "filter_length_max")  # FunASR does not use them.
-    return ModelFrontEnd(values, statistics=statistics)
+    return ModelFrontEnd(values, cmvn_file=statistics)
 
 
 # WeNet
@@ -244,7 +244,7 @@ def from_wenet(root: ConfigSection) -> ModelFrontEnd:
         raise DataError(f"{dataset.where}: it has no fbank_conf, as WeNet's has", USE_FLAGS_HINT)
     config, resampling = dataset.inner(f"{kind}_conf"), dataset.inner("resample_conf")
     channels = dataset.inner("singal_channel_conf")  # sic
-    values = (MODEL_PRESETS["whisper"] if kind == _LOG_MEL else {}) | BY_TORCHAUDIO
+    values = (MODEL_PRESETS["whisper"] if kind == _LOG_MEL else {}) | LOADED_BY_TORCHAUDIO
     values |= {
         "segment_rounding": "truncate-ends",
         "sample_frequency": resampling.number("resample_rate", 16000),
