@@ -71,7 +71,7 @@ def test_seams_change_no_bit_on_the_back_ends_for_a_gpu(monkeypatch, voice, back
     in_blocks = extract("utt.wav", **options, **where(backend))
     assert in_blocks["utt"].nbytes > LONG_BYTES
     # A tensor would not do as the whole: its mean is taken on the device, with other rounding.
-    monkeypatch.setattr("featkit._run.cutter.LONG_BYTES", 2**40)
+    monkeypatch.setattr("featkit._extraction.extractor.LONG_BYTES", 2**40)
     assert_same(in_blocks, extract("utt.wav", **options, **where(backend)))
 
 

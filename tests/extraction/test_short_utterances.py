@@ -10,10 +10,10 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import featkit
-from featkit._run import audio
+from featkit._extraction import extractor
 from tests.support.files import assert_same, extract, refusal, wav_bytes, write
 
-# A batch is some 300 of these. The first makes the plan, so only later ones can take the short cut.
+# A batch is some 300 of these.
 COUNT = 900
 OUTPUTS = "out.ark", "frames", "seconds", "rejects"
 ODD_FILES = [
@@ -90,7 +90,7 @@ def assert_as_alone(name, lines, odd, options):
     together = outputs(name, lines, odd, options | {"jobs": 2})
     untidy = dict.fromkeys(range(COUNT), (None, " {} {}\n")) | odd
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("featkit._run.run.OVERHEAD_BYTES", 2**30)
+        patch.setattr("featkit._job.job.OVERHEAD_BYTES", 2**30)
         alone = outputs(name, lines, untidy, options | {"jobs": 1})
     is_same = together == alone
     assert is_same
@@ -146,13 +146,13 @@ def test_each_odd_one_is_noticed_in_a_batch_of_plain_ones(files, recordings, opt
 @pytest.fixture
 def stacked(monkeypatch):
     """The keys that have taken the short cut. Without any, these tests would prove nothing."""
-    keys, fill_stack = [], audio.compute_stacked
+    keys, fill_stack = [], extractor.compute_stacked
 
     def counting(plan, own, *rest):
         keys.extend(own)
         return fill_stack(plan, own, *rest)
 
-    monkeypatch.setattr(audio, "compute_stacked", counting)
+    monkeypatch.setattr(extractor, "compute_stacked", counting)
     return keys
 
 

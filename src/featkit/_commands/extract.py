@@ -1,4 +1,4 @@
-"""Audio to a table of features."""
+"""`featkit fbank` and its like: from a corpus to a table of features."""
 
 import functools
 import itertools
@@ -8,30 +8,28 @@ from typing import Any
 from featkit._corpus.lists import CorpusLists
 from featkit._corpus.utterances import UtteranceList
 from featkit._engines.plan import Backend
-from featkit._extraction.provenance import FromAudio
+from featkit._extraction.extractor import Extractor, extraction_summary
+from featkit._extraction.from_audio import open_feature_table, read_corpus
 from featkit._extraction.written_lists import (
-    WrittenLists,
-    WrittenUtterance,
     annotations_for,
-    is_multichannel,
 )
 from featkit._frontend.backends import check_device_and_backend, choose_backend
 from featkit._frontend.resolver import FrontEndOptions, Request, summary_fields, warn_of_mixed_rates
-from featkit._frontend.settings import ExtractionSettings, JobOptions
+from featkit._frontend.settings import ExtractionSettings
 from featkit._io.replacing import FEATURE_ARCHIVE_FILE
 from featkit._io.specifiers import PathName, optional_name, parse_rspecifier
+from featkit._job.job import Job
 from featkit._job.summaries import Summary
+from featkit._options.job import ExtractionJobOptions
 from featkit._options.keywords import also_takes
-from featkit._run.output import Listener, open_output
-from featkit._run.pieces import audio_reader, line_of
-from featkit._run.run import Destination, Result, Run
+from featkit._run.pieces import audio_reader
+from featkit._run.run import Destination, Run
 from featkit._run.screen import guess_seconds, screened
 from featkit._tables.access import TableAccess
-from featkit._tables.writer_base import TableWriter
 from featkit._tables.writers import open_writer
 
 
-@also_takes(JobOptions, Request, FrontEndOptions)
+@also_takes(ExtractionJobOptions, FrontEndOptions)
 def extract_fbank(
     audio: PathName,
     output: PathName,
@@ -49,10 +47,10 @@ def extract_fbank(
     >>> featkit.extract_fbank("clips", "out.ark", "out.scp", num_mel_bins=40).utterances
     4
     """
-    return _extract(audio, output, index, segments, Request("fbank", **flags))
+    return _extract("fbank", audio, output, index, segments, flags)
 
 
-@also_takes(JobOptions, Request, FrontEndOptions)
+@also_takes(ExtractionJobOptions, FrontEndOptions)
 def extract_mfcc(
     audio: PathName,
     output: PathName,
@@ -67,10 +65,10 @@ def extract_mfcc(
     >>> featkit.extract_mfcc("clips", "out.ark", "out.scp", use_energy=False).utterances
     4
     """
-    return _extract(audio, output, index, segments, Request("mfcc", **flags))
+    return _extract("mfcc", audio, output, index, segments, flags)
 
 
-@also_takes(JobOptions, Request, FrontEndOptions)
+@also_takes(ExtractionJobOptions, FrontEndOptions)
 def extract_features(
     audio: PathName,
     output: PathName,
@@ -88,59 +86,45 @@ def extract_features(
     >>> featkit.extract_features("clips", "out.ark", features="pitch", process=True).utterances
     4
     """
-    return _extract(audio, output, index, segments, Request(features, **flags))
+    return _extract(features, audio, output, index, segments, flags)
 
 
 def _extract(
+    kind: str,
     audio: PathName,
     output: PathName,
     index: PathName | None,
     segments: PathName | None,
-    request: Request,
+    flags: dict[str, Any],
 ) -> Summary:
-    target, cuts = (os.fspath(output), optional_name(index)), optional_name(segments)
-    if request.is_in_parts:
-        from featkit._parts.extraction import extract_in_parts  # Most runs need none of it.
+    audio, output = os.fspath(audio), os.fspath(output)
+    index, segments = optional_name(index), optional_name(segments)
+    request = Request(kind, **flags)  # OLD
+    job_options = ExtractionJobOptions.pop_from(flags)
+    front_end = FrontEndOptions(kind, **flags)
+    if job_options.is_in_parts:
+        from featkit._parts.extraction import extract_in_parts  # Most jobs do without.
 
-        return extract_in_parts(os.fspath(audio), cuts, *target, request)
-    with Run(request.flags) as run:
-        writer = open_writer(run.outputs, *target, kind=FEATURE_ARCHIVE_FILE)
-        if "JOB" in os.path.basename(target[0]).split("."):
-            run.warnings.once("JOB", f"without --parts, JOB stays as it is in {target[0]}")
-        check_device_and_backend(request.device, request.backend)
-        settings = request.settings(run.inputs)
-        lists = _listener(WrittenLists(run, settings, has_places=writer.has_places), writer)
-        table = open_output(
-            run,
-            writer,
-            settings.output,
-            settings.features.frame_seconds,
-            lists,
-            origin=FromAudio(settings),
-        )
-        access = run.begin(audio, verbose=settings.output.verbose > 0)
-        corpus = corpus_of(os.fspath(audio), cuts, access, settings)
-        backend = feed_features(run, corpus, settings, request, table)
-    return summary_of(run, settings, backend)
+        return extract_in_parts(audio, segments, output, index, request)
+
+    with Job(job_options) as job:
+        writer = open_writer(job.outputs, output, index, kind=FEATURE_ARCHIVE_FILE)
+        if "JOB" in os.path.basename(output).split("."):
+            job.warnings.once("JOB", f"without --parts, JOB stays as it is in {output}")
+        check_device_and_backend(job_options.device, job_options.backend)
+        settings = front_end.resolve(job.inputs, allow_commands=job_options.allow_commands)
+        table = open_feature_table(job, writer, settings)
+        access = job.begin(audio, verbose=settings.output.verbose > 0)
+
+        corpus = read_corpus(job, access, audio, segments, settings)
+        extractor = Extractor.for_corpus(corpus, job_options)
+        for batch in job.map(corpus.clips(extractor), extractor.compute, table.encode):
+            table.write(batch)
+    backend = extractor.backend
+    return extraction_summary(job, corpus.totals, settings, backend.device, backend.name)
 
 
-def _listener(lists: WrittenLists, writer: TableWriter) -> Listener | None:
-    def listen(results: list[Result]) -> None:
-        places = writer.places() if writer.has_places else [""] * len(results)
-        lists.write(
-            WrittenUtterance(
-                line_of(x.utterance),
-                x.utterance.key,
-                x.frames,
-                x.seconds,
-                x.rate,
-                is_multichannel(x),
-                place,
-            )
-            for x, place in zip(results, places, strict=True)
-        )
-
-    return listen if lists else None
+# OLD from here on
 
 
 def corpus_of(

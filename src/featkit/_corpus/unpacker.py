@@ -1,4 +1,4 @@
-"""Fetching the audio of utterances that were listed from shards, just before it is due."""
+"""Fetching the audio of utterances that were listed from shards, just before it is needed."""
 
 import os
 from collections.abc import Generator, Iterable, Iterator
@@ -15,72 +15,90 @@ from featkit._io.spool import Spool
 from featkit._io.stores import ByteStore, FileOpener, read_chunks, store_crc32
 from featkit._options.job import ManifestOptions
 
+_ShardEntries = Generator[tuple[int, ByteStore], None, None]  # each with its position in the shard
+
 
 class ShardUnpacker:
-    """A shard that cannot be read by range is read once, in order. If it is asked for out of order,
-    as segments may do, all of it waits in the spool from then on."""
+    """Gives each utterance of a shard its bytes.
+
+    A member of a plain tar file is read by its offset. Any other shard, such as a compressed one,
+    can only be read from its start, and is read once as long as its entries are asked for in order.
+    Segments may ask in another order. The whole shard is then read once more, into the spool.
+    """
 
     def __init__(self, inputs: Inputs, spool: Spool, options: ManifestOptions) -> None:
-        self._inputs, self._spool, self._options, self._files = inputs, spool, options, FileOpener()
-        self._whole: dict[str, dict[int, ByteStore]] = {}
-        self._begun: set[str] = set()
-        self._name, self._position = "", -1
-        self._data: ByteStore | None = None
-        self._rest: Generator[tuple[int, ByteStore], None, None] | None = None
+        self._inputs = inputs
+        self._spool = spool
+        self._options = options
+        self._files = FileOpener()
+        self._spooled_shards: dict[str, dict[int, ByteStore]] = {}
+        self._begun_shards: set[str] = set()
+        # The shard that is being read in order, and the entry that it has got to.
+        self._shard = ""
+        self._entries: _ShardEntries | None = None
+        self._position = -1
+        self._entry: ByteStore | None = None
 
     def close(self) -> None:
-        if self._rest:
-            self._rest.close()
+        if self._entries:
+            self._entries.close()
+        self._shard, self._entries, self._position, self._entry = "", None, -1, None
 
     def attach(
         self, utterances: Iterable[Utterance[AudioSource]]
     ) -> Iterator[Utterance[AudioSource]]:
+        """Yield the utterances, with the `spooled` field set for those that are in a shard."""
         for utterance in utterances:
             source = utterance.source
             if source.kind in ("member", "packed"):
                 try:
-                    data = self._fetch(source)
-                except DataError as error:  # It is the fault of more than one utterance.
+                    data = self._member(source) if source.kind == "member" else self._packed(source)
+                except DataError as error:  # A bad shard is the fault of more than one utterance.
                     raise JobError(*error.args) from None
                 utterance = utterance._replace(source=source._replace(spooled=data))
             yield utterance
 
-    def _fetch(self, source: AudioSource) -> ByteStore:
-        name, position = source.shard
-        if source.kind == "member":
-            data = FileSlice(self._files, name, position)
-            source.check(name, data.stamp)
-            data.size = source.size
-            return data
-        if name not in self._whole and (name != self._name or position < self._position):
-            self._leave()
-            if name in self._begun:
-                stores = self._contents(source, 0)
-                self._whole[name] = {
-                    at: self._spool.record(read_chunks(x, 0, x.size)) for at, x in stores
-                }
-            else:
-                self._begun.add(name)
-                self._name, self._rest = name, self._contents(source, position)
-        while self._rest and name not in self._whole and self._position < position:
-            self._position, self._data = next(self._rest, (position, None))
-        found = self._data if self._position == position else None
-        found = self._whole[name].get(position) if name in self._whole else found
-        if not found or (name.endswith("|") and store_crc32(found) != source.modified):
-            raise file_changed_error(name)
+    def _member(self, source: AudioSource) -> ByteStore:
+        shard, offset = source.shard
+        data = FileSlice(self._files, shard, offset)
+        source.check(shard, data.stamp)
+        data.size = source.size
+        return data
+
+    def _packed(self, source: AudioSource) -> ByteStore:
+        shard, position = source.shard
+        is_ahead = shard == self._shard and position >= self._position
+        if not is_ahead and shard not in self._spooled_shards:
+            self._begin(source)
+        if shard in self._spooled_shards:
+            found = self._spooled_shards[shard].get(position)
+        else:
+            while self._entries and self._position < position:
+                self._position, self._entry = next(self._entries, (position, None))
+            found = self._entry if self._position == position else None
+        # A command has no file to compare, so its listing holds each entry's checksum.
+        if not found or (shard.endswith("|") and store_crc32(found) != source.modified):
+            raise file_changed_error(shard)
         return found
 
-    def _leave(self) -> None:
+    def _begin(self, source: AudioSource) -> None:
         self.close()
-        self._name, self._position, self._data = "", -1, None
+        shard, position = source.shard
+        if shard in self._begun_shards:
+            self._spooled_shards[shard] = {
+                at: self._spool.record(read_chunks(entry, 0, entry.size))
+                for at, entry in self._read_entries(source, 0)
+            }
+        else:
+            self._begun_shards.add(shard)
+            self._shard = shard
+            self._entries = self._read_entries(source, position)
 
-    def _contents(
-        self, source: AudioSource, first: int
-    ) -> Generator[tuple[int, ByteStore], None, None]:
-        from featkit._corpus.shards import shard_format_of  # Most runs have no shards.
+    def _read_entries(self, source: AudioSource, first: int) -> _ShardEntries:
+        from featkit._corpus.shards import shard_format_of  # Most jobs have no shards.
 
-        name = source.shard[0]
-        with open_and_peek(os.fsdecode(to_bytes(name)), self._inputs) as file:
-            if not name.endswith("|"):
-                source.check(name, stamp_of_path(to_bytes(name)))
+        shard, _ = source.shard
+        with open_and_peek(os.fsdecode(to_bytes(shard)), self._inputs) as file:
+            if not shard.endswith("|"):
+                source.check(shard, stamp_of_path(to_bytes(shard)))
             yield from shard_format_of(file).contents(file, first, self._options, self._spool)

@@ -1,38 +1,46 @@
-"""The record that every input format gives, and a list of millions of them."""
+"""`Utterance`, which every form of input gives, and `UtteranceList`, which holds millions."""
 
-import itertools
 import math
+import operator
 import pickle
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar, cast
 
 from featkit._audio.recordings import RecordingUses
 from featkit._audio.segments import TO_THE_END, Segment
 from featkit._audio.sources import AudioSource
-from featkit._columns import Columns, columns_of, none_missing
+from featkit._columns import Columns, column, columns_of, none_missing
 from featkit._io.spool import Spool, SpooledBytes
 from featkit._io.stores import read_bytes
 
-S = TypeVar("S")
+S = TypeVar("S")  # OLD
 
-USUAL_SECONDS = 10  # of an utterance whose length the lists do not give
-_FEW = 512
+BYTES_PER_SECOND = 32_000  # of 16-bit samples at 16 kHz, and also of 80 bins every 10 ms
+USUAL_SECONDS = 10  # the guess for an utterance whose lists say nothing about its length
+_CHUNK_LENGTH = 512  # the least number of utterances that are pickled together
+# How much a file grows when it is decoded, by the last four letters of its name.
+_GROWTH = {".wav": 1, ".WAV": 1, ".sph": 1, "flac": 2}
+_LOSSY_GROWTH = 4
 
 
 class Annotations(NamedTuple):
+    """What the lists say about an utterance's speech."""
+
     text: str | None = None
     speaker: str | None = None
-    cut: dict[str, Any] | None = None  # those of lhotse's fields that its new cut is to keep
-    by_channel: "dict[int, Annotations] | None" = None  # where the channels have notes of their own
+    cut: dict[str, Any] | None = None  # the fields of a lhotse cut that --write-cuts passes on
+    by_channel: "dict[int, Annotations] | None" = None  # if each channel has its own
 
 
 class Utterance(NamedTuple, Generic[S]):
+    """One line of a list or a manifest. The `segment`, or else the `source`, knows its number."""
+
     key: str
-    source: S  # where its audio or its matrix is. That or the segment knows its place in the list.
-    segment: Segment | None = None
-    warp: float | None = None
-    notes: Annotations | None = None  # only if the job wants them
+    source: S
+    segment: Segment | None = None  # None for a whole recording
+    warp: float | None = None  # from --vtln-map
+    notes: Annotations | None = None  # read only if the job needs them
 
     @property
     def recording(self) -> str:
@@ -40,95 +48,148 @@ class Utterance(NamedTuple, Generic[S]):
 
 
 Utterances = Iterator[Utterance[AudioSource]]
-UtteranceChunk = Sequence[Utterance[AudioSource]]  # of a list; never empty
+UtteranceChunk = Sequence[Utterance[AudioSource]]  # consecutive ones, often `Columns`; never empty
+
+
+def in_chunks(utterances: Iterable[Utterance[AudioSource]]) -> Iterator[UtteranceChunk]:
+    """Group utterances into chunks. One that brings its audio along ends its chunk."""
+    chunk: list[Utterance[AudioSource]] = []
+    for utterance in utterances:
+        chunk.append(utterance)
+        if len(chunk) == _CHUNK_LENGTH or utterance.source.spooled:
+            yield chunk
+            chunk = []
+    if chunk:
+        yield chunk
+
+
+def segments_of_all(chunk: UtteranceChunk) -> Sequence[Segment] | None:
+    """The utterances' segments, if every one of them has a segment."""
+    segments = column(chunk, Utterance.segment)
+    return cast(Sequence[Segment], segments) if none_missing(segments) else None
+
+
+def guess_durations(chunk: UtteranceChunk) -> list[float]:
+    """Guess each utterance's seconds from its segment or its file's size. 0 means unknown."""
+    if segments := segments_of_all(chunk):
+        ends = column(segments, Segment.end)
+        if TO_THE_END not in ends:
+            return list(map(operator.sub, ends, column(segments, Segment.start)))
+    sources = column(chunk, Utterance.source)  # type: ignore[misc]  # OLD
+    return [
+        segment.end - segment.start
+        if segment and segment.end != TO_THE_END
+        else size
+        * (_GROWTH.get(name[-4:], _LOSSY_GROWTH) if kind == "file" else 1)
+        / BYTES_PER_SECOND
+        for segment, name, kind, size in zip(
+            column(chunk, Utterance.segment),
+            column(sources, AudioSource.name),
+            column(sources, AudioSource.kind),
+            column(sources, AudioSource.size),
+            strict=True,
+        )
+    ]
 
 
 class UtteranceList:
-    """Pickled by columns, which takes a sixth of the memory, and is quick to send to a worker.
+    """A list that can be read in order, any number of times.
 
-    A long one waits in the spool, which several may share.
+    Its chunks are pickled by columns, which takes a sixth of the memory of the objects and is quick
+    to send to a worker. They wait in a spool, so those of a long list end up on disk.
     """
 
     def __init__(self, chunks: Iterable[UtteranceChunk], spool: Spool | None = None) -> None:
-        self.uses = RecordingUses()
-        self.has_shards = False  # whose audio is yet to be fetched
-        self._chunks: list[Any] = []
-        self._spool, self._length = spool or Spool(), 0
-        self._seen, self._few = set[int](), list[Utterance[AudioSource]]()
+        self.uses = RecordingUses()  # the recordings that have several segments
+        self.has_shards = False  # whether some audio is still to be fetched from a shard
+        self._chunks: list[UtteranceChunk | SpooledBytes | bytes] = []
+        self._spool = spool or Spool()
+        self._length = 0
+        self._waiting: list[Utterance[AudioSource]] = []  # until they fill a chunk
+        self._source_hashes: set[int] = set()
         for chunk in chunks:
             self.add(chunk)
         self.settle()
 
     def add(self, chunk: UtteranceChunk) -> None:
-        """`settle` must follow the last."""
-        if len(chunk) < _FEW:
-            self._few += chunk
-        if max(len(chunk), len(self._few)) >= _FEW:
+        """Append utterances. Call `settle` after the last."""
+        if len(chunk) >= _CHUNK_LENGTH:
             self.settle()
-            self._keep(chunk if len(chunk) >= _FEW else ())
+            self._store(chunk)
+        else:
+            self._waiting += chunk
+            if len(self._waiting) >= _CHUNK_LENGTH:
+                self.settle()
 
     def settle(self) -> None:
-        self._keep(self._few)
-        self._few = []
+        """Store the utterances that are still waiting to fill a chunk."""
+        if self._waiting:
+            self._store(self._waiting)
+            self._waiting = []
 
-    def _keep(self, chunk: UtteranceChunk) -> None:
-        if not chunk:
-            return
+    def _store(self, chunk: UtteranceChunk) -> None:
         self._length += len(chunk)
-        keys, sources, segments, *more = columns_of(chunk)
+        keys, sources, segments, warps, notes = columns_of(chunk)
         if any(segments):
-            sources = list(sources)  # Each must stay the object that it is.
-            kinds = {source.kind for source in self._count(sources, segments)}
-            segments = (
-                Columns(Segment, *columns_of(segments)) if none_missing(segments) else segments
-            )
+            # The segments of a recording share one source object, which pickle stores once.
+            sources = list(sources)
+            kinds = {source.kind for source in self._count_uses(sources, segments)}
+            if none_missing(segments):
+                segments = Columns(Segment, *columns_of(segments))
         else:
             sources = Columns(AudioSource, *columns_of(sources))
-            kinds = set(columns_of(sources)[2])
-        self.has_shards = self.has_shards or bool(kinds & {"member", "packed"})
-        chunk = Columns(Utterance, keys, sources, segments, *more)
-        self._chunks.append(
-            chunk if "spooled" in kinds else self._spool.record([pickle.dumps(chunk)])
-        )
+            kinds = set(column(sources, AudioSource.kind))
+        self.has_shards |= "member" in kinds or "packed" in kinds
+        stored = Columns(Utterance, keys, sources, segments, warps, notes)
+        if "spooled" in kinds:  # Audio that waits in the spool cannot be pickled.
+            self._chunks.append(stored)
+        else:
+            self._chunks.append(self._spool.record([pickle.dumps(stored)]))
 
-    def _count(
-        self, sources: Sequence[AudioSource], segments: Sequence[Any]
-    ) -> Counter[AudioSource]:
-        """One that is used once leaves only its hash. A clash would keep a recording for longer."""
-        counts, last = Counter(sources), dict(zip(map(id, sources), itertools.count()))
-        cuts = {sources[at]: at for at in sorted(last.values())}  # to guess how far each is needed
+    def _count_uses(
+        self, sources: Sequence[AudioSource], segments: Sequence[Segment | None]
+    ) -> Iterable[AudioSource]:
+        """Add a chunk's segments to `uses`, and return its distinct sources.
+
+        A manifest may name millions of recordings once each. Of those, only the hash is kept. Two
+        equal hashes merely keep a recording open for longer.
+        """
+        counts = Counter(sources)
+        # The last segment of each recording is a guess at how far it must be decoded.
+        last_positions = dict(zip(map(id, sources), range(len(sources)), strict=True))
+        last_segments = {sources[n]: segments[n] for n in sorted(last_positions.values())}
         for source, count in counts.items():
-            if (is_seen := hash(source) in self._seen) or count > 1:
-                cut = segments[cuts[source]]
-                end = cut.end if cut and cut.end != TO_THE_END else math.inf
-                self.uses.add(source, count + (is_seen and source not in self.uses.counts), end)
-            self._seen.add(hash(source))
+            was_seen = hash(source) in self._source_hashes
+            self._source_hashes.add(hash(source))
+            if was_seen and source not in self.uses.counts:
+                count += 1  # for its one use in an earlier chunk
+            if was_seen or count > 1:
+                last = last_segments[source]
+                end = last.end if last and last.end != TO_THE_END else math.inf
+                self.uses.add(source, count, end)
         return counts
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_chunks": [*map(_read, self._chunks)], "_spool": None, "_seen": None}
 
     def __len__(self) -> int:
         return self._length
 
-    def chunks(self) -> Iterator[UtteranceChunk]:
-        return (pickle.loads(x) if isinstance(x, bytes) else x for x in map(_read, self._chunks))
-
     def __iter__(self) -> Iterator[Utterance[AudioSource]]:
-        return itertools.chain.from_iterable(self.chunks())
+        for chunk in self.chunks():
+            yield from chunk
+
+    def chunks(self) -> Iterator[UtteranceChunk]:
+        for chunk in map(_out_of_spool, self._chunks):
+            yield pickle.loads(chunk) if isinstance(chunk, bytes) else chunk
+
+    def guess_seconds(self) -> float:
+        """About how much audio the list has."""
+        chunks = map(guess_durations, self.chunks())
+        return sum(seconds or USUAL_SECONDS for durations in chunks for seconds in durations)
+
+    def __getstate__(self) -> dict[str, object]:
+        """A worker gets the chunks themselves, and can only read the list."""
+        chunks = [_out_of_spool(chunk) for chunk in self._chunks]
+        return vars(self) | {"_chunks": chunks, "_spool": None, "_source_hashes": None}
 
 
-def _read(chunk: Any) -> Any:
+def _out_of_spool(chunk: UtteranceChunk | SpooledBytes | bytes) -> UtteranceChunk | bytes:
     return read_bytes(chunk, 0, chunk.size) if isinstance(chunk, SpooledBytes) else chunk
-
-
-def in_chunks(utterances: Iterable[Utterance[AudioSource]]) -> Iterator[UtteranceChunk]:
-    """One that brings its audio along is a chunk of its own."""
-    chunk: list[Utterance[AudioSource]] = []
-    for utterance in utterances:
-        chunk.append(utterance)
-        if len(chunk) == _FEW or utterance.source.spooled:
-            yield chunk
-            chunk = []
-    if chunk:
-        yield chunk

@@ -1,83 +1,101 @@
-"""What `--speed`, `--channel each` and `--chunk` make of one line, and the names that it gets."""
+"""The names of the utterances that --speed, --channel each and --chunk make from one line."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from featkit._audio.segments import TO_THE_END, Segment
+from featkit._audio.sources import AudioSource
 from featkit._corpus.utterances import Annotations, Utterance
-from featkit._frontend.settings import InputOptions
 from featkit._options.declare import format_option_value
+from featkit._options.job import InputOptions
 
 
 class Variant(NamedTuple):
+    """One of those utterances. For the line `utt`, `Variant(0.9, 1, 2)` is `sp0.9-utt-1-0002`."""
+
     speed: float = 1
-    channel: int | None = None
-    piece: int | None = None
+    channel: int | None = None  # only with --channel each
+    chunk: int | None = None  # only with --chunk; from 0
 
     def renamed(self, name: str) -> str:
-        """A speaker or a recording. As in Kaldi, the usual speed changes no name."""
+        """The name of a speaker or a recording at this speed. As in Kaldi, 1 changes no name."""
         return name if self.speed == 1 else f"sp{format_option_value(self.speed)}-{name}"
 
-    def key(self, line: str) -> str:
+    def key(self, line_key: str) -> str:
         channel = "" if self.channel is None else f"-{self.channel}"
-        return self.renamed(line) + channel + ("" if self.piece is None else f"-{self.piece:04d}")
+        chunk = "" if self.chunk is None else f"-{self.chunk:04d}"
+        return self.renamed(line_key) + channel + chunk
 
     def moved(self, segment: Segment) -> Segment:
-        """In the recording at this speed. Kaldi's script rounds a segments file to hundredths."""
+        """The segment within the recording at this speed."""
         if self.speed == 1:
             return segment
-        start, end = (
-            x / self.speed if x != TO_THE_END else x for x in (segment.start, segment.end)
-        )
-        if not segment.constraints:
+        start = segment.start / self.speed
+        end = segment.end if segment.end == TO_THE_END else segment.end / self.speed
+        if not segment.constraints:  # Kaldi's script rounds a segments file to hundredths.
             start, end = round(start, 2), round(end, 2)
         return segment._replace(recording=self.renamed(segment.recording), start=start, end=end)
 
 
 class Variants:
-    """It is false if each line gives just one utterance, under its own key."""
+    """The variants that a job's options ask for. It is false if each line stays as it is."""
 
     def __init__(self, options: InputOptions) -> None:
-        self.speeds, self.chunk = options.speed, options.chunk
-        self.each_channel, self._is_mixed = options.channel == "each", options.channel == "mix"
-        self._channel = x if isinstance(x := options.channel, int) and x >= 0 else None
-        self.prefixes = {Variant(x).renamed(""): x for x in self.speeds if x != 1}
+        self.speeds = options.speed
+        self.chunk = options.chunk  # in seconds, or 0
+        self.each_channel = options.channel == "each"
+        # The speed for each start of a key, such as 0.9 for "sp0.9-".
+        self.prefixes = {Variant(speed).renamed(""): speed for speed in self.speeds if speed != 1}
+        self._is_mixed = options.channel == "mix"
+        self._chosen_channel = None
+        if isinstance(options.channel, int) and options.channel >= 0:
+            self._chosen_channel = options.channel
 
     def __bool__(self) -> bool:
         return bool(self.prefixes or self.each_channel or self.chunk)
 
-    def is_ambiguous(self, line: str) -> bool:
-        """Whether another line's copy could have this key."""
-        return 1 in self.speeds and line.startswith(tuple(self.prefixes))
+    def is_ambiguous(self, line_key: str) -> bool:
+        """Whether the copy of another line could get this key too."""
+        return 1 in self.speeds and line_key.startswith(tuple(self.prefixes))
+
+    def chunk_samples(self, rate: int) -> int:
+        return int(self.chunk * rate + 1e-6)  # The product may fall just short of a whole number.
+
+    piece_samples = chunk_samples  # MOVED
 
     def parse(self, key: str) -> tuple[str, Variant]:
-        """The key of its line, and what was made of that."""
-        numbers: list[int | None] = []
-        for is_there in (self.chunk, self.each_channel):
-            start, _, number = key.rpartition("-")
-            is_there = is_there and number.isascii() and number.isdigit()
-            key = start if is_there else key
-            numbers.insert(0, int(number) if is_there else None)
+        """The inverse of `Variant.key`: the key of the line, and the variant.
+
+        This is for the records of finished parts, which store only keys. A clip knows both.
+        """
+        key, chunk = _split_number(key) if self.chunk else (key, None)
+        key, channel = _split_number(key) if self.each_channel else (key, None)
         prefix, dash, rest = key.partition("-")
         speed = self.prefixes.get(prefix + dash, 1)
-        return key if speed == 1 else rest, Variant(speed, *numbers)
+        return key if speed == 1 else rest, Variant(speed, channel, chunk)
 
     def line_of(self, key: str) -> str:
         return self.parse(key)[0]
 
-    def channel_of(self, line: Utterance[Any], variant: Variant) -> int | None:
-        """Its number, if that has been chosen."""
-        of_line = line.segment.channel if line.segment else None
-        return next((x for x in (variant.channel, of_line, self._channel) if x is not None), None)
+    def channel_of(self, line: Utterance[AudioSource], variant: Variant) -> int | None:
+        """The number of the utterance's channel, if an option or its list has chosen one."""
+        if variant.channel is not None:
+            return variant.channel
+        if line.segment and line.segment.channel is not None:
+            return line.segment.channel
+        return self._chosen_channel
 
-    def notes_of(self, line: Utterance[Any], variant: Variant) -> Annotations:
+    def notes_of(self, line: Utterance[AudioSource], variant: Variant) -> Annotations:
+        """The transcript and speaker of a variant. A chunk has no transcript."""
         notes = line.notes or Annotations()
         if notes.by_channel and not self._is_mixed:
             channel = self.channel_of(line, variant)
             notes = notes.by_channel[next(iter(notes.by_channel)) if channel is None else channel]
-        if variant.piece is None and variant.speed == 1:
+        if variant.chunk is None and variant.speed == 1:
             return notes
-        text = notes.text if variant.piece is None else None
+        text = notes.text if variant.chunk is None else None
         return notes._replace(text=text, speaker=notes.speaker and variant.renamed(notes.speaker))
 
-    def piece_samples(self, rate: int) -> int:
-        return int(self.chunk * rate + 1e-6)
+
+def _split_number(key: str) -> tuple[str, int | None]:
+    start, _, number = key.rpartition("-")
+    return (start, int(number)) if number.isascii() and number.isdigit() else (key, None)

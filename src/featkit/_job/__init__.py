@@ -1,1 +1,4 @@
-"""The one job loop, what it reads through and writes through, and its account."""
+"""The job loop that every command runs, and the tables that it reads and writes.
+
+Start with `job.py`. Nothing here knows about audio.
+"""

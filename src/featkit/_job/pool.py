@@ -1,5 +1,4 @@
-"""How many cores a job may use. Slurm and taskset limit the affinity; containers set a quota, and
-leave all cores in view."""
+"""The threads of a job, which hand back their results in order and keep few of them in memory."""
 
 import contextlib
 import math
@@ -9,131 +8,160 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent import futures
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Generic, TypeVar
 
 from featkit import _limits as limits
 from featkit._errors import UsageError
 
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 
-def usable_cores(proc: str = "/proc/self") -> int:
-    seen = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min([seen or 1, *_quotas(Path(proc))])
-
-
-def _quotas(proc: Path) -> Iterator[int]:
-    """Of this process's control group and of each above it, in either version."""
-    for group in _groups(proc):
-        for names in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
-            with contextlib.suppress(OSError, ValueError):  # With no limit it is `max`, or -1.
-                quota, period = map(int, " ".join((group / x).read_text() for x in names).split())
-                if min(quota, period) > 0:
-                    yield math.ceil(quota / period)
-
-
-def _groups(proc: Path) -> Iterator[Path]:
-    with contextlib.suppress(OSError, ValueError):
-        lines = (
-            line.split(":", 2) for line in os.fsdecode((proc / "cgroup").read_bytes()).splitlines()
-        )
-        paths = {name: path for _, names, path in lines for name in names.split(",")}
-        for mount in os.fsdecode((proc / "mountinfo").read_bytes()).splitlines():
-            if " - cgroup" not in mount:
-                continue
-            (_, _, _, root, top, *_), (kind, _, options) = (x.split() for x in mount.split(" - "))
-            name = "" if kind == "cgroup2" else "cpu" if "cpu" in options.split(",") else None
-            if name in paths:
-                # A container sees only its own group, mounted at the top.
-                own = Path(paths[name])
-                below = own.relative_to(root) if own.is_relative_to(root) else Path()
-                yield from (Path(top, folder) for folder in (below, *below.parents))
-
-
-# MERGED: Threads that hand back their results in order, with few of them in memory.
-
-
-T = TypeVar("T")
-R = TypeVar("R")
-
-# Usual items that may wait for each thread, so that a slow one does not idle the others.
-_DEPTH = 4
-# The blocks of one utterance go to one file, so more threads for them would only take memory.
+# How many items of the usual weight may wait for each thread, so that a slow item does not leave
+# the other threads idle.
+_QUEUE_DEPTH = 4
+# The blocks of one long utterance go to one file, so more threads for them would only take memory.
 _BLOCK_THREADS = 8
 
 
 @dataclass
-class _Task:
-    item: Any
+class _PendingItem(Generic[Item, Result]):
+    item: Item
     weight: float
-    future: "futures.Future[Any]"
+    future: "futures.Future[Result]"
 
 
 class Pool:
-    """The calling thread is one of the `threads`: it takes an item whenever it has no result to
-    hand back. One thread more than cores would leave a quarter of them idle.
+    """An ordered `map` on threads.
 
-    While it `is_live`, no item is asked for before the last one's result has been handed back.
+    The calling thread counts as one of the `threads`: it works on an item whenever it has no result
+    to hand back. A separate thread for each core would leave a quarter of them idle.
+
+    While `is_lockstep()` is true, the pool asks for no item before it has handed back the last
+    one's result. A program that feeds us through a pipe may be waiting for just that result.
     """
 
-    def __init__(self, threads: int | None, is_live: Callable[[], bool] = bool) -> None:
+    def __init__(self, threads: int | None, is_lockstep: Callable[[], bool] = bool) -> None:
         if threads is not None and not 1 <= threads <= limits.JOBS:
             raise UsageError(f"--jobs must be 1 to {limits.JOBS}, not {threads}")
         self.threads = threads or min(usable_cores(), limits.JOBS)
-        self.is_live = is_live
-        self._others = futures.ThreadPoolExecutor(max(1, self.threads - 1))
-        self._for_blocks = Pool(_BLOCK_THREADS) if self.threads > _BLOCK_THREADS else self
+        self.is_lockstep = is_lockstep
+        self._executor = futures.ThreadPoolExecutor(max(1, self.threads - 1))
+        self._block_pool = Pool(_BLOCK_THREADS) if self.threads > _BLOCK_THREADS else self
 
     def close(self) -> None:
-        for pool in (self, self._for_blocks):
-            pool._others.shutdown(cancel_futures=True)
+        self._executor.shutdown(cancel_futures=True)
+        self._block_pool._executor.shutdown(cancel_futures=True)
 
-    def map(self, work: Callable[[T], R], items: Iterable[T], /) -> Iterator[R]:
-        """For work that never blocks. None of it outlasts a failure."""
-        # About a dozen blocks are in memory, however many threads there are.
-        few = self._for_blocks
-        return few.weighed(work, ((item, max(1, few.threads / 3)) for item in items), settle=True)
+    def map(self, work: Callable[[Item], Result], items: Iterable[Item], /) -> Iterator[Result]:
+        """Map over the blocks of a long utterance. The work must never wait for input.
 
-    def weighed(
-        self, work: Callable[[T], R], items: Iterable[tuple[T, float]], *, settle: bool = False
-    ) -> Iterator[R]:
-        """An item's weight is 1 if it is usual. Those that are far heavier do not queue."""
+        After a failure, no work is still running, so the caller can safely undo its writes.
+        """
+        pool = self._block_pool
+        weight = max(1, pool.threads / 3)  # This keeps about a dozen blocks in memory.
+        return pool.map_weighted(work, ((item, weight) for item in items), never_waits=True)
+
+    def map_weighted(
+        self,
+        work: Callable[[Item], Result],
+        items: Iterable[tuple[Item, float]],
+        *,
+        never_waits: bool = False,
+    ) -> Iterator[Result]:
+        """Map over items with their weights, where 1 is usual. Far heavier ones do not queue up."""
         if self.threads == 1:
             yield from (work(item) for item, _ in items)
             return
-        pending, waiting, source = deque[_Task](), 0.0, iter(items)
+        pending: deque[_PendingItem[Item, Result]] = deque()
+        pending_weight = 0.0
+        source = iter(items)
+
+        def wants_more() -> bool:
+            if len(pending) > self.threads and pending_weight >= self.threads * _QUEUE_DEPTH:
+                return False
+            return never_waits or not (pending and self.is_lockstep())
+
         try:
             while True:
-                while (
-                    (len(pending) <= self.threads or waiting < self.threads * _DEPTH)
-                    and (settle or not (pending and self.is_live()))
-                    and (item := next(source, None))
-                ):
-                    pending.append(_Task(*item, self._others.submit(work, item[0])))
-                    waiting += item[1]
+                while wants_more() and (weighted := next(source, None)):
+                    item, weight = weighted
+                    pending.append(_PendingItem(item, weight, self._executor.submit(work, item)))
+                    pending_weight += weight
                 if not pending:
                     return
-                if pending[0].future.done() or not _take_one(work, pending):
-                    waiting -= pending[0].weight
-                    yield _result(pending.popleft().future)
+                if pending[0].future.done() or not _work_on_one(work, pending):
+                    pending_weight -= pending[0].weight
+                    yield _wait_for(pending.popleft().future)
         finally:
-            running = [task.future for task in pending if not task.future.cancel()]
-            futures.wait(running if settle else ())
+            running = [waiting.future for waiting in pending if not waiting.future.cancel()]
+            if never_waits:
+                futures.wait(running)
+
+    weighed = map_weighted  # MOVED
 
 
-def _result(future: "futures.Future[R]") -> R:
-    """Waits in short spells: a signal that another thread has taken does not wake this one."""
+def _wait_for(future: "futures.Future[Result]") -> Result:
+    """Wait in short spells, since a signal that another thread receives does not wake this one."""
     while not future.done():
         with contextlib.suppress(TimeoutError):
             future.exception(0.2)
     return future.result()
 
 
-def _take_one(work: Callable[[Any], Any], pending: Iterable[_Task]) -> bool:
-    for task in pending:
-        if task.future.cancel():
-            task.future = futures.Future()
+def _work_on_one(
+    work: Callable[[Item], Result], pending: Iterable[_PendingItem[Item, Result]]
+) -> bool:
+    """Do the first item that no thread has started, on this thread. False if there is none."""
+    for waiting in pending:
+        if waiting.future.cancel():
+            waiting.future = futures.Future()
             try:
-                task.future.set_result(work(task.item))
-            except Exception as error:  # It waits its turn, so that the first failure is told.
-                task.future.set_exception(error)
+                waiting.future.set_result(work(waiting.item))
+            except Exception as error:  # It waits its turn, so that the first failure is reported.
+                waiting.future.set_exception(error)
             return True
     return False
+
+
+def usable_cores(proc: str = "/proc/self") -> int:
+    """The number of cores that this process may keep busy.
+
+    Slurm and taskset restrict the process's affinity. A container instead sets a quota on its
+    control group, and leaves all of the machine's cores in view.
+    """
+    visible = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min([visible or 1, *_cpu_quotas(Path(proc))])
+
+
+def _cpu_quotas(proc: Path) -> Iterator[int]:
+    """The quotas of the process's control groups in whole cores, for cgroup v2 and v1."""
+    for group in _control_groups(proc):
+        for names in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
+            with contextlib.suppress(OSError, ValueError):  # With no limit, the quota is `max`.
+                text = " ".join((group / name).read_text() for name in names)
+                quota, period = map(int, text.split())
+                if quota > 0 and period > 0:  # In v1, no limit is -1.
+                    yield math.ceil(quota / period)
+
+
+def _control_groups(proc: Path) -> Iterator[Path]:
+    """The folder of the process's control group for the CPU, and those of the groups above it."""
+    with contextlib.suppress(OSError, ValueError):
+        path_by_controller: dict[str, str] = {}  # The controller of v2 has an empty name.
+        for line in os.fsdecode((proc / "cgroup").read_bytes()).splitlines():
+            _, controllers, path = line.split(":", 2)
+            path_by_controller |= dict.fromkeys(controllers.split(","), path)
+        for line in os.fsdecode((proc / "mountinfo").read_bytes()).splitlines():
+            if " - cgroup" not in line:
+                continue
+            mount, file_system = line.split(" - ")
+            root, mount_point = mount.split()[3:5]
+            kind, _, options = file_system.split()
+            if kind != "cgroup2" and "cpu" not in options.split(","):
+                continue
+            controller = "" if kind == "cgroup2" else "cpu"
+            if controller in path_by_controller:
+                # A container sees only its own group, which is mounted at the top.
+                group = Path(path_by_controller[controller])
+                below = group.relative_to(root) if group.is_relative_to(root) else Path()
+                yield from (Path(mount_point, folder) for folder in (below, *below.parents))

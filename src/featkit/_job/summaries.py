@@ -1,4 +1,4 @@
-"""What the public functions return, unless they have more to say."""
+"""The summaries that the public functions return. Some commands add fields in a subclass."""
 
 from dataclasses import dataclass
 
@@ -7,24 +7,29 @@ from dataclasses import dataclass
 class TableSummary:
     """What a job wrote, and what it left out."""
 
+    __module__ = "featkit"
+
     utterances: int
     frames: int
-    skipped: int
-    filtered: int
+    skipped: int  # bad utterances that --skip-bad passed over
+    filtered: int  # utterances that an option such as --min-duration left out
     elapsed_seconds: float
 
 
 @dataclass(frozen=True, kw_only=True)
 class Summary(TableSummary):
-    """Of a job that computed features."""
+    """The summary of a job that computed features from audio."""
+
+    __module__ = "featkit"
 
     audio_seconds: float
     device: str
     backend: str
     jobs: int
     preset: str
-    sample_rates: tuple[int, ...] = ()  # of the features
-    resampled: int = 0  # utterances
+    sample_rates: tuple[int, ...] = ()  # at which the features were computed
+    resampled: int = 0  # how many utterances were
     resampler: str = "kaldi"
-    mixed_down: int = 0  # utterances
-    other_files: tuple[tuple[str, int], ...] = ()  # in a folder or a shard, counted by extension
+    mixed_down: int = 0  # how many utterances are the mean of several channels
+    # Files in a folder or a shard that were not taken for audio, counted by extension.
+    other_files: tuple[tuple[str, int], ...] = ()

@@ -102,7 +102,7 @@ class PieceReader(AudioReader):
                     number > 0 and first + end >= stop,
                     (first + start, first + end, channel),
                 )
-                key = variant._replace(piece=number if step else None).key(line.key)
+                key = variant._replace(chunk=number if step else None).key(line.key)
                 yield Utterance(
                     key, Piece(line, audio, own, is_tail, False, seconds), None, line.warp
                 )

@@ -1,37 +1,24 @@
 """The one job loop, and all that a job holds while it runs."""
 
-import contextlib
 import itertools
-import os
 import time
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from dataclasses import dataclass
-from typing import Any, Protocol, Self, runtime_checkable
+from typing import Any, Protocol, runtime_checkable
 
 from featkit._corpus.utterances import Utterance, UtteranceList
 from featkit._errors import (
     DataError,
     Filtered,
-    UsageError,
     raise_unless_skippable,
-    resource_limit_error,
 )
 from featkit._frontend.settings import JobOptions
-from featkit._io.disk import Disk
-from featkit._io.inputs import Inputs
-from featkit._io.outputs import Outputs
-from featkit._io.processes import ChildProcesses
-from featkit._io.replacing import REJECTS_FILE
-from featkit._io.specifiers import PathName
-from featkit._io.spool import Spool
 from featkit._io.text import InputProblems
 from featkit._jit.arena import Arena
-from featkit._job.ledger import Failures, JobWarnings, Ledger
-from featkit._job.pool import Pool
+from featkit._job.job import Job
+from featkit._job.ledger import Failures
 from featkit._rows import Array, Rows, split_rows
-from featkit._tables.access import TableAccess
-from featkit._tables.formats.registry import ReadPolicy
 
 Batch = Sequence[Utterance[Any]]
 
@@ -119,52 +106,12 @@ def apply(function: Callable[[Result], Any], results: Iterable[Result]) -> None:
             result.value = error.with_traceback(None)
 
 
-class Run:
-    """Its outputs are published when the `with` block ends well, and its children end with it."""
-
+class Run(Job):
     def __init__(self, flags: JobOptions, problems: InputProblems | None = None) -> None:
-        self.flags, self._started = flags, time.perf_counter()
-        self.outputs = Outputs(Disk(syncs=not flags.no_sync))
-        self.commands = ChildProcesses(flags.command_timeout)
-        self.inputs = Inputs(self.commands, self.outputs.guard)
-        self.problems, self.warnings, self.spool = (
-            problems or InputProblems(),
-            JobWarnings(),
-            Spool(),
-        )
-        self.cleanup = contextlib.ExitStack()
-        self.utterances, self.frames, self.seconds, self.rates = 0, 0, 0.0, Counter[int]()
-        self.mixed, self.other_files, self._done, self._total = 0, Counter[str](), 0, 0
-
-    def __enter__(self) -> Self:
-        self.cleanup.enter_context(self.outputs)
-        return self
-
-    def __exit__(self, *failure: Any) -> None:
-        self.cleanup.push(self.commands)  # They go first, since threads may be waiting for them.
-        self.cleanup.__exit__(*failure)
-        if error := resource_limit_error(failure[1]):
-            raise error from None
-
-    def begin(self, source: PathName = "", *, verbose: bool = False, **policy: Any) -> TableAccess:
-        """Check the flags. The output is opened before this, so a refusal reaches a pipe."""
-        flags = self.flags
-        if (timeout := flags.command_timeout) is not None and not timeout > 0:
-            raise UsageError(f"--command-timeout must be more than 0 seconds, not {timeout:g}")
-        self.pool = Pool(flags.jobs, self._is_between_pipes)
-        self.cleanup.callback(self.pool.close)
-        self.inputs.specifier(os.fspath(source))
-        rejects = (
-            self.outputs.listing(os.fspath(flags.rejects), REJECTS_FILE) if flags.rejects else None
-        )
-        self.ledger = Ledger(flags.skip_bad, rejects, verbose, lambda: self.inputs.is_permissive)
-        self.inputs.guard_again()
-        policy["allow_commands"] = flags.allow_commands
-        return TableAccess(ReadPolicy(**policy), self.inputs, self.problems)
-
-    def _is_between_pipes(self) -> bool:
-        """Then the next input may not come until the last result has been read."""
-        return self.outputs.has_waiting_reader and bool(self.inputs.open_streams)
+        super().__init__(flags, problems)
+        self.flags = flags
+        self.seconds, self.rates = 0.0, Counter[int]()
+        self.mixed, self.other_files = 0, Counter[str]()
 
     def feed(self, utterances: Iterable[Any], reader: Reader, destination: Destination) -> None:
         """The whole job: read on many threads, deliver in order, and close the account."""
@@ -183,7 +130,7 @@ class Run:
             self.advance(reader.lines_in(results))
         self.ledger.close(self.utterances)
 
-    def batches(
+    def batches(  # type: ignore[override]
         self,
         groups: Iterable[Iterable[Any]],
         reader: Reader,
@@ -214,7 +161,9 @@ class Run:
                     starts = range(0, len(rest), size)
                     yield from in_order([(rest[at : at + size], OVERFLOW) for at in starts])
 
-        return in_order(x for group in groups for x in _joined(group, reader, self.pool.is_live))
+        return in_order(
+            x for group in groups for x in _joined(group, reader, self.pool.is_lockstep)
+        )
 
     def deliver(
         self,
@@ -243,25 +192,11 @@ class Run:
         apply(take_long, results[len(short) :])
         return sound(results)
 
-    def leave_out(self, failures: Failures) -> None:
-        """For utterances that never enter the loop."""
-        self.ledger.leave_out(failures)
-        self._done += len(failures)
-
     def count(self, frames: Sequence[int], seconds: Iterable[float], rates: Iterable[int]) -> None:
         self.utterances += len(frames)
         self.frames += sum(frames)
         self.seconds += sum(seconds)
         self.rates.update(rates)
-
-    def advance(self, more: int) -> None:
-        self._done += more
-        if self.flags.progress:
-            self.flags.progress(self._done, self._total or self.ledger.total)
-
-    def restart_progress(self, total: int) -> None:
-        self._done, self._total = 0, total
-        self.advance(0)
 
     def counts(self) -> dict[str, Any]:
         """What every summary has."""
