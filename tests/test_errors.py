@@ -37,7 +37,7 @@ def test_only_featkits_own_flags_become_keywords(shell, python):
     assert flags_as_keywords(shell) == (python or shell)
 
 
-def test_python_names_the_keyword_the_command_the_flag_and_a_config_what_it_has(clips, voice):
+def test_errors_show_keywords_in_python_and_flags_for_the_command_and_configs(clips, voice):
     def message(function, *arguments, **keywords):
         with pytest.raises(featkit.FeatkitError) as caught:
             function(*arguments, **keywords)
@@ -111,7 +111,7 @@ def calls(voice):
 )
 @pytest.mark.filterwarnings("ignore")
 def test_no_argument_gives_one_of_pythons_own_errors(name, voice, feats):
-    function, sound = calls(voice)[name]
+    function, valid = calls(voice)[name]
     keywords = [
         x.name
         for x in inspect.signature(function).parameters.values()
@@ -122,7 +122,7 @@ def test_no_argument_gives_one_of_pythons_own_errors(name, voice, feats):
     for keyword in keywords:
         for value in WRONG:
             try:
-                function(**sound | {keyword: value})
+                function(**valid | {keyword: value})
             except featkit.FeatkitError:
                 refusals += 1
             except Exception as error:
@@ -160,26 +160,26 @@ def test_an_extreme_option_is_refused_or_gives_finite_features(kind, voice):
     assert not wrong
 
 
-def test_a_time_that_falls_just_short_of_a_sample_is_told(clips):
+def test_a_time_that_falls_just_short_of_a_sample_gets_a_warning(clips):
     flags = "--sample-frequency=22050", "--allow-upsample", "wav.scp", "x.ark"
     assert "11.6 ms is 255 samples at 22050 Hz" in run("fbank", "--frame-shift=11.6", *flags).stderr
-    for sound in ("--frame-shift=10", "--frame-shift=11.61", "--hop-length=256"):
-        assert "warning" not in run("fbank", sound, *flags).stderr
+    for exact in ("--frame-shift=10", "--frame-shift=11.61", "--hop-length=256"):
+        assert "warning" not in run("fbank", exact, *flags).stderr
 
 
-def test_a_row_that_is_no_whole_number_is_named(feats):
+def test_a_fractional_row_is_refused_by_its_arguments_name(feats):
     with pytest.raises(featkit.UsageError, match="start must be a whole number"):
         featkit.open_table("feats.scp").rows("spk1-utt1", 1.5, "x")
 
 
 @pytest.mark.parametrize("dtype", [np.float16, np.dtype("f2")])
-def test_a_type_may_be_numpys(feats, dtype):
+def test_dtype_may_be_a_numpy_type(feats, dtype):
     featkit.convert("feats.scp", "x.npz", dtype=dtype)
     assert featkit.open_table("x.npz")["spk1-utt1"].dtype == np.float16
 
 
 @pytest.mark.parametrize(("good", "bad", "limit"), [(29, 1, "1"), (99, 2, "2"), (99, 1, "1%")])
-def test_the_limit_that_is_suggested_lets_the_job_through(clips, good, bad, limit):
+def test_the_suggested_skip_bad_lets_the_job_through(clips, good, bad, limit):
     lines = [f"{n} clips/spk1-utt1.wav\n" for n in range(good)]
     write("x.scp", "".join(lines + [f"bad{n} gone.wav\n" for n in range(bad)]))
     assert f"--skip-bad {limit}." in run("fbank", "x.scp", "x.ark", status=1).stderr

@@ -57,7 +57,7 @@ def test_every_job_syncs_unless_it_is_told_not_to(clips, calls, job, flags):
 
 
 @pytest.mark.parametrize("command", ["convert", "cmvn", "pack"])
-def test_the_commands_take_the_flag(command):
+def test_the_commands_take_no_sync(command):
     run(command, "--no-sync", store("in.ark", ONE), "out")
     assert os.path.exists("out")
 
@@ -92,7 +92,7 @@ def test_a_file_system_that_cannot_sync_still_takes_outputs(monkeypatch):
 
 @needs_linux
 @pytest.mark.parametrize("flags", [{}, {"fix_data_dir": True}, {"part": 2}])
-def test_a_durable_run_syncs_what_it_keeps_of_a_run_that_did_not(monkeypatch, flags):
+def test_outputs_kept_from_a_no_sync_run_are_synced_by_the_next(monkeypatch, flags):
     data, synced = make_data_dir(), set()
     featkit.extract_data_dir(data, parts=2, no_sync=True, **flags)
     monkeypatch.setattr(os, "fsync", lambda x: synced.add(os.readlink(f"/proc/self/fd/{x}")))

@@ -74,7 +74,7 @@ def test_two_jobs_cannot_write_one_output(stuck_job):
     assert Path(".out.ark.featkit-tmp").exists()
 
 
-def test_no_step_of_publishing_shows_a_torn_pair(monkeypatch):
+def test_an_index_never_stands_beside_the_wrong_archive_during_publishing(monkeypatch):
     def pair():
         return tuple(snapshot().get(name) for name in ("out.ark", "out.scp", "frames"))
 

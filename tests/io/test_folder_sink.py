@@ -93,7 +93,7 @@ def test_without_locks_the_earlier_writer_fails_and_the_later_is_whole(monkeypat
     assert list(table_of("out")) == ["c", "d"] and os.listdir() == ["out"]
 
 
-def test_a_file_that_is_removed_from_the_draft_is_missed():
+def test_a_file_that_is_removed_from_the_draft_fails_the_job():
     with pytest.raises(featkit.DataError, match="were removed"), featkit.write("npy:out") as out:
         out["a"] = out["b"] = np.ones(1)
         next(Path().rglob("a.npy")).unlink()

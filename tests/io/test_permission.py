@@ -60,7 +60,7 @@ MANIFESTS = {
 
 
 @pytest.mark.parametrize("form", MANIFESTS)
-def test_a_manifests_commands_need_the_flag(form):
+def test_a_manifests_commands_need_allow_commands(form):
     name = MANIFESTS[form]()
     said = run("fbank", "--skip-bad=all", name, "o.ark", status=1).stderr
     assert "--allow-commands" in said and not has_run() and not os.path.exists("o.ark")
@@ -72,7 +72,7 @@ def test_a_manifests_commands_need_the_flag(form):
 
 
 @pytest.mark.parametrize("form", LISTS)
-def test_kaldis_lists_run_theirs_in_the_shell_but_not_in_python(form):
+def test_commands_in_kaldis_lists_run_by_default_on_the_command_line_only(form):
     name = LISTS[form]()
     assert "allow_commands=True" in refused(featkit.extract_fbank, name, "o.ark")
     run("fbank", "--no-commands", name, "o.ark", status=1)
@@ -83,7 +83,7 @@ def test_kaldis_lists_run_theirs_in_the_shell_but_not_in_python(form):
 
 
 @pytest.mark.parametrize("form", LISTS | MANIFESTS)
-def test_inspect_runs_none_and_counts_them(form):
+def test_inspect_counts_commands_and_does_not_run_them(form):
     name = (LISTS | MANIFESTS)[form]()
     said = run("inspect", name, status=1).stdout.decode()
     assert "1 shell command was not run" in said and "No problems" not in said and not has_run()
@@ -110,7 +110,7 @@ def test_inspect_checks_all_that_needs_no_command():
     assert not has_run()
 
 
-def test_a_configs_commands_need_the_flag():
+def test_a_configs_commands_need_allow_commands():
     write("warps", "spk1-utt1 1\nspk1-utt2 1\nspk2-utt1 1\nspk2-utt2 1\n")
     write("a.conf", "--vtln-map=ark:touch RAN; cat warps |\n")
     write("b.conf", "--keys=touch RAN; cat warps |\n")

@@ -74,7 +74,7 @@ def test_a_failed_output_command_fails_the_job(command):
 
 
 @pytest.mark.parametrize("arguments", [["wav.scp", "-"], ["--print-config"], ["--help"]])
-def test_a_closed_standard_output_is_a_quiet_141(arguments):
+def test_a_closed_standard_output_exits_quietly_with_status_141(arguments):
     run("fbank", "wav.scp", "out.ark")
     reading, writing = os.pipe()
     os.close(reading)
@@ -142,7 +142,7 @@ def test_a_failed_job_leaves_a_file_that_it_appends_to_as_it_was(script):
     assert bash(script).returncode in (1, 2) and snapshot() == before
 
 
-def test_what_another_has_appended_meanwhile_is_not_taken_back():
+def test_a_file_is_not_restored_if_another_program_has_appended_to_it():
     write("wav.scp", GOOD + "late echo theirs >> all.ark; false |\n")
     bash(f"featkit fbank --jobs=1 wav.scp - >> {write('all.ark', 'old')}")
     got = Path("all.ark").read_bytes()

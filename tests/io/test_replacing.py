@@ -166,7 +166,7 @@ def test_an_output_replaces_no_output_of_another_kind():
         "kaldi compute-cmvn-stats ark:feats.ark other.ark",
     ],
 )
-def test_a_hurried_command_destroys_nothing(line):
+def test_misplaced_arguments_overwrite_no_input(line):
     for name in ("dev", "test", "train"):
         write(f"{name}.tsv", "path\tsentence\nclips/spk1-utt1.wav\thi\n")
     write("segments", "a spk1-utt1 0 1\n")
@@ -213,7 +213,7 @@ def test_kaldis_own_names_tell_the_kind_where_the_lines_do_not(name, flag):
     assert "is not replaced" in refused(featkit.extract_fbank, "wav.scp", "o.ark", **options)
 
 
-def test_real_speakers_are_not_replaced_by_the_keys(clips):
+def test_an_utt2spk_with_real_speakers_is_not_replaced_by_placeholders(clips):
     write("utt2spk", "".join(f"{key} {key[:4]}\n" for key in clips))
     assert "--utt2spk" in refused(
         featkit.extract_fbank, "wav.scp", "o.ark", write_utt2spk="utt2spk"

@@ -28,7 +28,7 @@ def test_any_range_reads_back_from_memory_and_disk(sizes, budget, data):
         assert target[: store.read_into(offset, target)] == whole[offset : offset + count]
 
 
-def test_the_room_of_what_is_dropped_is_used_again():
+def test_the_space_of_dropped_bytes_is_used_again():
     spool = Spool(0)
     for _ in range(5):
         spool.record([bytes(2 * SPOOL_BLOCK_BYTES)])

@@ -29,7 +29,7 @@ def test_a_damaged_cache_is_compiled_again():
     assert run("fbank", "wav.scp", "-", env=env("cache")).stdout == expected
 
 
-def test_runs_with_nowhere_to_keep_the_code():
+def test_an_unwritable_cache_warns_once_and_the_job_runs():
     # Under a file, not even root can make a folder.
     result = run("fbank", "wav.scp", "-", env=env(f"{write('file', '')}/cache"))
     assert result.stderr.count("Set FEATKIT_CACHE_DIR") == 1
@@ -37,7 +37,7 @@ def test_runs_with_nowhere_to_keep_the_code():
 
 
 @pytest.mark.slow
-def test_sixteen_first_runs_at_once():
+def test_sixteen_runs_may_fill_an_empty_cache_at_once():
     commands = [[FEATKIT, "fbank", "wav.scp", f"{i}.ark"] for i in range(16)]
     children = [subprocess.Popen(command, env=env("cache")) for command in commands]
     assert [child.wait(120) for child in children] == [0] * 16

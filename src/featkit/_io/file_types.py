@@ -1,16 +1,26 @@
-"""The extensions by which a file counts as audio, or as another format."""
+"""What a file holds, judged by its extension or by its first bytes.
+
+featkit tells its inputs apart by their contents, so `open_and_peek` shows the start of a file or a
+pipe without using it up. Extensions matter where no contents are at hand: when a folder is searched
+for audio, and when an output is named.
+"""
 
 import contextlib
 import io
 import re
 import zlib
 from collections.abc import Iterator
-from typing import IO, Any, NamedTuple
+from typing import IO, TYPE_CHECKING, NamedTuple, cast
 
 from featkit._errors import DataError, EntryError
 from featkit._io.inputs import Inputs, display_name
 
-# Those that are, as a rule, read by range and need no decoding first.
+if TYPE_CHECKING:
+    from _typeshed import WriteableBuffer
+
+# Extensions
+
+# Audio with these extensions can, as a rule, be read by range, with no need to decode it all first.
 SEEKABLE_EXTENSIONS = frozenset({".wav", ".wave", ".rf64", ".sph", ".nist", ".flac"})
 AUDIO_EXTENSIONS = SEEKABLE_EXTENSIONS | {
     *(".mp3", ".ogg", ".oga", ".opus", ".aif", ".aiff", ".aifc", ".au", ".caf", ".w64"),
@@ -22,7 +32,7 @@ AUDIO_EXTENSIONS = SEEKABLE_EXTENSIONS | {
     *(".wmv", ".asf", ".ts", ".mts", ".m2ts", ".vob", ".mxf", ".ra", ".rm", ".rmvb", ".oma"),
 }
 
-# Well-known formats. A Kaldi archive or a list with such a name would be taken for one.
+# Well-known formats other than audio. A Kaldi archive or a list with such a name would mislead.
 OTHER_FORMAT_EXTENSIONS = frozenset(
     {
         *(".parquet", ".pq", ".arrow", ".feather", ".orc", ".avro", ".h5", ".hdf5", ".hdf", ".nc"),
@@ -35,36 +45,30 @@ OTHER_FORMAT_EXTENSIONS = frozenset(
 )
 
 
-# MERGED: Look at the start of a file or a pipe before it is read, to tell what it holds.
+# First bytes
 
+HEAD_BYTES = 2**16  # A file's "head" is this much of its start.
 
-HEAD_BYTES = 2**16
-_GZIP = b"\x1f\x8b\x08"
+# The commonest kinds of audio. They serve to explain a mistake, and not to choose a decoder.
 AUDIO_SIGNATURES = b"RIFF", b"RF64", b"fLaC", b"OggS", b"ID3", b"NIST_1A", b"\xff\xfb", b"\xff\xf3"
-_OTHER_PACKINGS = {
+
+_GZIP_SIGNATURE = b"\x1f\x8b\x08"
+_DECOMPRESSORS = {
+    _GZIP_SIGNATURE: "gunzip -c",
     b"BZh91AY&SY": "bzip2 -dc",
     b"\xfd7zXZ\0": "xz -dc",
     b"\x28\xb5\x2f\xfd": "zstd -dc",
 }
 
 
-class PeekedInput(NamedTuple):
-    name: str
-    head: bytes
-    stream: IO[bytes]  # from its start, and unzipped
-
-    @property
-    def is_plain_file(self) -> bool:
-        return isinstance(self.stream, io.BufferedReader) and self.stream.seekable()
-
-
 class ContentType(NamedTuple):
-    start: re.Pattern[bytes]
-    description: str
+    signature: re.Pattern[bytes]  # matches the start of such a file
+    description: str  # as in "x is a tar archive"
     extensions: tuple[str, ...] = ()
 
 
-# Each is read by the module of its name in `_inputs/shards`.
+# A shard is a file that holds many utterances' audio. Each type is read by the module of its name
+# in `_corpus/shards`.
 SHARD_TYPES = {
     "tar": ContentType(
         re.compile(rb"(?=.{0,256}\0).{257}ustar", re.DOTALL),
@@ -73,65 +77,97 @@ SHARD_TYPES = {
     ),
     "parquet": ContentType(re.compile(rb"PAR1\x15"), "a Parquet table", (".parquet",)),
 }
-SHARD_EXTENSIONS = tuple(name for kind in SHARD_TYPES.values() for name in kind.extensions)
-_KINDS = SHARD_TYPES | {
+SHARD_EXTENSIONS = tuple(
+    extension for shard_type in SHARD_TYPES.values() for extension in shard_type.extensions
+)
+_CONTENT_TYPES = SHARD_TYPES | {
+    # An object, or an array of objects, perhaps after a byte-order mark.
     "json": ContentType(re.compile(rb'(\xef\xbb\xbf)?\s*(\[\s*)?\{\s*"'), "a JSON manifest")
 }
 
 
 def content_type_of(head: bytes) -> str:
-    """One of `SHARD_TYPES`, or json, or nothing."""
-    return next((name for name, kind in _KINDS.items() if kind.start.match(head)), "")
+    """A key of `SHARD_TYPES`, or "json", or "" for anything else."""
+    for name, content_type in _CONTENT_TYPES.items():
+        if content_type.signature.match(head):
+            return name
+    return ""
 
 
-def wrong_type_error(head: bytes, name: str, due: str) -> DataError | None:
-    """The error for a file that is plainly something else than what is `due`."""
-    if kind := content_type_of(head):
-        hint = "It may be the AUDIO of fbank, mfcc, inspect, cmvn or pack, with no scp: or ark:."
-        return DataError(f"{name} is {_KINDS[kind].description}, not {due}", hint)
-    for magic, program in {_GZIP: "gunzip -c", **_OTHER_PACKINGS}.items():
-        if head.startswith(magic):
+def wrong_type_error(head: bytes, name: str, expected: str) -> DataError | None:
+    """An error if the file is plainly something other than `expected`, such as "a list"."""
+    if content_type := content_type_of(head):
+        return DataError(
+            f"{name} is {_CONTENT_TYPES[content_type].description}, not {expected}",
+            "It may be the AUDIO of fbank, mfcc, inspect, cmvn or pack, with no scp: or ark:.",
+        )
+    for signature, program in _DECOMPRESSORS.items():
+        if head.startswith(signature):
             hint = f"Read it through a command: '{program} FILE |', for an archive after ark:."
-            hint += " As AUDIO it needs only its name." if magic == _GZIP else ""
-            return DataError(f"{name} is compressed, and not {due} as it stands", hint)
+            if signature == _GZIP_SIGNATURE:
+                hint += " As AUDIO it needs only its name."
+            return DataError(f"{name} is compressed, and not {expected} as it stands", hint)
     return None
+
+
+# Looking at the start of an input
+
+
+class PeekedInput(NamedTuple):
+    """An open input whose first bytes are known. Both they and the stream are already unzipped."""
+
+    name: str
+    head: bytes
+    stream: IO[bytes]  # at its start, so that it gives the head again
+
+    @property
+    def is_plain_file(self) -> bool:
+        """Whether the bytes can be read again by the name: it is neither a pipe nor gzipped."""
+        return isinstance(self.stream, io.BufferedReader) and self.stream.seekable()
 
 
 @contextlib.contextmanager
 def open_and_peek(name: str, inputs: Inputs) -> Iterator[PeekedInput]:
+    """Open a file or a pipe, unzip it if it is gzipped, and read its head."""
     with inputs.open(name) as stream:
-        opened = _peeked(name, stream)
-        if not opened.head.startswith(_GZIP):
-            yield opened
+        peeked = _peek(name, stream)
+        if not peeked.head.startswith(_GZIP_SIGNATURE):
+            yield peeked
             return
         import gzip
 
         try:
-            yield _peeked(name, _Rejoined.of(b"", gzip.GzipFile(fileobj=opened.stream)))
+            # The wrapper hides GzipFile's `seek`, which a pipe beneath it could not follow.
+            unzipped = _prepend(b"", gzip.GzipFile(fileobj=peeked.stream))
+            yield _peek(name, unzipped)
         except (EOFError, gzip.BadGzipFile, zlib.error) as error:
             cause = "truncated" if isinstance(error, EOFError) else f"damaged: {error}"
             message = f"{display_name(name)}: its gzip stream is {cause}"
             raise EntryError(message, "Copy or download it again.") from None
 
 
-def _peeked(name: str, stream: IO[bytes]) -> PeekedInput:
-    can_go_back = name != "-" and stream.seekable()
+def _peek(name: str, stream: IO[bytes]) -> PeekedInput:
+    # Standard input may be a file that the shell has opened, but need not be at its start.
+    can_rewind = name != "-" and stream.seekable()
     head = stream.read(HEAD_BYTES)
-    if can_go_back:
-        stream.seek(0)
-    return PeekedInput(name, head, stream if can_go_back else _Rejoined.of(head, stream))
+    if not can_rewind:
+        return PeekedInput(name, head, _prepend(head, cast(io.BufferedIOBase, stream)))
+    stream.seek(0)
+    return PeekedInput(name, head, stream)
 
 
-class _Rejoined(io.RawIOBase):
-    def __init__(self, head: bytes, rest: Any) -> None:
-        self._head, self._rest = io.BytesIO(head), rest
+def _prepend(head: bytes, rest: io.BufferedIOBase) -> IO[bytes]:
+    """A stream that gives `head` and then `rest`, and cannot seek."""
+    return io.BufferedReader(_HeadThenRest(head, rest), HEAD_BYTES)
 
-    @classmethod
-    def of(cls, head: bytes, rest: Any) -> IO[bytes]:
-        return io.BufferedReader(cls(head, rest), HEAD_BYTES)
+
+class _HeadThenRest(io.RawIOBase):
+    def __init__(self, head: bytes, rest: io.BufferedIOBase) -> None:
+        self._head = io.BytesIO(head)
+        self._rest = rest
 
     def readable(self) -> bool:
         return True
 
-    def readinto(self, buffer: Any) -> int:
-        return self._head.readinto(buffer) or int(self._rest.readinto1(buffer))
+    def readinto(self, buffer: "WriteableBuffer") -> int:
+        return self._head.readinto(buffer) or self._rest.readinto1(buffer)

@@ -1,4 +1,4 @@
-"""Where a shell command may come from.
+"""Which shell commands may run.
 
 A command that the user types as an argument always runs. One that stands inside a file runs only
 if files of that sort are trusted, since the file may have been downloaded:
@@ -7,6 +7,8 @@ if files of that sort are trusted, since the file may have been downloaded:
     False            refused                    refused                     Python, inspect
     "lists"          runs                       refused                     the other commands
     True             runs                       runs
+
+Below, `is_in_list` says that a command stands in a file of the first sort.
 """
 
 from typing import Literal
@@ -21,23 +23,28 @@ ALLOW_COMMANDS_HINT = (
 
 
 def may_run_command(allowed: AllowCommands, *, is_in_list: bool) -> bool:
+    """Look up the table above."""
     return is_in_list if allowed == "lists" else allowed is True
 
 
 def command_refused_error() -> JobError:
-    """It ends the job, since --skip-bad would otherwise leave out every such utterance."""
+    """This error ends the job, since --skip-bad would otherwise leave out every such utterance."""
     return JobError("it is a command for the shell, and was not run", ALLOW_COMMANDS_HINT)
 
 
 class CommandGate:
-    """A reader asks it about each command that it finds in a file."""
+    """A reader asks the gate about each command that it finds in a file.
+
+    A refused command raises an error. `inspect` instead goes on without such commands and reports
+    them, which it asks for by setting `refused_places` to a set.
+    """
 
     def __init__(self, allowed: AllowCommands) -> None:
         self.allowed = allowed
-        # For a survey, which goes on without these commands and reports them.
         self.refused_places: set[str] | None = None
 
     def admits(self, place: str, *, is_in_list: bool) -> bool:
+        """Whether the command at `place`, such as `wav.scp:12`, may run."""
         if may_run_command(self.allowed, is_in_list=is_in_list):
             return True
         if self.refused_places is None:

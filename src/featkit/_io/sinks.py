@@ -1,4 +1,8 @@
-"""What every destination of bytes shares."""
+"""A sink is where a writer puts bytes. This is what all sinks share, and the sink for pipes.
+
+A write takes a list of pieces, such as a key, a header and a matrix's own memory. They go to the
+system in one call, and are never joined. The sinks for files and folders are in `atomic`.
+"""
 
 import contextlib
 import errno
@@ -9,72 +13,23 @@ import os
 import stat
 import subprocess
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from featkit._errors import DataError, JobError
 from featkit._io.processes import (
+    Child,
     ChildProcesses,
-    _explaining_limits,
     describe_status,
+    reporting_start_errors,
     shell_arguments,
 )
 from featkit._io.specifiers import output_command
 
-Bytes = bytes | bytearray | memoryview  # of single bytes, so that len() is the size
-WriteAt = Callable[[int, Sequence[Bytes]], None]  # at an offset, from any thread
+if TYPE_CHECKING:
+    from _typeshed import ReadableBuffer
 
-_IOV_MAX = 1024
-
-
-def write_all(descriptor: int, pieces: Sequence[Bytes]) -> None:
-    write_through(functools.partial(os.writev, descriptor), pieces)
-
-
-def write_at(descriptor: int, offset: int, pieces: Sequence[Bytes]) -> None:
-    def write(group: Sequence[Bytes]) -> int:
-        nonlocal offset
-        offset += (written := os.pwritev(descriptor, group, offset))
-        return written
-
-    write_through(write, pieces)
-
-
-def write_through(write: Callable[[Sequence[Bytes]], int], pieces: Sequence[Bytes]) -> None:
-    for first in range(0, len(pieces), _IOV_MAX):
-        group = pieces[first : first + _IOV_MAX]
-        written = write(group)
-        if written < sum(map(len, group)):
-            for piece in group:
-                rest, written = memoryview(piece)[written:], max(0, written - len(piece))
-                while rest:
-                    rest = rest[write([rest]) :]
-
-
-@contextlib.contextmanager
-def reporting_write_errors(name: str) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        hints = {
-            errno.ENOENT: "Create its folder first.",
-            errno.ENOSPC: "Free some space and run it again.",
-        }
-        hint = hints.get(error.errno or 0, "")
-        raise JobError(f"cannot write {name}: {error.strerror}", hint) from error
-
-
-def is_file(path: str) -> bool:
-    """os.path.isfile would take a failing disk for one that lacks the file."""
-    with reporting_write_errors(path), contextlib.suppress(FileNotFoundError, NotADirectoryError):
-        return stat.S_ISREG(os.stat(path).st_mode)
-    return False
-
-
-def list_folder(folder: str) -> list[str]:
-    """A folder that is not there has none."""
-    with reporting_write_errors(folder), contextlib.suppress(FileNotFoundError, NotADirectoryError):
-        return os.listdir(folder)
-    return []
+Bytes = bytes | bytearray | memoryview  # A view must be of single bytes, so that len() is its size.
+WriteAt = Callable[[int, Sequence[Bytes]], None]  # writes pieces at an offset, from any thread
 
 
 class Sink(Protocol):
@@ -87,19 +42,23 @@ class Sink(Protocol):
 
 
 class SinkFile(io.RawIOBase):
-    """For libraries that want a file object. Once the job has ended, it drops what they write."""
+    """A sink as a file object, for libraries that want one.
+
+    Once the job has ended, whatever a library still writes is dropped. A library may replace the
+    sink's error with one of its own, so the original is kept in `failure`.
+    """
 
     def __init__(self, sink: Sink) -> None:
         self._sink = sink
         self.failure: DataError | None = None
 
     def close(self) -> None:
-        pass  # zipfile writes its directory when it is collected, perhaps after this is.
+        pass  # zipfile writes its directory when it is collected, which may be after this file is.
 
     def writable(self) -> bool:
         return True
 
-    def write(self, data: Any) -> int:
+    def write(self, data: "ReadableBuffer") -> int:
         view = memoryview(data).cast("B")
         try:
             if self._sink.is_open:
@@ -110,10 +69,74 @@ class SinkFile(io.RawIOBase):
         return len(view)
 
 
-def preexisting_bytes(descriptor: int) -> int:
-    """The size of a file that the shell has opened without emptying it, as `>>` does.
+# System calls for output
 
-    It may be one of the job's inputs, even one that a failed job never came to.
+_IOV_MAX = 1024  # the most pieces that one call of writev takes
+_WRITE_HINTS = {
+    errno.ENOENT: "Create its folder first.",
+    errno.ENOSPC: "Free some space and run it again.",
+}
+
+
+@contextlib.contextmanager
+def reporting_write_errors(name: str) -> Iterator[None]:
+    """Turn an OSError into the error "cannot write NAME", which ends the job."""
+    try:
+        yield
+    except OSError as error:
+        hint = _WRITE_HINTS.get(error.errno or 0, "")
+        raise JobError(f"cannot write {name}: {error.strerror}", hint) from error
+
+
+def is_file(path: str) -> bool:
+    """Whether an output is there. os.path.isfile would take a failing disk for a missing file."""
+    with reporting_write_errors(path), contextlib.suppress(FileNotFoundError, NotADirectoryError):
+        return stat.S_ISREG(os.stat(path).st_mode)
+    return False
+
+
+def list_folder(folder: str) -> list[str]:
+    """The names in a folder of outputs, or none if there is no such folder."""
+    with reporting_write_errors(folder), contextlib.suppress(FileNotFoundError, NotADirectoryError):
+        return os.listdir(folder)
+    return []
+
+
+def write_all(descriptor: int, pieces: Sequence[Bytes]) -> None:
+    """Write every byte of the pieces, at the descriptor's position."""
+    _write_fully(functools.partial(os.writev, descriptor), pieces)
+
+
+def write_at(descriptor: int, offset: int, pieces: Sequence[Bytes]) -> None:
+    """Write every byte of the pieces from `offset` on. The descriptor's position is not used."""
+
+    def write_some(group: Sequence[Bytes]) -> int:
+        nonlocal offset
+        written = os.pwritev(descriptor, group, offset)
+        offset += written
+        return written
+
+    _write_fully(write_some, pieces)
+
+
+def _write_fully(write_some: Callable[[Sequence[Bytes]], int], pieces: Sequence[Bytes]) -> None:
+    """Call `write_some` until all is written. Like writev, it returns how many bytes it took."""
+    for first in range(0, len(pieces), _IOV_MAX):
+        group = pieces[first : first + _IOV_MAX]
+        written = write_some(group)
+        if written == sum(map(len, group)):
+            continue
+        for piece in group:
+            unwritten = memoryview(piece)[written:]
+            written = max(0, written - len(piece))
+            while unwritten:
+                unwritten = unwritten[write_some([unwritten]) :]
+
+
+def preexisting_bytes(descriptor: int) -> int:
+    """The size of a file that the shell has opened without emptying it, as `>>` does. Else 0.
+
+    Such a file may be one of the job's inputs, even one that a failed job never came to.
     """
     status = os.fstat(descriptor)
     if not stat.S_ISREG(status.st_mode):
@@ -123,117 +146,136 @@ def preexisting_bytes(descriptor: int) -> int:
     return status.st_size if is_appended or is_overwritten else 0
 
 
-# MERGED: Output that cannot be taken back.
+# Pipes
 
-
-_PIPE_BYTES = 2**20
-_SECONDS_TO_NOTICE_FAILURE = 5
+_PIPE_BYTES = 2**20  # the largest buffer that Linux gives a pipe by default
+_SECONDS_TO_NOTICE_FAILURE = 5  # that an output command gets before it is killed
 
 
 class StreamSink:
-    """Standard output, a device, a FIFO or a command.
+    """Output to standard output, a device, a FIFO or a command.
 
-    What has been written cannot be taken back, so a failure must show in the stream itself. The
-    last `hold_back` bytes always wait for the next write: a killed job then leaves a value that is
-    cut short. A job that can still act ends the stream with `on_failure`. Only a file that it
-    is appended to is put back as it was instead.
+    What has been sent cannot be taken back, so a failure must show in the stream itself:
+
+    - The last `hold_back` bytes of each write wait for the next. A job that is killed then leaves
+      a value that is cut short.
+    - A job that fails, but can still act, ends the stream with `on_failure`.
+    - The exception is a file that the shell appends to with `>>`, which is put back as it was.
+
+    `descriptor` is given if `name` stands for one that is open already, as `-` does.
     """
 
-    def __init__(self, name: str, descriptor: int | None, hold_back: int, on_failure: bytes):
+    def __init__(
+        self, name: str, descriptor: int | None, hold_back: int, on_failure: bytes
+    ) -> None:
         self.name = "standard output" if name == "-" else name
         self._is_stdout = descriptor == 1
-        self._hold_back, self._on_failure = hold_back, on_failure
-        self._held, self._mid_write = b"", False
-        self._command = output_command(name)
-        self._commands = ChildProcesses()
-        self._child: subprocess.Popen[bytes] | None = None
+        self._hold_back = hold_back
+        self._on_failure = on_failure
+        self._held_back = b""
+        self._is_mid_write = False
+        self._preexisting_bytes = 0
+        self._sent_bytes = 0
         self._descriptor: int | None = None
-        self._earlier = self._sent = 0
-        # A command starts with the first write, so that a refused job does not run `> file`.
+        # A command starts with the first write, so that a job that is refused does not run
+        # `| gzip > file`, which would empty the file.
+        self._command = output_command(name)
+        self._processes = ChildProcesses()
+        self._child: Child | None = None
         with reporting_write_errors(self.name):
             if descriptor is not None:
-                self._earlier = preexisting_bytes(descriptor)
-                self._use(os.dup(descriptor))
+                self._preexisting_bytes = preexisting_bytes(descriptor)
+                self._use_descriptor(os.dup(descriptor))
             elif self._command is None:
-                self._use(os.open(name, os.O_WRONLY))
-
-    def _use(self, descriptor: int) -> None:
-        self._descriptor = descriptor
-        with contextlib.suppress(OSError, AttributeError):
-            fcntl.fcntl(descriptor, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
+                self._use_descriptor(os.open(name, os.O_WRONLY))
 
     @property
     def is_open(self) -> bool:
         return self._descriptor is not None or (self._command is not None and self._child is None)
 
     def write(self, pieces: Sequence[Bytes]) -> None:
-        last = memoryview(pieces[-1])
-        cut = max(0, len(last) - self._hold_back)
-        self._send([self._held, *pieces[:-1], last[:cut]])
-        self._held = bytes(last[cut:])
+        last_piece = memoryview(pieces[-1])
+        cut = max(0, len(last_piece) - self._hold_back)
+        self._send([self._held_back, *pieces[:-1], last_piece[:cut]])
+        self._held_back = bytes(last_piece[cut:])
+
+    def finish(self) -> None:
+        """End the stream after a job that went well. An output command must succeed too."""
+        self._send([self._held_back])
+        self._close()
+        if self._child and self._child.wait():
+            raise DataError(f"`{self._command}` {describe_status(self._child.returncode)}")
+        self._processes.stop(kill=False)
+
+    def abandon(self) -> None:
+        """End the stream so that its reader fails too. After `finish` this does nothing."""
+        try:
+            if self._descriptor is not None and not os.isatty(self._descriptor):
+                with contextlib.suppress(OSError):
+                    is_restored = self._restore_appended_file(self._descriptor)
+                    # A write that was interrupted has cut its entry short already.
+                    if not is_restored and not self._is_mid_write:
+                        write_all(self._descriptor, [self._held_back, self._on_failure])
+            self._close()
+            if self._child:
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    self._child.wait(_SECONDS_TO_NOTICE_FAILURE)
+        finally:
+            self._processes.stop(kill=True)
+            if self._child:
+                self._child.wait()
+
+    def _use_descriptor(self, descriptor: int) -> None:
+        self._descriptor = descriptor
+        with contextlib.suppress(OSError, AttributeError):  # It may be no pipe, or not Linux.
+            fcntl.fcntl(descriptor, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
+
+    def _start_command(self, command: str) -> None:
+        with reporting_start_errors():
+            read_end, write_end = os.pipe()
+        self._use_descriptor(write_end)
+        try:
+            self._child = self._processes.start(shell_arguments(command), stdin=read_end)
+        finally:
+            os.close(read_end)
 
     def _send(self, pieces: Sequence[Bytes]) -> None:
         if self._command is not None and self._child is None:
-            with _explaining_limits():
-                reading, writing = os.pipe()
-            self._use(writing)
-            try:
-                self._child = self._commands.start(shell_arguments(self._command), stdin=reading)
-            finally:
-                os.close(reading)
-        self._mid_write = True
+            self._start_command(self._command)
+        self._is_mid_write = True
         try:
-            write_through(self._counted, pieces)
+            _write_fully(self._write_some, pieces)
         except OSError as error:
             if isinstance(error, BrokenPipeError) and self._is_stdout:
-                raise
+                raise  # As after `| head`. The command line then exits quietly.
             if self._child:
                 self._close()
                 ending = describe_status(self._child.wait())
                 raise JobError(f"`{self._command}` {ending} before it had read all") from error
             with reporting_write_errors(self.name):
                 raise
-        self._mid_write = False
+        self._is_mid_write = False
 
-    def _counted(self, pieces: Sequence[Bytes]) -> int:
+    def _write_some(self, pieces: Sequence[Bytes]) -> int:
         assert self._descriptor is not None
-        self._sent += (count := os.writev(self._descriptor, pieces))
-        return count
+        written = os.writev(self._descriptor, pieces)
+        self._sent_bytes += written
+        return written
 
-    def finish(self) -> None:
-        self._send([self._held])
-        self._close()
-        if self._child and self._child.wait():
-            raise DataError(f"`{self._command}` {describe_status(self._child.returncode)}")
-        self._commands.stop(kill=False)
-
-    def abandon(self) -> None:
-        try:
-            if self._descriptor is not None and not os.isatty(self._descriptor):
-                with contextlib.suppress(OSError):
-                    # A write that was interrupted has cut its entry short already.
-                    if not (self._take_back(self._descriptor) or self._mid_write):
-                        write_all(self._descriptor, [self._held, self._on_failure])
-            self._close()
-            if self._child:
-                with contextlib.suppress(subprocess.TimeoutExpired):
-                    self._child.wait(_SECONDS_TO_NOTICE_FAILURE)
-        finally:
-            self._commands.stop(kill=True)
-            if self._child:
-                self._child.wait()
-
-    def _take_back(self, descriptor: int) -> bool:
-        """Not if another program has appended too."""
-        if not self._earlier:
+    def _restore_appended_file(self, descriptor: int) -> bool:
+        """Cut the file back to its old size, unless another program has appended to it too."""
+        if not self._preexisting_bytes:
             return False
-        if self._sent and os.fstat(descriptor).st_size == self._earlier + self._sent:
+        if not self._sent_bytes:
+            return True
+        if os.fstat(descriptor).st_size == self._preexisting_bytes + self._sent_bytes:
             with contextlib.suppress(OSError):
-                os.ftruncate(descriptor, self._earlier)
+                os.ftruncate(descriptor, self._preexisting_bytes)
                 return True
-        return not self._sent
+        return False
 
     def _close(self) -> None:
-        descriptor, self._descriptor = self._descriptor, None
+        descriptor = self._descriptor
+        self._descriptor = None
         if descriptor is not None:
             os.close(descriptor)

@@ -1,17 +1,18 @@
-"""Start NumPy for a command that does no linear algebra."""
+"""Start NumPy cheaply, for a command that does its arithmetic in kernels and not in BLAS."""
 
 import importlib
 import os
 
-_VARIABLE = "OPENBLAS_NUM_THREADS"
+_THREADS_VARIABLE = "OPENBLAS_NUM_THREADS"
 
 
 def import_numpy() -> None:
-    """OpenBLAS starts a thread for each core, and each spins for a tenth of a second.
+    """Import NumPy with one BLAS thread, unless the user has chosen a number.
 
-    The setting is taken back, so that the commands of a wav.scp get the user's environment.
+    OpenBLAS would start a thread for each core, and each spins for a tenth of a second. The setting
+    is taken back afterwards, so that the commands of a wav.scp get the user's environment.
     """
-    if _VARIABLE not in os.environ:
-        os.environ[_VARIABLE] = "1"
+    if _THREADS_VARIABLE not in os.environ:
+        os.environ[_THREADS_VARIABLE] = "1"
         importlib.import_module("numpy")
-        del os.environ[_VARIABLE]
+        del os.environ[_THREADS_VARIABLE]

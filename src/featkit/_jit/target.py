@@ -1,4 +1,8 @@
-"""The processor that kernels are compiled for."""
+"""The processor that kernels are compiled for.
+
+By default that is the very processor at hand. FEATKIT_CPU names a baseline instead, so that unlike
+machines run the same code and write the same bytes.
+"""
 
 import functools
 import importlib
@@ -7,20 +11,21 @@ from typing import Any, NamedTuple
 
 from featkit._errors import UsageError
 
-QUAD = 4  # words in 128 bits. Data moves between rows and lanes in such pieces.
+QUAD = 4  # 32-bit words in 128 bits. Data moves between rows and vector lanes in such pieces.
 
 
 def llvm_binding() -> Any:
-    """LLVM, which takes a tenth of a second to load, and which many runs never need."""
+    """The module `llvmlite.binding`. It takes 0.1 s to load, and many runs never need it."""
     return importlib.import_module("llvmlite.binding")
 
 
 class CpuTarget(NamedTuple):
-    cpu: str
-    features: str
+    cpu: str  # LLVM's name for it
+    features: str  # in LLVM's form: "+avx2,-avx512f"
     lanes: int  # float32 values in one vector register
 
     def machine(self) -> Any:
+        """A new LLVM TargetMachine, which emits code for this processor."""
         llvm = llvm_binding()
         llvm.initialize_native_target()
         llvm.initialize_native_asmprinter()
@@ -29,7 +34,7 @@ class CpuTarget(NamedTuple):
         )
 
 
-# Each baseline with the feature that a processor needs to run it.
+# The values of FEATKIT_CPU: each baseline, and the feature that a processor needs to run it.
 BASELINES = {
     "generic": (CpuTarget("generic", "", 4), None),
     "avx2": (CpuTarget("x86-64-v3", "", 8), "avx2"),
@@ -40,17 +45,26 @@ BASELINES = {
 @functools.cache
 def current_target() -> CpuTarget:
     """This processor, or the baseline that FEATKIT_CPU names."""
-    features = llvm_binding().get_host_cpu_features()
-    name = os.environ.get("FEATKIT_CPU")
-    if not name:
-        lanes = 16 if features.get("avx512f") else 8 if features.get("avx2") else 4
-        return CpuTarget(llvm_binding().get_host_cpu_name(), features.flatten(), lanes)
-    usable = {
-        key: target for key, (target, need) in BASELINES.items() if not need or features.get(need)
+    llvm = llvm_binding()
+    host_features = llvm.get_host_cpu_features()
+    chosen = os.environ.get("FEATKIT_CPU")
+    if not chosen:
+        if host_features.get("avx512f"):
+            lanes = 16
+        elif host_features.get("avx2"):
+            lanes = 8
+        else:
+            lanes = 4
+        return CpuTarget(llvm.get_host_cpu_name(), host_features.flatten(), lanes)
+
+    runnable = {
+        name: target
+        for name, (target, needed_feature) in BASELINES.items()
+        if needed_feature is None or host_features.get(needed_feature)
     }
-    if name not in usable:
+    if chosen not in runnable:
         raise UsageError(
-            f"FEATKIT_CPU={name} is not something that this processor runs",
-            f"Unset it, or use one of: {', '.join(usable)}.",
+            f"FEATKIT_CPU={chosen} is not something that this processor runs",
+            f"Unset it, or use one of: {', '.join(runnable)}.",
         )
-    return usable[name]
+    return runnable[chosen]

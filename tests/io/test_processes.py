@@ -39,7 +39,7 @@ def sleeper():
         pytest.param(f"timeout 300 {SLEEPER} &", marks=needs_linux),
     ],
 )
-def test_a_command_past_its_limit_dies_with_its_descendants_and_alone(command):
+def test_a_timeout_kills_the_command_and_its_descendants_but_no_other_command(command):
     with ChildProcesses(timeout=0.5) as commands:
         with commands.output_of(
             shell_arguments("sleep 1; echo other"), "other", stream=True
@@ -52,7 +52,7 @@ def test_a_command_past_its_limit_dies_with_its_descendants_and_alone(command):
         assert output(commands, "echo next") == b"next\n"
 
 
-def test_what_a_failed_command_leaves_ends_with_a_job_that_went_on():
+def test_a_failed_commands_descendants_are_killed_even_if_the_job_succeeds():
     with ChildProcesses() as commands:
         with pytest.raises(CommandFailed):
             output(commands, f"{SLEEPER} > /dev/null & false")
@@ -60,7 +60,7 @@ def test_what_a_failed_command_leaves_ends_with_a_job_that_went_on():
     wait_until(lambda: not is_running(sleeper()))
 
 
-def test_waiting_for_featkit_to_read_does_not_count():
+def test_time_that_a_command_waits_for_featkit_does_not_count_against_its_timeout():
     with (
         ChildProcesses(timeout=0.5) as commands,
         commands.output_of(shell_arguments("head -c 1000000 /dev/zero"), "it") as pipe,
@@ -69,7 +69,7 @@ def test_waiting_for_featkit_to_read_does_not_count():
         assert len(pipe.read()) == 1_000_000
 
 
-def test_a_stream_may_be_long_but_not_silent():
+def test_a_streams_timeout_applies_to_its_pauses_and_not_its_length():
     with ChildProcesses(timeout=0.7) as commands:
         dripping = "for i in 1 2 3 4 5 6 7 8 9 10; do echo; sleep 0.1; done"
         assert output(commands, dripping, stream=True) == b"\n" * 10
@@ -78,7 +78,7 @@ def test_a_stream_may_be_long_but_not_silent():
 
 
 @pytest.mark.parametrize("seconds", [0, -1, float("nan")])
-def test_a_limit_must_be_positive(seconds):
+def test_the_timeout_must_be_positive(seconds):
     with pytest.raises(featkit.UsageError, match="command_timeout"):
         featkit.convert("in.scp", "out.ark", command_timeout=seconds)
 
@@ -162,7 +162,7 @@ def test_a_command_that_cannot_start_names_the_limit(monkeypatch, number, limit)
         ("ulimit -n 4; echo $(cat a.npy)", "-n"),
     ],
 )
-def test_a_shell_that_meets_a_limit_is_no_reason_to_skip(command, limit):
+def test_a_shell_that_runs_out_of_resources_ends_the_job_despite_skip_bad(command, limit):
     store("a.npy", {"a": np.ones((2, 3), "f4")})
     write("in.scp", f"a a.npy\nb {command} |\n")
     message = refused(featkit.convert, "in.scp", "out.ark", allow_commands=True, skip_bad="all")

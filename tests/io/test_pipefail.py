@@ -102,14 +102,14 @@ def test_a_command_with_no_hidden_failure_does_what_the_shell_alone_does(name, c
         "{ echo a; sleep 0.1; exit 7; } | head -n 1",  # As gzip does, for a wrong checksum.
     ],
 )
-def test_a_failure_that_the_shell_alone_hides_is_the_status(name, command):
+def test_an_early_stages_failure_becomes_the_commands_status(name, command):
     command = command.replace("FAIL", "sh -c 'echo a; exit 7'")
     assert in_shell(name, ["-c", command])[0] == 0
     assert in_shell(name, shell_arguments(command)[1:])[0] == 7
 
 
 @pytest.mark.parametrize("last", ["sox -t wav - -t wav -", "ffmpeg -i - -f wav -"])
-def test_a_decoder_that_fails_makes_the_utterance_bad_in_its_own_words(voice, last):
+def test_a_failed_decoder_makes_the_utterance_bad_and_is_quoted(voice, last):
     program("flac"), program(last.split()[0])
     soundfile.write("cut.flac", np.tile(voice, 4), 16000)
     os.truncate("cut.flac", os.path.getsize("cut.flac") // 2)
