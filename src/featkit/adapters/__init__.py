@@ -1,5 +1,7 @@
-"""featkit behind the feature extractors of transformers and lhotse. Neither is imported before it
-is needed."""
+"""featkit behind the feature extractors of transformers and lhotse.
+
+Neither library is imported before its adapter is called.
+"""
 
 from typing import Any, TypeVar
 
@@ -14,16 +16,17 @@ def for_transformers(extractor: _T) -> _T:
     It is still an instance of its class, whose padding, masks, truncation and saving it keeps.
     It follows an attribute that is changed on it afterwards, as the original would.
     """
-    from featkit.adapters._transformers import adapted
+    from featkit.adapters._transformers import adapt
 
-    return adapted(extractor)  # type: ignore[no-any-return]
+    adapted: _T = adapt(extractor)
+    return adapted
 
 
 def for_lhotse(front: Any) -> Any:
     """A lhotse extractor for a `featkit.FrontEnd`, or a faster copy of lhotse's Fbank or Mfcc."""
-    from featkit.adapters._lhotse import adapted
+    from featkit.adapters._lhotse import adapt
 
-    return adapted(front)
+    return adapt(front)
 
 
 def __dir__() -> list[str]:
