@@ -53,7 +53,7 @@ def assert_alike(ours, theirs):
 
 
 @pytest.mark.parametrize("preset", CALLS)
-def test_the_same_calls_give_the_same_results(voice, preset, kernel_calls):
+def test_an_adapted_extractor_gives_the_originals_results(voice, preset, kernel_calls):
     theirs = libraries.extractor(preset)
     ours = pickle.loads(pickle.dumps(for_transformers(theirs)))
     speech = voice / np.float32(32768)
@@ -67,12 +67,12 @@ def test_the_same_calls_give_the_same_results(voice, preset, kernel_calls):
 @pytest.mark.parametrize(
     ("preset", "settings"), [("whisper", {"chunk_length": 1}), ("ast", {"max_length": 50})]
 )
-def test_it_truncates_where_its_class_does(voice, preset, settings):
+def test_an_adapted_extractor_truncates_as_the_original_does(voice, preset, settings):
     theirs, speech = libraries.extractor(preset, **settings), voice / np.float32(32768)
     assert_alike(*(x(speech, sampling_rate=16000) for x in (for_transformers(theirs), theirs)))
 
 
-def test_it_is_saved_as_its_class_and_a_processor_takes_it():
+def test_an_adapted_extractor_is_saved_as_its_class_and_fits_a_processor():
     theirs = libraries.extractor("whisper", feature_size=128)
     import transformers
 
@@ -131,7 +131,7 @@ CHANGES = [
 
 
 @pytest.mark.parametrize(("preset", "name", "value", "is_fast"), CHANGES)
-def test_it_follows_an_attribute_that_is_changed_afterwards(
+def test_an_adapted_extractor_follows_a_changed_attribute(
     voice, kernel_calls, preset, name, value, is_fast
 ):
     theirs, speech = libraries.extractor(preset), voice[:12345] / np.float32(32768)
@@ -152,7 +152,7 @@ def test_it_follows_an_attribute_that_is_changed_afterwards(
 
 
 @pytest.mark.parametrize("preset", ["whisper", "parakeet", "w2v-bert"])
-def test_it_follows_filters_that_are_changed_in_place(voice, preset):
+def test_an_adapted_extractor_follows_filters_that_are_changed_in_place(voice, preset):
     theirs, speech = libraries.extractor(preset), voice[:12345] / np.float32(32768)
     ours = for_transformers(theirs)
     ours.mel_filters[10:30] = theirs.mel_filters[10:30] = 1e-3
@@ -160,7 +160,7 @@ def test_it_follows_filters_that_are_changed_in_place(voice, preset):
 
 
 @pytest.mark.slow
-def test_both_go_into_a_fresh_worker(voice):
+def test_both_adapters_can_be_sent_to_a_fresh_worker(voice):
     need("lhotse")
     import lhotse
 
@@ -182,7 +182,7 @@ def cuts(clips):
 
 
 @pytest.mark.parametrize("kind", ["Fbank", "Mfcc"])
-def test_a_copy_of_lhotses_own_gives_its_results(cuts, kind, kernel_calls):
+def test_a_copy_of_lhotses_extractor_gives_the_originals_results(cuts, kind, kernel_calls):
     import lhotse
     from lhotse.dataset import OnTheFlyFeatures
 
@@ -225,7 +225,7 @@ def test_the_preset_for_lhotse_mixes_as_its_fbank_does(cuts):
     assert_as_good(*mixed)
 
 
-def test_lhotse_gets_no_padded_features():
+def test_for_lhotse_refuses_a_front_end_that_pads():
     need("lhotse")
     with pytest.raises(featkit.UsageError, match="pad_to=0"):
         for_lhotse(featkit.FrontEnd("whisper"))
@@ -334,7 +334,7 @@ def test_each_cut_gets_new_dither_which_lhotses_seed_repeats(of_front_end):
     assert abs(batch[0] - batch[1]).mean() == pytest.approx(apart, rel=0.1)
 
 
-def test_a_copy_is_refused_if_the_probe_differs_and_the_probe_draws_no_seen_noise():
+def test_the_probe_refuses_a_changed_class_and_leaves_torchs_generator_alone():
     theirs = lhotses("Fbank", dither=1e-3)
     import torch
 
@@ -348,7 +348,7 @@ def test_a_copy_is_refused_if_the_probe_differs_and_the_probe_draws_no_seen_nois
         for_lhotse(lhotses("Fbank", use_energy=True))
 
 
-def test_lhotse_gets_no_step_that_needs_a_key():
+def test_for_lhotse_refuses_a_step_that_needs_a_key():
     need("lhotse")
     store("t.ark", {"a": np.eye(80, dtype="f4")})
     with pytest.raises(featkit.UsageError, match="one matrix for all"):

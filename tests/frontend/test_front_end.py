@@ -1,4 +1,7 @@
+"""`featkit.FrontEnd`."""
+
 import doctest
+import itertools
 import pickle
 import subprocess
 from pathlib import Path
@@ -10,7 +13,7 @@ import soundfile
 import featkit
 from featkit._frontend.presets import PRESETS
 from tests.support.files import ROOT, extract, run, write
-from tests.support.oracles import program
+from tests.support.oracles import need, program
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*cover no FFT bin")
 PATH = "clips/spk1-utt1.wav"
@@ -30,7 +33,7 @@ def test_every_kind_of_audio_gives_the_commands_bits(clips, preset):
 
 
 @pytest.mark.parametrize("preset", ["featkit", "whisper", "w2v-bert"])
-def test_a_list_and_a_padded_batch_give_each_clips_own(clips, preset):
+def test_a_list_and_a_padded_batch_give_the_features_of_each_clip_alone(clips, preset):
     front, samples = featkit.FrontEnd(preset), clips["spk1-utt1"]
     alone = [front(samples), front(samples[:5000])]
     for ours, theirs in zip(front([PATH, samples[:5000]]), alone, strict=True):
@@ -51,7 +54,7 @@ def test_samples_are_at_the_models_rate_unless_another_is_given(voice):
 
 
 @pytest.mark.parametrize("preset", PRESETS)
-def test_a_printed_config_and_a_pickle_give_it_again(voice, preset):
+def test_a_printed_config_and_a_pickle_give_the_same_front_end(voice, preset):
     front = featkit.FrontEnd(preset, low_freq=33, seed=4)
     printed = run("fbank", f"--preset={preset}", "--low-freq=33", "--seed=4", "--print-config")
     for again in (
@@ -63,7 +66,34 @@ def test_a_printed_config_and_a_pickle_give_it_again(voice, preset):
         same(again(voice), front(voice))
 
 
-def test_a_config_tells_cepstra_by_its_options_or_its_name(voice):
+def test_sizes_in_milliseconds_and_in_samples_compare_equal():
+    in_samples = featkit.FrontEnd(sample_frequency=16000, win_length=400, hop_length=160, n_fft=512)
+    in_milliseconds = featkit.FrontEnd(sample_frequency=16000)
+    assert in_samples == in_milliseconds and hash(in_samples) == hash(in_milliseconds)
+
+
+@pytest.mark.parametrize("with_pitch", [False, True])
+def test_front_ends_that_compare_equal_give_the_same_values(voice, with_pitch):
+    # At 22,050 Hz, 25 ms are cut to 551 samples and 10 ms to 220. The pitch tracker cuts them anew.
+    variants = [{}, {"win_length": 551}, {"hop_length": 220}, {"exact_pitch_frames": True}]
+    fronts = [
+        featkit.FrontEnd("kaldi", sample_frequency=22050, with_pitch=with_pitch, **options)
+        for options in variants
+    ]
+    for one, other in itertools.combinations(fronts, 2):
+        assert with_pitch or one == other
+        if one == other:
+            same(one(voice), other(voice))
+
+
+def test_pickles_name_no_private_module():
+    need("torch")
+    front = featkit.FrontEnd("parakeet")
+    for value in (front, front.module(), featkit.fbank, featkit.mfcc):
+        assert b"featkit._" not in pickle.dumps(value)
+
+
+def test_from_config_recognises_mfcc_by_options_or_file_name(voice):
     printed = write("a.conf", run("mfcc", "--print-config").stdout)
     same(featkit.FrontEnd.from_config(printed)(voice), featkit.mfcc(voice))
     kaldis = write("mfcc.conf", "--use-energy=false\n")
@@ -86,7 +116,7 @@ def test_a_stored_pickle_keeps_its_rounding_of_segments(name, options):
     assert f"--segment-rounding={options.get('segment_rounding', 'truncate')}\n" in front.config()
 
 
-def test_its_config_cuts_segments_as_its_preset_does(clips):
+def test_a_presets_config_rounds_segments_as_the_preset_does(clips):
     front = featkit.FrontEnd("wenet")
     assert front != featkit.FrontEnd() == featkit.FrontEnd("wenet", segment_rounding="nearest")
     segments = write("segments", "utt spk1-utt1 0.10004 0.5\n")  # It starts at sample 1,600.64.
@@ -137,7 +167,7 @@ def test_misuse_names_its_cause(clips, call, cause):
 
 
 @pytest.mark.parametrize("subject", [featkit.FrontEnd, featkit.FrontEnd.stream])
-def test_the_examples_run(clips, subject):
+def test_the_docstring_examples_run(clips, subject):
     examples = doctest.DocTestParser().get_doctest(subject.__doc__, {}, "FrontEnd", None, 0)
     result = doctest.DocTestRunner().run(examples)
     assert result.attempted and not result.failed

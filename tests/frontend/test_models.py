@@ -13,7 +13,7 @@ import soundfile
 import featkit
 from tests.support import definitions, libraries
 from tests.support.definitions import assert_as_good
-from tests.support.files import extract, run, store, wav_bytes, write
+from tests.support.files import extract, refused, run, store, wav_bytes, write
 from tests.support.kaldi import read_ark
 from tests.support.oracles import need
 from tests.support.reference import reference_fbank
@@ -106,7 +106,7 @@ def test_the_command_takes_a_model_and_flags_beat_it(clips):
     run("fbank", "--model=model", "--preset=whisper", "wav.scp", "out.ark", status=2)
 
 
-def test_nemo(speech):
+def test_a_nemo_config_gives_nemos_features(speech):
     expected = definitions.parakeet(speech)
     assert_as_good(from_model(write("a.yaml", NEMO.replace("\n", "\r\n")))(speech), expected)
     with tarfile.open("a.nemo", "w:gz") as archive:
@@ -117,7 +117,7 @@ def test_nemo(speech):
     assert from_model(write("a.yaml", awkward)) == from_model("a.nemo")
 
 
-def test_a_silent_nemo_config_means_20_ms_and_64_bins(speech):
+def test_nemos_defaults_are_20_ms_and_64_bins(speech):
     text = "preprocessor: {_target_: AudioToMelSpectrogramPreprocessor, normalize: NA}"
     emphasised = speech - 0.97 * np.append(0, speech[:-1])
     power = definitions.power(emphasised, 512, 160, 256, "zeros", 320, periodic=False)[:-1]
@@ -209,7 +209,7 @@ def test_espnet_with_other_settings_is_torchs_transform_and_librosas_filters(spe
     assert_as_good(ours, np.log(np.maximum(weights @ spectra.numpy(), 1e-10)).T)
 
 
-def test_wenet(speech):
+def test_a_wenet_config_gives_wenets_features(speech):
     assert_as_good(from_model(write("a.yaml", WENET))(speech), featkit.fbank(speech))
     cepstra = from_model(
         write("a.yaml", "dataset_conf: {feats_type: mfcc, mfcc_conf: {num_ceps: 20}}")
@@ -236,7 +236,7 @@ def test_funasr_applies_the_statistics_beside_its_config(speech, named):
     np.testing.assert_array_equal(featkit.FrontEnd.from_config("kept.conf")(speech), front(speech))
 
 
-def test_funasr_without_its_statistics_is_not_silent(caplog):
+def test_funasr_without_its_statistics_gives_a_warning(caplog):
     from_model(write("config.yaml", FUNASR))
     assert "no CMVN is applied" in caplog.text
     with pytest.raises(featkit.DataError, match=r"lost\.mvn"):
@@ -251,6 +251,18 @@ def test_a_file_of_statistics_is_never_a_command(speech, name):
         from_model("config.yaml")
     featkit.compute_cmvn(store("feats.ark", {"utt": featkit.fbank(speech)}), "stats")
     assert from_model("config.yaml", global_cmvn="stats").columns == 80
+    assert not Path("ran").exists()
+
+
+@pytest.mark.parametrize("name", ["touch ran |", "ark:touch ran |", "x; touch ran |"])
+def test_a_command_as_cmvn_file_in_a_models_folder_is_refused(name):
+    Path("model").mkdir()
+    write("model/x; touch ran |", "")  # A file of that name is no safer.
+    write("model/config.yaml", f"frontend: WavFrontend\nfrontend_conf:\n  cmvn_file: '{name}'\n")
+    assert "--global-cmvn" in refused(from_model, "model")
+    rows = np.random.default_rng(0).normal(size=(9, 80)).astype("f4")
+    featkit.compute_cmvn(store("f.ark", {"a": rows}), "stats")
+    assert from_model("model", global_cmvn="stats").columns == 80
     assert not Path("ran").exists()
 
 

@@ -26,13 +26,13 @@ def signals(voice):
 
 
 @each_preset
-def test_it_is_its_definition(voice, preset):
+def test_a_preset_matches_its_definition_in_float64(voice, preset):
     for samples in [*signals(voice), np.zeros(8000, np.float32)]:
         assert_as_good(featkit.fbank(samples, preset=preset), DEFINITIONS[preset](samples))
 
 
 @each_preset
-def test_it_is_what_its_library_gives(voice, preset):
+def test_a_preset_matches_its_library(voice, preset):
     theirs, front = libraries.reference(preset), featkit.FrontEnd(preset)
     silence = [] if preset in DIVIDING else [np.zeros(8000, np.float32)]
     for samples in signals(voice) + silence:
@@ -41,7 +41,7 @@ def test_it_is_what_its_library_gives(voice, preset):
 
 @pytest.mark.slow
 @each_preset
-def test_it_is_what_its_library_gives_for_real_speech(speech, preset):
+def test_a_preset_matches_its_library_on_real_speech(speech, preset):
     theirs, front = libraries.reference(preset), featkit.FrontEnd(preset)
     for samples in list(speech.values())[::5]:
         samples = samples[:160_000]
@@ -162,7 +162,7 @@ def test_the_peak_of_several_channels_needs_one_to_be_chosen(voice):
     assert_as_good(extract("two.wav", channel="each", **flags)["two-0"], expected)
 
 
-def test_the_peak_needs_the_whole_utterance():
+def test_normalize_peak_cannot_stream():
     with pytest.raises(featkit.UsageError, match="normalize_peak needs the whole utterance"):
         featkit.FrontEnd(normalize_peak=1).stream()
 

@@ -42,7 +42,7 @@ def test_any_cutting_gives_the_bits_of_one_call(voice, name, sizes, rate):
 
 
 @pytest.mark.parametrize("name", ["dither", "espnet", "funasr"])
-def test_a_sample_at_a_time(voice, name):
+def test_a_stream_takes_one_sample_at_a_time(voice, name):
     front = featkit.FrontEnd(**FRONT_ENDS[name])
     stream = front.stream(11025)
     ours = [*map(stream.accept, voice[3000:6000, None]), stream.finish()]

@@ -1,3 +1,5 @@
+"""How flags, configs and presets are laid over one another, and how they are printed."""
+
 from pathlib import Path
 
 import pytest
@@ -88,3 +90,10 @@ def test_a_bad_option_is_status_2_as_a_flag_and_1_with_its_line_in_a_config(line
 def test_a_config_line_that_is_no_option_is_refused(line):
     write("a.conf", line)
     assert "a.conf:1: " in run("fbank", "--config=a.conf", "wav.scp", "a.ark", status=1).stderr
+
+
+@pytest.mark.parametrize("flag", ["--config=outer.conf", "--then=add-deltas --config=outer.conf"])
+def test_a_config_cannot_name_another(flag):
+    write("outer.conf", "--config=inner.conf\n")
+    message = run("fbank", flag, "wav.scp", "out.ark", status=1).stderr
+    assert "outer.conf:1: a config cannot name another" in message

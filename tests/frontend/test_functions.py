@@ -1,3 +1,5 @@
+"""`featkit.fbank` and `featkit.mfcc`."""
+
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
