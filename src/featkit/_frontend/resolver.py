@@ -21,7 +21,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Self
 
-from featkit._errors import DataError, UsageError, keep_flag_spelling
+from featkit._errors import DataError, UsageError, declare_keywords, keep_flag_spelling
 from featkit._frontend.kinds import (
     FEATURE_KINDS,
     FeatureOptions,
@@ -240,6 +240,9 @@ class FrontEndOptions:
 
     def settings(self, inputs: Inputs) -> ExtractionSettings:  # OLD
         return self.resolve(inputs)
+
+
+declare_keywords(["features", "preset", "model", "config", "global_cmvn", "pitch_config"])
 
 
 def named_front_end(inputs: Inputs, **keywords: Any) -> ExtractionSettings | None:
