@@ -57,7 +57,7 @@ gpu-check:
 	$(GPU_PYTHON) -c "import sys, torch; torch.cuda.is_available() or sys.exit('torch finds no GPU')"
 	mkdir -p build
 	CI=true OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 TORCHINDUCTOR_COMPILE_THREADS=1 \
-	  $(GPU_PYTHON) -m pytest -q -n auto --maxprocesses 8 --dist worksteal tests/features/gpu; tests=$$?; \
+	  $(GPU_PYTHON) -m pytest -q -n auto --maxprocesses 8 --dist worksteal tests/engines/cuda; tests=$$?; \
 	  $(GPU_PYTHON) -m tests.bench.gpu $(ARGS) > build/gpu.md; bench=$$?; \
 	  cat build/gpu.md; exit $$((tests || bench))
 

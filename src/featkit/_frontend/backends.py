@@ -1,5 +1,9 @@
-"""Which back end a job gets."""
+"""Choose a job's back end from `--device`, `--backend`, the kind of features and the job's size.
 
+Importing torch takes longer than most jobs, so it is imported only once it is sure to be used.
+"""
+
+import functools
 import importlib.util
 import logging
 import os
@@ -7,21 +11,22 @@ import re
 import shutil
 from collections.abc import Callable
 
+from featkit._engines.constants import BACKENDS
 from featkit._engines.cpu.backend import CpuBackend
 from featkit._engines.plan import Backend
 from featkit._errors import UsageError, missing_extra_message
 from featkit._frontend.kinds import FeatureOptions, PitchOptions
-from featkit._frontend.options import BACKENDS
 
 _log = logging.getLogger(__name__)
 
-# A GPU saves at most the CPU kernel's time, which is shared among the jobs. It first costs the
-# time to import torch, start CUDA and load Triton, of which the second is an estimate.
-_CPU_SECONDS_A_FRAME = 250e-9
+# A GPU saves at most the CPU kernel's time, which is shared among the threads. It first costs the
+# time to import torch, start CUDA and load Triton. That second figure is an estimate.
+_CPU_SECONDS_PER_FRAME = 250e-9
 _GPU_START_SECONDS = 10
 
 
 def check_device_and_backend(device: str, backend: str) -> None:
+    """Refuse values of --device and --backend that make no sense on any machine."""
     if not re.fullmatch("auto|cpu|cuda(:[0-9]{1,2})?", device):
         raise UsageError(f"--device must be auto, cpu, cuda or cuda:N, not '{device}'")
     if backend not in BACKENDS:
@@ -33,26 +38,33 @@ def check_device_and_backend(device: str, backend: str) -> None:
 def choose_backend(
     device: str, backend: str, options: FeatureOptions, seconds: Callable[[], float], jobs: int
 ) -> Backend:
-    """The back end for about `seconds()` of audio. torch is imported only if it is used."""
+    """Open the back end for about `seconds()` of audio on `jobs` threads.
+
+    `seconds` may be slow, and is called only if the choice depends on it.
+    """
+    is_automatic = device == backend == "auto"
     if not _needs_torch(device, backend, options, seconds, jobs):
-        would_try = device == backend == "auto" and not isinstance(options, PitchOptions)
-        if would_try and _sees_nvidia_driver() and not _has_torch():
-            _log.info(
-                "%s", missing_extra_message("there is an NVIDIA driver here, but using it", "torch")
-            )
+        might_use_gpu = is_automatic and not isinstance(options, PitchOptions)
+        if might_use_gpu and _sees_nvidia_driver() and not _has_torch():
+            what = "there is an NVIDIA driver here, but using it"
+            _log.info("%s", missing_extra_message(what, "torch"))
         return CpuBackend()
 
     from featkit._engines.cuda.devices import open_backend, why_no_cuda
 
-    if device == backend == "auto" and (reason := why_no_cuda(0)):
+    if backend == "torchaudio":
+        from featkit._frontend.torchaudio_backend import TorchaudioBackend
+
+        return open_backend(device, backend, functools.partial(TorchaudioBackend, options=options))
+    if is_automatic and (reason := why_no_cuda(0)):
         _log.info("staying on the CPU, since %s", reason)
-    return open_backend(device, backend, options)
+    return open_backend(device, backend)
 
 
 def count_usable_gpus(
     device: str, backend: str, options: FeatureOptions, seconds: Callable[[], float], jobs: int
 ) -> int:
-    """How many GPUs such a job may spread over. It opens none of them."""
+    """How many GPUs the parts of such a job may spread over. None of them is opened."""
     if device not in ("auto", "cuda") or not _needs_torch(device, backend, options, seconds, jobs):
         return 0
 
@@ -64,6 +76,7 @@ def count_usable_gpus(
 def _needs_torch(
     device: str, backend: str, options: FeatureOptions, seconds: Callable[[], float], jobs: int
 ) -> bool:
+    """Whether the job was told to use torch, or is long enough to repay the start of a GPU."""
     if isinstance(options, PitchOptions):
         if device.startswith("cuda") or backend not in ("auto", "cpu"):
             raise UsageError("pitch is tracked only on the CPU", "Drop --device and --backend.")
@@ -74,7 +87,7 @@ def _needs_torch(
         if not (_sees_nvidia_driver() and _has_torch()):
             return False
         frames = seconds() * 1000 / options.frame_shift
-        return frames * _CPU_SECONDS_A_FRAME / jobs >= _GPU_START_SECONDS
+        return frames * _CPU_SECONDS_PER_FRAME / jobs >= _GPU_START_SECONDS
     if not _has_torch():
         flag = f"--device {device}" if backend == "auto" else f"--backend {backend}"
         raise UsageError(missing_extra_message(flag, "torch"))

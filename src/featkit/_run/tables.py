@@ -6,14 +6,15 @@ from typing import Any
 
 from featkit._corpus.utterances import Utterance
 from featkit._errors import DataError, with_location
+from featkit._frontend.steps.files import TableByOwner
 from featkit._jit.arena import Arena
 from featkit._rows import Array, Rows, map_rows, read_whole
 from featkit._run.run import OVERFLOW, Batch, Result, Run
-from featkit._tables.access import TableAccess
 from featkit._tables.catalog import Catalog, TableEntry
 from featkit._tables.stored import checked_cast
 
 Change = Callable[[Result], Any]
+ByOwner = TableByOwner  # MOVED
 
 
 def matrices(
@@ -46,22 +47,6 @@ def chosen(
         del absent[utterance.key]
         yield utterance
     yield from (Utterance(key, TableEntry.of(key, *fault(key))) for key in list(absent))
-
-
-class ByOwner:
-    """A table with an entry for each utterance, or with a utt2spk for each speaker."""
-
-    def __init__(self, catalog: Catalog, utt2spk: str | None, access: TableAccess) -> None:
-        self.catalog, self.speakers = catalog, None
-        if utt2spk is not None:
-            from featkit._tables.lists import SpeakerMap  # Most runs need none.
-
-            self.speakers = SpeakerMap(utt2spk, access.inputs, access.problems)
-        access.problems.raise_if_any()
-        len(catalog)  # Reads an archive's keys now, and not in several threads at once.
-
-    def owner(self, key: str) -> str:
-        return self.speakers.of(key) if self.speakers else key
 
 
 def as_floats(value: Array | Rows) -> Array | Rows:

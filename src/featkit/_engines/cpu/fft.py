@@ -1,4 +1,13 @@
-"""Straight-line code for a small DFT."""
+"""The source of the CPU kernel's FFT: mixed-radix, of real frames, and in place.
+
+The transform has a few stages, and each stage is a loop over one codelet: the straight-line code
+for a DFT of up to 16 points, which `_dft` writes.
+
+After each stage the buffer holds `count` interleaved transforms of `size` points: entry `row` of
+transform `column` is at `column + count * row`. Real input has a symmetric spectrum, so `size`
+rows suffice. Rows 0 and 1 are the two real values X[0] and X[size/2]. Each further pair of rows is
+one complex value, whose frequency is tracked here while the code is written and never sorted.
+"""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -8,6 +17,14 @@ from typing import NamedTuple
 from featkit._engines.cpu.layout import FrameKernelShape
 from featkit._jit.program import KernelFunction
 from featkit._jit.values import F32, I64, Pointer, Value
+
+# Writes the code that loads sample `index + offset` of the frames. The index is known only when
+# the kernel runs, and the offset is a constant.
+SampleLoader = Callable[[Value, int], Value]
+
+_MAX_FIRST_RADIX = 16  # real points; a complex point takes twice the registers
+_MAX_LATER_RADIX = 8
+_LARGEST_PRIME = 13  # that gets a codelet
 
 
 class Term:
@@ -27,7 +44,8 @@ class Term:
     def __add__(self, other: "Term") -> "Term":
         if self.value is None or other.value is None:
             return other if self.value is None else self
-        base, rest = sorted((self, other), key=Term._rank)
+        # The sum keeps the factor of `base`, and `rest` is scaled to match it.
+        base, rest = sorted((self, other), key=Term._rank_as_base)
         assert base.value is not None and rest.value is not None
         ratio = rest.factor / base.factor
         if math.isclose(abs(ratio), 1):
@@ -37,11 +55,12 @@ class Term:
         addend = base.value if base.factor > 0 else -base.value
         return Term(rest.value.mul_add(rest.factor / abs(base.factor), addend), abs(base.factor))
 
-    def _rank(self) -> tuple[bool, float, bool]:
+    def _rank_as_base(self) -> tuple[bool, float, bool]:
         """A sum keeps the factor 1 if it can, and else the larger one, which rounds less."""
         return not math.isclose(abs(self.factor), 1), -round(abs(self.factor), 9), self.factor < 0
 
-    def settle(self, zero: Value) -> Value:
+    def evaluate(self, zero: Value) -> Value:
+        """Write the multiplication that was put off, if one is left."""
         if self.value is None:
             return zero
         if math.isclose(abs(self.factor), 1):
@@ -50,6 +69,8 @@ class Term:
 
 
 class Complex(NamedTuple):
+    """A complex point of a codelet."""
+
     re: Term
     im: Term = Term()
 
@@ -62,19 +83,199 @@ class Complex(NamedTuple):
     def conjugate(self) -> "Complex":
         return Complex(self.re, self.im * -1)
 
-    def turned(self, turns: float) -> "Complex":
-        """This times exp(-2πi * turns)."""
+    def rotated(self, turns: float) -> "Complex":
+        """This point times exp(-2πi * turns)."""
         cos, sin = math.cos(math.tau * turns), -math.sin(math.tau * turns)
         return Complex(self.re * cos + self.im * -sin, self.re * sin + self.im * cos)
 
 
-Input = Callable[[], Complex]
+def choose_radices(size: int) -> list[int]:
+    """The radix of each stage, for an even size. There are always at least two stages.
+
+    The first radix is even, and takes any prime factors that are too large for a codelet.
+    """
+    large_factors = size // 2
+    small_primes = []
+    for prime in range(2, _LARGEST_PRIME + 1):
+        while large_factors % prime == 0:
+            large_factors //= prime
+            small_primes.append(prime)
+    radices = [2 * large_factors]
+    for prime in small_primes:
+        limit = _MAX_FIRST_RADIX if len(radices) == 1 else _MAX_LATER_RADIX
+        if radices[-1] * prime <= limit:
+            radices[-1] *= prime
+        else:
+            radices.append(prime)
+    first, *later = radices
+    return [first, *sorted(later or [1])]
 
 
-def dft(
-    inputs: Sequence[Input], *, real: bool = False, paired: bool = True
+class FftWriter:
+    """Writes the code that leaves |X[k]|², or |X[k]|, in `spectrum[k]` for k up to size/2.
+
+    For a shape with no mel bins it leaves X[k] itself, in `spectrum[2 * k]` and the next.
+    The stages work in `frames`, and only the last one writes to `spectrum`.
+    """
+
+    def __init__(
+        self, f: KernelFunction, shape: FrameKernelShape, frames: Pointer, spectrum: Pointer
+    ) -> None:
+        self._f = f
+        self._shape = shape
+        self._size = shape.fft_length
+        self._frames = frames
+        self._spectrum = spectrum
+        self._dft = partial(_dft, paired=shape.paired)
+        self._zero = f.constant(f.floats, 0)
+        self._keeps_phase = not shape.mel_bins
+
+    def emit(self, load_sample: SampleLoader, length: int) -> None:
+        """Transform frames of `length` samples, padded with zeros."""
+        first_radix, *later_radices = choose_radices(self._size)
+        if first_radix <= _MAX_FIRST_RADIX:
+            self._first_stage(load_sample, length, first_radix)
+        else:
+            self._direct_first_stage(load_sample, first_radix)
+        size = first_radix
+        frequencies = list(range(1, size // 2))  # of the complex pairs of rows, in their order
+        for stage, radix in enumerate(later_radices, 1):
+            is_last = stage == len(later_radices)
+            from_real_rows = self._combine_real_rows(size, radix, is_last)
+            if frequencies:
+                self._combine_complex_rows(size, radix, frequencies, is_last)
+            frequencies = from_real_rows + [k + size * q for k in frequencies for q in range(radix)]
+            size *= radix
+
+    def _first_stage(self, load_sample: SampleLoader, length: int, radix: int) -> None:
+        count = self._size // radix
+        with self._f.loop(0, count) as column:
+
+            def point(offset: int) -> Complex:
+                return Complex(Term(load_sample(column, offset) if offset < length else None))
+
+            inputs = [partial(point, count * j) for j in range(radix)]
+            for k, value in self._dft(inputs, real=True):
+                self._store(self._frames + column, count, k, radix, k, value)
+
+    def _direct_first_stage(self, load_sample: SampleLoader, radix: int) -> None:
+        """A DFT by its definition, for a radix with a prime factor too large for a codelet."""
+        f = self._f
+        count = self._size // radix
+        angles = [math.tau * j / radix for j in range(radix)]
+        cosines = f.table(F32, [math.cos(angle) for angle in angles])
+        sines = f.table(F32, [-math.sin(angle) for angle in angles])
+        samples = self._spectrum  # It is free until the last stage.
+        with f.loop(0, count) as column:
+            rows = self._frames + column
+            with f.loop(0, radix) as j:
+                samples[j] = load_sample(column + j * count, 0)
+            with f.loop(0, radix // 2 + 1) as k:
+                re, im = f.variable(self._zero), f.variable(self._zero)
+                angle = f.variable(f.constant(I64, 0))  # j * k modulo the radix
+                with f.loop(0, radix) as j:
+                    re.value = samples[j].mul_add(cosines[angle.value].spread(f.lanes), re.value)
+                    im.value = samples[j].mul_add(sines[angle.value].spread(f.lanes), im.value)
+                    next_angle = angle.value + k
+                    angle.value = (next_angle < radix).choose(next_angle, next_angle - radix)
+                with f.when(k < radix // 2):
+                    rows[2 * count * k] = re.value
+                    rows[2 * count * k + count] = im.value
+                with f.when(k.equals(radix // 2)):
+                    rows[count] = re.value
+
+    def _combine_real_rows(self, size: int, radix: int, is_last: bool) -> list[int]:
+        """Combine rows 0 and 1 of `radix` transforms into the first `radix` pairs of a larger one.
+
+        Returns the frequencies of the complex ones among these pairs.
+        """
+        new_size = size * radix
+        count = self._size // new_size
+        with self._f.loop(0, count) as column:
+            rows = self._frames + column
+            values = [rows[count * row] for row in range(2 * radix)]
+            at_zero = [partial(Complex, Term(value)) for value in values[:radix]]
+            # X[size/2] lies half a step off the grid: the odd outputs of a DFT twice as long.
+            at_half = [partial(Complex, Term(value)) for value in values[radix:] + [None] * radix]
+            outputs = {k * size: value for k, value in self._dft(at_zero, real=True)}
+            for k, value in self._dft(at_half, real=True):
+                if k % 2:
+                    outputs[k * size // 2] = value
+            for pair, (k, value) in enumerate(sorted(outputs.items())):
+                if is_last:
+                    self._write_bin(self._f.constant(I64, 0), k, value)
+                else:
+                    self._store(rows, count, k, new_size, pair, value)
+        return sorted(outputs)[1:-1]
+
+    def _combine_complex_rows(
+        self, size: int, radix: int, frequencies: list[int], is_last: bool
+    ) -> None:
+        """Combine each complex pair of rows of `radix` transforms, with twiddle factors."""
+        f = self._f
+        new_size = size * radix
+        count = self._size // new_size
+        angles = [math.tau * k * j / new_size for k in frequencies for j in range(radix)]
+        twiddles = f.table(F32, [part(angle) for angle in angles for part in (math.cos, math.sin)])
+        frequency_of = f.table(I64, frequencies)
+        with f.loop(0, len(frequencies)) as pair, f.loop(0, count) as column:
+            rows = self._frames + (column + (pair + 1) * (2 * radix * count))
+            twiddle = twiddles + pair * (2 * radix)
+            k = frequency_of[pair]
+
+            def twiddled(j: int) -> Complex:
+                re, im = rows[count * j], rows[count * (radix + j)]
+                if j:
+                    cos, sin = (twiddle[2 * j + part].spread(f.lanes) for part in (0, 1))
+                    re, im = im.mul_add(sin, re * cos), re.mul_add(-sin, im * cos)
+                return Complex(Term(re), Term(im))
+
+            # Output q has the frequency k + size * q. Above Nyquist, its conjugate is kept.
+            for q, value in self._dft([partial(twiddled, j) for j in range(radix)]):
+                if not is_last:
+                    rows[count * 2 * q] = value.re.evaluate(self._zero)
+                    rows[count * (2 * q + 1)] = value.im.evaluate(self._zero)
+                elif 2 * q + 1 < radix:  # below Nyquist, for any k
+                    self._write_bin(k, size * q, value)
+                elif 2 * q + 1 > radix:  # above it, for any k
+                    self._write_bin(0 - k, new_size - size * q, value.conjugate())
+                else:  # The middle output of an odd radix can be on either side.
+                    index = k + size * q
+                    if self._keeps_phase:
+                        im = value.im.evaluate(self._zero)
+                        value = Complex(value.re, Term((2 * index < new_size).choose(im, -im)))
+                    self._write_bin(index.at_most(new_size - index), 0, value)
+
+    def _store(
+        self, rows: Pointer, count: int, k: int, size: int, pair: int, value: Complex
+    ) -> None:
+        """Store X[k] of a transform of `size` points: in row 0 or 1 if real, or else in `pair`."""
+        if 2 * k % size == 0:
+            rows[count if k else 0] = value.re.evaluate(self._zero)
+        else:
+            rows[count * 2 * pair] = value.re.evaluate(self._zero)
+            rows[count * (2 * pair + 1)] = value.im.evaluate(self._zero)
+
+    def _write_bin(self, index: Value, offset: int, value: Complex) -> None:
+        """Write bin `index + offset` of the finished spectrum."""
+        if not self._keeps_phase:
+            (self._spectrum + index)[offset] = self._power_or_magnitude(value)
+            return
+        sign = 1 if self._shape.is_unprocessed else -1  # Processed samples are loaded negated.
+        for side, part in enumerate(value):
+            (self._spectrum + 2 * index)[2 * offset + side] = (part * sign).evaluate(self._zero)
+
+    def _power_or_magnitude(self, value: Complex) -> Value:
+        re, im = (Term(part.value, abs(part.factor)).evaluate(self._zero) for part in value)
+        offset = self._shape.power_offset
+        power = re.mul_add(re, im.mul_add(im, offset) if offset else im * im)
+        return power if self._shape.power else power.sqrt()
+
+
+def _dft(
+    inputs: Sequence[Callable[[], Complex]], *, real: bool = False, paired: bool = True
 ) -> Iterator[tuple[int, Complex]]:
-    """Yield (k, X[k]), by decimation in time. For `real` input, only k up to n/2 is yielded.
+    """Write a codelet by decimation in time, and yield (k, X[k]): for `real` input, up to n/2.
 
     Inputs are fetched as late, and outputs yielded as early, as possible, to spare registers.
     All are fetched before the first output, so the caller may work in place.
@@ -85,215 +286,47 @@ def dft(
         return
     radix = next(factor for factor in range(2, size + 1) if size % factor == 0)
     step = size // radix
-    parts = [dict(dft(inputs[first::radix], real=real, paired=paired)) for first in range(radix)]
+    parts = [dict(_dft(inputs[first::radix], real=real, paired=paired)) for first in range(radix)]
     for k in sorted(parts[0]):
-        turned = [part[k].turned(j * k / size) for j, part in enumerate(parts)]
-        butterfly = _in_pairs(turned) if paired and radix % 2 else partial(_term_by_term, turned)
+        points = [part[k].rotated(j * k / size) for j, part in enumerate(parts)]
+        butterfly = _paired_butterfly(points) if paired and radix % 2 else _plain_butterfly(points)
         for q in range(radix):
             index = k + q * step
-            mirrored = real and 2 * index > size
-            if mirrored and 2 * k % step == 0:
+            is_mirrored = real and 2 * index > size
+            if is_mirrored and 2 * k % step == 0:
                 continue  # Its mirror image comes from this same k.
-            total = butterfly(q)
-            yield (size - index, total.conjugate()) if mirrored else (index, total)
+            output = butterfly(q)
+            yield (size - index, output.conjugate()) if is_mirrored else (index, output)
 
 
-def _term_by_term(points: Sequence[Complex], q: int) -> Complex:
-    turned = (point.turned(j * q / len(points)) for j, point in enumerate(points) if j)
-    return reduce(Complex.plus, turned, points[0])
+def _plain_butterfly(points: Sequence[Complex]) -> Callable[[int], Complex]:
+    """What writes output q of the DFT of these points, by its definition."""
+
+    def output(q: int) -> Complex:
+        terms = (point.rotated(j * q / len(points)) for j, point in enumerate(points) if j)
+        return reduce(Complex.plus, terms, points[0])
+
+    return output
 
 
-def _in_pairs(points: Sequence[Complex]) -> Callable[[int], Complex]:
-    """For an odd number. Points j and -j share a cosine, and outputs q and -q all their products,
-    which leaves two fifths of the work."""
+def _paired_butterfly(points: Sequence[Complex]) -> Callable[[int], Complex]:
+    """As `_plain_butterfly`, for an odd number of points and with two fifths of the work.
+
+    Points j and -j share a cosine, and outputs q and -q share all their products.
+    """
     size = len(points)
     sums = {j: points[j].plus(points[-j]) for j in range(1, (size + 1) // 2)}
     differences = {j: points[j].plus(points[-j].times(-1)) for j in sums}
 
     @cache
-    def halves(q: int) -> tuple[Complex, Complex]:
+    def even_and_odd_parts(q: int) -> tuple[Complex, Complex]:
         angle = math.tau * q / size
-        even = reduce(
-            Complex.plus, (x.times(math.cos(j * angle)) for j, x in sums.items()), points[0]
-        )
-        return even, reduce(
-            Complex.plus, (x.times(math.sin(j * angle)) for j, x in differences.items())
-        )
+        cosine_terms = (point.times(math.cos(j * angle)) for j, point in sums.items())
+        sine_terms = (point.times(math.sin(j * angle)) for j, point in differences.items())
+        return reduce(Complex.plus, cosine_terms, points[0]), reduce(Complex.plus, sine_terms)
 
     def output(q: int) -> Complex:
-        even, odd = halves(min(q, size - q))
-        return even.plus(odd.turned(0.25 if 2 * q < size else 0.75))
+        even, odd = even_and_odd_parts(min(q, size - q))
+        return even.plus(odd.rotated(0.25 if 2 * q < size else 0.75))
 
     return output
-
-
-# MERGED: The spectrum of real frames: a mixed-radix FFT in place, a few large codelets deep.
-# MERGED: After each stage the buffer holds `count` interleaved transforms of `size` points: entry `row` of
-# MERGED: transform `column` is at `column + count * row`. Real input has a symmetric spectrum, so `size`
-# MERGED: rows suffice. Rows 0 and 1 are the two real values X[0] and X[size/2]. Each further pair of rows is
-# MERGED: one complex value, whose frequency is tracked here while the code is written and never sorted.
-
-
-# Reads the windowed sample `column + offset` of the frames.
-SampleLoader = Callable[[Value, int], Value]
-
-_FIRST_RADIX = 16  # real points; a complex point takes twice the registers
-_LATER_RADIX = 8
-_LARGEST_PRIME = 13
-
-
-def radices(size: int) -> list[int]:
-    """The stages for an even size. The first is even, and takes any large prime factors."""
-    rest, primes = size // 2, []
-    for prime in range(2, _LARGEST_PRIME + 1):
-        while rest % prime == 0:
-            rest //= prime
-            primes.append(prime)
-    stages = [2 * rest]
-    for prime in primes:
-        if stages[-1] * prime <= (_FIRST_RADIX if len(stages) == 1 else _LATER_RADIX):
-            stages[-1] *= prime
-        else:
-            stages.append(prime)
-    return [stages[0], *sorted(stages[1:] or [1])]
-
-
-class FftWriter:
-    """Writes the code that leaves |X[k]|², or |X[k]|, in `spectrum[k]` for k up to size/2.
-
-    For a shape with no mel bins it leaves X[k] itself, in `spectrum[2 * k]` and the next.
-    """
-
-    def __init__(
-        self, f: KernelFunction, shape: FrameKernelShape, frames: Pointer, spectrum: Pointer
-    ) -> None:
-        self._f, self._size, self._power = f, shape.fft_length, shape.power
-        self._offset, self._dft = shape.power_offset, partial(dft, paired=shape.paired)
-        self._frames, self._spectrum = frames, spectrum
-        self._zero = f.constant(f.floats, 0)
-        self._is_raw, self._sign = not shape.mel_bins, 1 if shape.is_unprocessed else -1
-
-    def emit(self, read: SampleLoader, length: int) -> None:
-        first, *later = radices(self._size)
-        if first <= _FIRST_RADIX:
-            self._first_stage(read, length, first)
-        else:
-            self._direct_first_stage(read, first)
-        size, frequencies = first, list(range(1, first // 2))
-        for stage, radix in enumerate(later, 1):
-            last = stage == len(later)
-            grown = self._real_rows(size, radix, last)
-            if frequencies:
-                self._complex_rows(size, radix, frequencies, last)
-            frequencies = grown + [k + size * q for k in frequencies for q in range(radix)]
-            size *= radix
-
-    def _first_stage(self, read: SampleLoader, length: int, radix: int) -> None:
-        count = self._size // radix
-        with self._f.loop(0, count) as column:
-
-            def sample(offset: int) -> Complex:
-                return Complex(Term(read(column, offset) if offset < length else None))
-
-            inputs = [partial(sample, count * j) for j in range(radix)]
-            for k, value in self._dft(inputs, real=True):
-                self._store(self._frames + column, count, k, radix, k, value)
-
-    def _direct_first_stage(self, read: SampleLoader, radix: int) -> None:
-        """A DFT by its definition, for a radix with a prime factor too large for a codelet."""
-        f, count = self._f, self._size // radix
-        angles = [math.tau * j / radix for j in range(radix)]
-        cosines = f.table(F32, [math.cos(angle) for angle in angles])
-        sines = f.table(F32, [-math.sin(angle) for angle in angles])
-        samples = self._spectrum
-        with f.loop(0, count) as column:
-            rows = self._frames + column
-            with f.loop(0, radix) as j:
-                samples[j] = read(column + j * count, 0)
-            with f.loop(0, radix // 2 + 1) as k:
-                re, im = f.variable(self._zero), f.variable(self._zero)
-                angle = f.variable(f.constant(I64, 0))
-                with f.loop(0, radix) as j:
-                    re.value = samples[j].mul_add(cosines[angle.value].spread(f.lanes), re.value)
-                    im.value = samples[j].mul_add(sines[angle.value].spread(f.lanes), im.value)
-                    ahead = angle.value + k
-                    angle.value = (ahead < radix).choose(ahead, ahead - radix)
-                with f.when(k < radix // 2):
-                    rows[2 * count * k] = re.value
-                    rows[2 * count * k + count] = im.value
-                with f.when(k.equals(radix // 2)):
-                    rows[count] = re.value
-
-    def _real_rows(self, size: int, radix: int, last: bool) -> list[int]:
-        """Grow rows 0 and 1 into the first `radix` pairs. Returns the complex ones' frequencies."""
-        whole, count = size * radix, self._size // (size * radix)
-        with self._f.loop(0, count) as column:
-            rows = self._frames + column
-            values = [rows[count * row] for row in range(2 * radix)]
-            at_zero = [partial(Complex, Term(value)) for value in values[:radix]]
-            # X[size/2] lies half a step off the grid: the odd outputs of a DFT twice as long.
-            at_half = [partial(Complex, Term(value)) for value in values[radix:] + [None] * radix]
-            outputs = {k * size: x for k, x in self._dft(at_zero, real=True)}
-            for k, value in self._dft(at_half, real=True):
-                if k % 2:
-                    outputs[k * size // 2] = value
-            for pair, (k, value) in enumerate(sorted(outputs.items())):
-                if last:
-                    self._finish(self._f.constant(I64, 0), k, value)
-                else:
-                    self._store(rows, count, k, whole, pair, value)
-        return sorted(outputs)[1:-1]
-
-    def _complex_rows(self, size: int, radix: int, frequencies: list[int], last: bool) -> None:
-        f, whole, count = self._f, size * radix, self._size // (size * radix)
-        angles = [math.tau * k * j / whole for k in frequencies for j in range(radix)]
-        twiddles = f.table(F32, [x for a in angles for x in (math.cos(a), math.sin(a))])
-        frequency_of = f.table(I64, frequencies)
-        with f.loop(0, len(frequencies)) as pair, f.loop(0, count) as column:
-            rows = self._frames + (column + (pair + 1) * (2 * radix * count))
-            twiddle = twiddles + pair * (2 * radix)
-            k = frequency_of[pair]
-
-            def turned(j: int) -> Complex:
-                re, im = rows[count * j], rows[count * (radix + j)]
-                if j:
-                    cos, sin = (twiddle[2 * j + part].spread(f.lanes) for part in (0, 1))
-                    re, im = im.mul_add(sin, re * cos), re.mul_add(-sin, im * cos)
-                return Complex(Term(re), Term(im))
-
-            for q, value in self._dft([partial(turned, j) for j in range(radix)]):
-                if not last:
-                    rows[count * 2 * q] = value.re.settle(self._zero)
-                    rows[count * (2 * q + 1)] = value.im.settle(self._zero)
-                elif 2 * q + 1 < radix:
-                    self._finish(k, size * q, value)
-                elif 2 * q + 1 > radix:
-                    self._finish(0 - k, whole - size * q, Complex(value.re, value.im * -1))
-                else:
-                    index = k + size * q
-                    if self._is_raw:
-                        im = value.im.settle(self._zero)
-                        value = Complex(value.re, Term((2 * index < whole).choose(im, -im)))
-                    self._finish(index.at_most(whole - index), 0, value)
-
-    def _finish(self, moving: Value, fixed: int, value: Complex) -> None:
-        """The bin at the sum of the two. The frames may have come negated."""
-        if self._is_raw:
-            for side, part in enumerate(value):
-                (self._spectrum + 2 * moving)[2 * fixed + side] = (part * self._sign).settle(
-                    self._zero
-                )
-        else:
-            (self._spectrum + moving)[fixed] = self._magnitude(value)
-
-    def _store(self, rows: Pointer, count: int, k: int, size: int, pair: int, x: Complex) -> None:
-        if 2 * k % size == 0:
-            rows[count if k else 0] = x.re.settle(self._zero)
-        else:
-            rows[count * 2 * pair] = x.re.settle(self._zero)
-            rows[count * (2 * pair + 1)] = x.im.settle(self._zero)
-
-    def _magnitude(self, value: Complex) -> Value:
-        re, im = (Term(part.value, abs(part.factor)).settle(self._zero) for part in value)
-        power = re.mul_add(re, im.mul_add(im, self._offset) if self._offset else im * im)
-        return power if self._power else power.sqrt()

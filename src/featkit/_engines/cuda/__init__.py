@@ -1,7 +1,8 @@
-"""The back ends on torch. The same code runs on a CPU, which is how most of it is tested.
+"""Features on a GPU. The same code runs with torch on a CPU, which is how most of it is tested.
 
-An engine (`torch_engine`, `triton_engine`) turns a ragged batch on a device into rows on that
-device. `self_check` hands out engines that have passed it. `staging` feeds them from host
-memory for the commands, and `tensors` from tensors for `featkit.fbank`. `devices` opens a back
-end on the card that `seats` gives this process, with the CPU as its `fallback`.
+- `devices` opens a back end on the GPU that `gpu_assignment` gives this process, and falls back
+  to the CPU for `--device auto`.
+- `staging` is that back end. It carries batches from host memory through an engine and back.
+- `self_check` hands out an engine, Triton's or torch's, only after it has got a probe right.
+- `triton_engine` makes the tables of the fused kernel in `triton_kernel`, and launches it.
 """

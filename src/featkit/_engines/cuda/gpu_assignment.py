@@ -1,8 +1,9 @@
-"""Spread the featkit processes of one machine over its cards, whoever has started them.
+"""Spread the featkit processes of one machine over its GPUs, whoever has started them.
 
-A process holds a seat at its card: a name in Linux's abstract namespace of sockets. Only one can
-bind a name, it needs no file, and it is free again when the process ends in any way. Nothing
-listens there.
+Each GPU has numbered slots, and a process claims the first that is free: slot 0 of any GPU before
+slot 1 of any. A slot is a name in Linux's abstract namespace of sockets. Only one process can bind
+a name, it needs no file, and it is free again when the process ends in any way. Nothing listens
+on these sockets.
 """
 
 import errno
@@ -11,28 +12,31 @@ import socket
 import threading
 
 _lock = threading.Lock()
-_held: dict[tuple[str, ...], tuple[int, socket.socket]] = {}
+# For each set of GPUs: the number of this process's GPU, and the socket that holds its slot.
+_claims: dict[tuple[str, ...], tuple[int, socket.socket]] = {}
 
 
-def assign_gpu(cards: tuple[str, ...]) -> int:
-    """The number of this process's card: the first with a free seat in the foremost row.
+def assign_gpu(uuids: tuple[str, ...]) -> int:
+    """The index in `uuids` of this process's GPU. A second call gives the same answer.
 
-    The cards are given by UUID, since each process may have its own numbers for them.
+    The GPUs are given by UUID, since each process may have its own numbers for them.
     """
     with _lock:
-        if cards not in _held:
-            seat = socket.socket(socket.AF_UNIX)
-            _held[cards] = _bind(seat, cards), seat
-        return _held[cards][0]
+        if uuids not in _claims:
+            holder = socket.socket(socket.AF_UNIX)
+            _claims[uuids] = _claim_slot(holder, uuids), holder
+        number, _ = _claims[uuids]
+        return number
 
 
-def _bind(seat: socket.socket, cards: tuple[str, ...]) -> int:
-    for place in itertools.count():
-        row, number = divmod(place, len(cards))
+def _claim_slot(holder: socket.socket, uuids: tuple[str, ...]) -> int:
+    for attempt in itertools.count():
+        slot, number = divmod(attempt, len(uuids))
         try:
-            seat.bind(f"\0featkit-{cards[number]}-{row}")
+            holder.bind(f"\0featkit-{uuids[number]}-{slot}")
         except OSError as error:
             if error.errno == errno.EADDRINUSE:
                 continue
-        break  # With any other error this system has no such names, and all share a card.
+            # With any other error this system has no such names, and all processes share a GPU.
+        break
     return number

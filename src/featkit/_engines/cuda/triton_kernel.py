@@ -1,10 +1,14 @@
-"""One fused kernel from samples to features. Frames and spectra never reach GPU memory.
+"""One fused Triton kernel from samples to features. Frames and spectra never reach GPU memory.
 
-A program takes FRAMES frames. Even and odd samples are the real and imaginary parts of complex
-points. If their number is a power of two, the FFT is radix 2 with the same geometry in every stage,
-which leaves the bins in bit-reversed order; the tables that follow it are in that order too. Any
-other number is padded, and each pass gathers its terms by a table. All of it is float32 with no
-matrix units, since TF32 is too coarse for quiet bins.
+A program takes FRAMES frames, and every block below has a row for each. The even and odd samples
+of a frame are the real and imaginary parts of complex points, whose FFT gives that of the frame.
+
+If the number of points is a power of two, the FFT is radix 2 with the same geometry in every
+stage. That leaves the bins in bit-reversed order, and the tables that follow it are in that order
+too. Any other number is padded, and each pass gathers its terms by a table.
+
+All of it is float32 with no matrix units, since TF32 is too coarse for quiet bins.
+`triton_engine` makes the tables.
 """
 
 # mypy: disable-error-code="untyped-decorator, no-untyped-def"
@@ -30,6 +34,7 @@ _RADIUS_STEP, _ANGLE_STEP = tl.constexpr(dither.RADIUS_STEP), tl.constexpr(dithe
 
 @triton.jit
 def _mix(start, salt):
+    """As in `dither`, whose Python functions Triton cannot call."""
     bits = (start ^ ((start >> 16) & 0xFFFF)) * _MIX_1 ^ salt
     bits = (bits ^ ((bits >> 15) & 0x1FFFF)) * _MIX_2
     return bits ^ ((bits >> 16) & 0xFFFF)
@@ -37,7 +42,7 @@ def _mix(start, salt):
 
 @triton.jit
 def _noise(seed, number, pair):
-    """The noise that _features/dither.py defines, for the even and the odd samples."""
+    """The noise that `dither` defines, for the even and the odd samples."""
     low, high, step = seed.to(tl.int32), (seed >> 32).to(tl.int32), number.to(tl.int32) * _STRIDE
     bits = _mix(_mix(low + step, high) + pair * _STRIDE, _mix(high + step, low ^ _STRIDE))
     radius = tl.sqrt(-2 * tl.log((((bits >> 11) & 0xFFFFF).to(tl.float32) + 0.5) * _RADIUS_STEP))
@@ -53,6 +58,7 @@ def _noise(seed, number, pair):
 
 @triton.jit
 def _load_extended(clip, count, index, inside, EDGES: tl.constexpr):
+    """Load samples that may lie beyond the utterance's ends. Only those `inside` a frame count."""
     if EDGES == "zeros":
         inside, place = inside & (index >= 0) & (index < count), index
     elif EDGES == "mirror":
@@ -78,23 +84,25 @@ def _take(values, places):
 
 @triton.jit
 def _halves(values):
+    """The left and the right half of the columns."""
     stacked = tl.reshape(values, (values.shape[0], 2, values.shape[1] // 2))
     return tl.split(tl.permute(stacked, (0, 2, 1)))
 
 
 @triton.jit
 def _fft(re, im, twiddles, STAGES: tl.constexpr):
+    """Radix 2, by decimation in frequency. The bins come out in bit-reversed order."""
     WIDTH: tl.constexpr = re.shape[1] // 2
     column = tl.arange(0, WIDTH)[None, :]
     for stage in tl.static_range(STAGES):
         re_0, re_1 = _halves(re)
         im_0, im_1 = _halves(im)
-        re_less, im_less = re_0 - re_1, im_0 - im_1
+        re_diff, im_diff = re_0 - re_1, im_0 - im_1
         if stage < STAGES - 1:
             turn = twiddles + (column >> stage << stage)
             cos, sin = tl.load(turn), tl.load(turn + WIDTH)
-            re_less, im_less = re_less * cos + im_less * sin, im_less * cos - re_less * sin
-        re, im = tl.interleave(re_0 + re_1, re_less), tl.interleave(im_0 + im_1, im_less)
+            re_diff, im_diff = re_diff * cos + im_diff * sin, im_diff * cos - re_diff * sin
+        re, im = tl.interleave(re_0 + re_1, re_diff), tl.interleave(im_0 + im_1, im_diff)
     return re, im
 
 
@@ -133,12 +141,13 @@ def _power(re, im, partners, unpacking):
 
 @triton.jit
 def _filter(power, run_bins, run_weights, filter_runs, RUNS, BINS, FILTER_RUNS):
+    """Sum the spectrum over each run of RUN_TAPS bins, and then over each filter's runs."""
     FRAMES: tl.constexpr = power.shape[0]
     tap = tl.arange(0, RUNS * _RUN_TAPS)[None, :]
     products = _take(power, tl.load(run_bins + tap)) * tl.load(run_weights + tap)
     runs = tl.sum(tl.reshape(products, (FRAMES, RUNS, _RUN_TAPS)), 2)
-    own = _take(runs, tl.load(filter_runs + tl.arange(0, BINS * FILTER_RUNS)[None, :]))
-    return tl.sum(tl.reshape(own, (FRAMES, BINS, FILTER_RUNS)), 2)
+    by_filter = _take(runs, tl.load(filter_runs + tl.arange(0, BINS * FILTER_RUNS)[None, :]))
+    return tl.sum(tl.reshape(by_filter, (FRAMES, BINS, FILTER_RUNS)), 2)
 
 
 # Without specialisation, the binary that passed the self-check is the one that every batch runs.
@@ -194,13 +203,22 @@ def fbank_kernel(
     POWER: tl.constexpr,
     LOG: tl.constexpr,
 ):
+    """Write `rows` rows of `result`. Arguments in capitals are compiled into the binary.
+
+    The first three arguments are a `RaggedBatch`. The tables from `window` to `dct` are those of
+    `TritonEngine`, and the numbers after them come from its plan.
+    """
+    # Find each row's utterance and frame. Rows beyond the last repeat it, and are not stored.
     row = tl.program_id(0).to(tl.int64) * FRAMES + tl.arange(0, FRAMES)[:, None]
     wanted = row < rows
     row = tl.minimum(row, rows - 1)
     piece = pieces + tl.load(owners + row) * _PIECE_COLUMNS
-    clip, count, number = samples + tl.load(piece), tl.load(piece + 1), row - tl.load(piece + 2)
+    clip = samples + tl.load(piece)  # PieceColumn.SAMPLE_ORIGIN
+    count = tl.load(piece + 1)  # COUNT
+    number = row - tl.load(piece + 2)  # ROW_ORIGIN
     start = first_sample + number * shift
 
+    # Load the frames. Only a program with a frame at an edge pays for extending the audio.
     pair = tl.arange(0, 1 << STAGES)[None, :]
     has_even, has_odd = 2 * pair < LENGTH, 2 * pair + 1 < LENGTH
     if tl.max(((start < 0) | (start + LENGTH > count)).to(tl.int32)) > 0:
@@ -211,6 +229,7 @@ def fbank_kernel(
         raw_odd = tl.load(clip + start + 2 * pair + 1, has_odd, 0)
     even, odd = raw_even.to(tl.float32) * scale, raw_odd.to(tl.float32) * scale
 
+    # Dither, mean, pre-emphasis and window
     if DITHER:
         even_noise, odd_noise = _noise(tl.load(piece + 3), number, pair)
         even = tl.where(has_even, even + dither_amount * even_noise, 0)
@@ -222,6 +241,7 @@ def fbank_kernel(
         even, odd = tl.where(has_even, even - mean, 0), tl.where(has_odd, odd - mean, 0)
     re, im = even, odd
     if EMPHASIS:
+        # Neighbours cancel before they are rounded. `emphasis_rest` is 1 less the coefficient.
         before = tl.where(pair > 0, _take(odd, tl.maximum(pair - 1, 0)), even)
         re, im = (even - before) + emphasis_rest * before, (odd - even) + emphasis_rest * even
     re, im = re * tl.load(window + 2 * pair), im * tl.load(window + 2 * pair + 1)
@@ -232,9 +252,10 @@ def fbank_kernel(
         energy = tl.maximum(tl.sum(squares, 1)[:, None], energy_floor, tl.PropagateNan.ALL)
         tl.store(out + ENERGY_COLUMN, tl.log(energy), wanted)
 
-    if NYQUIST:  # The complex points leave it no place among the other bins.
-        last = tl.sum(re - im, 1)[:, None]
-        last = last * last + power_offset
+    # The spectrum
+    if NYQUIST:  # The complex points leave that bin no place among the others.
+        nyquist = tl.sum(re - im, 1)[:, None]
+        nyquist = nyquist * nyquist + power_offset
     if PASSES:
         re, im = _mixed_fft(re, im, sources, twiddles, PASSES, RADICES)
     else:
@@ -242,10 +263,12 @@ def fbank_kernel(
     power = _power(re, im, partners, unpacking) + power_offset
     if not POWER:
         power = tl.sqrt(power)
+
+    # Mel bins, and any cepstra
     mel = _filter(power, run_bins, run_weights, filter_runs, RUNS, BINS, FILTER_RUNS)
     column = tl.arange(0, BINS)[None, :]
     if NYQUIST:
-        mel += (last if POWER else tl.sqrt(last)) * tl.load(nyquist_weights + column)
+        mel += (nyquist if POWER else tl.sqrt(nyquist)) * tl.load(nyquist_weights + column)
     if LOG:
         mel = tl.log(tl.maximum(mel + log_offset, log_floor, tl.PropagateNan.ALL)) * log_scale
     if CEPSTRA:

@@ -1,214 +1,257 @@
-"""The source of the tracker's two kernels. The lanes hold lags, or candidates, of one frame."""
+"""The source of the pitch tracker's two kernels. The lanes hold lags, or candidates, of one frame.
 
+The forward kernel measures each frame's NCCF and takes one step of Viterbi's search. The backward
+kernel follows the best path back. Both start with the same three arguments:
+
+- `tables`: the plan's addresses, by `PitchTable`.
+- `costs`: the least cost of a path to each candidate. It has a row for the frame before the first,
+  and then one for each frame. No back pointers are kept: the backward kernel finds them again.
+- `scores`: each frame's NCCF at the measured lags, without the ballast.
+"""
+
+import operator
 from collections.abc import Callable, Sequence
 from functools import reduce
-from operator import add
 
-from featkit._frontend.options import INT16_SCALE
-from featkit._frontend.pitch.plan import GROUP, WIDTH, PitchKernelShape, PitchTable, whole_vectors
+from featkit._engines.constants import INT16_SCALE
+from featkit._frontend.pitch.plan import (
+    GROUP_SIZE,
+    VECTOR_WIDTH,
+    PitchKernelShape,
+    PitchTable,
+    round_up_to_vectors,
+)
 from featkit._jit.program import KernelFunction, KernelProgram
 from featkit._jit.values import F32, I32, I64, Pointer, Value, vector_type
 
-_FLOATS, _INTEGERS = vector_type(F32, WIDTH), vector_type(I32, WIDTH)
+_FLOATS = vector_type(F32, VECTOR_WIDTH)
+_INTEGERS = vector_type(I32, VECTOR_WIDTH)
 _RUN = 8  # predecessors that are looked at together
-_INFINITY = float("inf")
+# The vectors of lags whose sums the registers hold, by the processor's lanes.
+_LAG_VECTORS_AT_ONCE = {16: 6, 8: 3, 4: 1}
 
 
-def generate(program: KernelProgram, name_and_shape: tuple[str, PitchKernelShape]) -> None:
-    name, shape = name_and_shape
-    (_Forward if name == "forward" else _Backward)(program.function("kernel", 8), shape).emit()
+def generate(program: KernelProgram, direction_and_shape: tuple[str, PitchKernelShape]) -> None:
+    direction, shape = direction_and_shape
+    writer = _ForwardWriter if direction == "forward" else _BackwardWriter
+    writer(program.function("kernel", 8), shape).emit()
 
 
-class _Kernel:
-    """`costs` has a row for the frame before the first, and then one for each: the least cost of a
-    path to each candidate. `scores` has each frame's NCCF at the measured lags."""
+class _SearchWriter:
+    """What the writers of both kernels share."""
 
     def __init__(self, f: KernelFunction, shape: PitchKernelShape) -> None:
-        self._f, self._shape = f, shape
-        addresses, costs, scores, *self._arguments = f.arguments
-        self._tables = {x: addresses.pointer_to(I64)[x].pointer_to(F32) for x in PitchTable}
-        self._costs, self._scores = costs.pointer_to(F32), scores.pointer_to(F32)
-        self._zero, self._infinity = f.constant(_FLOATS, 0), f.constant(_FLOATS, _INFINITY)
+        self._f = f
+        self._shape = shape
+        tables, costs, scores, *self._other_arguments = f.arguments
+        self._tables = {name: tables.pointer_to(I64)[name].pointer_to(F32) for name in PitchTable}
+        self._costs = costs.pointer_to(F32)
+        self._scores = scores.pointer_to(F32)
+        self._zero = f.constant(_FLOATS, 0)
+        self._infinity = f.constant(_FLOATS, float("inf"))
 
     def _band(self, number: Value) -> tuple[Value, Pointer]:
-        weights = self._tables[PitchTable.BANDS] + number * (self._shape.height * WIDTH)
+        """The first lag and the weights that interpolate this vector of candidates."""
+        weights = self._tables[PitchTable.BANDS] + number * (self._shape.band_height * VECTOR_WIDTH)
         return self._tables[PitchTable.BAND_STARTS].view(I64)[number], weights
 
 
-class _Forward(_Kernel):
-    """kernel(tables, costs, scores, samples, heads, shift, ballasts, frames)
+class _ForwardWriter(_SearchWriter):
+    """Writes kernel(tables, costs, scores, samples, heads, shift, ballasts, frames).
 
-    A frame's first sample comes from `heads`. It has two ballasts: as first known, and as revised.
+    Pre-emphasis treats a frame's first sample differently, so that one comes from `heads`.
+    `ballasts` has two numbers for each frame: as first known, and as revised.
     """
 
     def emit(self) -> None:
         f, shape = self._f, self._shape
-        samples, heads, shift, ballasts, frames = self._arguments
-        window, nccf = (
-            f.local_array(_FLOATS, n // WIDTH).view(F32) for n in (shape.reach, shape.lags)
-        )
-        runs = f.local_array(_INTEGERS, shape.posts)
+        samples, heads, shift, ballasts, frames = self._other_arguments
+        window = f.local_array(_FLOATS, shape.reach // VECTOR_WIDTH).view(F32)
+        nccf = f.local_array(_FLOATS, shape.lags // VECTOR_WIDTH).view(F32)
+        best_runs = f.local_array(_INTEGERS, shape.post_vectors)
         with f.loop(0, frames) as frame:
             head = heads.pointer_to(F32)[frame * shift]
-            energy = self._load(samples.pointer_to(F32) + frame * shift, head, window)
+            energy = self._load_frame(samples.pointer_to(F32) + frame * shift, head, window)
             ballast = ballasts.pointer_to(F32) + 2 * frame
             self._correlate(window, energy, ballast, nccf, self._scores + frame * shape.lags)
-            before = self._costs + frame * shape.states
-            self._find_runs(before, runs)
-            self._advance(before, runs.view(I32), nccf)
+            old_costs = self._costs + frame * shape.states
+            self._search_posts(old_costs, best_runs)
+            self._advance(old_costs, best_runs.view(I32), nccf)
         f.finish()
 
-    def _load(self, samples: Pointer, head: Value, window: Pointer) -> Value:
-        """Take off the frame's mean, also from what follows it. Returns the frame's energy."""
+    def _load_frame(self, samples: Pointer, head: Value, window: Pointer) -> Value:
+        """Copy a frame and the samples after it, less the frame's mean. Returns its energy."""
         f, shape = self._f, self._shape
 
-        def total(term: Callable[[Value], Value]) -> Value:
+        def sum_over_frame(term: Callable[[Value], Value]) -> Value:
             sums = f.variable(self._zero)
-            with f.loop(0, whole_vectors(shape.length), WIDTH) as i:
-                inside = _at(self._tables[PitchTable.IN_FRAME], i)
-                sums.value = term(_at(window, i)).mul_add(inside, sums.value)
-            return _across(add, sums.value)
+            with f.loop(0, round_up_to_vectors(shape.length), VECTOR_WIDTH) as i:
+                is_inside = _load(self._tables[PitchTable.IN_FRAME], i)
+                sums.value = term(_load(window, i)).mul_add(is_inside, sums.value)
+            return _across_lanes(operator.add, sums.value)
 
-        with f.loop(0, shape.reach, WIDTH) as i:
-            _put(window, i, _at(samples, i) * INT16_SCALE)
+        with f.loop(0, shape.reach, VECTOR_WIDTH) as i:
+            _store(window, i, _load(samples, i) * INT16_SCALE)
         window[0] = head * INT16_SCALE
-        mean = total(lambda x: x) / shape.length
-        with f.loop(0, shape.reach, WIDTH) as i:
-            _put(window, i, _at(window, i) - mean)
-        return total(lambda x: x * x)
+        mean = sum_over_frame(lambda x: x) / shape.length
+        with f.loop(0, shape.reach, VECTOR_WIDTH) as i:
+            _store(window, i, _load(window, i) - mean)
+        return sum_over_frame(lambda x: x * x)
 
     def _correlate(
         self, window: Pointer, energy: Value, ballasts: Pointer, nccf: Pointer, scores: Pointer
     ) -> None:
-        """The ballast keeps quiet frames from deciding the path. `scores` have none."""
-        f, shape, mean_norm = self._f, self._shape, self._zero
-        old, new = (ballasts[i].spread(WIDTH) for i in range(2))
-        together = WIDTH * {16: 6, 8: 3}.get(f.lanes, 1)  # What the registers hold.
-        for first in range(0, shape.lags, together):
-            lags = range(first, min(shape.lags, first + together), WIDTH)
+        """Measure the NCCF: with the ballast into `nccf` for the search, and without into `scores`.
+
+        The ballast is added under the root, and keeps quiet frames from deciding the path.
+        """
+        f, shape = self._f, self._shape
+        first_ballast, revised_ballast = (ballasts[i].spread(VECTOR_WIDTH) for i in range(2))
+        mean_norm = self._zero
+        lags_at_once = VECTOR_WIDTH * _LAG_VECTORS_AT_ONCE[f.lanes]
+        for first in range(0, shape.lags, lags_at_once):
+            lags = range(first, min(shape.lags, first + lags_at_once), VECTOR_WIDTH)
             sums = {lag: (f.variable(self._zero), f.variable(self._zero)) for lag in lags}
             with f.loop(0, shape.length) as i:
-                sample = window[i].spread(WIDTH)
+                sample = window[i].spread(VECTOR_WIDTH)
                 for lag, (products, squares) in sums.items():
-                    later = _at(window + i, shape.first_lag + lag)
+                    later = _load(window + i, shape.first_lag + lag)
                     products.value = later.mul_add(sample, products.value)
                     squares.value = later.mul_add(later, squares.value)
             for lag, (products, squares) in sums.items():
                 norm = (squares.value * energy).at_most(1e37)
-                mean_norm = norm.mul_add(_at(self._tables[PitchTable.LAG_SHARES], lag), mean_norm)
-                for target, square in ((nccf, norm + old), (scores, norm)):
-                    _put(target, lag, (square > 0).choose(products.value / square.sqrt(), 0))
-        with f.when(ballasts[0].differs(ballasts[1]), rarely=True):  # Kaldi only rescales.
-            mean_norm = _across(add, mean_norm)
-            scale = ((old + mean_norm) / (new + mean_norm).at_least(1e-30)).sqrt()
-            with f.loop(0, shape.lags, WIDTH) as i:
-                _put(nccf, i, _at(nccf, i) * scale)
+                mean_norm = norm.mul_add(_load(self._tables[PitchTable.LAG_SHARES], lag), mean_norm)
+                for target, square in ((nccf, norm + first_ballast), (scores, norm)):
+                    _store(target, lag, (square > 0).choose(products.value / square.sqrt(), 0))
+        # For a revised ballast, Kaldi does not measure again. It rescales by the mean norm.
+        with f.when(ballasts[0].differs(ballasts[1]), rarely=True):
+            mean_norm = _across_lanes(operator.add, mean_norm)
+            old_square = first_ballast + mean_norm
+            scale = (old_square / (revised_ballast + mean_norm).at_least(1e-30)).sqrt()
+            with f.loop(0, shape.lags, VECTOR_WIDTH) as i:
+                _store(nccf, i, _load(nccf, i) * scale)
 
-    def _find_runs(self, before: Pointer, runs: Pointer) -> None:
-        """Where the best predecessor of each post is. As the penalty is convex, those of a group's
-        candidates lie between those of the posts at its ends."""
+    def _search_posts(self, old_costs: Pointer, best_runs: Pointer) -> None:
+        """For each post, find the run of predecessors that holds its best one.
+
+        The penalty is convex, so the best predecessors of a group's candidates lie between those
+        of the posts at its two ends. `_advance` need look only there.
+        """
         f, shape = self._f, self._shape
-        penalties = self._tables[PitchTable.POST_PENALTIES].view(_FLOATS)
-        with f.loop(0, shape.posts) as posts:
-            least, best = f.variable(self._infinity), f.variable(f.constant(_INTEGERS, 0))
+        post_penalties = self._tables[PitchTable.POST_PENALTIES].view(_FLOATS)
+        with f.loop(0, shape.post_vectors) as posts:
+            least = f.variable(self._infinity)
+            best = f.variable(f.constant(_INTEGERS, 0))
             with f.loop(0, shape.states, _RUN) as run:
-                own = penalties + (run * shape.posts + posts)
-                cost = _least(
-                    [own[j * shape.posts] + (before + run)[j].spread(WIDTH) for j in range(_RUN)]
-                )
-                best.value = (cost < least.value).choose(run.to(I32).spread(WIDTH), best.value)
+                penalties = post_penalties + (run * shape.post_vectors + posts)
+                costs = [
+                    penalties[j * shape.post_vectors] + (old_costs + run)[j].spread(VECTOR_WIDTH)
+                    for j in range(_RUN)
+                ]
+                cost = _minimum(costs)
+                is_better = cost < least.value
+                best.value = is_better.choose(run.to(I32).spread(VECTOR_WIDTH), best.value)
                 least.value = cost.at_most(least.value)
-            runs[posts] = best.value
+            best_runs[posts] = best.value
 
-    def _advance(self, before: Pointer, runs: Pointer, nccf: Pointer) -> None:
+    def _advance(self, old_costs: Pointer, best_runs: Pointer, nccf: Pointer) -> None:
+        """Write this frame's row of costs, which follows `old_costs`."""
         f, shape, tables = self._f, self._shape, self._tables
-        after, lowest = before + shape.states, f.variable(self._infinity)
-        with f.loop(0, shape.states // GROUP) as group:
-            ends, first = [runs[group + side].to(I64) for side in (0, 1)], group * GROUP
-            halves = {half: f.variable(self._infinity) for half in range(0, GROUP, WIDTH)}
-            with f.loop(ends[0].at_most(ends[1]), ends[0].at_least(ends[1]) + _RUN, _RUN) as run:
+        new_costs = old_costs + shape.states
+        lowest = f.variable(self._infinity)
+        with f.loop(0, shape.states // GROUP_SIZE) as group:
+            left, right = (best_runs[group + side].to(I64) for side in (0, 1))
+            first = group * GROUP_SIZE
+            # For each vector of the group, by its offset: the cheapest way to reach it.
+            arrivals = {x: f.variable(self._infinity) for x in range(0, GROUP_SIZE, VECTOR_WIDTH)}
+            with f.loop(left.at_most(right), left.at_least(right) + _RUN, _RUN) as run:
                 penalties = tables[PitchTable.PENALTIES] + (shape.states + first - run)
-                earlier = [(before + run)[j].spread(WIDTH) for j in range(_RUN)]
-                for half, least in halves.items():
-                    costs = [_at(penalties, half - j) + cost for j, cost in enumerate(earlier)]
-                    least.value = _least(costs).at_most(least.value)
-            for half, least in halves.items():
-                start, weights = self._band((first + half) // WIDTH)
-                constraints = [self._zero, self._zero]
-                for j in range(shape.height):
-                    measured = (nccf + start)[j].spread(WIDTH)
-                    constraints[j % 2] = measured.mul_add(
-                        _at(weights, j * WIDTH), constraints[j % 2]
-                    )
-                score, place = constraints[0] + constraints[1], first + half
-                own = _at(tables[PitchTable.BASE_COSTS], place) - score
-                cost = least.value + (own + _at(tables[PitchTable.SOFT_COSTS], place) * score)
-                _put(after, place, cost)
+                earlier = [(old_costs + run)[j].spread(VECTOR_WIDTH) for j in range(_RUN)]
+                for offset, arrival in arrivals.items():
+                    costs = [_load(penalties, offset - j) + cost for j, cost in enumerate(earlier)]
+                    arrival.value = _minimum(costs).at_most(arrival.value)
+            for offset, arrival in arrivals.items():
+                score = self._interpolate(nccf, (first + offset) // VECTOR_WIDTH)
+                place = first + offset
+                base = _load(tables[PitchTable.BASE_COSTS], place) - score
+                cost = arrival.value + (base + _load(tables[PitchTable.SOFT_COSTS], place) * score)
+                _store(new_costs, place, cost)
                 lowest.value = cost.at_most(lowest.value)
-        floor = _across(Value.at_most, lowest.value)
-        with f.loop(0, shape.states, WIDTH) as i:  # Or float32 would soon be too coarse.
-            _put(after, i, _at(after, i) - floor)
+        # Keep the least cost at zero, or float32 would soon be too coarse.
+        floor = _across_lanes(Value.at_most, lowest.value)
+        with f.loop(0, shape.states, VECTOR_WIDTH) as i:
+            _store(new_costs, i, _load(new_costs, i) - floor)
+
+    def _interpolate(self, nccf: Pointer, band: Value) -> Value:
+        """The NCCF at one vector of candidates. Two chains of sums keep the core busy."""
+        start, weights = self._band(band)
+        sums = [self._zero, self._zero]
+        for j in range(self._shape.band_height):
+            measured = (nccf + start)[j].spread(VECTOR_WIDTH)
+            sums[j % 2] = measured.mul_add(_load(weights, j * VECTOR_WIDTH), sums[j % 2])
+        return sums[0] + sums[1]
 
 
-class _Backward(_Kernel):
-    """kernel(tables, costs, scores, result, first, write_stop, stop, state)
+class _BackwardWriter(_SearchWriter):
+    """Writes kernel(tables, costs, scores, result, first, write_stop, stop, state).
 
-    From a candidate of the frame before `stop`, or with -1 from its best, it follows the path back
-    to `first`, and returns the candidate before that. Rows before `write_stop` get NCCF and pitch.
+    The kernel starts at frame `stop - 1` from the candidate `state`, or with -1 from the best one.
+    It follows the path back to frame `first`, and returns the candidate of the frame before that.
+    The rows of `result` before `write_stop` get their NCCF and pitch.
     """
 
     def emit(self) -> None:
         f, shape = self._f, self._shape
-        result, first, write_stop, stop, last = self._arguments
-        state = f.variable(last)
-        with f.when(last < 0):
-            state.value = self._best(lambda i: _at(self._costs + stop * shape.states, i))
-        with f.loop(0, stop - first) as step:
-            frame = stop - 1 - step
+        result, first, write_stop, stop, last_state = self._other_arguments
+        state = f.variable(last_state)
+        with f.when(last_state < 0):
+            state.value = self._cheapest(lambda i: _load(self._costs + stop * shape.states, i))
+        with f.loop(0, stop - first) as steps_back:
+            frame = stop - 1 - steps_back
             with f.when(frame < write_stop):
-                start, weights = self._band(state.value // WIDTH)
-                scores, weights = (
-                    self._scores + (frame * shape.lags + start),
-                    weights + state.value % WIDTH,
-                )
+                start, band = self._band(state.value // VECTOR_WIDTH)
+                scores = self._scores + (frame * shape.lags + start)
+                weights = band + state.value % VECTOR_WIDTH
                 row = result.pointer_to(F32) + 2 * frame
-                row[0] = reduce(add, (scores[j] * weights[j * WIDTH] for j in range(shape.height)))
+                terms = (scores[j] * weights[j * VECTOR_WIDTH] for j in range(shape.band_height))
+                row[0] = reduce(operator.add, terms)
                 row[1] = self._tables[PitchTable.HERTZ][state.value]
-            before = self._costs + frame * shape.states
+            old_costs = self._costs + frame * shape.states
             penalties = self._tables[PitchTable.PENALTIES] + (shape.states - state.value)
-            state.value = self._best(lambda i: _at(before, i) + _at(penalties, i))
+            state.value = self._cheapest(lambda i: _load(old_costs, i) + _load(penalties, i))
         f.finish(state.value)
 
-    def _best(self, cost_at: Callable[[Value], Value]) -> Value:
-        """The first candidate with the least cost."""
+    def _cheapest(self, costs_from: Callable[[Value], Value]) -> Value:
+        """The first candidate with the least cost. `costs_from(i)` is a vector of their costs."""
         f = self._f
-        least, best = f.variable(self._infinity), f.variable(f.constant(_INTEGERS, 0))
-        with f.loop(0, self._shape.states, WIDTH) as i:
-            cost = cost_at(i)
-            best.value = (cost < least.value).choose(i.to(I32).spread(WIDTH), best.value)
+        least = f.variable(self._infinity)
+        best = f.variable(f.constant(_INTEGERS, 0))
+        with f.loop(0, self._shape.states, VECTOR_WIDTH) as i:
+            cost = costs_from(i)
+            best.value = (cost < least.value).choose(i.to(I32).spread(VECTOR_WIDTH), best.value)
             least.value = cost.at_most(least.value)
-        places = best.value + f.table(I32, range(WIDTH)).view(_INTEGERS)[0]
-        is_least = least.value.equals(_across(Value.at_most, least.value))
-        return (
-            _across(Value.at_most, is_least.choose(places, self._shape.states - 1)).lane(0).to(I64)
-        )
+        candidates = best.value + f.table(I32, range(VECTOR_WIDTH)).view(_INTEGERS)[0]
+        is_least = least.value.equals(_across_lanes(Value.at_most, least.value))
+        tied = is_least.choose(candidates, self._shape.states - 1)
+        return _across_lanes(Value.at_most, tied).lane(0).to(I64)
 
 
-def _at(values: Pointer, index: Value | int) -> Value:
-    return (values + index).view(_FLOATS)[0]
+def _load(floats: Pointer, index: Value | int) -> Value:
+    return (floats + index).view(_FLOATS)[0]
 
 
-def _put(values: Pointer, index: Value | int, value: Value) -> None:
-    (values + index).view(_FLOATS)[0] = value
+def _store(floats: Pointer, index: Value | int, vector: Value) -> None:
+    (floats + index).view(_FLOATS)[0] = vector
 
 
-def _least(values: Sequence[Value]) -> Value:
-    half = len(values) // 2
-    return _least(values[:half]).at_most(_least(values[half:])) if half else values[0]
+def _minimum(vectors: Sequence[Value]) -> Value:
+    """The minimum in each lane, as a tree, which waits less than a chain would."""
+    half = len(vectors) // 2
+    return _minimum(vectors[:half]).at_most(_minimum(vectors[half:])) if half else vectors[0]
 
 
-def _across(combine: Callable[[Value, Value], Value], value: Value) -> Value:
-    """Of all lanes, in each."""
+def _across_lanes(combine: Callable[[Value, Value], Value], vector: Value) -> Value:
+    """Combine all lanes, and leave the result in each."""
     for distance in (8, 4, 2, 1):
-        value = combine(value, value.pick([lane ^ distance for lane in range(WIDTH)]))
-    return value
+        vector = combine(vector, vector.pick([lane ^ distance for lane in range(VECTOR_WIDTH)]))
+    return vector

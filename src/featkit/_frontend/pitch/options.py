@@ -1,4 +1,7 @@
-"""The options of compute-kaldi-pitch-feats and of process-kaldi-pitch-feats."""
+"""The options of compute-kaldi-pitch-feats and of process-kaldi-pitch-feats.
+
+Each group's docstring is its heading in --help, which reads this module without NumPy.
+"""
 
 from featkit._frontend.options import exact_pitch_frames
 from featkit._options.declare import OptionError, Options, option, option_group
@@ -78,7 +81,13 @@ class ProcessPitchOptions(Options):
 
     @property
     def processed_columns(self) -> int:
-        chosen = self.add_pov_feature, self.add_normalized_log_pitch, self.add_delta_pitch
-        if not (count := sum(chosen) + self.add_raw_log_pitch):
+        """The number of columns that process-kaldi-pitch-feats gives."""
+        count = (
+            self.add_pov_feature
+            + self.add_normalized_log_pitch
+            + self.add_delta_pitch
+            + self.add_raw_log_pitch
+        )
+        if not count:
             raise OptionError("no column of pitch is left", "Add one, such as --add-pov-feature.")
         return count

@@ -1,59 +1,89 @@
-"""The files that the steps of --then name, and those steps on stored features."""
+"""Open the files that the steps of --then name: configs, matrices, and tables of them.
+
+A front end with a table can be pickled for a worker process. The pickle holds only the table's
+name and checksum, and the worker opens the table again when it first needs it.
+"""
 
 import functools
 import hashlib
 import os
 import threading
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from featkit._errors import DataError, JobError, UsageError, raise_unless_skippable
-from featkit._frontend.steps.chain import apply_steps
 from featkit._frontend.steps.cmvn_statistics import ShiftAndScale
-from featkit._frontend.steps.parsing import ParsedStep, StepTable
 from featkit._io.inputs import Inputs
 from featkit._io.processes import ChildProcesses
 from featkit._io.specifiers import parse_rspecifier, to_bytes
 from featkit._io.text import InputProblems
 from featkit._options.config import ConfigLine, read_config
-from featkit._rows import Array, Rows
-from featkit._run.run import Result
-from featkit._run.tables import ByOwner, as_matrix
+from featkit._rows import Array
 from featkit._tables.access import TableAccess
 from featkit._tables.catalog import Catalog, TableEntry
 from featkit._tables.formats.registry import ReadPolicy
+from featkit._tables.lists import SpeakerMap
 from featkit._tables.readers import open_statistics
+
+if TYPE_CHECKING:
+    from featkit._frontend.steps.parsing import StepTable
 
 
 class StepFiles:
+    """The `StepFileOpener` that reads through a job's inputs, and under its policy."""
+
     def __init__(self, inputs: Inputs, policy: ReadPolicy) -> None:
-        self._inputs, self._policy = inputs, policy
+        self._inputs = inputs
+        self._policy = policy
 
     def config(self, name: str) -> Iterable[ConfigLine]:
-        lines = list(read_config(name, self._inputs, problems := InputProblems()))
+        """The lines of a step's --config, which may not name a shell command."""
+        problems = InputProblems()
+        lines = list(read_config(name, self._inputs, problems))
         problems.raise_if_any()
         if any("|" in (line.value or "") for line in lines):
             raise UsageError(f"{name} names a command", "Give it as an option.")
         return lines
 
-    def table(self, name: str, utt2spk: str) -> StepTable | Array:
+    def table(self, name: str, utt2spk: str) -> "StepTable | Array":
+        """One matrix for all utterances, or a table. With a `utt2spk`, that is by speaker."""
         access = TableAccess(self._policy, self._inputs, InputProblems())
-        if isinstance(found := open_statistics(name, access), TableEntry):
-            value = found.read(stored := found.open())
-            return value.view(ShiftAndScale) if stored.encoding == "nnet" else value
-        return _OpenStepTable(found, (name, utt2spk), access)
+        found = open_statistics(name, access)
+        if not isinstance(found, TableEntry):
+            return _OpenStepTable(found, name, utt2spk, access)
+        stored = found.open()
+        matrix = found.read(stored)
+        return matrix.view(ShiftAndScale) if stored.encoding == "nnet" else matrix
 
 
-class _OpenStepTable(ByOwner):
-    def __init__(self, catalog: Catalog, names: tuple[str, str], access: TableAccess) -> None:
-        super().__init__(catalog, names[1] or None, access)
+class TableByOwner:
+    """A table with an entry for each utterance, or with a utt2spk for each speaker."""
+
+    def __init__(self, catalog: Catalog, utt2spk: str | None, access: TableAccess) -> None:
+        self.catalog = catalog
+        self.speakers = None
+        if utt2spk is not None:
+            self.speakers = SpeakerMap(utt2spk, access.inputs, access.problems)
+        access.problems.raise_if_any()
+        len(catalog)  # Reads an archive's keys now, and not in several threads at once.
+
+    def owner(self, key: str) -> str:
+        """The key of the entry that this utterance gets: its own key, or its speaker."""
+        return self.speakers.of(key) if self.speakers else key
+
+
+class _OpenStepTable(TableByOwner):
+    """A `StepTable` in the process that opened it."""
+
+    def __init__(self, catalog: Catalog, name: str, utt2spk: str, access: TableAccess) -> None:
+        super().__init__(catalog, utt2spk or None, access)
         if not len(catalog):
             raise DataError(f"{catalog.name} is empty")
         self._policy = access.policy
-        self.is_in_files = all(_lasts(parse_rspecifier(name).name) for name in names if name)
-        self.names = _to_record(names[0]), _to_record(names[1])
+        self.names = _name_to_record(name), _name_to_record(utt2spk)
+        self.is_in_files = all(_is_lasting(parse_rspecifier(x).name) for x in (name, utt2spk) if x)
 
     def entry(self, owner: str) -> Array:
         try:
@@ -63,8 +93,11 @@ class _OpenStepTable(ByOwner):
             hint = "If it is by speaker, give --utt2spk." if may_be_by_speaker else ""
             raise DataError(f"{self.catalog.name} has nothing for {owner}", hint) from None
 
-    def _sound(self) -> Iterator[tuple[str, Array]]:
-        """Any other is the fault of the utterances that need it."""
+    def valid_entries(self) -> Iterator[Array]:
+        return (entry for _, entry in self._valid_items())
+
+    def _valid_items(self) -> Iterator[tuple[str, Array]]:
+        """A damaged entry is passed over here. It fails only the utterances that need it."""
         keys = self.catalog.keys()
         for key in keys:
             try:
@@ -72,66 +105,74 @@ class _OpenStepTable(ByOwner):
             except DataError as error:
                 raise_unless_skippable(error)
 
-    def valid_entries(self) -> Iterator[Array]:
-        return (array for _, array in self._sound())
+    def checksum(self) -> str:
+        return self._checksum
 
     @functools.cached_property
     def _checksum(self) -> str:
         digest = hashlib.sha256(ascii(self.speakers and self.speakers.by_utterance).encode())
-        for key, array in self._sound():
-            digest.update(to_bytes(f"{key} {array.shape} {array.dtype}"))
-            digest.update(np.ascontiguousarray(array).data)
+        for key, entry in self._valid_items():
+            digest.update(to_bytes(f"{key} {entry.shape} {entry.dtype}"))
+            digest.update(np.ascontiguousarray(entry).data)
         return digest.hexdigest()[:32]
 
-    def checksum(self) -> str:
-        return self._checksum
-
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Reopened, (*self.names, self._policy, self._checksum)
+        return _UnpickledStepTable, (*self.names, self._policy, self._checksum)
 
 
-def _lasts(path: str) -> bool:
+def _is_lasting(path: str) -> bool:
+    """Whether a later job could open this path again. One of a process substitution could not."""
     return (os.path.isfile(path) or os.path.isdir(path)) and not path.startswith("/dev/fd/")
 
 
-def _to_record(text: str) -> str:
-    """The name as it holds from any folder, and without flags. Like --skip-bad, a `,p` belongs to
-    one job, and a later job that takes this front end must not inherit it."""
-    kind, path, _ = parse_rspecifier(text)
-    return (f"{kind}:" if kind else "") + (os.path.abspath(path) if _lasts(path) else path)
+def _name_to_record(rspecifier: str) -> str:
+    """The name as it holds from any folder, and without its flags.
+
+    Like --skip-bad, a `,p` belongs to one job. A later job that takes this front end must not
+    inherit it.
+    """
+    kind, path, _ = parse_rspecifier(rspecifier)
+    prefix = f"{kind}:" if kind else ""
+    return prefix + (os.path.abspath(path) if _is_lasting(path) else path)
 
 
-class _Reopened:
-    """A table in another process. An error while that unpickles its task would only end it."""
+class _UnpickledStepTable:
+    """Stands for a `StepTable` in another process, and opens it at its first use.
 
-    def __init__(self, *names_and_checksum: Any) -> None:
-        self._arguments, self._lock = names_and_checksum, threading.Lock()
+    To open it any sooner would raise errors while a worker unpickles its task, and that would only
+    end the worker.
+    """
+
+    def __init__(self, name: str, utt2spk: str, policy: ReadPolicy, checksum: str) -> None:
+        self._identity = name, utt2spk, policy, checksum
+        self._lock = threading.Lock()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Reopened, self._arguments
+        return _UnpickledStepTable, self._identity
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, attribute: str) -> Any:
         with self._lock:
-            return getattr(_opened_again(*self._arguments, os.getpid()), name)
+            return getattr(_reopen(*self._identity, os.getpid()), attribute)
 
 
 @functools.lru_cache(maxsize=8)
-def _opened_again(name: str, utt2spk: str, policy: ReadPolicy, checksum: str, _: int) -> StepTable:
-    hint = "A worker opens it by its name, so it must be a file that stays as it is."
+def _reopen(name: str, utt2spk: str, policy: ReadPolicy, checksum: str, _pid: int) -> "StepTable":
+    """The process id is part of the cache's key, so a forked child opens the table for itself."""
     try:
-        with ChildProcesses() as commands:
-            table = StepFiles(Inputs(commands), policy).table(name, utt2spk)
+        with ChildProcesses() as children:
+            table = StepFiles(Inputs(children), policy).table(name, utt2spk)
             if isinstance(table, np.ndarray) or table.checksum() != checksum:
                 raise DataError(f"{name} is no longer what it was")
     except DataError as error:
+        hint = "A worker opens it by its name, so it must be a file that stays as it is."
         raise JobError(error.message, hint) from None
     return table
 
 
-def apply_steps_to_stored(
-    links: Sequence[ParsedStep], result: Result, changed: Array | Rows | None = None
-) -> Array | Rows:
-    """The steps on a stored matrix, or on what it has been `changed` to."""
+def apply_steps_to_stored(links: Sequence[Any], result: Any, changed: Any = None) -> Any:  # OLD
+    from featkit._frontend.steps.base import apply_steps
+    from featkit._run.tables import as_matrix
+
     rows = apply_steps(links, result.utterance.key, as_matrix(result), changed)
     result.frames = rows.shape[0]
     for link in links if result.origin.frame_seconds else ():

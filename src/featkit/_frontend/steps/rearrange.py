@@ -1,193 +1,136 @@
-"""The steps of Kaldi's programs on frames. None of them overwrites its source."""
+"""The steps that move frames or columns about, and change no value.
 
-import functools
+They are splice-feats, subsample-feats and select-feats, and the pasting of other features.
+"""
+
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from featkit._errors import DataError
-from featkit._frontend.steps.base import Step, read_with_repeated_ends, take_rows
-from featkit._jit import loader
-from featkit._jit.arena import address_of
+from featkit._engines.plan import Count
+from featkit._errors import DataError, UsageError
+from featkit._frontend.steps.base import Constants, Padded, Step, StepProgram, take_rows
+from featkit._frontend.steps.options import parse_columns
+from featkit._frontend.steps.transforms import FrameStacker
+from featkit._options.declare import option, option_group
 from featkit._rows import Array, Rows, read_rows
 
-WIDTH = 16  # columns in a vector, on any processor
-LEAST_VARIANCE = 1e-10  # Kaldi's floor in a window
+if TYPE_CHECKING:
+    from torch import Tensor
+
+_MAX_FRAMES = 10**6
 
 
-def _run(name: str, columns: int, calls: Sequence[Sequence[int]]) -> None:
-    loader.call_each("featkit._frontend.steps.column_kernels", (name, columns % WIDTH), calls)
+@option_group
+class SpliceFeats(StepProgram):
+    """Put each frame's neighbours beside it. The end frames are repeated."""
+
+    name = "splice-feats"
+    left_context: int = option(4, "Frames before it.", low=0, high=_MAX_FRAMES)
+    right_context: int = option(4, "Frames after it.", low=0, high=_MAX_FRAMES)
+
+    def step(self, argument: None) -> Step:
+        size = self.left_context + 1 + self.right_context
+        return FrameStacker(size, shift=1, lead=self.left_context, fill=None)
 
 
-def _floats(rows: Array) -> Array:
-    return np.ascontiguousarray(rows, np.float32)
+@option_group
+class SubsampleFeats(StepProgram):
+    """Keep every nth frame, or repeat each."""
 
+    name = "subsample-feats"
+    n: int = option(
+        1, "The step, or below 0 how often to give each frame.", low=-_MAX_FRAMES, high=_MAX_FRAMES
+    )
+    offset: int = option(0, "The first frame to keep.", low=0, high=10**9)
 
-class Deltas(Step):
-    """Each order is a filter over the frames themselves, whose ends are repeated."""
-
-    def __init__(self, order: int, window: int, columns: int) -> None:
-        slope, filters = np.arange(-window, window + 1.0), [np.ones(1)]
-        for _ in range(order):
-            filters.append(np.convolve(filters[-1], slope / (slope @ slope)))
-        self.filters, self.reach = [*map(_floats, filters)], order * window
-        self.columns = columns or None  # that are kept
-
-    def width(self, shape: tuple[int, ...]) -> tuple[int, ...]:
-        if (columns := self.columns or shape[0]) > shape[0]:
-            raise DataError(f"it cannot truncate {shape[0]} columns to {columns}")
-        return (columns * len(self.filters),)
-
-    def ready(self, rows: int) -> int:
-        return rows - self.reach
-
-    def first_needed(self, row: int) -> int:
-        return row - self.reach
-
-    def read(self, source: Array | Rows, first: int, stop: int) -> Array:
-        rows = _floats(
-            read_with_repeated_ends(source, first - self.reach, stop + self.reach)[
-                :, : self.columns
-            ]
-        )
-        count, columns = stop - first, rows.shape[1]
-        result, calls = np.empty((count, columns * len(self.filters)), np.float32), []
-        for order, taps in enumerate(self.filters):
-            start = address_of(rows) + 4 * columns * (self.reach - len(taps) // 2)
-            target, weights = (
-                address_of(result) + 4 * columns * order,
-                (address_of(taps), len(taps)),
-            )
-            calls.append((start, target, count, columns, *weights, result.shape[1], 0))
-        _run("filter", columns, calls)
-        return result
-
-
-@dataclass(repr=False, eq=False)
-class SlidingCmvn(Step):
-    """Normalised by a window around each frame, or else up to it but of at least `least` frames."""
-
-    window: int
-    is_centred: bool
-    least: int
-    with_variances: bool
-
-    def bounds(self, rows: Any, count: Any) -> tuple[Any, Any]:
-        """Of the windows of these rows, as arrays or tensors. None reaches beyond an end."""
-        starts = (rows - (self.window // 2 if self.is_centred else self.window)).clip(0)
-        stops = starts + self.window if self.is_centred else (rows + 1).clip(self.least)
-        beyond = (stops - count).clip(0)
-        return (starts - beyond).clip(0), stops - beyond
-
-    def ready(self, rows: int) -> int:
-        if self.is_centred:
-            return rows - (self.window - 1) // 2 if rows >= self.window else 0
-        return rows if rows >= self.least else 0
-
-    @property
-    def _period(self) -> int:
-        """The running sums start anew at its multiples, so that any block gives the same bits."""
-        return max(256, self.window)
-
-    def first_needed(self, row: int) -> int:
-        return row - row % self._period - max(self.window, self.least)
-
-    def read(self, source: Array | Rows, first: int, stop: int) -> Array:
-        anchors = range(first - first % self._period, stop, self._period)
-        starts, stops = self.bounds(np.arange(anchors[0], stop), source.shape[0])
-        rows = _floats(read_rows(source, low := int(starts[0]), int(stops[-1])))
-        result = np.empty((stop - first, columns := rows.shape[1]), np.float32)
-        places = address_of(rows) - 4 * columns * low, address_of(result) - 4 * columns * first
-        bounds = [address_of(each) - 8 * anchors[0] for each in (starts, stops)]
-        calls = [
-            (*places, x, columns, *bounds, first, min(stop, x + anchors.step)) for x in anchors
-        ]
-        _run("slide variances" if self.with_variances else "slide", columns, calls)
-        return result
-
-
-class Projection(Step):
-    """By a matrix with a column for each of the frame's, and perhaps one more of offsets."""
-
-    def __init__(self, matrix: Array) -> None:
-        matrix = np.atleast_2d(matrix)  # as text on one line is read
-        if matrix.ndim != 2 or not matrix.size or not (abs(matrix) < 1e38).all():
-            raise DataError(
-                f"a transform is a matrix of numbers, and this is {matrix.shape} or NaN"
-            )
-        self.matrix = _floats(matrix)
-
-    @functools.cached_property
-    def _weights(self) -> Array:
-        return np.append(self.matrix.T, np.zeros(len(self.matrix) + WIDTH, np.float32))
-
-    def width(self, shape: tuple[int, ...]) -> tuple[int, ...]:
-        if self.matrix.shape[1] - shape[0] not in (0, 1):
-            sizes = " by ".join(map(str, self.matrix.shape))
-            raise DataError(f"a transform of {sizes} does not fit {shape[0]} columns")
-        return (len(self.matrix),)
-
-    def read(self, source: Array | Rows, first: int, stop: int) -> Array:
-        rows = _floats(read_rows(source, first, stop))
-        result = np.empty((len(rows), len(self.matrix)), np.float32)
-        call = (
-            address_of(rows),
-            address_of(result),
-            *result.shape,
-            address_of(self._weights),
-            rows.shape[1],
-        )
-        _run("project", len(self.matrix), [(*call, 0, 0)])
-        return result
+    def step(self, argument: None) -> Step:
+        if not self.n or (self.n < 0 and self.offset):
+            raise UsageError("--n cannot be 0, nor below that with --offset")
+        return Subsampler(stride=max(1, self.n), offset=self.offset, repeats=max(1, -self.n))
 
 
 @dataclass(repr=False, eq=False)
 class Subsampler(Step):
-    """Every `step`th frame from the `offset`, or else each frame so many `times`."""
+    """Keeps every `stride`th frame from the `offset` on, and gives each `repeats` times."""
 
-    step: int
+    stride: int
     offset: int
-    times: int
+    repeats: int
 
     def __post_init__(self) -> None:
-        self.pace = self.step / self.times
+        self.pace = self.stride / self.repeats
 
     def count(self, rows: int) -> int:
-        return max(0, -((self.offset - rows) // self.step)) * self.times
+        return max(0, self._frames_kept(rows)) * self.repeats
 
-    def first_needed(self, row: Any) -> Any:
-        return row // self.times * self.step + self.offset
+    def _frames_kept(self, frames: Count) -> Count:
+        return (frames + (self.stride - 1 - self.offset)) // self.stride
+
+    def _source_row(self, row: Count) -> Count:
+        return row // self.repeats * self.stride + self.offset
+
+    def first_needed(self, row: int) -> int:
+        return self._source_row(row)
 
     def read(self, source: Array | Rows, first: int, stop: int) -> Array:
-        return take_rows(source, self.first_needed(np.arange(first, stop)))
+        return take_rows(source, self._source_row(np.arange(first, stop, dtype=np.int64)))
+
+    def on_tensors(self, values: "Tensor", lengths: "Tensor", constants: Constants) -> Padded:
+        import torch
+
+        rows = torch.arange(self._frames_kept(values.shape[1]) * self.repeats, device=values.device)
+        new_lengths = self._frames_kept(lengths).clamp(min=0) * self.repeats
+        return values[:, self._source_row(rows)], new_lengths
+
+
+@option_group
+class SelectFeats(StepProgram):
+    """Keep these COLUMNS, in this order: such as 0,24-22,3-12."""
+
+    name = "select-feats"
+    argument = "COLUMNS"
+    opens_argument = False
+
+    def step(self, argument: str) -> Step:
+        return ColumnSelector(parse_columns(argument, "the columns"))
 
 
 class ColumnSelector(Step):
-    def __init__(self, numbers: Sequence[int]) -> None:
-        self.numbers, self._last = np.array(numbers), max(numbers)
+    """Keeps these columns, in this order."""
+
+    def __init__(self, columns: Sequence[int]) -> None:
+        self._columns = np.array(columns)
+        self._highest = max(columns)
 
     def width(self, shape: tuple[int, ...]) -> tuple[int, ...]:
-        if self._last >= shape[0]:
-            raise DataError(f"there is no column {self._last}, of {shape[0]}", "They count from 0.")
-        return self.numbers.shape
+        if self._highest >= shape[0]:
+            cause = f"there is no column {self._highest}, of {shape[0]}"
+            raise DataError(cause, "They count from 0.")
+        return self._columns.shape
 
     def read(self, source: Array | Rows, first: int, stop: int) -> Array:
-        return read_rows(source, first, stop).take(self.numbers, axis=1, mode="clip")
+        # `width` has checked the columns, and "clip" spares NumPy its own check.
+        return read_rows(source, first, stop).take(self._columns, axis=1, mode="clip")
 
+    def torch_constants(self) -> dict[str, Array]:
+        return {"columns": self._columns}
 
-class IdentityStep(Step):
-    def read(self, source: Array | Rows, first: int, stop: int) -> Array:
-        return read_rows(source, first, stop)
+    def on_tensors(self, values: "Tensor", lengths: "Tensor", constants: Constants) -> Padded:
+        return values[..., constants["columns"]], lengths
 
 
 @dataclass(repr=False, eq=False)
 class ColumnPaster(Step):
-    """With the columns of `others`, as far as the shortest goes."""
+    """Appends the columns of `others`, for as many frames as the shortest matrix has.
+
+    This is paste-feats and --with-pitch. It has several inputs, so it is no step of --then.
+    """
 
     others: Sequence[Array | Rows]
-    tolerance: int  # in frames
+    tolerance: int  # by how many frames the lengths may differ
 
     def count(self, rows: int) -> int:
         counts = [rows, *(other.shape[0] for other in self.others)]
@@ -204,5 +147,5 @@ class ColumnPaster(Step):
         return (shape[0] + sum(other.shape[1] for other in self.others),)
 
     def read(self, source: Array | Rows, first: int, stop: int) -> Array:
-        parts = [read_rows(each, first, stop) for each in (source, *self.others)]
+        parts = [read_rows(matrix, first, stop) for matrix in (source, *self.others)]
         return np.concatenate(parts, axis=1, dtype=np.float32)

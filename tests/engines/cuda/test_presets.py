@@ -43,7 +43,7 @@ def test_a_job_gives_the_definition(voice, preset, backend):
 
 @each_engine
 @pytest.mark.parametrize("preset", MODEL_PRESETS)
-def test_a_padded_batch_gives_each_clips_own(voice, preset, backend):
+def test_each_clip_of_a_padded_batch_gives_its_features_alone(voice, preset, backend):
     lengths = [9001, 2240, 0, 4000]
     batch = torch.tensor(np.stack([voice[2000:11001]] * 3 + [np.zeros(9001, np.int16)]))
     flags = shortened(preset) | {"backend": where(backend)["backend"], "lengths": lengths}

@@ -2,6 +2,8 @@
 
 import pickle
 import shlex
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +14,7 @@ from hypothesis import strategies as st
 import featkit
 from featkit._frontend.steps.base import SteppedRows
 from featkit._frontend.steps.parsing import parse_steps
+from tests.support.backends import need
 from tests.support.data_dirs import assert_valid, make_data_dir
 from tests.support.files import assert_same, refused, run, store, table_of, wav_bytes, write
 from tests.support.kaldi import kaldi, ours
@@ -93,7 +96,7 @@ def test_a_long_recording_gives_the_bits_of_one_call(voice, options):
     assert_same(table_of("out.ark"), {"long": expected})
 
 
-def test_its_own_vad_decides_by_the_features_before_any_step(clips):
+def test_select_voiced_frames_without_a_table_decides_before_any_step(clips):
     featkit.extract_mfcc("wav.scp", "plain.ark")
     ours("compute-vad", "--vad-energy-threshold=9", "ark:plain.ark", "ark:vad.ark")
     featkit.convert("plain.ark", "table.ark", then=[SPEAKER[0], "select-voiced-frames vad.ark"])
@@ -176,7 +179,7 @@ def test_a_table_from_a_pipe_is_known_by_its_contents_and_is_never_recorded(clip
     )
 
 
-def test_a_record_leads_to_its_table_from_anywhere_and_a_pickle_only_to_the_same(monkeypatch):
+def test_a_record_finds_its_table_from_any_folder_and_a_pickle_refuses_a_changed_one(monkeypatch):
     table = {speaker: np.eye(13, dtype="f4") for speaker in "abc"}
     store("t.ark", table)
     folder, here = make_data_dir().resolve(), Path.cwd()
@@ -274,7 +277,7 @@ def test_one_transform_for_all_needs_and_records_no_speakers():
     assert front.config() == two_columns("transform-feats [1,2;3,4]").config()
 
 
-def test_a_record_does_not_hand_on_a_tables_p():
+def test_a_record_drops_the_permissive_flag_of_a_steps_table():
     store("t.ark", {"a": np.eye(2, dtype="f4")})
     configs = {two_columns(f"transform-feats {x}:t.ark").config() for x in ("ark", "p,ark,s")}
     assert len(configs) == 1
@@ -300,7 +303,7 @@ def gaps(clips):
         "select-voiced-frames ark{}:vad.ark",
     ],
 )
-def test_p_on_a_steps_table_leaves_out_what_kaldi_does(gaps, step):
+def test_the_permissive_flag_on_a_steps_table_leaves_out_what_kaldi_does(gaps, step):
     name, *words = step.format(",p").split()
     arguments = ["ark:f.ark", *words] if "voiced" in name else [*words, "ark:f.ark"]
     kaldi(name, *arguments, "ark:theirs.ark")
@@ -324,8 +327,25 @@ def test_p_on_a_steps_table_leaves_out_what_kaldi_does(gaps, step):
             np.testing.assert_allclose(matrix, expected[key], atol=1e-4)
 
 
-def test_p_counts_on_any_table_of_any_job(gaps):
+def test_the_permissive_flag_works_on_any_table_of_any_job(gaps):
     options = {"features": "mfcc", "then": "apply-cmvn ark,p:stats.ark"}
     assert featkit.pack("wav.scp", "pack", **options).skipped == 1
     assert featkit.compute_cmvn("wav.scp", "global", **options).skipped == 1
     assert featkit.convert("f.ark", "x.ark", cmvn="ark,p:stats.ark").skipped == 1
+
+
+def test_steps_on_arrays_import_neither_torch_nor_once_cached_the_code_generator():
+    """Each step's module has its torch form and its kernel's source too."""
+    need("torch")
+    code = f"""if True:
+        import sys, numpy as np, featkit
+        options = dict(sample_frequency=16000, allow_upsample=True, dynamic_range=8)
+        options |= dict(subtract_mean=True, with_pitch=True)
+        for step in {STREAMING!r}:
+            front = featkit.FrontEnd(then=["select-feats 0,1", step], **options)
+            front(np.zeros(8000, np.float32), 8000)
+        print(*(name for name in ("torch", "featkit._jit.program") if sys.modules.get(name)))
+    """
+    command = [sys.executable, "-c", code]
+    assert "torch" not in subprocess.check_output(command, text=True)
+    assert subprocess.check_output(command, text=True).split() == []

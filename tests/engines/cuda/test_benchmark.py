@@ -25,5 +25,5 @@ def test_the_gpu_benchmark_runs_from_end_to_end(tmp_path):
 
 
 def test_the_gpu_tests_load_with_no_library_for_audio():
-    listed = output_of("pytest", "-q", "--collect-only", "-pno:cacheprovider", "tests/features/gpu")
+    listed = output_of("pytest", "-q", "--collect-only", "-pno:cacheprovider", "tests/engines/cuda")
     assert "test_module.py" in listed and "skipped" not in listed.splitlines()[-1]

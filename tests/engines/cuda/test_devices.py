@@ -29,30 +29,30 @@ def machine(monkeypatch):
 
 
 @contextlib.contextmanager
-def seated(*names):
+def other_process(*names):
     """Another process that sees these cards, and the one that it has taken."""
-    code = "import sys; from featkit._engines.cuda.gpu_assignment import assign_gpu as take_seat\n"
-    code += "print(take_seat(tuple(sys.argv[1:])), flush=True); sys.stdin.read()"
+    code = "import sys; from featkit._engines.cuda.gpu_assignment import assign_gpu\n"
+    code += "print(assign_gpu(tuple(sys.argv[1:])), flush=True); sys.stdin.read()"
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen([sys.executable, "-c", code, *names], **pipes) as process:
         yield process, names[int(process.stdout.readline())]
 
 
-def test_processes_take_turns_at_the_cards_and_a_dead_ones_seat_is_free():
+def test_processes_spread_over_the_gpus_and_a_killed_one_frees_its_slot():
     a, b, c = (uuid.uuid4().hex for _ in range(3))
     with contextlib.ExitStack() as stack:
-        started = [stack.enter_context(seated(a, b, c)) for _ in range(4)]
+        started = [stack.enter_context(other_process(a, b, c)) for _ in range(4)]
         assert [card for _, card in started] == [a, b, c, a]
         started[2][0].kill()
         started[2][0].wait()
-        assert stack.enter_context(seated(b, c))[1] == c  # It has other numbers for them.
+        assert stack.enter_context(other_process(b, c))[1] == c  # It has other numbers for them.
 
 
 def test_a_job_takes_the_card_that_is_free_unless_it_names_one(clips, machine):
     def device_of(name):
         return featkit.extract_fbank("wav.scp", "out.ark", device=name).device
 
-    with seated(f"{machine}-0"):
+    with other_process(f"{machine}-0"):
         assert list(map(device_of, ["cuda", "auto", "cuda:0"])) == ["cuda:1", "cuda:1", "cuda:0"]
 
 
@@ -82,7 +82,7 @@ FAULTS = {
 
 
 @pytest.mark.parametrize("fault", FAULTS)
-def test_fallback_to_the_cpu_is_told_once_and_only_for_auto(
+def test_fallback_to_the_cpu_is_logged_once_and_only_for_auto(
     clips, machine, fault, monkeypatch, caplog
 ):
     monkeypatch.setattr(*FAULTS[fault])

@@ -6,7 +6,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import featkit
-from tests.features.test_steps import STREAMING, two_columns
+from tests.frontend.steps.test_steps import STREAMING, two_columns
 from tests.support.backends import device, where
 from tests.support.files import table_of
 from tests.support.tolerance import assert_cepstra_close, assert_close

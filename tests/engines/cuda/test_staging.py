@@ -129,7 +129,7 @@ def test_chunks_grow_again_once_the_memory_is_back(voice, watch, monkeypatch):
     assert [rows for rows, _ in itertools.groupby(tried[:-1])] == [64, 32, 16, 8, 16, 32, 64]
 
 
-def test_a_card_that_stays_full_is_asked_ever_more_rarely(voice, watch, monkeypatch):
+def test_larger_chunks_are_retried_less_often_while_memory_stays_short(voice, watch, monkeypatch):
     tried = rows_tried(voice, watch, monkeypatch, lambda tried: tried[-1] <= 32)
     fitted = [len(list(run)) for rows, run in itertools.groupby(tried) if rows == 32]
     assert fitted[:4] == [8, 16, 32, 64]
@@ -147,7 +147,7 @@ def pins(monkeypatch):
     sizes, real = [], torch.empty
     monkeypatch.setattr(torch, "empty", empty)
     monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
-    monkeypatch.setattr(pinned, "MAX_PINNED_BYTES", pinned._bytes_in_use + 2**20)
+    monkeypatch.setattr(pinned, "MAX_PINNED_BYTES", pinned._pinned_bytes + 2**20)
     return sizes
 
 
@@ -190,7 +190,7 @@ def test_a_device_that_cannot_go_on_fails_the_job_even_when_skipping(ragged, pla
     assert str(error) in refusal(skip_bad="all", **place)
 
 
-def test_nor_is_a_long_recording_skipped_for_the_devices_fault(clips, voice, watch):
+def test_a_device_failure_in_a_long_recording_is_not_skipped(clips, voice, watch):
     def broken(batch):
         if len(batch.owners) > 2000:
             raise RuntimeError("CUDA error: ECC")

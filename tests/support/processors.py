@@ -1,3 +1,5 @@
+"""The fixture that runs a test with the kernels for each kind of processor."""
+
 import pytest
 
 from featkit._engines.cpu import backend

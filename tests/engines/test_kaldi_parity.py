@@ -21,7 +21,7 @@ from tests.support.tolerance import (
 HIRES = {"use_energy": False, "num_mel_bins": 40, "num_ceps": 40, "high_freq": -400}
 
 
-# Triton's interpreter takes minutes over these. tests/features/gpu has quicker ones for it.
+# Triton's interpreter takes minutes over these. tests/engines/cuda has quicker ones for it.
 SLOW = {"triton": pytest.mark.slow}
 
 

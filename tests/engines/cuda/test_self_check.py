@@ -55,14 +55,14 @@ def test_nothing_is_written_when_torchaudio_fails_its_check(clips, monkeypatch):
 
 
 def upload_too_early(monkeypatch):
-    staged = staging.StagedBackend._staged
+    staged = staging.StagedBackend._stage
 
     def early(self, chunk):
         samples, table = staged(self, chunk)
         samples[-len(samples) // 4 :] = 0
         return samples, table
 
-    monkeypatch.setattr(staging.StagedBackend, "_staged", early)
+    monkeypatch.setattr(staging.StagedBackend, "_stage", early)
 
 
 def lose_the_download(monkeypatch):
@@ -80,7 +80,7 @@ def slip_at_a_seam(monkeypatch):
 
 
 @pytest.mark.parametrize("fault", [upload_too_early, lose_the_download, slip_at_a_seam])
-def test_nothing_is_written_when_the_way_to_the_device_is_at_fault(clips, fault, monkeypatch):
+def test_self_check_covers_the_upload_the_download_and_the_seams(clips, fault, monkeypatch):
     extract(**where("torch"))  # It leaves the right answer in memory that is used again.
     fault(monkeypatch)
     assert "failed its self-check" in refusal(**where("torch"))

@@ -1,0 +1,3 @@
+from tests.support.processors import processor
+
+__all__ = ["processor"]
