@@ -14,7 +14,6 @@ import featkit
 from featkit._io.cursor import ByteCursor
 from featkit._io.stores import MemoryStore
 from featkit._tables import pack_format
-from featkit._tables import pack_format as manifest
 from featkit._tables.formats import htk, pickles
 from featkit.training import FeatureDataset
 from tests.support.files import ROOT, store, write
@@ -141,14 +140,12 @@ def parse_pack(data):
     """The first byte chooses the file that the rest replaces."""
     name = _PACK_FILES[sum(data[:1]) % len(_PACK_FILES)]
     files = {name: data[1:]}
-    if (
-        name == pack_format.PACK_RECORDS
-    ):  # With its checksum, or no line of it would ever be parsed.
+    if name == pack_format.PACK_RECORDS:  # Without its checksum, no line would ever be parsed.
         fields = json.loads(Path("pack", pack_format.PACK_MANIFEST).read_bytes())
         del fields["crc32"]
         fields |= {"records": data.count(b"\n", 1), "records_crc32": zlib.crc32(data[1:])}
-        files[pack_format.PACK_MANIFEST] = manifest.encode_manifest(fields)
-    sound = {file: Path("pack", file).read_bytes() for file in files}
+        files[pack_format.PACK_MANIFEST] = pack_format.encode_manifest(fields)
+    original = {file: Path("pack", file).read_bytes() for file in files}
     try:
         for file, contents in files.items():
             write(f"pack/{file}", contents)
@@ -157,5 +154,5 @@ def parse_pack(data):
         for item, _ in zip(dataset, dataset.frames, strict=True):
             assert name == pack_format.PACK_RECORDS or _facts(item["feats"]) == _facts(_MATRIX)
     finally:
-        for file, contents in sound.items():
+        for file, contents in original.items():
             write(f"pack/{file}", contents)

@@ -1,8 +1,13 @@
-"""The front end that a data directory or a pack says its features came from."""
+"""The front end that a pack or a data directory says its features came from.
+
+A pack keeps it in its manifest. A data directory keeps it in the files feats_type, frame_shift,
+sample_frequency and conf/KIND.conf. A table's own record (see `_tables.provenance`) says more, so
+this serves where there is none.
+"""
 
 import contextlib
 import os
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from featkit import _limits as limits
 from featkit._errors import DataError
@@ -11,45 +16,60 @@ from featkit._io.inputs import Inputs
 from featkit._io.specifiers import parse_rspecifier
 from featkit._io.text import read_lines
 from featkit._options.config import config_at_rate
-from featkit._tables import pack_format
-from featkit._tables.pack_format import PACK_MANIFEST, PACK_RECORDS
+from featkit._tables.pack_format import PACK_MANIFEST, PACK_RECORDS, decode_manifest
 
 RATE_FILE = "sample_frequency"
 
 
 class RecordedFrontEnd(NamedTuple):
-    features: str
+    """A pack's manifest stores these fields under these names."""
+
+    features: str  # the kind, such as fbank
     frame_seconds: float
-    config: str
+    config: str  # as --print-config gives it
 
 
 def recorded_front_end(source: str, inputs: Inputs) -> RecordedFrontEnd | None:
-    """Of a pack, a data directory or its feats.scp. Other programs' directories have none."""
+    """Read it from a pack, a data directory, or the feats.scp of one.
 
-    def text(*names: str) -> str:
-        path = os.path.join(folder, *names)
-        lines = read_lines(path, inputs, longest=limits.RECORD_CHARACTERS)
-        return "\n".join(x for _, x in lines) if os.path.isfile(path) else ""
-
+    Another program's directory may have some of the same files with other contents. So anything
+    that is missing or makes no sense gives None, and is no error.
+    """
     folder = parse_rspecifier(source).name
-    folder = os.path.dirname(folder) or "." if os.path.basename(folder) == "feats.scp" else folder
-    path, pack = os.path.join(folder, PACK_MANIFEST), None
-    if os.path.isfile(path) and os.path.isfile(os.path.join(folder, PACK_RECORDS)):
-        with inputs.open(path) as file:
-            pack = pack_format.decode_manifest(file.read(), path)
+    if os.path.basename(folder) == "feats.scp":
+        folder = os.path.dirname(folder) or "."
+    manifest = _read_pack_manifest(folder, inputs)
     with contextlib.suppress(DataError, ValueError, KeyError, TypeError):
-        if pack:
-            found = RecordedFrontEnd(**pack["front_end"])
+        if manifest:
+            found = RecordedFrontEnd(**manifest["front_end"])
         else:
-            seconds, kind = float(text("frame_shift")), text("feats_type")
-            config = text("conf", f"{kind}.conf") if kind in FEATURE_KINDS else ""
-            if (rate := text(RATE_FILE)).isdecimal():
-                config = config_at_rate(config, int(rate))
-            found = RecordedFrontEnd(kind, seconds, config)
-        if (
-            found.features in FEATURE_KINDS
-            and 0 < found.frame_seconds < 1e6
-            and "--" in str(found.config)
-        ):
-            return found._replace(config=str(found.config))
+            found = _read_data_directory(folder, inputs)
+        config = str(found.config)
+        if found.features in FEATURE_KINDS and 0 < found.frame_seconds < 1e6 and "--" in config:
+            return found._replace(config=config)
     return None
+
+
+def _read_pack_manifest(folder: str, inputs: Inputs) -> dict[str, Any] | None:
+    path = os.path.join(folder, PACK_MANIFEST)
+    if not (os.path.isfile(path) and os.path.isfile(os.path.join(folder, PACK_RECORDS))):
+        return None
+    with inputs.open(path) as file:
+        return decode_manifest(file.read(), path)
+
+
+def _read_data_directory(folder: str, inputs: Inputs) -> RecordedFrontEnd:
+    def text_of(*names: str) -> str:
+        path = os.path.join(folder, *names)
+        if not os.path.isfile(path):
+            return ""
+        lines = read_lines(path, inputs, longest=limits.RECORD_CHARACTERS)
+        return "\n".join(line for _, line in lines)
+
+    frame_seconds = float(text_of("frame_shift"))
+    kind = text_of("feats_type")
+    config = text_of("conf", f"{kind}.conf") if kind in FEATURE_KINDS else ""
+    sample_rate = text_of(RATE_FILE)
+    if sample_rate.isdecimal():
+        config = config_at_rate(config, int(sample_rate))
+    return RecordedFrontEnd(kind, frame_seconds, config)

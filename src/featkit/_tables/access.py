@@ -1,4 +1,13 @@
-"""What one reader may do, the files that it has open, and the way from a place to its value."""
+"""From a place in an scp's notation to the value that is stored there.
+
+A *place* is whatever follows the key on a line of an scp:
+
+    feats.ark:12        the value at this offset in an archive
+    utt1.npy            a file that holds one array
+    gunzip -c x.gz |    the output of a command
+
+Any of these may end in a range, such as `[0:9]`.
+"""
 
 import os
 import re
@@ -15,84 +24,107 @@ from featkit._io.spool import Spool, chunks_of
 from featkit._io.stores import ByteStore, FileOpener, FileStore, read_bytes
 from featkit._io.text import InputProblems
 from featkit._rows import LONG_BYTES, Array
-from featkit._tables.formats import kaldi, registry
-from featkit._tables.formats.registry import ReadPolicy
+from featkit._tables.formats.base import ReadPolicy, only_array
+from featkit._tables.formats.kaldi import FAST_HEAD_BYTES, read_matrix_fast
+from featkit._tables.formats.registry import read_entry, read_file
 from featkit._tables.stored import StoredArray, apply_range, split_range
 
-_KEY_REACH = limits.KEY_BYTES + 2
-STALE = "The archive may have been written again since its index. Make a new one with convert."
+STALE_INDEX_HINT = (
+    "The archive may have been written again since its index. Make a new one with convert."
+)
+MAX_OFFSET_DIGITS = 18  # More could overflow a file offset.
 
 
 class TableAccess:
+    """What the readers of one job or one open table share: permissions, open files and problems."""
+
     def __init__(self, policy: ReadPolicy, inputs: Inputs, problems: InputProblems) -> None:
-        self.policy, self.inputs, self.problems = policy, inputs, problems
-        self.files, self.gate = FileOpener(inputs.guard), CommandGate(policy.allow_commands)
+        self.policy = policy
+        self.inputs = inputs
+        self.problems = problems
+        self.files = FileOpener(inputs.guard)
+        self.gate = CommandGate(policy.allow_commands)
 
     def at(self, place: str) -> StoredArray:
-        """What an scp line points to."""
-        name, span = split_range(place)
-        if (command := input_command(name)) is not None:
-            stored = registry.only_array(registry.read_file(self._run(command), "", self.policy))
+        """Open the value at any kind of place."""
+        name, range_text = split_range(place)
+        command = input_command(name)
+        if command is not None:
+            stored = only_array(read_file(self._output_of(command), "", self.policy))
         else:
             path, offset = split_offset(name)
-            stored = self.whole_file(path) if offset is None else self._at_offset(path, offset)
+            stored = self.whole_file(path) if offset is None else self._open_offset(path, offset)
         stored.place = name
-        return stored if span is None else apply_range(stored, span)
+        return stored if range_text is None else apply_range(stored, range_text)
 
-    def plain_matrix(self, path: str, offset: int, key: str) -> Array | None:
-        """The matrix there, if it has this key. None leaves it to the general reader."""
-        label = to_bytes(key) + b" "
+    def whole_file(self, path: str) -> StoredArray:
+        """Open a file that holds exactly one array."""
+        stored = only_array(read_file(FileStore(self.files, path), path, self.policy))
+        stored.place = path
+        return stored
+
+    def open_if_keyed(self, place: str, key: str) -> StoredArray | None:
+        """A short cut for the usual place: `path:offset`, with a binary value that follows `key`.
+
+        Any other place returns None, and needs `at`.
+        """
+        path, _, digits = place.rpartition(":")
+        if not (
+            path and len(digits) <= MAX_OFFSET_DIGITS and digits.isascii() and digits.isdecimal()
+        ):
+            return None
+        prefix = to_bytes(key) + b" "
+        key_offset = int(digits) - len(prefix)
+        cursor = ByteCursor(FileStore(self.files, path), max(0, key_offset))
+        if key_offset < 0 or cursor.peek(len(prefix) + len(BINARY_MARK)) != prefix + BINARY_MARK:
+            return None
+        cursor.read(len(prefix))
+        stored = read_entry(cursor, self.policy)
+        stored.place = place
+        return stored
+
+    def read_matrix_if_keyed(self, path: str, offset: int, key: str) -> Array | None:
+        """The fastest way to read a whole binary matrix, if it follows `key` in its archive.
+
+        Anything else returns None, even an error, which the general reader will then explain.
+        """
+        prefix = to_bytes(key) + b" "
         try:
             file = self.files.handle(path)
-            head = os.pread(file.descriptor, len(label) + kaldi.HEAD_BYTES, offset - len(label))
-            if head.startswith(label) and (
-                found := kaldi.matrix_at(file, offset, head[len(label) :])
-            ):
+            head = os.pread(file.descriptor, len(prefix) + FAST_HEAD_BYTES, offset - len(prefix))
+            found = head.startswith(prefix) and read_matrix_fast(file, offset, head[len(prefix) :])
+            if found:
                 file.check()
-                return found[0]
+                matrix, _, _ = found
+                return matrix
         except (DataError, OSError):
             pass
         return None
 
-    def labelled(self, place: str, key: str) -> StoredArray | None:
-        """The short cut to a binary value at `path:offset` that has this key."""
-        path, _, offset = place.rpartition(":")
-        label = to_bytes(key) + b" "
-        if not (len(offset) < 19 and offset.isascii() and offset.isdecimal() and path):
-            return None
-        cursor = ByteCursor(FileStore(self.files, path), max(0, int(offset) - len(label)))
-        if int(offset) < len(label) or cursor.peek(len(label) + 2) != label + BINARY_MARK:
-            return None
-        cursor.read(len(label))
-        (stored := registry.read_entry(cursor, self.policy)).place = place
-        return stored
-
-    def before(self, path: str, offset: int, count: int) -> bytes:
+    def bytes_before(self, path: str, offset: int, count: int) -> bytes:
+        """Up to `count` bytes that end at `offset`."""
         return read_bytes(FileStore(self.files, path), max(0, offset - count), min(offset, count))
 
-    def whole_file(self, path: str) -> StoredArray:
-        stored = registry.only_array(
-            registry.read_file(FileStore(self.files, path), path, self.policy)
-        )
-        stored.place = path
-        return stored
-
-    def _at_offset(self, path: str, offset: int) -> StoredArray:
+    def _open_offset(self, path: str, offset: int) -> StoredArray:
+        """Open the value at an offset, after checking that a value plausibly starts there."""
         file = FileStore(self.files, path)
         cursor = ByteCursor(file, max(0, offset - 1))
-        before = cursor.read(1) if 0 < offset < file.size else b""
-        is_binary = cursor.peek(2) == BINARY_MARK
-        if offset and not (before and (is_binary or before in b" \t")):
-            raise DataError("no entry starts at this offset", STALE)
-        stored = registry.read_entry(cursor, self.policy)
-        # A line of numbers has no mark of its own, and could be the rest of a matrix's row.
+        previous_byte = cursor.read(1) if 0 < offset < file.size else b""
+        is_binary = cursor.peek(len(BINARY_MARK)) == BINARY_MARK
+        if offset and not (previous_byte and (is_binary or previous_byte in b" \t")):
+            raise DataError("no entry starts at this offset", STALE_INDEX_HINT)
+        stored = read_entry(cursor, self.policy)
+        # A line of numbers has no mark of its own and could be the end of a matrix's row. So the
+        # line must hold exactly one word before it, the key.
         if stored.encoding == "text" and len(stored.shape) == 1:
-            key = self.before(path, offset, _KEY_REACH)
-            if not re.fullmatch(rb"\S+[ \t]", key.rpartition(b"\n")[2]):
-                raise DataError("no entry starts at this offset", STALE)
+            _, _, line_start = self.bytes_before(path, offset, limits.KEY_BYTES + 2).rpartition(
+                b"\n"
+            )
+            if not re.fullmatch(rb"\S+[ \t]", line_start):
+                raise DataError("no entry starts at this offset", STALE_INDEX_HINT)
         return stored
 
-    def _run(self, command: str) -> ByteStore:
+    def _output_of(self, command: str) -> ByteStore:
         if not may_run_command(self.policy.allow_commands, is_in_list=True):
             raise command_refused_error()
         with self.inputs.commands.output_of(shell_arguments(command), "the command") as pipe:

@@ -1,16 +1,16 @@
-"""`featkit.read`, `open_table`, `load` and `write`."""
+"""The public functions for tables: `featkit.read`, `open_table`, `load` and `write`."""
 
 import contextlib
+import functools
 import itertools
 import os
 import threading
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from featkit._errors import DataError, UsageError
+from featkit._errors import DataError, UsageError, with_location
 from featkit._io.disk import Disk
 from featkit._io.inputs import Inputs
 from featkit._io.outputs import Outputs
@@ -26,17 +26,20 @@ from featkit._io.specifiers import (
 from featkit._io.text import InputProblems
 from featkit._options.keywords import explains_type_errors
 from featkit._rows import Array
-from featkit._tables import writer_base
 from featkit._tables.access import TableAccess
 from featkit._tables.catalog import TableEntry, verify_unpickled
-from featkit._tables.formats.registry import ReadPolicy
+from featkit._tables.formats import compressed
+from featkit._tables.formats.base import ReadPolicy
+from featkit._tables.frame_times import check_positive
+from featkit._tables.provenance import FrameTiming, Provenance, options_checksum
 from featkit._tables.readers import open_catalog
-from featkit._tables.stored import NUMERIC_KINDS, ArrayRange, as_float32, split_range
+from featkit._tables.stored import NUMERIC_KINDS, ArrayRange, as_float32, checked_cast, split_range
+from featkit._tables.writer_base import EncodedArray, TableWriter
 from featkit._tables.writers import open_writer
 
 
 @contextlib.contextmanager
-def _access(policy: ReadPolicy) -> Iterator[TableAccess]:
+def _table_access(policy: ReadPolicy) -> Iterator[TableAccess]:
     with ChildProcesses() as commands:
         yield TableAccess(policy, Inputs(commands), InputProblems())
 
@@ -52,25 +55,44 @@ def read(
     >>> [(key, matrix.shape) for key, matrix in featkit.read("scp:feats.scp")][:2]
     [('spk1-utt1', (156, 80)), ('spk1-utt2', (192, 80))]
     """
-    with _access(ReadPolicy(trust_pickle, allow_commands)) as access:
+    with _table_access(ReadPolicy(trust_pickle, allow_commands)) as access:
         yield from open_catalog(os.fspath(source), access).arrays()
 
 
+@explains_type_errors
+def open_table(
+    source: PathName, *, trust_pickle: bool = False, allow_commands: bool = False
+) -> "Table":
+    """Open any table as a read-only mapping from keys to arrays.
+
+    >>> import featkit
+    >>> _ = featkit.extract_fbank("clips", "feats.ark", "feats.scp")
+    >>> table = featkit.open_table("feats.scp")
+    >>> len(table), table.shape("spk1-utt1"), table.rows("spk1-utt1", 10, 20).shape
+    (4, (156, 80), (10, 80))
+    """
+    return Table(os.fspath(source), ReadPolicy(trust_pickle, allow_commands))
+
+
+open_table.__module__ = "featkit"  # A pickled table names this function.
+
+
 class Table(Mapping[str, Array]):
-    """Reads on demand, from any thread and in forked workers. Each read gives a new array."""
+    """What `open_table` returns. It reads on demand, from any thread and in forked workers.
 
+    Each read gives a new array. A pickle of a table holds its name and not its values.
+    """
+
+    __module__ = "featkit"
+
+    # Pickles of earlier releases call this with these two arguments.
     def __init__(self, source: str, policy: ReadPolicy) -> None:
-        self._arguments = source, policy
-        with _access(policy) as access:
+        self._source = source
+        self._policy = policy
+        with _table_access(policy) as access:
             self._catalog = open_catalog(source, access)
-            self._length, self._edition = len(self._catalog), access.files.snapshot
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Table, self._arguments, (self._edition.saved(), self._catalog.stamp())
-
-    def __setstate__(self, state: tuple[SavedSnapshot, int]) -> None:
-        name, stamp = self._arguments[0], self._catalog.stamp()
-        self._catalog = verify_unpickled(self._catalog, name, self._edition, stamp, state)
+            self._length = len(self._catalog)
+            self._snapshot = access.files.snapshot
 
     def __len__(self) -> int:
         return self._length
@@ -80,9 +102,10 @@ class Table(Mapping[str, Array]):
 
     def __contains__(self, key: object) -> bool:
         try:
-            return bool(self._entry(key))
+            self._entry(key)
         except KeyError:
             return False
+        return True
 
     def __getitem__(self, key: str) -> Array:
         if not isinstance(key, str):
@@ -90,7 +113,7 @@ class Table(Mapping[str, Array]):
         return self._catalog.array(key)
 
     def shape(self, key: str) -> tuple[int, ...]:
-        """The shape, from the header alone where the format has one."""
+        """The shape of `table[key]`, from its header alone where the format has one."""
         return self._entry(key).open().shape
 
     @explains_type_errors
@@ -106,20 +129,16 @@ class Table(Mapping[str, Array]):
             raise KeyError(key)
         return self._catalog.entry(key)
 
+    def __reduce__(self) -> tuple[object, ...]:
+        policy = self._policy
+        reopen = functools.partial(
+            open_table, trust_pickle=policy.trust_pickle, allow_commands=bool(policy.allow_commands)
+        )
+        return reopen, (self._source,), (self._snapshot.saved(), self._catalog.stamp())
 
-@explains_type_errors
-def open_table(
-    source: PathName, *, trust_pickle: bool = False, allow_commands: bool = False
-) -> Table:
-    """Any table as a read-only mapping from keys to arrays.
-
-    >>> import featkit
-    >>> _ = featkit.extract_fbank("clips", "feats.ark", "feats.scp")
-    >>> table = featkit.open_table("feats.scp")
-    >>> len(table), table.shape("spk1-utt1"), table.rows("spk1-utt1", 10, 20).shape
-    (4, (156, 80), (10, 80))
-    """
-    return Table(os.fspath(source), ReadPolicy(trust_pickle, allow_commands))
+    def __setstate__(self, state: tuple[SavedSnapshot, int]) -> None:
+        stamp = self._catalog.stamp()
+        self._catalog = verify_unpickled(self._catalog, self._source, self._snapshot, stamp, state)
 
 
 @explains_type_errors
@@ -130,7 +149,7 @@ def load(
     trust_pickle: bool = False,
     allow_commands: bool = False,
 ) -> NDArray[np.float32]:
-    """One array as float32: from a file with one, a place such as `x.ark:123[0:9]`, or by its key.
+    """Read one array as float32: from a file of one, a place like `x.ark:123[0:9]`, or by key.
 
     Signed integers of up to 32 bits from NumPy or a pickle are taken as samples, and scaled to ±1.
     Those of 64 bits, and those from Kaldi or torch, are only cast. Any other type that is not a
@@ -142,87 +161,157 @@ def load(
     array([[ 0.5, -1. ]], dtype=float32)
     """
     name = os.fspath(source)
-    with _access(ReadPolicy(trust_pickle, allow_commands)) as access:
-        entry = _one_entry(name, key, access)
+    with _table_access(ReadPolicy(trust_pickle, allow_commands)) as access:
+        entry = _find_entry(name, key, access)
         stored = entry.open()
         array = entry.read(stored)
     return as_float32(array, stored.is_pcm, entry.where)
 
 
-def _one_entry(name: str, key: str | None, access: TableAccess) -> TableEntry:
-    bare, span = split_range(name)
-    is_place = span is not None or split_offset(bare)[1] is not None or bare.endswith("|")
-    if key is None and is_place and not parse_rspecifier(name).kind and not os.path.exists(name):
+def _find_entry(name: str, key: str | None, access: TableAccess) -> TableEntry:
+    if key is None and _is_place(name):
         return TableEntry("", name, lambda: access.at(from_bytes(os.fsencode(name))))
     catalog = open_catalog(name, access)
-    if key is None and len(catalog) != 1:
-        some = ", ".join(itertools.islice(catalog.keys(), 3))
-        hint = some and f"Name one with its key: {some}, ..."
-        raise DataError(f"{catalog.name} holds {len(catalog)} arrays", hint)
+    if key is None:
+        if len(catalog) != 1:
+            first_keys = ", ".join(itertools.islice(catalog.keys(), 3))
+            hint = f"Name one with its key: {first_keys}, ..." if first_keys else ""
+            raise DataError(f"{catalog.name} holds {len(catalog)} arrays", hint)
+        (key,) = catalog.keys()
     try:
-        return catalog.entry(next(iter(catalog.keys())) if key is None else key)
+        return catalog.entry(key)
     except KeyError:
         raise DataError(f"{catalog.name} has no key {key}") from None
 
 
-class WritableTable:
-    """Takes `table[key] = array`, from any thread."""
+def _is_place(name: str) -> bool:
+    """Whether a name is an offset, a range or a command, as in an scp, and not a table's name."""
+    without_range, range_text = split_range(name)
+    _, offset = split_offset(without_range)
+    looks_so = range_text is not None or offset is not None or without_range.endswith("|")
+    return looks_so and not parse_rspecifier(name).kind and not os.path.exists(name)
 
-    def __init__(self, writer: writer_base.TableWriter) -> None:
-        self._writer: writer_base.TableWriter | None = writer
+
+@contextlib.contextmanager
+@explains_type_errors
+def write(
+    output: PathName,
+    index: PathName | None = None,
+    *,
+    frame_rate: float | None = None,
+    compress: bool = False,
+    no_sync: bool = False,
+) -> Iterator["WritableTable"]:
+    """Write arrays by key. The files appear when the block ends, and only if it ends well.
+
+    `output` is any OUT of the commands, and `index` names an scp for it.
+
+    `frame_rate` is the number of rows in a second of audio. It is recorded beside the table, where
+    `inspect`, `slice`, `pack` and the datasets find it. With `compress`, an archive stores each
+    matrix of floats in Kaldi's lossy form, as `--compress` does. Vectors, such as sequences of
+    labels, stay exact. With `no_sync` the block does not wait for the disk, so a power cut may tear
+    the files.
+
+    >>> import numpy as np, featkit
+    >>> with featkit.write("out.ark", index="out.scp", frame_rate=50) as out:
+    ...     out["utt1"] = np.zeros((100, 768), np.float32)
+    >>> open("out.scp").read()
+    'utt1 out.ark:5\\n'
+    >>> featkit.inspect("out.scp")["seconds"]["max"]
+    2.0
+    """
+    name = os.fspath(output)
+    provenance = None if frame_rate is None else _custom_provenance(frame_rate)
+    with Outputs(Disk(syncs=not no_sync)) as outputs:
+        writer = open_writer(outputs, name, optional_name(index))
+        recorder = writer.recorder
+        assert recorder
+        if compress and not writer.takes_compression:
+            raise UsageError("only an archive holds compressed matrices", "Drop --compress.")
+        if frame_rate is not None:
+            if not recorder.has_place:
+                raise UsageError(
+                    f"{name} is a stream, which has no place to record --frame-rate",
+                    "Write to a file, or give the rate to whatever reads the stream.",
+                )
+            writer.frame_seconds = 1 / float(frame_rate)
+
+        table = WritableTable(writer, compress)
+        try:
+            yield table
+        finally:
+            table._close()
+        if provenance and table._keys:
+            recorder.begin(provenance)
+
+
+def _custom_provenance(frame_rate: float) -> Provenance:
+    """The record of arrays that the user has computed, of which only the rate is known.
+
+    Each row is taken to cover the time up to the next one. So a segment of 1 s has `frame_rate`
+    rows, and none are dropped at its end as they are for Kaldi's overlapping windows.
+    """
+    check_positive("--frame-rate", frame_rate)
+    rate = float(frame_rate)  # JSON cannot hold NumPy's numbers.
+    timing = FrameTiming(frame_seconds=1 / rate, frame_length=1000 / rate, snip_edges=False)
+    return Provenance(options_checksum(("custom", rate)), features="custom", timing=timing)
+
+
+class WritableTable:
+    """What `write` gives its `with` block. Any thread may set `table[key] = array`."""
+
+    __module__ = "featkit"
+
+    def __init__(self, writer: TableWriter, compress: bool) -> None:
+        self._writer = writer
+        self._compresses = compress
         self._lock = threading.Lock()
-        self._failure: BaseException | None = None
         self._keys: set[str] = set()
+        self._is_closed = False
+        self._failure: BaseException | None = None
 
     def __setitem__(self, key: str, value: ArrayLike) -> None:
         if not isinstance(key, str):
             raise TypeError(f"a key must be a str, not {type(key).__name__}")
         if not key:
             raise DataError("the key is empty")
-        try:
-            array = np.asarray(value)
-        except ValueError:
-            raise DataError(f"{key}: its value is a list of lists of unlike lengths") from None
-        if array.dtype.kind not in NUMERIC_KINDS:
-            raise DataError(f"{key}: expected an array of numbers, not of {array.dtype}")
+        array = _as_numbers(key, value)
+        stored = self._compress(key, array) if self._compresses else array  # Threads overlap here.
         with self._lock:
-            if self._writer is None:
+            if self._is_closed:
                 raise UsageError("the table is closed: its `with` block has ended")
             if key in self._keys:
                 raise DataError(f"the key {key} was written already")
             try:
-                self._writer.write([(key, array)])
+                self._writer.write([(key, stored)])
             except BaseException as error:
                 self._failure = error
                 raise
             self._keys.add(key)
 
+    def _compress(self, key: str, array: Array) -> Array | EncodedArray:
+        # A matrix of integers, such as a codec's tokens, is left for the writer to refuse.
+        # Compression would change its values.
+        if not (array.ndim == 2 and array.size and array.dtype.kind == "f"):
+            return array
+        try:
+            matrices = compressed.compress([checked_cast(array, "f4")], compressed.AUTOMATIC_METHOD)
+        except DataError as error:
+            raise with_location(error, key) from None
+        return matrices[0] if self._writer.holds_compressed else compressed.decompress(matrices)[0]
+
     def _close(self) -> None:
         with self._lock:
-            self._writer = None
+            self._is_closed = True
         if self._failure:  # Even if the caller caught it, half an entry may have been written.
             raise self._failure
 
 
-@contextlib.contextmanager
-@explains_type_errors
-def write(
-    output: PathName, index: PathName | None = None, *, no_sync: bool = False
-) -> Iterator[WritableTable]:
-    """Write arrays by key. The files appear when the block ends, and only if it ends well.
-
-    `output` is any OUT of the commands, and `index` names an scp for it. With `no_sync` the block
-    does not wait for the disk, so a power cut may tear the files.
-
-    >>> import numpy as np, featkit
-    >>> with featkit.write("out.ark", index="out.scp") as out:
-    ...     out["utt1"] = np.zeros((98, 80), np.float32)
-    >>> open("out.scp").read()
-    'utt1 out.ark:5\\n'
-    """
-    with Outputs(Disk(syncs=not no_sync)) as outputs:
-        table = WritableTable(open_writer(outputs, os.fspath(output), optional_name(index)))
-        try:
-            yield table
-        finally:
-            table._close()
+def _as_numbers(key: str, value: ArrayLike) -> Array:
+    try:
+        array = np.asarray(value)
+    except ValueError:
+        raise DataError(f"{key}: its value is a list of lists of unlike lengths") from None
+    if array.dtype.kind not in NUMERIC_KINDS:
+        raise DataError(f"{key}: expected an array of numbers, not of {array.dtype}")
+    return array

@@ -1,4 +1,9 @@
-"""An archive, in a file or a stream."""
+"""Reading a Kaldi archive, from a file or a stream.
+
+An archive is a series of entries, each a key, a space and a value. It has no directory, so random
+access first walks over all the headers to find the offsets. Damage hides where the next entry
+starts, so it ends the walk with an error.
+"""
 
 import contextlib
 import functools
@@ -15,99 +20,40 @@ from featkit._io.stores import ByteStore, FileStore, read_bytes
 from featkit._rows import LONG_BYTES, Array
 from featkit._tables.access import TableAccess
 from featkit._tables.catalog import Catalog, TableEntry
-from featkit._tables.file_readers import FileCatalog
-from featkit._tables.formats import kaldi, registry
+from featkit._tables.formats.kaldi import read_matrix_fast
+from featkit._tables.formats.registry import read_entry
 from featkit._tables.stored import StoredArray
 
-_PLAIN_KEY = re.compile(rb"([!-~]+) ")
-_BYTES_BETWEEN_CHECKS = 2**17  # To hold more would push the matrices out of the cache.
+_ASCII_KEY = re.compile(rb"([!-~]+) ")
+_READ_AHEAD_BYTES = 256  # enough for the next entry's key and header, as a rule
+# Matrices are held back until the file is checked for changes. To hold more than this would push
+# them out of the processor's cache.
+_BYTES_BETWEEN_CHECKS = 2**17
 
 
 class ArkCatalog(Catalog):
-    """Damage hides where the next entry starts, so it ends a scan with an error."""
+    """An archive. A stream that is read at random is first copied to the spool."""
 
     def __init__(self, name: str, access: TableAccess) -> None:
-        self.name, self._source, self._access = display_name(name), name, access
-        self._path = from_bytes(os.fsencode(name)) if name != "-" and os.path.isfile(name) else None
-        if self._path:
+        self.name = display_name(name)
+        self._source = name
+        self._access = access
+        self._path: str | None = None  # None for a stream
+        if name != "-" and os.path.isfile(name):
+            self._path = from_bytes(os.fsencode(name))
             access.files.pin(name, [self._path])
 
-    def known_length(self) -> None:
-        return None
-
-    def scan(self) -> Iterator[TableEntry]:
-        if self._path or "_store" in vars(self):  # A stream can be read only once.
-            yield from (entry for entry, _ in self._walk(ByteCursor(self._store)))
-            return
-        with self._access.inputs.open(self._source) as stream:
-            yield from (entry for entry, _ in self._walk(StreamCursor(stream, Spool())))
-
-    def arrays(self) -> Iterator[tuple[str, Array]]:
-        if not self._path or self._access.policy.headerless:
-            yield from ((entry.key, entry.read()) for entry in self.scan())
-            return
-        store = self._store
-        file, offset, seen = self._access.files.handle(self._path), 0, set[str]()
-        unchecked, checked = list[tuple[str, Array]](), 0
-        with contextlib.suppress(OSError):
-            head, after = os.pread(file.descriptor, 256, 0), bytearray(256)
-            while label := _PLAIN_KEY.match(head):
-                key, start = label[1].decode(), label.end()
-                if key in seen or not (
-                    found := kaldi.matrix_at(file, offset + start, head[start:], after)
-                ):
-                    break
-                seen.add(key)
-                unchecked.append((key, found[0]))
-                offset, head = found[1], bytes(after)[: found[2]]
-                if offset - checked >= _BYTES_BETWEEN_CHECKS:
-                    file.check()
-                    yield from unchecked
-                    unchecked, checked = [], offset
-        read_bytes(store, 0, 0)  # It checks the file, and reports what fails.
-        yield from unchecked
-        for entry, _ in self._walk(ByteCursor(store, offset), seen):
-            yield entry.key, entry.read()
-
-    def array(self, key: str) -> Array:
-        found = (
-            self._access.plain_matrix(self._path, self._offsets[key], key) if self._path else None
-        )
-        return self.entry(key).read() if found is None else found
-
-    def _walk(
-        self, cursor: ByteCursor, seen: set[str] | None = None
-    ) -> Iterator[tuple[TableEntry, int]]:
-        twice = self._access.problems.raise_repeated_key
-        for key, offset, stored in archive_entries(
-            cursor, self.name, self._value, twice, seen or set()
-        ):
-            yield TableEntry.of(key, f"{self.name}: {key} at byte {offset}", stored), offset
-
-    def _value(self, cursor: ByteCursor) -> StoredArray:
-        place = self._path and f"{self._path}:{cursor.position}"
-        stored = registry.read_entry(cursor, self._access.policy)
-        stored.place = place
-        return stored
-
     @functools.cached_property
-    def _store(self) -> ByteStore:
+    def store(self) -> ByteStore:
+        """All the bytes. For a stream, the first use waits until it has ended."""
         if self._path:
             return FileStore(self._access.files, self._path)
-        with self._access.inputs.open(self._source) as stream:  # It is to be read at random.
+        with self._access.inputs.open(self._source) as stream:
             return Spool(LONG_BYTES).record(chunks_of(stream))
 
     @functools.cached_property
     def _offsets(self) -> dict[str, int]:
-        return {entry.key: offset for entry, offset in self._walk(ByteCursor(self._store))}
-
-    def or_arrays(self) -> Catalog:
-        """Itself, unless it turns out to be a value with no key. This waits for all of a stream."""
-        if registry.has_no_keys(read_bytes(self._store, 0, 16), self._store.size):
-            return FileCatalog(
-                self.name, lambda: registry.read_file(self._store, "", self._access.policy)
-            )
-        return self
+        return {key: offset for key, offset, _ in self._walk(ByteCursor(self.store), set())}
 
     def keys(self) -> Iterable[str]:
         return self._offsets
@@ -115,7 +61,79 @@ class ArkCatalog(Catalog):
     def __len__(self) -> int:
         return len(self._offsets)
 
+    def known_length(self) -> None:
+        return None
+
     def entry(self, key: str) -> TableEntry:
         offset = self._offsets[key]
-        where = f"{self.name}: {key} at byte {offset}"
-        return TableEntry(key, where, lambda: self._value(ByteCursor(self._store, offset)))
+        return TableEntry(
+            key, self._where(key, offset), lambda: self._open(ByteCursor(self.store, offset))
+        )
+
+    def array(self, key: str) -> Array:
+        if self._path:
+            matrix = self._access.read_matrix_if_keyed(self._path, self._offsets[key], key)
+            if matrix is not None:
+                return matrix
+        return self.entry(key).read()
+
+    def scan(self) -> Iterator[TableEntry]:
+        is_spooled = "store" in vars(self)  # A stream can be read only once.
+        if self._path or is_spooled:
+            yield from self._entries(ByteCursor(self.store), set())
+        else:
+            with self._access.inputs.open(self._source) as stream:
+                yield from self._entries(StreamCursor(stream, Spool()), set())
+
+    def arrays(self) -> Iterator[tuple[str, Array]]:
+        """Take the fast path for as long as the entries allow, and then the general one."""
+        if not self._path or self._access.policy.headerless:
+            yield from ((entry.key, entry.read()) for entry in self.scan())
+            return
+        store = self.store
+        file = self._access.files.handle(self._path)
+        seen: set[str] = set()
+        held_back: list[tuple[str, Array]] = []
+        offset = checked_offset = 0
+        read_ahead = bytearray(_READ_AHEAD_BYTES)
+        with contextlib.suppress(OSError):
+            head = os.pread(file.descriptor, _READ_AHEAD_BYTES, 0)
+            while match := _ASCII_KEY.match(head):
+                key = match[1].decode()
+                if key in seen:
+                    break
+                key_end = match.end()
+                found = read_matrix_fast(file, offset + key_end, head[key_end:], read_ahead)
+                if not found:
+                    break
+                matrix, offset, bytes_ahead = found
+                head = bytes(read_ahead)[:bytes_ahead]
+                seen.add(key)
+                held_back.append((key, matrix))
+                if offset - checked_offset >= _BYTES_BETWEEN_CHECKS:
+                    file.check()
+                    yield from held_back
+                    held_back = []
+                    checked_offset = offset
+        read_bytes(store, 0, 0)  # An empty read checks the file, and explains any error.
+        yield from held_back
+        for entry in self._entries(ByteCursor(store, offset), seen):
+            yield entry.key, entry.read()
+
+    def _entries(self, cursor: ByteCursor, seen: set[str]) -> Iterator[TableEntry]:
+        for key, offset, stored in self._walk(cursor, seen):
+            yield TableEntry.of(key, self._where(key, offset), stored)
+
+    def _walk(self, cursor: ByteCursor, seen: set[str]) -> Iterator[tuple[str, int, StoredArray]]:
+        """Yield each key from the cursor on, with its value's offset and the opened value."""
+        on_repeated_key = self._access.problems.raise_repeated_key
+        return archive_entries(cursor, self.name, self._open, on_repeated_key, seen)
+
+    def _open(self, cursor: ByteCursor) -> StoredArray:
+        place = self._path and f"{self._path}:{cursor.position}"
+        stored = read_entry(cursor, self._access.policy)
+        stored.place = place
+        return stored
+
+    def _where(self, key: str, offset: int) -> str:
+        return f"{self.name}: {key} at byte {offset}"

@@ -1,4 +1,9 @@
-"""What every kind of table offers."""
+"""The interface of a table that is open for reading.
+
+A `Catalog` knows a table's keys, and gives a `TableEntry` for each. An entry is only a promise:
+nothing is read until it is opened. So a job can list entries on one thread and read them on others,
+and one damaged entry need not stop the rest.
+"""
 
 import functools
 import os
@@ -8,39 +13,43 @@ from typing import NamedTuple, NoReturn, Self, TypeVar, cast
 
 from featkit._errors import DataError, with_location
 from featkit._io.snapshots import FileSnapshot, SavedSnapshot, file_changed_error
-from featkit._io.specifiers import from_bytes, split_offset
+from featkit._io.specifiers import from_bytes
 from featkit._rows import Array
 from featkit._tables.history import TableHistory
-from featkit._tables.stored import StoredArray, split_range
+from featkit._tables.stored import StoredArray, split_place
 
 T = TypeVar("T")
 
 
 class TableEntry(NamedTuple):
+    """One key of a table, and the way to its value."""
+
     key: str
-    where: str  # for messages
-    opener: Callable[[], StoredArray]
-    nbytes: int | None = None  # if it is open already
-    row: int = 0  # its place in the input, for a job that takes another order
+    where: str  # its location for messages, such as "feats.scp:3: utt3: feats.ark:812"
+    opener: Callable[[], StoredArray]  # Its errors do not yet say `where`.
+    nbytes: int | None = None  # the size of the value, if its header has been read already
+    row: int = 0  # its position in the input, for a job that reads in another order
 
     @classmethod
     def of(cls, key: str, where: str, outcome: StoredArray | DataError) -> Self:
-        """One that has been opened already, or has failed to."""
+        """An entry that has been opened already, or whose opening has failed."""
 
         def opener() -> StoredArray:
             if isinstance(outcome, DataError):
-                raise type(outcome)(*outcome.args)
+                raise type(outcome)(*outcome.args)  # a new one, as it may be opened again
             return outcome
 
-        return cls(key, where, opener, getattr(outcome, "nbytes", 0))
+        return cls(key, where, opener, 0 if isinstance(outcome, DataError) else outcome.nbytes)
 
     def open(self) -> StoredArray:
+        """Read the value's header. An error says where the entry is."""
         try:
             return self.opener()
         except DataError as error:
             raise with_location(error, self.where) from None
 
     def read(self, stored: StoredArray | None = None) -> Array:
+        """Read the whole value, or all of `stored` if the caller has opened the entry already."""
         try:
             return (stored or self.opener()).whole()
         except DataError as error:
@@ -48,91 +57,109 @@ class TableEntry(NamedTuple):
 
 
 class Catalog:
-    name: str
+    """A table of any kind, open for reading from any thread.
+
+    A subclass implements `keys`, `entry` and `__len__`. It overrides other methods only where it
+    knows more, or has a faster way.
+    """
+
+    name: str  # for messages
 
     def keys(self) -> Iterable[str]:
+        """The keys, in the table's order."""
         raise NotImplementedError
 
     def entry(self, key: str) -> TableEntry:
-        """Raises KeyError for a key that is not there."""
+        """The entry of a key. Raises KeyError if there is none."""
         raise NotImplementedError
 
     def __len__(self) -> int:
         raise NotImplementedError
 
+    def known_length(self) -> int | None:
+        """The number of entries, or None if counting them would mean reading the whole table."""
+        return len(self)
+
     def key_at(self, row: int) -> str:
-        return self._listed[row]
+        return self._key_list[row]
 
     @functools.cached_property
-    def _listed(self) -> list[str]:
+    def _key_list(self) -> list[str]:
         return list(self.keys())
+
+    def source_entry(self, name: str) -> TableEntry:
+        """The entry that a segment or a caption means by this name of a recording."""
+        return self.entry(name)
+
+    def scan(self) -> Iterator[TableEntry]:
+        """Yield the entries in order. If one fails to open, the next can still be read."""
+        return map(self.entry, self.keys())
+
+    def array(self, key: str) -> Array:
+        """Read one whole value."""
+        return self.entry(key).read()
+
+    def arrays(self) -> Iterator[tuple[str, Array]]:
+        """Read all the values in order, with their keys."""
+        return ((key, self.array(key)) for key in self.keys())
+
+    def missing(self) -> Iterator[tuple[str, DataError]]:
+        """Yield the keys whose files do not exist, so that a job can report them at its start."""
+        return iter(())
+
+    def faults(self) -> Iterator[DataError]:
+        """Yield what is wrong with the table as a whole, and would not show in any one entry."""
+        return iter(())
+
+    def stamp(self) -> int:
+        """A checksum of what the catalog holds in memory, for `verify_unpickled`."""
+        return zlib.crc32(ascii(list(self.keys())).encode())
 
     @functools.cached_property
     def history(self) -> TableHistory:
-        """How it was made, if featkit made it."""
+        """What is recorded of how the table was made."""
         return self._read_history()
 
     def _read_history(self) -> TableHistory:
-        return TableHistory([split_offset(split_range(self._spelt_name)[0])[0]])
-
-    @property
-    def _spelt_name(self) -> str:
-        """As an scp would spell it."""
-        return from_bytes(os.fsencode(self.name))
+        path, _ = split_place(self._name_as_place)
+        return TableHistory([path])
 
     def with_frame_facts(self, entry: TableEntry, *, always: bool = False) -> TableEntry:
-        """The entry, whose value will have its `facts` wherever the table's entries differ."""
+        """An entry whose value has its `facts`, such as its padding, when it is opened.
+
+        If all of the table's entries are alike, that lookup is saved unless it is asked for.
+        """
         if self.history.is_uniform and not always:
             return entry
-        describe, table = self.history.records.describe, self._spelt_name
-        return entry._replace(opener=lambda: describe(entry.opener(), table, entry.key))
+        records, table = self.history.records, self._name_as_place
+        return entry._replace(opener=lambda: records.describe(entry.opener(), table, entry.key))
 
-    def stamp(self) -> int:
-        """A checksum of what it holds in memory, by which a worker knows it again."""
-        return zlib.crc32(ascii(list(self.keys())).encode())
-
-    def source_entry(self, name: str) -> TableEntry:
-        """The entry that a segment or a caption names."""
-        return self.entry(name)
-
-    def faults(self) -> Iterator[DataError]:
-        """What is wrong with the table as a whole, which no entry would show."""
-        return iter(())
-
-    def scan(self) -> Iterator[TableEntry]:
-        """In order. An entry may fail to open, and the next can still be read."""
-        return map(self.entry, self.keys())
-
-    def arrays(self) -> Iterator[tuple[str, Array]]:
-        return ((key, self.array(key)) for key in self.keys())
-
-    def array(self, key: str) -> Array:
-        return self.entry(key).read()
-
-    def known_length(self) -> int | None:
-        return len(self)
-
-    def missing(self) -> Iterator[tuple[str, DataError]]:
-        """The keys whose files are not there, which is known before any work."""
-        return iter(())
-
-
-class _ReplacedTable:
-    def __init__(self, name: str) -> None:
-        self._name = name
-
-    def __getattr__(self, _: str) -> NoReturn:
-        raise file_changed_error(self._name)
+    @property
+    def _name_as_place(self) -> str:
+        """The name as an scp would spell it, which does not depend on the locale."""
+        return from_bytes(os.fsencode(self.name))
 
 
 def verify_unpickled(
     table: T, name: str, snapshot: FileSnapshot, stamp: int, state: tuple[SavedSnapshot, int]
 ) -> T:
-    """A table that was opened again from a pickle, if it is the one that had this `state`.
+    """Return a table that was opened again from a pickle, if it is still the same table.
 
-    Else what raises when it is used: an error while a task is unpickled would end the worker, and
-    leave its pool waiting.
+    `state` is the snapshot and the stamp that were pickled. If the files have changed, the result
+    raises when it is first used. To raise now would kill a worker process while it unpickles its
+    task, and leave its pool waiting for ever.
     """
-    return (
-        table if snapshot.resume(state[0]) and stamp == state[1] else cast(T, _ReplacedTable(name))
-    )
+    saved_snapshot, saved_stamp = state
+    if snapshot.resume(saved_snapshot) and stamp == saved_stamp:
+        return table
+    return cast(T, _ReplacedTable(name))
+
+
+class _ReplacedTable:
+    """Stands in for a table whose files have changed. Any use of it raises."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __getattr__(self, attribute: str) -> NoReturn:
+        raise file_changed_error(self._name)

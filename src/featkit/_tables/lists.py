@@ -1,8 +1,4 @@
-"""An scp in memory: its text and two arrays, with no Python object for each line.
-
-That is smaller than a dictionary, and forked workers share it, since reading it
-changes no reference counts.
-"""
+"""Kaldi's lists that have a line for each key: an scp, a text, labels, utt2spk and utt2dur."""
 
 import bisect
 import io
@@ -26,152 +22,173 @@ from featkit._io.sinks import StreamSink
 from featkit._io.specifiers import from_bytes, parse_rspecifier, parse_wspecifier, to_bytes
 from featkit._io.text import InputProblems, KeyedList, split_fields
 
-_BLOCK = 2**20
-_TIDY_LINE = re.compile(rb"^([^\0- \x7f,;]{1,%d}) [^\0- ].*[^\0- ]\n" % limits.KEY_BYTES, re.M)
-_UNTIDY = (b"\0", b"\r", b"\xef\xbb\xbf")
+# The patterns in this module are compiled on first use, because most jobs need none of them.
 
-
-def _read_text(stream: IO[bytes]) -> bytes:
-    """All of it, or enough to show a line or a blank stretch that is too long and is refused."""
-    text, blank = io.BytesIO(), 0
-    while text.write(block := stream.read(_BLOCK)):
-        if len(block) == _BLOCK and b"\n" not in block and b"\r" not in block:
-            break
-        blank = blank + len(block) if block.isspace() else 0
-        if blank > 2 * limits.BLANK_RUN:
-            break
-    return text.getvalue()
+_BLOCK_BYTES = 2**20
+# A list is *tidy* if every line is a key, one space, a value and a newline, as programs write it.
+_TIDY_LINE = rb"(?m)^([^\0- \x7f,;]{1,%d}) [^\0- ].*[^\0- ]\n" % limits.KEY_BYTES
+_TIDIED_LINE = rb"(?m)^([^ ]+) .*\n"  # The general reader has checked these already.
+_SIGNS_OF_UNTIDY = (b"\0", b"\r", b"\xef\xbb\xbf")
 
 
 class KeyIndex(Mapping[str, str]):
-    """From keys to the rest of their lines, in the order of the file."""
+    """A list in memory, as a mapping from each key to the rest of its line, in the file's order.
+
+    It holds the text, the offset of each line, and the sorted CRC-32s of the keys. With no Python
+    object for each line it is smaller than a dictionary. Forked workers also share it, because
+    reading it changes no reference counts.
+    """
 
     def __init__(
         self, name: str, inputs: Inputs, problems: InputProblems, form: str = "KEY PLACE"
     ) -> None:
+        """`form` describes a line in messages. If it ends in `]`, a key may have no value."""
         self.name = display_name(name)
-        self._numbers: NDArray[np.int64] | None = None  # of the lines, unless 1, 2, 3...
+        self._line_numbers: NDArray[np.int64] | None = None  # None if they are 1, 2, 3...
         with inputs.open(name) as stream:
             self._text = _read_text(stream)
-            if any(mark in self._text for mark in _UNTIDY) or not self._locate_lines():
-                # The general reader tidies it, or says what is wrong with it.
+            looks_tidy = not any(sign in self._text for sign in _SIGNS_OF_UNTIDY)
+            if not (looks_tidy and self._index_lines(_TIDY_LINE)):
+                # The general reader is slower. It tidies the list, or says what is wrong with it.
                 file = KeyedList(f"scp:{name}", form, inputs, problems, io.BytesIO(self._text))
                 file.value_is_optional = form.endswith("]")
                 self._tidy(file)
 
     def _tidy(self, file: KeyedList) -> None:
-        tidy, numbers = bytearray(), []
-        for number, key, place in file:
-            tidy += to_bytes(f"{key} {place}\n")
-            numbers.append(number)
-        self._text, self._numbers = bytes(tidy), np.array(numbers)
-        self._locate_lines(re.compile(rb"^([^ ]+) .*\n", re.M))
+        text = bytearray()
+        line_numbers = []
+        for line_number, key, value in file:
+            text += to_bytes(f"{key} {value}\n")
+            line_numbers.append(line_number)
+        self._text = bytes(text)
+        self._line_numbers = np.array(line_numbers)
+        self._index_lines(_TIDIED_LINE)
 
-    def _locate_lines(self, line: re.Pattern[bytes] = _TIDY_LINE) -> bool:
-        """Whether all lines are tidy and their keys distinct."""
-        text, start = self._text, 0
-        ends, hashes = [np.zeros(1, np.int64)], [np.zeros(0, np.uint32)]
-        while (
-            stop := text.find(b"\n", min(start + _BLOCK, len(text) - 1)) + 1
-            if start < len(text)
-            else 0
-        ):
+    def _index_lines(self, line_pattern: bytes) -> bool:
+        """Build the arrays. Return whether all lines fit the pattern, and their keys differ."""
+        text = self._text
+        find_keys = re.compile(line_pattern).findall
+        start_blocks = [np.zeros(1, np.int64)]
+        hash_blocks = [np.zeros(0, np.uint32)]
+        start = 0
+        while start < len(text):  # by blocks, so that few keys exist as objects at any time
+            stop = text.find(b"\n", min(start + _BLOCK_BYTES, len(text) - 1)) + 1
+            if not stop:
+                break
             block = np.frombuffer(text, np.uint8, stop - start, start)
-            ends.append(np.flatnonzero(block == ord("\n")) + (start + 1))
-            hashes.append(np.fromiter(map(zlib.crc32, line.findall(text, start, stop)), np.uint32))
+            start_blocks.append(np.flatnonzero(block == ord("\n")) + (start + 1))
+            hash_blocks.append(
+                np.fromiter(map(zlib.crc32, find_keys(text, start, stop)), np.uint32)
+            )
             start = stop
-        starts, unsorted = np.concatenate(ends), np.concatenate(hashes)
-        order = np.argsort(unsorted)
-        rising = unsorted[order]
-        # Views give single numbers several times faster than arrays do.
-        self._starts, self._order, self._hashes = starts.data, order.data, rising.data
-        if not text or start < len(text) or len(unsorted) != len(starts) - 1:
+
+        starts = np.concatenate(start_blocks)  # of each line, and then the end of the last
+        hashes = np.concatenate(hash_blocks)
+        rows = np.argsort(hashes)
+        sorted_hashes = hashes[rows]
+        # A memoryview gives single numbers several times faster than an array does.
+        self._starts = starts.data
+        self._sorted_hashes = sorted_hashes.data
+        self._rows_by_hash = rows.data
+
+        if not text or start < len(text) or len(hashes) != len(starts) - 1:
             return False
-        same = np.flatnonzero(rising[1:] == rising[:-1])
-        suspects = order[np.union1d(same, same + 1)].tolist()
-        distinct = len({self.entry(row)[0] for row in suspects}) == len(suspects)
-        return distinct and np.diff(starts).max() <= limits.LINE_CHARACTERS
+        equal_to_next = np.flatnonzero(sorted_hashes[1:] == sorted_hashes[:-1])
+        colliding_rows = rows[np.union1d(equal_to_next, equal_to_next + 1)].tolist()
+        colliding_keys = {key for key, _ in map(self.entry, colliding_rows)}
+        are_distinct = len(colliding_keys) == len(colliding_rows)
+        return are_distinct and np.diff(starts).max() <= limits.LINE_CHARACTERS
+
+    def __len__(self) -> int:
+        return len(self._sorted_hashes)
+
+    def __iter__(self) -> Iterator[str]:
+        return (key for key, _ in map(self.entry, range(len(self))))
+
+    def __getitem__(self, key: str) -> str:
+        _, value = self.find(key)
+        return value
+
+    def find(self, key: str) -> tuple[int, str]:
+        """The row and the value of a key. Raises KeyError if there is none."""
+        hashes, starts = self._sorted_hashes, self._starts
+        encoded_key = to_bytes(key)
+        key_hash = zlib.crc32(encoded_key)
+        position = bisect.bisect_left(hashes, key_hash)
+        while position < len(hashes) and hashes[position] == key_hash:
+            row = self._rows_by_hash[position]
+            line_key, _, value = self._text[starts[row] : starts[row + 1] - 1].partition(b" ")
+            if line_key == encoded_key:
+                return row, from_bytes(value)
+            position += 1
+        raise KeyError(key)
 
     def entry(self, row: int) -> tuple[str, str]:
-        key, _, place = from_bytes(
-            self._text[self._starts[row] : self._starts[row + 1] - 1]
-        ).partition(" ")
-        return key, place
+        """The key and the value of a row."""
+        line = self._text[self._starts[row] : self._starts[row + 1] - 1]
+        key, _, value = from_bytes(line).partition(" ")
+        return key, value
+
+    def line_number(self, row: int) -> int:
+        """Where a row is in the file, which may also have had blank lines."""
+        return row + 1 if self._line_numbers is None else int(self._line_numbers[row])
 
     def crc32(self) -> int:
         return zlib.crc32(self._text)
 
     def numbers(self, pattern: bytes) -> NDArray[np.int64]:
-        """The number that the pattern finds on each line."""
-        found = re.finditer(pattern, self._text, re.M)
-        return np.fromiter((int(match[1]) for match in found), np.int64, len(self))
+        """The integer that the pattern's group finds on each line, or else a ValueError."""
+        matches = re.finditer(pattern, self._text, re.MULTILINE)
+        return np.fromiter((int(match[1]) for match in matches), np.int64, len(self))
 
-    def sample(self, most: int) -> bytes:
-        """All lines, or so many at even steps."""
-        if len(self) <= most:
+    def sample(self, max_lines: int) -> bytes:
+        """The text of all the lines, or of up to `max_lines` at even steps."""
+        if len(self) <= max_lines:
             return self._text
-        rows = range(0, len(self), -(-len(self) // most))
+        step = -(-len(self) // max_lines)
+        rows = range(0, len(self), step)
         return b"".join([self._text[self._starts[row] : self._starts[row + 1]] for row in rows])
 
-    def line_number(self, row: int) -> int:
-        return row + 1 if self._numbers is None else int(self._numbers[row])
 
-    def find(self, key: str) -> tuple[int, str]:
-        """The key's row and its place."""
-        hashes, starts, wanted = self._hashes, self._starts, zlib.crc32(raw := to_bytes(key))
-        position = bisect.bisect_left(hashes, wanted)
-        while position < len(hashes) and hashes[position] == wanted:
-            row = self._order[position]
-            found, _, place = self._text[starts[row] : starts[row + 1] - 1].partition(b" ")
-            if found == raw:
-                return row, from_bytes(place)
-            position += 1
-        raise KeyError(key)
+def _read_text(stream: IO[bytes]) -> bytes:
+    """Read a whole list, but stop at a line or a blank stretch that is too long to be accepted.
 
-    def __getitem__(self, key: str) -> str:
-        return self.find(key)[1]
-
-    def __iter__(self) -> Iterator[str]:
-        return (self.entry(row)[0] for row in range(len(self)))
-
-    def __len__(self) -> int:
-        return len(self._hashes)
+    So a stream that is no list, or has no end, is refused before it fills the memory.
+    """
+    text = io.BytesIO()
+    blank_bytes = 0
+    while block := stream.read(_BLOCK_BYTES):
+        text.write(block)
+        if len(block) == _BLOCK_BYTES and b"\n" not in block and b"\r" not in block:
+            break
+        blank_bytes = blank_bytes + len(block) if block.isspace() else 0
+        if blank_bytes > 2 * limits.BLANK_RUN:
+            break
+    return text.getvalue()
 
 
-# MERGED: Lists of labels that give each key a sequence of integers, such as k-means ids or an alignment.
-# MERGED: A list is one if any line has several integers. A list with one integer on every line names
-# MERGED: classes, as LibriSpeech's utt2spk does.
+# Label sequences
+#
+# A list of labels either names a class for each key, or gives each key a sequence of integers, such
+# as k-means ids or an alignment. It holds sequences if any line has several integers. With one
+# integer on every line it names classes, as LibriSpeech's utt2spk does.
 
-
-_INTEGER_PATTERN = r"-?[0-9]{1,18}"
-# Kaldi prints some vectors of integers in brackets.
-_SEQUENCE = re.compile(
-    rf"(?:\[[ \t]*)?{_INTEGER_PATTERN}(?:[ \t]+{_INTEGER_PATTERN})*+(?:[ \t]*\])?"
+_INTEGER = r"-?[0-9]{1,18}"
+_OPEN_BRACKET = r"(?:\[[ \t]*)?"  # Kaldi prints some vectors of integers in brackets.
+_SEQUENCE = rf"{_OPEN_BRACKET}{_INTEGER}(?:[ \t]+{_INTEGER})*+(?:[ \t]*\])?"
+_LINE_OF_SEVERAL_INTEGERS = (
+    rf"(?m)^\S+[ \t]+{_OPEN_BRACKET}{_INTEGER}(?:[ \t]+{_INTEGER})++[ \t\]\r]*$".encode()
 )
-_LINE_OF_SEVERAL = re.compile(
-    rf"^\S+[ \t]+(?:\[[ \t]*)?{_INTEGER_PATTERN}(?:[ \t]+{_INTEGER_PATTERN})++[ \t\]\r]*$".encode(),
-    re.M,
-)
-_PEEKED_BYTES = 2**20
-
-
-def parse_label_sequence(label: str | list[int]) -> list[int]:
-    """Of a line of such a list, or of a pack's record, which holds them as a list."""
-    return label if isinstance(label, list) else [*map(int, label.strip("[]").split())]
-
-
-def are_sequences(names: Collection[str]) -> bool:
-    """Of a pack's labels. Before version 4, a pack took each sequence for the name of a class."""
-    return any(len(name.split()) > 1 for name in names) and all(map(_SEQUENCE.fullmatch, names))
 
 
 def holds_label_sequences(labels: KeyIndex) -> bool:
-    """A list that has sequences and anything else is refused."""
-    if not _LINE_OF_SEVERAL.search(labels.sample(len(labels))):
+    """Whether a list holds sequences. One that mixes them with anything else is refused."""
+    if not re.search(_LINE_OF_SEVERAL_INTEGERS, labels.sample(len(labels))):
         return False
+    is_sequence = re.compile(_SEQUENCE).fullmatch
     for row in range(len(labels)):
         key, label = labels.entry(row)
-        if not _SEQUENCE.fullmatch(label):
+        if not is_sequence(label):
             raise DataError(
                 f"{labels.name}:{labels.line_number(row)}: the label of {key} is no sequence of "
                 f"integers, as others in this list are: {label:.40}",
@@ -180,72 +197,92 @@ def holds_label_sequences(labels: KeyIndex) -> bool:
     return True
 
 
+def are_label_sequences(labels: Collection[str]) -> bool:
+    """The same question for labels without their keys. A mixture gives False."""
+    has_several_words = any(len(label.split()) > 1 for label in labels)
+    return has_several_words and all(map(re.compile(_SEQUENCE).fullmatch, labels))
+
+
 def read_label_sequences(
     name: str | None, inputs: Inputs, problems: InputProblems
 ) -> KeyIndex | None:
-    """The list, if it is a file of sequences. A stream can be read only once, so it is left."""
-    if name is None or not os.path.isfile(path := parse_rspecifier(name).name):
+    """Read a list if it holds sequences. A stream is left alone, as it can be read only once."""
+    if name is None:
+        return None
+    path = parse_rspecifier(name).name
+    if not os.path.isfile(path):
         return None
     with inputs.open(path) as file:
-        if not _LINE_OF_SEVERAL.search(file.read(_PEEKED_BYTES)):
+        if not re.search(_LINE_OF_SEVERAL_INTEGERS, file.read(_BLOCK_BYTES)):
             return None
     labels = KeyIndex(path, inputs, problems, "KEY LABEL")
     return labels if holds_label_sequences(labels) else None
 
 
 def label_sequence_of(labels: KeyIndex, key: str) -> str:
-    if (label := labels.get(key)) is None:
+    """The sequence of a key, still as text."""
+    label = labels.get(key)
+    if label is None:
         raise DataError(f"{key}: it has no label in {labels.name}")
     return label
 
 
-# MERGED: utt2spk.
+def parse_label_sequence(label: str | list[int]) -> list[int]:
+    """The integers of a label. One from a pack's record is a list already."""
+    return label if isinstance(label, list) else list(map(int, label.strip("[]").split()))
 
 
 class SpeakerMap:
+    """A utt2spk file in memory."""
+
     def __init__(self, name: str, inputs: Inputs, problems: InputProblems) -> None:
         file = KeyedList(name, "KEY SPEAKER", inputs, problems)
         self._name = file.name
         self.by_utterance: dict[str, str] = {}
-        for lines, keys, speakers in file.blocks():
+        for line_numbers, keys, speakers in file.blocks():
             self.by_utterance.update(zip(keys, speakers, strict=True))
-            if len(split_fields("".join(speakers), 1)) > 1:
-                for line, key, speaker in zip(lines, keys, speakers, strict=True):
-                    if len(split_fields(speaker)) > 1:
-                        hint = "Is this spk2utt, not utt2spk?"
-                        file.refuse(line, f"{key} has several speakers", hint, key)
+            # One look at the whole block saves one at each line, unless some line is wrong.
+            if len(split_fields("".join(speakers), 1)) == 1:
+                continue
+            for line_number, key, speaker in zip(line_numbers, keys, speakers, strict=True):
+                if len(split_fields(speaker)) > 1:
+                    hint = "Is this spk2utt, not utt2spk?"
+                    file.refuse(line_number, f"{key} has several speakers", hint, key)
 
     def all(self) -> set[str]:
+        """All the speakers."""
         return set(self.by_utterance.values())
 
     def of(self, key: str) -> str:
+        """The speaker of an utterance."""
         if key not in self.by_utterance:
             raise DataError(f"{key}: it has no speaker in {self._name}")
         return self.by_utterance[key]
 
 
-# MERGED: Tables with one number for each key, such as utt2dur.
-
-
 class NumberWriter:
-    """Writes text, unless it is given a specifier without `,t`."""
+    """Writes one number for each key, as in utt2dur and utt2num_frames.
+
+    A plain name gives text. So does `ark,t:`, while `ark:` gives Kaldi's binary form.
+    """
 
     def __init__(self, outputs: Outputs, destination: str) -> None:
         specifier = parse_wspecifier(destination)
         if specifier.scp is not None:
             raise UsageError(f"{destination}: a table of numbers has no index", "Use ark,t:FILE.")
-        self._binary = specifier.kind == "ark" and not specifier.text
-        self._listing = outputs.listing(specifier.name, NUMBER_LIST_FILE)
-        self._flushes = specifier.flush and isinstance(self._listing.sink, StreamSink)
+        self._is_binary = specifier.kind == "ark" and not specifier.text
+        self._output = outputs.listing(specifier.name, NUMBER_LIST_FILE)
+        self._flushes = specifier.flush and isinstance(self._output.sink, StreamSink)
         outputs.has_waiting_reader |= self._flushes
 
     def write(self, entries: Iterable[tuple[str, float]]) -> None:
-        self._listing.write([to_bytes(key) + b" " + self._encode(value) for key, value in entries])
+        """Each number is stored as an integer or as a float, by its type in Python."""
+        self._output.write([to_bytes(key) + b" " + self._encode(value) for key, value in entries])
         if self._flushes:
-            self._listing.flush()
+            self._output.flush()
 
     def _encode(self, number: float) -> bytes:
-        whole = isinstance(number, int)
-        if self._binary:
-            return BINARY_MARK + struct.pack("<bi" if whole else "<bf", 4, number)
-        return (b"%d \n" if whole else b"%.7g \n") % number
+        is_integer = isinstance(number, int)
+        if self._is_binary:
+            return BINARY_MARK + struct.pack("<bi" if is_integer else "<bf", 4, number)
+        return (b"%d \n" if is_integer else b"%.7g \n") % number

@@ -1,8 +1,12 @@
-"""How a table was made, and the hidden file beside it that records that.
+"""How a table was made, and the hidden file that records it.
 
 An archive has no room for its frame rate or its padding, and Kaldi must still be able to read it.
-So the table NAME gets the record `.NAME.featkit-info`, as docs/formats.md describes. A record
-holds checksums of its data, and counts for nothing once another program has replaced that.
+So the table NAME gets a *record* beside it, `.NAME.featkit-info`, which docs/formats.md describes.
+A record holds a fingerprint of its table's data, and is ignored once another program has replaced
+that data.
+
+This module defines what is recorded, and reads and writes one record. history.py combines the
+records of all the files behind a table.
 """
 
 import contextlib
@@ -24,105 +28,123 @@ from featkit._io.stores import unreadable_error
 
 _log = logging.getLogger(__name__)
 
-_FORMAT, _ENTRIES_FORMAT = b"featkit-table 1", b"featkit-entries 1"
-# To read all of an archive for a checksum would take as long as the job. Other options change
-# every value, so a few windows are enough to tell. So are a few files of a folder.
-_SAMPLES, _WINDOW_BYTES = 8, 4096
-_EARLIER_KEPT = 16
+_TABLE_FORMAT = b"featkit-table 1"
+_ENTRIES_FORMAT = b"featkit-entries 1"
+# A checksum of a whole archive would take as long as the job. Other options change every value, so
+# a few windows of a file are enough to tell, and a few files of a folder.
+_FINGERPRINT_SAMPLES = 8
+_WINDOW_BYTES = 4096
+_MAX_EARLIER_OPTIONS = 16
+
+
+# What is recorded. The fields of `FrameTiming` and `Provenance` are stored under their names here.
 
 
 class FrameTiming(NamedTuple):
-    """Where a matrix's rows lie in its audio."""
+    """Where the rows of a matrix lie in its audio."""
 
-    frame_seconds: float  # from one row to the next
+    frame_seconds: float  # the shift from one row to the next
     frame_length: float  # in milliseconds
-    snip_edges: bool  # whether only frames that fit inside the audio were kept
-    has_gaps: bool = False  # Unvoiced frames were removed, so a row's number tells no time.
+    snip_edges: bool  # whether only the frames that fit inside the audio were kept
+    has_gaps: bool = (
+        False  # Unvoiced frames were removed, so a row's number does not give its time.
+    )
     sample_rate: int | None = None  # of the samples that were framed
 
     def after_step(self, pace: float, *, keeps_times: bool) -> Self:
+        """The timing after a step that gives one row for every `pace` rows."""
         has_gaps = self.has_gaps or not keeps_times
         return self._replace(frame_seconds=self.frame_seconds * pace, has_gaps=has_gaps)
 
 
-KALDI_TIMING = FrameTiming(
-    0.01, 25.0, snip_edges=True
-)  # which a table with no record is taken to have
+KALDI_TIMING = FrameTiming(0.01, 25.0, snip_edges=True)  # assumed for a table with no record
 
 
 class FrameFacts(NamedTuple):
-    """What is known of one matrix."""
+    """What is known about the rows of one matrix."""
 
     timing: FrameTiming | None
-    unpadded: int | None = None  # how many rows come from the audio, if padding follows them
+    unpadded: int | None = None  # If padding follows the audio's rows, the number of those rows.
 
     def of_rows(self, rows: range) -> Self:
+        """The facts of a range of this matrix's rows."""
         if self.unpadded is None or self.unpadded >= rows.stop:
             return self._replace(unpadded=None)
         return self._replace(unpadded=max(0, self.unpadded - rows.start))
 
 
 class Provenance(NamedTuple):
-    """What holds for a whole table."""
+    """How a whole table was made.
 
-    options: str  # a checksum of all that decided the values
-    features: str = ""  # the kind, such as fbank. With the next two, empty for a mixture.
+    `features`, `preset` and `config` are empty for a mixture of several front ends.
+    """
+
+    options: str  # a checksum of everything that decided the values
+    features: str = ""  # the kind, such as fbank, or "custom" for arrays from `featkit.write`
     preset: str = ""
-    config: str = ""  # as --print-config gives it, or empty if no config can hold the options
-    changes: tuple[str, ...] = ()  # since then, such as add-deltas
-    timing: FrameTiming | None = None  # of the first matrix, and as a rule of all
-    # If the front end pads: "recorded", or "unknown" where nothing says by how much.
+    config: str = ""  # as --print-config gives it. Empty if no config can express the options.
+    changes: tuple[str, ...] = ()  # what was done to the features afterwards, such as add-deltas
+    timing: FrameTiming | None = None  # of the first matrix, and usually of all
+    # Empty unless the front end pads. Then "recorded", or "unknown" if nothing says by how much.
     padding: str = ""
 
     def changed_by(self, change: str) -> Self:
+        """The provenance of a table that is made from this one by one more step."""
         options = options_checksum((self.options, change))
         return self._replace(options=options, changes=(*self.changes, change))
 
 
 def options_checksum(options: object) -> str:
+    """A value for `Provenance.options`, from plain data whose repr is the same in every release."""
     return f"{zlib.crc32(ascii(options).encode()):08x}"
 
 
-class _EntryFacts(NamedTuple):
-    """Those that differ from their table's `timing`, or are padded. An entry is named by its
-    offset in an archive, and by its key in any other table."""
+class _UnusualEntries(NamedTuple):
+    """The entries that are padded, or whose timing is not their table's.
+
+    An entry is named by its offset in an archive, and by its key in any other table.
+    """
 
     unpadded: dict[str, int]
-    other_timings: dict[str, int]  # which of the record's
+    other_timings: dict[str, int]  # a position in `TableRecord.other_timings`
 
 
 @dataclass(repr=False, eq=False)
 class TableRecord:
+    """The contents of one record."""
+
     provenance: Provenance
     other_timings: list[FrameTiming | None] = field(default_factory=list)
-    # The size and checksum of the file, under "", or of a few files of the folder.
+    # The fingerprint of the table's file under "", or those of a few files of its folder by name.
     data: dict[str, list[int]] = field(default_factory=dict)
-    # Each time that the table was made again with other options: when, and the options until then.
+    # For each time that the table was made again with other options: when, and the old options.
     earlier: list[tuple[int, str]] = field(default_factory=list)
-    is_uniform: bool = True  # If so, it has no entries.
-    # The path and the unparsed entries of a stored record. There may be millions.
-    stored: tuple[str, bytes] | None = None
+    is_uniform: bool = True  # whether no entry is padded or has another timing
+    # A record that was read keeps its entries unparsed until needed. There may be millions.
+    unparsed_entries: bytes | None = None
+    path: str = ""
 
     @functools.cached_property
-    def _entries(self) -> _EntryFacts:
-        if self.is_uniform or not self.stored:
-            return _EntryFacts({}, {})
+    def _entries(self) -> _UnusualEntries:
+        if self.is_uniform or self.unparsed_entries is None:
+            return _UnusualEntries({}, {})
         try:
-            return _EntryFacts(**unseal_json(_ENTRIES_FORMAT, self.stored[1]))
+            return _UnusualEntries(**unseal_json(_ENTRIES_FORMAT, self.unparsed_entries))
         except TypeError:
-            raise _damaged(self.stored[0]) from None
+            raise _damaged_record(self.path) from None
 
     @property
-    def has_kaldis_frames(self) -> bool:
-        """Then a reader that lacks the record still gets the times right."""
+    def has_kaldi_timing(self) -> bool:
+        """If so, a reader that lacks this record still gets the times right."""
         timing = self.provenance.timing
-        return self.is_uniform and bool(
-            timing and timing._replace(sample_rate=None) == KALDI_TIMING
-        )
+        is_kaldis = timing is not None and timing._replace(sample_rate=None) == KALDI_TIMING
+        return self.is_uniform and is_kaldis
 
     def note(self, entry: str, facts: FrameFacts) -> None:
+        """Add the facts of one entry. Nothing is stored if they are those of the whole table."""
         if facts.unpadded is not None:
-            self._entries.unpadded[entry], self.is_uniform = facts.unpadded, False
+            self._entries.unpadded[entry] = facts.unpadded
+            self.is_uniform = False
         if facts.timing != self.provenance.timing:
             if facts.timing not in self.other_timings:
                 self.other_timings.append(facts.timing)
@@ -130,39 +152,59 @@ class TableRecord:
             self.is_uniform = False
 
     def facts_of(self, entry: str | None) -> FrameFacts:
-        """With no `entry`, of the only one."""
-        unpadded, others = self._entries.unpadded, self._entries.other_timings
-        entry = next(iter(unpadded or others), "") if entry is None else entry
-        timing = self.other_timings[others[entry]] if entry in others else self.provenance.timing
+        """The facts of an entry. None means the only entry, in a file that has no keys."""
+        unpadded, timing_numbers = self._entries
+        if entry is None:
+            entry = next(iter(unpadded or timing_numbers), "")
+        timing = self.provenance.timing
+        if entry in timing_numbers:
+            timing = self.other_timings[timing_numbers[entry]]
         return FrameFacts(timing, unpadded.get(entry))
 
     def options_at(self, time_ns: int) -> str:
-        """Those that the table had at that time."""
-        return next((x for until, x in self.earlier if time_ns < until), self.provenance.options)
+        """The checksum of the options that the table had at that time."""
+        for replaced_at, options in self.earlier:
+            if time_ns < replaced_at:
+                return options
+        return self.provenance.options
 
     def encode(self) -> bytes:
         fields = self.provenance._asdict() | {
-            "timing": _as_fields(self.provenance.timing),
-            "other_timings": list(map(_as_fields, self.other_timings)),
-            **{name: getattr(self, name) for name in ("is_uniform", "data", "earlier")},
+            "timing": _timing_to_json(self.provenance.timing),
+            "other_timings": list(map(_timing_to_json, self.other_timings)),
+            "is_uniform": self.is_uniform,
+            "data": self.data,
+            "earlier": self.earlier,
         }
         entries = b"" if self.is_uniform else seal_json(_ENTRIES_FORMAT, self._entries._asdict())
-        return seal_json(_FORMAT, fields) + entries
+        return seal_json(_TABLE_FORMAT, fields) + entries
 
     @classmethod
     def decode(cls, contents: bytes, path: str) -> Self:
-        with contextlib.suppress(TypeError, ValueError, KeyError, AttributeError):
+        try:
             heading, body, entries = contents.split(b"\n", 2)
-            fields = unseal_json(_FORMAT, b"%s\n%s\n" % (heading, body))
-            others = list(map(_timing, fields.pop("other_timings")))
-            data, is_uniform = dict(fields.pop("data")), fields.pop("is_uniform")
+            fields = unseal_json(_TABLE_FORMAT, b"%s\n%s\n" % (heading, body))
+            other_timings = list(map(_timing_from_json, fields.pop("other_timings")))
+            data = dict(fields.pop("data"))
             earlier = [(int(time), options) for time, options in fields.pop("earlier")]
-            fields |= {"timing": _timing(fields["timing"]), "changes": tuple(fields["changes"])}
-            return cls(Provenance(**fields), others, data, earlier, is_uniform, (path, entries))
-        raise _damaged(path)
+            is_uniform = fields.pop("is_uniform")
+            fields["timing"] = _timing_from_json(fields["timing"])
+            fields["changes"] = tuple(fields["changes"])
+            provenance = Provenance(**fields)
+        except (TypeError, ValueError, KeyError, AttributeError):
+            raise _damaged_record(path) from None
+        return cls(provenance, other_timings, data, earlier, is_uniform, entries, path)
 
 
-def _damaged(path: str) -> JobError:
+def _timing_to_json(timing: FrameTiming | None) -> dict[str, Any] | None:
+    return timing._asdict() if timing else None
+
+
+def _timing_from_json(fields: dict[str, Any] | None) -> FrameTiming | None:
+    return FrameTiming(**fields) if fields else None
+
+
+def _damaged_record(path: str) -> JobError:
     return JobError(
         f"{path}, which records how its table was made, is damaged or of a later featkit",
         "Make the table again. Or remove that file, and give the front end with --preset or "
@@ -170,58 +212,28 @@ def _damaged(path: str) -> JobError:
     )
 
 
-def _as_fields(timing: FrameTiming | None) -> dict[str, Any] | None:
-    return timing._asdict() if timing else None
-
-
-def _timing(fields: dict[str, Any] | None) -> FrameTiming | None:
-    return FrameTiming(**fields) if fields else None
-
-
-def record_path(table: str) -> str:
-    """A record lies in its folder, or else beside its table, and not beside a link to that."""
-    if os.path.isfile(within := os.path.join(table, FOLDER_RECORD_NAME)):
-        return within
-    is_plain = not os.path.islink(table) and os.path.basename(table) not in ("", ".", "..")
-    return record_beside(table if is_plain else os.path.realpath(table))
+# Reading a record
 
 
 def record_beside(path: str) -> str:
+    """`folder/.NAME.featkit-info` for `folder/NAME`."""
     return os.fsdecode(hidden_path_beside(path, b"info"))
 
 
-def _fingerprint(path: str) -> list[int]:
-    with open(path, "rb", buffering=0) as file:
-        size, checksum = os.fstat(file.fileno()).st_size, 0
-        for window in range(_SAMPLES):
-            offset = max(0, size - _WINDOW_BYTES) * window // (_SAMPLES - 1)
-            checksum = zlib.crc32(os.pread(file.fileno(), _WINDOW_BYTES, offset), checksum)
-    return [size, checksum]
-
-
-def _fingerprints(table: str) -> dict[str, list[int]]:
-    if not os.path.isdir(table):
-        return {"": _fingerprint(table)}
-    names = sorted(os.listdir(table))
-    return {x: _fingerprint(os.path.join(table, x)) for x in names[:: len(names) // _SAMPLES + 1]}
-
-
-def _is_of(record: TableRecord, table: str) -> bool:
-    """Files may have been removed from a folder since."""
-    paths = {name: os.path.join(table, name) if name else table for name in record.data}
-    present = [name for name, path in paths.items() if os.path.isfile(path)]
-    return bool(present) and all(_fingerprint(paths[x]) == record.data[x] for x in present)
-
-
-def _stored_record(path: str) -> TableRecord | None:
-    """Whether it is of the present data or not."""
-    return TableRecord.decode(Path(path).read_bytes(), path) if os.path.isfile(path) else None
+def record_path(table: str) -> str:
+    """Where a table's record is: inside its folder, or else beside it, after following a link."""
+    inside = os.path.join(table, FOLDER_RECORD_NAME)
+    if os.path.isfile(inside):
+        return inside
+    is_real_name = not os.path.islink(table) and os.path.basename(table) not in ("", ".", "..")
+    return record_beside(table if is_real_name else os.path.realpath(table))
 
 
 def read_record(table: str, *, warns: bool = True) -> TableRecord | None:
-    """None for a table that featkit did not write."""
+    """The record of a table, or None if it has none that fits its present data."""
     try:
-        if not (record := _stored_record(record_path(table))) or _is_of(record, table):
+        record = _read_unverified(record_path(table))
+        if not record or _fits_data(record, table):
             return record
     except OSError as error:
         raise unreadable_error(f"the record of {table}", error) from None
@@ -229,89 +241,132 @@ def read_record(table: str, *, warns: bool = True) -> TableRecord | None:
         _log.warning(
             "%s has changed since featkit wrote it, so its front end is no longer known. "
             "To end this warning, remove %s.",
-            *(table, record_path(table)),
+            table,
+            record_path(table),
         )
     return None
 
 
-def _tie(record: TableRecord, table: str, data: str, *, had_other_options: bool = False) -> None:
-    """Tie the record to the complete `data`, which is about to replace any older `table`."""
-    old = None
-    with contextlib.suppress(DataError, OSError):  # A damaged record is only replaced.
-        old = None if os.path.islink(table) else _stored_record(record_path(table))
-    with reporting_write_errors(table):
-        record.data, record.earlier = _fingerprints(data), old.earlier if old else []
-        if old:
-            had_other_options = old.provenance.options != record.provenance.options
-        elif os.path.isfile(table) and os.path.isfile(data):  # Its first values must tell.
-            had_other_options |= _start_of(table) != _start_of(data)
-        if had_other_options:
-            change = os.stat(data).st_mtime_ns, old.provenance.options if old else ""
-            record.earlier = [*record.earlier, change][-_EARLIER_KEPT:]
+def _read_unverified(path: str) -> TableRecord | None:
+    return TableRecord.decode(Path(path).read_bytes(), path) if os.path.isfile(path) else None
 
 
-def _start_of(path: str) -> bytes:
-    with open(path, "rb") as file:
-        return file.read(_WINDOW_BYTES)
+def _fits_data(record: TableRecord, table: str) -> bool:
+    """Compare the fingerprints. A folder may have lost some of its files since, but not all."""
+    paths = {name: os.path.join(table, name) if name else table for name in record.data}
+    present = [name for name, path in paths.items() if os.path.isfile(path)]
+    return bool(present) and all(_fingerprint(paths[x]) == record.data[x] for x in present)
 
 
-def add_record(
-    outputs: Outputs, table: str, data: str, record: TableRecord, *, had_other_options: bool = False
-) -> None:
-    """Publish the record of `table` with these outputs. Its complete contents are now at `data`.
-
-    `table` is where the data will be, with no link to follow. `had_other_options` is what the
-    caller knows of an older table that has no record.
-    """
-    _tie(record, table, data, had_other_options=had_other_options)
-    outputs.archive(record_beside(table), ANY_FILE).write([record.encode()])
-
-
-def add_record_within(folder: FolderSink, record: TableRecord) -> None:
-    """So that a copy of the folder has it. All other files must have been written."""
-    _tie(record, folder.path, folder.draft)
-    folder.add(FOLDER_RECORD_NAME.encode(), [record.encode()])
+def _fingerprint(path: str) -> list[int]:
+    """A file's size, and the CRC-32 of a few windows at even steps. It is a list, as in JSON."""
+    with open(path, "rb", buffering=0) as file:
+        size = os.fstat(file.fileno()).st_size
+        checksum = 0
+        for window in range(_FINGERPRINT_SAMPLES):
+            offset = max(0, size - _WINDOW_BYTES) * window // (_FINGERPRINT_SAMPLES - 1)
+            checksum = zlib.crc32(os.pread(file.fileno(), _WINDOW_BYTES, offset), checksum)
+    return [size, checksum]
 
 
-def record_index(outputs: Outputs, index: ListOutput, provenance: Provenance) -> None:
-    """An index's record says with which options its tables were made when it was written."""
-    if isinstance(sink := index.sink, FileSink):
-        record = TableRecord(Provenance(options=provenance.options))
-        outputs.when_written(lambda: add_record(outputs, sink.path, sink.draft, record))
+# Writing a record
 
 
 class RecordKeeper:
-    """Keeps the records of a table and of its index in step with them.
+    """Keeps the records of a new table and of its index in step with them.
 
-    Unless the job begins a `record`, it removes those of the files that they replace.
+    A job that knows how its values were made calls `begin`. If it does not, the records of any
+    files that it replaces are removed.
     """
 
     def __init__(self, outputs: Outputs, data: object, index: ListOutput | None) -> None:
-        """`data` is the table's sink. A stream has no place for a record."""
-        self._outputs, self._index = outputs, index
+        """`data` is the table's sink."""
+        self._outputs = outputs
         self._data = data if isinstance(data, FileSink | FolderSink) else None
-        self.has_place = self._data is not None
+        self._index = index
+        self.has_place = self._data is not None  # A stream has no place for a record.
         self.record: TableRecord | None = None
-        self._is_within = False
-        outputs.on_success(self._put_within)
-        outputs.when_written(self._finish)
+        self._is_inside_folder = False
+        outputs.on_success(self._write_inside_folder)
+        outputs.when_written(self._write_beside_or_remove)
 
     def begin(self, provenance: Provenance) -> TableRecord:
+        """Start the record. The caller may `note` entries in it until the outputs are committed."""
         self.record = TableRecord(provenance)
         if self._index:
             record_index(self._outputs, self._index, provenance)
         return self.record
 
-    def _put_within(self) -> None:
-        """Only where it is needed, since a program may take each file of a folder for an array."""
-        if isinstance(self._data, FolderSink) and self.record and not self.record.has_kaldis_frames:
-            add_record_within(self._data, self.record)
-            self._is_within = True
+    def _write_inside_folder(self) -> None:
+        # Only if the record is needed, since another program may take every file for an array.
+        if isinstance(self._data, FolderSink) and self.record and not self.record.has_kaldi_timing:
+            add_record_inside(self._data, self.record)
+            self._is_inside_folder = True
 
-    def _finish(self) -> None:
-        if self._data and self.record and not self._is_within:
+    def _write_beside_or_remove(self) -> None:
+        if self._data and self.record and not self._is_inside_folder:
             add_record(self._outputs, self._data.path, self._data.draft, self.record)
             return
-        for sink in (self._data, self._index.sink if self._index and not self.record else None):
-            if isinstance(sink, FileSink | FolderSink):
-                self._outputs.remove_afterwards(record_beside(sink.path))
+        if self._data:
+            self._outputs.remove_afterwards(record_beside(self._data.path))
+        if self._index and not self.record and isinstance(self._index.sink, FileSink):
+            self._outputs.remove_afterwards(record_beside(self._index.sink.path))
+
+
+def add_record(
+    outputs: Outputs, table: str, data: str, record: TableRecord, *, had_other_options: bool = False
+) -> None:
+    """Add a table's record to `outputs`, so that both are published together.
+
+    `table` is the table's final path, with no link to follow, and `data` is where its complete
+    contents are now. `had_other_options` is what the caller knows about an older table at that path
+    that has no record.
+    """
+    _complete(record, table, data, had_other_options=had_other_options)
+    outputs.archive(record_beside(table), ANY_FILE).write([record.encode()])
+
+
+def add_record_inside(folder: FolderSink, record: TableRecord) -> None:
+    """Put the record into its folder, so that a copy has it too. It must be the last file."""
+    _complete(record, folder.path, folder.draft)
+    folder.add(FOLDER_RECORD_NAME.encode(), [record.encode()])
+
+
+def record_index(outputs: Outputs, index: ListOutput, provenance: Provenance) -> None:
+    """Give an scp a record of the options that its tables had, for `refuse_if_out_of_date`."""
+    sink = index.sink
+    if isinstance(sink, FileSink):
+        record = TableRecord(Provenance(options=provenance.options))
+        outputs.when_written(lambda: add_record(outputs, sink.path, sink.draft, record))
+
+
+def _complete(
+    record: TableRecord, table: str, data: str, *, had_other_options: bool = False
+) -> None:
+    """Fill in the fingerprints of `data`, and the history of any `table` that it will replace."""
+    old = None
+    with contextlib.suppress(DataError, OSError):  # A damaged record is simply replaced.
+        old = None if os.path.islink(table) else _read_unverified(record_path(table))
+    with reporting_write_errors(table):
+        record.data = _fingerprints(data)
+        record.earlier = old.earlier if old else []
+        if old:
+            had_other_options = old.provenance.options != record.provenance.options
+        elif os.path.isfile(table) and os.path.isfile(data):  # The first values must tell.
+            had_other_options |= _first_window(table) != _first_window(data)
+        if had_other_options:
+            change = os.stat(data).st_mtime_ns, old.provenance.options if old else ""
+            record.earlier = [*record.earlier, change][-_MAX_EARLIER_OPTIONS:]
+
+
+def _fingerprints(table: str) -> dict[str, list[int]]:
+    if not os.path.isdir(table):
+        return {"": _fingerprint(table)}
+    names = sorted(os.listdir(table))
+    step = len(names) // _FINGERPRINT_SAMPLES + 1
+    return {name: _fingerprint(os.path.join(table, name)) for name in names[::step]}
+
+
+def _first_window(path: str) -> bytes:
+    with open(path, "rb") as file:
+        return file.read(_WINDOW_BYTES)

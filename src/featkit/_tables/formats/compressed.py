@@ -1,9 +1,15 @@
-"""Kaldi's compressed matrices, to the byte.
+"""Kaldi's compressed matrices, which featkit writes and reads to the byte as Kaldi does.
 
-After the token come the least value and the range as float32, and the rows and columns as int32.
-`CM2` and `CM3` then hold each value as a 16-bit or 8-bit fraction of the range, row by row. `CM`
-holds four 16-bit fractions for each column (its least, its quartiles, its largest), and then a byte
-for each value, column by column: 0 to 64, 64 to 192 and 192 to 255 span the three intervals.
+After the token comes a header: the matrix's least value and its range as float32, then its rows and
+columns as int32. The body depends on the token.
+
+    CM2   each value as a 16-bit fraction of the range, row by row
+    CM3   the same in 8 bits
+    CM    four *marks* for each column: its least value, two quartiles and largest value, as 16-bit
+          fractions of the range. Then one byte for each value, column by column. The bytes 0 to 64,
+          64 to 192 and 192 to 255 divide the three intervals between the marks evenly.
+
+The inner loops are in compressed_kernels.py.
 """
 
 import functools
@@ -11,6 +17,7 @@ import re
 import struct
 from collections import defaultdict
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -30,16 +37,21 @@ from featkit._tables.stored import (
 )
 from featkit._tables.writer_base import EncodedArray
 
-GROUP = 16  # columns that the encoder takes at once
 HEADER = struct.Struct("<ffii")
-_FLOAT32, _BYTE = np.dtype(np.float32), np.dtype(np.uint8)
-_ENCODING = "featkit._tables.formats.compressed_encoding"
-_DECODING = "featkit._tables.formats.compressed_decoding"
-_TOKEN = re.compile(rb"\0B(CM[23]?) \Z")
-_FEW_ROWS = 64  # They take less memory than the counts that would find their quartiles.
-_LEVELS = {"CM2": 65535, "CM3": 255}
-# For --compression-method 2 to 7: the token, and the least value and the range if they are fixed.
-_METHODS: dict[int, tuple[str, tuple[float, float] | None]] = {
+AUTOMATIC_METHOD = 1  # Kaldi's default --compression-method
+ENCODER_COLUMNS = 16  # The CM encoder takes this many columns at once.
+
+_KERNELS = "featkit._tables.formats.compressed_kernels"
+_MARKS_BYTES = 8  # for each column of a CM
+_LARGEST_CODE = {"CM2": 65535, "CM3": 255}
+_TOKEN_AT_END = re.compile(rb"\0B(CM[23]?) \Z")
+# So few rows take less memory than the counts that would find their quartiles.
+_FEW_ROWS = 64
+
+_ValueRange = tuple[float, float]  # the least value, and the distance from there to the largest
+
+# For Kaldi's --compression-method 2 to 7: the token, and the range if it is a fixed one.
+_METHODS: dict[int, tuple[str, _ValueRange | None]] = {
     2: ("CM", None),
     3: ("CM2", None),
     4: ("CM2", (-32768, 65535)),
@@ -49,242 +61,318 @@ _METHODS: dict[int, tuple[str, tuple[float, float] | None]] = {
 }
 
 
-def _method(method: int, rows: int) -> tuple[str, tuple[float, float] | None]:
-    return _METHODS[method if method > 1 else 2 if rows > 8 else 3]
+def _token_and_fixed_range(method: int, rows: int) -> tuple[str, _ValueRange | None]:
+    if method <= AUTOMATIC_METHOD:
+        method = 2 if rows > 8 else 3
+    return _METHODS[method]
 
 
 def body_size(token: str, rows: int, columns: int) -> int:
-    return columns * (8 + rows if token == "CM" else 2 * rows if token == "CM2" else rows)
+    """The number of bytes that follow the header."""
+    if token == "CM":
+        return columns * (_MARKS_BYTES + rows)
+    return columns * rows * (2 if token == "CM2" else 1)
+
+
+def _join_head(token: str, header: bytes) -> bytes:
+    return BINARY_MARK + token.encode() + b" " + header
+
+
+def shape_of(matrix: EncodedArray) -> tuple[int, int]:
+    """The shape of a matrix that `compress` has encoded."""
+    _, _, rows, columns = HEADER.unpack(matrix.head[-HEADER.size :])
+    return rows, columns
+
+
+def token_before_body(head: bytes) -> str | None:
+    """The token, if these bytes end with the token and the header of a compressed matrix."""
+    match = _TOKEN_AT_END.search(head[-HEADER.size - len(b"\0BCM2 ") : -HEADER.size])
+    return match[1].decode() if match else None
+
+
+# Reading
 
 
 @functools.cache
 def decoder(token: str) -> loader.Kernel:
-    return loader.load(_DECODING, token, 5)
-
-
-def _head(token: str, header: bytes) -> bytes:
-    return BINARY_MARK + token.encode() + b" " + header
-
-
-def shape_of(layout: EncodedArray) -> tuple[int, ...]:
-    return HEADER.unpack(layout.head[-HEADER.size :])[2:]
-
-
-def token_of(head: bytes) -> str | None:
-    """If these bytes end as the head of a compressed matrix does."""
-    found = _TOKEN.search(head[-HEADER.size - 6 : -HEADER.size])
-    return found[1].decode() if found else None
+    """kernel(header, body, values, rows, columns), of which the first three are addresses."""
+    return loader.load(_KERNELS, f"decode {token}", 5)
 
 
 class CompressedMatrix(StoredArray):
-    dtype = _FLOAT32
+    """A stored compressed matrix. Any of its rows can be decompressed without the others."""
+
+    dtype = np.dtype(np.float32)
 
     def __init__(self, cursor: ByteCursor, token: str) -> None:
-        self.encoding, self._header = token, cursor.read(HEADER.size)
+        """The cursor is at the header, just after the token."""
+        self.encoding = token
+        self._header = cursor.read(HEADER.size)
         self._least, self._range, rows, columns = HEADER.unpack(self._header)
         self.shape = checked_shape((rows, columns))
         if not columns and cursor.peek(4) == bytes(4):
-            cursor.read(4)  # Kaldi writes an empty one with four bytes too many.
+            cursor.read(4)  # Kaldi writes an empty matrix with four bytes too many.
         self._store, self._offset = cursor.take(body_size(token, rows, columns))
 
     def is_result_of(self, method: int) -> bool:
-        token, fixed = _method(method, self.shape[0])
-        return token == self.encoding and fixed in (None, (self._least, self._range))
+        """Whether it has the form that this method gives, and so need not be compressed again."""
+        token, fixed_range = _token_and_fixed_range(method, self.shape[0])
+        return token == self.encoding and fixed_range in (None, (self._least, self._range))
 
     def layout(self) -> EncodedArray:
-        """Its bytes as they are."""
-        size, cursor = body_size(self.encoding, *self.shape), ByteCursor(self._store, self._offset)
-        return EncodedArray(
-            _head(self.encoding, self._header), DenseArray(cursor, (size,), _BYTE, "")
-        )
+        """Its stored bytes, for copying it without another loss."""
+        cursor = ByteCursor(self._store, self._offset)
+        body = DenseArray(cursor, (body_size(self.encoding, *self.shape),), np.dtype(np.uint8), "")
+        return EncodedArray(_join_head(self.encoding, self._header), body)
 
     def read(self, first: int, stop: int) -> Array:
-        (total, columns), count = self.shape, stop - first
-        values = np.empty((count, columns), np.float32)
+        total_rows, columns = self.shape
+        rows = stop - first
+        values = np.empty((rows, columns), np.float32)
         if not values.size:
             return values
-        body = np.empty(body_size(self.encoding, count, columns), np.uint8)
-        if self.encoding != "CM":
-            read_into_array(
-                self._store, self._offset + body_size(self.encoding, first, columns), body
-            )
-        elif count == total:
-            read_into_array(self._store, self._offset, body)
+        # Gather the body that a matrix of just these rows would have.
+        token, store, start = self.encoding, self._store, self._offset
+        body = np.empty(body_size(token, rows, columns), np.uint8)
+        if token != "CM":
+            read_into_array(store, start + body_size(token, first, columns), body)
+        elif rows == total_rows:
+            read_into_array(store, start, body)
         else:
-            read_into_array(self._store, self._offset, body[: 8 * columns])
-            for column, target in enumerate(body[8 * columns :].reshape(columns, count)):
-                read_into_array(
-                    self._store, self._offset + 8 * columns + column * total + first, target
-                )
+            marks_size = _MARKS_BYTES * columns
+            read_into_array(store, start, body[:marks_size])
+            for column, codes in enumerate(body[marks_size:].reshape(columns, rows)):
+                read_into_array(store, start + marks_size + column * total_rows + first, codes)
         header = np.frombuffer(self._header, np.uint8)
-        decoder(self.encoding)(
-            address_of(header), address_of(body), address_of(values), count, columns
-        )
+        decoder(token)(address_of(header), address_of(body), address_of(values), rows, columns)
         return values
 
 
-def compress(matrices: Sequence[Array], method: int, *, clips: bool = False) -> list[EncodedArray]:
-    """As `copy-feats --compress=true --compression-method=METHOD` would. None may be empty.
+def decompress(matrices: Sequence[EncodedArray]) -> list[Array]:
+    """The values that a reader will get from the results of `compress`."""
+    results = []
+    calls_by_token = defaultdict(list)
+    for head, body, _ in matrices:
+        header_offset = len(head) - HEADER.size
+        token = head[len(BINARY_MARK) : header_offset - 1].decode()
+        _, _, rows, columns = HEADER.unpack_from(head, header_offset)
+        values = np.empty((rows, columns), np.float32)
+        results.append(values)
+        header = address_of(np.frombuffer(head, np.uint8)) + header_offset
+        call = header, address_of(read_whole(body)), address_of(values), rows, columns
+        calls_by_token[token].append(call)
+    for token, calls in calls_by_token.items():
+        loader.call_each(_KERNELS, f"decode {token}", calls)
+    return results
 
-    Kaldi `clips` the values that lie beyond a method's fixed range. Otherwise they are refused.
+
+# Compressing matrices that are in memory
+
+
+def compress(matrices: Sequence[Array], method: int, *, clips: bool = False) -> list[EncodedArray]:
+    """Compress as `copy-feats --compress=true --compression-method=METHOD` does.
+
+    No matrix may be empty. Values beyond a method's fixed range are refused, unless `clips` asks
+    for Kaldi's behaviour. All the matrices go to each kernel in one call.
     """
     matrices = [np.ascontiguousarray(matrix, np.float32) for matrix in matrices]
-    layouts, calls, kept = [], [], []  # The kernel's arrays are kept until it has run.
-    ranges = _ranges(bounds := _bounds(matrices))
+    bounds = _find_bounds(matrices)
+    ranges = _ranges_of(bounds)
     if not clips:
-        _refuse_beyond_range(bounds, method)
-    for matrix, own in zip(matrices, ranges, strict=True):
-        token, fixed = _method(method, len(matrix))
-        header = HEADER.pack(*(fixed or own), *matrix.shape)
+        _refuse_beyond_fixed_range(bounds, method)
+
+    results = []
+    by_columns: list[_EncoderBuffers] = []
+    for matrix, matrix_range in zip(matrices, ranges, strict=True):
+        token, fixed_range = _token_and_fixed_range(method, len(matrix))
+        value_range = fixed_range or matrix_range
+        header = HEADER.pack(*value_range, *matrix.shape)
         if token == "CM":
-            arrays, body = _room_for_quartiles(matrix, header)
-            calls.append((*map(address_of, arrays), *arrays[1].shape))
-            kept.append((arrays, body[: 8 * matrix.shape[1]]))
+            buffers = _allocate_encoder_buffers(matrix, header)
+            by_columns.append(buffers)
+            body = buffers.body  # It is filled below.
         else:
-            body = _evenly(matrix, fixed or own, token).reshape(-1).view(np.uint8)
-        layouts.append(EncodedArray(_head(token, header), body))
-    loader.call_each(_ENCODING, (GROUP, False), calls)
-    for (_, _, _, marks, _), start in kept:
-        start.data[:] = marks.data[: len(start)]
-    return layouts
+            body = _uniform_codes(matrix, value_range, token).reshape(-1).view(np.uint8)
+        results.append(EncodedArray(_join_head(token, header), body))
+
+    loader.call_each(_KERNELS, "encode", [buffers.arguments() for buffers in by_columns])
+    for buffers in by_columns:
+        buffers.body.data[: buffers.marks_size] = buffers.marks.data[: buffers.marks_size]
+    return results
 
 
-def decompress(layouts: Sequence[EncodedArray]) -> list[Array]:
-    values, calls = [], defaultdict(list)
-    for head, body, _ in layouts:
-        token, start = head[len(BINARY_MARK) : -HEADER.size - 1].decode(), len(head) - HEADER.size
-        values.append(target := np.empty(HEADER.unpack_from(head, start)[2:], np.float32))
-        header = address_of(np.frombuffer(head, np.uint8)) + start
-        calls[token].append(
-            (header, address_of(read_whole(body)), address_of(target), *target.shape)
-        )
-    for token, own in calls.items():
-        loader.call_each(_DECODING, token, own)
-    return values
+class _EncoderBuffers(NamedTuple):
+    """The memory that the CM encoder works in, which must be kept alive until it has run.
 
-
-def compress_long(
-    rows: Rows, method: int, spool: Spool, each: OrderedMap, *, clips: bool = False
-) -> CompressedMatrix:
-    """The same bytes as `compress` gives, in the spool. It reads its float32 rows several times."""
-    (total, columns), (token, fixed) = rows.shape, _method(method, rows.shape[0])
-    if token == "CM" and total <= _FEW_ROWS:
-        head, body, _ = compress([rows.whole()], method)[0]
-        store = spool.reserve(HEADER.size + body.nbytes)
-        store.write_at(0, [head[-HEADER.size :], bytes_of_array(read_whole(body))])
-        return CompressedMatrix(ByteCursor(store), token)
-    bounds = np.concatenate(list(each(lambda span: _bounds([rows.read(*span)]), rows.spans())))
-    limits = _ranges(np.array([[bounds[:, 0].min(), bounds[:, 1].max()]]))[0]
-    if not clips:
-        _refuse_beyond_range(bounds, method)
-    header = HEADER.pack(*(limits := fixed or limits), total, columns)
-    store = spool.reserve(len(header) + body_size(token, total, columns))
-    marks = _long_marks(rows, limits, each) if token == "CM" else np.empty(0, "<u2")
-    store.write_at(0, [header, bytes_of_array(marks)])
-    start = len(header) + marks.nbytes
-
-    def encode(span: Span) -> None:
-        block = rows.read(*span)
-        if token != "CM":
-            codes = bytes_of_array(_evenly(block, limits, token))
-            return store.write_at(start + body_size(token, span[0], columns), [codes])
-        arrays, body = _room_for_quartiles(block, header)
-        arrays[3][:], arrays[3][: marks.nbytes] = 0, bytes_of_array(marks)
-        loader.call_each(_ENCODING, (GROUP, True), [(*map(address_of, arrays), *arrays[1].shape)])
-        for column, own in enumerate(body[marks.nbytes :].reshape(columns, -1)):
-            store.write_at(start + column * total + span[0], [own.data])
-        return None
-
-    list(each(encode, rows.spans()))
-    return CompressedMatrix(ByteCursor(store), token)
-
-
-def _long_marks(rows: Rows, limits: tuple[float, float], each: OrderedMap) -> Array:
-    """Each column's four codes, as the encoding kernel finds them where it has all the rows.
-
-    The code of each rank is found a digit at a time, by counting. Many columns get small digits,
-    so that the counts stay few.
+    The encoder needs a multiple of `ENCODER_COLUMNS`, so it may write more marks and codes than the
+    matrix has. That is why the marks go to a buffer of their own.
     """
-    total, columns = rows.shape
-    ranks = np.array([1, 2, 3] if total < 5 else [total // 4, total // 4 * 3, total - 1])
-    bits = next((bits for bits in (8, 4, 2) if columns << bits <= 2**17), 1)
-    offsets, rest = np.arange(columns) << bits, np.minimum([0, *ranks], total - 1)[:, None]
-    marks = np.zeros((1, columns), np.int64)  # the digits found so far
 
-    def count(shift: int, span: Span) -> Array:
-        codes = _evenly(rows.read(*span), limits, "CM2") >> shift
-        if shift + bits == 16:
-            return np.bincount((codes + offsets).ravel(), minlength=columns << bits)
-        highs, flat = codes >> bits, codes.ravel()
-        found = (np.flatnonzero(highs == own) for own in marks.astype(codes.dtype))
-        digits = (flat[at] % 2**bits + offsets[at % columns] for at in found)
-        return np.array([np.bincount(own, minlength=columns << bits) for own in digits])
+    header: Array
+    matrix: Array  # padded with columns of zeros
+    scratch: Array
+    marks: Array
+    body: Array  # the result. Spare room for the padding's codes follows it.
+    marks_size: int  # the bytes at the start of `body` that are left for the marks
 
-    for shift in range(16 - bits, -1, -bits):
-        blocks = split_into_spans(
-            total, BLOCK_BYTES // (8 * columns)
-        )  # NumPy counts in 8 bytes a value.
-        counts = functools.reduce(np.add, each(functools.partial(count, shift), blocks))
-        upto = counts.reshape(-1, columns, 2**bits).cumsum(axis=2)
-        is_below = upto <= rest[..., None]
-        marks, rest = (marks << bits) + is_below.sum(axis=2), rest - (upto * is_below).max(axis=2)
-    marks[total:] = 0
-    for i in range(4):
-        marks[i] = np.minimum(np.maximum(marks[i], marks[i - 1] + 1 if i else 0), 65532 + i)
-    return np.asarray(marks.T, "<u2")
+    def arguments(self) -> tuple[int, ...]:
+        header, matrix, scratch, marks, body, marks_size = self
+        inputs = map(address_of, (header, matrix, scratch, marks))
+        return (*inputs, address_of(body) + marks_size, *matrix.shape)
 
 
-def _bounds(matrices: Sequence[Array]) -> Array:
-    bounds = np.empty((len(matrices), 2), np.float32)
-    calls = [
-        (address_of(x), x.size, address_of(bounds) + 8 * row) for row, x in enumerate(matrices)
-    ]
-    loader.call_each("featkit._tables.formats.compressed_bounds", None, calls)
-    return bounds
+def _allocate_encoder_buffers(matrix: Array, header: bytes) -> _EncoderBuffers:
+    rows, columns = matrix.shape
+    padded_columns = columns + -columns % ENCODER_COLUMNS
+    padded = matrix
+    if padded_columns != columns:
+        padded = np.zeros((rows, padded_columns), np.float32)
+        padded[:, :columns] = matrix
+    marks_size = _MARKS_BYTES * columns
+    scratch = np.empty((rows, ENCODER_COLUMNS), np.int32)
+    marks = np.empty(_MARKS_BYTES * padded_columns, np.uint8)
+    body = np.empty(marks_size + rows * padded_columns, np.uint8)[: marks_size + rows * columns]
+    return _EncoderBuffers(
+        np.frombuffer(header, np.uint8), padded, scratch, marks, body, marks_size
+    )
 
 
-def _refuse_beyond_range(bounds: Array, method: int) -> None:
-    if not (fixed := _method(method, 0)[1]):
-        return
-    least, most = bounds.min(), bounds.max()
-    if least < fixed[0] or most > sum(fixed):
-        raise DataError(
-            f"its values go from {least:g} to {most:g}, and --compression-method {method} holds "
-            f"only {fixed[0]:g} to {sum(fixed):g}",
-            "Use --compression-method 3 or 5, which take each matrix's own range.",
-        )
-
-
-def _ranges(bounds: Array) -> list[tuple[float, float]]:
-    """Each matrix's least value, and the distance from there to its largest."""
-    least, most = bounds.T
-    with np.errstate(over="ignore", invalid="ignore"):
-        wide = least.astype(np.float64)
-        spans = np.where(most == least, (wide + (1 + abs(wide))).astype(np.float32), most) - least
-    if not np.isfinite(spans).all():
-        raise DataError("it holds NaN or infinity, which compression would hide")
-    return list(zip(least.tolist(), spans.tolist(), strict=True))
-
-
-def _evenly(matrix: Array, limits: tuple[float, float], token: str) -> Array:
-    least, span = np.array(limits, np.float32)
-    # The product is rounded to float32 and the sum is not, as in Kaldi.
+def _uniform_codes(matrix: Array, value_range: _ValueRange, token: str) -> Array:
+    """Each value as a fraction of the range, in the 16 bits of CM2 or the 8 bits of CM3."""
+    least, width = np.array(value_range, np.float32)
     steps = matrix - least
-    np.clip(np.divide(steps, span, out=steps), 0, 1, out=steps)
-    steps *= np.float32(_LEVELS[token])
+    np.clip(np.divide(steps, width, out=steps), 0, 1, out=steps)
+    # As in Kaldi, the product is rounded to float32 and the sum is not.
+    steps *= np.float32(_LARGEST_CODE[token])
     codes = np.empty(matrix.shape, "<u2" if token == "CM2" else "u1")
     np.add(steps, 0.499, out=codes, dtype=np.float64, casting="unsafe")
     return codes
 
 
-def _room_for_quartiles(matrix: Array, header: bytes) -> tuple[tuple[Array, ...], Array]:
-    """The arrays that the encoding kernel takes, and the body that it fills but for its start."""
-    rows, columns = matrix.shape
-    if columns % GROUP:
-        narrow, matrix = matrix, np.zeros((rows, columns + -columns % GROUP), np.float32)
-        matrix[:, :columns] = narrow
-    marks = np.empty(8 * matrix.shape[1], np.uint8)
-    body = np.empty(8 * columns + rows * matrix.shape[1], np.uint8)
-    scratch, numbers = np.empty((rows, GROUP), np.int32), np.frombuffer(header, np.uint8)
-    arrays = numbers, matrix, scratch, marks, body[8 * columns :]
-    return arrays, body[: body_size("CM", rows, columns)]
+def _find_bounds(matrices: Sequence[Array]) -> Array:
+    """A row for each matrix, with its least and its largest value."""
+    bounds = np.empty((len(matrices), 2), np.float32)
+    calls = [
+        (address_of(matrix), matrix.size, address_of(bounds) + 8 * row)
+        for row, matrix in enumerate(matrices)
+    ]
+    loader.call_each(_KERNELS, "bounds", calls)
+    return bounds
+
+
+def _ranges_of(bounds: Array) -> list[_ValueRange]:
+    """The range that goes into each matrix's header."""
+    least, largest = bounds.T
+    with np.errstate(over="ignore", invalid="ignore"):
+        # Kaldi gives a constant matrix this upper end, so that its range is not zero.
+        wide_least = least.astype(np.float64)
+        if_constant = (wide_least + (1 + abs(wide_least))).astype(np.float32)
+        widths = np.where(largest == least, if_constant, largest) - least
+    if not np.isfinite(widths).all():
+        raise DataError("it holds NaN or infinity, which compression would hide")
+    return list(zip(least.tolist(), widths.tolist(), strict=True))
+
+
+def _refuse_beyond_fixed_range(bounds: Array, method: int) -> None:
+    _, fixed_range = _token_and_fixed_range(method, rows=0)
+    if not fixed_range:
+        return
+    lowest, width = fixed_range
+    least, largest = bounds.min(), bounds.max()
+    if least < lowest or largest > lowest + width:
+        raise DataError(
+            f"its values go from {least:g} to {largest:g}, and --compression-method {method} holds "
+            f"only {lowest:g} to {lowest + width:g}",
+            "Use --compression-method 3 or 5, which take each matrix's own range.",
+        )
+
+
+# Compressing a matrix that is too long to hold
+
+
+def compress_long(
+    rows: Rows, method: int, spool: Spool, each: OrderedMap, *, clips: bool = False
+) -> CompressedMatrix:
+    """Give the same bytes as `compress`, in the spool. The float32 rows are read several times."""
+    total_rows, columns = rows.shape
+    token, fixed_range = _token_and_fixed_range(method, total_rows)
+    if token == "CM" and total_rows <= _FEW_ROWS:
+        (encoded,) = compress([rows.whole()], method)
+        store = spool.reserve(HEADER.size + encoded.body.nbytes)
+        store.write_at(0, [encoded.head[-HEADER.size :], bytes_of_array(read_whole(encoded.body))])
+        return CompressedMatrix(ByteCursor(store), token)
+
+    bounds = np.concatenate(list(each(lambda span: _find_bounds([rows.read(*span)]), rows.spans())))
+    (matrix_range,) = _ranges_of(np.array([[bounds[:, 0].min(), bounds[:, 1].max()]]))
+    if not clips:
+        _refuse_beyond_fixed_range(bounds, method)
+    value_range = fixed_range or matrix_range
+
+    header = HEADER.pack(*value_range, total_rows, columns)
+    store = spool.reserve(len(header) + body_size(token, total_rows, columns))
+    marks = _find_long_marks(rows, value_range, each) if token == "CM" else np.empty(0, "<u2")
+    store.write_at(0, [header, bytes_of_array(marks)])
+    codes_offset = len(header) + marks.nbytes
+
+    def encode_uniform(span: Span) -> None:
+        first, stop = span
+        codes = _uniform_codes(rows.read(first, stop), value_range, token)
+        store.write_at(codes_offset + body_size(token, first, columns), [bytes_of_array(codes)])
+
+    def encode_by_columns(span: Span) -> None:
+        first, stop = span
+        buffers = _allocate_encoder_buffers(rows.read(first, stop), header)
+        buffers.marks[:] = 0
+        buffers.marks[: marks.nbytes] = bytes_of_array(marks)
+        loader.call_each(_KERNELS, "encode with given marks", [buffers.arguments()])
+        for column, codes in enumerate(buffers.body[marks.nbytes :].reshape(columns, -1)):
+            store.write_at(codes_offset + column * total_rows + first, [codes.data])
+
+    list(each(encode_by_columns if token == "CM" else encode_uniform, rows.spans()))
+    return CompressedMatrix(ByteCursor(store), token)
+
+
+def _find_long_marks(rows: Rows, value_range: _ValueRange, each: OrderedMap) -> Array:
+    """Each column's four marks, exactly as the encoder finds them when it has all the rows.
+
+    A mark is the 16-bit code at a certain rank in its sorted column. This is a radix selection:
+    each pass over the rows finds the next digit of every mark, by counting the digits of the codes
+    that agree with the mark so far. Many columns get small digits, so that the counts stay few.
+    """
+    total_rows, columns = rows.shape
+    digit_bits = next((bits for bits in (8, 4, 2) if columns << bits <= 2**17), 1)
+    bins = columns << digit_bits  # one for each digit in each column
+    first_bins = np.arange(columns) << digit_bits
+
+    quarter = total_rows // 4
+    wanted_ranks = [0, 1, 2, 3] if total_rows < 5 else [0, quarter, 3 * quarter, total_rows - 1]
+    # Each mark's rank among the codes that agree with it so far, and its digits so far.
+    ranks = np.minimum(wanted_ranks, total_rows - 1)[:, None]
+    marks = np.zeros((1, columns), np.int64)
+
+    def count_digits(shift: int, span: Span) -> Array:
+        codes = _uniform_codes(rows.read(*span), value_range, "CM2") >> shift
+        if shift + digit_bits == 16:  # For the first digit, one count serves all four marks.
+            return np.bincount((codes + first_bins).ravel(), minlength=bins)
+        earlier_digits = codes >> digit_bits
+        counts = []
+        for mark in marks.astype(codes.dtype):
+            agreeing = np.flatnonzero(earlier_digits == mark)
+            digits = codes.ravel()[agreeing] % 2**digit_bits
+            counts.append(np.bincount(digits + first_bins[agreeing % columns], minlength=bins))
+        return np.array(counts)
+
+    for shift in range(16 - digit_bits, -1, -digit_bits):
+        spans = split_into_spans(total_rows, BLOCK_BYTES // (8 * columns))  # bincount takes int64.
+        counts = functools.reduce(np.add, each(functools.partial(count_digits, shift), spans))
+        cumulative = counts.reshape(-1, columns, 2**digit_bits).cumsum(axis=2)
+        is_below_mark = cumulative <= ranks[..., None]
+        marks = (marks << digit_bits) + is_below_mark.sum(axis=2)
+        ranks = ranks - (cumulative * is_below_mark).max(axis=2)
+
+    # As in Kaldi, each mark is above the one before, also where there are fewer than four rows.
+    marks[total_rows:] = 0
+    for i in range(4):
+        lowest = marks[i - 1] + 1 if i else 0
+        marks[i] = np.minimum(np.maximum(marks[i], lowest), 65532 + i)
+    return np.asarray(marks.T, "<u2")

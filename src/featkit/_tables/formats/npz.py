@@ -1,6 +1,9 @@
-"""NumPy's .npz: a zip file of .npy files."""
+"""NumPy's .npz files: a zip file with one .npy file for each key.
 
-import functools
+`zipfile` reads only the directory. The members are read by offset, because `zipfile` keeps a file
+position, which forked workers could not share.
+"""
+
 import struct
 import zipfile
 import zlib
@@ -8,20 +11,31 @@ from collections.abc import Iterable, Iterator, Mapping
 
 from featkit._errors import DataError, JobError
 from featkit._io.cursor import ByteCursor, check_value_size, truncated_error
+from featkit._io.replacing import kind_starting_with
 from featkit._io.sinks import Sink, SinkFile
 from featkit._io.spool import SPOOL_BLOCK_BYTES, Spool
 from featkit._io.stores import ByteStore, MemoryStore, StoreAsFile, read_bytes, read_chunks
 from featkit._rows import LONG_BYTES, Array, OrderedMap, Rows
 from featkit._tables.formats import npy
-from featkit._tables.formats.base import file_stem, key_of_stem
+from featkit._tables.formats.base import (
+    FileFormat,
+    FileOutput,
+    FileWriter,
+    file_stem,
+    key_of_stem,
+    starts_with,
+)
 from featkit._tables.stored import StoredArray
-from featkit._tables.writer_base import TableWriter
 
-MAGIC = b"PK\3\4", b"PK\5\6"  # The second is an empty zip's.
-_LOCAL_HEADER = struct.Struct("<26xHH")
+_MAGIC = b"PK\3\4"
+_EMPTY_ZIP_MAGIC = b"PK\5\6"
+_LOCAL_HEADER = struct.Struct("<26xHH")  # ends with the lengths of the name and the extra field
+_ENCRYPTED_FLAG = 1
+_MAX_DEFLATE_RATIO = 1032  # Deflate cannot shrink anything by more.
 
 
-def members(store: ByteStore) -> list[zipfile.ZipInfo]:
+def list_members(store: ByteStore) -> list[zipfile.ZipInfo]:
+    """The files in a zip, without its folders."""
     try:
         with zipfile.ZipFile(StoreAsFile(store)) as file:
             return [member for member in file.infolist() if not member.filename.endswith("/")]
@@ -29,16 +43,81 @@ def members(store: ByteStore) -> list[zipfile.ZipInfo]:
         raise DataError(f"its zip directory is missing or damaged: {error}") from None
 
 
-class Npz(Mapping[str, StoredArray]):
-    """zipfile reads only the directory. Its file position could not be shared after a fork."""
+class ZipMemberBytes:
+    """The contents of one member, as a `ByteStore`. Reads are not checked against its CRC.
 
-    def __init__(self, store: ByteStore, listed: list[zipfile.ZipInfo], trust_pickle: bool) -> None:
-        self._store, self._trust_pickle = store, trust_pickle
+    A deflated member is inflated from its start on every read, so this suits only its header.
+    """
+
+    def __init__(self, store: ByteStore, member: zipfile.ZipInfo) -> None:
+        is_supported = member.compress_type in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED)
+        if member.flag_bits & _ENCRYPTED_FLAG or not is_supported:
+            raise DataError("it is encrypted, or compressed in a way that NumPy does not write")
+        check_value_size(member.file_size)
+        self.is_deflated = member.compress_type == zipfile.ZIP_DEFLATED
+        max_size = member.compress_size * (_MAX_DEFLATE_RATIO if self.is_deflated else 1)
+        if not 0 <= member.header_offset < store.size or member.file_size > max_size:
+            raise DataError("the zip directory is damaged")
+
+        cursor = ByteCursor(store, member.header_offset)
+        name_bytes, extra_bytes = _LOCAL_HEADER.unpack(cursor.read(_LOCAL_HEADER.size))
+        cursor.take(name_bytes + extra_bytes)
+        self._store, self.start = cursor.take(member.compress_size)
+        self._member = member
+        self.size = member.file_size
+
+    def read_into(self, offset: int, target: memoryview) -> int:
+        target = target[: max(0, self.size - offset)]
+        if not self.is_deflated or not len(target):
+            return self._store.read_into(self.start + offset, target)
+        inflated = b"".join(self._inflate(offset + len(target)))
+        return MemoryStore(inflated).read_into(offset, target)
+
+    def verified(self) -> ByteStore:
+        """Check the CRC of all the contents, and return them in a form that is cheap to read."""
+        store: ByteStore = self
+        if self.is_deflated:
+            store = Spool(LONG_BYTES).record(self._inflate(self.size))
+        elif self.size <= LONG_BYTES:
+            store = MemoryStore(read_bytes(self, 0, self.size))
+        if store.size < self.size:
+            raise truncated_error(self.size, store.size)
+        crc = 0
+        for chunk in read_chunks(store, 0, self.size):
+            crc = zlib.crc32(chunk, crc)
+        if crc != self._member.CRC:
+            raise DataError("it is damaged: its checksum is wrong")
+        return store
+
+    def _inflate(self, count: int) -> Iterator[bytes]:
+        """Yield the first `count` bytes of the contents."""
+        inflater = zlib.decompressobj(-zlib.MAX_WBITS)
+        # Deflate makes nothing much larger, so this much input is enough.
+        input_bytes = min(self._member.compress_size, 2 * count + 4096)
+        try:
+            for data in read_chunks(self._store, self.start, input_bytes):
+                while count and (chunk := inflater.decompress(data, min(count, SPOOL_BLOCK_BYTES))):
+                    yield chunk
+                    data = inflater.unconsumed_tail
+                    count -= len(chunk)
+        except zlib.error as error:
+            raise DataError(f"it is damaged: {error}") from None
+
+
+class NpzArrays(Mapping[str, StoredArray]):
+    """The arrays of an .npz file. Each is opened when it is looked up."""
+
+    def __init__(
+        self, store: ByteStore, members: list[zipfile.ZipInfo], trust_pickle: bool
+    ) -> None:
+        self._store = store
+        self._trust_pickle = trust_pickle
         self._members: dict[str, zipfile.ZipInfo] = {}
-        for member in listed:
+        for member in members:
             key = key_of_stem(member.filename.removesuffix(".npy"))
-            if self._members.setdefault(key, member) is not member:
+            if key in self._members:
                 raise DataError(f"{key} comes twice", "Keys must be unique.")
+            self._members[key] = member
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._members)
@@ -50,102 +129,69 @@ class Npz(Mapping[str, StoredArray]):
         return key in self._members
 
     def __getitem__(self, key: str) -> StoredArray:
-        return _NpzArray(self._store, self._members[key], self._trust_pickle)
-
-
-class ZipMemberBytes:
-    """The bytes of one member. Deflated ones are inflated only as far as they are read."""
-
-    def __init__(self, store: ByteStore, member: zipfile.ZipInfo) -> None:
-        if member.flag_bits & 1 or member.compress_type not in (0, zipfile.ZIP_DEFLATED):
-            raise DataError("it is encrypted, or compressed in a way that NumPy does not write")
-        check_value_size(member.file_size)
-        # Deflate shrinks nothing by more than 1,032 times.
-        most = member.compress_size * (1032 if member.compress_type else 1)
-        if not 0 <= member.header_offset < store.size or member.file_size > most:
-            raise DataError("the zip directory is damaged")
-        cursor = ByteCursor(store, member.header_offset)
-        cursor.take(sum(_LOCAL_HEADER.unpack(cursor.read(_LOCAL_HEADER.size))))
-        self._store, self.start = cursor.take(member.compress_size)
-        self._member, self.size = member, member.file_size
-
-    def read_into(self, offset: int, target: memoryview) -> int:
-        target = target[: max(0, self.size - offset)]
-        if not self._member.compress_type or not len(target):
-            return self._store.read_into(self.start + offset, target)
-        start = b"".join(self._inflate(offset + len(target)))
-        return MemoryStore(start).read_into(offset, target)
-
-    def _inflate(self, size: int) -> Iterator[bytes]:
-        inflater = zlib.decompressobj(-zlib.MAX_WBITS)
-        # Nor does deflate grow anything by much.
-        reach = min(self._member.compress_size, 2 * size + 4096)
-        try:
-            for data in read_chunks(self._store, self.start, reach):
-                while size and (chunk := inflater.decompress(data, min(size, SPOOL_BLOCK_BYTES))):
-                    yield chunk
-                    data, size = inflater.unconsumed_tail, size - len(chunk)
-        except zlib.error as error:
-            raise DataError(f"it is damaged: {error}") from None
-
-    def checked(self) -> ByteStore:
-        store: ByteStore = self
-        if self._member.compress_type:
-            store = Spool(LONG_BYTES).record(self._inflate(self.size))
-        elif self.size <= LONG_BYTES:
-            store = MemoryStore(read_bytes(self, 0, self.size))
-        if store.size < self.size:
-            raise truncated_error(self.size, store.size)
-        chunks = read_chunks(store, 0, self.size)
-        if functools.reduce(lambda crc, x: zlib.crc32(x, crc), chunks, 0) != self._member.CRC:
-            raise DataError("it is damaged: its checksum is wrong")
-        return store
+        return _NpzArray(ZipMemberBytes(self._store, self._members[key]), self._trust_pickle)
 
 
 class _NpzArray(StoredArray):
-    encoding, is_pcm = "npz", True
+    """One member. Its CRC is checked unless only its shape, or a few plain rows, are asked for."""
 
-    def __init__(self, store: ByteStore, member: zipfile.ZipInfo, trust_pickle: bool) -> None:
-        self._contents, self._trust_pickle = ZipMemberBytes(store, member), trust_pickle
-        self._unchecked = self._parse(self._contents)
-        self._sound: StoredArray | None = None
-        self._deflated = bool(member.compress_type)
-        self.shape, self.dtype = self._unchecked.shape, self._unchecked.dtype
+    encoding = "npz"
+    is_pcm = True
 
-    def _parse(self, store: ByteStore) -> StoredArray:
-        found = npy.read(ByteCursor(store), trust_pickle=self._trust_pickle)
-        if list(found) != [""]:
-            raise DataError("it holds a dictionary, not an array")
-        return found[""]
-
-    def _checked(self) -> StoredArray:
-        if self._sound is None:
-            self._sound = self._parse(self._contents.checked())
-        return self._sound
+    def __init__(self, contents: ZipMemberBytes, trust_pickle: bool) -> None:
+        self._contents = contents
+        self._trust_pickle = trust_pickle
+        self._unverified = self._parse(contents)
+        self._verified: StoredArray | None = None
+        self.shape = self._unverified.shape
+        self.dtype = self._unverified.dtype
 
     def prepare(self, each: OrderedMap) -> None:
-        self._checked()
+        self._verify()
 
     def read(self, first: int, stop: int) -> Array:
-        return (self._checked() if self._deflated else self._unchecked).read(first, stop)
+        array = self._verify() if self._contents.is_deflated else self._unverified
+        return array.read(first, stop)
 
     def whole(self) -> Array:
-        return self._checked().whole()
+        return self._verify().whole()
+
+    def _verify(self) -> StoredArray:
+        if self._verified is None:
+            self._verified = self._parse(self._contents.verified())
+        return self._verified
+
+    def _parse(self, store: ByteStore) -> StoredArray:
+        arrays = npy.read_npy(ByteCursor(store), trust_pickle=self._trust_pickle)
+        if list(arrays) != [""]:
+            raise DataError("it holds a dictionary, not an array")
+        return arrays[""]
 
 
-class NpzWriter(TableWriter):
+class NpzWriter(FileWriter):
     def __init__(self, sink: Sink) -> None:
-        self._file = SinkFile(sink)
-        self._zip = zipfile.ZipFile(self._file, "w")
+        super().__init__(sink)
+        self._zip = zipfile.ZipFile(SinkFile(sink), "w")
 
     def write(self, entries: Iterable[tuple[str, Array | Rows]]) -> None:
-        for key, array in entries:
-            if key.encode(errors="replace").decode() != key or "\0" in key:
+        for key, value in entries:
+            is_utf8 = key.encode(errors="replace").decode() == key
+            if not is_utf8 or "\0" in key:
                 raise JobError(f"{key}: a key in an .npz must be UTF-8 text", "Write an archive.")
-            # With ZipInfo's fixed date, the same arrays give the same bytes.
+            # A new ZipInfo has a fixed date, so the same arrays always give the same bytes.
             member = zipfile.ZipInfo(file_stem(key) + ".npy")
             with self._zip.open(member, "w", force_zip64=True) as file:
-                file.writelines(npy.layout(array).pieces())
+                file.writelines(npy.encode_npy(value).pieces())
 
     def close(self) -> None:
         self._zip.close()
+
+
+_NPZ_FILE = kind_starting_with("a NumPy .npz file", rb"PK\x05\x06|PK\x03\x04.{26}[^\0]*?\.npy")
+
+FORMAT = FileFormat(
+    extensions=(".npz",),
+    matches=starts_with(_MAGIC, _EMPTY_ZIP_MAGIC),
+    read=lambda store, cursor, policy: NpzArrays(store, list_members(store), policy.trust_pickle),
+    file_output=FileOutput((".npz",), NpzWriter, _NPZ_FILE),
+)
