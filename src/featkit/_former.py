@@ -1,61 +1,108 @@
-"""The modules that pickles of earlier releases name, and where their contents are now.
+"""The former names of what users keep in pickles.
 
-Each is a stub in `sys.modules`, which `import` looks at before it searches. It loads nothing until
-a pickle asks it for a name.
+A pickle names each class and function by its module. Earlier releases left private modules in the
+pickles of tables, datasets, batches, summaries and errors, and many of those modules are gone. So
+`register` puts a stub for each into `sys.modules`, where `pickle` looks first. A stub imports
+nothing until a pickle asks it for a name.
+
+New pickles name only public modules, which tests/test_interface.py checks. So these tables grow
+only when a module that an old pickle names is removed. tests/release/test_pickles.py lists those.
 """
 
 import importlib
 import sys
 from types import ModuleType
-from typing import Any
 
-# Packages that had no underscore at first, with their modules. Two of them are gone altogether.
-_FORMER = {
-    "audio": "base",
-    "corpus": "declare",
-    "errors": "",
-    "features": "api",
-    "jobs": "cmvn convert directory extract inspection packing request slicing table_job",
-    "streams": "commands",
-    "tables": "api values",
-}
-_FORMER_IN_TRAINING = ("augment", "batches", "dataset", "loader", "sampler")
-# Private modules that the second release's pickles name.
-_FORMER_PRIVATE = (
-    "_commands.pack.summaries _commands.parts _commands.parts.summaries _features _features.api "
-    "_front_end _front_end.module _streams _streams.commands _tables.values training._audio "
-    "training._dataset training._loader _run.summaries"
+# The modules that are gone, without the leading "featkit.". None may exist again under its name.
+_FORMER_MODULES = (
+    # from before private modules had an underscore
+    "audio.base",
+    "corpus.declare",
+    "errors",
+    "features.api",
+    "jobs.cmvn",
+    "jobs.convert",
+    "jobs.directory",
+    "jobs.extract",
+    "jobs.inspection",
+    "jobs.packing",
+    "jobs.request",
+    "jobs.slicing",
+    "jobs.table_job",
+    "streams.commands",
+    "tables.api",
+    "tables.values",
+    "training.augment",
+    "training.batches",
+    "training.dataset",
+    "training.loader",
+    "training.sampler",
+    # from commit dff7632
+    "_corpus.declare",
+    "_features.api",
+    "_jobs.cmvn",
+    "_jobs.convert",
+    "_jobs.directory",
+    "_jobs.extract",
+    "_jobs.inspection",
+    "_jobs.packing",
+    "_jobs.request",
+    "_jobs.slicing",
+    "_jobs.table_job",
+    "_streams.commands",
+    "_tables.values",
+    "training._dataset",
+    "training._loader",
+    # from commit 36994d7
+    "_commands.pack.summaries",
+    "_commands.parts.summaries",
+    "_front_end.audio",
+    "_front_end.module",
+    "_inputs.corpus",
+    "_inputs.reading",
+    "_run.summaries",
+    "training._audio",
 )
-_HOMES = {
-    "featkit._audio.base": "BadAudio",
-    "featkit._parts.driver": "DirectorySummary",
-    "featkit._commands.slice": "SliceSummary",
-    "featkit._errors": "EntryError JobError",
-    "featkit._options.declare": "OptionError",
-    "featkit._job.summaries": "Summary TableSummary",
-    "featkit._io.processes": "CommandFailed",
-    "featkit._tables.api": "Table",
-    "featkit._tables.formats.registry": "ReadPolicy",
-    "featkit._commands.pack": "AudioPackSummary PackSummary",
-    "featkit._frontend.module": "FrontEndModule",
+
+# Where a former name is now. Any other name is looked for in `featkit` and `featkit.training`.
+_PRESENT_NAMES = {
+    "FrontEndModule": ("featkit._frontend.module", "FrontEndModule"),
+    "Policy": ("featkit._tables.formats.base", "ReadPolicy"),
+    "Table": ("featkit._tables.api", "Table"),
+    "AudioPackSummary": ("featkit._commands.pack", "AudioPackSummary"),
+    "PackSummary": ("featkit._commands.pack", "PackSummary"),
+    "SliceSummary": ("featkit._commands.slice", "SliceSummary"),
+    "Summary": ("featkit._job.summaries", "Summary"),
+    "TableSummary": ("featkit._job.summaries", "TableSummary"),
+    "DirectorySummary": ("featkit._parts.driver", "DirectorySummary"),
+    "PartsSummary": ("featkit._parts.driver", "PartsSummary"),
+    "TablePartsSummary": ("featkit._parts.driver", "TablePartsSummary"),
+    # A private kind of error comes back as the public class that users catch it by.
+    "BadAudio": ("featkit", "DataError"),
+    "CommandFailed": ("featkit", "DataError"),
+    "EntryError": ("featkit", "DataError"),
+    "JobError": ("featkit", "DataError"),
+    "Objection": ("featkit", "DataError"),
+    "Unfit": ("featkit", "DataError"),
+    "OptionError": ("featkit", "UsageError"),
 }
-
-
-def _find(name: str) -> Any:
-    name = {"Policy": "ReadPolicy"}.get(name, name)
-    if not name.startswith("_"):
-        homes = [home for home, names in _HOMES.items() if name in names.split()]
-        for module in map(importlib.import_module, [*homes, "featkit", "featkit.training"]):
-            if hasattr(module, name):
-                return getattr(module, name)
-    raise AttributeError(name)
 
 
 def register() -> None:
-    names = [f"training.{name}" for name in _FORMER_IN_TRAINING]
-    for package, modules in _FORMER.items():
-        for spelling in (package, f"_{package}") if package == "jobs" else (package,):
-            names += [spelling, *(f"{spelling}.{module}" for module in modules.split())]
-    for name in [*names, *_FORMER_PRIVATE.split()]:
-        sys.modules[f"featkit.{name}"] = stub = ModuleType(f"featkit.{name}")
+    """Make the former modules importable. `import featkit` calls this, as any such pickle does."""
+    for module in _FORMER_MODULES:
+        stub = ModuleType(f"featkit.{module}")
         vars(stub)["__getattr__"] = _find
+        sys.modules[stub.__name__] = stub
+
+
+def _find(name: str) -> object:
+    if name in _PRESENT_NAMES:
+        module, present_name = _PRESENT_NAMES[name]
+        return getattr(importlib.import_module(module), present_name)
+    # Tools that go through `sys.modules` ask for names such as __file__, and must import nothing.
+    if not name.startswith("_"):
+        for package in map(importlib.import_module, ("featkit", "featkit.training")):
+            if hasattr(package, name):
+                return getattr(package, name)
+    raise AttributeError(name)

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import featkit
-from featkit import training
+from featkit import _former, training
 from featkit._errors import command_line_text
 from tests.release import objects
 from tests.release.objects import MATRICES, TABLES
@@ -72,3 +72,68 @@ def test_references_are_the_public_functions_and_classes(stored):
         assert value is getattr(importlib.import_module(package), name)
     stored["partial"](CLIPS, "partial.ark", device="cpu")
     assert [matrix.shape[1] for matrix in read_ark("partial.ark").values()] == [40] * 4
+
+
+# Every module that a user's pickle from a release may name, with the names that it may take there.
+PICKLED_NAMES = {
+    "dff7632": {
+        "_audio.base": "BadAudio",
+        "_corpus.declare": "OptionError",
+        "_errors": "EntryError JobError",
+        "_features.api": "fbank mfcc",
+        "_jobs.cmvn": "compute_cmvn",
+        "_jobs.convert": "convert",
+        "_jobs.directory": "DirectorySummary extract_data_dir",
+        "_jobs.extract": "extract_fbank extract_mfcc",
+        "_jobs.inspection": "inspect",
+        "_jobs.packing": "pack",
+        "_jobs.request": "Summary",
+        "_jobs.slicing": "SliceSummary slice_features",
+        "_jobs.table_job": "TableSummary",
+        "_streams.commands": "CommandFailed",
+        "_tables.api": "Table load open_table read write",
+        "_tables.values": "Policy",
+        "training._augment": "SpecAugment",
+        "training._batches": "PaddedBatch PaddedData",
+        "training._dataset": "FeatureDataset",
+        "training._loader": "make_loader",
+        "training._sampler": "BatchSampler",
+    },
+    "36994d7": {  # beyond those above
+        "_commands.cmvn": "compute_cmvn",
+        "_commands.convert": "convert",
+        "_commands.data_dir": "extract_data_dir",
+        "_commands.extract": "extract_fbank extract_features extract_mfcc",
+        "_commands.inspection": "inspect",
+        "_commands.pack": "pack",
+        "_commands.pack.summaries": "AudioPackSummary PackSummary",
+        "_commands.parts.summaries": "DirectorySummary PartsSummary TablePartsSummary",
+        "_commands.slice": "SliceSummary slice_features",
+        "_commands.vad": "compute_vad",
+        "_errors": "Filtered",
+        "_front_end.audio": "load_audio",
+        "_inputs.corpus": "Unfit",
+        "_inputs.reading": "Objection",
+        "_options.declare": "OptionError",
+        "_run.summaries": "Summary TableSummary",
+        "training._audio": "AudioDataset",
+    },
+}
+
+
+@pytest.mark.parametrize("release", PICKLED_NAMES)
+def test_every_name_that_a_release_pickled_is_found(release):
+    lost = []
+    for module, names in PICKLED_NAMES[release].items():
+        for name in names.split():
+            try:
+                pickle.loads(f"cfeatkit.{module}\n{name}\n.".encode())
+            except (ImportError, AttributeError):
+                lost.append(f"{module}.{name}")
+    assert not lost, "Add their modules to featkit/_former.py, or keep the names where they were."
+
+
+def test_no_former_module_hides_a_present_one():
+    for module in _former._FORMER_MODULES:
+        path = Path(featkit.__file__).parent / module.replace(".", "/")
+        assert not path.with_suffix(".py").exists() and not (path / "__init__.py").exists()

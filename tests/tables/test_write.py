@@ -13,7 +13,9 @@ from tests.support.kaldi import kaldi
 
 RANDOM = np.random.default_rng(0)
 # Two seconds and three, at 50 rows a second.
-HIDDEN = {key: RANDOM.normal(size=(rows, 20)).astype("f4") for key, rows in [("a", 100), ("b", 150)]}
+HIDDEN = {
+    key: RANDOM.normal(size=(rows, 20)).astype("f4") for key, rows in [("a", 100), ("b", 150)]
+}
 LABELS = {key: RANDOM.integers(500, size=len(matrix)) for key, matrix in HIDDEN.items()}
 
 

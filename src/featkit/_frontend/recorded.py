@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from featkit import _limits as limits
 from featkit._errors import DataError
 from featkit._frontend.kinds import FEATURE_KINDS
+from featkit._frontend.settings import ExtractionSettings
 from featkit._io.inputs import Inputs
 from featkit._io.specifiers import parse_rspecifier
 from featkit._io.text import read_lines
@@ -27,6 +28,15 @@ class RecordedFrontEnd(NamedTuple):
     features: str  # the kind, such as fbank
     frame_seconds: float
     config: str  # as --print-config gives it
+
+
+def as_recorded(settings: ExtractionSettings) -> RecordedFrontEnd:
+    """What a pack's manifest is to say about features that were made with these settings."""
+    features = settings.features
+    config = settings.front.config()
+    if features.sample_frequency:  # The pipeline rounds the frame shift to whole samples.
+        return RecordedFrontEnd(features.name, settings.front.pipeline().frame_seconds, config)
+    return RecordedFrontEnd(features.name, features.frame_seconds, config)
 
 
 def recorded_front_end(source: str, inputs: Inputs) -> RecordedFrontEnd | None:
