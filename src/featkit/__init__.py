@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from featkit._commands.pack import pack
     from featkit._commands.slice import slice_features
     from featkit._commands.vad import compute_vad
+    from featkit._corpus.api import open_corpus
     from featkit._frontend.front_end import FrontEnd
     from featkit._frontend.functions import fbank, mfcc
     from featkit._frontend.load_audio import load_audio
@@ -42,6 +43,7 @@ __all__ = [
     "load",
     "load_audio",
     "mfcc",
+    "open_corpus",
     "open_table",
     "pack",
     "read",
@@ -49,32 +51,38 @@ __all__ = [
     "write",
 ]
 
-# Imported on first use, so that `featkit --help` does not wait for NumPy and LLVM.
-_HOMES = {
-    "FrontEnd": "featkit._frontend.front_end",
-    "compute_cmvn": "featkit._commands.cmvn",
-    "compute_vad": "featkit._commands.vad",
-    "convert": "featkit._commands.convert",
-    "extract_data_dir": "featkit._commands.data_dir",
-    "inspect": "featkit._commands.inspection.survey",
-    "load_audio": "featkit._frontend.load_audio",
-    "pack": "featkit._commands.pack",
-    "slice_features": "featkit._commands.slice",
-    **dict.fromkeys(
-        ("extract_fbank", "extract_features", "extract_mfcc"), "featkit._commands.extract"
-    ),
-    **dict.fromkeys(("fbank", "mfcc"), "featkit._frontend.functions"),
-    **dict.fromkeys(("load", "open_table", "read", "write"), "featkit._tables.api"),
+# Each name is imported on its first use, so that `featkit --help` does not wait for NumPy and LLVM.
+# The classes that these functions return are here too, since their pickles name this module.
+_NAMES_BY_MODULE = {
+    "_commands.cmvn": ["compute_cmvn"],
+    "_commands.convert": ["convert"],
+    "_commands.data_dir": ["extract_data_dir"],
+    "_commands.extract": ["extract_fbank", "extract_features", "extract_mfcc"],
+    "_commands.inspection.survey": ["inspect"],
+    "_commands.pack": ["pack", "PackSummary", "AudioPackSummary"],
+    "_commands.slice": ["slice_features", "SliceSummary"],
+    "_commands.vad": ["compute_vad"],
+    "_corpus.api": ["open_corpus", "AudioCorpus", "CorpusUtterance"],
+    "_frontend.front_end": ["FrontEnd"],
+    "_frontend.functions": ["fbank", "mfcc"],
+    "_frontend.load_audio": ["load_audio"],
+    "_frontend.module": ["FrontEndModule"],
+    "_frontend.stream": ["FeatureStream"],
+    "_job.summaries": ["Summary", "TableSummary"],
+    "_parts.driver": ["DirectorySummary", "PartsSummary", "TablePartsSummary"],
+    "_tables.api": ["load", "open_table", "read", "write", "Table", "WritableTable"],
 }
 
 _former.register()
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module 'featkit' has no attribute {name!r}")
-    globals()[name] = value = getattr(import_module(_HOMES[name]), name)
-    return value
+    for module, names in _NAMES_BY_MODULE.items():
+        if name in names:
+            globals()[name] = value = getattr(import_module(f"featkit.{module}"), name)
+            value.__module__ = "featkit"  # A pickled function then names no private module either.
+            return value
+    raise AttributeError(f"module 'featkit' has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:

@@ -5,7 +5,7 @@ import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from featkit._audio.base import ALL_SAMPLES, Audio
+from featkit._audio.base import ALL_SAMPLES, Audio, BadAudio
 from featkit._audio.recordings import RecordingOpener
 from featkit._audio.segments import TO_THE_END, Segment
 from featkit._audio.small_files import (
@@ -52,6 +52,8 @@ class ClipConsumer:
 
     def check_rate(self, rate: int, warp: float | None) -> None:
         """Raise `DataError` if the stage cannot take audio at this rate, with this VTLN warp."""
+        if not rate:
+            raise BadAudio("its sample rate is 0")
 
     def bytes_for(self, clip: CorpusClip, samples: int) -> float:
         """The memory for so many samples of the clip."""

@@ -1,6 +1,8 @@
 """`Utterance`, which every form of input gives, and `UtteranceList`, which holds millions."""
 
+import bisect
 import math
+import re
 import operator
 import pickle
 from collections import Counter
@@ -22,6 +24,8 @@ _CHUNK_LENGTH = 512  # the least number of utterances that are pickled together
 # How much a file grows when it is decoded, by the last four letters of its name.
 _GROWTH = {".wav": 1, ".WAV": 1, ".sph": 1, "flac": 2}
 _LOSSY_GROWTH = 4
+# A control character, such as a line break, with any spaces around it.
+_LINE_BREAKS = re.compile(r"[\0- \x7f]*[\0-\x1f\x7f][\0- \x7f]*")
 
 
 class Annotations(NamedTuple):
@@ -31,6 +35,11 @@ class Annotations(NamedTuple):
     speaker: str | None = None
     cut: dict[str, Any] | None = None  # the fields of a lhotse cut that --write-cuts passes on
     by_channel: "dict[int, Annotations] | None" = None  # if each channel has its own
+
+
+def one_line(text: str) -> str:
+    """A transcript as Kaldi's `text` can hold it."""
+    return (text if text.isprintable() else _LINE_BREAKS.sub(" ", text)).strip(" ")
 
 
 class Utterance(NamedTuple, Generic[S]):
@@ -101,10 +110,10 @@ class UtteranceList:
 
     def __init__(self, chunks: Iterable[UtteranceChunk], spool: Spool | None = None) -> None:
         self.uses = RecordingUses()  # the recordings that have several segments
-        self.has_shards = False  # whether some audio is still to be fetched from a shard
+        self.source_kinds: set[str] = set()
         self._chunks: list[UtteranceChunk | SpooledBytes | bytes] = []
         self._spool = spool or Spool()
-        self._length = 0
+        self._chunk_starts = [0]  # with the length of the list at the end
         self._waiting: list[Utterance[AudioSource]] = []  # until they fill a chunk
         self._source_hashes: set[int] = set()
         for chunk in chunks:
@@ -128,7 +137,7 @@ class UtteranceList:
             self._waiting = []
 
     def _store(self, chunk: UtteranceChunk) -> None:
-        self._length += len(chunk)
+        self._chunk_starts.append(len(self) + len(chunk))
         keys, sources, segments, warps, notes = columns_of(chunk)
         if any(segments):
             # The segments of a recording share one source object, which pickle stores once.
@@ -139,7 +148,7 @@ class UtteranceList:
         else:
             sources = Columns(AudioSource, *columns_of(sources))
             kinds = set(column(sources, AudioSource.kind))
-        self.has_shards |= "member" in kinds or "packed" in kinds
+        self.source_kinds |= kinds
         stored = Columns(Utterance, keys, sources, segments, warps, notes)
         if "spooled" in kinds:  # Audio that waits in the spool cannot be pickled.
             self._chunks.append(stored)
@@ -169,16 +178,28 @@ class UtteranceList:
                 self.uses.add(source, count, end)
         return counts
 
+    @property
+    def has_shards(self) -> bool:
+        """Whether some of the audio is still to be fetched from a shard."""
+        return bool(self.source_kinds & {"member", "packed"})
+
     def __len__(self) -> int:
-        return self._length
+        return self._chunk_starts[-1]
+
+    def __getitem__(self, index: int) -> Utterance[AudioSource]:
+        """This unpickles a whole chunk, so it is for a few utterances and not for a loop."""
+        if not -len(self) <= index < len(self):
+            raise IndexError(f"there are {len(self)} utterances, so none has the index {index}")
+        index %= len(self)
+        number = bisect.bisect_right(self._chunk_starts, index) - 1
+        return _unpickled(self._chunks[number])[index - self._chunk_starts[number]]
 
     def __iter__(self) -> Iterator[Utterance[AudioSource]]:
         for chunk in self.chunks():
             yield from chunk
 
     def chunks(self) -> Iterator[UtteranceChunk]:
-        for chunk in map(_out_of_spool, self._chunks):
-            yield pickle.loads(chunk) if isinstance(chunk, bytes) else chunk
+        return map(_unpickled, self._chunks)
 
     def guess_seconds(self) -> float:
         """About how much audio the list has."""
@@ -193,3 +214,8 @@ class UtteranceList:
 
 def _out_of_spool(chunk: UtteranceChunk | SpooledBytes | bytes) -> UtteranceChunk | bytes:
     return read_bytes(chunk, 0, chunk.size) if isinstance(chunk, SpooledBytes) else chunk
+
+
+def _unpickled(chunk: UtteranceChunk | SpooledBytes | bytes) -> UtteranceChunk:
+    held = _out_of_spool(chunk)
+    return cast(UtteranceChunk, pickle.loads(held)) if isinstance(held, bytes) else held

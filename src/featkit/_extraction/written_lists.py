@@ -12,6 +12,7 @@ from featkit._audio.segments import Segment
 from featkit._audio.sources import AudioSource
 from featkit._corpus.lists import AnnotationRequest
 from featkit._corpus.utterances import Annotations, Utterance
+from featkit._corpus.utterances import one_line as one_line  # MOVED
 from featkit._corpus.variants import Variant, Variants
 from featkit._errors import DataError, JobError, UsageError
 from featkit._extraction.extractor import ComputedMatrix
@@ -28,8 +29,6 @@ from featkit._job.output import Encoded
 from featkit._run.run import Result
 from featkit._tables.writer_base import TableWriter
 
-# A control character, such as a line break, with any spaces around it.
-_LINE_BREAKS = re.compile(r"[\0- \x7f]*[\0-\x1f\x7f][\0- \x7f]*")
 _SLACK_SECONDS = 0.01  # by which a supervision's rounded times may pass the end of its audio
 
 JsonObject = dict[str, Any]
@@ -74,11 +73,6 @@ def annotations_for(settings: ExtractionSettings) -> AnnotationRequest:
         needs_text=bool(output.write_text),
         cuts=bool(output.write_cuts),
     )
-
-
-def one_line(text: str) -> str:
-    """A transcript as Kaldi's `text` can hold it."""
-    return (text if text.isprintable() else _LINE_BREAKS.sub(" ", text)).strip(" ")
 
 
 class _ListFile(NamedTuple):

@@ -56,7 +56,9 @@ class Ledger:
     option such as --min-duration asked for that, which is always allowed. Both go to --rejects.
     """
 
-    filtered_for = "too short"  # for the error if no utterance is left
+    # For the error if no utterance is left: "nothing to write: all 3 utterances are too short".
+    action = "write"
+    filtered_for = "too short"
 
     def __init__(
         self,
@@ -133,10 +135,9 @@ class Ledger:
         self._enforce_limit()
         if written:
             return
-        self._problems.raise_if_any("No utterance is left to write.")
-        if not self.total:
-            raise DataError("nothing to write: the input is empty")
-        raise DataError(f"nothing to write: all {self.filtered} utterances are {self.filtered_for}")
+        self._problems.raise_if_any(f"No utterance is left to {self.action}.")
+        cause = f"all {self.filtered} utterances are {self.filtered_for}"
+        raise DataError(f"nothing to {self.action}: {cause if self.total else 'the input is empty'}")
 
 
 def _parse_skip_limit(limit: int | str) -> re.Match[str]:
