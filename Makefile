@@ -10,6 +10,8 @@ SAMPLES ?=
 KALDI_SCRIPTS ?=
 # A folder with openai/whisper-tiny, for `make test-slow`. `make whisper` fetches it.
 WHISPER ?= $(wildcard $(CURDIR)/.tools/whisper-tiny)
+# The same for facebook/wav2vec2-base-960h and `make wav2vec2`.
+WAV2VEC2 ?= $(wildcard $(CURDIR)/.tools/wav2vec2-base-960h)
 # A Python for aarch64, which `make test-slow` runs under qemu. `make aarch64` installs it.
 AARCH64 ?= $(wildcard $(CURDIR)/.tools/aarch64)
 # NeMo, ESPnet, FunASR, SpeechBrain and Whisper, for `make test-slow`. `make toolkits` installs them.
@@ -20,7 +22,7 @@ KALDI_BIN ?= $(CURDIR)/.tools/kaldi/bin
 BIN := $(VENV)/bin
 export KALDI_BIN
 
-.PHONY: demo test test-slow lint bench stress install-check gpu-check kaldi whisper aarch64 toolkits docs bytecode clean
+.PHONY: demo test test-slow lint bench stress install-check gpu-check kaldi whisper wav2vec2 aarch64 toolkits docs bytecode clean
 
 demo: $(VENV)/$(if $(shell command -v nvidia-smi),.torch,.base)
 	PATH="$$(cd $(BIN) && pwd):$$PATH" recipes/demo/run.sh build/demo
@@ -29,7 +31,7 @@ test: CHOSEN = not slow
 test-slow: CHOSEN = slow
 test test-slow: $(VENV)/.dev bytecode
 	OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 FEATKIT_SPEECH="$(SPEECH)" FEATKIT_SAMPLES="$(SAMPLES)" \
-	  FEATKIT_WHISPER="$(WHISPER)" FEATKIT_KALDI_SCRIPTS="$(KALDI_SCRIPTS)" \
+	  FEATKIT_WHISPER="$(WHISPER)" FEATKIT_WAV2VEC2="$(WAV2VEC2)" FEATKIT_KALDI_SCRIPTS="$(KALDI_SCRIPTS)" \
 	  FEATKIT_AARCH64="$(AARCH64)" FEATKIT_TOOLKITS="$(TOOLKITS)" \
 	  $(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal -m "$(CHOSEN)" $(ARGS)
 
@@ -69,9 +71,11 @@ kaldi:
 	test -x .tools/kaldi/bin/compute-fbank-feats || \
 	  micromamba create -y -q -p "$(CURDIR)/.tools/kaldi" -c conda-forge 'kaldi=5.5.1172=cpu*'
 
-whisper: $(VENV)/.dev
-	$(BIN)/python -c "import huggingface_hub as hub; hub.snapshot_download('openai/whisper-tiny', \
-	  local_dir='.tools/whisper-tiny', allow_patterns=['*.json', '*.txt', 'model.safetensors'])"
+whisper: MODEL = openai/whisper-tiny
+wav2vec2: MODEL = facebook/wav2vec2-base-960h
+whisper wav2vec2: $(VENV)/.dev
+	$(BIN)/python -c "import huggingface_hub as hub; hub.snapshot_download('$(MODEL)', \
+	  local_dir='.tools/$(notdir $(MODEL))', allow_patterns=['*.json', '*.txt', 'model.safetensors'])"
 
 aarch64: | $(BIN)/python
 	test -x .tools/aarch64/bin/python || micromamba create -y -q -p "$(CURDIR)/.tools/aarch64" \

@@ -93,7 +93,7 @@ class CorpusUtterance:
     def load(
         self, sample_rate: int | None = None, *, resampler: Literal["kaldi", "soxr"] = "kaldi"
     ) -> tuple[NDArray[np.float32], int]:
-        """Return the samples as float32 with full scale at ±1, and their rate, as `load_audio` does."""
+        """Return float32 samples with full scale at ±1, and their rate, as `load_audio` does."""
         check_resampling(sample_rate, resampler)
         stored = self._samples
         with self._corpus._blaming(self._line, self.key):
@@ -235,7 +235,9 @@ class AudioCorpus:
             cause = "only the audio tells which utterances are long enough"
         else:
             return self._listed
-        raise TypeError(f"{self._locator.audio} has no length or index, since {cause}. Loop over it")
+        raise TypeError(
+            f"{self._locator.audio} has no length or index, since {cause}. Loop over it"
+        )
 
     def _reopen(self, line: Utterance[AudioSource], key: str) -> CorpusUtterance:
         """Read one utterance outside any loop. Threads and forked workers may do so at once."""
@@ -271,5 +273,5 @@ class AudioCorpus:
         """A pickle holds only the call of `open_corpus`, so it opens in any later release."""
         audio, lists, options = self._arguments
         shared = "skip_bad", "allow_commands", "command_timeout", "jobs"
-        keywords = lists | options | {name: getattr(self._job_options, name) for name in shared}
+        keywords: dict[str, Any] = lists | options | {name: getattr(self._job_options, name) for name in shared}
         return functools.partial(open_corpus, audio, **keywords), ()

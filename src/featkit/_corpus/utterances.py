@@ -2,9 +2,9 @@
 
 import bisect
 import math
-import re
 import operator
 import pickle
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar, cast

@@ -2,7 +2,6 @@
 
 import functools
 import json
-import re
 import zlib
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple

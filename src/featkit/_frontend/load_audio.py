@@ -27,12 +27,14 @@ from featkit._frontend.steps.resample import RESAMPLERS
 from featkit._frontend.steps.transforms import as_float_samples
 from featkit._io.specifiers import PathName
 from featkit._jit.arena import Arena
+from featkit._options.keywords import explains_type_errors
 from featkit._rows import Span
 
 _RATES = range(limits.LOWEST_RATE, limits.HIGHEST_RATE + 1)
 _CHANNELS = {None: UNCHOSEN_CHANNEL, "mix": MIX_CHANNELS, "each": ALL_CHANNELS}
 
 
+@explains_type_errors
 def load_audio(
     audio: PathName | bytes,
     sample_rate: int | None = None,
@@ -58,7 +60,7 @@ def load_audio(
     check_resampling(sample_rate, resampler)
     number = _CHANNELS[channel] if channel is None or isinstance(channel, str) else int(channel)
     stored, rate = read_file(
-        audio, number, float(start), end and float(end), may_be_silent=number >= 0, stacklevel=3
+        audio, number, float(start), end and float(end), may_be_silent=number >= 0, stacklevel=4
     )
     return resampled(stored, rate, sample_rate, resampler, recording_name(audio))
 

@@ -137,7 +137,9 @@ class Ledger:
             return
         self._problems.raise_if_any(f"No utterance is left to {self.action}.")
         cause = f"all {self.filtered} utterances are {self.filtered_for}"
-        raise DataError(f"nothing to {self.action}: {cause if self.total else 'the input is empty'}")
+        raise DataError(
+            f"nothing to {self.action}: {cause if self.total else 'the input is empty'}"
+        )
 
 
 def _parse_skip_limit(limit: int | str) -> re.Match[str]:
