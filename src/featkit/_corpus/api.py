@@ -273,5 +273,7 @@ class AudioCorpus:
         """A pickle holds only the call of `open_corpus`, so it opens in any later release."""
         audio, lists, options = self._arguments
         shared = "skip_bad", "allow_commands", "command_timeout", "jobs"
-        keywords: dict[str, Any] = lists | options | {name: getattr(self._job_options, name) for name in shared}
+        keywords: dict[str, Any] = (
+            lists | options | {name: getattr(self._job_options, name) for name in shared}
+        )
         return functools.partial(open_corpus, audio, **keywords), ()
