@@ -8,48 +8,10 @@ import tempfile
 from importlib.metadata import version
 
 from featkit._jit.target import current_target
-from tests.bench import (
-    decoding,
-    directories,
-    fbank,
-    flac,
-    front_ends,
-    kaldi,
-    large,
-    long,
-    manifests,
-    on_the_fly,
-    parts,
-    resampling,
-    syncing,
-    tables,
-    training,
-    turns,
-)
+from tests.bench import turns
 from tests.bench.corpora import Corpora
 from tests.bench.measure import HEADER
-
-BENCHMARKS = {
-    benchmark.__name__: benchmark
-    for group in (
-        fbank,
-        flac,
-        kaldi,
-        front_ends,
-        resampling,
-        decoding,
-        manifests,
-        directories,
-        tables,
-        training,
-        on_the_fly,
-        long,
-        large,
-        parts,
-        syncing,
-    )
-    for benchmark in group.BENCHMARKS
-}
+from tests.bench.registry import BENCHMARKS
 
 
 def main():

@@ -12,9 +12,8 @@ import soundfile
 from asrfront.sensevoice import fbank_raw
 
 import featkit
-from featkit._engines.cpu import backend
-from featkit._jit.target import current_target
 from tests.bench.corpora import RATE
+from tests.bench.internals import forget_kernels, has_avx512
 from tests.bench.measure import (
     FEATKIT,
     Contestant,
@@ -62,7 +61,7 @@ def kernel(corpora):
         ],
         ours=(0, 2),
     )
-    target = 6 if current_target().lanes == 16 else 3.5
+    target = 6 if has_avx512() else 3.5
     yield faster("`featkit.fbank`, one thread, 12 s", "asrfront", ours, theirs, target)
     yield at_most("the same with dither 1", "itself without", dithered, ours, 2)
     with _compiled_for("avx2"):
@@ -74,14 +73,10 @@ def kernel(corpora):
 
 @contextlib.contextmanager
 def _compiled_for(cpu):
-    def forget():
-        current_target.cache_clear()
-        backend._prepare.cache_clear()
-
     with mock.patch.dict(os.environ, FEATKIT_CPU=cpu):
-        forget()
+        forget_kernels()
         yield
-    forget()
+    forget_kernels()
 
 
 def mfcc(corpora):

@@ -6,11 +6,10 @@ import warnings
 import numpy as np
 
 import featkit
-from featkit._frontend.presets import MODEL_PRESETS
-from featkit._jit.target import current_target
+from tests.bench.internals import has_avx512
 from tests.bench.measure import faster, interleaved
 from tests.support import libraries
-from tests.support.definitions import assert_as_good, rate_of
+from tests.support.definitions import DEFINITIONS, assert_as_good, rate_of
 
 SECONDS = 12
 
@@ -47,13 +46,13 @@ def whisper(corpora):
         ours = functools.partial(featkit.FrontEnd("whisper", pad_to=pad_to), samples)
         theirs = functools.partial(asrfront.whisper.log_mel, samples, pad_or_trim=bool(pad_to))
         assert_as_good(ours(), theirs().T)
-        target = 3 if current_target().lanes == 16 else 2
+        target = 3 if has_avx512() else 2
         yield _race(f"`whisper`, {SECONDS} s, {form}", "asrfront", ours, theirs, target, 20)
 
 
 @_one_thread
 def presets(corpora):
-    for preset in MODEL_PRESETS:
+    for preset in DEFINITIONS:
         seconds = 10 if preset == "ast" else SECONDS
         samples = _speech(corpora, seconds * rate_of(preset))
         calls = [

@@ -4,11 +4,11 @@ import itertools
 import os
 import shlex
 import shutil
+import subprocess
 
 import numpy as np
 
 import featkit
-from featkit._commands.kaldi.links import link_programs
 from tests.bench.directories import with_text
 from tests.bench.measure import FEATKIT, Contestant, faster, race
 from tests.support import oracles
@@ -36,7 +36,8 @@ STEPS = [
 
 def _sides(corpora, our_line, their_line=None, **settings):
     """The same shell line with either's programs first on the PATH, unless there are two."""
-    link_programs(links := str(corpora.store / "links"))
+    links = corpora.store / "links"
+    subprocess.run([FEATKIT, "kaldi", "--link", links], check=True, capture_output=True)
     folders = {"featkit": links, "kaldi": os.path.dirname(oracles.kaldi_program("copy-feats"))}
     core = "taskset", "-c", str(min(os.sched_getaffinity(0)))
     path = f"{os.path.dirname(FEATKIT)}:utils:/usr/bin:/bin"

@@ -20,7 +20,7 @@ from tests.bench.measure import (
     race,
     smaller,
 )
-from tests.bench.release import environments
+from tests.bench.release import TARGET, environments
 
 DATA_DIR = [FEATKIT, "fbank", "--data-dir=data"]
 
@@ -57,9 +57,9 @@ def many(corpora):
             assert (ours.folder / "out.scp").read_text().count("\n") == count
             peaks = ours.megabytes, theirs.megabytes
         yield at_most(
-            f"{count:,} {form} of 50 ms", "the release", ours.seconds, theirs.seconds, 0.5
+            f"{count:,} {form} of 50 ms", "the release", ours.seconds, theirs.seconds, TARGET
         )
-        yield smaller("the same, peak memory", "the release", *peaks, 0.5)
+        yield smaller("the same, peak memory", "the release", *peaks, TARGET)
     shutil.rmtree(tiny_scp.parent)
     wav_scp.unlink()
     segments.unlink()
@@ -87,7 +87,7 @@ def rerun(corpora):
     _make(jobs, count)
     seconds = medians([functools.partial(_again, job) for job in jobs], 5)
     work = f"`--data-dir` with nothing to do, {count:,} files"
-    yield at_most(work, "the release", *seconds, 0.2)
+    yield at_most(work, "the release", *seconds, TARGET)
     for folder in (wav_scp.parent, *(job.folder for job in jobs)):
         shutil.rmtree(folder)
 

@@ -103,7 +103,8 @@ class Contestant:
 
     @property
     def is_ours(self):
-        return self.commands[0][0] == FEATKIT or self.folder.name == "featkit"
+        runs_featkit = self.commands[0][0] == FEATKIT or self.folder.name == "featkit"
+        return runs_featkit and self.folder.name != "release"
 
     @property
     def log(self):

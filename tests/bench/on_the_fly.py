@@ -229,7 +229,11 @@ def million_lines(corpora):
         env = os.environ | {"FEATKIT_CACHE_DIR": str(folder / "cache")}
         return float(subprocess.check_output(command, cwd=folder, env=env))
 
-    cold = measure(_FIRST_BATCH)
+    def measure_cold():
+        shutil.rmtree(folder / "cache", ignore_errors=True)
+        return measure(_FIRST_BATCH)
+
+    [cold] = medians([measure_cold], 1)
     timers = [lambda: measure(_FIRST_BATCH), lambda: measure(_LAZY_SAMPLER)]
     (ours, theirs), beside = medians(timers, ROUNDS), "lhotse's lazy `DynamicBucketingSampler`"
     work = f"the first batch from a manifest of {count:,} cuts, on a second run"

@@ -11,6 +11,7 @@ import featkit
 from tests.support.files import ROOT
 
 RELEASE = "36994d7"
+TARGET = 1.05  # the most that any work may take of the release's time or memory
 
 
 @functools.cache

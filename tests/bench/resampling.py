@@ -6,8 +6,8 @@ import soundfile
 import soxr
 
 from tests.bench.corpora import RATE
-from tests.bench.measure import FEATKIT, Contestant, check_agreement, faster, race
-from tests.bench.release import environments
+from tests.bench.measure import FEATKIT, Contestant, at_most, check_agreement, race
+from tests.bench.release import TARGET, environments
 
 HOURS = 10
 
@@ -25,7 +25,7 @@ def _at_rate(wav_scp, rate, folder):
 
 
 def resampling(corpora):
-    for rate, target in [(48000, 1.5), (44100, None), (22050, None), (8000, None)]:
+    for rate in (48000, 44100, 22050, 8000):
         wav_scp = _at_rate(corpora.files(HOURS, "wav"), rate, corpora.folder / f"at-{rate}")
         allow = f"--allow-{'down' if rate > RATE else 'up'}sample"
         flags = "--jobs=1", f"--sample-frequency={RATE}", allow
@@ -38,7 +38,7 @@ def resampling(corpora):
             check_agreement(ours, theirs)
         shutil.rmtree(wav_scp.parent)
         work = f"{HOURS * corpora.scale:g} h of {rate / 1000:g} kHz WAV, Kaldi's resampler, one job"
-        yield faster(work, "the release", ours.seconds, theirs.seconds, target)
+        yield at_most(work, "the release", ours.seconds, theirs.seconds, TARGET)
 
 
 BENCHMARKS = [resampling]

@@ -13,20 +13,14 @@ from multiprocessing.connection import Connection, Pipe
 
 import numpy as np
 
-from tests.bench import directories, fbank, measure, tables, training
+from tests.bench import measure, registry
 from tests.bench.corpora import Corpora
-from tests.bench.release import environments
+from tests.bench.release import TARGET, environments
 from tests.support.files import ROOT
 
-# The first two time the same command as `moving`, and the others time nothing.
-_LEFT_OUT = fbank.kaldi, fbank.torchaudio, fbank.memory, tables.slicing
-BENCHMARKS = {
-    benchmark.__name__: benchmark
-    for group in (fbank, directories, tables, training)
-    for benchmark in group.BENCHMARKS
-    if benchmark not in _LEFT_OUT
-}
-TARGET = 1.05
+# The first two time the same command as `moving`. The others measure memory, bytes or shares.
+_LEFT_OUT = "kaldi", "torchaudio", "memory", "slicing", "long", "long_manifest", "serial"
+BENCHMARKS = {name: run for name, run in registry.BENCHMARKS.items() if name not in _LEFT_OUT}
 
 
 def beside_release(corpora, speech, names, seconds):
