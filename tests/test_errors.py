@@ -2,23 +2,47 @@
 
 import inspect
 import math
+import subprocess
+import sys
 
 import numpy as np
 import pytest
 
 import featkit
 from featkit._cli.main import cli
-from featkit._errors import FLAGS, flags_as_keywords
+from featkit._errors import flags_as_keywords
 from featkit._frontend.kinds import FEATURE_KINDS
 from featkit.training import AudioDataset, FeatureDataset
 from tests.support.data_dirs import make_data_dir
 from tests.support.files import run, write
 
 
-def test_every_flag_that_is_a_keyword_is_known():
+def in_new_process(code):
+    """Keywords are declared as modules load, so this sees only what `code` has loaded."""
+    return subprocess.check_output([sys.executable, "-c", code], text=True)
+
+
+def test_every_flag_of_the_command_line_is_declared_as_a_keyword():
+    for name in featkit.__all__:
+        getattr(featkit, name)
     flags = {x.opts[0] for command in cli.commands.values() for x in command.params}
-    own = {"--json", "--plot", "--print-config", "--no-commands", "--allow-commands", "--link"}
-    assert {x[2:] for x in flags - own if x.startswith("--")} == set(FLAGS.split())
+    command_line_only = {"--json", "--plot", "--print-config", "--no-commands", "--link"}
+    undeclared = {x for x in flags if x.startswith("--") and flags_as_keywords(x) == x}
+    assert undeclared == command_line_only
+
+
+@pytest.mark.parametrize(
+    ("name", "flags"),
+    [
+        ("fbank", "--num-mel-bins --preset"),
+        ("load_audio", "--channel --resampler"),
+        ("FrontEnd", "--global-cmvn --then --channel"),
+        ("open_table", "--trust-pickle"),
+    ],
+)
+def test_a_function_declares_its_keywords_with_no_help_from_others(name, flags):
+    code = f"import featkit; featkit.{name}; print(featkit.DataError({flags!r}))"
+    assert in_new_process(code).split() == [x[2:].replace("-", "_") for x in flags.split()]
 
 
 @pytest.mark.parametrize(
@@ -31,9 +55,12 @@ def test_every_flag_that_is_a_keyword_is_known():
         ("`prog --jobs 2` failed\n  | no --seed", None),
         ("x/--jobs.wav, '--seed' and tar --sort=name", None),
         ("Run featkit fbank --data-dir first.", None),
+        ("cannot read sox --ignore-length a.wav", None),
+        ("give --allow-commands, or in Python allow_commands=True.", None),
     ],
 )
 def test_only_featkits_own_flags_become_keywords(shell, python):
+    assert featkit.extract_fbank  # Loading it declares its keywords.
     assert flags_as_keywords(shell) == (python or shell)
 
 

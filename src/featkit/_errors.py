@@ -127,8 +127,9 @@ _keywords: set[str] = set()
 def declare_keywords(names: Iterable[str]) -> None:
     """Note keywords of the Python interface, so that messages show them in place of their flags.
 
-    Public functions and feature options do this as they are defined. Any other flag in a message
-    may be another program's, or part of the user's own text, and stays as it is.
+    Public functions and groups of options do this as they are defined, so a new option needs
+    nothing here. Any other flag in a message may be another program's, or part of the user's own
+    text, and stays as it is.
     """
     _keywords.update(names)
 
@@ -169,35 +170,3 @@ def _python_literal(value: str) -> str:
     if re.fullmatch(r"[0-9.]+(,[0-9.]+)*", value):
         return f"({value.replace(',', ', ')})" if "," in value else value
     return value.title() if value in ("true", "false") else repr(value)
-
-
-# Until every public function declares its own keywords.
-FLAGS = """
-    add-delta-pitch add-normalized-log-pitch add-pov-feature add-raw-log-pitch against
-    allow-downsample allow-empty-filters allow-upsample audio-column audio-root backend binary
-    blackman-coeff captions cepstral-lifter cepstral-scale channel chunk cmvn columns
-    command-timeout compress compress-factor compression-method config data-dir debug-mel delay
-    delta-pitch delta-pitch-noise-stddev delta-pitch-scale delta-window deviation-offset device
-    dither drop-last-frame dtype dynamic-range edges end-column end-token energy-floor
-    exact-pitch-frames feat-dir
-    features fix-data-dir format frame-length frame-rate frame-shift frames-per-chunk framing
-    global-cmvn high-freq hop-length htk-compat htk-in jobs key-column keys labels log-base
-    log-floor log-offset low-freq lowpass-cutoff lowpass-filter-width lpc-order max-f0
-    max-feature-vectors max-frames-latency mel-norm mel-scale min-duration min-f0
-    min-segment-length model n-fft nccf-ballast nccf-ballast-online no-sync norm-vars
-    normalization-left-context normalization-right-context normalize-peak num-ceps num-mel-bins
-    omit-unvoiced-utts output-format pad-to pad-with part parts penalty-factor periodic-window
-    pitch-config pitch-options pitch-scale pov-offset pov-scale power-offset
-    preemphasis-coefficient preemphasis-scope preset print-args process raw-energy
-    recompute-frame rejects relocate remove-dc-offset resample-frequency resampler
-    return-raw-fft round-to-power-of-two rule sample-frequency sample-scale scheduler seed
-    segment-rounding segments shard-size shuffle simulate-first-pass-online skip-bad snip-edges
-    soft-min-f0 speaker-column speed speed-dir sphinx-in srand stack-edges stack-fill
-    stack-frames stack-shift start-column start-token subtract-mean text text-column then
-    tolerance trust-pickle unit unit-variance unknown-token upsample-filter-width use-energy
-    use-log-fbank use-power utt2spk vad-energy-mean-scale vad-energy-threshold
-    vad-frames-context vad-proportion-threshold value-scale value-shift variance-offset verbose
-    vocab vtln-high vtln-low vtln-map vtln-warp win-length window-type with-pitch write-cuts
-    write-num-frames write-segments write-text write-utt2dur write-utt2spk
-"""
-declare_keywords(FLAGS.replace("-", "_").split())
