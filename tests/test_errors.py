@@ -2,6 +2,7 @@
 
 import inspect
 import math
+import pickle
 import subprocess
 import sys
 
@@ -10,8 +11,9 @@ import pytest
 
 import featkit
 from featkit._cli.main import cli
-from featkit._errors import flags_as_keywords
+from featkit._errors import EntryError, JobError, flags_as_keywords
 from featkit._frontend.kinds import FEATURE_KINDS
+from featkit._options.declare import OptionError
 from featkit.training import AudioDataset, FeatureDataset
 from tests.support.data_dirs import make_data_dir
 from tests.support.files import run, write
@@ -81,6 +83,32 @@ def test_errors_show_keywords_in_python_and_flags_for_the_command_and_configs(cl
     assert "x.conf:1: --num-mel-bins must" in message(featkit.FrontEnd.from_config, "x.conf")
     assert "samples is a list of lists" in message(featkit.fbank, [[0.0] * 500, [0.0] * 600])
     assert "lengths is a list of lists" in message(featkit.fbank, [voice], lengths=[[1], [1, 2]])
+
+
+class UsersError(JobError):
+    pass
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        featkit.DataError("what", "hint"),
+        JobError("what"),
+        EntryError("what", "hint", "key"),
+        OptionError("no --typo", "hint", ["typo"]),
+        UsersError("what"),
+    ],
+)
+def test_an_error_keeps_its_type_in_a_pickle_that_names_no_private_module(error):
+    stored = pickle.dumps(error)
+    copy = pickle.loads(stored)
+    assert (type(copy), vars(copy), str(copy)) == (type(error), vars(error), str(error))
+    assert b"featkit._" not in stored
+
+
+def test_a_pickled_error_of_an_unknown_private_type_becomes_its_base():
+    stored = pickle.dumps(JobError("what")).replace(b"JobError", b"OldError")
+    assert type(pickle.loads(stored)) is featkit.DataError
 
 
 WRONG = [object(), [[1], [1, 2]], {"a": 1}, "a\0b", math.nan, np.zeros(3), -1.5]

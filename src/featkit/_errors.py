@@ -35,6 +35,29 @@ class FeatkitError(Exception):
         text = command_line_text(self)
         return text if self._is_of_config else flags_as_keywords(text, self._names)
 
+    def __reduce__(self) -> tuple[object, ...]:
+        """Pickle a private subclass by its bare name, since its module may move in any release."""
+        public_type = type(self)
+        private_names: list[str] = []
+        while public_type.__module__.startswith("featkit._"):
+            private_names.insert(0, public_type.__name__)
+            public_type = public_type.__bases__[0]
+        if not private_names:
+            return public_type, self.args, vars(self)
+        return public_type._unpickle_subclass, (private_names, *self.args), vars(self)
+
+    @classmethod
+    def _unpickle_subclass(cls, names: list[str], message: str, hint: str) -> "FeatkitError":
+        """Go down through the subclasses of these names. Pickles hold this method's name.
+
+        A subclass whose module is not loaded cannot be tested for, so its base does as well.
+        """
+        error_type = cls
+        for name in names:
+            subclasses = {subclass.__name__: subclass for subclass in error_type.__subclasses__()}
+            error_type = subclasses.get(name, error_type)
+        return error_type(message, hint)
+
 
 class UsageError(FeatkitError, ValueError):
     """An impossible option or argument. The command exits with status 2."""
