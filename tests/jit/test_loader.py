@@ -54,7 +54,7 @@ def test_an_unknown_processor_is_refused():
     ("module", "old", "new"),
     [
         ("_engines/dither", "MIX_1 = 2146121005", "MIX_1 = 2146121007"),
-        ("_frontend/options", "2.0**-23", "2.0**23"),
+        ("_engines/constants", "2.0**-23", "2.0**23"),
     ],
 )
 def test_an_upgrade_of_any_module_never_loads_stale_code(module, old, new):

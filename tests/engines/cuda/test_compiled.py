@@ -38,7 +38,7 @@ def test_each_card_gets_one_binary_that_keeps_no_array_on_the_stack(capability, 
     check(capability, CASES, tmp_path)
 
 
-def test_so_does_each_models_preset(tmp_path):
+def test_each_models_preset_gets_one_binary_that_keeps_no_array_on_the_stack(tmp_path):
     check(
         90, [{"preset": x, "rate": rate_of(x), "dtype": "float32"} for x in MODEL_PRESETS], tmp_path
     )

@@ -123,7 +123,7 @@ def test_no_graph_cuts_audio_that_is_past_the_window(voice, options):
             run(*long)
 
 
-def test_it_takes_one_clip_or_a_batch_with_no_lengths(voice):
+def test_a_module_takes_one_clip_or_a_batch_with_no_lengths(voice):
     front, (samples, _) = featkit.FrontEnd("parakeet"), batch_of(voice, 8000, 8000)
     module = front.module()
     assert_as_good(module(samples[1]).cpu(), front(samples[1].cpu().numpy()))
@@ -141,12 +141,12 @@ def test_gradients_are_finite_even_in_silence(voice, preset):
     assert samples.grad.isfinite().all() and samples.grad[0].any()
 
 
-def test_its_tables_are_contiguous_as_saving_a_graph_from_a_card_needs():
+def test_a_modules_tables_are_contiguous_as_saving_a_graph_from_a_card_needs():
     module = featkit.FrontEnd(features="mfcc", num_ceps=2, then="add-deltas").module()
     assert {table.is_contiguous() for table in module.buffers()} == {True}
 
 
-def test_a_model_saves_no_weights_of_it_and_casts_none(voice):
+def test_a_model_neither_saves_nor_casts_the_modules_tables(voice):
     front = featkit.FrontEnd("espnet")
     module = copy.deepcopy(front.module()).to(device()).half()
     assert not module.state_dict()
@@ -171,7 +171,7 @@ def test_the_function_is_not_baked_into_a_graph(voice, record):
 
 
 @pytest.mark.parametrize("record", [torch.jit.trace, torch.export.export], ids=["trace", "export"])
-def test_nor_is_its_length_on_the_torch_back_end(voice, record):
+def test_the_function_on_the_torch_back_end_is_not_traced_for_one_length(voice, record):
     model = Calling()
     model.backend = "torch"
     with pytest.raises(featkit.UsageError, match=r"(?s)cannot be traced.*module\(\)"):
