@@ -23,8 +23,10 @@ ALLOW_COMMANDS_HINT = (
 
 
 def may_run_command(allowed: AllowCommands, *, is_in_list: bool) -> bool:
-    """Look up the table above."""
-    return is_in_list if allowed == "lists" else allowed is True
+    """Look up the table above. Any value that is not in the table allows nothing."""
+    if isinstance(allowed, str):
+        return allowed == "lists" and is_in_list
+    return allowed is True
 
 
 def command_refused_error() -> JobError:
