@@ -37,13 +37,13 @@ def long(voice):
 @pytest.mark.parametrize("second", [0, 30, 61, 300, 359, 570, 599])
 def test_one_segment_reads_little_of_a_long_file(long, second):
     samples, first = long[0], second * 16000
-    audio = FlacAudio(store := Counted(long[1]), streamed=False)
+    audio = FlacAudio(store := Counted(long[1]), is_from_command=False)
     assert_equal(audio.read(first, first + 16000, 0, Arena()), samples[first : first + 16000])
     assert store.bytes_read < store.size / 8
 
 
 def test_shuffled_segments_on_many_threads_read_the_file_only_a_few_times(long):
-    samples, audio = long[0], FlacAudio(store := Counted(long[1]), streamed=False)
+    samples, audio = long[0], FlacAudio(store := Counted(long[1]), is_from_command=False)
     firsts = np.random.default_rng(0).permutation(range(0, len(samples), 160_000)).tolist()
     with ThreadPoolExecutor(4) as pool:
         parts = pool.map(lambda first: audio.read(first, first + 160_000, 0, Arena()), firsts)

@@ -212,6 +212,6 @@ def test_a_file_with_no_frames_has_no_samples():
 @pytest.mark.parametrize("guess", [2000, 4000])
 def test_a_command_may_guess_its_length_until_it_has_finished_its_header(voice, guess):
     frames = b"".join(flac.pieces(voice[:3000])[1:])
-    assert_equal(whole(flac.header(guess) + frames, streamed=True), voice[:3000])
+    assert_equal(whole(flac.header(guess) + frames, is_from_command=True), voice[:3000])
     with pytest.raises(BadAudio, match=f"promises {guess} samples"):
-        whole(flac.header(guess, largest=600) + frames, streamed=True)
+        whole(flac.header(guess, largest=600) + frames, is_from_command=True)

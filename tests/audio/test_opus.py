@@ -4,7 +4,7 @@ import av
 import numpy as np
 import pytest
 
-from featkit._audio.ffmpeg import opus
+from featkit._audio import ffmpeg as decoder_module
 from tests.support.encoding import ffmpeg, load
 from tests.support.files import wav_bytes, write
 
@@ -36,8 +36,10 @@ def test_it_gives_what_libopus_gives_packet_by_packet(
 ):
     speech = np.concatenate([voice, np.zeros(9000, np.int16), voice]).repeat(3)[:-77]
     write_opus(np.stack([speech, speech[::-1]][:channels], axis=1), milliseconds, bits)
-    calls, joined = [], opus._joined
-    monkeypatch.setattr(opus, "_joined", lambda packets: calls.append(1) or joined(packets))
+    calls, joined = [], decoder_module._join_opus_packets
+    monkeypatch.setattr(
+        decoder_module, "_join_opus_packets", lambda packets: calls.append(1) or joined(packets)
+    )
     ours = load("a.opus", channel="each")
     with av.open("a.opus") as container:
         own, decoder = (

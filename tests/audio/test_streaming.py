@@ -36,10 +36,10 @@ def recordings(voice, tmp_path_factory):
 @pytest.fixture
 def decoded_samples(monkeypatch):
     """The length of each block that any decoder gives."""
-    lengths, keep = [], decoding.DecodedAudio._keep
+    lengths, keep = [], decoding.DecodedAudio._append
     monkeypatch.setattr(
         decoding.DecodedAudio,
-        "_keep",
+        "_append",
         lambda self, x: (lengths.append(len(x.samples)), keep(self, x)),
     )
     return lengths
@@ -97,7 +97,8 @@ def test_a_fault_costs_the_segments_from_it_on_in_any_order(recordings, jobs):
 def test_a_remark_is_only_for_those_who_reach_its_place(voice):
     encode("a.mkv", voice, retime=lambda time: time + (time > 1))
     with opening() as open_file:
-        (audio := open_file("a.mkv")).decode(10**9)
+        audio = open_file("a.mkv")
+    audio.decode_up_to(10**9)
         assert audio.reach(8000) == 8000 and not audio.remark
         assert audio.reach(24000) == 24000 and "timestamps skip" in audio.remark
 

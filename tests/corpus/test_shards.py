@@ -162,7 +162,7 @@ def test_notes_may_come_long_after_their_audio(clips, packing, monkeypatch):
     members |= {f"{key}.json": b'{"speaker": "%s"}' % key[:4].encode() for key in clips}
     _, texts, speakers = with_lists(write("x.tar", packing(tar_bytes(members))))
     assert (texts["spk2-utt1"], speakers["spk2-utt1"]) == ("words of spk2-utt1", "spk2")
-    monkeypatch.setattr(tar, "_MOST_WAITING", 2)
+    monkeypatch.setattr(tar, "_MAX_WAITING", 2)
     assert "spk1-utt1.txt: it stands too far behind" in refusal("x.tar", write_utt2spk="x")
 
 

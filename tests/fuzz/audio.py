@@ -10,8 +10,9 @@ import soundfile
 
 from featkit import FeatkitError
 from featkit import _limits as limits
-from featkit._audio import archive, containers, headerless, mp3, mp4, ogg, sphere, wav
+from featkit._audio import containers, formats, mp3, mp4, ogg, sphere, wav
 from featkit._audio.pcm import PcmAudio, PcmLayout
+from featkit._audio.sources import take_entry
 from featkit._io.archives import archive_entries
 from featkit._io.cursor import StreamCursor
 from featkit._io.spool import Spool
@@ -47,14 +48,14 @@ def wav_seeds():
 
 def parse_wav(data):
     """What the short cut accepts, the general reader must read alike."""
-    if plain := wav.plain_layout(memoryview(data), 0, len(data)):
+    if plain := wav.parse_plain_file(memoryview(data), 0, len(data)):
         rate, offset = plain
         with contextlib.suppress(FeatkitError):
-            general = wav.layout(MemoryStore(data), streamed=False, estimated=False)
+            general = wav.read_layout(MemoryStore(data), may_be_longer=False, may_be_shorter=False)
             assert general == PcmLayout(rate, 1, "<i2", offset, len(data) - offset)
-    for streamed in (True, False):
-        layout = wav.layout(MemoryStore(data), streamed=streamed, estimated=streamed)
-        if layout and layout.coding != wav.MPEG:
+    for is_piped in (True, False):
+        layout = wav.read_layout(MemoryStore(data), may_be_longer=is_piped, may_be_shorter=is_piped)
+        if layout and layout.coding != wav.MPEG_CODING:
             _read_samples(MemoryStore(data), layout)
 
 
@@ -66,8 +67,10 @@ def sphere_seeds():
 
 
 def parse_sphere(data):
-    for streamed in (True, False):
-        if found := sphere.samples(MemoryStore(data), streamed=streamed, estimated=streamed):
+    for is_piped in (True, False):
+        if found := sphere.find_samples(
+            MemoryStore(data), may_be_longer=is_piped, may_be_shorter=is_piped
+        ):
             _read_samples(*found)
 
 
@@ -84,7 +87,7 @@ def mp3_seeds():
 
 
 def parse_mp3(data):
-    _read_links(data, mp3.links(MemoryStore(data))[0])
+    _read_links(data, mp3.find_links(MemoryStore(data))[0])
 
 
 def ogg_seeds():
@@ -95,8 +98,8 @@ def ogg_seeds():
 def parse_ogg(data):
     """With checksums that always hold, or hardly any change would get past them."""
     with mock.patch.object(ogg, "_checksum", lambda page: int.from_bytes(page[22:26], "little")):
-        links, _ = ogg.links(MemoryStore(data))
-    assert all(link.coding.name in ("opus", "vorbis") for link in links if link.coding)
+        links, _ = ogg.find_links(MemoryStore(data))
+    assert all(link.codec.name in ("opus", "vorbis") for link in links if link.codec)
     _read_links(data, links)
 
 
@@ -108,11 +111,11 @@ def container_seeds():
 
 
 def parse_container(data):
-    headerless.is_pcm(MemoryStore(data))
+    formats._looks_like_headerless_pcm(MemoryStore(data))
     if mp4.MAGIC.match(data):
-        assert sum(link.size for link in mp4.links(MemoryStore(data))) <= len(data)
+        assert sum(link.size for link in mp4.find_links(MemoryStore(data))) <= len(data)
     else:
-        containers.check_whole(MemoryStore(data))
+        containers.check_complete_and_single(MemoryStore(data))
 
 
 def archive_seeds():
@@ -123,7 +126,5 @@ def archive_seeds():
 
 def parse_archive(data):
     cursor = StreamCursor(io.BytesIO(data), Spool())
-    for _, _, (size, store) in archive_entries(
-        cursor, "a.ark", archive.step_over, lambda *_: None, set()
-    ):
+    for _, _, (size, store) in archive_entries(cursor, "a.ark", take_entry, lambda *_: None, set()):
         assert len(contents := read_bytes(store, 0, size)) == size and contents in data

@@ -10,7 +10,7 @@ import numpy as np
 import soundfile
 
 from featkit._audio.base import ALL_CHANNELS
-from featkit._audio.flac import batch, checksums, frames, jobs, kernel
+from featkit._audio.flac import decoder, kernel, reader
 from featkit._audio.flac.reader import FlacAudio
 from featkit._errors import DataError
 from featkit._io.stores import MemoryStore
@@ -37,9 +37,7 @@ def seeds():
 
 
 class _Fenced:
-    """Stands in for an arena, or for NumPy's `empty`. Each array ends at a guard page."""
-
-    uint8 = np.uint8
+    """Stands in for an arena, or for NumPy. What `take` or `empty` gives ends at a guard page."""
 
     def __init__(self):
         self._memory = fenced(2**23, np.uint8, at_end=True)
@@ -48,6 +46,9 @@ class _Fenced:
         return self._memory[len(self._memory) - size :]
 
     empty = take
+
+    def __getattr__(self, name):
+        return getattr(np, name)
 
 
 @functools.cache
@@ -59,8 +60,11 @@ def generate(program, depth):
     """The decoder without its checksums, which few inputs pass by chance."""
     nothing = program.function("nothing", 3)
     nothing.finish()
-    lax = {"of_header": lambda f, start, end: start.like(0), "of_frame": lambda _: nothing}
-    with mock.patch.multiple(checksums, **lax):
+    with mock.patch.multiple(
+        kernel,
+        _header_checksum=lambda f, start, end: start.like(0),
+        _write_frame_checksum=lambda _: nothing,
+    ):
         kernel.generate(program, depth)
 
 
@@ -68,8 +72,8 @@ def parse(data):
     """What the decoder accepts has the samples that libsndfile finds, if that opens it."""
     for_file, _, for_scratch = _memory()
     lax = SimpleNamespace(load=lambda _, *rest: loader.load(__name__, *rest))
-    with mock.patch.object(jobs, "np", for_scratch), mock.patch.object(frames, "np", for_file):
-        with mock.patch.object(jobs, "loader", lax), contextlib.suppress(DataError):
+    with mock.patch.object(decoder, "np", for_scratch), mock.patch.object(reader, "np", for_file):
+        with mock.patch.object(decoder, "loader", lax), contextlib.suppress(DataError):
             _read(data)
         quick, part, samples, rate = _read(data)
     length = len(samples)
@@ -82,11 +86,11 @@ def parse(data):
 
 def _read(data):
     for_file, for_samples, _ = _memory()
-    contents = for_file.take(len(data) + jobs.SPARE_BYTES)
+    contents = for_file.take(len(data) + decoder.SPARE_BYTES)
     contents[: len(data)] = np.frombuffer(data, np.uint8)
-    if quick := batch.decode(contents, [(0, len(data))], for_samples)[0]:
+    if quick := decoder.decode_small_files(contents, [(0, len(data))], for_samples)[0]:
         quick = quick[0].copy()
-    audio = FlacAudio(MemoryStore(data), streamed=False)
+    audio = FlacAudio(MemoryStore(data), is_from_command=False)
     length = audio.reach(_MOST_SAMPLES)
     part = audio.read(length // 3, length // 2, audio.channels - 1, for_samples).copy()
     return quick, part, audio.read(0, length, ALL_CHANNELS, for_samples), audio.rate

@@ -5,7 +5,7 @@ import json
 
 import numpy as np
 
-from featkit._audio.segments import SEGMENT_FORM, SEGMENT_ROUNDINGS, read_segments
+from featkit._audio.segments import SEGMENT_FORM, read_segments
 from featkit._corpus.lists import AnnotationRequest, CorpusLists
 from featkit._corpus.side_lists import CAPTION_FORM, VtlnWarps, read_captions
 from featkit._frontend.resolver import resolve
@@ -14,7 +14,7 @@ from featkit._io.inputs import Inputs
 from featkit._io.processes import ChildProcesses
 from featkit._io.specifiers import parse_rspecifier
 from featkit._io.text import InputProblems, KeyedList
-from featkit._options.job import ManifestOptions
+from featkit._options.job import SEGMENT_ROUNDINGS, ManifestOptions
 from featkit._tables.access import TableAccess
 from featkit._tables.formats.registry import ReadPolicy
 from featkit._tables.frame_times import SLICING_RULES, RowSelector, find_frame_rate

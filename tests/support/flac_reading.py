@@ -7,8 +7,7 @@ import pytest
 import soundfile
 
 from featkit._audio.base import ALL_CHANNELS, MIX_CHANNELS, BadAudio
-from featkit._audio.flac import batch
-from featkit._audio.flac.jobs import SPARE_BYTES
+from featkit._audio.flac.decoder import SPARE_BYTES, decode_small_files
 from featkit._audio.flac.reader import FlacAudio
 from featkit._io.stores import MemoryStore
 from featkit._jit.arena import Arena
@@ -18,17 +17,17 @@ ID3_WITH_FOOTER = b"ID3\4\0\x10\0\0\0\5" + bytes(5) + b"3DI\4\0\x10\0\0\0\5"
 ID3_1 = b"TAG".ljust(128)
 
 
-def opened(data, streamed=False):
-    return FlacAudio(MemoryStore(data), streamed=streamed)
+def opened(data, is_from_command=False):
+    return FlacAudio(MemoryStore(data), is_from_command=is_from_command)
 
 
-def whole(data, streamed=False):
-    audio = opened(data, streamed)
+def whole(data, is_from_command=False):
+    audio = opened(data, is_from_command)
     return audio.read(0, audio.reach(), ALL_CHANNELS if audio.channels > 1 else 0, Arena())
 
 
 def in_batch(data):
-    return batch.decode(
+    return decode_small_files(
         np.frombuffer(bytes(data) + bytes(SPARE_BYTES), "u1"), [(0, len(data))], Arena()
     )[0]
 

@@ -11,7 +11,7 @@ import soundfile
 import featkit
 from featkit import FrontEnd, UsageError
 from featkit._audio.decoding import DecodedAudio
-from featkit._audio.flac.frames import FlacFrames
+from featkit._audio.flac.reader import FlacFrames
 from featkit._corpus import index, indexed
 from featkit._corpus.lists import CorpusLists
 from featkit.training import AudioDataset, BatchSampler, FeatureDataset
@@ -120,7 +120,7 @@ def test_lengths_take_no_decoding_and_a_crop_only_its_own(clips, monkeypatch):
     audios, spans, decode = [encoded(clips, "flac"), encoded(clips, "ogg")], [], FlacFrames.decode
     monkeypatch.setattr(DecodedAudio, "__init__", None)
     monkeypatch.setattr(FlacFrames, "decode", lambda *x: spans.append(x[2] - x[1]) or decode(*x))
-    monkeypatch.setattr("featkit._audio.flac.batch.decode", None)
+    monkeypatch.setattr("featkit._audio.flac.decoder.decode_small_files", None)
     for audio in audios:
         frames = AudioDataset(audio, FRONT).frames
         assert abs(frames - [(len(x) - 240) // 160 for x in clips.values()]).max() <= 1

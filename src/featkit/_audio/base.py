@@ -1,6 +1,4 @@
-"""What the readers of audio share: where bytes are kept, and what a reader offers."""
-
-from typing import Any
+"""The interface of an open recording, and the errors and constants that all readers share."""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -8,77 +6,99 @@ from numpy.typing import NDArray
 from featkit._errors import DataError
 from featkit._io.stores import FileOpener, FileStore
 from featkit._jit.arena import Arena
+from featkit._rows import Array
 
+# int16 if the file stores at most 16 bits, and otherwise float32 with full scale at ±1.
 Samples = NDArray[np.int16] | NDArray[np.float32]
 
-FETCH_AGAIN = "Copy or download the file again."
-ALL_SAMPLES = 2**62  # samples
-ROUNDING_MARGIN_SAMPLES = 3  # so many more take in the end of a segment, however that is rounded
-MIX_CHANNELS = -2  # in place of a channel's number: the mean of all
-ALL_CHANNELS = -3  # all of them, a column each
+# More samples than any recording has. As the end of a range, it means the end of the recording.
+ALL_SAMPLES = 2**62
+# A range that runs this far beyond `int(end * rate)` holds a segment's end under every rounding.
+ROUNDING_MARGIN_SAMPLES = 3
+
+# These two may stand in place of a channel's number.
+MIX_CHANNELS = -2  # the mean of all channels
+ALL_CHANNELS = -3  # all channels, in a column each
+
+FETCH_AGAIN_HINT = "Copy or download the file again."
 
 
 class BadAudio(DataError):
     """The fault is in this recording, not in the machine, so --skip-bad may pass over it."""
 
 
-class DecoderDeclined(Exception):
-    """In place of its first block, a library says that it cannot read all of a recording."""
-
-
-def nearest_sample(seconds: float, rate: int) -> int:
-    """As extract-segments rounds. A time beyond any audio gives `ALL_SAMPLES`."""
-    return int(min(seconds * rate + 0.5, ALL_SAMPLES))
-
-
-def too_short(present: int, promised: int, rate: int) -> BadAudio:
-    cause = f"truncated or damaged: {present / rate:.2f} s of {promised / rate:.2f} s can be read"
-    return BadAudio(cause, FETCH_AGAIN)
-
-
 class Audio:
-    """An open recording. Any number may wait, since only a few hold a descriptor."""
+    """An open recording, from which any thread may read any range of samples.
+
+    Call `reach` before `read`. A compressed recording may know its length only after it has been
+    decoded, and `reach` decodes no further than it is asked to:
+
+        stop = audio.reach(10 * audio.rate)       # ten seconds, or all that there is
+        samples = audio.read(0, stop, 0, Arena())
+
+    Any number of recordings may be open at once, since only a few of them hold a file descriptor.
+    """
 
     __slots__ = ()
     rate: int
     channels: int
-    encoding: str
-    decodes_on_each_read = False  # whether a range that has been read costs as much the next time
-    remark = ""  # what is odd about the part that has been reached, for a warning
+    encoding: str  # for reports, such as "PCM_16" or "OGG OPUS"
+    # Whether a range costs as much the second time that it is read as it did the first time.
+    decodes_on_each_read = False
+    # A warning about the part that has been reached, such as "its last MP3 frame lacks 2 bytes".
+    remark = ""
 
     def reach(self, stop: int = ALL_SAMPLES) -> int:
-        """Its length in samples of one channel, or `stop` if it has as many. From any thread.
+        """Make the first `stop` samples readable, and return how many of them the recording has.
 
-        It may have to decode that far, and so may find a fault. Only what is reached can be read.
+        With no argument, the result is the recording's length. Samples are counted in one channel.
+        This may have to decode that far, and raises `BadAudio` if it meets damage on the way.
         """
         raise NotImplementedError
 
     def read(self, first: int, stop: int, channel: int, arena: Arena) -> Samples:
-        """From any thread. int16 if they are stored so, else float32 with full scale at ±1.
+        """Return the samples from `first` up to `stop`, which must have been reached.
 
-        Only several channels have a `MIX_CHANNELS`, which is always float32, or `ALL_CHANNELS`.
+        If the recording has several channels, `channel` may also be `ALL_CHANNELS`, or
+        `MIX_CHANNELS`, which always gives float32. The result may lie in `arena`.
         """
         raise NotImplementedError
 
 
-def mix_into(target: Samples, frames: NDArray[Any]) -> None:
-    """`frames` have a column for each channel."""
-    target[:] = frames[:, 0]
-    for column in frames.T[1:]:
-        target += column
-    target /= frames.shape[1] * (32768 if frames.itemsize == 2 else 1)
-
-
 class FileSlice(FileStore):
-    """A stretch of a file."""
+    """The `size` bytes of a file that begin at `start`, such as one entry of an archive.
+
+    A new slice runs to the end of the file. Its owner may then narrow `start` and `size`.
+    """
 
     def __init__(self, files: FileOpener, path: str, start: int = 0) -> None:
         super().__init__(files, path)
-        self._end, self.start, self.size = self.size, start, self.size - start
+        self._file_size = self.size
+        self.start = start
+        self.size = self._file_size - start
 
     @property
-    def is_tail(self) -> bool:
-        return self.start + self.size == self._end
+    def runs_to_end_of_file(self) -> bool:
+        return self.start + self.size == self._file_size
 
     def read_into(self, offset: int, target: memoryview) -> int:
         return super().read_into(self.start + offset, target[: max(0, self.size - offset)])
+
+
+def nearest_sample(seconds: float, rate: int) -> int:
+    """Round a time as Kaldi's extract-segments does. One beyond any audio gives `ALL_SAMPLES`."""
+    return int(min(seconds * rate + 0.5, ALL_SAMPLES))
+
+
+def mix_into(target: Samples, frames: Array) -> None:
+    """Write the mean of the columns of `frames` into `target`, with full scale at ±1."""
+    target[:] = frames[:, 0]
+    for column in frames.T[1:]:
+        target += column
+    full_scale = 32768 if frames.itemsize == 2 else 1
+    target /= frames.shape[1] * full_scale
+
+
+def too_few_samples_error(present: int, promised: int, rate: int) -> BadAudio:
+    cause = f"truncated or damaged: {present / rate:.2f} s of {promised / rate:.2f} s can be read"
+    return BadAudio(cause, FETCH_AGAIN_HINT)

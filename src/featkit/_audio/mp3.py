@@ -1,6 +1,15 @@
 """Walk the frames of MP3 and MP2 files, because both libraries pass over lost frames in silence.
 
-They are then given the frames alone, with no tags or junk to complain of on standard error.
+A file is a run of frames, perhaps with tags before and after them. A frame's header has four bytes:
+
+    byte 0   all ones
+    byte 1   three more ones; the version (2 bits); the layer (2); a 0 if a checksum follows
+    byte 2   the bit rate (4 bits); the sample rate (2); whether the frame is padded; a spare bit
+    byte 3   the channel mode (2 bits), which is 3 for mono; and flags
+
+Those give the frame's size, and so the place of the next frame. The first frame may be a Xing
+header in place of audio, which counts the file's frames and bytes. The libraries are given the
+frames alone, with no tags or junk to complain of on standard error.
 """
 
 import functools
@@ -8,62 +17,84 @@ import re
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from featkit._audio.base import FETCH_AGAIN, BadAudio
-from featkit._audio.decoding import spliced
+from featkit._audio.base import FETCH_AGAIN_HINT, BadAudio
+from featkit._audio.decoding import LinkPiece, splice
 from featkit._io.spool import SPOOL_BLOCK_BYTES
 from featkit._io.stores import ByteStore, read_bytes
 
-# Bit rates in kbit/s for each layer: of MPEG-1, and of the later, lower sample rates.
-_LOW = (8, 16, 24, 32, 40, 48, 56, 64, 80, 96, 112, 128, 144, 160)
-_KILOBITS = {
-    1: (range(32, 449, 32), (32, 48, 56, 64, 80, 96, 112, 128, 144, 160, 176, 192, 224, 256)),
-    2: ((32, 48, 56, 64, 80, 96, 112, 128, 160, 192, 224, 256, 320, 384), _LOW),
-    3: ((32, 40, 48, 56, 64, 80, 96, 112, 128, 160, 192, 224, 256, 320), _LOW),
+# The bit rates in kbit/s for the codes from 1 to 14, by layer.
+_MPEG_1_KILOBITS = {
+    1: (32, 64, 96, 128, 160, 192, 224, 256, 288, 320, 352, 384, 416, 448),
+    2: (32, 48, 56, 64, 80, 96, 112, 128, 160, 192, 224, 256, 320, 384),
+    3: (32, 40, 48, 56, 64, 80, 96, 112, 128, 160, 192, 224, 256, 320),
 }
-_RATES = (44100, 48000, 32000, 0)
-_RATE_DIVISORS = (4, 0, 2, 1)  # by the header's version bits
-_SYNC = re.compile(rb"\xff(?=[\xe2-\xff][\x10-\xeb])")
-_REACH = 2**14  # more than four frames
-_FEW_BYTES = 8  # that the last frame may lack
-_STEP = 32  # frames in one match
+_MPEG_2_KILOBITS = {
+    1: (32, 48, 56, 64, 80, 96, 112, 128, 144, 160, 176, 192, 224, 256),
+    2: (8, 16, 24, 32, 40, 48, 56, 64, 80, 96, 112, 128, 144, 160),
+    3: (8, 16, 24, 32, 40, 48, 56, 64, 80, 96, 112, 128, 144, 160),
+}
+# In these two tables, 0 marks a code that is reserved.
+_MPEG_1_RATES = (44100, 48000, 32000, 0)
+_RATE_DIVISORS = (4, 0, 2, 1)  # by the version's bits: MPEG-2.5, reserved, MPEG-2 and MPEG-1
+
+_FRAME_SYNC = re.compile(rb"\xff(?=[\xe2-\xff][\x10-\xeb])")
+_XING_HEADER = re.compile(rb"(?:Xing|Info)\0\0\0(?P<flags>.)(?P<first>.{4})(?P<second>.{4})", re.S)
+_XING_SEARCH_BYTES = 64
+_XING_HAS_FRAMES = 1
+_XING_HAS_FRAMES_AND_BYTES = 3
+
+_SEVERAL_FRAMES_BYTES = 2**14  # more than four frames
+_MAX_MISSING_BYTES = 8  # that the last frame may lack
+_FRAMES_PER_MATCH = 32
+_UNLIMITED_FRAMES = 2**62
 
 
 class _MpegFormat(NamedTuple):
-    """What all the frames of one stream share."""
+    """What all the frames of one stream share. Only their bit rate and padding may vary."""
 
-    second_byte: int  # but for its last bit
-    rate_bits: int
+    second_byte: int  # of the header, without the bit for the checksum
+    rate_code: int
     is_mono: bool
 
     @property
     def layer(self) -> int:
-        return 4 - (self.second_byte >> 1 & 3)
+        """1, 2 or 3, or 4 for the reserved code."""
+        return 4 - ((self.second_byte >> 1) & 3)
 
     @property
-    def divisor(self) -> int:
-        return _RATE_DIVISORS[self.second_byte >> 3 & 3]
+    def rate_divisor(self) -> int:
+        """MPEG-2 has half the sample rates of MPEG-1, and MPEG-2.5 a quarter."""
+        return _RATE_DIVISORS[(self.second_byte >> 3) & 3]
 
     @property
-    def samples(self) -> int:
-        return 384 if self.layer == 1 else 576 if self.layer == 3 and self.divisor > 1 else 1152
+    def frame_samples(self) -> int:
+        if self.layer == 1:
+            return 384
+        return 576 if self.layer == 3 and self.rate_divisor > 1 else 1152
 
-    def size(self, third_byte: int) -> int:
-        kilobits = _KILOBITS[self.layer][self.divisor > 1][(third_byte >> 4) - 1]
-        slot, padding = 4 if self.layer == 1 else 1, third_byte >> 1 & 1
-        size = self.samples * 125 * kilobits * self.divisor // _RATES[self.rate_bits]
-        return (size // slot + padding) * slot
+    def frame_size(self, third_byte: int) -> int:
+        """Return the size in bytes of a frame whose header has this third byte."""
+        bit_rates = _MPEG_2_KILOBITS if self.rate_divisor > 1 else _MPEG_1_KILOBITS
+        bytes_per_second = 125 * bit_rates[self.layer][(third_byte >> 4) - 1]
+        base_rate = _MPEG_1_RATES[self.rate_code]
+        unrounded = self.frame_samples * bytes_per_second * self.rate_divisor // base_rate
+        slot_bytes = 4 if self.layer == 1 else 1  # A frame is a whole number of slots.
+        padding_slots = (third_byte >> 1) & 1
+        return (unrounded // slot_bytes + padding_slots) * slot_bytes
 
 
 @dataclass
 class Mp3Link:
-    """One of the files that may have been joined."""
+    """The frames of one of the files that may have been joined."""
 
-    kind: _MpegFormat
-    stated: int | None  # frames, if the first is a Xing header; it counts too
-    stated_bytes: int
-    lacks_start: bool = False  # Its first frame refers to bytes before it.
-    frames: int = 0
-    pieces: list[range | bytes] = field(default_factory=list)
+    format: _MpegFormat
+    # The frames that a Xing header counts, and the header itself. None if there is no such header,
+    # and 0 if it has no count.
+    stated_frames: int | None
+    stated_bytes: int  # or 0
+    lacks_start: bool = False  # whether the first frame refers to bytes of frames before it
+    frames: int = 0  # that were found
+    pieces: list[LinkPiece] = field(default_factory=list)
 
     @property
     def size(self) -> int:
@@ -71,169 +102,248 @@ class Mp3Link:
 
     @property
     def is_complete(self) -> bool:
-        """Writers differ on whether the header counts itself, so its size in bytes may vouch."""
-        return self.frames >= (self.stated or 2**62) or self.size == self.stated_bytes
+        """Whether all that the Xing header counts has been found.
+
+        Writers differ on whether the header counts itself, so the size in bytes may vouch too.
+        """
+        has_all_frames = self.frames >= (self.stated_frames or _UNLIMITED_FRAMES)
+        return has_all_frames or self.size == self.stated_bytes
 
     @property
-    def is_tidy(self) -> bool:
-        """Whether libsndfile would read all of it, and without a word on standard error."""
-        size_fits = not self.stated_bytes or abs(self.stated_bytes - self.size) < self.size / 100
-        is_whole = self.stated in (None, self.frames) and not self.lacks_start
-        return self.kind.layer == 3 and is_whole and size_fits
+    def suits_libsndfile(self) -> bool:
+        """Whether libsndfile would read all the frames, and without a word on standard error."""
+        size_agrees = not self.stated_bytes or abs(self.stated_bytes - self.size) < self.size / 100
+        count_agrees = self.stated_frames in (None, self.frames)
+        return self.format.layer == 3 and size_agrees and count_agrees and not self.lacks_start
+
+    @property
+    def unstated_samples(self) -> int:
+        """The length in samples if no header tells it to a library, and otherwise 0."""
+        return 0 if self.stated_frames else self.frames * self.format.frame_samples
+
+    def may_go_on_with(self, following: "Mp3Link") -> bool:
+        """Whether the `following` frames could belong to this file, and not to a new one."""
+        return following.stated_frames is None and not self.is_complete
 
     def store(self, data: ByteStore) -> ByteStore:
-        return spliced(data, self.pieces)
+        """Return the link's frames, given the `data` in which it was found."""
+        return splice(data, self.pieces)
 
 
-def starts_here(data: ByteStore, offset: int = 0) -> bool:
-    contents = read_bytes(data, offset, _REACH)
-    if not (kind := _kind(contents, 0)):
-        return False
-    size = kind.size(contents[2])
-    return size == len(contents) or _kind(contents, size) == kind
+def find_links(data: ByteStore) -> tuple[list[Mp3Link], str]:
+    """Return the links of a file, which are none if it has no frames, and a remark or "".
 
-
-def has_free_bit_rate(head: bytes) -> bool:
-    """Then its frames do not state their size, and cannot be walked."""
-    return bool(re.match(rb"\xff[\xe2\xe3\xf2\xf3\xfa\xfb][\0-\x0b]", head))
-
-
-def id3_size(head: bytes) -> int:
-    """Of the ID3v2 tag that starts with these ten bytes, or 0."""
-    if len(head) < 10 or not re.match(rb"ID3[\2-\4]..[\0-\x7f]{4}", head, re.S):
-        return 0
-    has_footer = head[3] == 4 and head[5] & 16
-    return (20 if has_footer else 10) + sum(head[9 - i] << 7 * i for i in range(4))
-
-
-def links(data: ByteStore) -> tuple[list[Mp3Link], str]:
-    """None, if it has no frames; and a remark."""
-    found, remark, offset = list[Mp3Link](), "", 0
-    while (offset := after_tags(data, offset)) < data.size:
-        start = _next_frames(data, offset)
-        head = read_bytes(data, start, 64)
-        link = _link(head) if head else None
-        last = found[-1] if found else None
-        if start > offset:
-            if link and last and link.stated is None and not last.is_complete:
-                raise BadAudio(f"damaged: MP3 frames are lost at byte {offset}", FETCH_AGAIN)
-            if last or not link or link.stated is None:
+    Raises `BadAudio` if frames are lost in the middle or at the end.
+    """
+    links: list[Mp3Link] = []
+    remark = ""
+    offset = skip_tags(data, 0)
+    while offset < data.size:
+        start = _find_frames(data, offset)
+        link = _link_starting_with(read_bytes(data, start, _XING_SEARCH_BYTES))
+        previous = links[-1] if links else None
+        if start > offset:  # There are bytes that are neither frames nor tags.
+            if link and previous and previous.may_go_on_with(link):
+                raise BadAudio(f"damaged: MP3 frames are lost at byte {offset}", FETCH_AGAIN_HINT)
+            # Before the first Xing header, such bytes cannot be lost audio.
+            if previous or not link or link.stated_frames is None:
                 remark = remark or f"{start - offset} bytes from byte {offset} on are not audio"
         if not link:
             break
+
         # A frame may need bytes of those before it, so a tag alone does not start a new link.
-        if last and last.kind == link.kind and link.stated is None and not last.is_complete:
-            link = last
+        if previous and previous.format == link.format and previous.may_go_on_with(link):
+            link = previous
         else:
-            found.append(link)
+            links.append(link)
         offset = _take_frames(data, start, link)
-        head = read_bytes(data, offset, 4)
-        if (
-            _kind(head, 0) == link.kind
-            and (lack := offset + link.kind.size(head[2]) - data.size) > 0
-        ):
-            if lack > _FEW_BYTES:
-                raise BadAudio("truncated: its last MP3 frame is cut short", FETCH_AGAIN)
-            link.pieces += range(offset, data.size), bytes(lack)
-            link.frames, offset = link.frames + 1, data.size
-            remark = remark or f"its last MP3 frame lacks {lack} bytes"
-    for link in found:
-        if link.stated and not link.is_complete:
-            cause = (
-                f"it has {link.frames - 1} of the {link.stated - 1} frames that its header counts"
-            )
-            raise BadAudio(f"truncated or damaged: {cause}", FETCH_AGAIN)
-    return found, remark
+        if missing := _take_cut_frame(data, offset, link):
+            remark = remark or f"its last MP3 frame lacks {missing} bytes"
+            break
+        offset = skip_tags(data, offset)
+
+    for link in links:
+        if link.stated_frames and not link.is_complete:
+            found, stated = link.frames - 1, link.stated_frames - 1  # without the header itself
+            cause = f"it has {found} of the {stated} frames that its header counts"
+            raise BadAudio(f"truncated or damaged: {cause}", FETCH_AGAIN_HINT)
+    return links, remark
 
 
-def _kind(contents: bytes, offset: int) -> _MpegFormat | None:
-    if offset + 4 > len(contents) or not _SYNC.match(contents, offset):
+def frames_start_at(data: ByteStore, offset: int) -> bool:
+    """Whether a frame starts here, and is followed by a like frame or by the end of the file."""
+    contents = read_bytes(data, offset, _SEVERAL_FRAMES_BYTES)
+    mpeg_format = _format_at(contents, 0)
+    if not mpeg_format:
+        return False
+    size = mpeg_format.frame_size(contents[2])
+    return size == len(contents) or _format_at(contents, size) == mpeg_format
+
+
+def has_free_bit_rate(head: bytes) -> bool:
+    """Whether a file starts with a frame that does not state its size, and so cannot be walked."""
+    return bool(re.match(rb"\xff[\xe2\xe3\xf2\xf3\xfa\xfb][\0-\x0b]", head))
+
+
+def _format_at(contents: bytes, offset: int) -> _MpegFormat | None:
+    """Return the format of the frame that starts at `offset`, or None if no valid header does."""
+    if offset + 4 > len(contents) or not _FRAME_SYNC.match(contents, offset):
         return None
     _, second, third, fourth = contents[offset : offset + 4]
-    kind = _MpegFormat(second & 0xFE, third >> 2 & 3, fourth >= 0xC0)
-    return kind if kind.layer < 4 and kind.divisor and _RATES[kind.rate_bits] else None
+    found = _MpegFormat(second & 0xFE, rate_code=(third >> 2) & 3, is_mono=fourth >= 0xC0)
+    is_valid = found.layer < 4 and found.rate_divisor and _MPEG_1_RATES[found.rate_code]
+    return found if is_valid else None
 
 
-def _link(head: bytes) -> Mp3Link | None:
-    if not (kind := _kind(head, 0)):
+def _link_starting_with(head: bytes) -> Mp3Link | None:
+    """Return a link that has no frames yet, given the start of its first frame."""
+    mpeg_format = _format_at(head, 0)
+    if not mpeg_format:
         return None
-    if not (xing := re.search(rb"(?:Xing|Info)\0\0\0(.)(.{8})", head, re.S)):
-        side_information = head[4:6] if head[1] & 1 else head[6:8]  # after any checksum
-        return Mp3Link(
-            kind, None, 0, int.from_bytes(side_information) >> 7 + (kind.divisor > 1) > 0
-        )
-    flags, numbers = xing[1][0], xing[2]
-    frames = int.from_bytes(numbers[:4]) if flags & 1 else 0
+    xing = _XING_HEADER.search(head)
+    if not xing:
+        # After the header and any checksum, 9 bits in MPEG-1 and 8 in MPEG-2 say how many bytes
+        # before the frame its audio begins.
+        side_information = int.from_bytes(head[4:6] if head[1] & 1 else head[6:8])
+        bytes_before = side_information >> (8 if mpeg_format.rate_divisor > 1 else 7)
+        return Mp3Link(mpeg_format, None, 0, lacks_start=bytes_before > 0)
+
+    flags = ord(xing["flags"])
+    audio_frames = int.from_bytes(xing["first"]) if flags & _XING_HAS_FRAMES else 0
+    has_both = flags & _XING_HAS_FRAMES_AND_BYTES == _XING_HAS_FRAMES_AND_BYTES
     return Mp3Link(
-        kind, frames and frames + 1, int.from_bytes(numbers[4:]) if flags & 3 == 3 else 0
+        mpeg_format,
+        stated_frames=audio_frames + 1 if audio_frames else 0,
+        stated_bytes=int.from_bytes(xing["second"]) if has_both else 0,
     )
 
 
-@functools.cache
-def _pattern(kind: _MpegFormat, count: int) -> re.Pattern[bytes]:
-    """So many whole frames. A loop in Python would add a tenth to the time of decoding."""
-    fourth = rb"[\xc0-\xff]" if kind.is_mono else rb"[\0-\xbf]"
-    thirds = [byte for byte in range(0x10, 0xF0, 2) if byte >> 2 & 3 == kind.rate_bits]
-    frames = (rb"[\x%02x\x%02x]%s.{%d}" % (b, b + 1, fourth, kind.size(b) - 4) for b in thirds)
-    sync = rb"\xff[\x%02x\x%02x]" % (kind.second_byte, kind.second_byte + 1)
-    return re.compile(b"(?:%s(?:%s)){%d}" % (sync, b"|".join(frames), count), re.S)
+def _find_frames(data: ByteStore, offset: int) -> int:
+    """Return where frames next start, or the end. Among other bytes, only four in a row count."""
+    if frames_start_at(data, offset):
+        return offset
+    for start in range(offset, data.size, SPOOL_BLOCK_BYTES):
+        contents = read_bytes(data, start, SPOOL_BLOCK_BYTES + _SEVERAL_FRAMES_BYTES)
+        for sync in _FRAME_SYNC.finditer(contents, 0, SPOOL_BLOCK_BYTES + 2):
+            if _starts_run_of_frames(contents, sync.start()):
+                return start + sync.start()
+    return data.size
+
+
+def _starts_run_of_frames(contents: bytes, offset: int) -> bool:
+    """Whether four like frames start here, or fewer that end just where the contents do."""
+    mpeg_format = _format_at(contents, offset)
+    if not mpeg_format:
+        return False
+    for _ in range(3):
+        offset += mpeg_format.frame_size(contents[offset + 2])
+        if offset == len(contents):
+            break
+        if _format_at(contents, offset) != mpeg_format:
+            return False
+    return True
 
 
 def _take_frames(data: ByteStore, start: int, link: Mp3Link) -> int:
-    """Adds those that follow one another, up to another file's header. Returns where they end."""
-    offset, most = start, link.stated or 2**62
+    """Add the whole frames from `start` on to the link, and return where they end.
+
+    They end at the first thing that is no such frame, or at the Xing header of another file.
+    """
+    offset = start
+    limit = link.stated_frames or _UNLIMITED_FRAMES
     while True:
-        contents, used = read_bytes(data, offset, SPOOL_BLOCK_BYTES), 0
-        for count in (_STEP, 1):
-            match = _pattern(link.kind, count).match
-            while link.frames + count <= most and (frames := match(contents, used)):
-                used, link.frames = frames.end(), link.frames + count
+        contents = read_bytes(data, offset, SPOOL_BLOCK_BYTES)
+        used = 0
+        for count in (_FRAMES_PER_MATCH, 1):
+            match = _pattern_of_frames(link.format, count).match
+            while link.frames + count <= limit and (frames := match(contents, used)):
+                used = frames.end()
+                link.frames += count
         offset += used
-        if link.frames == most:
-            after = _link(read_bytes(data, offset, 64))
-            if not after or after.stated is not None:
+        if link.frames == limit:
+            following = _link_starting_with(read_bytes(data, offset, _XING_SEARCH_BYTES))
+            if not following or following.stated_frames is not None:
                 break
-            most = 2**62
+            limit = _UNLIMITED_FRAMES  # The file has more frames than its header counts.
         elif not used or len(contents) < SPOOL_BLOCK_BYTES:
             break
     link.pieces.append(range(start, offset))
     return offset
 
 
-def after_tags(data: ByteStore, offset: int) -> int:
+def _take_cut_frame(data: ByteStore, offset: int, link: Mp3Link) -> int:
+    """If the file ends within a frame at `offset`, add it with zeros for the bytes that it lacks.
+
+    Returns the number of those bytes. Raises `BadAudio` if they are more than a few.
+    """
+    header = read_bytes(data, offset, 4)
+    if _format_at(header, 0) != link.format:
+        return 0
+    missing = offset + link.format.frame_size(header[2]) - data.size
+    if missing <= 0:
+        return 0
+    if missing > _MAX_MISSING_BYTES:
+        raise BadAudio("truncated: its last MP3 frame is cut short", FETCH_AGAIN_HINT)
+    link.pieces += [range(offset, data.size), bytes(missing)]
+    link.frames += 1
+    return missing
+
+
+@functools.cache
+def _pattern_of_frames(mpeg_format: _MpegFormat, count: int) -> re.Pattern[bytes]:
+    """Return a pattern that matches `count` whole frames of this format, at any bit rates.
+
+    A loop over the frames in Python would add a tenth to the time of decoding.
+    """
+
+    def either_last_bit(byte: int) -> bytes:
+        return rb"[\x%02x\x%02x]" % (byte, byte + 1)
+
+    fourth_byte = rb"[\xc0-\xff]" if mpeg_format.is_mono else rb"[\0-\xbf]"
+    alternatives = []
+    for third_byte in range(0x10, 0xF0, 2):
+        if (third_byte >> 2) & 3 == mpeg_format.rate_code:
+            body = b".{%d}" % (mpeg_format.frame_size(third_byte) - 4)
+            alternatives.append(either_last_bit(third_byte) + fourth_byte + body)
+    sync = rb"\xff" + either_last_bit(mpeg_format.second_byte)
+    return re.compile(b"(?:%s(?:%s)){%d}" % (sync, b"|".join(alternatives), count), re.S)
+
+
+# Tags. They come with bare AAC and other formats too.
+
+_ID3_V1_BYTES = 128
+_EXTENDED_ID3_V1_BYTES = 227  # `TAG+`, which stands just before the usual tag
+_APE_HEADER_BYTES = 32
+
+
+def id3_size(head: bytes) -> int:
+    """Return the size of the ID3v2 tag that starts with these ten bytes, or 0 if none does."""
+    if len(head) < 10 or not re.match(rb"ID3[\2-\4]..[\0-\x7f]{4}", head, re.S):
+        return 0
+    version, flags = head[3], head[5]
+    has_footer = version == 4 and flags & 16
+    contents_size = 0
+    for byte in head[6:10]:  # Each has seven bits of the size.
+        contents_size = (contents_size << 7) | byte
+    return contents_size + (20 if has_footer else 10)
+
+
+def skip_tags(data: ByteStore, offset: int) -> int:
+    """Return the offset after any ID3, APE and Lyrics3 tags that start at `offset`."""
     while head := read_bytes(data, offset, 32):
-        if head.startswith(b"TAG"):
-            size = 227 if head[3:4] == b"+" and data.size - offset == 227 + 128 else 128
+        remaining = data.size - offset
+        if head.startswith(b"TAG+") and remaining == _EXTENDED_ID3_V1_BYTES + _ID3_V1_BYTES:
+            size = _EXTENDED_ID3_V1_BYTES
+        elif head.startswith(b"TAG"):
+            size = _ID3_V1_BYTES
         elif head.startswith(b"APETAGEX"):
-            size = 32 + int.from_bytes(head[12:16], "little")
+            size = _APE_HEADER_BYTES + int.from_bytes(head[12:16], "little")
         elif head.startswith(b"LYRICSBEGIN"):
             end = re.search(b"LYRICS(END|200)", read_bytes(data, offset, SPOOL_BLOCK_BYTES))
             size = end.end() if end else 0
         else:
             size = id3_size(head)
-        if not 0 < size <= data.size - offset:
+        if not 0 < size <= remaining:
             break
         offset += size
     return offset
-
-
-def _next_frames(data: ByteStore, offset: int) -> int:
-    """Where they start, or the end. Among other bytes, only several in a row count."""
-    if starts_here(data, offset):
-        return offset
-    for start in range(offset, data.size, SPOOL_BLOCK_BYTES):
-        contents = read_bytes(data, start, SPOOL_BLOCK_BYTES + _REACH)
-        for sync in _SYNC.finditer(contents, 0, SPOOL_BLOCK_BYTES + 2):
-            if (kind := _kind(contents, at := sync.start())) and _is_run(contents, at, kind):
-                return start + at
-    return data.size
-
-
-def _is_run(contents: bytes, offset: int, kind: _MpegFormat) -> bool:
-    for _ in range(3):
-        offset += kind.size(contents[offset + 2])
-        if offset == len(contents):
-            break
-        if _kind(contents, offset) != kind:
-            return False
-    return True

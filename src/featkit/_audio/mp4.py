@@ -1,9 +1,9 @@
 """Walk the boxes of an MP4 or M4A file, to learn what FFmpeg would leave out in silence.
 
 A box is a size, a name of four letters, and contents that may be more boxes. A file opens with
-`ftyp`, describes its tracks in `moov`, and has its samples in `mdat`. A fragmented one has many of
-those, each after a `moof` that tells its time. Of files that `cat` has joined, FFmpeg reads only
-the first `moov`, and it drops a fragment that is no later than those before it.
+`ftyp`, describes its tracks in `moov`, and has its samples in `mdat`. A fragmented file has many
+`mdat` boxes, each after a `moof` that tells its time. Of files that `cat` has joined, FFmpeg reads
+only the first `moov`, and it drops a fragment that is no later than those before it.
 """
 
 import re
@@ -12,60 +12,71 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from featkit._audio.base import BadAudio
-from featkit._audio.containers import JOIN_AS_WAV, cut_short, find
-from featkit._audio.decoding import spliced
+from featkit._audio.containers import JOIN_AS_WAV_HINT, find_signature, truncated_file_error
+from featkit._audio.decoding import splice
 from featkit._io.stores import ByteStore, read_bytes
 
 MAGIC = re.compile(rb"....(?:ftyp|styp|moov|mdat|wide|free|skip)", re.S)
 
-_OPENING = re.compile(rb"\0\0\0.ftyp", re.S)
-_ESSENTIAL = b"mdat", b"moov", b"moof"
-_MOST_BOXES = 10**6
-_COMPARED_BYTES = 2**16  # The `moov` of a fragmented file is far smaller.
+_FILE_SIGNATURE = re.compile(rb"\0\0\0.ftyp", re.S)
+_ESSENTIAL_BOXES = (b"mdat", b"moov", b"moof")  # Audio is lost if one of these is cut short.
+_MAX_BOXES = 10**6
+_MAX_COMPARED_BYTES = 2**16  # The `moov` of a fragmented file is far smaller.
 
 
-class _Box(NamedTuple):
+class _Mp4Box(NamedTuple):
     name: bytes
     start: int
-    contents: int  # where they start
+    contents_start: int
     stop: int
+
+    def lies_before(self, end: int) -> bool:
+        """Whether the box has a size that makes sense, and stops no later than `end`."""
+        return self.contents_start <= self.stop <= end
 
 
 @dataclass
-class _File:
+class _Mp4File:
+    """One of the files that may have been joined."""
+
     start: int
     stop: int
-    headers: list[_Box] = field(default_factory=list)  # its `moov` boxes
-    data_boxes: int = 0
-    # For each track, the times of its first and its last fragment.
+    moov_boxes: list[_Mp4Box] = field(default_factory=list)
+    mdat_count: int = 0
+    # The times of each track's first and last fragment, by the track's id.
     first_times: dict[bytes, int] = field(default_factory=dict)
     last_times: dict[bytes, int] = field(default_factory=dict)
 
 
-def links(data: ByteStore) -> list[ByteStore]:
-    """The files that may have been joined, each of which FFmpeg reads in full."""
-    found: list[_File] = []
-    for file in _files(data):
-        if len(file.headers) > 1 and file.data_boxes > 1 and not file.last_times:
-            raise BadAudio("another MP4 file follows its samples", JOIN_AS_WAV)
-        if found and _continues(data, found[-1], file):
-            found[-1].stop, found[-1].last_times = file.stop, file.last_times
-        elif file.data_boxes:
-            found.append(file)
-    return [spliced(data, [range(file.start, file.stop)]) for file in found] or [data]
+def find_links(data: ByteStore) -> list[ByteStore]:
+    """Split the data into links, each of which FFmpeg will read in full.
+
+    Raises `BadAudio` if the data are cut short, or joined in a way that cannot be undone.
+    """
+    links: list[_Mp4File] = []
+    for file in _split_at_ftyp(data):
+        is_fragmented = bool(file.last_times)
+        if len(file.moov_boxes) > 1 and file.mdat_count > 1 and not is_fragmented:
+            raise BadAudio("another MP4 file follows its samples", JOIN_AS_WAV_HINT)
+        if links and _is_continuation(data, links[-1], file):
+            links[-1].stop = file.stop
+            links[-1].last_times = file.last_times
+        elif file.mdat_count:
+            links.append(file)
+    return [splice(data, [range(link.start, link.stop)]) for link in links] or [data]
 
 
-def _files(data: ByteStore) -> list[_File]:
-    files = [_File(0, data.size)]
-    for box in _outer_boxes(data):
+def _split_at_ftyp(data: ByteStore) -> list[_Mp4File]:
+    files = [_Mp4File(0, data.size)]
+    for box in _top_level_boxes(data):
         file = files[-1]
-        if box.name == b"ftyp" and (file.headers or file.data_boxes):
+        if box.name == b"ftyp" and (file.moov_boxes or file.mdat_count):
             file.stop = box.start
-            files.append(_File(box.start, data.size))
+            files.append(_Mp4File(box.start, data.size))
         elif box.name == b"moov":
-            file.headers.append(box)
+            file.moov_boxes.append(box)
         elif box.name == b"mdat":
-            file.data_boxes += 1
+            file.mdat_count += 1
         elif box.name == b"moof":
             for track, time in _fragment_times(data, box):
                 if time < file.last_times.get(track, 0):
@@ -78,57 +89,76 @@ def _files(data: ByteStore) -> list[_File]:
     return files
 
 
-def _continues(data: ByteStore, before: _File, file: _File) -> bool:
-    """Whether it is the same stream, whose pieces each repeat the header. One decoder must then
-    read on, since a frame of AAC overlaps the one before it."""
+def _is_continuation(data: ByteStore, earlier: _Mp4File, later: _Mp4File) -> bool:
+    """Whether two files are pieces of one fragmented stream, each of which repeats the header.
 
-    def headers(of: _File) -> set[bytes]:
-        return {
-            read_bytes(data, x.start, min(x.stop - x.start, _COMPARED_BYTES)) for x in of.headers
-        }
+    One decoder must then read on through both, since a frame of AAC overlaps the one before it.
+    """
+    if not later.first_times:
+        return False
+    for track, time in later.first_times.items():
+        if track not in earlier.last_times or time <= earlier.last_times[track]:
+            return False
+    return _moov_contents(data, later) == _moov_contents(data, earlier)
 
-    is_later = all(x > before.last_times.get(track, x) for track, x in file.first_times.items())
-    return bool(file.first_times) and is_later and headers(file) == headers(before)
+
+def _moov_contents(data: ByteStore, file: _Mp4File) -> set[bytes]:
+    return {
+        read_bytes(data, box.start, min(box.stop - box.start, _MAX_COMPARED_BYTES))
+        for box in file.moov_boxes
+    }
 
 
-def _outer_boxes(data: ByteStore) -> Iterator[_Box]:
-    """Other bytes, such as a tag, are passed over up to the next file."""
+def _fragment_times(data: ByteStore, moof: _Mp4Box) -> Iterator[tuple[bytes, int]]:
+    """Yield the id and the time of each track in a fragment.
+
+    Each `traf` box names its track in `tfhd`, and may give its time in `tfdt`. Both of those start
+    with a byte of version and three of flags. Version 1 has a time of 64 bits.
+    """
+    for traf in _boxes_within(data, moof):
+        if traf.name != b"traf":
+            continue
+        track = b""
+        for box in _boxes_within(data, traf):
+            if box.name == b"tfhd":
+                track = read_bytes(data, box.contents_start + 4, 4)
+            elif box.name == b"tfdt":
+                contents = read_bytes(data, box.contents_start, 12)
+                if contents.startswith(b"\1"):
+                    yield track, int.from_bytes(contents[4:12], signed=True)
+                else:
+                    yield track, int.from_bytes(contents[4:8])
+
+
+def _top_level_boxes(data: ByteStore) -> Iterator[_Mp4Box]:
     offset = 0
-    for _ in range(_MOST_BOXES):
+    for _ in range(_MAX_BOXES):
         if offset >= data.size:
             return
-        box = _box_at(data, offset)
-        if box.name in _ESSENTIAL and box.stop > data.size:
-            raise cut_short(box.stop, data.size)
-        # A size of 0 means "to the end of the file".
-        is_sized = box.contents <= box.stop <= data.size
-        offset = box.stop if is_sized else find(data, _OPENING, offset + 1)
-        yield box._replace(stop=offset)
-
-
-def _box_at(data: ByteStore, offset: int) -> _Box:
-    head = read_bytes(data, offset, 16)
-    is_large = head.startswith(b"\0\0\0\1")
-    size = int.from_bytes(head[8:] if is_large else head[:4])
-    return _Box(head[4:8], offset, offset + (16 if is_large else 8), offset + size)
-
-
-def _inner_boxes(data: ByteStore, outer: _Box) -> Iterator[_Box]:
-    offset = outer.contents
-    while offset < outer.stop and (box := _box_at(data, offset)).contents <= box.stop <= outer.stop:
+        box = _read_box(data, offset)
+        if box.name in _ESSENTIAL_BOXES and box.stop > data.size:
+            raise truncated_file_error(box.stop, data.size)
+        if not box.lies_before(data.size):
+            # Either the size is 0, which means "to the end of the file", or these are other bytes,
+            # such as a tag. Both run up to the next file.
+            box = box._replace(stop=find_signature(data, _FILE_SIGNATURE, offset + 1))
         yield box
         offset = box.stop
 
 
-def _fragment_times(data: ByteStore, fragment: _Box) -> Iterator[tuple[bytes, int]]:
-    """Each `traf` names its track in `tfhd`, and may give its time in `tfdt`. Both of those start
-    with a byte of version and three of flags."""
-    for part in (box for box in _inner_boxes(data, fragment) if box.name == b"traf"):
-        track = b""
-        for box in _inner_boxes(data, part):
-            if box.name == b"tfhd":
-                track = read_bytes(data, box.contents + 4, 4)
-            elif box.name == b"tfdt":
-                contents = read_bytes(data, box.contents, 12)
-                is_wide = contents.startswith(b"\1")
-                yield track, int.from_bytes(contents[4 : 12 if is_wide else 8], signed=is_wide)
+def _boxes_within(data: ByteStore, outer: _Mp4Box) -> Iterator[_Mp4Box]:
+    offset = outer.contents_start
+    while offset < outer.stop:
+        box = _read_box(data, offset)
+        if not box.lies_before(outer.stop):
+            return
+        yield box
+        offset = box.stop
+
+
+def _read_box(data: ByteStore, offset: int) -> _Mp4Box:
+    head = read_bytes(data, offset, 16)
+    name = head[4:8]
+    if head.startswith(b"\0\0\0\1"):  # A size of 64 bits follows the name.
+        return _Mp4Box(name, offset, offset + 16, offset + int.from_bytes(head[8:]))
+    return _Mp4Box(name, offset, offset + 8, offset + int.from_bytes(head[:4]))

@@ -23,11 +23,16 @@ _LEAST_CONTRAST = 100  # 40 dB, so that a quiet recording is not taken for a sil
 
 
 class SilentChannel(NamedTuple):
-    channel: int  # the silent one, or MIX
+    """A silent channel, and the channel that has the sound.
+
+    Both count from 0. The methods take `numbers`, which are what the user calls the channels.
+    """
+
+    channel: int  # or MIX_CHANNELS
     loudest: int
 
     def cause(self, numbers: Sequence[int]) -> str:
-        """It starts with a verb. `numbers` are what the user calls the channels."""
+        """Describe the silence. The text starts with a verb, so that a key can stand before it."""
         if self.channel == MIX_CHANNELS:
             return "has channels of opposite polarity, so their mix is silent"
         silent, loudest = numbers[self.channel], numbers[self.loudest]
@@ -40,45 +45,50 @@ class SilentChannel(NamedTuple):
 def find_silent_channel(
     audio: Audio, first: int, stop: int, channel: int, samples: Samples | None = None
 ) -> SilentChannel | None:
-    """Between these samples of audio with several channels.
+    """Tell whether `channel` is silent from `first` up to `stop` while another channel is not.
 
-    Give the channel's `samples` if they have been read. As a rule only their first block is needed.
+    The audio must have several channels. Pass the channel's `samples` if they have been read.
+    The search ends at the channel's first sound, so as a rule it needs only one block.
     """
-    blocks: Iterable[Samples] = _blocks(audio, first, stop, channel)
-    if samples is not None:
-        blocks = (
-            samples[start:end] for start, end in split_into_spans(len(samples), _BLOCK_SAMPLES)
-        )
+    blocks: Iterable[Samples]
+    if samples is None:
+        blocks = _read_blocks(audio, first, stop, channel)
+    else:
+        spans = split_into_spans(len(samples), _BLOCK_SAMPLES)
+        blocks = (samples[start:end] for start, end in spans)
     level = 0.0
     for block in blocks:
-        if (level := max(level, _deviation(block))) > _LOUDEST_SILENCE:
+        level = max(level, _standard_deviation(block))
+        if level > _LOUDEST_SILENCE:
             return None
-    for block in _blocks(audio, first, stop, ALL_CHANNELS):
-        levels = [_deviation(column) for column in block.T]
-        if max(levels) > max(_FAINTEST_SOUND, _LEAST_CONTRAST * level):
-            return SilentChannel(channel, levels.index(max(levels)))
+
+    threshold = max(_FAINTEST_SOUND, _LEAST_CONTRAST * level)
+    for block in _read_blocks(audio, first, stop, ALL_CHANNELS):
+        levels = [_standard_deviation(column) for column in block.T]
+        if max(levels) > threshold:
+            return SilentChannel(channel, loudest=levels.index(max(levels)))
     return None
 
 
 def is_silent_throughout(audio: Audio, channel: int) -> bool:
-    """The audio is decoded only up to the channel's first sound."""
+    """Whether a channel has no sound at all. The audio is decoded only up to its first sound."""
     first = 0
     while (stop := audio.reach(first + _BLOCK_SAMPLES)) > first:
-        if _deviation(audio.read(first, stop, channel, Arena())) > _LOUDEST_SILENCE:
+        if _standard_deviation(audio.read(first, stop, channel, Arena())) > _LOUDEST_SILENCE:
             return False
         first = stop
     return True
 
 
-def _blocks(audio: Audio, first: int, stop: int, channel: int) -> Iterator[Samples]:
+def _read_blocks(audio: Audio, first: int, stop: int, channel: int) -> Iterator[Samples]:
     for start, end in split_into_spans(stop - first, _BLOCK_SAMPLES):
         yield audio.read(first + start, first + end, channel, Arena())
 
 
-def _deviation(samples: Array) -> float:
-    """Every utterance of several channels pays for this, and `np.std` takes far longer."""
+def _standard_deviation(samples: Array) -> float:
+    # Every utterance of several channels pays for this, and `np.std` takes far longer.
     centred = samples.astype(np.float32)
-    with np.errstate(all="ignore"):  # Whoever reads NaN or infinity refuses it.
+    with np.errstate(all="ignore"):  # NaN and infinity are refused where the samples are cut.
         centred -= np.einsum("i->", centred) / len(centred)
         deviation = math.sqrt(np.einsum("i,i->", centred, centred) / len(centred))
     return deviation / 32768 if samples.itemsize == 2 else deviation

@@ -1,1 +1,4 @@
-"""From lists, folders and tables to utterances. An input format is one generator of them."""
+"""The utterances of any input: a list, a folder, an archive, a manifest or shards.
+
+Each form of input is a generator of utterances, and `forms.py` chooses among them.
+"""

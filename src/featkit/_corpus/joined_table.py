@@ -1,4 +1,8 @@
-"""A table by row, joined with its transcripts and labels, or cut by a caption list."""
+"""A table of features by row number, joined with its transcripts and labels.
+
+`FeatureDataset` and `featkit pack` both read through this. With a caption list, each row is the
+stretch of a stored matrix that one caption covers.
+"""
 
 import functools
 import os
@@ -24,22 +28,44 @@ from featkit._tables.lists import KeyIndex
 from featkit._tables.pack_reader import PackCatalog, PackRecord
 from featkit._tables.stored import ArrayRange, StoredArray
 
+# What a row has besides its array, such as "text" and "label". A pack may store any JSON there.
+RowFields = dict[str, Any]
+
 
 class _Caption(NamedTuple):
     segment: Segment
     sentence: str
-    rows: range
+    frames: range  # of the stored matrix
+
+    def stamp_text(self) -> str:
+        """Return the text that a table's stamp covers.
+
+        Pickled datasets hold that stamp, so the text must not follow any renaming of these fields.
+        """
+        segment = self.segment
+        return (
+            f"_Caption(segment=Segment(key={segment.key!a}, recording={segment.recording!a}, "
+            f"start={segment.start!a}, end={segment.end!a}, channel=None, line={segment.line}, "
+            f"terms=None), sentence={self.sentence!a}, rows={self.frames!a})"
+        )
 
 
-def text_and_labels_of_data_dir(name: str) -> dict[str, str]:
-    """The text and the labels that a data directory brings along, if this is one."""
-    paths = {"text": os.path.join(name, "text"), "labels": os.path.join(name, "utt2spk")}
-    is_one = bool(data_dir_files(name))
-    return {kind: path for kind, path in paths.items() if is_one and os.path.exists(path)}
+def text_and_labels_of_data_dir(folder: str) -> dict[str, str]:
+    """Return the `text` and `labels` that a data directory has, or nothing if this is not one."""
+    if not data_dir_files(folder):
+        return {}
+    paths = {"text": os.path.join(folder, "text"), "labels": os.path.join(folder, "utt2spk")}
+    return {keyword: path for keyword, path in paths.items() if os.path.exists(path)}
 
 
 class JoinedTable:
-    """Rows that cannot be had are in `faults`, and empty captions in `empty`; neither is a row."""
+    """The entries of `catalog`, or its captions, as rows that are numbered from 0.
+
+    `text`, `labels` and `captions` are the names of lists. Captions need the frame `rate`.
+
+    Two kinds of utterance get no row. `faults` has those that lack a text or a label, or whose
+    caption does not fit its matrix, each with its error. `empty` has the captions of no frames.
+    """
 
     def __init__(
         self,
@@ -53,124 +79,55 @@ class JoinedTable:
     ) -> None:
         if text is not None and captions is not None:
             raise UsageError("a caption list has its own text", "Give one of the two.")
-        self.catalog, inputs, problems = catalog, access.inputs, access.problems
-        self.text = (
-            None
-            if text is None
-            else KeyIndex(parse_rspecifier(text).name, inputs, problems, "KEY [WORDS]")
-        )
-        self.labels = (
-            None
-            if labels is None
-            else KeyIndex(parse_rspecifier(labels).name, inputs, problems, "KEY LABEL")
-        )
+        self.catalog = catalog
+        self.text = _open_list(text, "KEY [WORDS]", access)
+        self.labels = _open_list(labels, "KEY LABEL", access)
         self.faults: list[tuple[str, DataError]] = []
         self.empty: list[str] = []
         self._captions: list[_Caption] | None = None
-        self._rows: NDArray[np.intp] | None = None  # of the catalog, if some are left out
+        # Each row's index in the captions or the catalog. None if no row has been left out.
+        self._kept: NDArray[np.intp] | None = None
+
         if captions is not None:
             assert rate
-            self._captions = list(
-                self._cut(KeyedList(captions, CAPTION_FORM, inputs, problems), access, rate)
-            )
-        problems.raise_if_any()
-        if self.text is not None or self.labels is not None:
-            self._leave_out_unmatched()
-
-    def _cut(self, file: KeyedList, access: TableAccess, rate: FrameRate) -> Iterator[_Caption]:
-        listed = list(read_captions(file))
+            self._captions = list(self._read_captions(captions, access, rate))
         access.problems.raise_if_any()
-        cutting = RowSelector("captions", rate)
-        opened = functools.lru_cache(maxsize=256)(lambda name: self._source(name).open())
-        for segment, sentence in listed:
-            try:
-                rows = cutting.rows(segment, opened(segment.recording))
-            except JobError:
-                raise
-            except DataError as error:
-                self.faults.append(
-                    (segment.key, with_location(error, f"{file.name}:{segment.line}"))
-                )
-                continue
-            if rows:
-                yield _Caption(segment, sentence, rows)
-            else:
-                self.empty.append(segment.key)
-
-    def _source(self, name: str) -> TableEntry:
-        try:
-            return self.catalog.with_frame_facts(self.catalog.source_entry(name), always=True)
-        except KeyError:
-            raise DataError(f"{name} is not in {self.catalog.name}") from None
-
-    def _leave_out_unmatched(self) -> None:
-        kept = np.ones(len(self), bool)
-        for row in range(len(kept)):
-            key = self.key(row)
-            if self.text is not None and key not in self.text:
-                cause = f"{key}: it has no text in {self.text.name}"
-                self.faults.append((key, DataError(cause)))
-            elif self.labels is not None and self.label(row) is None:
-                cause = f"{key}: it has no label in {self.labels.name}"
-                self.faults.append((key, DataError(cause)))
-            else:
-                continue
-            kept[row] = False
-        if not kept.all():
-            self._rows = np.flatnonzero(kept)
-
-    def stamp(self) -> int:
-        lists = [index.crc32() for index in (self.text, self.labels) if index is not None]
-        return zlib.crc32(ascii((lists, self._captions)).encode(), self.catalog.stamp())
-
-    def _place(self, row: int) -> int:
-        return row if self._rows is None else int(self._rows[row])
-
-    def _caption(self, row: int) -> _Caption | None:
-        return None if self._captions is None else self._captions[self._place(row)]
+        if self.text is not None or self.labels is not None:
+            self._leave_out_unmatched_rows()
 
     def __len__(self) -> int:
-        if self._rows is not None:
-            return len(self._rows)
+        if self._kept is not None:
+            return len(self._kept)
         return len(self.catalog if self._captions is None else self._captions)
 
     def key(self, row: int) -> str:
         caption = self._caption(row)
-        return caption.segment.key if caption else self.catalog.key_at(self._place(row))
+        return caption.segment.key if caption else self.catalog.key_at(self._index(row))
 
     def label(self, row: int) -> str | None:
-        """From the list of labels. A caption may be labelled by its key or by its id."""
+        """Return the row's label from the list. A caption is labelled by its key, or by its id."""
         if self.labels is None:
             return None
-        caption, found = self._caption(row), self.labels.get(self.key(row))
-        return self.labels.get(caption.segment.recording) if found is None and caption else found
-
-    def listed_fields(self, row: int) -> dict[str, Any]:
-        fields: dict[str, Any] = {}
-        if caption := self._caption(row):
-            segment = caption.segment
-            fields = {
-                "text": caption.sentence,
-                "id": segment.recording,
-                "start": segment.start,
-                "end": segment.end,
-            }
-        if self.text is not None:
-            fields["text"] = self.text[self.key(row)]
-        if self.labels is not None:
-            fields["label"] = self.label(row)
-        return fields
+        label = self.labels.get(self.key(row))
+        caption = self._caption(row)
+        if label is None and caption:
+            return self.labels.get(caption.segment.recording)
+        return label
 
     def entry(self, row: int) -> TableEntry:
-        if not (caption := self._caption(row)):
+        """Return the row's entry, which has not been opened yet."""
+        caption = self._caption(row)
+        if not caption:
             return self.catalog.with_frame_facts(self.catalog.entry(self.key(row)))
-        whole = self._source(caption.segment.recording)
+        recording = self._entry_of_recording(caption.segment.recording)
         return TableEntry(
-            caption.segment.key, whole.where, lambda: ArrayRange(whole.opener(), caption.rows)
+            caption.segment.key,
+            recording.where,
+            lambda: ArrayRange(recording.opener(), caption.frames),
         )
 
-    def load(self, row: int) -> tuple[Array, dict[str, Any]]:
-        """A new array, and its fields: those that a pack stores, and then those of the lists."""
+    def load(self, row: int) -> tuple[Array, RowFields]:
+        """Return a new array, and the row's fields. The lists override what a pack stores."""
         if self._captions is not None:
             return self.entry(row).read(), self.listed_fields(row)
         key = self.key(row)
@@ -183,33 +140,116 @@ class JoinedTable:
         except DataError as error:
             raise with_location(error, f"{record.path}: {key}") from None
 
-    def fields(self, row: int) -> dict[str, Any]:
-        """Those of `load`. A pack's lie in the record, under its checksum."""
+    def contents(self, row: int, stored: StoredArray) -> tuple[Array | Rows, RowFields]:
+        """As `load`, given the row's open entry, but a long or compressed array is left unread."""
+        if isinstance(stored, PackRecord):
+            value, fields = stored.load()
+            del fields["key"]
+            return value, fields | self.listed_fields(row)
+        if isinstance(stored, CompressedMatrix):
+            return stored, self.listed_fields(row)
+        return read_unless_long(stored), self.listed_fields(row)
+
+    def fields(self, row: int) -> RowFields:
+        """Return the fields that `load` gives. Only a pack's record must be read for them."""
         if self._captions is not None or not isinstance(self.catalog, PackCatalog):
             return self.listed_fields(row)
         entry = self.entry(row)
         try:
-            return self.contents(row, entry.opener())[1]
+            _, fields = self.contents(row, entry.opener())
         except DataError as error:
             raise with_location(error, entry.where) from None
+        return fields
 
-    def contents(self, row: int, stored: StoredArray) -> tuple[Array | Rows, dict[str, Any]]:
-        """As `load`, of the row's open entry, but what is long or compressed stays as it is."""
-        if not isinstance(stored, PackRecord):
-            return stored if isinstance(stored, CompressedMatrix) else read_unless_long(
-                stored
-            ), self.listed_fields(row)
-        value, fields = stored.load()
-        del fields["key"]
-        return value, fields | self.listed_fields(row)
+    def listed_fields(self, row: int) -> RowFields:
+        """Return the fields that come from the lists, and need no reading of the table."""
+        fields: RowFields = {}
+        if caption := self._caption(row):
+            fields["text"] = caption.sentence
+            fields["id"] = caption.segment.recording
+            fields["start"] = caption.segment.start
+            fields["end"] = caption.segment.end
+        if self.text is not None:
+            fields["text"] = self.text[self.key(row)]
+        if self.labels is not None:
+            fields["label"] = self.label(row)
+        return fields
 
     def frames(self, count: int) -> NDArray[np.int64]:
-        """The lengths of the first `count` rows. Only a pack has them without opening each."""
+        """Return the lengths of the first `count` rows. Only a pack need not open each for that."""
         if self._captions is None and isinstance(self.catalog, PackCatalog):
-            frames = self.catalog.frames()
-            return (frames if self._rows is None else frames[self._rows])[:count]
+            lengths = self.catalog.frames()
+            return (lengths if self._kept is None else lengths[self._kept])[:count]
         return np.fromiter(map(self._length, range(count)), np.int64, count)
 
+    def stamp(self) -> int:
+        """Return a checksum of the table and the lists, by which a pickle knows them again."""
+        lists = [index.crc32() for index in (self.text, self.labels) if index is not None]
+        captions = "None"
+        if self._captions is not None:
+            captions = f"[{', '.join(caption.stamp_text() for caption in self._captions)}]"
+        return zlib.crc32(f"({lists}, {captions})".encode(), self.catalog.stamp())
+
+    def _index(self, row: int) -> int:
+        return row if self._kept is None else int(self._kept[row])
+
+    def _caption(self, row: int) -> _Caption | None:
+        return None if self._captions is None else self._captions[self._index(row)]
+
     def _length(self, row: int) -> int:
-        caption = self._caption(row)
-        return len(caption.rows) if caption else (*self.entry(row).open().shape, 1)[0]
+        if caption := self._caption(row):
+            return len(caption.frames)
+        shape = self.entry(row).open().shape
+        return shape[0] if shape else 1
+
+    def _entry_of_recording(self, name: str) -> TableEntry:
+        try:
+            return self.catalog.with_frame_facts(self.catalog.source_entry(name), always=True)
+        except KeyError:
+            raise DataError(f"{name} is not in {self.catalog.name}") from None
+
+    def _read_captions(self, name: str, access: TableAccess, rate: FrameRate) -> Iterator[_Caption]:
+        """Yield the captions that have frames, and note the others in `faults` and `empty`."""
+        file = KeyedList(name, CAPTION_FORM, access.inputs, access.problems)
+        listed = list(read_captions(file))
+        access.problems.raise_if_any()
+        selector = RowSelector("captions", rate)
+
+        @functools.lru_cache(maxsize=256)
+        def open_recording(recording: str) -> StoredArray:
+            return self._entry_of_recording(recording).open()
+
+        for segment, sentence in listed:
+            try:
+                frames = selector.rows(segment, open_recording(segment.recording))
+            except JobError:
+                raise
+            except DataError as error:
+                place = f"{file.name}:{segment.line}"
+                self.faults.append((segment.key, with_location(error, place)))
+                continue
+            if frames:
+                yield _Caption(segment, sentence, frames)
+            else:
+                self.empty.append(segment.key)
+
+    def _leave_out_unmatched_rows(self) -> None:
+        is_kept = np.ones(len(self), bool)
+        for row in range(len(is_kept)):
+            key = self.key(row)
+            if self.text is not None and key not in self.text:
+                cause = f"{key}: it has no text in {self.text.name}"
+            elif self.labels is not None and self.label(row) is None:
+                cause = f"{key}: it has no label in {self.labels.name}"
+            else:
+                continue
+            self.faults.append((key, DataError(cause)))
+            is_kept[row] = False
+        if not is_kept.all():
+            self._kept = np.flatnonzero(is_kept)
+
+
+def _open_list(name: str | None, line_form: str, access: TableAccess) -> KeyIndex | None:
+    if name is None:
+        return None
+    return KeyIndex(parse_rspecifier(name).name, access.inputs, access.problems, line_form)

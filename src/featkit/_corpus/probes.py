@@ -1,4 +1,4 @@
-"""Whether a name holds audio, for commands that also take features."""
+"""Whether a name holds audio or features, for the commands and datasets that take either."""
 
 import contextlib
 import os
@@ -13,7 +13,7 @@ from featkit._corpus.forms import (
     starts_as_audio,
 )
 from featkit._errors import DataError
-from featkit._io import archives
+from featkit._io.archives import KALDIIO_AUDIO_TAG
 from featkit._io.file_types import AUDIO_EXTENSIONS, SHARD_EXTENSIONS, open_and_peek
 from featkit._io.permission import may_run_command
 from featkit._io.processes import shell_arguments
@@ -31,49 +31,80 @@ from featkit._tables.formats import statistics
 from featkit._tables.formats.registry import FILE_EXTENSIONS
 from featkit._tables.pack_format import PACK_RECORDS
 
+_UTF_8_MARK = b"\xef\xbb\xbf"
+_LINES_TO_TRY = 5  # of a list, since its first entries may be missing
+
+
+def holds_audio(source: str, access: TableAccess, options: ManifestOptions) -> bool:
+    """Whether the input holds audio and not features, judging by its first entries.
+
+    A stream cannot be looked into without using it up, so it counts as features.
+    """
+    name = parse_rspecifier(source).name
+    form = form_by_name(ReadSpecifier("", name))
+    if form == "folder":
+        return _folder_holds_audio(name)
+    if form in ("file", "range") or os.path.basename(name) == "wav.scp":
+        return True
+
+    head = head_of(name).removeprefix(_UTF_8_MARK)
+    may_be_manifest = not form and head and not statistics.is_wenet_statistics(head)
+    if may_be_manifest and _is_manifest_or_shard(name, access, options):
+        return True
+    after_first_key = b"".join(head.split(None, 1)[1:])
+    if after_first_key.startswith((b"RIFF", KALDIIO_AUDIO_TAG)):  # an archive of audio
+        return True
+    return b"\0" not in head and _list_names_audio(name, from_bytes(head), access)
+
 
 def is_folder_of_audio(name: str) -> bool:
-    """As opposed to one of shards, or a data directory."""
+    """Whether this is a folder of audio files, as opposed to one of shards or a data directory."""
     if not os.path.isdir(name) or os.path.exists(os.path.join(name, "wav.scp")):
         return False
     return any(extension_of(path) in AUDIO_EXTENSIONS for path in find_files(name))
 
 
-def holds_audio(source: str, access: TableAccess, options: ManifestOptions) -> bool:
-    """As opposed to features, by the first entries that can be read. A stream is features."""
-    name = parse_rspecifier(source).name
-    if (form := form_by_name(ReadSpecifier("", name))) == "folder":
-        if any(x.lower().endswith(FILE_EXTENSIONS) or x == PACK_RECORDS for x in os.listdir(name)):
+def _folder_holds_audio(folder: str) -> bool:
+    """Whether a folder has audio files or shards, and is no table of features."""
+    for name in os.listdir(folder):
+        if name == PACK_RECORDS or name.lower().endswith(FILE_EXTENSIONS):
             return False
-        return any(
-            x.lower().endswith((*AUDIO_EXTENSIONS, *SHARD_EXTENSIONS)) for x in find_files(name)
-        )
-    if form in ("file", "range") or os.path.basename(name) == "wav.scp":
-        return True
-    head = head_of(name).removeprefix(b"\xef\xbb\xbf")
-    if not form and head and not statistics.is_wenet_statistics(head):
-        with contextlib.suppress(DataError), open_and_peek(name, access.inputs) as file:
-            if form_by_content(file, options):
-                return True
-    if b"".join(head.split(None, 1)[1:]).startswith((b"RIFF", archives.KALDIIO_AUDIO_TAG)):
-        return True
-    lines = [] if b"\0" in head else from_bytes(head).splitlines()
-    for place in [words[1].strip() for line in lines if (words := line.split(None, 1))[1:]][:5]:
-        if extension_of(split_offset(place)[0]) in AUDIO_EXTENSIONS:
-            return True
-        if start := _start_of(place, access, is_in_list=not is_named_as_manifest(name)):
-            return starts_as_audio(start) or start.startswith(archives.KALDIIO_AUDIO_TAG)
+    extensions = (*AUDIO_EXTENSIONS, *SHARD_EXTENSIONS)
+    return any(path.lower().endswith(extensions) for path in find_files(folder))
+
+
+def _is_manifest_or_shard(name: str, access: TableAccess, options: ManifestOptions) -> bool:
+    with contextlib.suppress(DataError), open_and_peek(name, access.inputs) as file:
+        return form_by_content(file, options).read is not None
     return False
 
 
-def _start_of(place: str, access: TableAccess, *, is_in_list: bool) -> bytes:
-    if (command := input_command(place)) is None:
+def _list_names_audio(name: str, text: str, access: TableAccess) -> bool:
+    """Whether the first entry that tells anything, in a list that starts with `text`, is audio."""
+    lines = (line.split(None, 1) for line in text.splitlines())
+    places = [words[1].strip() for words in lines if len(words) == 2]
+    for place in places[:_LINES_TO_TRY]:
         path, offset = split_offset(place)
-        return head_of(os.fsdecode(to_bytes(path)), offset or 0)
-    if not may_run_command(
-        access.policy.allow_commands, is_in_list=is_in_list
-    ):  # Its words must tell.
-        return b"RIFF" if AUDIO_EXTENSIONS & set(map(extension_of, command.split())) else b""
+        if extension_of(path) in AUDIO_EXTENSIONS:
+            return True
+        command = input_command(place)
+        if command is None:
+            start = head_of(os.fsdecode(to_bytes(path)), offset or 0)
+        elif may_run_command(
+            access.policy.allow_commands, is_in_list=not is_named_as_manifest(name)
+        ):
+            start = _start_of_output(command, access)
+        elif any(extension_of(word) in AUDIO_EXTENSIONS for word in command.split()):
+            return True  # The command may not be run, so only its words can tell.
+        else:
+            continue
+        if start:
+            return starts_as_audio(start) or start.startswith(KALDIIO_AUDIO_TAG)
+    return False
+
+
+def _start_of_output(command: str, access: TableAccess) -> bytes:
+    """Return the first bytes that a command writes, or none if it fails."""
     with (
         contextlib.suppress(DataError),
         access.inputs.commands.output_of(shell_arguments(command), "") as pipe,

@@ -1,8 +1,10 @@
-"""The sizes of a Parquet column's pages, before pyarrow unpacks any.
+"""Parquet as Hugging Face writes it: a column of audio files, beside their text.
 
-A cell lies within one page, and a page of a few kilobytes may unpack to gigabytes. pyarrow tells
-nothing of pages, so their headers are read here. Each is a struct in Thrift's compact protocol:
-fields that start with a byte, which holds the step to their number and their type.
+A cell of audio is a struct of the file's `bytes` and its `path`, or just the bytes. A row that has
+only a path is read as a row of any other manifest.
+
+A Parquet file is stored by "row groups". Within a group, each leaf column, such as `audio.bytes`,
+is one "chunk" of compressed "pages". pyarrow's objects have no types, and are `Any` here.
 """
 
 import contextlib
@@ -14,8 +16,8 @@ from featkit import _limits as limits
 from featkit._audio.sources import AudioSource
 from featkit._corpus.manifests.fields import ManifestColumns
 from featkit._corpus.manifests.rows import ManifestRowParser
-from featkit._corpus.reading import ReadingContext, UnsupportedUtterance, stem
-from featkit._corpus.utterances import Utterance
+from featkit._corpus.reading import ReadingContext, UnsupportedUtterance, key_from_file_name
+from featkit._corpus.utterances import Utterance, Utterances
 from featkit._errors import (
     DataError,
     EntryError,
@@ -25,161 +27,97 @@ from featkit._errors import (
     with_location,
 )
 from featkit._io.file_types import PeekedInput
+from featkit._io.records import RecordFields
 from featkit._io.spool import Spool
 from featkit._io.stores import ByteStore, MemoryStore
 from featkit._options.job import ManifestOptions
 from featkit._rows import BLOCK_BYTES
 
-# The fields of a page's header. Those of the last three are structs that start with a count.
-_UNPACKED_SIZE, _STORED_SIZE, _KINDS_OF_PAGE = 2, 3, (5, 7, 8)
-# The types that such a header has.
-_TRUE, _FALSE, _INTEGERS, _BYTES, _STRUCT = 1, 2, (4, 5, 6), 8, 12
-_DEEPEST = 8
-_BYTES_A_VALUE = 8  # A run of equal values is stored once, but each takes room when it is read.
+_MAX_BATCH_ROWS = 1024  # that are read at a time without their audio
 
 
-class _ParquetPage(NamedTuple):
-    stored: int  # in bytes
-    unpacked: int
+class _RowGroup(NamedTuple):
+    number: int
+    rows: range  # which count from 1 in the whole file
+    audio_chunk: Any  # pyarrow's description of the audio's bytes, or None if there are none
+
+    @property
+    def mean_audio_bytes(self) -> int:
+        return 1 + max(0, int(self.audio_chunk.total_uncompressed_size)) // len(self.rows)
 
 
-def pages(file: IO[bytes], chunk: Any) -> Iterator[_ParquetPage]:
-    """Of a column in a row group, as pyarrow describes it. Damage raises ValueError."""
-    offset = min(chunk.data_page_offset, chunk.dictionary_page_offset or chunk.data_page_offset)
-    end = offset + chunk.total_compressed_size
-    while offset < end:
-        file.seek(offset)
-        header = _struct(file, _DEEPEST)
-        stored, unpacked = _size(header, _STORED_SIZE), _size(header, _UNPACKED_SIZE)
-        values = sum(_size(header[kind], 1) for kind in _KINDS_OF_PAGE if kind in header)
-        offset = file.tell() + stored
-        yield _ParquetPage(stored, max(unpacked, _BYTES_A_VALUE * values))
+def utterances(file: PeekedInput, shard: AudioSource, context: ReadingContext) -> Utterances:
+    """Yield an utterance for each row, without reading the audio.
 
+    Columns of times are not applied to audio that the table holds: they tell where it was cut from.
+    """
+    with _naming_shard_in_errors(shard.name):
+        table = _ParquetShard(file, context.options)
+        columns = table.columns
+        paths = context.paths_of_manifest(file.name)
+        row_parser = ManifestRowParser(columns, paths, with_notes=context.wants_notes)
 
-def _size(struct: Any, field: int) -> int:
-    size = struct.get(field) if isinstance(struct, dict) else None
-    if not isinstance(size, int) or size < 0:
-        raise ValueError("the header of a page lacks a size")
-    return size
-
-
-def _struct(file: IO[bytes], depth: int) -> dict[int, Any]:
-    """Its integers and structs, by their fields' numbers."""
-    fields: dict[int, Any] = {}
-    number = 0
-    while head := int.from_bytes(file.read(1)):
-        number = number + (head >> 4) if head >> 4 else _signed(file)
-        kind = head & 15
-        if kind in _INTEGERS:
-            fields[number] = _signed(file)
-        elif kind == _STRUCT and depth:
-            fields[number] = _struct(file, depth - 1)
-        elif kind == _BYTES:
-            file.seek(_unsigned(file) % 2**32, 1)
-        elif kind not in (_TRUE, _FALSE):
-            raise ValueError("the header of a page cannot be read")
-    return fields
-
-
-def _unsigned(file: IO[bytes]) -> int:
-    """Seven bits in each byte, the lowest first."""
-    number = 0
-    for shift in range(0, 70, 7):
-        byte = int.from_bytes(file.read(1))
-        number |= (byte & 127) << shift
-        if byte < 128:
-            break
-    return number
-
-
-def _signed(file: IO[bytes]) -> int:
-    """The sign is the lowest bit."""
-    number = _unsigned(file)
-    return (number >> 1) ^ -(number & 1)
-
-
-# MERGED: Parquet as Hugging Face writes it: a column of audio files, beside their text.
-
-
-_ROWS = 1024  # at most at a time, without their audio
-
-
-class _ParquetShard:
-    """`leaf` is the column with the bytes of the audio, if there is one."""
-
-    def __init__(self, file: PeekedInput, options: ManifestOptions) -> None:
-        if not file.is_plain_file:
-            hint = "Its index is at its end, so it must be a file, and not compressed."
-            raise JobError(f"{file.name}: Parquet cannot be read as a stream", hint)
-        try:
-            import pyarrow.parquet
-        except ImportError:
-            raise UsageError(missing_extra_message(f"{file.name}: Parquet", "parquet")) from None
-        rules = {
-            "buffer_size": BLOCK_BYTES,
-            "pre_buffer": False,
-            "page_checksum_verification": True,
-        }
-        # Through Python's own file object, reading takes twice as long.
-        self.file = pyarrow.parquet.ParquetFile(f"/dev/fd/{file.stream.fileno()}", **rules)
-        self._stream = file.stream
-        self.fields = ManifestColumns(self.file.schema_arrow.names, options)
-        leaves = [self.file.schema.column(i) for i in range(self.file.metadata.num_columns)]
-        self.leaves = {leaf.path: number for number, leaf in enumerate(leaves)}
-        binary = {
-            x.path
-            for x in leaves
-            if x.physical_type == "BYTE_ARRAY" and x.logical_type.type == "NONE"
-        }
-        self.audio = audio = self.fields.name("audio")
-        self.leaf = next((x for x in (f"{audio}.bytes", audio) if x in binary), None)
-        if not self.leaf and any(x.startswith(f"{audio}.array.") for x in self.leaves):
-            raise DataError(
-                f"its {audio} holds arrays of samples, and no files", "Cast it to Audio."
-            )
-
-    def groups(self) -> Iterator[tuple[int, range, Any]]:
-        """Each row group's number, its rows from 1, and what is known of its audio."""
-        first = 1
-        for number in range(self.file.num_row_groups):
-            group = self.file.metadata.row_group(number)
-            chunk = group.column(self.leaves[self.leaf]) if self.leaf else None
-            if group.num_rows:
-                yield number, range(first, first + group.num_rows), chunk
-            first += group.num_rows
-
-    def batches(self, group: int, names: list[str], size: int) -> Iterator[Any]:
-        """Of at most `size` rows. They are fewer if a page is large, since every row may repeat
-        one large cell of a dictionary."""
-        inner = tuple(f"{name}." for name in names)
-        leaves = (leaf for leaf in self.leaves if leaf in names or leaf.startswith(inner))
-        largest = max((self._largest_page(group, leaf) for leaf in leaves), default=0)
-        size = min(size, 1 + limits.PARQUET_PAGE_BYTES // 2 // (1 + largest))
-        yield from self.file.iter_batches(size, [group], names, use_threads=False)
-
-    def _largest_page(self, group: int, leaf: str) -> int:
-        """In bytes. Audio may be as large as it is stored, because a recording may be long."""
-        chunk, largest = self.file.metadata.row_group(group).column(self.leaves[leaf]), 0
-        growth = limits.PARQUET_AUDIO_GROWTH if leaf == self.leaf else 0
-        for page in pages(self._stream, chunk):
-            if page.unpacked > (most := max(limits.PARQUET_PAGE_BYTES, growth * page.stored)):
-                raise EntryError(
-                    f"a page of its column {leaf} unpacks to {page.unpacked} bytes, and the most "
-                    f"is {most}",
-                    "Remove any huge cell, or write the table with a smaller row_group_size.",
+        def parse(row: int, record: RecordFields, audio_bytes: int) -> Utterance[AudioSource]:
+            if audio_bytes:
+                source = AudioSource(
+                    f"{shard.name}:{row}", 0, "packed", audio_bytes, shard.modified
                 )
-            largest = max(largest, page.unpacked)
-        return largest
+                notes = columns.notes(record) if context.wants_notes else None
+                return Utterance(_key_of(record, columns, shard, row), source, None, None, notes)
+            if table.audio_leaf and not _path_of(record, columns):
+                key = _key_of(record, columns, shard, row)
+                raise UnsupportedUtterance("has no audio").for_key(key)
+            return row_parser.parse(0, record)
 
-    def files(self, group: int, usual_bytes: int) -> Iterator[Any]:
-        """Each row's bytes, or None."""
-        for batch in self.batches(group, [str(self.leaf)], 1 + BLOCK_BYTES // usual_bytes):
-            column = batch.column(0) if self.leaf == self.audio else batch.column(0).flatten()[0]
-            yield from (value.as_buffer() if value.is_valid else None for value in column)
+        for row, record, audio_bytes in table.rows_without_audio():
+            place = f"{shard.name}:{row}"
+            try:
+                utterance = parse(row, record, audio_bytes)
+            except UnsupportedUtterance as error:
+                utterance = error.as_utterance(place)
+            except DataError as error:
+                context.problems.add(f"{place}: {error.message}", error.hint)
+                continue
+            if context.claim_key(utterance.key, place):
+                yield utterance
+
+
+def contents(
+    file: PeekedInput, first: int, options: ManifestOptions, spool: Spool
+) -> Iterator[tuple[int, ByteStore]]:
+    """Yield the number and the audio of each row that has any, from the row `first` on."""
+    with _naming_shard_in_errors(file.name):
+        table = _ParquetShard(file, options)
+        for group in table.row_groups():
+            if group.rows.stop <= first or not group.audio_chunk:
+                continue
+            for row, data in zip(group.rows, table.audio_files(group), strict=True):
+                if row >= first and data is not None:
+                    yield row, MemoryStore(memoryview(data).cast("B"))
+
+
+def _path_of(record: RecordFields, columns: ManifestColumns) -> object:
+    """Return the path that stands beside the audio's bytes, or None."""
+    audio = columns.get(record, "audio")
+    return audio.get("path") if audio else None
+
+
+def _key_of(record: RecordFields, columns: ManifestColumns, shard: AudioSource, row: int) -> str:
+    """Return the row's key. If it has none, make one from its file's name, or from its number."""
+    key = columns.text(record, "key")
+    if key is not None:
+        return key
+    if path := _path_of(record, columns):
+        return key_from_file_name(str(path))
+    prefix = key_from_file_name(shard.name)
+    if prefix.isdigit():  # as in train/0000.parquet
+        folder = os.path.dirname(os.path.abspath(shard.name))
+        prefix = f"{key_from_file_name(folder)}-{prefix}"
+    return f"{prefix}-{row - 1:06d}"
 
 
 @contextlib.contextmanager
-def _blaming(name: str) -> Iterator[None]:
+def _naming_shard_in_errors(name: str) -> Iterator[None]:
     try:
         yield
     except (JobError, UsageError):
@@ -191,78 +129,192 @@ def _blaming(name: str) -> Iterator[None]:
         raise EntryError(cause, "Copy or download it again.") from None
 
 
-def _usual_bytes(chunk: Any, rows: range) -> int:
-    return 1 + int(chunk.total_uncompressed_size) // len(rows)
+class _ParquetShard:
+    """An open Parquet file, which is read in batches that fit in memory."""
 
+    def __init__(self, file: PeekedInput, options: ManifestOptions) -> None:
+        if not file.is_plain_file:
+            hint = "Its index is at its end, so it must be a file, and not compressed."
+            raise JobError(f"{file.name}: Parquet cannot be read as a stream", hint)
+        try:
+            import pyarrow.parquet
+        except ImportError:
+            raise UsageError(missing_extra_message(f"{file.name}: Parquet", "parquet")) from None
+        self._stream = file.stream
+        self._file = pyarrow.parquet.ParquetFile(
+            # Through Python's own file object, reading takes twice as long.
+            f"/dev/fd/{file.stream.fileno()}",
+            buffer_size=BLOCK_BYTES,
+            pre_buffer=False,
+            page_checksum_verification=True,
+        )
+        self.columns = ManifestColumns(self._file.schema_arrow.names, options)
 
-def utterances(
-    file: PeekedInput, whole: AudioSource, reading: ReadingContext
-) -> Iterator[Utterance[AudioSource]]:
-    """Times are not applied to audio that the table holds: they tell where it was cut from."""
-    with _blaming(whole.name):
-        table = _ParquetShard(file, reading.options)
-        fields, paths = table.fields, reading.paths(file.name)
-        by_path = ManifestRowParser(fields, paths, with_notes=reading.wants_notes, comma=False)
-        wanted = {path[0] for path in fields.paths.values() if path}
-        if table.leaf:
-            wanted = wanted - {table.audio} | table.leaves.keys() & {f"{table.audio}.path"}
-        for group, rows, chunk in table.groups():
-            batches = table.batches(group, sorted(wanted), _ROWS)
+        leaves = [self._file.schema.column(i) for i in range(self._file.metadata.num_columns)]
+        self._leaf_numbers: dict[str, int] = {leaf.path: n for n, leaf in enumerate(leaves)}
+        binary_leaves = {
+            leaf.path
+            for leaf in leaves
+            if leaf.physical_type == "BYTE_ARRAY" and leaf.logical_type.type == "NONE"
+        }
+        audio = self._audio_column = self.columns.name("audio")
+        # The leaf that holds the bytes of the audio files, or "" if the table has only paths.
+        self.audio_leaf = next((x for x in (f"{audio}.bytes", audio) if x in binary_leaves), "")
+        has_samples = any(leaf.startswith(f"{audio}.array.") for leaf in self._leaf_numbers)
+        if has_samples and not self.audio_leaf:
+            cause = f"its {audio} holds arrays of samples, and no files"
+            raise DataError(cause, "Cast it to Audio.")
+
+    def row_groups(self) -> Iterator[_RowGroup]:
+        """Yield the groups that have rows."""
+        first_row = 1
+        for number in range(self._file.num_row_groups):
+            group = self._file.metadata.row_group(number)
+            chunk = group.column(self._leaf_numbers[self.audio_leaf]) if self.audio_leaf else None
+            if group.num_rows:
+                yield _RowGroup(number, range(first_row, first_row + group.num_rows), chunk)
+            first_row += group.num_rows
+
+    def rows_without_audio(self) -> Iterator[tuple[int, RecordFields, int]]:
+        """Yield each row's number, its fields that have a role, and a guess at its audio's size.
+
+        The size is in bytes, and is 0 if the row holds no audio.
+        """
+        wanted = set(self.columns.names_in_use())
+        if self.audio_leaf:  # Of the audio, only the path is read.
+            wanted.discard(self._audio_column)
+            wanted |= self._leaf_numbers.keys() & {f"{self._audio_column}.path"}
+        for group in self.row_groups():
+            batches = self._read_batches(group, sorted(wanted), _MAX_BATCH_ROWS)
             records = (record for batch in batches for record in batch.to_pylist())
-            for row, has_bytes in zip(rows, _has_bytes(table, group, rows, chunk), strict=True):
+            mean_bytes = group.mean_audio_bytes if group.audio_chunk else 0
+            for row, has_audio in zip(group.rows, self._which_have_audio(group), strict=True):
                 record = next(records) if wanted else {}
-                try:
-                    if has_bytes:
-                        size = _usual_bytes(chunk, rows)
-                        source = AudioSource(
-                            f"{whole.name}:{row}", 0, "packed", size, whole.modified
-                        )
-                        notes = fields.notes(record) if reading.wants_notes else None
-                        made = Utterance(
-                            _key(fields, record, whole, row), source, None, None, notes
-                        )
-                    elif table.leaf and not (fields.get(record, "audio") or {}).get("path"):
-                        raise UnsupportedUtterance("has no audio").of(
-                            _key(fields, record, whole, row)
-                        )
-                    else:
-                        made = by_path(0, record)
-                except UnsupportedUtterance as objection:
-                    made = objection.at(f"{whole.name}:{row}")
-                except DataError as error:
-                    reading.problems.add(f"{whole.name}:{row}: {error.message}", error.hint)
-                    continue
-                if reading.is_new(made.key, f"{whole.name}:{row}"):
-                    yield made
+                yield row, record, mean_bytes if has_audio else 0
+
+    def audio_files(self, group: _RowGroup) -> Iterator[Any]:
+        """Yield a buffer with each row's audio file, or None for a row that has none."""
+        batch_rows = 1 + BLOCK_BYTES // group.mean_audio_bytes
+        for batch in self._read_batches(group, [self.audio_leaf], batch_rows):
+            column = batch.column(0)
+            if self.audio_leaf != self._audio_column:  # It is a struct, with just that leaf.
+                column = column.flatten()[0]
+            yield from (cell.as_buffer() if cell.is_valid else None for cell in column)
+
+    def _which_have_audio(self, group: _RowGroup) -> list[bool]:
+        """The statistics tell if all rows have audio or none do. Otherwise it must be read."""
+        count = len(group.rows)
+        if not group.audio_chunk:
+            return [False] * count
+        statistics = group.audio_chunk.statistics
+        if statistics and statistics.has_null_count and statistics.null_count in (0, count):
+            return [statistics.null_count == 0] * count
+        return [data is not None for data in self.audio_files(group)]
+
+    def _read_batches(self, group: _RowGroup, names: list[str], max_rows: int) -> Iterator[Any]:
+        """Yield these columns in batches of at most `max_rows`.
+
+        A batch has fewer rows if a page is large, since every row may repeat one large cell of a
+        dictionary.
+        """
+        prefixes = tuple(f"{name}." for name in names)
+        leaves = (x for x in self._leaf_numbers if x in names or x.startswith(prefixes))
+        largest_page = max((self._largest_page(group, leaf) for leaf in leaves), default=0)
+        rows = min(max_rows, 1 + limits.PARQUET_PAGE_BYTES // 2 // (1 + largest_page))
+        yield from self._file.iter_batches(rows, [group.number], names, use_threads=False)
+
+    def _largest_page(self, group: _RowGroup, leaf: str) -> int:
+        """Return the unpacked size of a chunk's largest page. Raises if that is beyond the limit.
+
+        A page of audio may also be about as large as it is stored, because a recording may be long.
+        """
+        chunk = self._file.metadata.row_group(group.number).column(self._leaf_numbers[leaf])
+        growth = limits.PARQUET_AUDIO_GROWTH if leaf == self.audio_leaf else 0
+        largest = 0
+        for stored, unpacked in _page_sizes(self._stream, chunk):
+            limit = max(limits.PARQUET_PAGE_BYTES, growth * stored)
+            if unpacked > limit:
+                raise EntryError(
+                    f"a page of its column {leaf} unpacks to {unpacked} bytes, and the most "
+                    f"is {limit}",
+                    "Remove any huge cell, or write the table with a smaller row_group_size.",
+                )
+            largest = max(largest, unpacked)
+        return largest
 
 
-def _has_bytes(table: _ParquetShard, group: int, rows: range, chunk: Any) -> list[bool]:
-    known = chunk and chunk.statistics
-    if not chunk or (known and known.has_null_count and known.null_count in (0, len(rows))):
-        return [bool(chunk) and not known.null_count] * len(rows)
-    return [data is not None for data in table.files(group, _usual_bytes(chunk, rows))]
+# The sizes of pages, before pyarrow unpacks any. A cell lies within one page, and a page of a few
+# kilobytes may unpack to gigabytes. pyarrow tells nothing of pages, so their headers are read here.
+# Each is a struct in Thrift's compact protocol. A field of a struct starts with a byte that holds
+# the step from the previous field's number, and the field's type. A zero byte ends the struct.
+
+# A struct's integers and inner structs, by the numbers of their fields.
+_ThriftStruct = dict[int, "int | _ThriftStruct"]
+
+_UNPACKED_SIZE_FIELD = 2
+_STORED_SIZE_FIELD = 3
+_PAGE_KIND_FIELDS = (5, 7, 8)  # A page has one of these structs, which counts its values.
+_VALUE_COUNT_FIELD = 1
+_BYTES_PER_VALUE = 8  # A run of equal values is stored once, but each takes room when it is read.
+
+_BOOLEAN_TYPES = (1, 2)  # The type itself is the value.
+_INTEGER_TYPES = (4, 5, 6)
+_BYTES_TYPE = 8
+_STRUCT_TYPE = 12
+_MAX_STRUCT_DEPTH = 8
 
 
-def _key(fields: ManifestColumns, record: dict[str, Any], whole: AudioSource, row: int) -> str:
-    if (key := fields.text(record, "key")) is not None:
-        return key
-    audio = fields.get(record, "audio")
-    if path := audio and audio.get("path"):
-        return stem(str(path))
-    if (own := stem(whole.name)).isdigit():  # as in train/0000.parquet
-        own = f"{stem(os.path.dirname(os.path.abspath(whole.name)))}-{own}"
-    return f"{own}-{row - 1:06d}"
+def _page_sizes(file: IO[bytes], chunk: Any) -> Iterator[tuple[int, int]]:
+    """Yield the stored and the unpacked bytes of each page of a chunk. Damage raises ValueError."""
+    offset = min(chunk.data_page_offset, chunk.dictionary_page_offset or chunk.data_page_offset)
+    end = offset + chunk.total_compressed_size
+    while offset < end:
+        file.seek(offset)
+        header = _read_struct(file, _MAX_STRUCT_DEPTH)
+        stored = _size_field(header, _STORED_SIZE_FIELD)
+        unpacked = _size_field(header, _UNPACKED_SIZE_FIELD)
+        kinds = (header[field] for field in _PAGE_KIND_FIELDS if field in header)
+        values = sum(_size_field(kind, _VALUE_COUNT_FIELD) for kind in kinds)
+        offset = file.tell() + stored
+        yield stored, max(unpacked, _BYTES_PER_VALUE * values)
 
 
-def contents(
-    file: PeekedInput, first: int, options: ManifestOptions, spool: Spool
-) -> Iterator[tuple[int, ByteStore]]:
-    """The number and the audio of each row from this one on."""
-    with _blaming(file.name):
-        table = _ParquetShard(file, options)
-        for group, rows, chunk in table.groups():
-            if rows.stop > first and chunk:
-                files = table.files(group, _usual_bytes(chunk, rows))
-                for row, data in zip(rows, files, strict=True):
-                    if row >= first and data is not None:
-                        yield row, MemoryStore(memoryview(data).cast("B"))
+def _size_field(struct: int | _ThriftStruct, field: int) -> int:
+    size = struct.get(field) if isinstance(struct, dict) else None
+    if not isinstance(size, int) or size < 0:
+        raise ValueError("the header of a page lacks a size")
+    return size
+
+
+def _read_struct(file: IO[bytes], max_depth: int) -> _ThriftStruct:
+    fields: _ThriftStruct = {}
+    number = 0
+    while first_byte := int.from_bytes(file.read(1)):
+        step, field_type = divmod(first_byte, 16)
+        number = number + step if step else _read_signed(file)
+        if field_type in _INTEGER_TYPES:
+            fields[number] = _read_signed(file)
+        elif field_type == _STRUCT_TYPE and max_depth:
+            fields[number] = _read_struct(file, max_depth - 1)
+        elif field_type == _BYTES_TYPE:
+            file.seek(_read_unsigned(file) % 2**32, os.SEEK_CUR)
+        elif field_type not in _BOOLEAN_TYPES:
+            raise ValueError("the header of a page cannot be read")
+    return fields
+
+
+def _read_unsigned(file: IO[bytes]) -> int:
+    """Read a number that has seven bits in each byte, the lowest first."""
+    number = 0
+    for shift in range(0, 70, 7):
+        byte = int.from_bytes(file.read(1))
+        number |= (byte & 127) << shift
+        if byte < 128:
+            break
+    return number
+
+
+def _read_signed(file: IO[bytes]) -> int:
+    """Read a number whose lowest bit is its sign."""
+    number = _read_unsigned(file)
+    return (number >> 1) ^ -(number & 1)

@@ -1,0 +1,233 @@
+"""Recognising and reading manifests in JSON and in delimited text.
+
+The `is_...` and `read_...` functions are rows of the table of forms in `_corpus/forms.py`. A reader
+splits its file into records, and hands those to `utterances_of_records` with a function that parses
+one. A new form of manifest can do the same.
+"""
+
+import functools
+import io
+import json
+import re
+from collections.abc import Callable, Iterable, Iterator
+
+from featkit._audio.sources import AudioSource
+from featkit._corpus.manifests import lhotse
+from featkit._corpus.manifests.fields import ManifestColumns, has_audio_column
+from featkit._corpus.manifests.rows import ManifestRowParser
+from featkit._corpus.reading import (
+    ReadingContext,
+    UnsupportedUtterance,
+    first_line_of,
+    has_extension,
+)
+from featkit._corpus.utterances import Utterance, Utterances
+from featkit._errors import DataError, JobError, raise_unless_skippable, with_location
+from featkit._io import records
+from featkit._io.file_types import PeekedInput, content_type_of
+from featkit._io.inputs import display_name
+from featkit._io.records import RecordFields, RecordFile
+from featkit._io.specifiers import from_bytes
+from featkit._options.job import ManifestOptions
+
+# Takes the number of a record's line, and the record.
+RecordParser = Callable[[int, RecordFields], Utterance[AudioSource]]
+
+_STARTS_WITH_NAMED_OBJECT = re.compile(r'\{\s*"(?:[^"\\]|\\.)*"\s*:\s*\{')  # {"name": {
+_JSON_BLOCK_CHARACTERS = 2**20
+
+
+def utterances_of_records(
+    numbered_records: Iterable[tuple[int, RecordFields]],
+    parse: RecordParser,
+    file_name: str,
+    context: ReadingContext,
+) -> Utterances:
+    """Parse each record, and yield the utterances whose keys are valid and new.
+
+    `parse` may raise three kinds of error:
+
+    - `DataError`, if the record is malformed. That is noted as a problem, and the reading goes on.
+    - `UnsupportedUtterance`, which makes an utterance that fails when its turn comes.
+    - `JobError`, if the whole file is wrong. That ends the reading.
+    """
+    is_empty = True
+    for line, record in numbered_records:
+        is_empty = False
+        try:
+            utterance = parse(line, record)
+        except UnsupportedUtterance as error:
+            utterance = error.as_utterance(f"{file_name}:{line}")
+        except DataError as error:
+            problem = with_location(raise_unless_skippable(error), f"{file_name}:{line}")
+            context.problems.add(problem.message, problem.hint)
+            continue
+        if context.claim_key(utterance.key, file_name, line):
+            yield utterance
+    if is_empty and not context.problems.count:
+        context.problems.add(f"{file_name} lists no utterance")
+
+
+def _open_lines(file: PeekedInput, file_name: str, context: ReadingContext) -> RecordFile:
+    lines = RecordFile(
+        f"scp:{file_name}", "a record", context.inputs, context.problems, file.stream
+    )
+    lines.name = file_name
+    return lines
+
+
+def _start_of_text(file: PeekedInput) -> str:
+    return from_bytes(file.head).removeprefix("\ufeff")
+
+
+# JSON
+
+
+def starts_as_json(file: PeekedInput, options: ManifestOptions) -> bool:
+    return content_type_of(file.head) == "json"
+
+
+def is_named_as_json(file: PeekedInput, options: ManifestOptions) -> bool:
+    """Raises `DataError` for YAML, which lhotse can also write and featkit does not read."""
+    if has_extension(file.name, ".yaml", ".yml"):
+        raise DataError(f"{file.name} is YAML", "Have lhotse save it as x.jsonl.gz.")
+    return has_extension(file.name, ".json", ".jsonl")
+
+
+def read_json(file: PeekedInput, context: ReadingContext) -> Utterances:
+    """Read a manifest of audio. Each record is told apart by its own fields."""
+    file_name = context.audio_name
+    audio_column = context.options.audio_column
+    paths = context.paths_of_manifest(file.name)
+
+    @functools.lru_cache(maxsize=64)
+    def row_parser(names: tuple[str, ...]) -> ManifestRowParser:
+        columns = ManifestColumns(names, context.options)
+        return ManifestRowParser(columns, paths, with_notes=context.wants_notes)
+
+    def parse(line: int, record: RecordFields) -> Utterance[AudioSource]:
+        names = tuple(record)
+        if lhotse.is_recording_or_cut(record) and not has_audio_column(names, audio_column):
+            return lhotse.parse_recording_or_cut(line, record, paths, context)
+        if lhotse.is_supervision(record) and not has_audio_column(names, audio_column):
+            hint = "Give lhotse's recordings as AUDIO, and this as --segments."
+            raise JobError(f"{file_name} holds supervisions, which name no audio", hint)
+        return row_parser(names).parse(line, record)
+
+    return utterances_of_records(_json_records(file, file_name, context), parse, file_name, context)
+
+
+def read_supervisions(file: PeekedInput, context: ReadingContext) -> Utterances:
+    """Read lhotse's supervisions, given as --segments. Their sources are yet to be looked up."""
+    file_name = display_name(file.name)
+    audio_column = context.options.audio_column
+
+    def parse(line: int, record: RecordFields) -> Utterance[AudioSource]:
+        if "recording_id" not in record and (
+            lhotse.is_recording_or_cut(record) or has_audio_column(tuple(record), audio_column)
+        ):
+            hint = "Give it as AUDIO. JSON in --segments is lhotse's supervisions."
+            raise JobError(f"{file_name} is a manifest of audio, not of segments", hint)
+        return lhotse.parse_supervision(line, record, context)
+
+    return utterances_of_records(_json_records(file, file_name, context), parse, file_name, context)
+
+
+def _json_records(
+    file: PeekedInput, file_name: str, context: ReadingContext
+) -> Iterator[tuple[int, RecordFields]]:
+    """Return the records of a JSON file, which may be laid out in four ways.
+
+    They are JSON Lines; one array; one object that has the records by their keys, as SpeechBrain
+    writes it; and indented objects one after another, as jq writes them.
+    """
+    lines = _open_lines(file, file_name, context)
+    start = _start_of_text(file).lstrip()
+    first_line = start.partition("\n")[0].strip()
+    if start.startswith("["):
+        opening = "["
+    elif _has_records_by_key(start, first_line, context.options):
+        opening = "{"
+    elif first_line == "{":
+        opening = ""
+    else:
+        return records.json_lines(lines)
+    text = io.TextIOWrapper(file.stream, "utf-8-sig", "surrogateescape")
+    blocks = iter(lambda: text.read(_JSON_BLOCK_CHARACTERS), "")
+    return records.json_items(blocks, lines, opening)
+
+
+def _has_records_by_key(start: str, first_line: str, options: ManifestOptions) -> bool:
+    """Tell `{"utt1": {...}, ...}` from JSON Lines whose first field happens to be an object."""
+    if not _STARTS_WITH_NAMED_OBJECT.match(start):
+        return False
+    try:
+        outer = json.loads(first_line)
+    except (ValueError, RecursionError):
+        return True  # The object goes on beyond its first line.
+    has_only_objects = all(isinstance(value, dict) for value in outer.values())
+    return has_only_objects and not has_audio_column(tuple(outer), options.audio_column)
+
+
+# Delimited text, such as CSV and TSV
+
+
+def is_delimited(file: PeekedInput, options: ManifestOptions) -> bool:
+    """Whether a header names a column of audio, or the file is named as a table and looks so."""
+    if _find_header(file, options):
+        return True
+    first_line = first_line_of(file)
+    # One tab makes no table, since a wav.scp may have that after its key.
+    min_separators = 2 if "\t" in first_line else 1
+    has_cells = sum(map(first_line.count, "\t,;|")) >= min_separators
+    return has_cells and has_extension(file.name, ".csv", ".tsv")
+
+
+def read_delimited(file: PeekedInput, context: ReadingContext) -> Utterances:
+    """Read a table that has a header, and a row for each utterance."""
+    file_name = context.audio_name
+    # If no row names a column of audio, the first is taken, and the error then lists its names.
+    header_line, separator = (
+        _find_header(file, context.options)
+        or records.find_header(_start_of_text(file), any)
+        or (1, ",")
+    )
+    row_parser: ManifestRowParser | None = None
+
+    def make_row_parser(names: Iterable[str]) -> ManifestRowParser:
+        try:
+            return ManifestRowParser(
+                ManifestColumns(names, context.options),
+                context.paths_of_manifest(file.name),
+                with_notes=context.wants_notes,
+                has_decimal_commas=separator == ";",
+            )
+        except DataError as error:  # The fault is the header's, and so of every row.
+            raise JobError(f"{file_name}:{header_line}: {error.message}", error.hint) from None
+
+    def parse(line: int, record: RecordFields) -> Utterance[AudioSource]:
+        nonlocal row_parser
+        row_parser = row_parser or make_row_parser(record)
+        if None in record.values():
+            record = _fill_short_row(record, row_parser.columns, separator)
+        return row_parser.parse(line, record)
+
+    rows = records.delimited_rows(_open_lines(file, file_name, context), header_line, separator)
+    return utterances_of_records(rows, parse, file_name, context)
+
+
+def _find_header(file: PeekedInput, options: ManifestOptions) -> tuple[int, str] | None:
+    """Return the line and the separator of a header that names a column of audio."""
+    return records.find_header(
+        _start_of_text(file), lambda cells: has_audio_column(tuple(cells), options.audio_column)
+    )
+
+
+def _fill_short_row(record: RecordFields, columns: ManifestColumns, separator: str) -> RecordFields:
+    """Give empty cells to a row that ends early, unless it lacks one that is needed."""
+    # An editor may have trimmed the tabs before an empty text or speaker.
+    may_lack = ("text", "speaker") if separator == "\t" else ()
+    for name in columns.names_in_use(except_for=may_lack):
+        if record[name] is None:
+            raise DataError(f"it ends before its column {name}", "Is the file cut short?")
+    return {name: cell or "" for name, cell in record.items()}
