@@ -110,11 +110,11 @@ class _Indices(Loader):
     def _identity(self):
         return ["five", 2]
 
-    def _open(self):
+    def _open_batches(self):
         tasks = _TaskSampler(
-            PlannedSchedule(BatchSampler(range(5), 2, shuffle=True)), self._nominal
+            PlannedSchedule(BatchSampler(range(5), 2, shuffle=True)), self._nominal_epoch
         )
-        tasks.place = self._place
+        tasks.start = self._progress
         return ((task.lap, task.offset, task.indices) for task in tasks)
 
 

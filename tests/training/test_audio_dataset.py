@@ -12,7 +12,8 @@ import featkit
 from featkit import FrontEnd, UsageError
 from featkit._audio.decoding import DecodedAudio
 from featkit._audio.flac.reader import FlacFrames
-from featkit._corpus import index, indexed
+from featkit._corpus import index
+from featkit._corpus.indexed import IndexedCorpus
 from featkit._corpus.lists import CorpusLists
 from featkit.training import AudioDataset, BatchSampler, FeatureDataset
 from tests.support.corpora import cut_of, json_lines, shard_members, tar_bytes, write_parquet
@@ -246,10 +247,10 @@ def test_a_second_run_reads_no_list_and_no_header_unless_they_have_changed(clips
         dataset = AudioDataset("wav.scp", FRONT, text="text")
         return dataset.frames[0], dataset[0]["text"], sorted(set(calls))
 
-    calls, chunks, measured = [], CorpusLists.chunks, indexed._measured
-    monkeypatch.setattr(index, "_FEW", 1)
+    calls, chunks, measured = [], CorpusLists.chunks, IndexedCorpus.measure
+    monkeypatch.setattr(index, "_MIN_CACHED_ROWS", 1)
     monkeypatch.setattr(CorpusLists, "chunks", lambda *x: calls.append("list") or chunks(*x))
-    monkeypatch.setattr(indexed, "_measured", lambda *x: calls.append("head") or measured(*x))
+    monkeypatch.setattr(IndexedCorpus, "measure", lambda *x: calls.append("head") or measured(*x))
     write("text", "".join(f"{key} old\n" for key in clips))
     assert [opened(), opened()] == [(156, "old", ["head", "list"]), (156, "old", [])]
     write("clips/spk1-utt1.wav", wav_bytes(np.ones(16000)))
@@ -264,7 +265,7 @@ def test_a_second_run_reads_no_list_and_no_header_unless_they_have_changed(clips
 
 
 def test_a_cached_list_of_shards_follows_its_shards(clips, monkeypatch):
-    monkeypatch.setattr(index, "_FEW", 1)
+    monkeypatch.setattr(index, "_MIN_CACHED_ROWS", 1)
     write("shards.list", "a.tar\n")
     for keys in (list(clips), list(clips)[2:]):
         write("a.tar", tar_bytes(shard_members(keys)))
@@ -272,7 +273,7 @@ def test_a_cached_list_of_shards_follows_its_shards(clips, monkeypatch):
 
 
 def test_a_cached_list_follows_a_pattern_in_a_list_of_shards(clips, monkeypatch):
-    monkeypatch.setattr(index, "_FEW", 1)
+    monkeypatch.setattr(index, "_MIN_CACHED_ROWS", 1)
     write("shards.list", "s*.tar\n")
     for count, key in enumerate(clips, 1):
         write(f"s{count}.tar", tar_bytes(shard_members([key])))
@@ -280,7 +281,7 @@ def test_a_cached_list_follows_a_pattern_in_a_list_of_shards(clips, monkeypatch)
 
 
 def test_a_list_with_faults_is_not_cached(clips, monkeypatch):
-    monkeypatch.setattr(index, "_FEW", 1)
+    monkeypatch.setattr(index, "_MIN_CACHED_ROWS", 1)
     write("m.json", json_lines({"audio_filepath": f"{key}.wav"} for key in clips))
     os.rename("clips", "away")
     AudioDataset("m.json", FRONT, skip_bad="all")
@@ -289,7 +290,7 @@ def test_a_list_with_faults_is_not_cached(clips, monkeypatch):
 
 
 def test_the_working_directory_counts_only_for_relative_paths(clips, monkeypatch):
-    monkeypatch.setattr(index, "_FEW", 1)
+    monkeypatch.setattr(index, "_MIN_CACHED_ROWS", 1)
     whole = write("whole.scp", f"a {os.path.abspath('clips/spk1-utt1.wav')}\n")
     whole, relative = map(os.path.abspath, (whole, "wav.scp"))
     AudioDataset(whole, FRONT), AudioDataset(relative, FRONT)

@@ -1,8 +1,11 @@
+import pickle
+
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from featkit import training
 from featkit.training import BatchSampler, PaddedBatch
 from tests.support.backends import need
 
@@ -101,3 +104,9 @@ def test_bucketing_pads_little_and_changes_with_the_epoch():
 def test_drop_last_says_that_it_drops_nothing_by_frames(caplog):
     batches = BatchSampler(range(3), max_frames=20, lengths=[10, 10, 10], drop_last=True)
     assert list(batches) == [[0, 1], [2]] and "drop_last drops nothing" in caplog.text
+
+
+@pytest.mark.parametrize("name", training.__all__)
+def test_a_pickle_names_only_the_public_module(name):
+    pickled = pickle.dumps(getattr(training, name), protocol=0)
+    assert pickled.startswith(f"cfeatkit.training\n{name}\n".encode())

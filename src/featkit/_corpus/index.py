@@ -1,4 +1,12 @@
-"""Any AUDIO by row, in a few arrays: forked workers share them, and a later run loads them."""
+"""`CorpusIndex`: the utterances of any corpus, numbered by row so that they can come in any order.
+
+A job reads its lists once, from top to bottom. A dataset needs any utterance at any time, from any
+worker. So the lists are read through the same `CorpusLists`, and the result is kept in a few NumPy
+arrays. Forked workers share those, which they would not do with a million Python objects, because
+reference counts dirty their pages. A later run loads the arrays from the cache (index_cache.py).
+
+indexed.py opens the audio of the rows.
+"""
 
 import glob
 import marshal
@@ -6,9 +14,9 @@ import os
 import tempfile
 import zlib
 from array import array
-from collections.abc import Hashable, Iterable, Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,7 +26,7 @@ from featkit._audio.segments import NOMINAL_RATE, TO_THE_END, ManifestConstraint
 from featkit._audio.sources import AudioSource
 from featkit._corpus.data_dir import data_dir_files
 from featkit._corpus.forms import find_files, form_by_name
-from featkit._corpus.index_cache import IndexCacheFile, stamp_of_all
+from featkit._corpus.index_cache import IndexCacheFile, stamp_of_files
 from featkit._corpus.lists import (
     UNLISTED_RECORDING,
     AnnotationRequest,
@@ -28,10 +36,9 @@ from featkit._corpus.lists import (
 )
 from featkit._corpus.reading import SHARD_RANGE, refused_source
 from featkit._corpus.unpacker import ShardUnpacker
-from featkit._corpus.utterances import Annotations, Utterance, UtteranceChunk
+from featkit._corpus.utterances import Annotations, Utterance, UtteranceChunk, one_line
 from featkit._corpus.variants import Variant, Variants
 from featkit._errors import DataError, JobError, raise_unless_skippable
-from featkit._extraction.written_lists import one_line
 from featkit._frontend.settings import ExtractionSettings
 from featkit._io.inputs import Inputs
 from featkit._io.sinks import write_at
@@ -45,308 +52,403 @@ from featkit._tables.formats.registry import ReadPolicy
 from featkit._tables.lists import KeyIndex, label_sequence_of, read_label_sequences
 
 UNKNOWN_LENGTH = -1
+_MIN_CACHED_ROWS = 2000  # Fewer are listed in a moment, and would only clutter the cache.
 
 
-def encode_row(utterance: Utterance[AudioSource], notes: Annotations) -> bytes:
-    key, source, segment, *_ = utterance
-    cut = segment and (*segment[1:6], segment.constraints and tuple(segment.constraints))
-    return marshal.dumps((key, notes.text, notes.speaker, _plain(source), cut))
+@dataclass(frozen=True)
+class IndexRequest:
+    """Which corpus to index, and with which lists."""
+
+    audio: str
+    settings: ExtractionSettings
+    allow_commands: bool
+    # Lists by key. They take precedence over a manifest's columns and a data directory's files.
+    segments: str | None = None
+    text: str | None = None
+    labels: str | None = None  # speakers, other classes, or sequences of integers
+    durations: str | None = None
+    wants_data_dir_text: bool = True
+    # If true, a bad utterance keeps its row, and fails when it is opened. So ranks that lack
+    # different files still plan from the same rows. If false, all bad ones are refused together.
+    keeps_bad: bool = False
+    hint_for_bad: str = "Fix the input, or leave out such utterances with skip_bad='1%'."
+
+    def with_data_dir_expanded(self) -> "IndexRequest":
+        """If `audio` is a data directory, name its lists in its place."""
+        files = data_dir_files(self.audio)
+        if "wav.scp" not in files:
+            return self
+        durations = os.path.join(self.audio, "utt2dur")  # It does not describe other segments.
+        return replace(
+            self,
+            audio=files["wav.scp"],
+            segments=self.segments or files.get("segments"),
+            text=self.text or (files.get("text") if self.wants_data_dir_text else None),
+            labels=self.labels or files.get("utt2spk"),
+            durations=durations if os.path.isfile(durations) and not self.segments else None,
+        )
+
+    def input_files(self) -> list[str] | None:
+        """The files that the index is made from, or None if any input is a stream."""
+        names = self.segments, self.text, self.labels, self.durations
+        lists = [_listed_name(parse_rspecifier(name).name) for name in names if name]
+        audio = parse_rspecifier(self.audio)
+        form = form_by_name(audio)
+        if form == "folder":
+            return sorted(find_files(audio.name)) + lists if _are_files(lists) else None
+        paths = [audio.name]
+        if form == "range":
+            paths = sorted(glob.glob(SHARD_RANGE.sub("*", audio.name)))
+        files = [*map(_listed_name, paths), *lists]
+        return files if _are_files(files) else None
 
 
-def _plain(source: AudioSource) -> tuple[Any, ...]:
-    """A file is looked at again when its turn comes."""
-    if source.kind == "file":
-        return source[:2]
-    start = source.spooled.start if isinstance(source.spooled, CopiedAudio) else None
-    return (*source[:5], start, tuple(map(_plain, source.parts)), source.fault)
+def _listed_name(path: str) -> str:
+    """Spell one of Python's paths as the names in lists are spelled, whatever the locale."""
+    return from_bytes(os.fsencode(path))
 
 
-def _source(fields: tuple[Any, ...], held: FileHandle | None) -> AudioSource:
-    source = AudioSource(*fields[:5])
-    if len(fields) == 2:
+def _are_files(names: list[str]) -> bool:
+    return all(os.path.isfile(to_bytes(name)) for name in names)
+
+
+class IndexCacheKey(NamedTuple):
+    subject: object  # which corpus it is
+    state: bytes  # It changes with any file or option that the index depends on.
+
+
+@dataclass(eq=False, kw_only=True)
+class CorpusIndex:
+    """All that the lists say about a corpus, with a row for each utterance."""
+
+    locator: ErrorLocator
+    row_bytes: Array  # each row as `_encode_row` gives it, one after another
+    row_starts: Array  # within those bytes, and at last their end
+    key_hashes: Array  # CRC-32s, which seed the augmentation
+    sample_counts: Array  # or UNKNOWN_LENGTH, where the lists do not tell
+    sample_rates: Array  # of those counts; NOMINAL_RATE where the lists give only seconds
+    labels: list[str]  # each class once
+    has_label_sequences: bool  # in place of classes
+    rows_with_text: int
+    rows_with_label: int
+    crc32: int  # of the keys, texts, labels and segments. The audio may move without changing it.
+    copied_audio: FileHandle | None = None  # see `_CopiedAudio`
+    cache_key: IndexCacheKey | None = None  # if the index is in the cache
+
+    def __len__(self) -> int:
+        return len(self.key_hashes)
+
+    def key(self, row: int) -> str:
+        key, *_ = self._decode_row(row)
+        return str(key)
+
+    def annotations(self, row: int) -> Annotations:
+        _, text, label, _, _ = self._decode_row(row)
+        return Annotations(text, label)
+
+    def utterance(self, row: int) -> Utterance[AudioSource]:
+        """Return a row's utterance. If its source is a plain file, that is yet to be `located`."""
+        key, text, label, source, segment = self._decode_row(row)
+        return Utterance(
+            key,
+            _decode_source(source, self.copied_audio),
+            _decode_segment(key, segment) if segment else None,
+            notes=Annotations(text, label),
+        )
+
+    def _decode_row(self, row: int) -> Any:
+        return marshal.loads(self.row_bytes[self.row_starts[row] : self.row_starts[row + 1]].data)
+
+
+def index_corpus(request: IndexRequest, inputs: Inputs) -> CorpusIndex:
+    """Load the index from the cache if none of its inputs has changed, and otherwise build it."""
+    request = request.with_data_dir_expanded()
+    key = _cache_key(request)
+    if key is None:
+        return _IndexBuilder(request, inputs).build()
+
+    cache = IndexCacheFile(key.subject, key.state)
+    cached: tuple[CorpusIndex, _IndexDependencies] | None = cache.load()
+    if cached:
+        index, dependencies = cached
+        if index.cache_key == dependencies.added_to(key):
+            return index
+
+    builder = _IndexBuilder(request, inputs)
+    index = builder.build()
+    # A bad utterance can be mended without touching any of the files that the key covers.
+    if len(index) >= _MIN_CACHED_ROWS and not index.copied_audio and not builder.has_found_bad:
+        dependencies = builder.dependencies()
+        index.cache_key = dependencies.added_to(key)
+        cache.store((index, dependencies))
+    return index
+
+
+def _cache_key(request: IndexRequest) -> IndexCacheKey | None:
+    """Return what is known of an index's key before the lists are read. A stream has none."""
+    files = request.input_files()
+    if files is None:
+        return None
+    names = request.audio, request.segments
+    subject = [name and os.path.abspath(parse_rspecifier(name).name) for name in names]
+    # The options of the features are left out, so that all front ends can share one index.
+    settings = request.settings
+    choices = vars(request) | {"settings": (settings.inputs, settings.manifests)}
+    return IndexCacheKey(subject, stamp_of_files(files) + ascii(choices).encode())
+
+
+class _IndexDependencies(NamedTuple):
+    """What an index turns out to depend on, beyond the files that the request names."""
+
+    archives: list[str]  # and shards, into which it has offsets
+    patterns: list[str]  # such as `shard-*.tar`, in a list of shards
+    has_relative_paths: bool  # so that it depends on the working directory
+
+    def added_to(self, key: IndexCacheKey) -> IndexCacheKey:
+        matches = [path for pattern in self.patterns for path in sorted(glob.glob(pattern))]
+        files = self.archives + [_listed_name(path) for path in matches]
+        folder = os.getcwdb() if self.has_relative_paths else b""
+        return key._replace(state=key.state + stamp_of_files(files) + folder)
+
+
+class _IndexBuilder:
+    """Reads the lists once, looks for each file, and encodes each utterance as a row."""
+
+    def __init__(self, request: IndexRequest, inputs: Inputs) -> None:
+        manifests = request.settings.manifests
+        self._request = request
+        self._problems = InputProblems()
+        policy = ReadPolicy(allow_commands=request.allow_commands)
+        access = TableAccess(policy, inputs, self._problems)
+        audio = parse_rspecifier(request.audio)
+        self._lists = CorpusLists(
+            audio, request.segments, access, manifests, AnnotationRequest(notes=True)
+        )
+        # The lists by key are applied here and not by `CorpusLists`, since an utterance whose file
+        # is missing keeps its row, with its text and its label.
+        self._label_sequences = read_label_sequences(request.labels, inputs, self._problems)
+        classes = request.labels if self._label_sequences is None else None
+        annotations = AnnotationRequest(utt2spk=classes or "", text=request.text or "", notes=True)
+        self._annotator = Annotator(annotations, access, manifests)
+        self._durations = None
+        if request.durations:
+            self._durations = KeyIndex(request.durations, inputs, self._problems)
+
+        self._unpacker = ShardUnpacker(inputs, Spool(), manifests)
+        self._working_directory = from_bytes(os.getcwdb())
+        self._copied_audio: FileHandle | None = None
+        self._archives: set[str] = set()
+        self._has_relative_paths = False
+        self.has_found_bad = False
+
+    def build(self) -> CorpusIndex:
+        row_bytes = bytearray()
+        row_starts = array("q", [0])
+        key_hashes = array("Q")
+        sample_counts = array("q")
+        sample_rates = array("q")
+        labels: set[str | None] = set()
+        rows_with_text = rows_with_label = crc = 0
+        variants = Variants(self._request.settings.inputs)
+        as_listed = Variant()
+
+        for utterance in self._utterances():
+            key = utterance.key
+            segment = utterance.segment
+            notes = variants.notes_of(utterance, as_listed)  # those of the chosen channel
+            text = notes.text and one_line(notes.text)
+            label = notes.speaker
+
+            row_bytes += _encode_row(utterance, text, label)
+            row_starts.append(len(row_bytes))
+            key_hashes.append(zlib.crc32(to_bytes(key)))
+            count, rate = self._listed_length(key, segment)
+            sample_counts.append(count)
+            sample_rates.append(rate)
+            if self._label_sequences is None:
+                labels.add(label)
+            rows_with_text += text is not None
+            rows_with_label += label is not None
+            # Loader states and pickled datasets store this checksum, so its terms must not change.
+            stretch = segment and (segment.start, segment.end, segment.channel)
+            crc = zlib.crc32(ascii((key, text, label, stretch)).encode(), crc)
+
+        self._problems.raise_if_any()
+        return CorpusIndex(
+            locator=self._lists.locator,
+            row_bytes=np.asarray(memoryview(row_bytes)),
+            row_starts=np.asarray(row_starts),
+            key_hashes=np.asarray(key_hashes),
+            sample_counts=np.asarray(sample_counts),
+            sample_rates=np.asarray(sample_rates),
+            labels=[label for label in labels if label],
+            has_label_sequences=self._label_sequences is not None,
+            rows_with_text=rows_with_text,
+            rows_with_label=rows_with_label,
+            crc32=crc,
+            copied_audio=self._copied_audio,
+        )
+
+    def dependencies(self) -> _IndexDependencies:
+        """Call this after `build`."""
+        searches = self._lists.searches
+        has_relative_paths = self._has_relative_paths or searches.from_working_directory
+        return _IndexDependencies(sorted(self._archives), searches.patterns, has_relative_paths)
+
+    def _utterances(self) -> Iterator[Utterance[AudioSource]]:
+        with closing(self._unpacker):
+            for chunk in self._lists.chunks():
+                yield from self._checked(chunk)
+
+    def _checked(self, chunk: UtteranceChunk) -> Iterator[Utterance[AudioSource]]:
+        """Yield the chunk's utterances, annotated, and with sources that can be read again."""
+        errors: dict[str, DataError] = {}
+        found_sources = {
+            found.key: found.source
+            for located in self._lists.located([chunk], on_bad=errors.__setitem__)
+            for found in located
+        }
+        for utterance in chunk:
+            key = utterance.key
+            listed = utterance.source
+            error = errors.get(key)
+            # A file that is missing now is looked for again whenever its row is opened.
+            is_error_final = listed == UNLISTED_RECORDING or listed.fault or listed.parts
+            try:
+                utterance = self._annotated(utterance)
+            except DataError as annotation_error:
+                error = error or raise_unless_skippable(annotation_error)
+                is_error_final = True
+
+            if error:
+                self.has_found_bad = True
+            if error and not self._request.keeps_bad:
+                self._problems.add(error.message, error.hint or self._request.hint_for_bad)
+            elif error and is_error_final:
+                yield utterance._replace(source=refused_source(error.message, error.hint))
+            else:
+                source = self._reopenable(key, found_sources.get(key, listed))
+                yield Utterance(key, source, utterance.segment, notes=utterance.notes)
+
+    def _annotated(self, utterance: Utterance[AudioSource]) -> Utterance[AudioSource]:
+        if self._label_sequences is not None:
+            sequence = label_sequence_of(self._label_sequences, utterance.key)
+            notes = utterance.notes or Annotations()
+            utterance = utterance._replace(notes=notes._replace(speaker=sequence, by_channel=None))
+        if self._annotator:
+            utterance = self._annotator.added(utterance, self._lists.locator.audio)
+        return utterance
+
+    def _reopenable(self, key: str, source: AudioSource) -> AudioSource:
+        """Return a source that can be read again and again, from any process and any folder."""
+        if source.kind == "device":
+            cause = f"{self._lists.locator.audio}: {key}: {source} can be read only once"
+            raise JobError(cause, "A dataset reads it in every epoch, so store it in a file.")
+        if source.kind in ("packed", "spooled"):
+            with_bytes = next(self._unpacker.attach([Utterance(key, source)]))
+            return self._copy_audio(with_bytes.source)
+        if not (source.kind == "file" and source.name.startswith("/")):
+            anchored = source.anchored_at(self._working_directory)
+            self._has_relative_paths |= anchored != source
+            source = anchored
+        if source.kind in ("entry", "member"):
+            archive, _ = split_offset(source.name)
+            self._archives.add(archive)
         return source
-    start, parts, fault = fields[5:]
-    spooled = CopiedAudio(held, start, source.size) if held and start is not None else None
-    return source._replace(
-        spooled=spooled, parts=tuple(_source(x, held) for x in parts), fault=fault
-    )
+
+    def _copy_audio(self, source: AudioSource) -> AudioSource:
+        """Append a recording's bytes to the temporary file, and return their new source."""
+        assert source.spooled
+        size = source.spooled.size
+        with reporting_tmpdir_errors():
+            if not self._copied_audio:
+                with tempfile.TemporaryFile() as temporary:
+                    self._copied_audio = FileHandle(os.dup(temporary.fileno()))
+            file = self._copied_audio
+            start = file.size
+            for piece in read_chunks(source.spooled, 0, size):
+                write_at(file.descriptor, file.size, [piece])
+                file.size += len(piece)
+        copy = _CopiedAudio(file, start, size)
+        return AudioSource(source.name, source.line, "spooled", size, spooled=copy)
+
+    def _listed_length(self, key: str, segment: Segment | None) -> tuple[int, int]:
+        """Return the number of samples that the lists give an utterance, and their rate."""
+        constraints = segment.constraints if segment else None
+        rate = (constraints and constraints.rate) or NOMINAL_RATE
+        # A manifest that counts samples, and names no rate, does not tell how long they last.
+        is_in_samples = constraints is not None and constraints.times == "samples"
+        if segment and segment.end != TO_THE_END and not is_in_samples:
+            return nearest_sample(segment.end, rate) - nearest_sample(segment.start, rate), rate
+
+        if not self._durations:
+            return UNKNOWN_LENGTH, rate
+        seconds = self._durations.get(key)
+        if seconds is None:
+            return UNKNOWN_LENGTH, rate
+        try:
+            count = round(float(seconds) * rate)
+        except (ValueError, OverflowError):
+            count = UNKNOWN_LENGTH
+        if not 0 <= count < ALL_SAMPLES:
+            cause = f"{key} lasts '{seconds}', which is no duration"
+            raise DataError(f"{self._durations.name}: {cause}")
+        return count, rate
 
 
-class CopiedAudio:
-    """A stretch of the file in which the audio of streams and of compressed shards waits."""
+class _CopiedAudio:
+    """One recording's bytes within the index's temporary file.
+
+    Streams, Parquet files and compressed shards can be read only in order. So their audio is
+    copied, undecoded, to one file in which any worker can seek.
+    """
 
     def __init__(self, file: FileHandle, start: int, size: int) -> None:
-        self._file, self.start, self.size = file, start, size
+        self._file = file
+        self.start = start
+        self.size = size
 
     def read_into(self, offset: int, target: memoryview) -> int:
         target = target[: max(0, self.size - offset)]
         return pread_into(self._file.descriptor, self.start + offset, target)
 
 
-@dataclass(eq=False)
-class CorpusIndex:
-    places: ErrorLocator
-    rows: Array  # their bytes, one after another
-    ends: Array
-    hashes: Array  # of the keys
-    counts: Array  # of samples, where the lists tell them
-    rates: Array  # of those counts
-    speakers: list[str]
-    having: dict[str, int]  # how many have a text, and a label
-    crc32: int  # of all but where the audio is, which may be moved
-    held: FileHandle | None = None
-    has_label_sequences: bool = False  # in place of speakers
-    subject: object = None  # its name in the cache, if it is large enough for that
-    state: bytes = b""
-
-    def __len__(self) -> int:
-        return len(self.hashes)
-
-    def _row(self, row: int) -> Any:
-        return marshal.loads(self.rows[self.ends[row] : self.ends[row + 1]].data)
-
-    def utterance(self, row: int) -> Utterance[AudioSource]:
-        key, text, speaker, fields, cut = self._row(row)
-        source, segment = _source(fields, self.held), None
-        if cut:
-            segment = Segment(key, *cut[:5], cut[5] and ManifestConstraints(*cut[5]))  # type: ignore[call-arg]
-        return Utterance(key, source, segment, None, Annotations(text, speaker))
-
-    def key(self, row: int) -> str:
-        return str(self._row(row)[0])
-
-    def glance(self, row: int) -> dict[str, Any]:
-        return fields_of(Annotations(*self._row(row)[1:3]))
-
-    def fingerprint(self, count: int) -> int:
-        return self.crc32
-
-    def labels(self) -> Iterable[Hashable]:
-        return self.speakers
-
-    def stored_label_ids(self) -> Mapping[Any, int]:
-        return {}
+# A row is the tuple (key, text, label, source, segment), in the format of `marshal`. That is
+# quicker and smaller than a pickle, but takes only plain tuples.
 
 
-def fields_of(notes: Annotations | None) -> dict[str, Any]:
-    found = {"text": notes.text, "label": notes.speaker} if notes else {}
-    return {name: value for name, value in found.items() if value is not None}
+def _encode_row(utterance: Utterance[AudioSource], text: str | None, label: str | None) -> bytes:
+    segment = _encode_segment(utterance.segment) if utterance.segment else None
+    return marshal.dumps((utterance.key, text, label, _encode_source(utterance.source), segment))
 
 
-# MERGED: From AUDIO and its lists to a `CorpusIndex`, through the commands' own readers or from the cache.
+def _encode_segment(segment: Segment) -> tuple[Any, ...]:
+    _, recording, start, end, channel, line, constraints = segment
+    return recording, start, end, channel, line, constraints and tuple(constraints)
 
 
-_FEW = 2000  # Fewer are listed in a moment, and would only clutter the cache.
+def _decode_segment(key: str, fields: tuple[Any, ...]) -> Segment:
+    recording, start, end, channel, line, constraints = fields
+    constraints = constraints and ManifestConstraints(*constraints)
+    return Segment(key, recording, start, end, channel, line, constraints)
 
 
-class IndexRequest(NamedTuple):
-    audio: str
-    settings: ExtractionSettings
-    allow_commands: bool
-    skips: bool = False
-    wants_text: bool = True  # of a data directory
-    segments: str | None = None
-    text: str | None = None
-    labels: str | None = None
-    durations: str | None = None
-    advice: str = "Fix the input, or leave out such utterances with skip_bad='1%'."
-
-    def of_directory(self) -> "IndexRequest":
-        """A data directory stands for its lists."""
-        if "wav.scp" not in (own := data_dir_files(self.audio)):
-            return self
-        durations = os.path.join(self.audio, "utt2dur")
-        return self._replace(
-            audio=own["wav.scp"],
-            segments=self.segments or own.get("segments"),
-            text=self.text or (own.get("text") if self.wants_text else None),
-            labels=self.labels or own.get("utt2spk"),
-            durations=durations if os.path.isfile(durations) and not self.segments else None,
-        )
-
-    def files(self) -> list[str] | None:
-        """Those that the listing comes from. None if any is a stream."""
-        audio = parse_rspecifier(self.audio)
-        paths, form = [audio.name], form_by_name(audio)
-        if form == "folder":
-            return sorted(find_files(audio.name)) + self._lists() if self._are_files([]) else None
-        if form == "range":
-            paths = sorted(glob.glob(SHARD_RANGE.sub("*", audio.name)))
-        return [*map(_text, paths), *self._lists()] if self._are_files(paths) else None
-
-    def _lists(self) -> list[str]:
-        names = self.segments, self.text, self.labels, self.durations
-        return [_text(parse_rspecifier(name).name) for name in names if name]
-
-    def _are_files(self, paths: list[str]) -> bool:
-        return all(os.path.isfile(to_bytes(x)) for x in [*map(_text, paths), *self._lists()])
+def _encode_source(source: AudioSource) -> tuple[Any, ...]:
+    if source.kind == "file":  # Its size and time are found again whenever it is opened.
+        return source.name, source.line
+    copy_start = source.spooled.start if isinstance(source.spooled, _CopiedAudio) else None
+    parts = tuple(map(_encode_source, source.parts))
+    facts = source.kind, source.size, source.modified, copy_start, parts, source.fault
+    return source.name, source.line, *facts
 
 
-def _text(path: str) -> str:
-    return from_bytes(os.fsencode(path))
-
-
-def index_corpus(wish: IndexRequest, inputs: Inputs) -> CorpusIndex:
-    wish = wish.of_directory()
-    if (files := wish.files()) is None:
-        return _IndexBuilder(wish, inputs).listing()
-    subject = [x and os.path.abspath(parse_rspecifier(x).name) for x in (wish.audio, wish.segments)]
-    choices = wish.audio, wish.settings.inputs, wish.settings.manifests, wish[2:]
-    state = stamp_of_all(files) + ascii(choices).encode()
-    found: tuple[CorpusIndex, _IndexDependencies] | None = IndexCacheFile(subject, state).load()
-    if found and found[0].state == state + found[1].stamp():
-        return found[0]
-    listing = (lister := _IndexBuilder(wish, inputs)).listing()
-    # Mending a fault need not touch any file that is watched.
-    if len(listing) >= _FEW and not (listing.held or lister.has_faults):
-        watched = lister.watched()
-        listing.subject, listing.state = subject, state + watched.stamp()
-        IndexCacheFile(subject, state).store((listing, watched))
-    return listing
-
-
-class _IndexDependencies(NamedTuple):
-    """What a listing proves to depend on, beyond the files that were asked for."""
-
-    files: list[str]  # the archives and shards whose offsets it has
-    patterns: list[str]
-    is_relative: bool  # to the working directory
-
-    def stamp(self) -> bytes:
-        matches = [_text(x) for pattern in self.patterns for x in sorted(glob.glob(pattern))]
-        return stamp_of_all(self.files + matches) + (os.getcwdb() if self.is_relative else b"")
-
-
-class _IndexBuilder:
-    """With `skips`, a bad utterance keeps its row. So ranks that lack different files still plan
-    from the same rows."""
-
-    def __init__(self, wish: IndexRequest, inputs: Inputs) -> None:
-        self._wish, self._folder = wish, from_bytes(os.getcwdb())
-        self._access = access = TableAccess(
-            ReadPolicy(False, wish.allow_commands), inputs, InputProblems()
-        )
-        manifests, audio = wish.settings.manifests, parse_rspecifier(wish.audio)
-        self._corpus = CorpusLists(
-            audio, wish.segments, access, manifests, AnnotationRequest(notes=True)
-        )
-        self._sequences = read_label_sequences(wish.labels, inputs, access.problems)
-        speakers = wish.labels if self._sequences is None else None
-        wanted = AnnotationRequest("", speakers or "", wish.text or "", True)
-        self._extras = Annotator(wanted, access, manifests)
-        self._durations = wish.durations and KeyIndex(wish.durations, inputs, access.problems)
-        self._unpacker = ShardUnpacker(inputs, Spool(), manifests)
-        self._held: FileHandle | None = None
-        self._archives, self._is_relative, self.has_faults = set[str](), False, False
-
-    def watched(self) -> _IndexDependencies:
-        searches = self._corpus.searches
-        is_relative = self._is_relative or searches.from_working_directory
-        return _IndexDependencies(sorted(self._archives), searches.patterns, is_relative)
-
-    def listing(self) -> CorpusIndex:
-        rows, ends, hashes = bytearray(), array("q", [0]), array("Q")
-        counts, rates, speakers = array("q"), array("q"), set[str | None]()
-        variants, crc, texts, labels = Variants(self._wish.settings.inputs), 0, 0, 0
-        as_it_is = Variant()
-        for utterance in self._utterances():
-            key, segment = utterance.key, utterance.segment
-            text, speaker, _, _ = variants.notes_of(utterance, as_it_is)
-            notes = Annotations(text and one_line(text), speaker)
-            rows += encode_row(utterance, notes)
-            ends.append(len(rows))
-            hashes.append(zlib.crc32(to_bytes(key)))
-            count, rate = self._length(key, segment)
-            counts.append(count)
-            rates.append(rate)
-            speakers.add(speaker if self._sequences is None else None)
-            texts, labels = texts + (text is not None), labels + (speaker is not None)
-            facts = key, notes.text, speaker, segment and segment[2:5]
-            crc = zlib.crc32(ascii(facts).encode(), crc)
-        self._access.problems.raise_if_any()
-        arrays = (np.asarray(x) for x in (memoryview(rows), ends, hashes, counts, rates))
-        named, having = [*filter(None, speakers)], {"text": texts, "label": labels}
-        listing = CorpusIndex(self._corpus.places, *arrays, named, having, crc, self._held)  # type: ignore[call-arg, arg-type]
-        listing.has_label_sequences = self._sequences is not None
-        return listing
-
-    def _utterances(self) -> Iterator[Utterance[AudioSource]]:
-        with closing(self._unpacker):
-            for chunk in self._corpus.chunks():
-                yield from self._checked(chunk)
-
-    def _checked(self, chunk: UtteranceChunk) -> Iterator[Utterance[AudioSource]]:
-        corpus, faults = self._corpus, dict[str, DataError]()
-        found = {
-            x.key: x.source for own in corpus.located([chunk], faults.__setitem__) for x in own
-        }
-        for utterance in chunk:
-            key, source, *_ = utterance
-            fault = faults.get(key)
-            is_lasting = source == UNLISTED_RECORDING or source.fault or source.parts
-            try:
-                if self._sequences is not None:
-                    label, notes = (
-                        label_sequence_of(self._sequences, key),
-                        utterance.notes or Annotations(),
-                    )
-                    notes = notes._replace(speaker=label, by_channel=None)
-                    utterance = utterance._replace(notes=notes)
-                if self._extras:
-                    utterance = self._extras.added(utterance, corpus.places.audio)
-            except DataError as error:
-                fault, is_lasting = fault or raise_unless_skippable(error), True
-            self.has_faults |= bool(fault)
-            if fault and not self._wish.skips:
-                self._access.problems.add(fault.message, fault.hint or self._wish.advice)
-            elif fault and is_lasting:
-                yield utterance._replace(source=refused_source(fault.message, fault.hint))
-            else:
-                yield Utterance(key, self._lasting(key, found.get(key, source)), *utterance[2:])
-
-    def _lasting(self, key: str, source: AudioSource) -> AudioSource:
-        """One that can be read again and again, from any process and any folder."""
-        if source.kind == "device":
-            cause = f"{self._corpus.places.audio}: {key}: {source} can be read only once"
-            raise JobError(cause, "A dataset reads it in every epoch, so store it in a file.")
-        if source.kind in ("packed", "spooled"):
-            return self._hold(next(self._unpacker.attach([Utterance(key, source)])).source)
-        if source.name[:1] != "/" or source.kind != "file":
-            source, given = source.anchored_at(self._folder), source
-            self._is_relative |= source != given
-        if source.kind in ("entry", "member"):
-            self._archives.add(split_offset(source.name)[0])
-        return source
-
-    def _hold(self, source: AudioSource) -> AudioSource:
-        assert source.spooled
-        with reporting_tmpdir_errors():
-            if not self._held:
-                with tempfile.TemporaryFile() as file:
-                    self._held = FileHandle(os.dup(file.fileno()))
-            start = self._held.size
-            for piece in read_chunks(source.spooled, 0, source.spooled.size):
-                write_at(self._held.descriptor, self._held.size, [piece])
-                self._held.size += len(piece)
-        size = source.spooled.size
-        return AudioSource(
-            source.name, source.line, "spooled", size, 0, CopiedAudio(self._held, start, size)
-        )
-
-    def _length(self, key: str, segment: Segment | None) -> tuple[int, int]:
-        constraints = segment.constraints if segment else None
-        rate = (constraints and constraints.rate) or NOMINAL_RATE
-        if (
-            segment
-            and segment.end != TO_THE_END
-            and not (constraints and constraints.times == "samples")
-        ):
-            return nearest_sample(segment.end, rate) - nearest_sample(segment.start, rate), rate
-        if not self._durations or (text := self._durations.get(key)) is None:
-            return UNKNOWN_LENGTH, rate
-        try:
-            if 0 <= (count := round(float(text) * rate)) < ALL_SAMPLES:
-                return count, rate
-        except (ValueError, OverflowError):
-            pass
-        raise DataError(f"{self._durations.name}: {key} lasts '{text}', which is no duration")
+def _decode_source(fields: tuple[Any, ...], copied_audio: FileHandle | None) -> AudioSource:
+    name, line, *facts = fields
+    if not facts:
+        return AudioSource(name, line)
+    kind, size, modified, copy_start, parts, fault = facts
+    copy = None
+    if copied_audio and copy_start is not None:
+        copy = _CopiedAudio(copied_audio, copy_start, size)
+    parts = tuple(_decode_source(part, copied_audio) for part in parts)
+    return AudioSource(name, line, kind, size, modified, spooled=copy, parts=parts, fault=fault)

@@ -1,207 +1,257 @@
-"""Opening a listing's rows in any order, with the commands' rules."""
+"""`IndexedCorpus`: the audio of a corpus by row, in any order, from any thread or forked process.
+
+A row is opened and cut by the same `ClipOpener` and `Cutter` as a job's utterances. This module
+adds only what a random order needs: recordings that stay open for their next segments, and lengths
+that are known before any audio is read.
+"""
 
 import contextlib
-import functools
 import logging
 import os
 import threading
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from featkit._audio.base import Audio, FileSlice, Samples
+from featkit._audio.base import Audio, FileSlice
 from featkit._audio.formats import stated_length
 from featkit._audio.recordings import RecordingOpener, RecordingUses
 from featkit._audio.segments import NOMINAL_RATE
-from featkit._audio.small_files import read_small_files
 from featkit._audio.sources import AudioSource
-from featkit._corpus.index import UNKNOWN_LENGTH, CorpusIndex
-from featkit._corpus.index_cache import IndexCacheFile, stamp_of_all
+from featkit._corpus.clips import CorpusClip, Cutter
+from featkit._corpus.index import UNKNOWN_LENGTH, IndexRequest, index_corpus
+from featkit._corpus.index_cache import IndexCacheFile, stamp_of_files
+from featkit._corpus.opening import ClipConsumer, ClipOpener
 from featkit._corpus.unpacker import ShardUnpacker
 from featkit._corpus.utterances import Utterance
 from featkit._errors import DataError, raise_unless_skippable
-from featkit._frontend.pipeline import Pipeline
-from featkit._frontend.settings import ExtractionSettings
 from featkit._io.inputs import Inputs, unguarded
 from featkit._io.processes import ChildProcesses
 from featkit._io.spool import Spool
 from featkit._io.stores import FileOpener
 from featkit._jit.arena import Arena
 from featkit._job.ledger import JobWarnings
-from featkit._rows import Array, read_whole
-from featkit._run.cutter import Cutter, Extent
-
-# Open recordings that are kept for their next segments. One that had to be decoded holds samples.
-_KEPT, _KEPT_DECODED = 256, 4
-_FAR_SECONDS = 120
-_FROM_THE_START = (
-    "is decoded from its start for each of its segments, which is slow in a random order. "
-    "WAV and FLAC files are read by range."
-)
-
-
-def _is_far_in(utterance: Utterance[AudioSource]) -> bool:
-    return bool(utterance.segment and utterance.segment.start > _FAR_SECONDS)
-
-
-class OpenedRow(NamedTuple):
-    utterance: Utterance[AudioSource]
-    audio: Audio
-    extent: Extent
-
-    @property
-    def length(self) -> int:
-        return self.extent[1] - self.extent[0]
-
-
-class RowReader:
-    """For one thread of one process."""
-
-    def __init__(self, listing: CorpusIndex, settings: ExtractionSettings) -> None:
-        (commands := ChildProcesses()).stop(kill=False)  # Each command then cleans up after itself.
-        self._warnings, spool = JobWarnings(), Spool()
-        recordings = RecordingOpener(commands, spool, RecordingUses(), 1)
-        self._cutter = Cutter(recordings, settings, self._warnings)
-        self._unpacker = ShardUnpacker(Inputs(commands), spool, settings.manifests)
-        self._listing, self._arena, self._first_rate = listing, Arena(), 0
-        self._seekable = functools.lru_cache(_KEPT)(recordings.open)
-        self._decoded = functools.lru_cache(_KEPT_DECODED)(recordings.open)
-        self.blame = listing.places.blame
-
-    def located(self, row: int) -> Utterance[AudioSource]:
-        """Any fault has its place in front."""
-        utterance = self._listing.utterance(row)
-        try:
-            source = utterance.source.located(unguarded)
-            if source.kind == "member":
-                source = next(self._unpacker.attach([utterance])).source
-        except DataError as error:
-            raise self.blame(utterance, error) from None
-        return utterance._replace(source=source)
-
-    def cuts(self, rows: Sequence[int], *, is_ranged: bool = False) -> list[OpenedRow | DataError]:
-        """They are valid until the next call. Unless only ranges of them will be read, the small
-        files among them are read and decoded in one native call."""
-        self._arena.clear()
-        found: list[Any] = []
-        for row in rows:
-            try:
-                found.append(self.located(row))
-            except DataError as error:
-                found.append(raise_unless_skippable(error))
-        sound = [(n, x) for n, x in enumerate(found) if not isinstance(x, DataError)]
-        small = {} if is_ranged else {n: x.source for n, x in sound if self._cutter.is_small(x)}
-        read = read_small_files([*small.values()], self._arena) if small else []
-        ahead = dict(zip(small, read, strict=True))
-        for place, utterance in sound:
-            found[place] = self._opened(utterance, ahead.get(place))
-        return found
-
-    def _opened(
-        self, utterance: Utterance[AudioSource], audio: Audio | None
-    ) -> OpenedRow | DataError:
-        source = utterance.source
-        try:
-            if not (audio or source.spooled):
-                is_slow = source.is_slow_to_open() or source.kind != "file"
-                audio = (self._decoded if is_slow else self._seekable)(source._replace(line=0))
-                if source.is_slow_to_open() and _is_far_in(utterance):
-                    self._warnings.once("far", f"{source} {_FROM_THE_START}")
-            audio, segment = self._cutter.open(utterance, audio)
-            return OpenedRow(utterance, audio, self._cutter.extent(segment, audio))
-        except DataError as error:
-            return raise_unless_skippable(self.blame(utterance, error))
-
-    def pipeline(self, rate: int) -> Pipeline:
-        return self._cutter.pipeline(rate, None)
-
-    def note_rate(self, rate: int, key: str) -> None:
-        """For a front end that has none of its own."""
-        self._first_rate = self._first_rate or rate
-        if rate != self._first_rate:
-            self._warnings.once(
-                "rates",
-                f"mixed sample rates, so a column does not mean one frequency: {key} is at {rate} "
-                f"Hz, and others at {self._first_rate} Hz. Give the front end a sample_frequency.",
-            )
-
-    def refuse_silence(self, cut: OpenedRow) -> None:
-        """Of the whole utterance, before any crop, since a crop may fall in a pause."""
-        self._cutter.refuse_silence(cut.utterance.segment, cut.audio, cut.extent)
-
-    def samples(self, cut: OpenedRow) -> Samples:
-        """With the commands' checks and warnings. Nothing may write to them."""
-        (utterance, audio, extent), pipeline = cut, self.pipeline(cut.audio.rate)
-        result = self._cutter.samples(utterance, utterance.source, audio, pipeline, extent, Arena())
-        return read_whole(result.value)
-
-
-class RowReaders:
-    """A spool or a child process cannot be shared with a fork, nor an arena with a thread."""
-
-    def __init__(self, listing: CorpusIndex, settings: ExtractionSettings) -> None:
-        self._arguments, self._local = (listing, settings), threading.local()
-
-    def own(self) -> RowReader:
-        readers: dict[int, RowReader] = vars(self._local).setdefault("readers", {})
-        if (process := os.getpid()) not in readers:
-            readers[process] = RowReader(*self._arguments)
-        return readers[process]
-
-
-# MERGED: The lengths that a corpus's lists do not tell, from the headers of its files.
-
+from featkit._rows import Array
 
 _log = logging.getLogger(__name__)
 
-_MANY_COMMANDS = 1000
+# Open recordings that are kept for their next segments. A decoded one holds all its samples.
+_KEPT_SEEKABLE = 256
+_KEPT_DECODED = 4
+_SLOW_SEGMENT_START_SECONDS = 120  # Decoding this far for one segment is worth a warning.
+_MANY_COMMANDS = 1000  # Running so many just for their lengths is worth a warning.
 
 
-def lengths_of(
-    listing: CorpusIndex, size: int, reader: RowReader, *, skips: bool
-) -> tuple[Array, Array]:
-    """The samples and the rate of the first so many rows. With `skips`, a bad one stays unknown."""
-    counts, rates = listing.counts[:size].copy(), listing.rates[:size].copy()
-    if not len(unknown := np.flatnonzero(counts == UNKNOWN_LENGTH)):
-        return counts, rates
-    # A trial with `limit` must not take the place of the whole corpus's.
-    cached = IndexCacheFile(
-        (listing.subject, size == len(listing)), b"%d %s" % (size, listing.state)
-    )
-    if listing.subject and (found := cached.load()) and found[1] == stamp_of_all(found[0]):
-        return found[2], found[3]
-    rows = unknown.tolist()
-    names, commands = [], 0
-    for source in (listing.utterance(row).source for row in rows):
-        for part in source.parts or [source]:
-            commands += part.kind == "command"
-            names += [part.name] * (not part.kind)
-    if commands >= _MANY_COMMANDS:
-        message = (
-            "%s: %d commands are run for their lengths. A data directory's utt2dur spares that."
-        )
-        _log.warning(message, listing.places.audio, commands)
-    stamp = stamp_of_all(names) if listing.subject and not commands else None
-    files = FileOpener()
-    for row in rows:
+class RowLengths(NamedTuple):
+    """The length of each row, as a number of samples and the rate that they are counted at."""
+
+    sample_counts: Array  # UNKNOWN_LENGTH for a bad row
+    sample_rates: Array  # NOMINAL_RATE if only the seconds are known
+
+
+class IndexedCorpus:
+    """Opens the rows of a `CorpusIndex` as clips."""
+
+    def __init__(
+        self, request: IndexRequest, inputs: Inputs, warnings: JobWarnings | None = None
+    ) -> None:
+        self.index = index_corpus(request, inputs)
+        self._keeps_bad = request.keeps_bad
+        self._cutter = Cutter(request.settings, warnings or JobWarnings())
+        self._per_thread = threading.local()
+
+    def __len__(self) -> int:
+        return len(self.index)
+
+    def blame(self, utterance: Utterance[AudioSource], error: DataError) -> DataError:
+        """Put the list, the line and the key in front of an error from reading a clip."""
+        return self.index.locator.blame(utterance, error)
+
+    def open(self, row: int) -> CorpusClip:
+        """Open a row without reading its samples, for example to read only a part of them."""
+        reader = self._reader()
+        return self._open(self._locate(row, reader), reader)
+
+    def open_batch(self, rows: Sequence[int]) -> list[CorpusClip | DataError]:
+        """Open rows that will be read whole. A bad row gives its error in place of a clip.
+
+        Small files are read together, into memory that this thread's next batch uses again.
+        """
+        reader = self._reader()
+        results: dict[int, CorpusClip | DataError] = {}
+        utterances: dict[int, Utterance[AudioSource]] = {}
+        for place, row in enumerate(rows):
+            try:
+                utterances[place] = self._locate(row, reader)
+            except DataError as error:
+                results[place] = raise_unless_skippable(error)
+
+        if utterances:
+            reader.memory.clear()
+            clips, errors = reader.opener.open_batch(list(utterances.values()), reader.memory)
+            next_clips = iter(clips)
+            for position, (place, utterance) in enumerate(utterances.items()):
+                if position in errors:
+                    results[place] = raise_unless_skippable(self.blame(utterance, errors[position]))
+                else:
+                    results[place] = next(next_clips)
+                    self._warn_if_slow(utterance)
+        return [results[place] for place in range(len(rows))]
+
+    def _reader(self) -> "_ThreadReader":
+        """A spool or a child process cannot be shared with a fork, nor an arena with a thread."""
+        # A forked child keeps its parent's reader too: freeing that might disturb the parent.
+        by_process: dict[int, _ThreadReader] = vars(self._per_thread).setdefault("readers", {})
+        pid = os.getpid()
+        if pid not in by_process:
+            by_process[pid] = _ThreadReader(self._cutter)
+        return by_process[pid]
+
+    def _locate(self, row: int, reader: "_ThreadReader") -> Utterance[AudioSource]:
+        """Return a row's utterance, with its file as that is now."""
+        utterance = self.index.utterance(row)
         try:
-            counts[row], rates[row] = _measured(row, reader, files)
+            if utterance.source.kind == "member":
+                return next(reader.unpacker.attach([utterance]))
+            return utterance._replace(source=utterance.source.located(unguarded))
         except DataError as error:
-            if not skips:
-                raise
-            raise_unless_skippable(error)
-    if stamp and (counts != UNKNOWN_LENGTH).all():
-        cached.store((names, stamp, counts, rates))
-    return counts, rates
+            raise self.blame(utterance, error) from None
+
+    def _open(self, utterance: Utterance[AudioSource], reader: "_ThreadReader") -> CorpusClip:
+        try:
+            clip = reader.opener.open(utterance)
+        except DataError as error:
+            raise self.blame(utterance, error) from None
+        self._warn_if_slow(utterance)
+        return clip
+
+    def _warn_if_slow(self, utterance: Utterance[AudioSource]) -> None:
+        segment = utterance.segment
+        is_far_in = segment and segment.start > _SLOW_SEGMENT_START_SECONDS
+        if is_far_in and utterance.source.is_slow_to_open():
+            self._cutter.warnings.once(
+                "far",
+                f"{utterance.source} is decoded from its start for each of its segments, which is "
+                "slow in a random order. WAV and FLAC files are read by range.",
+            )
+
+    # Lengths
+
+    def measure(self, row: int) -> tuple[int, int]:
+        """Return a row's number of samples and their rate, from its file and not from the lists.
+
+        Where opening the file would mean decoding it, its header is believed. That of a lossy file
+        can be a tenth of a second off.
+        """
+        reader = self._reader()
+        utterance = self._locate(row, reader)
+        source = utterance.source
+        if not utterance.segment and (source.spooled or source.kind == "file"):
+            with contextlib.suppress(DataError):  # Opening the file explains the error better.
+                data = source.spooled or FileSlice(reader.files, source.name)
+                if stated := stated_length(data, NOMINAL_RATE):
+                    return stated
+        clip = self._open(utterance, reader)
+        return clip.length, clip.rate
+
+    def lengths(self, count: int) -> RowLengths:
+        """Return the lengths of the first `count` rows: from the lists, the cache, or the files."""
+        index = self.index
+        lengths = RowLengths(index.sample_counts[:count].copy(), index.sample_rates[:count].copy())
+        unknown_rows = np.flatnonzero(lengths.sample_counts == UNKNOWN_LENGTH).tolist()
+        if not unknown_rows:
+            return lengths
+
+        cache = self._cache_of_lengths(count)
+        cached: _CachedLengths | None = cache.load() if cache else None
+        if cached and cached.stamp == stamp_of_files(cached.files):
+            return cached.lengths
+
+        files, commands = self._files_and_commands(unknown_rows)
+        if commands >= _MANY_COMMANDS:
+            _log.warning(
+                "%s: %d commands are run for their lengths. "
+                "A data directory's utt2dur spares that.",
+                index.locator.audio,
+                commands,
+            )
+        # Nothing shows when a command's output changes. Files are stamped before they are read, so
+        # that one which changes meanwhile is read again by the next run.
+        stamp = stamp_of_files(files) if cache and not commands else None
+        self._fill_in(lengths, unknown_rows)
+        if cache and stamp and (lengths.sample_counts != UNKNOWN_LENGTH).all():
+            cache.store(_CachedLengths(files, stamp, lengths))
+        return lengths
+
+    def _fill_in(self, lengths: RowLengths, rows: list[int]) -> None:
+        for row in rows:
+            try:
+                lengths.sample_counts[row], lengths.sample_rates[row] = self.measure(row)
+            except DataError as error:
+                if not self._keeps_bad:
+                    raise
+                raise_unless_skippable(error)
+
+    def _cache_of_lengths(self, count: int) -> IndexCacheFile | None:
+        key = self.index.cache_key
+        if key is None:
+            return None
+        # A trial run on a few rows has a file of its own, and does not evict the whole corpus's.
+        is_whole = count == len(self)
+        return IndexCacheFile((key.subject, is_whole), b"%d %s" % (count, key.state))
+
+    def _files_and_commands(self, rows: list[int]) -> tuple[list[str], int]:
+        """Return the plain files of these rows, and the number of their commands."""
+        files = []
+        commands = 0
+        for row in rows:
+            source = self.index.utterance(row).source
+            for part in source.parts or [source]:
+                if part.kind == "command":
+                    commands += 1
+                elif not part.kind:  # The index's own key covers archives and shards.
+                    files.append(part.name)
+        return files, commands
 
 
-def _measured(row: int, reader: RowReader, files: FileOpener) -> tuple[int, int]:
-    _, source, segment, *_ = reader.located(row)
-    with contextlib.suppress(DataError):  # The reader explains it better.
-        data = source.spooled or (source.kind == "file" and FileSlice(files, source.name))
-        if data and not segment and (stated := stated_length(data, NOMINAL_RATE)):
-            return stated
-    if isinstance(cut := reader.cuts([row], is_ranged=True)[0], DataError):
-        raise cut
-    return cut.length, cut.audio.rate
+class _CachedLengths(NamedTuple):
+    files: list[str]  # whose headers were read
+    stamp: bytes  # of those files
+    lengths: RowLengths
+
+
+class _ThreadReader:
+    """What one thread of one process needs in order to open rows."""
+
+    def __init__(self, cutter: Cutter) -> None:
+        # No job will end these children. Once stopped, the set has each clean up after itself.
+        children = ChildProcesses()
+        children.stop(kill=False)
+        spool = Spool()
+        self.opener = ClipOpener(_RecentRecordings(children, spool), cutter, ClipConsumer())
+        self.unpacker = ShardUnpacker(Inputs(children), spool, cutter.settings.manifests)
+        self.files = FileOpener()
+        self.memory = Arena()
+
+
+class _RecentRecordings(RecordingOpener):
+    """Keeps the recordings open that were used last, since nobody knows which comes next."""
+
+    def __init__(self, children: ChildProcesses, spool: Spool) -> None:
+        super().__init__(children, spool, RecordingUses(), threads=1)
+        # Both have the least recently used first.
+        self._recent_seekable: dict[AudioSource, Audio] = {}
+        self._recent_decoded: dict[AudioSource, Audio] = {}
+
+    def open(self, source: AudioSource) -> Audio:
+        if source.spooled:
+            return super().open(source)
+        is_seekable = source.kind == "file" and not source.is_slow_to_open()
+        recent = self._recent_seekable if is_seekable else self._recent_decoded
+        source = source._replace(line=0)  # A manifest names one recording on many lines.
+        audio = recent.pop(source, None) or super().open(source)
+        recent[source] = audio
+        if len(recent) > (_KEPT_SEEKABLE if is_seekable else _KEPT_DECODED):
+            del recent[next(iter(recent))]
+        return audio

@@ -1,6 +1,14 @@
-"""Datasets, batches and loaders. Only `make_loader` needs torch.
+"""Datasets, batches and loaders for training. Only `make_loader` and tensors need torch.
 
-The names in `__all__` are public. Every submodule is private.
+The names in `__all__` are public, and every submodule is private. A batch is made in four stages:
+
+    _sampler     plans which indices make up each batch, from lengths alone
+    _datasets/   turns an index into an item: `FeatureDataset` reads it, `AudioDataset` computes it
+    _batches     pads the items into a `PaddedBatch`
+    _loaders/    runs those stages in torch's workers, and can stop and resume
+
+Nothing random depends on what ran before it (`_seeding`). That is why a resumed run has the same
+batches as an unbroken one, with any number of workers.
 """
 
 from featkit.training._augment import SpecAugment
@@ -19,3 +27,7 @@ __all__ = [
     "SpecAugment",
     "make_loader",
 ]
+
+# A pickle names the module of each class. With the public one there, private files may move.
+for _name in __all__:
+    globals()[_name].__module__ = __name__

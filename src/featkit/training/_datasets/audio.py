@@ -1,252 +1,367 @@
-"""`AudioDataset`."""
+"""`AudioDataset`: items from audio, with new augmentation whenever they are loaded.
+
+This module checks the arguments and puts the parts together:
+
+    IndexedCorpus       opens a row as a clip, by the same rules as the commands
+    AudioTarget         the front end, or with none just a sample rate
+    WaveformAugmenter   speed, crop, reverberation, noise and gain
+    CorpusSource        takes one corpus's rows through those three
+"""
 
 import logging
-import os
-import re
 import zlib
-from collections.abc import Iterable
-from dataclasses import replace
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from featkit._corpus.index import CorpusIndex, IndexRequest, index_corpus
-from featkit._corpus.indexed import OpenedRow, RowReaders, lengths_of
+from featkit._corpus.index import IndexRequest
+from featkit._corpus.indexed import IndexedCorpus
 from featkit._errors import DataError, UsageError
-from featkit._frontend.front_end import FrontEnd
+from featkit._frontend.front_end import FrontEnd, spec_of
+from featkit._frontend.settings import ExtractionSettings
 from featkit._io.inputs import Inputs
 from featkit._io.processes import ChildProcesses
 from featkit._io.snapshots import file_changed_error
-from featkit._job.ledger import Ledger
+from featkit._job.ledger import JobWarnings, Ledger
 from featkit._options.declare import pop_fields
 from featkit._options.job import ManifestOptions
 from featkit._options.keywords import also_takes
 from featkit._rows import Array
 from featkit.training._batch_memory import BatchBuffer
-from featkit.training._datasets.audio_batch import AudioBatchLoader
+from featkit.training._datasets.audio_source import CorpusSource, PlannedItem
+from featkit.training._datasets.audio_target import AudioTarget, FrontEndTarget, SampleTarget
 from featkit.training._datasets.base import BaseDataset, LoadedRecord
-from featkit.training._datasets.noise import ImpulseResponses, Noises
 from featkit.training._datasets.options import (
     DatasetOptions,
-    Lists,
-    Names,
-    for_each,
-    names_of,
-    naming_unknown_keywords,
+    ListPerSource,
+    OneOrMoreNames,
+    as_names,
+    explains_unknown_keywords,
+    list_for_each_source,
 )
-from featkit.training._datasets.selection import Draws, Numbers
-from featkit.training._datasets.skips import Losses
-from featkit.training._datasets.steps import each_count
+from featkit.training._datasets.selection import RecordDraws
+from featkit.training._datasets.skips import SkippedRecord
+from featkit.training._datasets.sources import check_shared_keys
 from featkit.training._datasets.waveforms import WaveformAugmenter, WaveformOptions
 from featkit.training._epochs import EpochCounter
 
 _log = logging.getLogger(__name__)
 
 _PICKLE_VERSION = 1
-_NEEDS = {"snr": "noise", "noise_prob": "noise", "reverb_prob": "reverb"}
-_PAYLOADS = {"feats": ("feats",), "samples": ("samples",), "both": ("feats", "samples")}
+_FIELDS_BY_PAYLOAD = {"feats": ("feats",), "samples": ("samples",), "both": ("feats", "samples")}
+_NEEDED_WITH = {"snr": "noise", "noise_prob": "noise", "reverb_prob": "reverb"}
+# The keywords that stand in for a front end, and how to say the same to one.
+_ONLY_WITHOUT_FRONT_END = {
+    "sample_rate": "Give the front end a sample_frequency.",
+    "channel": "Give it to the front end.",
+    "resampler": "Give it to the front end.",
+}
 
 
 class AudioDataset(BaseDataset):
-    """Items as of `FeatureDataset`, computed from any AUDIO by `front` whenever they are loaded.
+    """A dataset of any AUDIO. Its items are those of a `FeatureDataset`, computed by `front`.
 
-    docs/training.md lists the arguments and fields.
+    With a `sample_rate` in place of a front end, items have `samples` in place of `feats`, for
+    models such as wav2vec2. docs/training.md lists the arguments and the fields.
 
     >>> import featkit
     >>> from featkit.training import AudioDataset
     >>> item = AudioDataset("clips", featkit.FrontEnd(), speed=(0.9, 1.1), crop=1.0)[0]
     >>> item["key"], item["feats"].shape
     ('spk1-utt1', (98, 80))
+    >>> AudioDataset("clips", sample_rate=8000, crop=1.0)[0]["samples"].shape
+    (8000,)
     """
 
-    _sources: list[CorpusIndex]
+    _sources: list[CorpusSource]
+    _is_stale = False  # True if the lists have changed since the dataset was pickled.
 
-    @naming_unknown_keywords
+    @explains_unknown_keywords
     @also_takes(WaveformOptions, DatasetOptions, ManifestOptions)
     def __init__(
         self,
-        audio: Names,
-        front: FrontEnd,
+        audio: OneOrMoreNames,
+        front: FrontEnd | None = None,
         *,
-        segments: Lists = None,
-        text: Lists = None,
-        labels: Lists = None,
-        payload: str = "feats",
+        sample_rate: int | None = None,
+        channel: int | str | None = None,
+        resampler: str | None = None,
+        segments: ListPerSource = None,
+        text: ListPerSource = None,
+        labels: ListPerSource = None,
+        payload: str | None = None,
         skip_bad: int | str | None = None,
         **options: Any,
     ) -> None:
-        lists = {"segments": segments, "text": text, "labels": labels}
-        named = {"audio": audio, "front": front, "payload": payload, "skip_bad": skip_bad}
-        self._arguments, self._front, names = named | lists | options, front, names_of(audio)
-        if not isinstance(front, FrontEnd):
-            raise UsageError(f"front must be a featkit.FrontEnd, not {front!r:.60}")
-        if payload not in _PAYLOADS:
-            raise UsageError(f"payload is one of {', '.join(_PAYLOADS)}, not {payload!r}")
-        self._payload, self._is_stale = _PAYLOADS[payload], False
-        self._options = shared = DatasetOptions(**pop_fields(options, DatasetOptions))
-        self._gives_features = "feats" in self._payload
-        shared.check(len(names), gives_features=self._gives_features)
-        self._waves = WaveformAugmenter(
-            WaveformOptions(**pop_fields(options, WaveformOptions)), shared.seed
-        )
-        for name, needed in _NEEDS.items():
-            if name in self._arguments and self._arguments.get(needed) is None:
-                raise UsageError(f"{name} does nothing without {needed}", f"Give {needed} too.")
-        self._check_crop(text)
+        # This comes first, while the arguments are the only local names. A pickle holds them.
+        self._arguments = {k: x for k, x in locals().items() if k != "self" and x is not None}
+        self._arguments |= self._arguments.pop("options")
+        names = as_names(audio)
+        self._options = DatasetOptions(**pop_fields(options, DatasetOptions))
+        waveform_options = WaveformOptions(**pop_fields(options, WaveformOptions))
+        manifest_options = ManifestOptions(**options)
+
+        warnings = JobWarnings()
+        self._target: AudioTarget
+        if front is None:
+            self._payload = _FIELDS_BY_PAYLOAD["samples"]
+            self._target = _sample_target(sample_rate, channel, resampler, payload, self._options)
+        else:
+            self._payload = _payload_fields(payload)
+            self._target = _front_end_target(front, self._arguments, self._payload, warnings)
+        self._serves_features = "feats" in self._payload
+        self._options.check(len(names), serves_features=self._serves_features)
+        self._augmenter = WaveformAugmenter(waveform_options, self._options.seed)
+        _refuse_idle_keywords(self._arguments)
+        if self._augmenter.crop_seconds:
+            self._check_crop(has_text=text is not None)
+            self._omitted_fields = ("text",)
+        self._skips_bad = bool(skip_bad)
         self._ledger = Ledger(skip_bad, None, verbose=True) if skip_bad else None
         self.skipped: dict[str, str] = {}
-        self._lengths: dict[int, tuple[Array, Array]] = {}
-        settings = replace(front._settings, manifests=ManifestOptions(**options))
-        wish = IndexRequest("", settings, shared.allow_commands, bool(skip_bad))
-        wish = wish._replace(wants_text=not (shared.keeps_order or self._waves.options.crop))
-        with ChildProcesses() as commands:
-            inputs = Inputs(commands)
-            self._sources = [
-                index_corpus(wish._replace(audio=name, **own), inputs)  # type: ignore[arg-type]
-                for name, own in zip(names, for_each(len(names), **lists), strict=True)
-            ]
-            self._readers = [RowReaders(listing, settings) for listing in self._sources]
-            self._open_effects(inputs)
-            self._begin(names, [], inputs)
-        self._steps.check(front.columns)
+
+        settings = ExtractionSettings.for_front_end(self._target.spec, manifest_options)
+        requests = self._index_requests(names, settings, segments, text, labels)
+        with ChildProcesses() as children:
+            inputs = Inputs(children)
+            self._sources = [self._open_source(x, inputs, warnings) for x in requests]
+            self._augmenter.open_recordings(self._options.allow_commands, inputs)
+            self._set_up([], inputs)
         if self._ledger:
             self._ledger.total = self._selection.size
-        self._check_fields(names)
-        self._check_alignment()
-        self._check_rates(names)
+
+        if front is not None:
+            self._steps.check_columns(front.columns)
+        self._check_text_and_labels()
         if len(names) > 1:
-            self._check_keys(names, text=text, labels=labels)
+            self._check_rates()
+            check_shared_keys(
+                self._sources, self._rows_with_shared_hash(), text=text, labels=labels
+            )
 
-    def _maybe_shared(self, source: int) -> Iterable[int]:
-        each = [x.hashes[:size] for x, size in zip(self._sources, self._sizes, strict=True)]
-        rows: list[int] = np.flatnonzero(np.isin(each.pop(source), np.concatenate(each))).tolist()
-        return rows
+    # Setting up
 
-    def _check_crop(self, text: Lists) -> None:
-        if not (crop := self._waves.options.crop):
-            return
-        if text is not None or self._options.sets_tokens:
+    def _index_requests(
+        self,
+        names: list[str],
+        settings: ExtractionSettings,
+        segments: ListPerSource,
+        text: ListPerSource,
+        labels: ListPerSource,
+    ) -> list[IndexRequest]:
+        segment_lists = list_for_each_source("segments", segments, len(names))
+        text_lists = list_for_each_source("text", text, len(names))
+        label_lists = list_for_each_source("labels", labels, len(names))
+        return [
+            IndexRequest(
+                name,
+                settings,
+                self._options.allow_commands,
+                segments=segment_lists[number],
+                text=text_lists[number],
+                labels=label_lists[number],
+                wants_data_dir_text=not (self._options.keeps_order or self._augmenter.crop_seconds),
+                keeps_bad=self._skips_bad,
+            )
+            for number, name in enumerate(names)
+        ]
+
+    def _open_source(
+        self, request: IndexRequest, inputs: Inputs, warnings: JobWarnings
+    ) -> CorpusSource:
+        return CorpusSource(
+            request.audio,
+            IndexedCorpus(request, inputs, warnings),
+            limit=self._options.limit,
+            target=self._target,
+            augmenter=self._augmenter,
+            payload=self._payload,
+        )
+
+    def _check_crop(self, *, has_text: bool) -> None:
+        if has_text or self._options.has_vocab_or_tokenizer:
             raise UsageError("a transcript would not fit a crop", "Drop text, vocab and tokenizer.")
-        pipeline, self._left_out = self._front._pipeline(None), ("text",)
-        if excess := pipeline.excess(count := round(crop * pipeline.input_rate)):
-            raise UsageError(f"the crop {excess}")
-        if not pipeline.frame_count(count):
-            raise UsageError(f"a crop of {crop:g} s is too short for a frame")
+        rules = self._target.default_rules()
+        length = self._augmenter.crop_length(rules)
+        if rules.pipeline and (cause := rules.pipeline.why_too_long(length)):
+            raise UsageError(f"the crop {cause}")
+        if length < rules.min_samples:
+            unit = "frame" if rules.pipeline else "sample"
+            seconds = self._augmenter.crop_seconds
+            raise UsageError(f"a crop of {seconds:g} s is too short for a {unit}")
 
-    def _check_alignment(self) -> None:
-        if self._has_label_sequences and self._waves.options.crop:
+    def _check_text_and_labels(self) -> None:
+        indexes = [source.index for source in self._sources]
+        self._omit_if_partial("label", [index.rows_with_label for index in indexes])
+        if "text" not in self._omitted_fields:
+            self._omit_if_partial("text", [index.rows_with_text for index in indexes])
+        if self._options.needs_text:
+            for source, rows in zip(self._sources, self._selection.kept_rows, strict=True):
+                self._refuse_missing_text(source, rows)
+
+        if self._has_label_sequences and self._augmenter.crop_seconds:
             hint = "Drop crop, or cut the audio with segments and label those."
             raise UsageError("a sequence of labels would not fit a crop", hint)
-        if self._has_label_sequences and self._waves.changes_speed:
+        if self._has_label_sequences and self._augmenter.changes_speed:
             _log.warning("speed does not stretch the labels. If they are one a frame, drop it.")
 
-    def _open_effects(self, inputs: Inputs) -> None:
-        waves, allow_commands = self._waves, self._options.allow_commands
-        if (name := waves.options.noise) is not None:
-            waves.noises = Noises(os.fspath(name), allow_commands, inputs)
-        if (name := waves.options.reverb) is not None:
-            waves.responses = ImpulseResponses(os.fspath(name), allow_commands, inputs)
-
-    def _check_fields(self, names: list[str]) -> None:
-        for field in sorted({"text", "label"} - set(self._left_out)):
-            counts = [listing.having[field] for listing in self._sources]
-            self._leave_out_unless_everywhere(field, counts, names)
-        if self._needs_text and not self._options.keeps_order:
-            for name, listing, rows in zip(names, self._sources, self._selection.rows, strict=True):
-                count = listing.having["text"]
-                is_sound = count == len(listing) or (count and self._ledger)
-                for row in () if is_sound else rows.tolist():
-                    if "text" not in listing.glance(row):
-                        hint = "Give text= or text_column=, or mode='test'."
-                        raise DataError(f"{name} has no text for {listing.key(row)}", hint)
-
-    def _check_rates(self, names: list[str]) -> None:
-        """A front end with no rate of its own is another one at each rate."""
-        if len(names) == 1 or self._front.sample_rate:
+    def _refuse_missing_text(self, source: CorpusSource, rows: Array) -> None:
+        """With `skip_bad`, some records may lack their text. A source with no text is an error."""
+        with_text = source.index.rows_with_text
+        if with_text == len(source) or (with_text and self._skips_bad):
             return
-        rates = {}
-        for name, readers, rows in zip(names, self._readers, self._selection.rows, strict=True):
-            cuts = (readers.own().cuts([row], is_ranged=True)[0] for row in rows[:20].tolist())
-            rates[name] = next((x.audio.rate for x in cuts if isinstance(x, OpenedRow)), None)
-        if len({*filter(None, rates.values())}) > 1:
-            found = ", ".join(f"{name} at {rate} Hz" for name, rate in rates.items() if rate)
+        for row in rows.tolist():
+            if "text" not in source.peek(row):
+                hint = "Give text= or text_column=, or mode='test'."
+                raise DataError(f"{source.name} has no text for {source.key(row)}", hint)
+
+    def _check_rates(self) -> None:
+        """Refuse sources at different rates, unless they are resampled to one."""
+        if self._target.sample_rate:
+            return
+        pairs = zip(self._sources, self._selection.kept_rows, strict=True)
+        first_rates = {source.name: source.first_rate(rows) for source, rows in pairs}
+        rates = {name: rate for name, rate in first_rates.items() if rate}
+        if len(set(rates.values())) > 1:
+            found = ", ".join(f"{name} at {rate} Hz" for name, rate in rates.items())
             hint = "Give the front end a sample_frequency, with allow_downsample or allow_upsample."
             raise DataError(f"these would get different front ends: {found}", hint)
 
+    def _rows_with_shared_hash(self) -> list[list[int]]:
+        """For each source, the few rows whose key may be in another. That spares decoding all."""
+        hashes = [source.index.key_hashes[: source.size] for source in self._sources]
+        suspects = []
+        for number, of_source in enumerate(hashes):
+            of_others = np.concatenate(hashes[:number] + hashes[number + 1 :])
+            suspects.append(np.flatnonzero(np.isin(of_source, of_others)).tolist())
+        return suspects
+
+    # Loading
+
     @property
-    def _varies(self) -> bool:
-        return super()._varies or (self._waves.changes_speed and not self._waves.options.crop)
+    def _lengths_vary(self) -> bool:
+        varies_by_speed = self._augmenter.changes_speed and not self._augmenter.crop_seconds
+        return super()._lengths_vary or varies_by_speed
 
-    def _measured(self, source: int) -> tuple[Array, Array]:
-        if source not in self._lengths:
-            listing, reader = self._sources[source], self._readers[source].own()
-            skips = bool(self._ledger)
-            self._lengths[source] = lengths_of(listing, self._sizes[source], reader, skips=skips)
-        return self._lengths[source]
-
-    def _seconds(self, source: int, rows: Numbers) -> Array:
-        counts, rates = self._measured(source)
-        return np.where(counts < 0, np.nan, counts / rates)[rows]
-
-    def _own_frames(self, source: int, rows: Numbers, turns: Numbers) -> Numbers:
-        listing, front, frames = self._sources[source], self._front, np.zeros(len(rows), np.int64)
-        is_fixed = self._waves.options.crop
-        counts, rates = (listing.counts, listing.rates) if is_fixed else self._measured(source)
-        counts, rates, hashes = counts[rows].clip(0), rates[rows], listing.hashes[rows]
-        for rate in np.unique(rates).tolist():
-            at, own = rates == rate, counts
-            try:
-                pipeline = self._readers[source].own().pipeline(rate)
-            except DataError:  # The lists have no rate, or whoever loads the record is told.
-                pipeline = front._pipeline(None)
-                own = counts * pipeline.input_rate // rate
-            samples = self._waves.counts(own[at], pipeline, hashes[at], turns[at])
-            frames[at] = each_count(pipeline.frame_count, samples)
-        return frames
-
-    def _load(self, draws: Draws, room: BatchBuffer | None) -> list[LoadedRecord]:
+    def _load(
+        self, draws: RecordDraws, buffer: BatchBuffer | None
+    ) -> list[LoadedRecord | DataError]:
         if self._is_stale:
-            raise file_changed_error(" or ".join(listing.places.audio for listing in self._sources))
-        batch = AudioBatchLoader(self._waves, self._payload)
-        for source, places, rows in self._selection.by_source(draws.picks):
-            hashes = self._sources[source].hashes[rows]
-            batch.open(self._readers[source].own(), places, rows, hashes, draws.turns[places])
-        return batch.load(None if self._steps else room)  # Steps give new matrices.
+            raise file_changed_error(" or ".join(x.index.locator.audio for x in self._sources))
+        by_place: dict[int, PlannedItem | DataError] = {}
+        for source, places, rows in self._selection.by_source(draws.records):
+            of_source = self._sources[source].plan(rows, draws.times_served[places])
+            by_place.update(zip(places.tolist(), of_source, strict=True))
+        plans = [by_place[place] for place in range(len(by_place))]
 
-    def _account(self, losses: Losses) -> None:
+        outputs: list[Array] = []
+        if buffer and self._serves_features and not self._steps:  # Steps make new matrices.
+            outputs = _reserve_features(buffer, [x for x in plans if isinstance(x, PlannedItem)])
+        next_outputs = iter(outputs)
+        return [
+            plan
+            if isinstance(plan, DataError)
+            else plan.source.load(plan, next(next_outputs, None))
+            for plan in plans
+        ]
+
+    def _count_skips(self, skipped: list[SkippedRecord]) -> None:
         """A record counts once, however often it comes."""
-        if losses and self._ledger:
-            new = {key: error for key, error in losses if key not in self.skipped}
+        if skipped and self._ledger:
+            new = {key: error for key, error in skipped if key not in self.skipped}
             self.skipped |= {key: error.message for key, error in new.items()}
             self._ledger.leave_out(list(new.items()))
 
+    # States and pickles
+
     def _fingerprint(self) -> int:
-        facts = self._front.columns, round(self._front.frame_rate, 3), *self._waves.facts()
+        facts = *self._target.identity(), *self._augmenter.identity()
         return zlib.crc32(ascii(facts).encode(), super()._fingerprint())
 
-    def _settings(self) -> dict[str, Any]:
-        front = dict[str, str]()
-        for name, value in re.findall(r"--([\w-]+)=(.*)", self._front.config()):
-            label = f"the front end's {name.replace('-', '_')}"
-            front[label] = front.get(label, "") + value  # `then` comes once for each step.
-        # Under its old name, stored states say `nearest` whatever the rounding was.
-        front["the rounding of segments"] = front.pop("the front end's segment_rounding")
-        front["the front end's features"] = self._front._settings.features.name
-        return super()._settings() | self._waves.settings() | front
+    def _named_settings(self) -> dict[str, object]:
+        of_audio = self._augmenter.named_settings() | self._target.named_settings()
+        return super()._named_settings() | of_audio
 
     def _stamp(self) -> int:
-        return zlib.crc32(ascii(self._steps.record()).encode(), self._fingerprint())
+        """A checksum by which an unpickled dataset knows that its lists are as they were."""
+        return zlib.crc32(ascii(self._steps.description()).encode(), self._fingerprint())
 
     def __getstate__(self) -> dict[str, Any]:
-        known = {"version": _PICKLE_VERSION, "stamp": self._stamp()}
-        return known | {"arguments": self._arguments, "epoch": self._counter.saved()}
+        return {
+            "version": _PICKLE_VERSION,
+            "stamp": self._stamp(),
+            "arguments": self._arguments,
+            "epoch": self._epoch_counter.saved(),
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if (version := state.get("version", 1)) != _PICKLE_VERSION:
+        version = state.get("version", 1)
+        if version != _PICKLE_VERSION:
             cause = f"this dataset was pickled in version {version}"
             raise DataError(cause, "Load it with a newer featkit.")
-        self._is_restored = True
+        self._is_unpickled = True
         AudioDataset.__init__(self, **state["arguments"])
-        self._counter = EpochCounter.restored(state["epoch"])
-        # An error while a task is unpickled would end the worker, and leave its pool waiting.
+        self._epoch_counter = EpochCounter.restored(state["epoch"])
+        # The error waits for the first item. Raised while a task is unpickled, it would end the
+        # worker and leave its pool waiting.
         self._is_stale = state["stamp"] != self._stamp()
+
+
+def _reserve_features(buffer: BatchBuffer, plans: list[PlannedItem]) -> list[Array]:
+    """Return the row of the padded batch for each item's features."""
+    frames = []
+    columns = 0
+    for plan in plans:
+        assert plan.pipeline
+        frames.append(plan.pipeline.frame_count(plan.length))
+        columns = plan.pipeline.columns
+    return buffer.reserve("feats", frames, columns) if plans else []
+
+
+def _payload_fields(payload: str | None) -> tuple[str, ...]:
+    if payload is not None and payload not in _FIELDS_BY_PAYLOAD:
+        raise UsageError(f"payload is one of {', '.join(_FIELDS_BY_PAYLOAD)}, not {payload!r}")
+    return _FIELDS_BY_PAYLOAD[payload or "feats"]
+
+
+def _front_end_target(
+    front: object, arguments: Mapping[str, object], payload: tuple[str, ...], warnings: JobWarnings
+) -> FrontEndTarget:
+    if not isinstance(front, FrontEnd):
+        hint = "For samples with no front end, give sample_rate= in its place."
+        raise UsageError(f"front must be a featkit.FrontEnd, not {front!r:.60}", hint)
+    for keyword, hint in _ONLY_WITHOUT_FRONT_END.items():
+        if keyword in arguments:
+            raise UsageError(f"{keyword} is for a dataset with no front end", hint)
+    return FrontEndTarget(spec_of(front), warnings, serves_features="feats" in payload)
+
+
+def _sample_target(
+    sample_rate: int | None,
+    channel: int | str | None,
+    resampler: str | None,
+    payload: str | None,
+    options: DatasetOptions,
+) -> SampleTarget:
+    if sample_rate is None:
+        raise UsageError(
+            "AudioDataset needs a front end or a sample_rate",
+            "For features, give a featkit.FrontEnd. For samples, give the model's rate, such as "
+            "sample_rate=16000.",
+        )
+    hint = "Give a featkit.FrontEnd in place of sample_rate"
+    if payload is not None and "feats" in _payload_fields(payload):
+        raise UsageError(f"payload={payload!r} needs a front end", f"{hint}, or drop payload.")
+    if keywords := options.feature_keywords():
+        raise UsageError(
+            f"{keywords[0]} works on features, and this dataset has no front end",
+            f"{hint}, or change the samples with transform=.",
+        )
+    return SampleTarget(sample_rate, channel, resampler)
+
+
+def _refuse_idle_keywords(arguments: Mapping[str, object]) -> None:
+    for keyword, needed in _NEEDED_WITH.items():
+        if keyword in arguments and arguments.get(needed) is None:
+            raise UsageError(f"{keyword} does nothing without {needed}", f"Give {needed} too.")

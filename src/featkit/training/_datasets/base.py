@@ -1,421 +1,491 @@
-"""What both datasets share: from a source's records to items."""
+"""What both datasets share: the way from an index to an item.
+
+`dataset[index]` takes these steps, and `__getitems__` takes them for a whole batch:
+
+1. `RecordSelection` maps the index to a record, and to the times that it has been served.
+2. The subclass's `_load` reads or computes the record's features.
+3. `_make_item` applies steps and augmentation, and numbers the label and the text.
+4. A bad record raises its error, or with `skip_bad` is left out. `skips.py` tells how the loader
+   hears of that.
+
+Users subclass the datasets, so all that they need not know has an underscore. That includes the
+members that the sampler and the loaders call.
+"""
 
 import contextlib
 import functools
 import itertools
 import logging
+import math
 import operator
 import sys
 import zlib
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, Protocol
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from featkit._errors import DataError, UsageError, raise_unless_skippable
+from featkit._errors import DataError, raise_unless_skippable
 from featkit._io.inputs import Inputs
-from featkit._job.ledger import Ledger
 from featkit._rows import Array
 from featkit._tables.lists import parse_label_sequence
 from featkit._tables.vocabulary import TokenScheme, Vocabulary, share_of_unknown
-from featkit.training._augment import SeededAugmentor
+from featkit.training._augment import SeededAugmentor, noting_record
 from featkit.training._batch_memory import BatchBuffer
-from featkit.training._batches import import_torch
-from featkit.training._datasets.options import DatasetOptions, Lists
-from featkit.training._datasets.selection import Draws, Numbers, RecordSelection
-from featkit.training._datasets.skips import OPEN_TALLY, Losses, naming, tallying
+from featkit.training._batches import import_torch, is_numeric_array
+from featkit.training._datasets.options import DatasetOptions
+from featkit.training._datasets.selection import Int64s, RecordDraws, RecordLimit, RecordSelection
+from featkit.training._datasets.skips import (
+    MAX_STAND_IN_TRIES,
+    OPEN_COLLECTOR,
+    SkippedRecord,
+    collecting_skips,
+    no_stand_in_error,
+)
+from featkit.training._datasets.sources import (
+    Item,
+    RecordSource,
+    have_label_sequences,
+    number_labels,
+)
 from featkit.training._datasets.steps import DatasetSteps
-from featkit.training._datasets.tokens import tokens_for
-from featkit.training._epochs import EpochCounter
-from featkit.training._seeding import generator
+from featkit.training._datasets.tokens import TextEncoder, make_text_encoder
+from featkit.training._epochs import EpochCounter, wrapped_datasets
+from featkit.training._seeding import generator_for
 
 _log = logging.getLogger(__name__)
 
-_SAMPLED_TEXTS = 500  # of each source, for the share of unknown tokens
-MOST_STAND_INS = 1000
-
-Item = dict[str, Any]
-LoadedRecord = (
-    tuple[Item, float | None] | DataError
-)  # with its key and its payload; and its seconds
+_SAMPLED_TEXTS = 500  # of each source, for `unknown_share`
 
 
-class RecordSource(Protocol):
-    has_label_sequences: bool
+class LoadedRecord(NamedTuple):
+    """What `_load` gives for a valid record."""
 
-    def __len__(self) -> int: ...
-    def key(self, row: int) -> str: ...
-    def glance(self, row: int) -> Item: ...
-    def fingerprint(self, count: int) -> int: ...
-    def labels(self) -> Iterable[Hashable]: ...
-    def stored_label_ids(self) -> Mapping[Any, int]: ...
+    fields: Item  # its key, its payload, and any text and label as the source has them
+    seconds: float | None
 
 
-def _digest(ids: Mapping[Any, int]) -> int:
-    """It does not depend on their order, which a tokenizer need not keep."""
-    return zlib.crc32(ascii(sorted((int(n), str(name)) for name, n in ids.items())).encode())
+class _ServedItem(NamedTuple):
+    item: Item
+    record: int
+    times_served: int
 
 
 class BaseDataset:
-    """An index stands for a draw, which `_load` reads and `_finished` makes an item of."""
+    """A subclass sets the first three attributes below, calls `_set_up`, and implements `_load`."""
 
     _options: DatasetOptions
     _sources: Sequence[RecordSource]
-    _gives_features: bool
-    _ledger: Ledger | None = None  # if bad records may be skipped
-    _left_out: tuple[str, ...] = ()  # fields that no item is to have
-    _is_restored = False  # from a pickle, which must open even if its arguments are now refused
+    _serves_features: bool
+    _skips_bad = False  # If true, the subclass implements `_count_skips` too.
+    _omitted_fields: tuple[str, ...] = ()  # which no item gets
+    _is_unpickled = False  # A pickle must open even if its arguments would now be refused.
 
-    def _begin(self, names: list[str], stored: list[Vocabulary], inputs: Inputs) -> None:
-        """Once the sources are open."""
+    def _load(
+        self, draws: RecordDraws, buffer: BatchBuffer | None
+    ) -> list[LoadedRecord | DataError]:
+        """Load these records, in their order. Their arrays may be made in the batch's `buffer`."""
+        raise NotImplementedError
+
+    def _count_skips(self, skipped: list[SkippedRecord]) -> None:
+        """Warn of these records, and raise an error if there have been too many."""
+
+    # Setting up
+
+    def _set_up(self, stored_vocabularies: list[Vocabulary], inputs: Inputs) -> None:
+        """Open the steps and the tokenizer, apply the limits, and number the labels."""
         options = self._options
-        self.mode, self._counter = options.mode, EpochCounter()
-        self._augment = None if options.augmentor is None else SeededAugmentor(options.augmentor)
-        self._steps, self._tokens = (
-            DatasetSteps(options, inputs),
-            tokens_for(options, stored, inputs, checks_ids=not self._is_restored),
+        self.mode = options.mode
+        self._epoch_counter = EpochCounter()
+        self._augmentor = None if options.augmentor is None else SeededAugmentor(options.augmentor)
+        self._steps = DatasetSteps(options, inputs)
+        self._text_encoder = make_text_encoder(
+            options, stored_vocabularies, inputs, checks_ids=not self._is_unpickled
         )
-        self._needs_text = options.sets_tokens
-        self._sizes = [min(len(x), options.limit or len(x)) for x in self._sources]
         self._selection = RecordSelection(
-            names, self._sizes, options, duration=self._seconds, tokens=self._token_counts
+            names=[source.name for source in self._sources],
+            sizes=[source.size for source in self._sources],
+            limits=[
+                RecordLimit("duration", options.min_duration, options.max_duration, self._seconds),
+                RecordLimit("tokens", options.min_tokens, options.max_tokens, self._token_counts),
+            ],
+            weights=options.weights,
+            seed=options.seed,
         )
-        self.dropped, self._planned = self._selection.dropped, (-1, np.zeros(0, np.int64))
-        # A validation or test set cannot know how the training set numbers its labels and tokens.
-        self._numbers_tokens = options.sets_tokens or not options.evaluates
-        self._numbers_labels = options.label_ids is not None or not options.evaluates
-        self._has_label_sequences = self._check_label_sequences(names)
-        derives = options.label_ids is None and not (options.evaluates or self._has_label_sequences)
-        self.label_ids = self._derive_label_ids() if derives else dict(options.label_ids or {})
-        self.unknown_share = self._sample_unknown()
+        self.dropped = self._selection.dropped
+        self._latest_frames = -1, np.zeros(0, np.int64)  # a lap, and the lengths in it
 
-    def _load(self, draws: Draws, room: BatchBuffer | None) -> list[LoadedRecord]:
-        raise NotImplementedError
+        # A validation or test set cannot know how the training set numbers its tokens and labels.
+        # So it serves ids only if it has been given them.
+        if options.evaluates and not options.has_vocab_or_tokenizer:
+            self._served_encoder = None
+        else:
+            self._served_encoder = self._text_encoder
+        self._serves_label_ids = options.label_ids is not None or not options.evaluates
+        self._has_label_sequences = have_label_sequences(self._sources, options)
+        if options.label_ids is not None or options.evaluates or self._has_label_sequences:
+            self.label_ids = dict(options.label_ids or {})
+        else:
+            self.label_ids = number_labels(self._sources, background=options.background)
+        self.unknown_share = self._estimate_unknown_share()
 
-    def _seconds(self, source: int, rows: Numbers) -> Array:
-        raise NotImplementedError
+    def _seconds(self, source: int, rows: Int64s) -> Array:
+        return self._sources[source].durations(rows)
 
-    def _own_frames(self, source: int, rows: Numbers, turns: Numbers) -> Numbers:
-        raise NotImplementedError
-
-    def _leave_out_unless_everywhere(
-        self, field: str, counts: Sequence[int], names: list[str]
-    ) -> None:
-        """So many records of each source have it. A batch needs it in all its items or none."""
-        sizes = [*map(len, self._sources)]
-        is_needed = field == "text" and self._needs_text and not self._options.keeps_order
-        if 0 < sum(counts) < sum(sizes) and not is_needed:
-            name = next(
-                name for name, n, size in zip(names, counts, sizes, strict=True) if n < size
-            )
-            message = "%d of %d records have no %s, the first in %s, so no item gets that field"
-            _log.warning(message, sum(sizes) - sum(counts), sum(sizes), field, name)
-            self._left_out += (field,)
-
-    def _maybe_shared(self, source: int) -> Iterable[int]:
-        """Its rows whose keys another source may have too."""
-        return range(self._sizes[source])
-
-    def _check_keys(self, names: list[str], **lists: Lists) -> None:
-        first, shared = dict[str, int](), list[tuple[str, int]]()
-        for number, source in enumerate(self._sources):
-            keys = map(source.key, self._maybe_shared(number))
-            shared += [(key, number) for key in keys if first.setdefault(key, number) != number]
-        if not shared:
-            return
-        key, number = shared[0]
-        cause = f"{len(shared)} keys come again, such as {key} in {names[first[key]]} and "
-        cause += names[number]
-        for name, given in lists.items():
-            if given is not None and not isinstance(given, list | tuple):
-                hint = f"Give {name} a list for each source, which may be the same file."
-                raise DataError(f"{cause}, and would share their lines of {name}", hint)
-        _log.warning("%s. Records with one key get the same augmentation.", cause)
-
-    def _check_label_sequences(self, names: list[str]) -> bool:
-        """Whether the labels are sequences of integers, which are served as they are."""
-        pairs = [*zip(names, self._sources, strict=True)]
-        if not (having := [name for name, source in pairs if source.has_label_sequences]):
-            return False
-        cause = f"the labels of {having[0]} are sequences of integers"
-        if self._options.label_ids or self._options.background:
-            raise UsageError(f"{cause}, which are not numbered", "Drop label_ids and background.")
-        for name, source in pairs:
-            if not source.has_label_sequences and (source.stored_label_ids() or [*source.labels()]):
-                hint = "Give labels a list of the same kind for each source."
-                raise DataError(f"{cause}, and those of {name} are classes", hint)
-        return True
-
-    def _derive_label_ids(self) -> dict[Any, int]:
-        """From all records, whatever the limits, so that a trial run has the same classes."""
-        stored = [source.stored_label_ids() for source in self._sources]
-        if not ((ids := stored[0]) and stored.count(ids) == len(stored)):
-            pairs = zip(stored, self._sources, strict=True)
-            found = {label for own, source in pairs for label in own or source.labels()}
-            ranked = sorted(found, key=lambda x: (isinstance(x, str), x))
-            ids = {label: number for number, label in enumerate(ranked)}
-        shift = self._options.background and min(ids.values(), default=1) == 0
-        return {label: number + shift for label, number in ids.items()}
-
-    def _token_counts(self, source: int, rows: Numbers) -> Array:
-        """Without a vocabulary or a tokenizer, of words."""
-        split, records = (
-            self._tokens.encode if self._tokens else TokenScheme().tokens,
-            self._sources[source],
-        )
+    def _token_counts(self, source: int, rows: Int64s) -> Array:
+        """Count the tokens of these rows, or without a vocabulary or a tokenizer their words."""
+        split = self._text_encoder.encode if self._text_encoder else TokenScheme().tokens
+        records = self._sources[source]
 
         def count(row: int) -> float:
-            if isinstance(text := records.glance(row).get("text"), str):
-                with naming(records.key(row), "tokenizer"):
+            text = records.peek(row).get("text")
+            if isinstance(text, str):
+                with noting_record(records.key(row), "tokenizer"):
                     return len(split(text))
-            if self._ledger and self._needs_text:  # It is skipped when its turn comes.
-                return np.nan
+            if self._skips_bad and self._options.has_vocab_or_tokenizer:
+                return math.nan  # The record passes the limits, and is skipped when it is loaded.
             raise DataError(f"{records.key(row)} has no text, for min_tokens or max_tokens")
 
         return np.fromiter(map(count, rows.tolist()), np.float64, len(rows))
 
-    def _sample_unknown(self) -> float | None:
-        if not (tokens := self._tokens) or tokens.unknown is None:
+    def _estimate_unknown_share(self) -> float | None:
+        """Return the share of unknown tokens in the worst source, with a warning if it is high."""
+        encoder = self._served_encoder
+        if not encoder or encoder.unknown_id is None or self._options.keeps_order:
             return None
-        if self._options.keeps_order or not self._numbers_tokens:
-            return None
-
-        def encoded(source: RecordSource, rows: Numbers) -> Iterator[list[int]]:
-            for row in rows[:: -(-len(rows) // _SAMPLED_TEXTS)].tolist():
-                text = None
-                with contextlib.suppress(DataError):  # Whoever loads it is told.
-                    text = source.glance(row).get("text")
-                if isinstance(text, str):
-                    with naming(source.key(row), "tokenizer"):
-                        ids = tokens.encode(text)
-                    yield ids
-
         shares = [
-            share_of_unknown(encoded(source, rows), tokens.unknown, tokens.name)
-            for source, rows in zip(self._sources, self._selection.rows, strict=True)
+            share_of_unknown(
+                _encode_sample(source, rows, encoder), encoder.unknown_id, encoder.name
+            )
+            for source, rows in zip(self._sources, self._selection.kept_rows, strict=True)
         ]
         return max((share for share in shares if share is not None), default=None)
 
-    @property
-    def _varies(self) -> bool:
-        """Whether the lengths differ between epochs."""
-        return self._selection.shares is not None
+    def _omit_if_partial(self, field: str, counts: Sequence[int]) -> None:
+        """Drop a field that only some records have, since a batch needs it in all items or none.
+
+        `counts` says how many records of each source have the field.
+        """
+        total = sum(map(len, self._sources))
+        if sum(counts) in (0, total) or (field == "text" and self._options.needs_text):
+            return
+        pairs = zip(self._sources, counts, strict=True)
+        first_lacking = next(source.name for source, count in pairs if count < len(source))
+        message = "%d of %d records have no %s, the first in %s, so no item gets that field"
+        _log.warning(message, total - sum(counts), total, field, first_lacking)
+        self._omitted_fields += (field,)
+
+    # What users call
 
     @property
     def token_ids(self) -> dict[str, int]:
-        """The vocabulary, or nothing if there is none."""
-        return dict(self._tokens.ids()) if self._tokens and self._numbers_tokens else {}
+        """The vocabulary, which is empty if there is none."""
+        return dict(self._served_encoder.token_ids()) if self._served_encoder else {}
 
     @property
-    def frames(self) -> Numbers:
-        """Each item's length in this epoch."""
-        return self._frames(self._counter.lap)
-
-    def _frames(self, lap: int) -> Numbers:
-        if (planned := self._planned)[0] != (lap := lap if self._varies else 0):
-            draws, frames = self._selection.draws(lap), np.empty(self._selection.size, np.int64)
-            for source, at, rows in self._selection.by_source(draws.picks):
-                frames[at] = self._own_frames(source, rows, draws.turns[at])
-            planned = self._planned = lap, self._steps.counts(frames)
-        return planned[1]
+    def frames(self) -> Int64s:
+        """Each item's length in this epoch: in frames, or with no front end in samples."""
+        return self._frames_in_lap(self._epoch_counter.lap)
 
     def set_epoch(self, epoch: int) -> None:
         """Name the epoch for torch's DataLoader. Passes are then no longer counted as epochs.
 
         `make_loader` passes the epoch with each batch, and needs no such call.
         """
-        if (tally := OPEN_TALLY.get()) and tally.epoch is not None:
-            self._counter.set_for_batch(epoch)
+        collector = OPEN_COLLECTOR.get()
+        if collector and collector.loader_epoch is not None:
+            self._epoch_counter.set_by_make_loader(epoch)
         else:
-            self._counter.set(epoch)
+            self._epoch_counter.set_by_user(epoch)
 
     def __len__(self) -> int:
-        self._counter.follow_sampler(sys._getframe(1), self._selection.size)
+        self._epoch_counter.follow_sampler(sys._getframe(1), self._selection.size)
         return self._selection.size
 
     def __iter__(self) -> Iterator[Item]:
-        """Bad records that may be skipped are passed over."""
+        """Yield all items. With `skip_bad`, bad records are passed over and nothing stands in."""
         for index in range(len(self)):
-            if not self._ledger:
+            if not self._skips_bad:
                 yield self[index]
                 continue
-            with tallying() as tally:
+            with collecting_skips() as collector:
                 item = self[index]
-            for dataset, losses in tally.losses:
-                dataset._account(losses)
-            if not tally.stand_ins:
+            for dataset, skipped in collector.skips:
+                dataset._count_skips(skipped)
+            if not collector.stand_ins:
                 yield item
 
     def __getitem__(self, index: int) -> Item:
-        return self._reported([index], None)[0]
+        return self._serve([index], None)[0]
 
     def __getitems__(self, indices: Sequence[int]) -> list[Item]:
-        """torch's DataLoader asks for a batch with this."""
-        return self._fetch(indices, None)
+        """Return the items of a batch. torch's DataLoader calls this in place of `__getitem__`."""
+        return self._get_batch(indices, None)
 
-    def _fetch(self, indices: Sequence[int], room: BatchBuffer | None) -> list[Item]:
-        if (
-            type(self).__getitem__ is not BaseDataset.__getitem__
-        ):  # A subclass has items of its own.
+    # From indices to items
+
+    def _get_batch(self, indices: Sequence[int], buffer: BatchBuffer | None) -> list[Item]:
+        if type(self).__getitem__ is not BaseDataset.__getitem__:  # A subclass changes the items.
             return [self[index] for index in indices]
-        return self._reported(indices, room)
+        return self._serve(indices, buffer)
 
-    def _reported(self, indices: Sequence[int], room: BatchBuffer | None) -> list[Item]:
-        if not (tally := OPEN_TALLY.get()):  # Under `make_loader` one is open.
-            self._counter.follow_loader()
-        elif tally.epoch is not None:
-            self._counter.suggest(tally.epoch)
-        items = self._items(indices, losses := Losses(), room)
-        if not tally:
-            self._account(losses)
-        elif losses:
-            tally.losses.append((self, losses))
-        return items
+    def _serve(self, indices: Sequence[int], buffer: BatchBuffer | None) -> list[Item]:
+        """Find out the epoch, load the items, and report any skipped records."""
+        collector = OPEN_COLLECTOR.get()
+        if not collector:
+            self._epoch_counter.follow_loader()
+        elif collector.loader_epoch is not None:
+            self._epoch_counter.suggest(collector.loader_epoch)
 
-    def _items(
-        self, indices: Sequence[int], losses: Losses, room: BatchBuffer | None
-    ) -> list[Item]:
-        """The sound ones. If none is, another record stands in, so that no rank lacks a batch."""
-        every = range(self._selection.size)
-        slots = np.array([every[operator.index(index)] for index in indices], np.int64)
-        draws = self._selection.draws(self._counter.lap, slots)
-        picks, turns = draws.picks.tolist(), draws.turns.tolist()
-        found = list(self._sound(draws, losses, room))
-        if picks and not found:
-            if tally := OPEN_TALLY.get():
-                tally.stand_ins += 1
-            elif self._options.evaluates:
-                hint = (
-                    f"In the mode {self.mode} no record stands in for a bad one. Use make_loader, "
-                    "iterate over the dataset, or take the record out of the list."
-                )
-                raise DataError(losses[0][1].message, hint)
-            found = [self._first_sound(picks[0] + 1, turns[0], losses)]
-        epoch = self._counter.epoch
-        for item, pick, turn in found if epoch < self._options.mixup_epochs else ():
-            if self._selection.size > 1:
-                rng = generator(self._options.seed, "mixup", epoch, item["key"])
-                other = pick + int(rng.integers(1, self._selection.size))
-                item["mixup"] = self._first_sound(other, turn, losses, but=pick)[0]
-        return [item for item, *_ in found]
+        all_indices = range(self._selection.size)  # It takes negative indices, and refuses others.
+        checked = np.array([all_indices[operator.index(index)] for index in indices], np.int64)
+        draws = self._selection.draws(self._epoch_counter.lap, checked)
+        skipped: list[SkippedRecord] = []
+        served = list(self._valid_items(draws, skipped, buffer))
+        if len(checked) and not served:
+            served = [self._stand_in(draws, skipped)]
+        if self._epoch_counter.epoch < self._options.mixup_epochs and self._selection.size > 1:
+            for one in served:
+                one.item["mixup"] = self._mixup_partner(one, skipped)
 
-    def _sound(
-        self, draws: Draws, losses: Losses, room: BatchBuffer | None
-    ) -> Iterator[tuple[Item, int, int]]:
-        each = zip(self._load(draws, room), draws.picks.tolist(), draws.turns.tolist(), strict=True)
-        for loaded, pick, turn in each:
+        if not collector:
+            self._count_skips(skipped)
+        elif skipped:
+            collector.skips.append((self, skipped))
+        return [one.item for one in served]
+
+    def _valid_items(
+        self, draws: RecordDraws, skipped: list[SkippedRecord], buffer: BatchBuffer | None
+    ) -> Iterator[_ServedItem]:
+        """Yield the items of the valid records. The bad ones are added to `skipped`, or raise."""
+        for loaded, record, times_served in zip(
+            self._load(draws, buffer),
+            draws.records.tolist(),
+            draws.times_served.tolist(),
+            strict=True,
+        ):
             try:
                 if isinstance(loaded, DataError):
                     raise loaded
-                yield self._finished(*loaded, turn), pick, turn
+                yield _ServedItem(self._make_item(loaded, times_served), record, times_served)
             except DataError as error:
-                if not self._ledger:
+                if not self._skips_bad:
                     raise
-                losses.append((self._key_of(pick), raise_unless_skippable(error)))
+                skipped.append(SkippedRecord(self._key_of(record), raise_unless_skippable(error)))
 
-    def _first_sound(
-        self, start: int, turn: int, losses: Losses, but: int = -1
-    ) -> tuple[Item, int, int]:
-        picks = (pick % self._selection.size for pick in range(start, start + self._selection.size))
-        for pick in itertools.islice((x for x in picks if x != but), MOST_STAND_INS):
-            for found in self._sound(Draws(np.array([pick]), np.array([turn])), losses, None):
-                return found
-        cause = f"no sound record is left to stand in for a bad one: {losses[-1][1].message}"
-        raise DataError(cause, losses[-1][1].hint)
+    def _stand_in(self, draws: RecordDraws, skipped: list[SkippedRecord]) -> _ServedItem:
+        """Return another record for a batch in which all are bad, so that no rank lacks a batch."""
+        if collector := OPEN_COLLECTOR.get():
+            collector.stand_ins += 1
+        elif self._options.evaluates:
+            hint = (
+                f"In the mode {self.mode} no record stands in for a bad one. Use make_loader, "
+                "iterate over the dataset, or take the record out of the list."
+            )
+            raise DataError(skipped[0].error.message, hint)
+        return self._next_valid(int(draws.records[0]) + 1, int(draws.times_served[0]), skipped)
 
-    def _account(self, losses: Losses) -> None:
-        """Only a dataset with a ledger has any."""
+    def _mixup_partner(self, served: _ServedItem, skipped: list[SkippedRecord]) -> Item:
+        epoch = self._epoch_counter.epoch
+        rng = generator_for(self._options.seed, "mixup", epoch, served.item["key"])
+        other = served.record + int(rng.integers(1, self._selection.size))
+        return self._next_valid(other, served.times_served, skipped, excluded=served.record).item
 
-    def _key_of(self, pick: int) -> str:
-        ((source, _, rows),) = self._selection.by_source(np.array([pick]))
-        return self._sources[source].key(int(rows[0]))
+    def _next_valid(
+        self, start: int, times_served: int, skipped: list[SkippedRecord], excluded: int = -1
+    ) -> _ServedItem:
+        """Return the first valid record from `start` on. After the last record comes the first."""
+        size = self._selection.size
+        records = (number % size for number in range(start, start + size))
+        candidates = (record for record in records if record != excluded)
+        for record in itertools.islice(candidates, MAX_STAND_IN_TRIES):
+            draws = RecordDraws(np.array([record]), np.array([times_served]))
+            if served := next(self._valid_items(draws, skipped, None), None):
+                return served
+        raise no_stand_in_error(skipped[-1])
 
-    def _key_at(self, index: int, lap: int) -> str:
-        return self._key_of(int(self._selection.draws(lap, np.array([index])).picks[0]))
-
-    def _finished(self, item: Item, seconds: float | None, turn: int) -> Item:
-        key, options = item["key"], self._options
-        if self._gives_features:
-            item["feats"] = self._features(item["feats"], key, item.get("label"), turn)
-        for field in self._left_out:
+    def _make_item(self, loaded: LoadedRecord, times_served: int) -> Item:
+        item, seconds = loaded
+        key = item["key"]
+        options = self._options
+        if self._serves_features:
+            item["feats"] = self._process(item["feats"], key, item.get("label"), times_served)
+        for field in self._omitted_fields:
             item.pop(field, None)
         if "label" in item:
             item["label"] = self._served_label(item["label"], key)
-        if self._options.keeps_order:
-            item = {"id": key} | ({} if seconds is None else {"start": 0.0, "end": seconds}) | item
-            item |= {
-                "init_ids": np.zeros((1, 1), np.int64),
-                "init_scores": np.zeros((1, 1), np.float32),
-            }
-        elif self._tokens and self._numbers_tokens and ("text" in item or self._needs_text):
-            if not isinstance(item.get("text"), str):
+
+        if options.keeps_order:
+            item = _with_decoding_fields(item, seconds)
+        elif self._served_encoder and ("text" in item or options.has_vocab_or_tokenizer):
+            text = item.get("text")
+            if not isinstance(text, str):
                 raise DataError(f"{key} has no text", "Give text=, or mode='test'.")
-            with naming(key, "tokenizer"):
-                item |= self._tokens.fields(item["text"], with_bare=options.tokenizer is not None)
-        return {name: self._as_asked(x) for name, x in item.items()} if options.tensors else item
+            with noting_record(key, "tokenizer"):
+                item |= self._served_encoder.fields(text, with_tokens=options.tokenizer is not None)
 
-    def _as_asked(self, value: Any) -> Any:
-        is_array = isinstance(value, np.ndarray) and value.dtype.kind in "fiubc"
-        if self._options.tensors and is_array:
-            return import_torch().from_numpy(np.require(value, requirements=["C", "W"]))
-        return value
+        if options.tensors:
+            return {field: _tensor_if_array(value) for field, value in item.items()}
+        return item
 
-    def _features(self, matrix: Array, key: str, label: Any, turn: int) -> Any:
-        """The matrix is new, so an augmentor cannot reach what is stored."""
-        features = self._as_asked(self._steps(key, label, matrix.astype(np.float32, copy=False)))
-        if not self._augment:
+    def _process(self, matrix: Array, key: str, label: object, times_served: int) -> Any:
+        """Apply the steps and the augmentor. The matrix is a new one, so they may write to it."""
+        options = self._options
+        features = self._steps.apply(key, label, matrix.astype(np.float32, copy=False))
+        if options.tensors:
+            features = _tensor_if_array(features)
+        if not self._augmentor:
             return features
-        # With weights, a record may come more than once in an epoch.
-        again = () if self._selection.shares is None else (turn,)
-        features = self._augment(
-            (self._options.seed, "augment", self._counter.epoch, key, *again), features
-        )
-        if self._options.tensors and hasattr(features, "float"):
-            return features.float()
-        return np.asarray(features, np.float32)
+        purpose: tuple[object, ...] = options.seed, "augment", self._epoch_counter.epoch, key
+        if self._selection.shares is not None:  # With weights, a record may come twice in an epoch.
+            purpose += (times_served,)
+        augmented = self._augmentor(purpose, features)
+        if options.tensors and hasattr(augmented, "float"):
+            return augmented.float()
+        return np.asarray(augmented, np.float32)
 
     def _served_label(self, label: Any, key: str) -> Any:
+        """Return what an item has as its `label`. docs/training.md has the cases in a table."""
         if self._has_label_sequences:
             return np.array(parse_label_sequence(label), np.int64)
-        if self._numbers_labels:
+        if self._serves_label_ids:
             return self._label_id(label, key)
-        # As text, so that a name such as 19 cannot be taken for an id.
-        return np.array(label, str).tolist()
+        return np.array(label, str).tolist()  # As text, a name such as 19 cannot pass for an id.
 
-    def _label_id(self, label: Any, key: str) -> Any:
+    def _label_id(self, label: Any, key: str) -> int | Int64s:
         if isinstance(label, list):
             return np.array([self._label_id(one, key) for one in label], np.int64)
         if label in self.label_ids:
-            return self.label_ids[label]
+            label_id: int = self.label_ids[label]
+            return label_id
         raise DataError(f"{key} has the label {label}, which is not in label_ids")
 
+    def _key_of(self, record: int) -> str:
+        (group,) = self._selection.by_source(np.array([record]))
+        return self._sources[group.source].key(int(group.rows[0]))
+
+    # What the sampler asks
+
+    @property
+    def _lengths_vary(self) -> bool:
+        """Whether an index can have another length in another epoch."""
+        return self._selection.shares is not None
+
+    def _frames_in_lap(self, lap: int) -> Int64s:
+        """Return the length of every item in this pass over the data, without loading any."""
+        if not self._lengths_vary:
+            lap = 0
+        cached_lap, frames = self._latest_frames
+        if cached_lap != lap:
+            draws = self._selection.draws(lap)
+            loaded_frames = np.empty(self._selection.size, np.int64)
+            for source, places, rows in self._selection.by_source(draws.records):
+                times_served = draws.times_served[places]
+                loaded_frames[places] = self._sources[source].lengths(rows, times_served)
+            frames = self._steps.lengths(loaded_frames)
+            self._latest_frames = lap, frames
+        return frames
+
+    def _key_at(self, index: int, lap: int) -> str:
+        draws = self._selection.draws(lap, np.array([index]))
+        return self._key_of(int(draws.records[0]))
+
+    # What a loader's state stores. Neither result may change, or stored states would be refused.
+
     def _fingerprint(self) -> int:
-        """Changes with the records, their order, and what makes their items random."""
-        options, selection = self._options, self._selection
-        pairs = zip(self._sources, self._sizes, strict=True)
-        first, *others = (source.fingerprint(size) for source, size in pairs)
-        facts = self._selection.size, options.seed, options.mixup_epochs, self.mode, *others
+        """A checksum of the records, of their order, and of what seeds their items."""
+        options = self._options
+        selection = self._selection
+        first, *others = (source.fingerprint() for source in self._sources)
         shares = [int(x) if x.denominator == 1 else float(x) for x in selection.shares or ()]
-        crc = zlib.crc32(ascii((*facts, *shares)).encode(), first)
-        for rows in selection.rows if any(self.dropped.values()) else ():
-            crc = zlib.crc32(rows.astype("<i8").data, crc)
+        facts = selection.size, options.seed, options.mixup_epochs, self.mode, *others, *shares
+        crc = zlib.crc32(ascii(facts).encode(), first)
+        if any(self.dropped.values()):
+            for rows in selection.kept_rows:
+                crc = zlib.crc32(rows.astype("<i8").data, crc)
         return crc
 
-    def _settings(self) -> dict[str, Any]:
-        """By name, what a loader's state must agree in."""
-        options, pairs = self._options, zip(self._sources, self._sizes, strict=True)
+    def _named_settings(self) -> dict[str, object]:
+        """The settings that a state must agree with, under the names that its refusal gives."""
+        fingerprints = [source.fingerprint() for source in self._sources]
         return {
-            "the records": zlib.crc32(ascii([x.fingerprint(size) for x, size in pairs]).encode()),
+            "the records": zlib.crc32(ascii(fingerprints).encode()),
             "the limits": sum(self.dropped.values()),
-            "the dataset's seed": options.seed,
+            "the dataset's seed": self._options.seed,
             "mode": self.mode,
-            "mixup_epochs": options.mixup_epochs,
-            "weights": ascii([*map(float, self._selection.shares or ())]),
-            "label_ids": _digest(self.label_ids),
-            "the vocabulary": _digest(self.token_ids),
-            "cmvn or then": zlib.crc32(ascii(self._steps.record()).encode()),
+            "mixup_epochs": self._options.mixup_epochs,
+            "weights": ascii([float(share) for share in self._selection.shares or ()]),
+            "label_ids": _checksum_of_ids(self.label_ids),
+            "the vocabulary": _checksum_of_ids(self.token_ids),
+            "cmvn or then": zlib.crc32(ascii(self._steps.description()).encode()),
         }
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # Open files do not travel, so a spawned worker opens the sources again.
-        return functools.partial(type(self).__new__, type(self)), (), self.__getstate__()
+        # Open files do not travel. A pickle holds the arguments, and `__setstate__` opens the
+        # sources again.
+        make_empty = functools.partial(type(self).__new__, type(self))
+        return make_empty, (), self.__getstate__()
+
+
+def _encode_sample(source: RecordSource, rows: Int64s, encoder: TextEncoder) -> Iterator[list[int]]:
+    """Yield the ids of some texts from all over a source."""
+    stride = math.ceil(len(rows) / _SAMPLED_TEXTS)
+    for row in rows[::stride].tolist():
+        text = None
+        with contextlib.suppress(DataError):  # A damaged record is reported when it is loaded.
+            text = source.peek(row).get("text")
+        if isinstance(text, str):
+            with noting_record(source.key(row), "tokenizer"):
+                ids = encoder.encode(text)
+            yield ids
+
+
+def _with_decoding_fields(item: Item, seconds: float | None) -> Item:
+    """Add the fields of the modes test and infer. A caption's own id and times take precedence."""
+    span = {} if seconds is None else {"start": 0.0, "end": seconds}
+    first_beam = {
+        "init_ids": np.zeros((1, 1), np.int64),
+        "init_scores": np.zeros((1, 1), np.float32),
+    }
+    return {"id": item["key"]} | span | item | first_beam
+
+
+def _tensor_if_array(value: Any) -> Any:
+    if not is_numeric_array(value):
+        return value
+    return import_torch().from_numpy(np.require(value, requirements=["C_CONTIGUOUS", "WRITEABLE"]))
+
+
+def _checksum_of_ids(ids: Mapping[Any, int]) -> int:
+    """A checksum that does not depend on the order of the map, which a tokenizer need not keep."""
+    pairs = sorted((int(number), str(name)) for name, number in ids.items())
+    return zlib.crc32(ascii(pairs).encode())
+
+
+# A sampler or a loader may be given featkit's datasets within wrappers, such as torch's Subset.
+
+
+def walk_wrappers(dataset: Any) -> Iterator[Any]:
+    """Yield the dataset, and all that it wraps at any depth."""
+    yield dataset
+    for part in wrapped_datasets(dataset):
+        if part is not dataset:
+            yield from walk_wrappers(part)
+
+
+def featkit_datasets_in(dataset: Any) -> list[BaseDataset]:
+    return [part for part in walk_wrappers(dataset) if isinstance(part, BaseDataset)]
+
+
+def is_for_evaluation(dataset: Any) -> bool:
+    """Whether the dataset is, or wraps, one in the mode valid, test or infer."""
+    return any(part._options.evaluates for part in featkit_datasets_in(dataset))
+
+
+def set_epoch_through_wrappers(dataset: Any, epoch: int) -> None:
+    """Call `set_epoch` on the outermost datasets that have it."""
+    if hasattr(dataset, "set_epoch"):
+        dataset.set_epoch(epoch)
+    else:
+        for part in wrapped_datasets(dataset):
+            set_epoch_through_wrappers(part, epoch)

@@ -1,4 +1,4 @@
-"""Whether stored features from several sources can be one dataset."""
+"""`FeatureDataset`: items from stored features."""
 
 import contextlib
 import functools
@@ -6,7 +6,7 @@ import itertools
 import math
 import os
 import zlib
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -29,104 +29,49 @@ from featkit._io.stores import FileStore, read_bytes
 from featkit._io.text import InputProblems
 from featkit._options.job import ManifestOptions
 from featkit._options.keywords import also_takes
-from featkit._rows import Array
 from featkit._tables.access import TableAccess
 from featkit._tables.catalog import verify_unpickled
 from featkit._tables.formats.registry import ReadPolicy
-from featkit._tables.frame_times import FrameRate, find_frame_rate
-from featkit._tables.provenance import Provenance
+from featkit._tables.frame_times import find_frame_rate
 from featkit._tables.readers import open_catalog
 from featkit._tables.stored import split_range
+from featkit._tables.vocabulary import Vocabulary
 from featkit.training._batch_memory import BatchBuffer
 from featkit.training._datasets.base import BaseDataset, LoadedRecord
 from featkit.training._datasets.feature_sources import (
     FeatureSource,
-    FieldNames,
-    RecordList,
+    PickledListSource,
+    RecordFieldNames,
     TableSource,
-    pickled_list,
+    read_pickled_list,
 )
 from featkit.training._datasets.options import (
     DatasetOptions,
-    Lists,
-    Names,
-    for_each,
-    names_of,
-    naming_unknown_keywords,
+    ListPerSource,
+    OneOrMoreNames,
+    as_names,
+    explains_unknown_keywords,
+    list_for_each_source,
 )
-from featkit.training._datasets.selection import Draws, Numbers
+from featkit.training._datasets.selection import RecordDraws
+from featkit.training._datasets.sources import check_shared_keys
 from featkit.training._epochs import EpochCounter
-
-
-class SourceFacts(NamedTuple):
-    """What is known of a source's front end. Whatever is None agrees with anything."""
-
-    name: str
-    columns: int | None
-    frame_rate: float | None
-    features: FeatureOptions | None
-    later_steps: list[str] | None
-
-
-def facts_of(
-    name: str,
-    width: tuple[int, ...] | None,
-    rate: FrameRate,
-    provenance: Provenance | None,
-    inputs: Inputs,
-) -> SourceFacts:
-    settings = provenance and recorded_settings(provenance, name, inputs)
-    # By their names alone, since each source has statistics and transforms of its own.
-    steps = [change.split()[0] for change in provenance.changes] if provenance else []
-    return SourceFacts(
-        name=name,
-        columns=None if width is None else math.prod(width),
-        frame_rate=None if rate.is_assumed else round(rate.hertz, 1),
-        features=settings.features if settings else None,
-        later_steps=[step for step in steps if step != "slice"] if settings else None,
-    )
-
-
-def _differences(own: SourceFacts, theirs: SourceFacts) -> Iterator[tuple[str, object, object]]:
-    def if_unlike(fact: str, one: object, other: object) -> Iterator[tuple[str, object, object]]:
-        if None not in (one, other) and one != other:
-            yield fact, one, other
-
-    yield from if_unlike("columns", own.columns, theirs.columns)
-    if own.features and theirs.features:
-        yield from if_unlike("features", own.features.name, theirs.features.name)
-        if option := differing_option(own.features, theirs.features):
-            yield option, getattr(own.features, option), getattr(theirs.features, option)
-    yield from if_unlike("the list of later steps", own.later_steps, theirs.later_steps)
-    yield from if_unlike("frame rate", own.frame_rate, theirs.frame_rate)
-
-
-def refuse_unless_alike(sources: Sequence[SourceFacts]) -> None:
-    for own, theirs in itertools.combinations(sources, 2):
-        for fact, one, other in _differences(own, theirs):
-            raise DataError(
-                f"{own.name} and {theirs.name} come from different front ends: "
-                f"{fact} is {one!s:.60} in one, and {other!s:.60} in the other",
-                "Compute the features of both with the same options.",
-            )
-
-
-# MERGED: `FeatureDataset`.
-
 
 _PAYLOADS = ("feats", "path", "bytes")
 
 
-def _pointing_on(error: DataError, name: str, inputs: Inputs) -> DataError:
-    with contextlib.suppress(DataError):
-        if holds_audio(name, TableAccess(ReadPolicy(), inputs, InputProblems()), ManifestOptions()):
-            hint = f"{error.hint} AudioDataset trains straight from audio."
-            return DataError(error.message, hint.lstrip())
-    return error
+class _TableLists(NamedTuple):
+    """The lists that the user has named for one source."""
+
+    text: str | None
+    labels: str | None
+    captions: str | None
 
 
 class FeatureDataset(BaseDataset):
-    """Items are dictionaries, loaded on demand. docs/training.md lists the arguments and fields.
+    """A dataset of stored features: packs, any other tables, or pickled lists of records.
+
+    Items are dictionaries, loaded on demand. docs/training.md lists the arguments and the fields.
 
     >>> import featkit
     >>> from featkit.training import FeatureDataset
@@ -138,15 +83,15 @@ class FeatureDataset(BaseDataset):
 
     _sources: list[FeatureSource]
 
-    @naming_unknown_keywords
+    @explains_unknown_keywords
     @also_takes(DatasetOptions)
     def __init__(
         self,
-        source: Names,
+        source: OneOrMoreNames,
         *,
-        text: Lists = None,
-        labels: Lists = None,
-        captions: Lists = None,
+        text: ListPerSource = None,
+        labels: ListPerSource = None,
+        captions: ListPerSource = None,
         frame_rate: float | None = None,
         root: PathName | None = None,
         id_field: str = "id",
@@ -156,162 +101,251 @@ class FeatureDataset(BaseDataset):
         trust_pickle: bool = False,
         **options: Any,
     ) -> None:
+        # This comes first, while the arguments are the only local names. A pickle holds them.
         self._arguments = {k: x for k, x in locals().items() if k not in ("self", "options")}
         self._arguments |= options
         if payload not in _PAYLOADS:
             raise UsageError(f"payload is one of {', '.join(_PAYLOADS)}, not {payload!r}")
-        self._names, self._payload = names_of(source), payload
-        self._options, self._gives_features = DatasetOptions(**options), payload == "feats"
-        self._options.check(count := len(self._names), gives_features=self._gives_features)
-        self._sources, self._accesses, self._rates = [], list[TableAccess](), list[FrameRate]()
-        self._provenances: list[Provenance | None] = []
-        self._lengths: dict[int, Numbers] = {}
-        fields = FieldNames(id_field, path_field, label_field)
-        policy = ReadPolicy(trust_pickle, self._options.allow_commands)
-        each = for_each(count, text=text, labels=labels, captions=captions)
-        with ChildProcesses() as commands:
-            inputs = Inputs(commands)
-            for name, lists in zip(self._names, each, strict=True):
-                self._accesses.append(TableAccess(policy, inputs, InputProblems()))
-                try:
-                    self._sources.append(self._open(name, lists, frame_rate, root, fields))
-                except DataError as error:
-                    raise _pointing_on(error, name, inputs) from None
-            packs = [x.pack for x in self._sources if isinstance(x, TableSource)]
-            is_given = self._options.sets_tokens
-            stored = [pack.vocabulary() for pack in packs if pack is not None and not is_given]
-            self._begin(self._names, [*filter(None, stored)], inputs)
-            if count > 1:
-                self._check_together(inputs)
-                self._check_keys(self._names, text=text, labels=labels)
+        names = as_names(source)
+        self._payload = payload
+        self._serves_features = payload == "feats"
+        self._options = DatasetOptions(**options)
+        self._options.check(len(names), serves_features=self._serves_features)
 
-    def _open(
+        field_names = RecordFieldNames(id_field, path_field, label_field)
+        policy = ReadPolicy(trust_pickle, self._options.allow_commands)
+        lists_by_source = map(
+            _TableLists,
+            list_for_each_source("text", text, len(names)),
+            list_for_each_source("labels", labels, len(names)),
+            list_for_each_source("captions", captions, len(names)),
+        )
+        self._sources = []
+        with ChildProcesses() as children:
+            inputs = Inputs(children)
+            for name, lists in zip(names, lists_by_source, strict=True):
+                access = TableAccess(policy, inputs, InputProblems())
+                try:
+                    opened = self._open_source(name, access, lists, frame_rate, root, field_names)
+                except DataError as error:
+                    raise _with_hint_if_audio(error, name, inputs) from None
+                self._sources.append(opened)
+            self._set_up(self._stored_vocabularies(), inputs)
+            if len(names) > 1:
+                self._check_sources_agree(inputs)
+                all_rows = [range(opened.size) for opened in self._sources]
+                check_shared_keys(self._sources, all_rows, text=text, labels=labels)
+
+    def _open_source(
         self,
         name: str,
-        lists: dict[str, str | None],
+        access: TableAccess,
+        lists: _TableLists,
         frame_rate: float | None,
         root: PathName | None,
-        fields: FieldNames,
+        field_names: RecordFieldNames,
     ) -> FeatureSource:
-        access, keeps_order = self._accesses[-1], self._options.keeps_order
-        if (listed := pickled_list(name, access)) is not None:
-            if any(lists.values()):
-                raise UsageError(
-                    f"{name} is a list of records, which hold their own text and labels"
-                )
-            folder = os.path.dirname(name) if root is None else os.fspath(root)
-            records = RecordList(name, listed, folder, fields, access)
-            if fields.label != "label" and not keeps_order:
-                records.warn_if_unlabelled()
-            self._provenances.append(None)
-            self._rates.append(find_frame_rate(frame_rate, None, name, access.inputs))
-            return records
-        if root is not None:
-            raise UsageError(f"root is for a pickled list of records, and {name} is not one")
-        own = {} if lists["captions"] else text_and_labels_of_data_dir(name)
-        catalog, is_cut = open_catalog(name, access), lists["captions"] is not None
-        refuse_mixed_front_ends(catalog, access.inputs)
-        self._provenances.append(provenance := stored_provenance(catalog, name, access.inputs))
-        if is_cut or not (self._options.min_duration is self._options.max_duration is None):
-            refuse_unknown_padding(provenance, name)
-        self._rates.append(
-            find_frame_rate(
-                frame_rate, None, name, access.inputs, provenance=provenance, assume=not is_cut
-            )
+        unpickled = read_pickled_list(name, access)
+        if unpickled is None:
+            if root is not None:
+                raise UsageError(f"root is for a pickled list of records, and {name} is not one")
+            return self._open_table(name, access, lists, frame_rate)
+
+        if any(lists):
+            raise UsageError(f"{name} is a list of records, which hold their own text and labels")
+        source = PickledListSource(
+            name,
+            unpickled,
+            root=os.path.dirname(name) if root is None else os.fspath(root),
+            field_names=field_names,
+            access=access,
+            frame_rate=find_frame_rate(frame_rate, None, name, access.inputs),
+            limit=self._options.limit,
         )
-        joined = JoinedTable(
+        if field_names.label != "label" and not self._options.keeps_order:
+            source.warn_if_unlabelled()
+        return source
+
+    def _open_table(
+        self, name: str, access: TableAccess, lists: _TableLists, given_rate: float | None
+    ) -> TableSource:
+        options = self._options
+        has_captions = lists.captions is not None
+        of_data_dir = {} if lists.captions else text_and_labels_of_data_dir(name)
+        catalog = open_catalog(name, access)
+        refuse_mixed_front_ends(catalog, access.inputs)
+        provenance = stored_provenance(catalog, name, access.inputs)
+        if has_captions or options.limits_duration:  # Both turn seconds into frames.
+            refuse_unknown_padding(provenance, name)
+        rate = find_frame_rate(
+            given_rate, None, name, access.inputs, provenance=provenance, assume=not has_captions
+        )
+        table = JoinedTable(
             catalog,
             access,
-            text=lists["text"] or (None if keeps_order else own.get("text")),
-            labels=lists["labels"] or own.get("labels"),
-            captions=lists["captions"],
-            rate=self._rates[-1],
+            text=lists.text or (None if options.keeps_order else of_data_dir.get("text")),
+            labels=lists.labels or of_data_dir.get("labels"),
+            captions=lists.captions,
+            rate=rate,
         )
-        return TableSource(joined)
+        return TableSource(
+            name, table, access=access, frame_rate=rate, provenance=provenance, limit=options.limit
+        )
 
-    def _check_together(self, inputs: Inputs) -> None:
-        """Each source's first record stands for the rest."""
-        facts = []
-        for n, (name, source) in enumerate(zip(self._names, self._sources, strict=True)):
-            width = source.load(0)[0].shape[1:] if self._payload == "feats" else None
-            facts.append(facts_of(name, width, self._rates[n], self._provenances[n], inputs))
-        refuse_unless_alike(facts)
+    def _stored_vocabularies(self) -> list[Vocabulary]:
+        """Read the vocabularies of the packs, unless the user has given a way to number tokens."""
+        if self._options.has_vocab_or_tokenizer:
+            return []
+        packs = [source.pack for source in self._sources if isinstance(source, TableSource)]
+        vocabularies = [pack.vocabulary() for pack in packs if pack is not None]
+        return [vocabulary for vocabulary in vocabularies if vocabulary]
+
+    def _check_sources_agree(self, inputs: Inputs) -> None:
+        """Compare the sources' front ends and fields, by the first record of each."""
+        front_ends = [_front_end_facts(x, inputs, self._serves_features) for x in self._sources]
+        for first, second in itertools.combinations(front_ends, 2):
+            _refuse_if_different(first, second)
         for field in ("text", "label"):
-            counts = [len(source) * (field in source.glance(0)) for source in self._sources]
-            self._leave_out_unless_everywhere(field, counts, self._names)
+            counts = [len(source) if field in source.peek(0) else 0 for source in self._sources]
+            self._omit_if_partial(field, counts)
 
     @functools.cached_property
     def paths(self) -> dict[Hashable, str]:
-        """From each record's id to its payload's file, or its place in an archive."""
+        """From each record's id to its payload's file, or to its place in an archive."""
         paths: dict[Hashable, str] = {}
-        for source, rows in zip(self._sources, self._selection.rows, strict=True):
-            own = {source.id(row): source.path(row) for row in rows.tolist()}
-            for shared in own.keys() & paths.keys():
-                raise DataError(f"two sources have the id {shared}, so it has no one path")
-            paths |= own
+        for source, rows in zip(self._sources, self._selection.kept_rows, strict=True):
+            of_source = {source.id(row): source.path(row) for row in rows.tolist()}
+            if shared := of_source.keys() & paths.keys():
+                raise DataError(f"two sources have the id {shared.pop()}, so it has no one path")
+            paths |= of_source
         return paths
 
-    def _own_frames(self, source: int, rows: Numbers, turns: Numbers) -> Numbers:
-        """Unless the source is a pack, that opens every record once."""
-        if source not in self._lengths:
-            self._lengths[source] = self._sources[source].frames(self._sizes[source])
-        return self._lengths[source][rows]
-
-    def _seconds(self, source: int, rows: Numbers) -> Array:
-        own, rate = self._sources[source], self._rates[source]
-        if isinstance(own, TableSource) and not own.is_uniform:
-            return np.round([own.seconds(row, rate) for row in rows.tolist()], 9)
-        return np.round(self._own_frames(source, rows, rows) * rate.seconds, 9)
-
-    def _load(self, draws: Draws, room: BatchBuffer | None) -> list[LoadedRecord]:
+    def _load(
+        self, draws: RecordDraws, buffer: BatchBuffer | None
+    ) -> list[LoadedRecord | DataError]:
+        load_record = self._load_features if self._serves_features else self._load_file
         loaded: dict[int, LoadedRecord] = {}
-        for source, places, rows in self._selection.by_source(draws.picks):
+        for source, places, rows in self._selection.by_source(draws.records):
             for place, row in zip(places.tolist(), rows.tolist(), strict=True):
-                loaded[place] = self._record(source, row)
+                loaded[place] = load_record(self._sources[source], row)
         return [loaded[place] for place in range(len(loaded))]
 
-    def _record(self, number: int, row: int) -> LoadedRecord:
-        key = (source := self._sources[number]).key(row)
-        if self._payload != "feats":
-            file = self._file(source.path(row), key, self._accesses[number])
-            return source.fields(row) | {"key": key, self._payload: file}, None
+    def _load_features(self, source: FeatureSource, row: int) -> LoadedRecord:
+        key = source.key(row)
         array, fields = source.load(row)
-        seconds = len(np.atleast_1d(array)) * self._rates[number].seconds
-        # Only these modes give an item its `end`.
-        if self._options.keeps_order and isinstance(source, TableSource) and not source.is_uniform:
-            seconds = source.seconds(row, self._rates[number])
-        return fields | {"key": key, "feats": array}, seconds
+        if not self._options.keeps_order:  # Only those modes give an item its `end`.
+            seconds = None
+        elif isinstance(source, TableSource) and not source.is_uniform:
+            seconds = source.unpadded_seconds(row)
+        else:
+            seconds = len(np.atleast_1d(array)) * source.frame_rate.seconds
+        return LoadedRecord(fields | {"key": key, "feats": array}, seconds)
 
-    def _file(self, path: str, key: str, access: TableAccess) -> str | bytes:
-        if split_offset(split_range(path)[0])[1] is not None and self._payload == "bytes":
-            raise UsageError(f"{key} is at {path}, and has no file of its own")
+    def _load_file(self, source: FeatureSource, row: int) -> LoadedRecord:
+        """Load a record with the payload "path" or "bytes"."""
+        key = source.key(row)
+        path = source.path(row)
+        without_range, _ = split_range(path)
+        file_name, offset = split_offset(without_range)
+        payload: str | bytes
         if self._payload == "path":
-            if not os.path.exists(split_offset(split_range(path)[0])[0]):
+            if not os.path.exists(file_name):
                 raise DataError(f"{key}: {path}: there is no such file")
-            return path
-        try:
-            file = FileStore(access.files, path)
-            return read_bytes(file, 0, file.size)
-        except DataError as error:
-            raise with_location(error, key) from None
+            payload = path
+        elif offset is not None:
+            raise UsageError(f"{key} is at {path}, and has no file of its own")
+        else:
+            try:
+                file = FileStore(source.access.files, path)
+                payload = read_bytes(file, 0, file.size)
+            except DataError as error:
+                raise with_location(error, key) from None
+        return LoadedRecord(source.fields(row) | {"key": key, self._payload: payload}, None)
 
-    def _stamp(self, source: FeatureSource) -> int:
-        # A tokenizer travels in the pickle, and its vocabulary need not keep its order.
-        ids = dict(self._tokens.ids()) if self._tokens and self._options.tokenizer is None else {}
-        return zlib.crc32(to_bytes(ascii(ids) + self._steps.record()), source.stamp())
+    # A pickle holds the arguments, the epoch, and for each source what its files were like.
 
     def __getstate__(self) -> tuple[Any, ...]:
-        pairs = zip(self._accesses, self._sources, strict=True)
-        known = [(access.files.snapshot.saved(), self._stamp(source)) for access, source in pairs]
-        return self._arguments, self._counter.saved(), *known
+        files = [(x.access.files.snapshot.saved(), self._stamp(x)) for x in self._sources]
+        return self._arguments, self._epoch_counter.saved(), *files
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
-        arguments, epoch, *known = state  # Older pickles know nothing of their files.
-        self._is_restored = True
+        arguments, epoch, *files = state  # The oldest pickles have no files.
+        self._is_unpickled = True
         FeatureDataset.__init__(self, **arguments)
-        self._counter = EpochCounter.restored(epoch)
-        for n, own in enumerate(known):
-            source, snapshot = self._sources[n], self._accesses[n].files.snapshot
-            self._sources[n] = verify_unpickled(
-                source, self._names[n], snapshot, self._stamp(source), own
+        self._epoch_counter = EpochCounter.restored(epoch)
+        for number, saved in enumerate(files):
+            source = self._sources[number]
+            self._sources[number] = verify_unpickled(
+                source, source.name, source.access.files.snapshot, self._stamp(source), saved
             )
+
+    def _stamp(self, source: FeatureSource) -> int:
+        """A checksum of a source, and of the vocabulary and the statistics that go with it."""
+        # A tokenizer travels in the pickle itself, and its vocabulary need not keep its order.
+        encoder = self._text_encoder if self._options.tokenizer is None else None
+        token_ids = dict(encoder.token_ids()) if encoder else {}
+        return zlib.crc32(to_bytes(ascii(token_ids) + self._steps.description()), source.stamp())
+
+
+def _with_hint_if_audio(error: DataError, name: str, inputs: Inputs) -> DataError:
+    with contextlib.suppress(DataError):
+        if holds_audio(name, TableAccess(ReadPolicy(), inputs, InputProblems()), ManifestOptions()):
+            hint = f"{error.hint} AudioDataset trains straight from audio."
+            return DataError(error.message, hint.lstrip())
+    return error
+
+
+# Whether features from several sources can be one dataset
+
+
+class _FrontEndFacts(NamedTuple):
+    """What is known of the front end that made a source. A fact of None agrees with anything."""
+
+    source_name: str
+    columns: int | None
+    frame_rate: float | None
+    features: FeatureOptions | None
+    later_steps: list[str] | None
+
+
+def _front_end_facts(source: FeatureSource, inputs: Inputs, loads_arrays: bool) -> _FrontEndFacts:
+    columns = None
+    if loads_arrays:
+        first_array, _ = source.load(0)
+        columns = math.prod(first_array.shape[1:])
+    rate = None if source.frame_rate.is_assumed else round(source.frame_rate.hertz, 1)
+    provenance = source.provenance
+    settings = recorded_settings(provenance, source.name, inputs) if provenance else None
+    if not (provenance and settings):
+        return _FrontEndFacts(source.name, columns, rate, features=None, later_steps=None)
+    # Steps are compared by name alone, since each source has its own statistics and transforms.
+    step_names = [change.split()[0] for change in provenance.changes]
+    later_steps = [name for name in step_names if name != "slice"]
+    return _FrontEndFacts(source.name, columns, rate, settings.features, later_steps)
+
+
+def _refuse_if_different(first: _FrontEndFacts, second: _FrontEndFacts) -> None:
+    for fact, one, other in _differences(first, second):
+        raise DataError(
+            f"{first.source_name} and {second.source_name} come from different front ends: "
+            f"{fact} is {one!s:.60} in one, and {other!s:.60} in the other",
+            "Compute the features of both with the same options.",
+        )
+
+
+def _differences(
+    first: _FrontEndFacts, second: _FrontEndFacts
+) -> Iterator[tuple[str, object, object]]:
+    """Yield the name and the two values of each fact that differs, the most telling first."""
+
+    def if_different(fact: str, one: object, other: object) -> Iterator[tuple[str, object, object]]:
+        if None not in (one, other) and one != other:
+            yield fact, one, other
+
+    yield from if_different("columns", first.columns, second.columns)
+    if first.features and second.features:
+        yield from if_different("features", first.features.name, second.features.name)
+        if option := differing_option(first.features, second.features):
+            yield option, getattr(first.features, option), getattr(second.features, option)
+    yield from if_different("the list of later steps", first.later_steps, second.later_steps)
+    yield from if_different("frame rate", first.frame_rate, second.frame_rate)

@@ -1,142 +1,157 @@
-"""Reverberation and noise, from recordings."""
+"""Additive noise and reverberation, from corpora of noises and of impulse responses."""
 
 import contextlib
 import math
 import zlib
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Iterator
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from featkit._audio.base import Audio
-from featkit._corpus.index import IndexRequest, index_corpus
-from featkit._corpus.indexed import RowReaders
+from featkit._audio.clips import Clip
+from featkit._corpus.index import IndexRequest
+from featkit._corpus.indexed import IndexedCorpus
 from featkit._corpus.probes import is_folder_of_audio
 from featkit._corpus.views import ProcessedAudio
 from featkit._errors import DataError, JobError
-from featkit._frontend.front_end import FrontEnd
+from featkit._frontend.settings import ExtractionSettings, FrontEndSpec
 from featkit._frontend.steps.resample import KaldiResampler
 from featkit._frontend.steps.transforms import as_float_samples
 from featkit._io.inputs import Inputs
 from featkit._io.specifiers import to_bytes
 from featkit._jit.arena import Arena
 from featkit._options.job import ManifestOptions
-from featkit._rows import Array, Span
+from featkit._rows import Array
+from featkit.training._datasets.audio_target import refuse_absurd_rate
 
-_LONGEST_RESPONSE = 30  # seconds
-_COMPARED_BYTES = 2**16
-
-
-def power(samples: Array) -> float:
-    """Not by BLAS, whose sum depends on its threads, and so on whether this is a worker."""
-    return float(np.square(samples).sum()) / len(samples)
+_MAX_RESPONSE_SECONDS = 30
+_FINGERPRINTED_BYTES = 2**16  # of a file
 
 
-class _EffectRecordings:
-    """Their first channels. A bad one is no utterance's fault, and is never skipped."""
+class EffectRecordings:
+    """The corpus that the keyword `noise` or `reverb` names. Only first channels are used.
 
-    _argument: str
+    A bad recording here is not the fault of any utterance, so `skip_bad` never passes over it.
+    """
+
+    _keyword: str
 
     def __init__(self, audio: str, allow_commands: bool, inputs: Inputs) -> None:
-        keys = ManifestOptions(key_column="path" if is_folder_of_audio(audio) else "")
-        settings = replace(FrontEnd()._settings, manifests=keys)
+        # Corpora of impulse responses often have the same file names in every subfolder.
+        manifests = ManifestOptions(key_column="path" if is_folder_of_audio(audio) else "")
+        settings = ExtractionSettings.for_front_end(FrontEndSpec.default(), manifests)
+        request = IndexRequest(audio, settings, allow_commands, hint_for_bad="")
         try:
-            self.listing = index_corpus(
-                IndexRequest(audio, settings, allow_commands, advice=""), inputs
-            )
-            if not len(self.listing):
-                raise DataError(f"{self.listing.places.audio} has no recordings")
+            self._corpus = IndexedCorpus(request, inputs)
+            self.index = self._corpus.index
+            if not len(self.index):
+                raise DataError(f"{self.index.locator.audio} has no recordings")
         except DataError as error:
             raise self._fatal(error) from None
-        self._readers = RowReaders(self.listing, settings)
-
-    def _fatal(self, error: DataError) -> JobError:
-        return JobError(f"{self._argument}: {error.message}", error.hint)
 
     def fingerprint(self) -> int:
-        """Of the keys. For the audio, the starts of three files stand for all."""
-        crc, count = self.listing.crc32, len(self.listing)
+        """A checksum of the keys and of the audio, for which the starts of three files stand."""
+        crc = self.index.crc32
+        count = len(self.index)
         for row in (0, count // 2, count - 1):
-            name = self.listing.utterance(row).source.name
+            name = self.index.utterance(row).source.name
             with contextlib.suppress(OSError), open(to_bytes(name), "rb") as file:
-                crc = zlib.crc32(file.read(_COMPARED_BYTES), crc)
+                crc = zlib.crc32(file.read(_FINGERPRINTED_BYTES), crc)
         return crc
 
-    def _read(self, row: int, rate: int, wanted: Callable[[int], Span]) -> Array:
-        """The stretch that is `wanted` of so many samples at this rate."""
-        reader = self._readers.own()
-        if isinstance(cut := reader.cuts([row], is_ranged=True)[0], DataError):
-            raise self._fatal(cut)
-        audio: Audio = cut.audio
-        origin, count = cut.extent[0], cut.length
+    @contextlib.contextmanager
+    def _opened(self, row: int, rate: int) -> Iterator[Clip]:
+        """Lend a recording at this rate. Any error in the block gets its place, and is fatal."""
         try:
-            if audio.rate != rate and count:
-                reader.pipeline(audio.rate)  # It refuses absurd rates.
-                audio = ProcessedAudio(
-                    audio, [KaldiResampler(audio.rate, rate)], cut.extent[:2], rate
-                )
-                origin, count = 0, audio.reach()
-            if not count:
-                raise DataError("it has no samples")
-            first, stop = wanted(count)
-            samples = as_float_samples(
-                audio.read(origin + first, origin + stop, max(0, cut.extent[2]), Arena())
-            )
-            if not math.isfinite(power(samples)):
-                raise DataError("its samples include NaN or infinity")
+            listed = self._corpus.open(row)
         except DataError as error:
-            raise self._fatal(reader.blame(cut.utterance, error)) from None
-        return samples
+            raise self._fatal(error) from None
+        try:
+            # As a plain `Clip`, it is spared the checks of speech: a noise may well be silent.
+            clip = Clip(listed.audio, listed.first, listed.stop, listed.channel)
+            if clip.rate != rate and clip.length:
+                refuse_absurd_rate(clip.rate)
+                step = KaldiResampler(clip.rate, rate)
+                resampled = ProcessedAudio(clip.audio, [step], (clip.first, clip.stop), rate)
+                clip = clip.view(audio=resampled, first=0, stop=resampled.reach())
+            if not clip.length:
+                raise DataError("it has no samples")
+            yield clip
+        except DataError as error:
+            raise self._fatal(self._corpus.blame(listed.utterance, error)) from None
+
+    def _fatal(self, error: DataError) -> JobError:
+        return JobError(f"{self._keyword}: {error.message}", error.hint)
 
 
-class Noises(_EffectRecordings):
-    _argument = "noise"
+class Noises(EffectRecordings):
+    _keyword = "noise"
 
     def add(self, samples: Array, rate: int, row: int, place: float, snr: float) -> None:
-        """In place. `place` is from 0 to 1 in the noise, which goes round if it is the shorter."""
+        """Add the noise of a row to the samples, in place, at `snr` decibels below them.
 
-        def wanted(count: int) -> Span:
-            first = int(place * max(0, count - len(samples) + 1))
-            return first, min(count, first + len(samples))
-
-        noise = self._read(row, rate, wanted)
+        `place`, from 0 to 1, chooses where the noise starts. A noise that is too short repeats.
+        """
+        with self._opened(row, rate) as clip:
+            first = int(place * max(0, clip.length - len(samples) + 1))
+            noise = _read_floats(clip.part(first, min(clip.length, first + len(samples))))
         if len(noise) < len(samples):
             noise = np.resize(np.roll(noise, -int(place * len(noise))), len(samples))
-        if strength := power(noise):
-            samples += noise * np.float32(math.sqrt(power(samples) / strength / 10 ** (snr / 10)))
+        if noise_power := _power(noise):  # Digital silence adds nothing.
+            gain = math.sqrt(_power(samples) / noise_power / 10 ** (snr / 10))
+            samples += noise * np.float32(gain)
 
 
-class ImpulseResponses(_EffectRecordings):
-    _argument = "reverb"
+class ImpulseResponses(EffectRecordings):
+    _keyword = "reverb"
 
-    def apply(self, samples: Array, rate: int, row: int) -> Array:
-        """The direct sound stays at its time, and the length and the power stay as they are."""
+    def reverberate(self, samples: Array, rate: int, row: int) -> Array:
+        """Convolve the samples with the response of a row, keeping their length and their power.
 
-        def wanted(count: int) -> Span:
-            if count > _LONGEST_RESPONSE * rate:
-                raise DataError(f"it lasts {count / rate:.0f} s, and is no impulse response")
-            return 0, count
-
-        response = self._read(row, rate, wanted)
-        if not response[peak := int(np.abs(response).argmax())]:
-            name = f"{self.listing.places.audio}: {self.listing.key(row)}"
+        The result is moved back by the time of the response's peak. So the direct sound stays at
+        its time, and any alignments still hold.
+        """
+        with self._opened(row, rate) as clip:
+            if clip.length > _MAX_RESPONSE_SECONDS * rate:
+                raise DataError(f"it lasts {clip.seconds:.0f} s, and is no impulse response")
+            response = _read_floats(clip)
+        peak = int(np.abs(response).argmax())
+        if not response[peak]:
+            name = f"{self.index.locator.audio}: {self.index.key(row)}"
             raise JobError(f"{name} is silent, and no impulse response", "Remove it.")
-        result = convolved(samples, response, peak)
-        if strength := power(result):
-            result *= np.float32(math.sqrt(power(samples) / strength))
+        result = _convolve(samples, response, first=peak)
+        if result_power := _power(result):
+            result *= np.float32(math.sqrt(_power(samples) / result_power))
         return result
 
 
-def convolved(samples: Array, response: Array, first: int) -> Array:
-    """As many of the convolution's values as there are samples, from the `first`: overlap-save."""
-    taps, count = len(response), len(samples)
-    size = 1 << (min(4 * taps, count + taps) - 1).bit_length()
-    step = size - taps + 1
-    padded = np.zeros(-(-count // step) * step + taps - 1, np.float32)
-    kept = samples[: len(padded) - (lead := taps - 1 - first)]
-    padded[lead : lead + len(kept)] = kept
+def _read_floats(clip: Clip) -> Array:
+    samples = as_float_samples(clip.read(Arena()))
+    if not math.isfinite(_power(samples)):
+        raise DataError("its samples include NaN or infinity")
+    return samples
+
+
+def _power(samples: Array) -> float:
+    """The mean square. `np.dot` would use BLAS, whose sum depends on its number of threads."""
+    return float(np.square(samples).sum()) / len(samples)
+
+
+def _convolve(samples: Array, response: Array, first: int) -> Array:
+    """Return `np.convolve(samples, response)[first:][: len(samples)]`, by overlap-save."""
+    taps = len(response)
+    count = len(samples)
+    fft_size = 1 << (min(4 * taps, count + taps) - 1).bit_length()
+    hop = fft_size - taps + 1  # The other values of each block are spoiled by wrapping round.
+    blocks = -(-count // hop)
+
+    padded = np.zeros(blocks * hop + taps - 1, np.float32)
+    lead = taps - 1 - first
+    needed = samples[: len(padded) - lead]
+    padded[lead : lead + len(needed)] = needed
+
     # With its usual norm, NumPy transforms float32 in float64, which takes twice as long.
-    spectra = np.fft.rfft(sliding_window_view(padded, size)[::step], norm="ortho")
-    spectra *= np.fft.rfft(response * np.float32(size), size, norm="ortho")
-    return np.fft.irfft(spectra, size)[:, taps - 1 :].astype(np.float32).reshape(-1)[:count]
+    spectra = np.fft.rfft(sliding_window_view(padded, fft_size)[::hop], norm="ortho")
+    spectra *= np.fft.rfft(response * np.float32(fft_size), fft_size, norm="ortho")
+    valid = np.fft.irfft(spectra, fft_size)[:, taps - 1 :]
+    return valid.astype(np.float32).reshape(-1)[:count]

@@ -1,4 +1,4 @@
-"""The keywords that both datasets take."""
+"""The keywords that both datasets take, and their checks. docs/training.md says what each does."""
 
 import functools
 import inspect
@@ -11,31 +11,22 @@ from typing import Any, TypeVar, cast
 from featkit._errors import UsageError
 from featkit._io.specifiers import PathName, optional_name
 
-_MODES = ("train", "valid", "test", "infer")
-# Keywords of the command line or of other loaders, and what does their job here.
-_MISPLACED = {
-    "chunk": "For random pieces of so many seconds, give AudioDataset crop=; for fixed ones, "
-    "segments=.",
-    "max_duration": "To limit a batch, give max_frames: the seconds times front.frame_rate. To "
-    "leave out long records, give max_duration to the dataset.",
-    "max_cuts": "Give make_loader a batch_size.",
-    "sample_rate": "Give the front end a sample_frequency.",
-    "channel": "Give it to the front end.",
-    **dict.fromkeys(("batch_size", "max_frames", "shuffle"), "Give it to make_loader."),
-}
+OneOrMoreNames = PathName | Sequence[PathName]
+# A list by key, such as `text`: one for all the sources of a dataset, or one for each.
+ListPerSource = PathName | Sequence[PathName | None] | None
 
-F = TypeVar("F", bound=Callable[..., Any])
-Names = PathName | Sequence[PathName]
-Lists = PathName | Sequence[PathName | None] | None
+_MODES = ("train", "valid", "test", "infer")
 
 
 @dataclass(frozen=True, kw_only=True)
 class DatasetOptions:
+    """The keywords of both `FeatureDataset` and `AudioDataset`."""
+
     tensors: bool = False
     limit: int | None = None
     label_ids: Mapping[Any, int] | None = None
     background: bool = False
-    vocab: Names | None = None
+    vocab: OneOrMoreNames | None = None
     tokenizer: Any = None
     unit: str = "word"
     start_token: str | None = None
@@ -57,6 +48,7 @@ class DatasetOptions:
 
     @property
     def keeps_order(self) -> bool:
+        """Whether this is for decoding, which goes in the list's order and needs no text."""
         return self.mode in ("test", "infer")
 
     @property
@@ -65,64 +57,96 @@ class DatasetOptions:
         return self.mode != "train"
 
     @property
-    def sets_tokens(self) -> bool:
+    def has_vocab_or_tokenizer(self) -> bool:
         return self.vocab is not None or self.tokenizer is not None
 
-    def check(self, sources: int, *, gives_features: bool) -> None:
+    @property
+    def needs_text(self) -> bool:
+        """Whether a record with no text is an error."""
+        return self.has_vocab_or_tokenizer and not self.keeps_order
+
+    @property
+    def limits_duration(self) -> bool:
+        return self.min_duration is not None or self.max_duration is not None
+
+    def feature_keywords(self) -> list[str]:
+        """The names of the keywords in use that work on features."""
+        is_given = {
+            "augmentor": self.augmentor is not None,
+            "cmvn": self.cmvn is not None,
+            "then": self.then is not None and len(self.then) > 0,
+        }
+        return [name for name in is_given if is_given[name]]
+
+    def check(self, source_count: int, *, serves_features: bool) -> None:
+        """Refuse impossible values, and keywords that contradict each other."""
         if self.mode not in _MODES:
             raise UsageError(f"mode is one of {', '.join(_MODES)}, not {self.mode!r}")
         if self.limit is not None and self.limit < 1:
             raise UsageError(f"limit must be at least 1, not {self.limit}")
-        for name in () if gives_features else ("augmentor", "cmvn", "then"):
-            if (value := getattr(self, name)) is not None and (name != "then" or len(value)):
-                raise UsageError(f"{name} works on features, so it needs payload='feats'")
+        if not serves_features and (names := self.feature_keywords()):
+            raise UsageError(f"{names[0]} works on features, so it needs payload='feats'")
         if self.norm_vars and self.cmvn is None:
             raise UsageError("norm_vars is for cmvn", "Name the statistics, or drop it.")
-        for kind in ("duration", "tokens"):
-            low, high = getattr(self, f"min_{kind}"), getattr(self, f"max_{kind}")
-            if not 0 <= (low or 0) <= (math.inf if high is None else high):
-                raise UsageError(f"min_{kind} and max_{kind} must rise from 0, not {low}, {high}")
+        _check_limits("duration", self.min_duration, self.max_duration)
+        _check_limits("tokens", self.min_tokens, self.max_tokens)
         if self.weights is not None:
-            if len(self.weights) != sources or not all(0 < x < math.inf for x in self.weights):
-                cause = f"weights must be a number above 0 for each of the {sources} sources"
+            if len(self.weights) != source_count or not all(0 < x < math.inf for x in self.weights):
+                cause = f"weights must be a number above 0 for each of the {source_count} sources"
                 raise UsageError(f"{cause}, not {self.weights}")
             if self.keeps_order:
                 raise UsageError(f"the mode {self.mode} serves each record once", "Drop weights.")
 
 
-def unknown_keyword(function: str, name: str) -> TypeError:
-    hint = _MISPLACED.get(name, "")
-    return TypeError(f"{function}() got an unexpected keyword argument '{name}'. {hint}".strip())
+def _check_limits(quantity: str, low: float | None, high: float | None) -> None:
+    if not 0 <= (low or 0) <= (math.inf if high is None else high):
+        raise UsageError(f"min_{quantity} and max_{quantity} must rise from 0, not {low}, {high}")
 
 
-def naming_unknown_keywords(init: F) -> F:
-    """For a dataset's `__init__`, whose signature lists all its keywords."""
+def as_names(one_or_more: OneOrMoreNames) -> list[str]:
+    """Return the names in an argument that is one path or a list of them."""
+    given: Any = one_or_more if isinstance(one_or_more, list | tuple) else [one_or_more]
+    if not given:
+        raise UsageError("the list of sources is empty")
+    return [os.fspath(name) for name in given]
+
+
+def list_for_each_source(keyword: str, given: ListPerSource, count: int) -> list[str | None]:
+    """Return the list that a keyword such as `text` names for each of `count` sources."""
+    names: Any = given if isinstance(given, list | tuple) else [given] * count
+    if len(names) != count:
+        raise UsageError(f"{keyword} names {len(names)} lists, for {count} sources")
+    return [optional_name(name) for name in names]
+
+
+# Keywords that people bring from the command line or from other loaders, and what does their job.
+_HINTS_FOR_UNKNOWN_KEYWORDS = {
+    "chunk": "For random pieces of so many seconds, give AudioDataset crop=; for fixed ones, "
+    "segments=.",
+    "max_duration": "To limit a batch, give max_frames: the seconds times front.frame_rate. To "
+    "leave out long records, give max_duration to the dataset.",
+    "max_cuts": "Give make_loader a batch_size.",
+    "sample_rate": "Give the front end a sample_frequency.",
+    "channel": "Give it to the front end.",
+    **dict.fromkeys(("batch_size", "max_frames", "shuffle"), "Give it to make_loader."),
+}
+
+Init = TypeVar("Init", bound=Callable[..., None])
+
+
+def unknown_keyword_error(function: str, keyword: str) -> TypeError:
+    hint = _HINTS_FOR_UNKNOWN_KEYWORDS.get(keyword, "")
+    return TypeError(f"{function}() got an unexpected keyword argument '{keyword}'. {hint}".strip())
+
+
+def explains_unknown_keywords(init: Init) -> Init:
+    """Decorate a dataset's `__init__`, so that the TypeError names its class and gives a hint."""
     known = inspect.signature(init).parameters.keys()
 
     @functools.wraps(init)
-    def checked(self: Any, *arguments: Any, **keywords: Any) -> None:
-        for name in keywords.keys() - known:
-            raise unknown_keyword(type(self).__name__, name)
+    def checked(self: object, *arguments: object, **keywords: object) -> None:
+        if unknown := keywords.keys() - known:
+            raise unknown_keyword_error(type(self).__name__, min(unknown))
         init(self, *arguments, **keywords)
 
-    return cast(F, checked)
-
-
-def names_of(source: Names) -> list[str]:
-    given: Any = source if isinstance(source, list | tuple) else [source]
-    names: list[str] = [os.fspath(name) for name in given]
-    if not names:
-        raise UsageError("the list of sources is empty")
-    return names
-
-
-def for_each(count: int, **lists: Lists) -> list[dict[str, str | None]]:
-    """The lists of each of so many sources. One list alone serves them all."""
-    each: dict[str, Any] = {
-        name: value if isinstance(value, list | tuple) else [value] * count
-        for name, value in lists.items()
-    }
-    for name, values in each.items():
-        if len(values) != count:
-            raise UsageError(f"{name} names {len(values)} lists, for {count} sources")
-    return [{name: optional_name(values[i]) for name, values in each.items()} for i in range(count)]
+    return cast(Init, checked)

@@ -1,4 +1,4 @@
-"""The lengths of a million records, from a function that takes one."""
+"""A dataset's `cmvn` and `then`: the steps of `--then`, applied to each record's features."""
 
 import os
 from collections.abc import Callable
@@ -16,82 +16,97 @@ from featkit._options.declare import parse_option_value
 from featkit._rows import Array, read_whole
 from featkit._tables.formats.registry import ReadPolicy
 from featkit.training._datasets.options import DatasetOptions
-from featkit.training._datasets.selection import Numbers
-
-
-def each_count(count: Callable[[int], int], lengths: Numbers) -> Numbers:
-    """`count` never falls as its argument rises, so it is called only to find where it steps."""
-    if not len(lengths):
-        return lengths
-    values = np.sort(lengths)
-    values = values[np.flatnonzero(np.diff(values, prepend=values[0] - 1))]
-    edges, levels = [0], [count(int(values[0]))]
-    spans = [(0, len(values) - 1, count(int(values[-1])))]
-    while spans:
-        low, high, level = spans.pop()
-        if level != levels[-1] and high - low == 1:
-            edges.append(high)
-            levels.append(level)
-        elif level != levels[-1]:
-            middle = (low + high) // 2
-            spans += (middle, high, level), (low, middle, count(int(values[middle])))
-    return np.array(levels, np.int64)[np.searchsorted(values[edges], lengths, "right") - 1]
-
-
-# MERGED: A dataset's `cmvn` and `then`, which are the steps of --then.
-
-
-def _owner(statistics: StepTable, key: str, label: Any) -> str:
-    for owner in (key, label) if isinstance(label, str) else (key,):
-        try:
-            statistics.entry(owner)
-        except DataError as error:
-            cause = raise_unless_skippable(error).message
-        else:
-            return owner
-    raise DataError(cause, "Statistics by speaker need the speakers as labels.")
+from featkit.training._datasets.selection import Int64s
 
 
 class DatasetSteps:
-    """It is false if there are none."""
+    """The steps after loading: any CMVN, and then those of `then`. False if there are none."""
 
     def __init__(self, options: DatasetOptions, inputs: Inputs) -> None:
-        policy = ReadPolicy(allow_commands=options.allow_commands)
-        texts: Any = parse_option_value(ThenOptions.fields()["then"], options.then)
-        files = StepFiles(inputs, policy)
+        files = StepFiles(inputs, ReadPolicy(allow_commands=options.allow_commands))
+        steps: Any = parse_option_value(ThenOptions.fields()["then"], options.then)
+        self._cmvn_table: StepTable | None = None
         if options.cmvn is not None:
-            program, name = ApplyCmvn(norm_vars=options.norm_vars), os.fspath(options.cmvn)
-            texts = build_step(program, [name], files), *texts
-        self._links = parse_steps(texts, files)
-        self._statistics = None if options.cmvn is None else self._links[0].table
+            program = ApplyCmvn(norm_vars=options.norm_vars)
+            cmvn = build_step(program, [os.fspath(options.cmvn)], files)
+            self._cmvn_table = cmvn.table  # None for global statistics
+            steps = cmvn, *steps
+        self._steps = parse_steps(steps, files)
 
     def __bool__(self) -> bool:
-        return bool(self._links)
+        return bool(self._steps)
 
-    def record(self) -> str:
-        """It changes if any of their files does."""
-        return "".join(own.record for own in self._links)
+    def description(self) -> str:
+        """A text that changes with the steps and with the files that they read."""
+        return "".join(step.record for step in self._steps)
 
-    def check(self, columns: int) -> None:
-        for own in self._links:
-            columns = own.columns(columns)
+    def check_columns(self, columns: int) -> None:
+        """Refuse steps that do not fit features of this width, before any record is loaded."""
+        for step in self._steps:
+            columns = step.columns(columns)
 
-    def __call__(self, key: str, label: Any, matrix: Array) -> Array:
-        if not self._links:
-            return matrix
+    def apply(self, key: str, label: object, features: Array) -> Array:
+        """Apply the steps to one record. Its label is the speaker, for statistics by speaker."""
+        if not self._steps:
+            return features
         try:
-            first = _owner(self._statistics, key, label) if self._statistics else key
-            rows = apply_steps(self._links[:1], first, matrix)
-            return read_whole(apply_steps(self._links[1:], key, matrix, rows))
+            first_key = _cmvn_key(self._cmvn_table, key, label) if self._cmvn_table else key
+            after_first = apply_steps(self._steps[:1], first_key, features)
+            return read_whole(apply_steps(self._steps[1:], key, features, after_first))
         except DataError as error:
-            raise DataError(*with_location(raise_unless_skippable(error), key).args) from None
+            located = with_location(raise_unless_skippable(error), key)
+            raise DataError(located.message, located.hint) from None
 
-    def counts(self, frames: Numbers) -> Numbers:
-        """What so many frames become. A step that picks frames by their values may leave fewer."""
+    def lengths(self, frames: Int64s) -> Int64s:
+        """Return what these lengths become. A step that picks frames by value may leave fewer."""
 
-        def count(frames: int) -> int:
-            for own in self._links:
-                frames = frames and own.step.count(frames)
-            return frames
+        def length_after_steps(length: int) -> int:
+            for parsed in self._steps:
+                length = parsed.step.count(length) if length else 0
+            return length
 
-        return each_count(count, frames) if self._links else frames
+        return map_monotonic(length_after_steps, frames) if self._steps else frames
+
+
+def _cmvn_key(statistics: StepTable, key: str, label: object) -> str:
+    """Return the key of a record's statistics: the record's own key, or else its label."""
+    for candidate in (key, label) if isinstance(label, str) else (key,):
+        try:
+            statistics.entry(candidate)
+        except DataError as error:
+            cause = raise_unless_skippable(error).message
+        else:
+            return candidate
+    raise DataError(cause, "Statistics by speaker need the speakers as labels.")
+
+
+def map_monotonic(function: Callable[[int], int], lengths: Int64s) -> Int64s:
+    """Return `[function(n) for n in lengths]`, quickly even for a million lengths.
+
+    The function must never fall as its argument rises, as is true of a count of frames. It is then
+    a staircase, and is called only to find the edges of the stairs by bisection.
+    """
+    if not len(lengths):
+        return lengths
+    ordered = np.sort(lengths)
+    distinct = ordered[np.flatnonzero(np.diff(ordered, prepend=ordered[0] - 1))]
+
+    stair_starts = [0]  # places in `distinct`
+    stair_values = [function(int(distinct[0]))]
+    # The spans of `distinct` that are still to be searched, the leftmost on top. Each has the
+    # function's value at its high end. The value at its low end is that of the latest stair.
+    spans = [(0, len(distinct) - 1, function(int(distinct[-1])))]
+    while spans:
+        low, high, high_value = spans.pop()
+        if high_value == stair_values[-1]:
+            continue
+        if high - low == 1:
+            stair_starts.append(high)
+            stair_values.append(high_value)
+        else:
+            middle = (low + high) // 2
+            spans.append((middle, high, high_value))
+            spans.append((low, middle, function(int(distinct[middle]))))
+
+    stairs = np.searchsorted(distinct[stair_starts], lengths, "right") - 1
+    return np.array(stair_values, np.int64)[stairs]

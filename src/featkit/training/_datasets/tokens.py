@@ -1,4 +1,8 @@
-"""From text to ids: by a vocabulary, SentencePiece, a Hugging Face tokenizer or a function."""
+"""From text to token ids: by a vocabulary, SentencePiece, a Hugging Face tokenizer or a function.
+
+Each of those becomes a `TextEncoder`, which is all that a dataset sees. Tokenizers are recognised
+by their methods, so that none of their libraries has to be imported.
+"""
 
 import copy
 import functools
@@ -19,111 +23,141 @@ from featkit._tables.formats.registry import ReadPolicy
 from featkit._tables.pack_format import PACK_MANIFEST
 from featkit._tables.pack_reader import PackCatalog
 from featkit._tables.vocabulary import TokenScheme, Vocabulary
-from featkit.training._datasets.options import DatasetOptions, names_of
+from featkit.training._datasets.options import DatasetOptions, as_names
 
-_USUAL = TokenScheme()
-_FIRST_PIECE = re.compile(rb"\n.\n.{2,40}\x15", re.DOTALL)  # of a SentencePiece model
+_DEFAULT_SCHEME = TokenScheme()
+# A SentencePiece model is a protobuf that starts with its first piece: a name, and then a score.
+_SENTENCEPIECE_START = re.compile(rb"\n.\n.{2,40}\x15", re.DOTALL)
+
+SplitText = Callable[[str], Sequence[str]]
 
 
 class TextEncoder(NamedTuple):
-    name: str
-    encode: Callable[[str], list[int]]  # with no start and no end
-    start: list[int]
-    end: list[int]
-    unknown: int | None
-    ids: Callable[[], Mapping[str, int]]
+    """A way from text to ids, with its special tokens."""
 
-    def fields(self, text: str, *, with_bare: bool) -> dict[str, Array]:
-        bare = self.encode(text)
-        fields = {"tokens": np.array(bare, np.int64)} if with_bare else {}
-        if self.start and self.end:
-            ids = np.array([*self.start, *bare, *self.end], np.int64)
-            fields |= {"word_ids": ids[:-1], "word_ids_next": ids[1:].copy()}
+    name: str  # for messages
+    encode: Callable[[str], list[int]]  # It adds no start and no end.
+    start_ids: list[int]  # none, one, or several as Whisper's language and task are
+    end_ids: list[int]
+    unknown_id: int | None
+    token_ids: Callable[[], Mapping[str, int]]  # It is slow to list for some tokenizers.
+
+    def fields(self, text: str, *, with_tokens: bool) -> dict[str, Array]:
+        """Return an item's `word_ids` and `word_ids_next`, and if asked its `tokens`."""
+        ids = self.encode(text)
+        fields = {"tokens": np.array(ids, np.int64)} if with_tokens else {}
+        if self.start_ids and self.end_ids:
+            marked = np.array([*self.start_ids, *ids, *self.end_ids], np.int64)
+            fields |= {"word_ids": marked[:-1], "word_ids_next": marked[1:].copy()}
         return fields
 
 
-def tokens_for(
+def make_text_encoder(
     options: DatasetOptions, stored: Sequence[Vocabulary], inputs: Inputs, *, checks_ids: bool
 ) -> TextEncoder | None:
-    """`stored` are the vocabularies that the sources bring along."""
-    given = {role: getattr(options, f"{role}_token") for role in ("start", "end", "unknown")}
-    named = {role: token for role, token in given.items() if token is not None}
-    spelling = TokenScheme(options.unit, **named)
-    vocabulary, tokenizer = None, options.tokenizer
+    """Return the encoder for `vocab` and `tokenizer`, or else for the vocabularies of the packs.
+
+    With both keywords, the tokenizer only splits the text and the vocabulary gives the ids.
+    `checks_ids` refuses a file of tokens whose second column is not the line's number.
+    """
+    special = {
+        "start": options.start_token,
+        "end": options.end_token,
+        "unknown": options.unknown_token,
+    }
+    named_tokens = {role: token for role, token in special.items() if token is not None}
+    vocabulary = None
     if options.vocab is not None:
-        vocabulary = _united(
-            [_read(name, spelling, inputs, checks_ids) for name in names_of(options.vocab)]
-        )
-    if tokenizer is None:
-        vocabulary = vocabulary or _united(stored)
-        return _looking_up(vocabulary, vocabulary.spelling.tokens) if vocabulary else None
-    if options.unit != _USUAL.unit:
+        scheme = TokenScheme(options.unit, **named_tokens)
+        names = as_names(options.vocab)
+        vocabulary = _merge([_read_vocabulary(x, scheme, inputs, checks_ids) for x in names])
+
+    if options.tokenizer is None:
+        vocabulary = vocabulary or _merge(stored)
+        return _from_vocabulary(vocabulary, vocabulary.spelling.tokens) if vocabulary else None
+    if options.unit != _DEFAULT_SCHEME.unit:
         raise UsageError("unit and tokenizer both say how text is split", "Give one.")
-    if isinstance(tokenizer, str | os.PathLike):
-        tokenizer = _load_sentencepiece(os.fspath(tokenizer), inputs)
-    if hasattr(tokenizer, "piece_to_id"):
-        tokens, split = _of_sentencepiece(tokenizer)
-    elif hasattr(tokenizer, "get_vocab") and hasattr(tokenizer, "encode"):
-        tokens, split = _of_hugging_face(tokenizer)
-    elif hasattr(tokenizer, "tokenizer") and hasattr(tokenizer, "feature_extractor"):
-        raise UsageError(f"a {type(tokenizer).__name__} is no tokenizer", "Give its .tokenizer.")
-    elif callable(tokenizer):
-        tokens, split = _of_function(tokenizer), tokenizer
-    else:
-        kinds = "a SentencePiece model or its path, a Hugging Face tokenizer or a function"
-        raise UsageError(f"tokenizer must be {kinds}, not {tokenizer!r:.60}")
-    return _looking_up(vocabulary, split) if vocabulary else _with_named(tokens, named)
+    encoder, split = _from_tokenizer(options.tokenizer, inputs)
+    if vocabulary:
+        return _from_vocabulary(vocabulary, split)
+    return _with_named_tokens(encoder, named_tokens)
 
 
-def _read(vocab: str, spelling: TokenScheme, inputs: Inputs, checks_ids: bool) -> Vocabulary:
-    """A file of tokens, or a pack, whose vocabulary comes with its unit and special tokens."""
-    if not os.path.isfile(os.path.join(vocab, PACK_MANIFEST)):
-        _refuse_a_model(vocab)
-        return Vocabulary.read(vocab, spelling.checked(), inputs, checks_ids=checks_ids)
-    if not (
-        vocabulary := PackCatalog(
-            vocab, TableAccess(ReadPolicy(), inputs, InputProblems())
-        ).vocabulary()
-    ):
-        raise DataError(f"the pack {vocab} has no vocabulary", "Make it with --text.")
-    if spelling not in (_USUAL, vocabulary.spelling):
-        raise UsageError(f"the pack {vocab} has its own unit and special tokens", "Drop those.")
+# Vocabularies
+
+
+def _read_vocabulary(
+    name: str, scheme: TokenScheme, inputs: Inputs, checks_ids: bool
+) -> Vocabulary:
+    """Read a file of tokens, or a pack's vocabulary, which brings its unit and special tokens."""
+    if not os.path.isfile(os.path.join(name, PACK_MANIFEST)):
+        _refuse_sentencepiece_model(name)
+        return Vocabulary.read(name, scheme.checked(), inputs, checks_ids=checks_ids)
+    pack = PackCatalog(name, TableAccess(ReadPolicy(), inputs, InputProblems()))
+    vocabulary = pack.vocabulary()
+    if not vocabulary:
+        raise DataError(f"the pack {name} has no vocabulary", "Make it with --text.")
+    if scheme not in (_DEFAULT_SCHEME, vocabulary.spelling):
+        raise UsageError(f"the pack {name} has its own unit and special tokens", "Drop those.")
     return vocabulary
 
 
-def _refuse_a_model(vocab: str) -> None:
-    if os.path.isfile(vocab) and os.access(vocab, os.R_OK):
-        with open(vocab, "rb") as file:
-            if _FIRST_PIECE.match(file.read(64)):
-                raise UsageError(f"{vocab} is a SentencePiece model", "Give it as tokenizer=.")
+def _refuse_sentencepiece_model(name: str) -> None:
+    if os.path.isfile(name) and os.access(name, os.R_OK):
+        with open(name, "rb") as file:
+            if _SENTENCEPIECE_START.match(file.read(64)):
+                raise UsageError(f"{name} is a SentencePiece model", "Give it as tokenizer=.")
 
 
-def _united(stored: Sequence[Vocabulary]) -> Vocabulary | None:
-    """The first one's ids stay, and each later one adds the tokens that are new."""
-    if len(stored) < 2:
-        return stored[0] if stored else None
-    first, ids = stored[0], dict(stored[0].ids)
-    for other in stored[1:]:
+def _merge(vocabularies: Sequence[Vocabulary]) -> Vocabulary | None:
+    """Keep the ids of the first vocabulary, and add the new tokens of each later one."""
+    if len(vocabularies) < 2:
+        return vocabularies[0] if vocabularies else None
+    first, *others = vocabularies
+    ids = dict(first.ids)
+    for other in others:
         if other.spelling != first.spelling:
             cause = f"{first.name} and {other.name} have other units or special tokens"
             raise DataError(cause, "Give one vocab or tokenizer for all.")
-        new = [token for token in other.ids if token not in ids]
-        ids |= {token: number for number, token in enumerate(new, max(ids.values()) + 1)}
+        new_tokens = [token for token in other.ids if token not in ids]
+        next_id = max(ids.values()) + 1
+        ids |= {token: number for number, token in enumerate(new_tokens, next_id)}
     return Vocabulary(ids, first.spelling, "the packs' vocabularies")
 
 
-def _looking_up(vocabulary: Vocabulary, split: Callable[[str], Any]) -> TextEncoder:
+def _from_vocabulary(vocabulary: Vocabulary, split: SplitText) -> TextEncoder:
     def encode(text: str) -> list[int]:
-        if isinstance(tokens := split(text), str) or (
-            len(tokens) and not isinstance(tokens[0], str)
-        ):
+        tokens: Any = split(text)  # It may be the user's function.
+        if isinstance(tokens, str) or (len(tokens) and not isinstance(tokens[0], str)):
             raise UsageError(f"beside vocab, tokenizer must give a list of tokens: {tokens!r:.60}")
         return vocabulary.look_up(tokens)
 
-    start, end = ([vocabulary.ids[token]] for token in vocabulary.spelling[1:3])
     return TextEncoder(
-        vocabulary.name, encode, start, end, vocabulary.unknown, lambda: vocabulary.ids
+        vocabulary.name,
+        encode,
+        start_ids=[vocabulary.ids[vocabulary.spelling.start]],
+        end_ids=[vocabulary.ids[vocabulary.spelling.end]],
+        unknown_id=vocabulary.unknown,
+        token_ids=lambda: vocabulary.ids,
     )
+
+
+# Tokenizers. Each gives an encoder with its own ids, and a function that only splits.
+
+
+def _from_tokenizer(tokenizer: Any, inputs: Inputs) -> tuple[TextEncoder, SplitText]:
+    if isinstance(tokenizer, str | os.PathLike):
+        tokenizer = _load_sentencepiece(os.fspath(tokenizer), inputs)
+    if hasattr(tokenizer, "piece_to_id"):
+        return _from_sentencepiece(tokenizer)
+    if hasattr(tokenizer, "get_vocab") and hasattr(tokenizer, "encode"):
+        return _from_hugging_face(tokenizer)
+    if hasattr(tokenizer, "tokenizer") and hasattr(tokenizer, "feature_extractor"):
+        raise UsageError(f"a {type(tokenizer).__name__} is no tokenizer", "Give its .tokenizer.")
+    if callable(tokenizer):
+        return _from_function(tokenizer), tokenizer
+    kinds = "a SentencePiece model or its path, a Hugging Face tokenizer or a function"
+    raise UsageError(f"tokenizer must be {kinds}, not {tokenizer!r:.60}")
 
 
 def _load_sentencepiece(path: str, inputs: Inputs) -> Any:
@@ -143,70 +177,95 @@ def _load_sentencepiece(path: str, inputs: Inputs) -> Any:
     return model
 
 
-def _of_sentencepiece(model: Any) -> tuple[TextEncoder, Callable[[str], Any]]:
+def _from_sentencepiece(model: Any) -> tuple[TextEncoder, SplitText]:
     if getattr(model, "_enable_sampling", False):
         cause = "with enable_sampling, SentencePiece draws pieces that no run can draw again"
         raise UsageError(cause, "Turn it off, so that resuming is exact.")
-    encode, split = (
-        functools.partial(model.encode, out_type=kind, add_bos=False, add_eos=False)
-        for kind in (int, str)
-    )
 
-    def ids() -> dict[str, int]:
+    def token_ids() -> dict[str, int]:
         return {model.id_to_piece(number): number for number in range(model.get_piece_size())}
 
-    start, end = ([number] if number >= 0 else [] for number in (model.bos_id(), model.eos_id()))
-    return TextEncoder("the SentencePiece model", encode, start, end, model.unk_id(), ids), split
+    encode_bare = functools.partial(model.encode, add_bos=False, add_eos=False)
+    encoder = TextEncoder(
+        "the SentencePiece model",
+        functools.partial(encode_bare, out_type=int),
+        start_ids=[model.bos_id()] if model.bos_id() >= 0 else [],
+        end_ids=[model.eos_id()] if model.eos_id() >= 0 else [],
+        unknown_id=model.unk_id(),
+        token_ids=token_ids,
+    )
+    return encoder, functools.partial(encode_bare, out_type=str)
 
 
-def _of_hugging_face(tokenizer: Any) -> tuple[TextEncoder, Callable[[str], Any]]:
-    """One of transformers, or of tokenizers, whose result is an `Encoding`."""
+def _from_hugging_face(tokenizer: Any) -> tuple[TextEncoder, SplitText]:
+    """Wrap a tokenizer of transformers, or one of tokenizers, whose results are `Encoding`s."""
     if hasattr(tokenizer, "no_padding") and (tokenizer.truncation or tokenizer.padding):
-        tokenizer = copy.deepcopy(tokenizer)
+        tokenizer = copy.deepcopy(tokenizer)  # The user's keeps its settings.
         tokenizer.no_truncation()
         tokenizer.no_padding()
 
-    def encode(text: str, marked: bool = False) -> list[int]:
-        found = tokenizer.encode(text, add_special_tokens=marked)
-        return list(getattr(found, "ids", found))
+    def encode(text: str, add_special_tokens: bool = False) -> list[int]:
+        encoded = tokenizer.encode(text, add_special_tokens=add_special_tokens)
+        return list(getattr(encoded, "ids", encoded))
 
     def split(text: str) -> Any:
         if hasattr(tokenizer, "tokenize"):
             return tokenizer.tokenize(text)
         return tokenizer.encode(text, add_special_tokens=False).tokens
 
-    def own(name: str) -> list[int]:
-        return [] if (number := getattr(tokenizer, f"{name}_token_id", None)) is None else [number]
+    def as_list(attribute: str) -> list[int]:
+        number = getattr(tokenizer, attribute, None)
+        return [] if number is None else [number]
 
-    # What it puts around a text can be several tokens, as Whisper's language and task are.
-    bare, marked = encode("a"), encode("a", True)
-    at = next((i for i in range(len(marked)) if bare and marked[i:][: len(bare)] == bare), 0)
-    start, end = marked[:at] or own("bos"), marked[at + len(bare) :] or own("eos")
-    unknown = next(iter(own("unk")), None)
     if hasattr(tokenizer, "token_to_id"):
-        unknown = tokenizer.token_to_id(
-            getattr(tokenizer.model, "unk_token", None) or _USUAL.unknown
-        )
-    return TextEncoder("the tokenizer", encode, start, end, unknown, tokenizer.get_vocab), split
+        unknown_token = getattr(tokenizer.model, "unk_token", None) or _DEFAULT_SCHEME.unknown
+        unknown_id = tokenizer.token_to_id(unknown_token)
+    else:
+        unknown_id = getattr(tokenizer, "unk_token_id", None)
+    # Only a trial shows all that a tokenizer puts around a text.
+    before, after = _surrounding(encode("a"), encode("a", add_special_tokens=True))
+    encoder = TextEncoder(
+        "the tokenizer",
+        encode,
+        start_ids=before or as_list("bos_token_id"),
+        end_ids=after or as_list("eos_token_id"),
+        unknown_id=unknown_id,
+        token_ids=tokenizer.get_vocab,
+    )
+    return encoder, split
 
 
-def _of_function(function: Callable[[str], Any]) -> TextEncoder:
+def _surrounding(inner: list[int], outer: list[int]) -> tuple[list[int], list[int]]:
+    """Return the ids of `outer` before and after the place where `inner` is found in it."""
+    places = (n for n in range(len(outer)) if outer[n : n + len(inner)] == inner)
+    start = next(places, 0)
+    return outer[:start], outer[start + len(inner) :]
+
+
+def _from_function(function: Callable[[str], Any]) -> TextEncoder:
     def encode(text: str) -> list[int]:
-        found = function(text)
+        result = function(text)
         try:
-            return list(map(operator.index, found))
+            return list(map(operator.index, result))
         except TypeError:
             hint = "If it gives tokens, name their vocab."
-            raise UsageError(f"tokenizer must give ids, not {found!r:.60}", hint) from None
+            raise UsageError(f"tokenizer must give ids, not {result!r:.60}", hint) from None
 
-    return TextEncoder("the tokenizer", encode, [], [], None, dict)
+    return TextEncoder(
+        "the tokenizer", encode, start_ids=[], end_ids=[], unknown_id=None, token_ids=dict
+    )
 
 
-def _with_named(tokens: TextEncoder, named: Mapping[str, str]) -> TextEncoder:
-    """Special tokens that the caller names beat the tokenizer's own."""
-    changes: dict[str, Any] = {}
-    for role, token in named.items():
-        if (number := tokens.ids().get(token)) is None:
-            raise UsageError(f"{tokens.name} has no token {token}, the {role}_token")
-        changes[role] = number if role == "unknown" else [number]
-    return tokens._replace(**changes)
+def _with_named_tokens(encoder: TextEncoder, named_tokens: Mapping[str, str]) -> TextEncoder:
+    """Put the user's `start_token`, `end_token` and `unknown_token` in place of the tokenizer's."""
+    ids = {}
+    for role, token in named_tokens.items():
+        number = encoder.token_ids().get(token)
+        if number is None:
+            raise UsageError(f"{encoder.name} has no token {token}, the {role}_token")
+        ids[role] = number
+    return encoder._replace(
+        start_ids=[ids["start"]] if "start" in ids else encoder.start_ids,
+        end_ids=[ids["end"]] if "end" in ids else encoder.end_ids,
+        unknown_id=ids.get("unknown", encoder.unknown_id),
+    )

@@ -1,9 +1,18 @@
-"""What happens to an utterance's samples in one turn: speed, crop, reverberation, noise, gain."""
+"""Augmentation of audio: speed, crop, reverberation, noise, gain, and the user's `transform`.
 
-import bisect
+They apply in that order, in three stages:
+
+    select     Speed and crop are views of the clip, so only the samples of a crop are ever read.
+    conform    The samples become floats at the target's rate, of exactly a crop's length.
+    apply      The rest changes those samples.
+
+All that is random for an utterance is drawn beforehand, as a `WaveformDraw`, from its key and the
+times that it has been served. So the sampler can tell each length without loading anything.
+"""
+
 import contextlib
-import math
 import numbers
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -11,25 +20,31 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from featkit._audio.base import Samples
-from featkit._corpus.indexed import OpenedRow
+from featkit._corpus.clips import CorpusClip
 from featkit._corpus.views import ProcessedAudio
 from featkit._errors import DataError, UsageError
-from featkit._frontend.pipeline import Pipeline
 from featkit._frontend.steps.resample import RESAMPLERS, KaldiResampler
 from featkit._frontend.steps.transforms import as_float_samples
+from featkit._io.inputs import Inputs
 from featkit._io.specifiers import PathName
 from featkit._rows import Array
-from featkit.training._augment import SeededAugmentor
-from featkit.training._datasets.noise import ImpulseResponses, Noises
-from featkit.training._datasets.skips import naming
+from featkit.training._augment import SeededAugmentor, noting_record
+from featkit.training._datasets.audio_target import RateRules
+from featkit.training._datasets.noise import EffectRecordings, ImpulseResponses, Noises
 from featkit.training._seeding import KeyedRandom
 
-_USUAL = 1000  # A speed is in thousandths.
-_ABSURD_GAIN = 100  # over full scale, or over what a transform was given
+# Speeds are whole thousandths. The speed 0.9 is a resampling from 900 to 1000 samples.
+_USUAL_SPEED = 1000
+_NO_RECORDING = -1  # what `KeyedRandom.choice` gives when it chooses nothing
+# A `transform` whose result is so many times louder than full scale and than its input has
+# probably scaled the samples to 16 bits.
+_ABSURD_GAIN = 100
 
 
 @dataclass(frozen=True, kw_only=True)
 class WaveformOptions:
+    """The keywords of `AudioDataset` for augmentation. docs/training.md says what each does."""
+
     speed: float | Sequence[float] | str = 1
     speed_prob: float = 1.0
     crop: float | None = None
@@ -42,190 +57,240 @@ class WaveformOptions:
     gain_prob: float = 1.0
     transform: Any = None
 
+    def probabilities(self) -> dict[str, float]:
+        return {
+            "speed_prob": self.speed_prob,
+            "reverb_prob": self.reverb_prob,
+            "noise_prob": self.noise_prob,
+            "gain_prob": self.gain_prob,
+        }
+
 
 class WaveformDraw(NamedTuple):
-    """What has been drawn for one utterance. A recording is a row, or -1 for none."""
+    """What has been drawn for one utterance, the one time that it is served."""
 
-    speed: int
-    crop_place: float
-    response: int
-    noise: int
-    noise_place: float
-    snr: float
-    gain: float
-
-
-def _numbers(name: str, value: Any, low: float, high: float) -> list[float]:
-    values = list(value) if np.ndim(value) == 1 else [value]
-    if not values or not all(
-        isinstance(x, numbers.Real) and low <= float(x) <= high for x in values
-    ):
-        raise UsageError(f"{name} must be from {low:g} to {high:g}, not {value!r:.60}")
-    return [*map(float, values)]
-
-
-def _check_number(name: str, value: Any, low: float, high: float) -> None:
-    if not (isinstance(value, numbers.Real) and low <= float(value) <= high):
-        raise UsageError(f"{name} must be one number from {low:g} to {high:g}, not {value!r:.60}")
-
-
-def _range(name: str, value: Any) -> tuple[float, float]:
-    if len(ends := _numbers(name, value, -200, 200)) > 2 or ends[0] > ends[-1]:
-        raise UsageError(f"{name} is decibels, or the least and the most, not {value!r:.60}")
-    return ends[0], ends[-1]
+    times_served: int
+    speed: int  # in thousandths
+    crop_place: float  # from 0 to 1
+    response_row: int  # or _NO_RECORDING
+    noise_row: int  # or _NO_RECORDING
+    noise_place: float  # from 0 to 1
+    snr_db: float
+    gain_db: float
 
 
 class WaveformAugmenter:
-    noises: Noises | None = None
-    responses: ImpulseResponses | None = None
+    """Draws and applies the augmentation that some `WaveformOptions` ask for."""
 
     def __init__(self, options: WaveformOptions, seed: int) -> None:
-        self.options, self._seed = options, seed
-        self._fitting: dict[int, tuple[int, float]] = {}
-        if isinstance(given := options.speed, str):
-            with contextlib.suppress(ValueError):
-                given = tuple(map(float, given.split(",")))
-        speeds = _numbers("speed", given, 0.5, 2)
-        if any(round(x, 3) != x for x in speeds):
-            raise UsageError(f"speed has up to three decimals, not {options.speed}")
-        self._speeds = np.array([*(round(x * _USUAL) for x in speeds), _USUAL])
-        self._snr, self._gain = _range("snr", options.snr), _range("gain", options.gain)
-        for name in ("speed_prob", "reverb_prob", "noise_prob", "gain_prob"):
-            _check_number(name, getattr(options, name), 0, 1)
+        # The last is the speed of an utterance for which none is chosen, whose choice is -1.
+        self._speeds = np.array([*_parse_speeds(options.speed), _USUAL_SPEED])
+        self._snr_range = _parse_decibels("snr", options.snr)
+        self._gain_range = _parse_decibels("gain", options.gain)
+        for keyword, probability in options.probabilities().items():
+            _check_number(keyword, probability, 0, 1)
         if options.crop is not None:
             _check_number("crop", options.crop, 0.001, 86400)
-        function = options.transform
-        self._transform = None if function is None else SeededAugmentor(function, "transform")
-        self.changes_speed = bool((self._speeds != _USUAL).any())
+        self._transform = None
+        if options.transform is not None:
+            self._transform = SeededAugmentor(options.transform, "transform")
 
-    def facts(self) -> list[object]:
-        """All that decides what is drawn."""
-        options, lists = (
-            self.options,
-            [x and x.listing.crc32 for x in (self.noises, self.responses)],
-        )
-        shares = options.speed_prob, options.reverb_prob, options.noise_prob, options.gain_prob
-        sizes = *self._snr, *self._gain, *shares, options.crop or 0
-        return [self._speeds.tolist(), lists, [*map(float, sizes)]]
+        self._options = options
+        self._seed = seed
+        self._noises: Noises | None = None
+        self._responses: ImpulseResponses | None = None
+        self.crop_seconds = options.crop or 0  # 0 for no crop
+        self.changes_speed = bool((self._speeds != _USUAL_SPEED).any())
 
-    def settings(self) -> dict[str, Any]:
-        options = self.options
-        names = "speed_prob", "reverb_prob", "noise_prob", "gain_prob", "crop"
-        return {name: float(getattr(options, name) or 0) for name in names} | {
-            "speed": ascii(self._speeds.tolist()),
-            "snr": ascii(self._snr),
-            "gain": ascii(self._gain),
-            "noise": self.noises and self.noises.fingerprint(),
-            "reverb": self.responses and self.responses.fingerprint(),
-            "transform": bool(self._transform),
-        }
+    def open_recordings(self, allow_commands: bool, inputs: Inputs) -> None:
+        """List the corpora of `noise` and `reverb`."""
+        noise = self._options.noise
+        if noise is not None:
+            self._noises = Noises(os.fspath(noise), allow_commands, inputs)
+        reverb = self._options.reverb
+        if reverb is not None:
+            self._responses = ImpulseResponses(os.fspath(reverb), allow_commands, inputs)
 
-    def _fits(self, counts: Any, pipeline: Pipeline) -> Any:
-        """Of a count or an array of them. A speed must not make a sound utterance a bad one."""
-        if (rate := pipeline.input_rate) not in self._fitting:
-            longest = pipeline.longest
-            least = bisect.bisect_left(range(longest or 2**31), 1, key=pipeline.frame_count)
-            self._fitting[rate] = least, longest or math.inf
-        least, most = self._fitting[rate]
-        return (least <= counts) & (counts <= most)
+    # Drawing, and the lengths that follow from it
 
-    def _drawn_speeds(self, dice: KeyedRandom) -> Array:
-        return self._speeds[dice.choice("speed", len(self._speeds) - 1, self.options.speed_prob)]
+    def draw(self, key_hashes: Array, times_served: Array) -> list[WaveformDraw]:
+        """Draw for each utterance of a batch."""
+        options = self._options
+        random = KeyedRandom(self._seed, key_hashes, times_served)
 
-    def turns(self, hashes: Array, turns: Array) -> list[WaveformDraw]:
-        dice, options = KeyedRandom(self._seed, hashes, turns), self.options
+        def between(purpose: str, low: float, high: float) -> Array:
+            return low + (high - low) * random.uniform(purpose)
 
-        def between(name: str, low: float, high: float) -> Array:
-            return low + (high - low) * dice.uniform(name)
+        def row_of(purpose: str, recordings: EffectRecordings | None, probability: float) -> Array:
+            if recordings is None:
+                return np.full(len(times_served), _NO_RECORDING)
+            return random.choice(purpose, len(recordings.index), probability)
 
-        def one_of(name: str, some: Noises | ImpulseResponses | None, probability: float) -> Array:
-            return (
-                dice.choice(name, len(some.listing), probability)
-                if some
-                else np.full(len(turns), -1)
-            )
-
-        gains = between("decibels", *self._gain) * (dice.uniform("gain") < options.gain_prob)
-        columns = (
-            *(self._drawn_speeds(dice), dice.uniform("crop")),
-            one_of("reverb", self.responses, options.reverb_prob),
-            one_of("noise", self.noises, options.noise_prob),
-            *(dice.uniform("place"), between("snr", *self._snr), gains),
+        has_gain = random.uniform("gain") < options.gain_prob
+        columns = (  # in the order of the fields
+            times_served,
+            self._draw_speeds(random),
+            random.uniform("crop"),
+            row_of("reverb", self._responses, options.reverb_prob),
+            row_of("noise", self._noises, options.noise_prob),
+            random.uniform("place"),
+            between("snr", *self._snr_range),
+            between("decibels", *self._gain_range) * has_gain,
         )
         return list(map(WaveformDraw, *(column.tolist() for column in columns)))
 
-    def counts(self, counts: Array, pipeline: Pipeline, hashes: Array, turns: Array) -> Array:
-        """The samples that `cut` leaves of so many at the pipeline's input, with any repeats."""
-        if self.options.crop:
-            return np.full(len(counts), self._cropped(pipeline))
-        if not self.changes_speed:
-            return counts
-        changed = -(-counts * _USUAL // self._drawn_speeds(KeyedRandom(self._seed, hashes, turns)))
-        return np.where(self._fits(changed, pipeline), changed, counts)
+    def _draw_speeds(self, random: KeyedRandom) -> Array:
+        return self._speeds[random.choice("speed", len(self._speeds) - 1, self._options.speed_prob)]
 
-    def _cropped(self, pipeline: Pipeline) -> int:
-        """At the input's rate, enough for the crop at the front end's."""
-        rate = pipeline.options.sample_frequency or pipeline.input_rate
-        return -(-round((self.options.crop or 0) * rate) * pipeline.input_rate // rate)
-
-    def cut(self, cut: OpenedRow, pipeline: Pipeline, turn: WaveformDraw) -> OpenedRow:
-        """At its speed, and cropped. Nothing is read yet."""
-        (first, stop, channel), audio = cut.extent, cut.audio
-        if turn.speed != _USUAL:
-            step = KaldiResampler(turn.speed, _USUAL)
-            count = step.count(cut.length)
-            if self.options.crop or self._fits(count, pipeline):
-                audio, first, stop = (
-                    ProcessedAudio(audio, [step], (first, stop), audio.rate),
-                    0,
-                    count,
-                )
-        if self.options.crop and (spare := stop - first - self._cropped(pipeline)) > 0:
-            first += int(turn.crop_place * (spare + 1))
-            stop = first + self._cropped(pipeline)
-        return OpenedRow(cut.utterance, audio, (first, stop, channel))
-
-    def length(self, cut: OpenedRow, pipeline: Pipeline) -> int:
-        """That of `fitted`."""
-        rate = pipeline.options.sample_frequency or pipeline.input_rate
-        if self.options.crop:
-            return round(self.options.crop * rate)
-        return KaldiResampler(pipeline.input_rate, rate).count(cut.length)
-
-    def changes(self, turn: WaveformDraw) -> bool:
-        """Whether there is more to do than `cut` does."""
-        drawn = max(turn.response, turn.noise) >= 0 or turn.gain
-        return bool(drawn or self._transform or self.options.crop)
-
-    def fitted(self, samples: Samples, pipeline: Pipeline, length: int) -> Array:
-        """A new array at the front end's rate. What is too short for its crop goes round."""
-        options, rate, own = pipeline.options, pipeline.input_rate, samples
-        if options.sample_frequency not in (None, rate):
-            own = RESAMPLERS[options.resampler](rate, options.sample_frequency).whole(samples)
-        own = as_float_samples(own)
-        return np.resize(own, length) if own is samples or len(own) != length else own
-
-    def changed(
-        self, samples: Array, rate: int, turn: WaveformDraw, number: int, key: str
+    def selected_lengths(
+        self, lengths: Array, rules: RateRules, key_hashes: Array, times_served: Array
     ) -> Array:
-        if self.responses and turn.response >= 0:
-            samples = self.responses.apply(samples, rate, turn.response)
-        if self.noises and turn.noise >= 0:
-            self.noises.add(samples, rate, turn.noise, turn.noise_place, turn.snr)
-        if turn.gain:
-            samples *= np.float32(10 ** (turn.gain / 20))
+        """Predict for many utterances what `select` leaves of them, if a crop is filled up."""
+        if self.crop_seconds:
+            return np.full(len(lengths), self._crop_length_at_input(rules))
+        if not self.changes_speed:
+            return lengths
+        speeds = self._draw_speeds(KeyedRandom(self._seed, key_hashes, times_served))
+        at_speed = -(-lengths * _USUAL_SPEED // speeds)
+        is_usable = (rules.min_samples <= at_speed) & (at_speed <= rules.max_samples)
+        return np.where(is_usable, at_speed, lengths)
+
+    def conformed_length(self, selected_length: Any, rules: RateRules) -> Any:
+        """Predict the length that `conform` gives, for a number or an array of them."""
+        if self.crop_seconds:
+            return self.crop_length(rules)
+        return KaldiResampler(rules.input_rate, rules.output_rate).count(selected_length)
+
+    def crop_length(self, rules: RateRules) -> int:
+        """The samples of a crop at the target's rate."""
+        return round(self.crop_seconds * rules.output_rate)
+
+    def _crop_length_at_input(self, rules: RateRules) -> int:
+        """The samples to read for a crop: enough to give `crop_length` once they are resampled."""
+        return -(-self.crop_length(rules) * rules.input_rate // rules.output_rate)
+
+    # The three stages
+
+    def select(
+        self, clip: CorpusClip, rules: RateRules, draw: WaveformDraw
+    ) -> tuple[CorpusClip, int]:
+        """Return the clip at its speed and cropped, and the sample at which the crop starts."""
+        if draw.speed != _USUAL_SPEED:
+            step = KaldiResampler(draw.speed, _USUAL_SPEED)
+            length = step.count(clip.length)
+            # A speed must not make a valid utterance too short or too long for the target.
+            if self.crop_seconds or rules.min_samples <= length <= rules.max_samples:
+                at_speed = ProcessedAudio(clip.audio, [step], (clip.first, clip.stop), clip.rate)
+                clip = clip.view(audio=at_speed, first=0, stop=length)
+        if not self.crop_seconds:
+            return clip, 0
+        wanted = self._crop_length_at_input(rules)
+        if clip.length <= wanted:
+            return clip, 0
+        start = int(draw.crop_place * (clip.length - wanted + 1))
+        return clip.part(start, start + wanted), start
+
+    def changes_samples(self, draw: WaveformDraw) -> bool:
+        """Whether `select` is not enough. If it is, features come straight from the clip."""
+        has_recording = draw.response_row != _NO_RECORDING or draw.noise_row != _NO_RECORDING
+        return bool(has_recording or draw.gain_db or self._transform or self.crop_seconds)
+
+    def conform(self, stored: Samples, rules: RateRules, length: int) -> Array:
+        """Return a new array of floats at the target's rate. Audio too short for a crop repeats."""
+        samples = stored
+        if rules.input_rate != rules.output_rate:
+            samples = RESAMPLERS[rules.resampler](rules.input_rate, rules.output_rate).whole(stored)
+        samples = as_float_samples(samples)
+        if samples is stored or len(samples) != length:
+            return np.resize(samples, length)  # It copies, and repeats if need be.
+        return samples
+
+    def apply(self, samples: Array, rate: int, draw: WaveformDraw, key: str) -> Array:
+        """Apply reverberation, noise, gain and `transform`. It may write to the samples."""
+        if self._responses and draw.response_row != _NO_RECORDING:
+            samples = self._responses.reverberate(samples, rate, draw.response_row)
+        if self._noises and draw.noise_row != _NO_RECORDING:
+            self._noises.add(samples, rate, draw.noise_row, draw.noise_place, draw.snr_db)
+        if draw.gain_db:
+            samples *= np.float32(10 ** (draw.gain_db / 20))
         if not self._transform:
             return samples
-        loudest = _ABSURD_GAIN * max(1, np.abs(samples).max())
-        with naming(key, "transform"):
-            given = self._transform((self._seed, "transform", number, key), samples, rate)
-        if isinstance(given, tuple):
-            raise UsageError(f"transform gave a tuple for {key}", "Return only the samples.")
-        if (result := np.asarray(given)).ndim != 1 or result.dtype.kind != "f" or not len(result):
-            found = f"{result.dtype} {result.shape}"
-            raise UsageError(f"transform must give one row of floats, not {found}, as for {key}")
-        if not np.isfinite(peak := np.abs(result).max()):
-            raise DataError("transform has made NaN or infinity of it")
-        if peak > loudest:
-            raise UsageError(f"transform gave samples up to {peak:g} for {key}", "Full scale is 1.")
-        return np.ascontiguousarray(result, np.float32)
+        max_peak = _ABSURD_GAIN * max(1, np.abs(samples).max())  # The function may work in place.
+        purpose = self._seed, "transform", draw.times_served, key
+        with noting_record(key, "transform"):
+            result = self._transform(purpose, samples, rate)
+        return _checked_transform_result(result, key, max_peak)
+
+    # What a loader's state stores
+
+    def identity(self) -> list[object]:
+        """All that decides the draws. It is part of a stored fingerprint, so it must not change."""
+        corpora = [x and x.index.crc32 for x in (self._noises, self._responses)]
+        probabilities = self._options.probabilities().values()
+        amounts = *self._snr_range, *self._gain_range, *probabilities, self.crop_seconds
+        return [self._speeds.tolist(), corpora, list(map(float, amounts))]
+
+    def named_settings(self) -> dict[str, object]:
+        return {
+            **{keyword: float(value) for keyword, value in self._options.probabilities().items()},
+            "crop": float(self.crop_seconds),
+            "speed": ascii(self._speeds.tolist()),
+            "snr": ascii(self._snr_range),
+            "gain": ascii(self._gain_range),
+            "noise": self._noises and self._noises.fingerprint(),
+            "reverb": self._responses and self._responses.fingerprint(),
+            "transform": bool(self._transform),
+        }
+
+
+def _checked_transform_result(result: object, key: str, max_peak: float) -> Array:
+    if isinstance(result, tuple):
+        raise UsageError(f"transform gave a tuple for {key}", "Return only the samples.")
+    samples = np.asarray(result)
+    if samples.ndim != 1 or samples.dtype.kind != "f" or not len(samples):
+        found = f"{samples.dtype} {samples.shape}"
+        raise UsageError(f"transform must give one row of floats, not {found}, as for {key}")
+    peak = np.abs(samples).max()
+    if not np.isfinite(peak):
+        raise DataError("transform has made NaN or infinity of it")
+    if peak > max_peak:
+        raise UsageError(f"transform gave samples up to {peak:g} for {key}", "Full scale is 1.")
+    return np.ascontiguousarray(samples, np.float32)
+
+
+def _parse_speeds(given: float | Sequence[float] | str) -> list[int]:
+    """Return the speeds in thousandths. Text such as "0.9,1.1" is taken as for `--speed`."""
+    values = given
+    if isinstance(given, str):
+        with contextlib.suppress(ValueError):  # The check below explains it.
+            values = tuple(map(float, given.split(",")))
+    speeds = _parse_numbers("speed", values, 0.5, 2)
+    if any(round(speed, 3) != speed for speed in speeds):
+        raise UsageError(f"speed has up to three decimals, not {given}")
+    return [round(speed * _USUAL_SPEED) for speed in speeds]
+
+
+def _parse_decibels(keyword: str, given: float | Sequence[float]) -> tuple[float, float]:
+    """Return the least and the most. One number is both."""
+    ends = _parse_numbers(keyword, given, -200, 200)
+    if len(ends) > 2 or ends[0] > ends[-1]:
+        raise UsageError(f"{keyword} is decibels, or the least and the most, not {given!r:.60}")
+    return ends[0], ends[-1]
+
+
+def _parse_numbers(keyword: str, given: Any, low: float, high: float) -> list[float]:
+    values = list(given) if np.ndim(given) == 1 else [given]
+    if not values or not all(_is_within(value, low, high) for value in values):
+        raise UsageError(f"{keyword} must be from {low:g} to {high:g}, not {given!r:.60}")
+    return list(map(float, values))
+
+
+def _check_number(keyword: str, given: object, low: float, high: float) -> None:
+    if not _is_within(given, low, high):
+        raise UsageError(
+            f"{keyword} must be one number from {low:g} to {high:g}, not {given!r:.60}"
+        )
+
+
+def _is_within(value: object, low: float, high: float) -> bool:
+    return isinstance(value, numbers.Real) and low <= float(value) <= high

@@ -1,4 +1,4 @@
-"""`make_loader`."""
+"""`make_loader`: checks its arguments, and builds the loader that suits the dataset."""
 
 import functools
 import inspect
@@ -8,12 +8,12 @@ from typing import Any
 from featkit._errors import UsageError
 from featkit._options.keywords import explains_type_errors
 from featkit.training._batches import PaddedBatch, import_torch
-from featkit.training._datasets.options import unknown_keyword
-from featkit.training._loaders.base import Loader
+from featkit.training._datasets.options import unknown_keyword_error
+from featkit.training._loaders.base import Loader, no_collation
 from featkit.training._loaders.iterable import IterableLoader
-from featkit.training._loaders.map_style import BatchFetcher, MapLoader, as_it_is
+from featkit.training._loaders.map_style import BatchFetcher, MapLoader
 from featkit.training._loaders.schedules import BatchSchedule, ForeignSchedule, PlannedSchedule
-from featkit.training._sampler import GroupBatchSampler
+from featkit.training._sampler import ProcessGroupSampler
 
 
 @explains_type_errors
@@ -34,7 +34,10 @@ def make_loader(
     world_size: int | None = None,
     **options: Any,
 ) -> Loader:
-    """Batches of any dataset, which can stop and resume. Other `options` go to torch's DataLoader.
+    """Return a loader of batches from any dataset, which can stop and resume.
+
+    docs/training.md explains the arguments. Other `options`, such as `num_workers`, go to torch's
+    DataLoader.
 
     >>> import featkit
     >>> from featkit.training import FeatureDataset, make_loader
@@ -47,31 +50,33 @@ def make_loader(
     [['spk2-utt2']]
     """
     torch = import_torch()
-    for name in options.keys() - inspect.signature(torch.utils.data.DataLoader).parameters.keys():
-        raise unknown_keyword("make_loader", name)
+    torch_keywords = inspect.signature(torch.utils.data.DataLoader).parameters.keys()
+    if unknown := options.keys() - torch_keywords:
+        raise unknown_keyword_error("make_loader", min(unknown))
     if looped_nominal_epoch is not None and looped_nominal_epoch < 1:
         raise UsageError(f"looped_nominal_epoch must be at least 1, not {looped_nominal_epoch}")
     if not options.get("in_order", True):
         raise UsageError("batches that come in any order could not be resumed", "Drop in_order.")
     # Otherwise each start of an epoch, or of a resumed run, would draw from the model's generator.
     options.setdefault("generator", torch.Generator().manual_seed(int(seed)))
-    padded = collate_fn or functools.partial(PaddedBatch, tensors=True)
-    foreign = sampler if batch_sampler is None else batch_sampler
 
+    has_sampler = sampler is not None or batch_sampler is not None
+    asks_for_order = shuffle or max_frames or rank or world_size
     if isinstance(dataset, torch.utils.data.IterableDataset):
-        if shuffle or max_frames or rank or world_size or foreign is not None:
+        if asks_for_order or has_sampler:
             raise UsageError(
                 "an iterable dataset has its own order: no shuffle, max_frames, rank or sampler"
             )
-        collate = padded if batch_size else collate_fn or as_it_is
-        options |= {"batch_size": batch_size, "collate_fn": collate, "drop_last": drop_last}
+        # With no batch_size, the dataset makes its own batches.
+        default = functools.partial(PaddedBatch, tensors=True) if batch_size else no_collation
+        options.update(batch_size=batch_size, collate_fn=collate_fn or default, drop_last=drop_last)
         return IterableLoader(dataset, looped_nominal_epoch, options)
 
     schedule: BatchSchedule
-    if foreign is None:
-        own = GroupBatchSampler(
+    if not has_sampler:
+        planner = ProcessGroupSampler(
             dataset,
-            1 if batch_size is max_frames is None else batch_size,
+            1 if batch_size is None and max_frames is None else batch_size,
             max_frames=max_frames,
             lengths=lengths,
             shuffle=shuffle,
@@ -80,13 +85,14 @@ def make_loader(
             rank=rank,
             world_size=world_size or None,
         )
-        schedule = PlannedSchedule(own)
-    elif shuffle or max_frames or rank or world_size:
+        schedule = PlannedSchedule(planner)
+    elif asks_for_order:
         raise UsageError("a sampler sets the order, so it goes with no shuffle, max_frames or rank")
-    elif batch_sampler is not None and (sampler is not None or batch_size or drop_last):
+    elif batch_sampler is None:
+        schedule = ForeignSchedule(sampler, batch_size or 1, drop_last, seed)
+    elif sampler is not None or batch_size or drop_last:
         raise UsageError("a batch_sampler goes with no sampler, batch_size or drop_last")
     else:
-        size = None if batch_sampler is not None else batch_size or 1
-        schedule = ForeignSchedule(foreign, size, drop_last, seed)
+        schedule = ForeignSchedule(batch_sampler, None, drop_last, seed)
     fetcher = BatchFetcher(dataset, collate_fn, seed)
     return MapLoader(dataset, looped_nominal_epoch, schedule, fetcher, options)

@@ -1,72 +1,131 @@
-"""A loader's place in the data that can be saved and gone back to."""
+"""What both loaders share: their epochs, their saved state, and their workers.
 
-import math
+A *lap* is one pass over the data. An *epoch* is what one `for batch in loader` serves. The two are
+the same, unless `looped_nominal_epoch` makes every epoch so many batches. The laps then run on
+across the ends of the epochs.
+
+A state is a dictionary of plain numbers and strings:
+
+    version    1 to 3
+    identity   a list of facts about the data and the batches, which must all be equal on loading
+    settings   more such facts, by name, so that a refusal can say which one differs
+    epoch, position, lap, offset   the `LoaderProgress`
+    crc32      of those four
+"""
+
+import copy
 import operator
+import pickle
 import sys
 import zlib
-from collections.abc import Iterator, Mapping
-from dataclasses import asdict, astuple, dataclass, replace
+from collections.abc import Generator, Iterator, Mapping
+from dataclasses import asdict, astuple, dataclass, fields, replace
 from types import SimpleNamespace
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 from featkit._errors import UsageError
-from featkit.training._loaders.workers import is_for_evaluation
+from featkit.training._batch_memory import forking_workers
+from featkit.training._batches import import_torch
+from featkit.training._datasets.base import is_for_evaluation
 
-# Version 2 added a checksum. From version 3, `max_frames` gives all epochs equally many batches.
+# Version 2 added the checksum. From version 3, `max_frames` gives all epochs equally many batches.
 STATE_VERSION = 3
 
 
-class NoBatch:
-    """In the place of one that has lost all its records. The class itself survives a pickle."""
-
-
 @dataclass(frozen=True)
-class LoaderPosition:
+class LoaderProgress:
+    """How far a loader has come. Its fields are stored in a state, under these names."""
+
     epoch: int = 0
-    position: int = 0  # batches served in this epoch
-    lap: int = 0  # passes over the data; the epoch, unless epochs are nominal
-    offset: int = 0  # batches served in this lap
+    position: int = 0  # the batches served in this epoch
+    lap: int = 0
+    offset: int = 0  # the batches served in this lap
 
     def crc32(self) -> int:
         return zlib.crc32(b"%d %d %d %d" % astuple(self))
+
+    def in_next_epoch(self) -> "LoaderProgress":
+        return replace(self, epoch=self.epoch + 1, position=0)
+
+    def in_next_lap(self) -> "LoaderProgress":
+        return replace(self, lap=self.lap + 1, offset=0)
+
+
+class NumberedBatch(NamedTuple):
+    lap: int
+    offset: int  # the number of batches before it in its lap
+    batch: Any
+
+
+class NoBatch:
+    """Takes the place of a batch that has lost all its records. It counts, but is not served.
+
+    The class itself is the marker, because its identity survives a pickle.
+    """
 
 
 class Loader:
     """Iterating serves the rest of the current epoch, or all of a validation or test set."""
 
     def __init__(self, dataset: Any, nominal_epoch: int | None) -> None:
-        self.dataset, self._nominal = dataset, nominal_epoch
-        self._evaluates, self._version = is_for_evaluation(dataset), STATE_VERSION
+        self.dataset = dataset
+        self._nominal_epoch = nominal_epoch
+        self._evaluates = is_for_evaluation(dataset)
+        self._state_version = STATE_VERSION
         self.reset()
+
+    # What a subclass provides
+
+    def _open_batches(self) -> Iterator[NumberedBatch]:
+        """Return the batches from `_progress` to the lap's end, or with nominal epochs for ever.
+
+        The iterator must not refer to the loader. If the two were freed as a cycle, torch would
+        wait 5 s for each worker to end.
+        """
+        raise NotImplementedError
+
+    def _identity(self) -> list[object]:
+        """A state's `identity`. The list must stay as it is, or stored states would be refused."""
+        raise NotImplementedError
+
+    def _named_settings(self) -> dict[str, object]:
+        """A state's `settings`. Only those that a state has are compared, so more may be added."""
+        return {}
+
+    def _use_state_version(self, version: int) -> None:
+        """Keep to the batches of the version with which a resumed run began."""
+        self._state_version = version
+
+    # Epochs
 
     @property
     def epoch(self) -> int:
         """The epoch that the next iteration serves, from 0."""
-        return self._place.epoch
+        return self._progress.epoch
 
     @property
     def position(self) -> int:
-        """How many batches of it have been served."""
-        return self._place.position
+        """How many batches of that epoch have been served."""
+        return self._progress.position
 
     @property
     def drained(self) -> bool:
         """Whether an epoch has just ended, and no batch of the next has been served."""
-        return self._place.epoch > 0 and not self._place.position
+        return self.epoch > 0 and not self.position
 
     def reset(self) -> None:
         """Go back to the start of epoch 0."""
-        self._go_to(LoaderPosition())
-        self._asked_epoch: int | None = None
+        self._go_to(LoaderProgress())
+        self._requested_epoch: int | None = None  # from `set_epoch` until the next iteration
         self._is_resuming = False  # from `load_state_dict` until the next iteration
-        self._iteration: object = None  # the one that may end the epoch
+        self._latest_iteration: object = None  # a token of the one iteration that may end the epoch
 
     def set_epoch(self, epoch: int) -> None:
-        """The next iteration serves this epoch from its start.
+        """Make the next iteration serve this epoch from its start.
 
         A state that has just been loaded keeps its place, unless it is of an earlier epoch.
         """
-        self._asked_epoch = operator.index(epoch)
+        self._requested_epoch = operator.index(epoch)
 
     @property
     def batch_sampler(self) -> SimpleNamespace:
@@ -75,117 +134,184 @@ class Loader:
 
     @property
     def sampler(self) -> NoReturn:
-        """Accelerate's `skip_first_batches` asks for it, in order to build another loader."""
+        """Accelerate's `skip_first_batches` asks for this, in order to build another loader."""
         raise AttributeError(
             "a loader of make_loader has no sampler, and resumes by its own state. In place of "
             "skip_first_batches, call accelerator.register_for_checkpointing(loader). Give "
             "transformers' Trainer the dataset, not a loader."
         )
 
-    def _go_to(self, place: LoaderPosition) -> None:
-        self._place = place
-        self._stream: Iterator[tuple[int, int, Any]] | None = None
-
-    def _open(self) -> Iterator[tuple[int, int, Any]]:
-        """(lap, offset, batch) from the current place: to the lap's end, or for ever if nominal.
-
-        It must not refer to the loader. Freed as a cycle, torch waits 5 s for each worker to end.
-        """
-        raise NotImplementedError
-
     def __iter__(self) -> Iterator[Any]:
-        """Nothing happens until a batch is asked for: Lightning calls `set_epoch` after `iter`."""
+        # As a generator, this waits for the first `next`. Lightning calls `set_epoch` after `iter`.
         self._choose_start()
-        self._iteration = iteration = object()
+        self._latest_iteration = iteration = object()
         try:
             yield from self._rest_of_epoch()
         except GeneratorExit:
-            if self._iteration is iteration and not sys.is_finalizing():
-                self._end_epoch_if_served()
+            if self._latest_iteration is iteration and not sys.is_finalizing():
+                self._end_epoch_if_all_served()
             raise
 
-    def _choose_start(self) -> None:
-        asked, is_resuming = self._asked_epoch, self._is_resuming
-        self._asked_epoch, self._is_resuming = None, False
-        if is_resuming and (asked is None or asked <= self.epoch):
-            return
-        self._end_epoch_if_served()
-        if asked is None and not self._evaluates:
-            return
-        epoch = self.epoch if asked is None else asked
-        if (self.epoch, self.position) != (epoch, 0):
-            carried_on = replace(self._place, epoch=epoch, position=0)
-            self._go_to(carried_on if self._nominal else LoaderPosition(epoch, 0, epoch, 0))
+    def _go_to(self, progress: LoaderProgress) -> None:
+        self._progress = progress
+        self._batches: Iterator[NumberedBatch] | None = None
 
-    def _end_epoch_if_served(self) -> None:
-        """A caller that takes `len(loader)` batches need not ask for another to end the epoch."""
-        if not self.position or self.position != operator.length_hint(self):
+    def _choose_start(self) -> None:
+        """Decide whether a new iteration carries on, or starts an epoch from its beginning."""
+        requested = self._requested_epoch
+        was_resuming = self._is_resuming
+        self._requested_epoch = None
+        self._is_resuming = False
+        if was_resuming and (requested is None or requested <= self.epoch):
             return
-        if not self._nominal:
-            if self._stream:  # At its end it frees the workers and their memory.
-                next(self._stream, None)
-            self._go_to(replace(self._place, lap=self._place.lap + 1, offset=0))
-        self._place = replace(self._place, epoch=self.epoch + 1, position=0)
+        self._end_epoch_if_all_served()
+        if requested is None and not self._evaluates:
+            return
+        epoch = self.epoch if requested is None else requested
+        if epoch == self.epoch and not self.position:
+            return  # It is there already, and keeps any batches that the workers have fetched.
+        if self._nominal_epoch:
+            self._go_to(replace(self._progress, epoch=epoch, position=0))
+        else:
+            self._go_to(LoaderProgress(epoch=epoch, lap=epoch))
 
     def _rest_of_epoch(self) -> Iterator[Any]:
-        while self._place.position != self._nominal:
-            # Kept between epochs, so that nominal ones lose neither workers nor their prefetch.
-            self._stream = self._stream or self._open()
+        while self._progress.position != self._nominal_epoch:  # Without one, until the lap ends.
+            # The iterator outlives a nominal epoch, so that its workers and their prefetch do too.
+            self._batches = self._batches or self._open_batches()
             try:
-                lap, offset, batch = next(self._stream)
+                lap, offset, batch = next(self._batches)
             except StopIteration:
-                self._go_to(replace(self._place, lap=self._place.lap + 1, offset=0))
+                self._go_to(self._progress.in_next_lap())
                 break
             except BaseException:
-                self._stream = None  # Going on opens the data again, at this batch if it can.
+                self._batches = None  # Going on opens the data again, at this batch if it can.
                 raise
-            self._place = LoaderPosition(self.epoch, self.position + 1, lap, offset + 1)
+            self._progress = LoaderProgress(self.epoch, self.position + 1, lap, offset + 1)
             if batch is not NoBatch:
                 yield batch
-        self._place = replace(self._place, epoch=self.epoch + 1, position=0)
+        self._progress = self._progress.in_next_epoch()
 
-    def _identity(self) -> list[Any]:
-        raise NotImplementedError
+    def _end_epoch_if_all_served(self) -> None:
+        """End the epoch for a caller that takes `len(loader)` batches, and asks for no more."""
+        if not self.position or self.position != operator.length_hint(self):
+            return
+        if not self._nominal_epoch:
+            if self._batches:
+                next(self._batches, None)  # At its end it frees the workers and their memory.
+            self._go_to(self._progress.in_next_lap())
+        self._progress = self._progress.in_next_epoch()
 
-    def _settings(self) -> dict[str, Any]:
-        """By name. Only those that a state has too are compared, so a release may add more."""
-        return {}
+    # Saving and resuming
 
     def state_dict(self) -> dict[str, Any]:
-        """Plain numbers and strings. It counts the batches that were served, not those fetched."""
-        place = asdict(self._place) | {"crc32": self._place.crc32()}
-        known = {"identity": self._identity(), "settings": self._settings()}
-        return {"version": self._version, **known, **place}
+        """Return the loader's place. It counts the batches that were served, not those fetched."""
+        return {
+            "version": self._state_version,
+            "identity": self._identity(),
+            "settings": self._named_settings(),
+            **asdict(self._progress),
+            "crc32": self._progress.crc32(),
+        }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Go to the place in a state. One that is damaged or from other data is refused."""
         if not isinstance(state, Mapping) or state.get("version") not in (1, 2, STATE_VERSION):
             raise UsageError(f"this is no state of a loader of version 1 to {STATE_VERSION}")
         try:
-            identity, settings = list(state["identity"]), dict(state.get("settings", {}))
-            counts = [operator.index(state[name]) for name in asdict(LoaderPosition())]
+            identity = list(state["identity"])
+            settings = dict(state.get("settings", {}))
+            counts = [operator.index(state[field.name]) for field in fields(LoaderProgress)]
         except (KeyError, TypeError, ValueError) as error:
             raise UsageError(f"this state is damaged: {type(error).__name__}: {error}") from None
-        odd = [name for name, x in self._settings().items() if settings.get(name, x) != x]
-        if odd or identity != self._identity():
-            which = f": it differs in {', '.join(odd[:5])}" if odd else ""
+        self._refuse_other_data(identity, settings)
+
+        progress = LoaderProgress(*counts)
+        if not self._is_reachable(progress):
+            raise UsageError("this state is damaged: no loader comes to such a place")
+        # torch.load checks nothing of the checkpoint that a state is kept in.
+        has_checksum = state["version"] > 1 or "crc32" in state
+        if has_checksum and state.get("crc32") != progress.crc32():
+            raise UsageError("this state is damaged: its checksum is wrong")
+
+        self._use_state_version(max(2, state["version"]))  # 1 and 2 have the same batches.
+        self._go_to(progress)
+        self._is_resuming = True
+        self._latest_iteration = None
+
+    def _refuse_other_data(self, identity: list[object], settings: dict[str, object]) -> None:
+        differing = [
+            name
+            for name, value in self._named_settings().items()
+            if settings.get(name, value) != value
+        ]
+        if differing or identity != self._identity():
+            which = f": it differs in {', '.join(differing[:5])}" if differing else ""
             raise UsageError(
                 f"this state is from other data, or from other settings of the batches{which}",
                 "Only the workers and the rank may differ. To start afresh, do not load it.",
             )
-        place = LoaderPosition(*counts)
-        if (
-            not all(0 <= n < 2**63 for n in counts)
-            or place.position > (self._nominal or math.inf)
-            or (not self._nominal and (place.epoch, place.position) != (place.lap, place.offset))
-        ):
-            raise UsageError("this state is damaged: no loader comes to such a place")
-        # torch.load checks nothing of the checkpoint that it is kept in.
-        if (state["version"] > 1 or "crc32" in state) and state.get("crc32") != place.crc32():
-            raise UsageError("this state is damaged: its checksum is wrong")
-        self._use_version(max(2, state["version"]))
-        self._go_to(place)
-        self._is_resuming, self._iteration = True, None
 
-    def _use_version(self, version: int) -> None:
-        """A run keeps the batches of the version that it began with."""
-        self._version = version
+    def _is_reachable(self, progress: LoaderProgress) -> bool:
+        if not all(0 <= count < 2**63 for count in astuple(progress)):
+            return False
+        if self._nominal_epoch:
+            return progress.position <= self._nominal_epoch
+        return (progress.epoch, progress.position) == (progress.lap, progress.offset)
+
+
+def no_collation(batch: Any) -> Any:
+    """The `collate_fn` for what is a batch already. torch's default would make tensors of it."""
+    return batch
+
+
+class LoaderWorkers:
+    """Runs passes of torch's DataLoader, and replaces persistent workers after any error.
+
+    torch would go on with a worker that has died or timed out, and with one whose `worker_init_fn`
+    failed, which it reports only once. A DataLoader keeps its persistent workers for life, so the
+    passes run on a copy of `data_loader`, and dropping that copy dismisses them.
+    """
+
+    def __init__(self, dataset: Any, options: dict[str, Any]) -> None:
+        self.data_loader = import_torch().utils.data.DataLoader(dataset, **options)
+        self._copy_in_use: Any = None
+
+    @property
+    def are_kept(self) -> bool:
+        """Whether the next pass will use the persistent workers of the last one."""
+        return self._copy_in_use is not None and self.data_loader.persistent_workers
+
+    def dismiss(self) -> None:
+        self._copy_in_use = None
+
+    def one_pass(self) -> Generator[Any]:
+        if self._copy_in_use is None:
+            self._copy_in_use = copy.copy(self.data_loader)
+        batches = None
+        try:
+            with forking_workers():
+                batches = iter(self._copy_in_use)
+            yield from batches
+        except GeneratorExit:
+            raise
+        except BaseException:
+            self.dismiss()
+            # The traceback would keep the workers until a collection, which waits 5 s for each.
+            if shut_down := getattr(batches, "_shutdown_workers", None):
+                shut_down()
+            raise
+
+    def __getstate__(self) -> tuple[Any, bytes]:
+        """Pickle the generator apart, for ranks that are spawned, as by Lightning's `ddp_spawn`.
+
+        torch would send its state in shared memory, and free that before the process starts.
+        """
+        without_generator = copy.copy(self.data_loader)
+        without_generator.generator = None
+        return without_generator, pickle.dumps(self.data_loader.generator)
+
+    def __setstate__(self, state: tuple[Any, bytes]) -> None:
+        self.data_loader, pickled_generator = state
+        self.data_loader.generator = pickle.loads(pickled_generator)
+        self._copy_in_use = None

@@ -1,4 +1,4 @@
-"""The batches of each pass over the data, as lists of indices: ours, or a foreign sampler's."""
+"""Where a map-style loader gets the indices of each batch: featkit's sampler, or the user's."""
 
 import itertools
 from collections.abc import Iterator
@@ -7,90 +7,127 @@ from typing import Any, Protocol
 from featkit.training._sampler import BatchSampler
 from featkit.training._seeding import seeded_globals
 
-_DRAWN_AT_ONCE = 1024
+# Seeding the global generators is slow, so it is done once for so many of a sampler's indices.
+# Another number would give other orders, and spoil resumed runs.
+_INDICES_PER_SEEDING = 1024
 
 
 class BatchSchedule(Protocol):
+    """The batches of every lap, as lists of indices."""
+
     sampler: Any
 
-    def batches(self, lap: int, skip: int) -> Iterator[list[Any]]:
-        """The batches of pass number `lap`, from batch number `skip` on."""
+    def batches(self, lap: int, first: int) -> Iterator[list[Any]]:
+        """Yield the batches of a lap, from number `first` on."""
 
-    def count(self, lap: int) -> int: ...
-    def settings(self) -> list[Any]: ...
-    def named_settings(self) -> dict[str, Any]: ...
+    def batch_count(self, lap: int) -> int: ...
+
+    def identity(self) -> list[object]:
+        """This schedule's part of a state's `identity`, which must stay as it is."""
+
+    def named_settings(self) -> dict[str, object]:
+        """This schedule's part of a state's `settings`."""
 
 
 class PlannedSchedule:
+    """The schedule of featkit's own sampler, which can plan any lap directly."""
+
     def __init__(self, sampler: BatchSampler) -> None:
-        self.sampler, self.settings = sampler, sampler._settings
-        self.named_settings = sampler._named_settings
+        self.sampler = sampler
 
-    def batches(self, lap: int, skip: int) -> Iterator[list[Any]]:
-        return (rows.tolist() for rows in self.sampler._plan(lap)[skip:])
+    def batches(self, lap: int, first: int) -> Iterator[list[Any]]:
+        return (indices.tolist() for indices in self.sampler._plan(lap)[first:])
 
-    def count(self, lap: int) -> int:
+    def batch_count(self, lap: int) -> int:
         return len(self.sampler._plan(lap))
+
+    def identity(self) -> list[object]:
+        sampler = self.sampler
+        sizes = [sampler._size, sampler._batch_size, sampler._max_frames, sampler._total]
+        world_size = sampler._ranks().world_size
+        return [*sizes, sampler._shuffle, sampler._drop_last, sampler._seed, world_size]
+
+    def named_settings(self) -> dict[str, object]:
+        sampler = self.sampler
+        return {
+            "batch_size": sampler._batch_size if sampler._batch_size < sampler._size else None,
+            "max_frames": sampler._max_frames,
+            "shuffle": sampler._shuffle,
+            "drop_last": sampler._drop_last,
+            "the loader's seed": sampler._seed,
+            "world_size": sampler._ranks().world_size,
+        }
 
 
 class ForeignSchedule:
-    """A sampler of indices, or without `batch_size` of batches. It is drawn again to resume."""
+    """The schedule of the user's sampler of indices, or with no `batch_size` of whole batches.
+
+    Such a sampler cannot be asked for its place, so to resume it is drawn again. That loads no
+    data. Its draws are made repeatable in three ways: by its `set_epoch`, by seeding the global
+    generators, and by restoring the state of a torch generator that it has of its own.
+    """
 
     def __init__(self, sampler: Any, batch_size: int | None, drop_last: bool, seed: int) -> None:
-        self.sampler, self._batch_size = sampler, batch_size
-        self._drop_last, self._seed = drop_last, seed
+        self.sampler = sampler
         self._inner = getattr(sampler, "sampler", sampler)  # torch's BatchSampler wraps another.
-        # A generator of its own carries on from pass to pass, so it is wound back and forward.
-        own = getattr(self._inner, "generator", None)
-        self._generator: Any = own if hasattr(own, "get_state") else None
-        self._starts = [] if self._generator is None else [self._generator.get_state()]
+        self._batch_size = batch_size
+        self._drop_last = drop_last
+        self._seed = seed
         self._laps_drawn = 0
+        generator = getattr(self._inner, "generator", None)
+        self._generator: Any = generator if hasattr(generator, "get_state") else None
+        # The generator's state at the start of each lap that has been reached.
+        self._generator_states = [] if self._generator is None else [self._generator.get_state()]
 
-    def batches(self, lap: int, skip: int) -> Iterator[list[Any]]:
-        drawn = self._draw(lap)
-        if self._batch_size is None:
-            return map(list, itertools.islice(drawn, skip, None))
-        size = self._batch_size
-        groups = iter(lambda: list(itertools.islice(drawn, size)), [])
-        kept = (group for group in groups if len(group) == size or not self._drop_last)
-        return itertools.islice(kept, skip, None)
+    def batches(self, lap: int, first: int) -> Iterator[list[Any]]:
+        drawn = self._draw_lap(lap)
+        batches = drawn if self._batch_size is None else self._grouped(drawn, self._batch_size)
+        return map(list, itertools.islice(batches, first, None))
 
-    def _draw(self, lap: int) -> Iterator[Any]:
-        knows_epochs = hasattr(self.sampler, "set_epoch") or hasattr(self._inner, "set_epoch")
-        while self._laps_drawn < lap and (self._starts or not knows_epochs):
-            for _ in self._draw(self._laps_drawn):
-                pass
-        if self._starts:
-            self._generator.set_state(self._starts[lap])
-        for sampler in (self.sampler, self._inner):
-            if hasattr(sampler, "set_epoch"):
-                sampler.set_epoch(lap)
+    def _grouped(self, indices: Iterator[Any], batch_size: int) -> Iterator[list[Any]]:
+        while batch := list(itertools.islice(indices, batch_size)):
+            if len(batch) == batch_size or not self._drop_last:
+                yield batch
+
+    def _draw_lap(self, lap: int) -> Iterator[Any]:
+        """Yield all that the sampler yields in a lap."""
+        has_generator = self._generator is not None
+        settable = [x for x in (self.sampler, self._inner) if hasattr(x, "set_epoch")]
+        if has_generator or not settable:  # Each lap may then depend on all those before it.
+            while self._laps_drawn < lap:
+                for _ in self._draw_lap(self._laps_drawn):
+                    pass
+        if has_generator:
+            self._generator.set_state(self._generator_states[lap])
+        for sampler in settable:
+            sampler.set_epoch(lap)
+
         with seeded_globals(self._seed, "sampler", lap):
             indices = iter(self.sampler)
-        for number in itertools.count():
-            with seeded_globals(self._seed, "sampler", lap, number):
-                some = list(itertools.islice(indices, _DRAWN_AT_ONCE))
-            if not some:
+        for block_number in itertools.count():
+            with seeded_globals(self._seed, "sampler", lap, block_number):
+                block = list(itertools.islice(indices, _INDICES_PER_SEEDING))
+            if not block:
                 break
-            yield from some
+            yield from block
+
         self._laps_drawn = max(self._laps_drawn, lap + 1)
-        if len(self._starts) == lap + 1:
-            self._starts.append(self._generator.get_state())
+        if len(self._generator_states) == lap + 1:
+            self._generator_states.append(self._generator.get_state())
 
-    def count(self, lap: int) -> int:
-        whole, rest = divmod(len(self.sampler), self._batch_size or 1)
-        return whole + bool(rest and not self._drop_last)
+    def batch_count(self, lap: int) -> int:
+        full_batches, left_over = divmod(len(self.sampler), self._batch_size or 1)
+        return full_batches + 1 if left_over and not self._drop_last else full_batches
 
-    def named_settings(self) -> dict[str, Any]:
-        return {"sampler": type(self._inner).__name__, "the loader's seed": self._seed}
-
-    def settings(self) -> list[Any]:
-        size = len(self.sampler) if hasattr(self.sampler, "__len__") else None
+    def identity(self) -> list[object]:
         return [
             type(self._inner).__name__,
-            size,
+            len(self.sampler) if hasattr(self.sampler, "__len__") else None,
             getattr(self._inner, "seed", None),
             self._batch_size,
             self._drop_last,
             self._seed,
         ]
+
+    def named_settings(self) -> dict[str, object]:
+        return {"sampler": type(self._inner).__name__, "the loader's seed": self._seed}
