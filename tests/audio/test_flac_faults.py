@@ -54,7 +54,7 @@ def test_a_header_that_disagrees_with_the_frames_is_refused(voice, claim, expect
 @pytest.mark.parametrize("length", [0, 1024])
 @pytest.mark.parametrize("place", range(4))
 @pytest.mark.parametrize("change", [{"rate": 8000}, {"depth": 24}])
-def test_so_is_a_single_frame_that_disagrees(voice, length, place, change):
+def test_one_frame_that_disagrees_with_the_header_is_refused(voice, length, place, change):
     frames = flac.pieces(voice[:1024])[1:]
     frames[place] = flac.frame(voice[:256, None], place, **change)
     assert "but a frame says" in cause(b"".join([flac.header(length), *frames]))
@@ -68,7 +68,7 @@ def test_a_sample_beyond_the_depth_is_refused(depth, place):
     assert "damaged" in cause(flac.encode(samples, depth))
 
 
-def test_such_a_sample_does_not_cost_the_frames_before_it():
+def test_frames_before_a_sample_beyond_the_depth_are_still_read():
     samples = np.arange(1500)
     samples[1000] = 2**15
     audio = opened(flac.encode(samples))

@@ -145,7 +145,7 @@ def test_a_rice_code_of_any_length_at_any_place(level):
 @pytest.mark.slow
 @pytest.mark.only_with("x86")
 @pytest.mark.parametrize("cpu", ["generic", "avx2"])
-def test_other_processors(cpu):
+def test_decoder_compiled_for_other_processors_gives_the_same_samples(cpu):
     code = "from tests.audio import test_flac_samples as t\n"
     code += "for depth in 16, 24, 32: t.test_every_depth_layout_and_coding(depth, t.MID_SIDE)"
     environment = os.environ | {"FEATKIT_CPU": cpu}

@@ -167,7 +167,7 @@ def test_a_killed_command_is_not_bad_audio():
     assert "utt: `kill -9 $$`: the command was killed" in refusal_of("kill -9 $$ |", skip_bad="all")
 
 
-def test_a_failed_command_is_refused_with_its_last_words(voice):
+def test_a_failed_command_is_refused_with_the_end_of_its_stderr(voice):
     write("a.wav", wav_bytes(voice))
     message = refusal_of("cat a.wav; echo out of $((2 + 2)) tapes >&2; exit 3 |")
     assert "exited with status 3" in message and "| out of 4 tapes" in message

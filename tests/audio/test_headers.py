@@ -91,7 +91,7 @@ def test_a_wav_length_that_counts_the_header_is_read_with_a_warning(voice, exces
     assert "truncated" in load_error(contents[:-2])
 
 
-def test_a_wav_length_between_the_placeholders_is_a_promise(voice):
+def test_a_wav_length_between_the_placeholders_counts_as_exact(voice):
     assert "truncated" in load_error(wav_bytes(voice, size=3 * 2**30))
     assert len(load(wav_bytes(voice, size=2**31))) == len(voice)
 
@@ -114,7 +114,7 @@ def test_headerless_pcm_is_named_whatever_it_starts_like(voice, start, order, ca
     assert not capfd.readouterr().err
 
 
-def test_the_line_for_headerless_pcm_works(voice):
+def test_the_hint_for_headerless_pcm_works(voice):
     program("sox")
     line = refusal_of(write("a b.pcm", voice.tobytes())).partition("KEY ")[2].splitlines()[0]
     expected = features_of(write("a.wav", wav_bytes(voice)))

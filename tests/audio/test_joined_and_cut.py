@@ -54,7 +54,7 @@ def test_joined_mp4_files_give_the_samples_of_each(two, options, between):
     np.testing.assert_array_equal(load(write("joined.m4a", joined)), expected)
 
 
-def test_the_length_that_a_sampler_is_told_counts_each_joined_file(two, voice):
+def test_stated_length_counts_each_joined_mp4_file(two, voice):
     count, rate = stated_length(MemoryStore(b"".join(two("m4a"))), 16000)
     assert count / rate == pytest.approx(3 * len(voice) / 16000, abs=0.15)
 
@@ -160,7 +160,7 @@ def test_a_flac_stream_may_start_at_any_frame(voice, rate, channels, first, has_
     np.testing.assert_array_equal(cut, expected[9000:20000, 0] / 32768)
 
 
-def test_such_a_flac_stream_is_still_checked(voice):
+def test_a_flac_stream_without_its_header_is_still_checked(voice):
     frames = flac_frames(voice[:, None], 16000)[4:]
     assert "lost, repeated or moved" in load_error(b"".join(frames[:5] + frames[6:]))
     assert "truncated" in load_error(b"".join(frames)[:-9])

@@ -32,7 +32,7 @@ def test_the_first_of_several_channels_comes_with_a_warning(voice):
     assert caught[0].filename == __file__
 
 
-def test_its_features_are_those_of_the_same_segment_in_a_job(voice):
+def test_loaded_segment_gives_the_features_of_that_segment_in_a_job(voice):
     write("wav.scp", f"rec {encode('a.m4a', np.tile(voice, 5), 44100)}\n")
     write("segments", "utt rec 0.777 2.5\n")
     expected = extract(segments="segments", sample_frequency=16000, allow_downsample=True)["utt"]

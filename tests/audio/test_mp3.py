@@ -61,7 +61,7 @@ def test_frames_lost_in_the_middle_are_refused(voice, xing, filler, place):
     assert "frames are lost" in load_error(contents[:place] + filler + contents[place + 1000 :])
 
 
-def test_a_header_tells_of_one_frame_lost_whole(voice):
+def test_xing_header_reveals_that_a_whole_frame_is_lost(voice):
     contents = mp3(voice, 1)
     holed = write("holed.mp3", contents[: -9 * FRAME] + contents[-8 * FRAME :])
     assert "frames that its header counts" in load_error(holed)
@@ -110,7 +110,7 @@ def test_joined_files_need_no_tags_between_them(voice):
     assert len(load(3 * contents)) == 3 * len(whole(contents))
 
 
-def test_a_truncated_file_does_not_hide_before_another(voice):
+def test_a_truncated_file_is_refused_when_another_follows_it(voice):
     contents = mp3(voice, 1)
     assert "truncated" in load_error(contents[: -3 * FRAME] + BAD_ID3V2 + contents)
 
@@ -132,7 +132,7 @@ def test_the_headers_count_is_a_promise_from_a_command_too(voice):
     assert "26 of the 46 frames" in refusal_of("cat cut.mp3 |")
 
 
-def test_ffmpeg_makes_no_such_promise_in_a_pipe(voice):
+def test_mp3_that_ffmpeg_writes_to_a_pipe_promises_no_length(voice):
     write("long.mp3", mp3(np.tile(voice, 2), 1))
     piped = features_of(f"{program('ffmpeg')} -v error -i long.mp3 -t 1 -c copy -f mp3 - |")
     assert 98 <= len(piped) <= 108

@@ -31,7 +31,7 @@ def write_opus(samples, milliseconds, bits, **options):
         (1, 120, 32000),
     ],
 )
-def test_it_gives_what_libopus_gives_packet_by_packet(
+def test_joined_packets_give_the_samples_of_libopus_packet_by_packet(
     voice, monkeypatch, channels, milliseconds, bits
 ):
     speech = np.concatenate([voice, np.zeros(9000, np.int16), voice]).repeat(3)[:-77]

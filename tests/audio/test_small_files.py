@@ -28,7 +28,7 @@ def samples_of(audio):
 
 
 @pytest.mark.parametrize("is_native", [True, False])
-def test_spooled_bytes_are_told_by_their_content_among_files(voice, monkeypatch, is_native):
+def test_format_of_spooled_bytes_is_found_in_a_batch_with_files(voice, monkeypatch, is_native):
     write("a.wav", wav_bytes(voice[:500]))
     size, time = Path("a.wav").stat().st_size, Path("a.wav").stat().st_mtime_ns
     monkeypatch.setattr(bulk_read, "_MTIME_WORD", bulk_read._MTIME_WORD if is_native else None)

@@ -83,7 +83,7 @@ def test_segments_are_cuts_of_the_whole_which_is_decoded_once(recordings, name, 
 
 
 @pytest.mark.parametrize("jobs", [1, 4])
-def test_a_fault_costs_the_segments_from_it_on_in_any_order(recordings, jobs):
+def test_only_segments_after_the_damage_fail_whatever_their_order(recordings, jobs):
     contents = bytearray(recordings["a.m4a"].read_bytes())
     write_segments(["rec"], range(0, SECONDS - 2, 3))
     write("wav.scp", f"rec {write('a.m4a', contents)}\n")
@@ -94,11 +94,11 @@ def test_a_fault_costs_the_segments_from_it_on_in_any_order(recordings, jobs):
     assert_same(extract(segments="segments", jobs=jobs, skip_bad="all"), early)
 
 
-def test_a_remark_is_only_for_those_who_reach_its_place(voice):
+def test_a_warning_is_given_only_when_its_position_is_reached(voice):
     encode("a.mkv", voice, retime=lambda time: time + (time > 1))
     with opening() as open_file:
         audio = open_file("a.mkv")
-    audio.decode_up_to(10**9)
+        audio.decode_up_to(10**9)
         assert audio.reach(8000) == 8000 and not audio.remark
         assert audio.reach(24000) == 24000 and "timestamps skip" in audio.remark
 

@@ -40,7 +40,7 @@ def test_the_summary_counts_the_other_files(voice):
     assert "not taken for audio: 2 .xyz, 1 with no extension" in run("fbank", "in", "x.ark").stderr
 
 
-def test_a_data_directory_points_to_its_list():
+def test_error_for_a_data_directory_suggests_its_wav_scp():
     os.mkdir("train")
     write("train/wav.scp", "")
     assert "Did you mean train/wav.scp, or --data-dir?" in refusal("train")

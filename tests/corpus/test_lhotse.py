@@ -174,7 +174,7 @@ def test_each_channel_has_its_own_supervisions(meeting):
         assert with_lists(name, channel=channel)[1] == {"meeting": text}
 
 
-def test_text_beyond_a_cut_and_a_mistyped_column_are_told(cuts, caplog):
+def test_text_beyond_a_cut_and_a_mistyped_column_are_reported(cuts, caplog):
     with_lists(saved(cuts.cut_into_windows(0.2)))
     assert "goes beyond its audio" in caplog.text
     assert "no spkr, the --speaker-column" in refusal(

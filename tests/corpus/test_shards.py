@@ -203,7 +203,7 @@ def test_the_rejects_of_a_stream_keep_its_order(clips):
 
 
 @ENDINGS
-def test_the_second_of_the_shells_files_is_not_overwritten(clips, ending):
+def test_second_shard_of_a_shell_glob_is_not_taken_for_the_output(clips, ending):
     write_shards(clips, ending)
     for names in (sorted(Path("shards").iterdir()), sorted(Path("clips").iterdir())[:3]):
         assert "is not replaced" in refused(featkit.extract_fbank, *names)
@@ -241,7 +241,7 @@ def test_a_shard_that_is_cut_or_damaged_is_never_skipped(clips, packing):
         assert cause in refusal(write("x.tar", packing(broken)), skip_bad="all")
 
 
-def test_a_text_without_audio_is_a_loss_where_others_have_theirs(clips):
+def test_a_text_without_audio_is_an_error_if_other_texts_have_audio(clips):
     members = shard_members(clips)
     del members["spk1-utt2.wav"]
     assert "x.tar: spk1-utt2 has a .txt file, but no audio" in refusal(
