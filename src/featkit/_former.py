@@ -64,19 +64,9 @@ _FORMER_MODULES = (
     "training._audio",
 )
 
-# Where a former name is now. Any other name is looked for in `featkit` and `featkit.training`.
+# The names that have changed. Any other is looked for in `featkit` and `featkit.training`.
 _PRESENT_NAMES = {
-    "FrontEndModule": ("featkit._frontend.module", "FrontEndModule"),
-    "Policy": ("featkit._tables.formats.base", "ReadPolicy"),
-    "Table": ("featkit._tables.api", "Table"),
-    "AudioPackSummary": ("featkit._commands.pack", "AudioPackSummary"),
-    "PackSummary": ("featkit._commands.pack", "PackSummary"),
-    "SliceSummary": ("featkit._commands.slice", "SliceSummary"),
-    "Summary": ("featkit._job.summaries", "Summary"),
-    "TableSummary": ("featkit._job.summaries", "TableSummary"),
-    "DirectorySummary": ("featkit._parts.driver", "DirectorySummary"),
-    "PartsSummary": ("featkit._parts.driver", "PartsSummary"),
-    "TablePartsSummary": ("featkit._parts.driver", "TablePartsSummary"),
+    "Policy": ("featkit._tables.formats.base", "ReadPolicy"),  # an argument of a pickled `Table`
     # A private kind of error comes back as the public class that users catch it by.
     "BadAudio": ("featkit", "DataError"),
     "CommandFailed": ("featkit", "DataError"),

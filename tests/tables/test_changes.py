@@ -202,7 +202,7 @@ def test_a_pack_that_is_made_again_is_not_called_damaged():
     assert "the pack pack was made again" in refused(dataset.__getitem__, 0)
 
 
-def test_a_pickle_that_holds_whole_statuses_is_resumed():
+def test_a_table_pickled_with_the_older_form_of_snapshot_opens():
     opened = featkit.open_table(make("a.scp", 1))
     kind, arguments, ((machine, since, _), stamp) = opened.__reduce__()
     paths = [os.getcwdb() + x for x in (b"/", b"/data/", b"/data/utt0.ark")]
@@ -269,7 +269,7 @@ def test_files_that_are_linked_or_dated_in_the_future_are_not_taken_for_new():
 
 
 @pytest.mark.parametrize("source", ["a.ark", "a.scp", "pack"])
-def test_another_machine_may_have_a_copy_of_its_own(source, monkeypatch):
+def test_a_pickled_table_opens_a_copy_of_its_files_on_another_machine(source, monkeypatch):
     os.mkdir("first")
     os.chdir("first")
     make(source, 1)
@@ -283,7 +283,7 @@ def test_another_machine_may_have_a_copy_of_its_own(source, monkeypatch):
 
 
 @pytest.mark.parametrize("name", ["text", "labels", "vocab"])
-def test_a_worker_does_not_take_other_lists(name):
+def test_an_unpickled_dataset_refuses_lists_that_have_changed(name):
     lists = {x: write(x, "utt0 a\nutt1 b\nutt2 a\n") for x in ("text", "labels")}
     write("vocab", "<s>\n</s>\n<unk>\na\n")
     pickled = pickle.dumps(FeatureDataset(make("a.ark", 1), vocab="vocab", **lists))

@@ -244,7 +244,7 @@ def test_packs_and_datasets_know_the_front_end_of_a_plain_table():
     assert [x["key"] for x in FeatureDataset("f.scp", max_duration=5)] == ["b"]
 
 
-def test_a_table_that_another_program_has_replaced_is_foreign(caplog):
+def test_the_record_is_ignored_once_another_program_replaces_the_table(caplog):
     made("hifigan")
     store("other.ark", other := {"a": np.arange(600 * 80, dtype="f4").reshape(600, 80)})
     shutil.copy("other.ark", "f.ark")

@@ -253,7 +253,7 @@ def test_an_index_of_an_archive_that_was_written_again_in_another_order_is_refus
     assert "the archive has utt-b at this offset" in refused(table_of, "a.scp")
 
 
-def test_nothing_beside_or_below_the_first_array_is_passed_over():
+def test_extra_arrays_in_a_file_or_a_subfolder_are_refused():
     write("two.pkl", pickle.dumps(np.ones(2)) * 2)
     assert "more follows its first value" in refused(table_of, "two.pkl")
     store("npy:top", {"a": np.ones(2)})
@@ -266,7 +266,7 @@ def test_what_is_written_under_any_name_reads_back(feats, name):
     assert_same(table_of(store(name, feats)), feats)
 
 
-def test_numpys_default_integers_are_no_samples():
+def test_load_does_not_scale_64_bit_integers_as_samples():
     np.save("ids.npy", np.array([[10, 11]]))
     assert featkit.load("ids.npy").tolist() == [[10, 11]]
 
