@@ -2,7 +2,7 @@
 
 import zlib
 
-from featkit._parts import records
+from featkit._parts.records import PartRecord
 from tests.support.files import ROOT
 
 
@@ -15,5 +15,5 @@ def parse(data):
     """As it is, and with a checksum that lets it through to the JSON."""
     body = data.partition(b"\n")[2]
     for contents in (data, b"featkit-part 2 %08x\n%s" % (zlib.crc32(body), body)):
-        if record := records.decode(contents):
-            assert records.decode(record.encode()).encode() == record.encode()
+        if record := PartRecord.decode(contents):
+            assert PartRecord.decode(record.encode()).encode() == record.encode()

@@ -13,7 +13,7 @@ import pytest
 import featkit
 from featkit._frontend import backends
 from featkit._frontend.kinds import FbankOptions
-from featkit._parts import cluster, tasks
+from featkit._parts import extraction, workers
 from tests.support.backends import need
 from tests.support.dask import dask_cluster
 from tests.support.data_dirs import assert_valid, edit, make_data_dir, read_list, stored_bytes
@@ -29,7 +29,7 @@ def dask(tmp_path_factory):
 
 @pytest.mark.slow
 def test_a_cluster_gives_the_bytes_of_one_machine_though_a_worker_is_killed(dask):
-    address, workers = dask
+    address, processes = dask
     data, flags = make_data_dir(segments=2), {"allow_commands": True, "dither": 1, "parts": 6}
     # The first time, one command kills its own worker, in mid-part, and another is itself killed.
     once = "if mkdir {0} 2>/dev/null; then kill -9 {1}; fi; cat audio/{2}.wav |"
@@ -39,7 +39,7 @@ def test_a_cluster_gives_the_bytes_of_one_machine_though_a_worker_is_killed(dask
     summary = featkit.extract_data_dir(
         data, scheduler=address, progress=lambda *call: calls.append(call), **flags
     )
-    assert sorted(worker.poll() or 0 for worker in workers) == [-signal.SIGKILL, 0]
+    assert sorted(worker.poll() or 0 for worker in processes) == [-signal.SIGKILL, 0]
     assert Path("command").exists() and (summary.utterances, summary.parts_made) == (24, 6)
     assert calls[0] == (0, 24) and calls[-1] == (24, 24) and calls == sorted(set(calls))
     assert_valid(data)
@@ -70,7 +70,7 @@ def test_a_cluster_gives_the_bytes_of_one_machine_though_a_worker_is_killed(dask
     assert said.count("cover no FFT bin") == 1 and "20 utterances" in said and "truncated" in said
 
 
-def test_each_part_is_made_once_though_the_worker_that_made_it_goes(dask):
+def test_a_finished_part_is_not_made_again_when_its_worker_dies(dask):
     data = make_data_dir(recordings=24)
     write(
         "script",
@@ -89,7 +89,7 @@ def test_each_part_is_made_once_though_the_worker_that_made_it_goes(dask):
 
 def test_a_scheduler_that_is_not_there_is_one_clear_error(monkeypatch):
     need("distributed")
-    monkeypatch.setattr(cluster, "_SECONDS_TO_CONNECT", 0.2)
+    monkeypatch.setattr(workers, "_SECONDS_TO_CONNECT", 0.2)
     data = make_data_dir()
     with socket.socket() as deaf:
         deaf.bind(("127.0.0.1", 0))
@@ -105,7 +105,7 @@ def test_a_worker_takes_a_gpu_however_small_its_part(monkeypatch):
     monkeypatch.setattr(backends, "_sees_nvidia_driver", lambda: True)
     monkeypatch.setattr(devices, "why_no_cuda", lambda index: "")
     monkeypatch.setattr(devices, "open_backend", lambda *arguments: "a GPU")
-    assert tasks._lasting_backend.__wrapped__("auto", "auto", FbankOptions()) == "a GPU"
+    assert extraction._worker_backend.__wrapped__("auto", "auto", FbankOptions()) == "a GPU"
 
 
 @pytest.mark.slow

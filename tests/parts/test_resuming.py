@@ -176,7 +176,10 @@ def cut_from(lengths):
 
 
 def split(utterances, parts):
-    numbers, groups = Timeline(utterances, by_name=True).split(parts), [[] for _ in range(parts)]
+    numbers, groups = (
+        Timeline(utterances, sort_by_name=True).split(parts),
+        [[] for _ in range(parts)],
+    )
     for utterance in utterances:
         groups[numbers[utterance.recording] - 1].append(utterance)
     return groups

@@ -31,7 +31,7 @@ def test_only_the_warning_that_a_format_names_excuses_other_output():
 
 def test_a_parts_archive_that_is_trusted_by_size_and_time_is_seen(monkeypatch):
     assert not faults(damage.harmed_bytes, "a part's archive", 0.02)
-    monkeypatch.setattr(PartFiles, "is_intact", PartFiles._is_there)
+    monkeypatch.setattr(PartFiles, "is_intact", PartFiles._has_recorded_sizes_and_mtimes)
     assert faults(damage.harmed_bytes, "a part's archive", 0.02) == {WRONG}
 
 

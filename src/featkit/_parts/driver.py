@@ -1,54 +1,89 @@
-"""What a job in parts returns."""
+"""The one driver of every job in parts: of a plain list, a data directory or VAD.
 
+    options = options_for_parts(options)
+    with Job(options) as job:
+        driver = PartsDriver(job, options, files, Timeline(utterances, ...))  # cuts the list
+        driver.make_parts(task, located_utterances, stamp_source)  # only those that are due
+        table = driver.join(keys)
+        if driver.joins:
+            with driver.publishing_index():
+                ...  # Write the index, and any other lists, from `table`.
+
+A run with `--part` makes that one part, and writes nothing else. Any other run *joins*: it makes
+whichever parts are still due, and then writes the index and accounts for all utterances.
+"""
+
+import contextlib
 import importlib.util
+import os
+import re
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING
 
 from featkit import _limits as limits
-from featkit._corpus.utterances import UtteranceList
-from featkit._errors import UsageError, missing_extra_message
+from featkit._corpus.utterances import UtteranceChunk, UtteranceList
+from featkit._errors import DataError, UsageError, missing_extra_message
 from featkit._frontend.backends import check_device_and_backend
-from featkit._frontend.resolver import Request
+from featkit._io.replacing import ARCHIVE_FILE, CUTS_FILE, INDEX_FILE, FileKind, refuse_to_replace
+from featkit._io.specifiers import output_command, parse_wspecifier
+from featkit._job.job import Job
+from featkit._job.output import check_output_options
 from featkit._job.summaries import Summary, TableSummary
-from featkit._parts.files import PartFiles
-from featkit._parts.maker import PartMaker, WorkerAnswer
-from featkit._parts.plan import Part, Timeline
-from featkit._parts.records import PartRecord
-from featkit._parts.staleness import tell_of_mended, tell_what_is_replaced, unproved
-from featkit._parts.tasks import PartTask
-from featkit._run.run import Run
+from featkit._options.job import ExtractionJobOptions, OutputOptions
+from featkit._parts.files import PartFiles, absolute_path
+from featkit._parts.fingerprint import StampSource
+from featkit._parts.maker import PartMaker, PartTask, WorkerAnswer
+from featkit._parts.plan import Part, Timeline, fill_parts
+from featkit._parts.records import JoinedRecords, PartRecord
+from featkit._parts.staleness import (
+    StalenessCheck,
+    find_unprovable_parts,
+    report_readable_again,
+    report_stale_parts,
+)
+from featkit._tables.ark_writer import ArkWriter, open_index
 from featkit._tables.history import undamaged_record
+from featkit._tables.writers import checked_specifier, is_archive
+
+if TYPE_CHECKING:
+    from featkit._parts.workers import WorkerAnswers
+
+# From this many jobs up, threads would wait for the GIL and for their one archive.
+_JOBS_FOR_PROCESSES = 4
 
 
 @dataclass(frozen=True, kw_only=True)
 class TablePartsSummary(TableSummary):
+    """The summary of a job in parts. Its counts include the parts that earlier runs made."""
+
+    __module__ = "featkit"
+
     parts: int
-    parts_made: int
+    parts_made: int  # by this run
 
 
 @dataclass(frozen=True, kw_only=True)
 class PartsSummary(TablePartsSummary, Summary):
-    pass
+    """The summary of a job in parts that computed features from audio."""
+
+    __module__ = "featkit"
 
 
 @dataclass(frozen=True, kw_only=True)
 class DirectorySummary(PartsSummary):
+    """The summary of a job that computed the features of a data directory."""
+
+    __module__ = "featkit"
+
     trimmed: int  # utterances that fix_data_dir left out, since a list lacked them
-    lists_to_fix: tuple[str, ...]
+    lists_to_fix: tuple[str, ...]  # the lists that stay out of step with the features
 
 
-# MERGED: Find the parts that are due, and have them made: here, in local processes, or on a cluster.
-
-
-# From here up, threads would wait for the GIL and for their one archive.
-_JOBS_FOR_PROCESSES = 4
-
-
-def run_for(request: Request) -> Run:
-    """Checks the request, and gives it the defaults of a run that is one of many."""
-    parts, part, scheduler, flags = request.parts, request.part, request.scheduler, request.flags
+def options_for_parts(options: ExtractionJobOptions) -> ExtractionJobOptions:
+    """Check the options for parts, and fill in the defaults of a run that is one of many."""
+    parts, part, scheduler = options.parts, options.part, options.scheduler
     if parts is not None and not 1 <= parts <= limits.PARTS:
         raise UsageError(f"--parts must be 1 to {limits.PARTS}, not {parts}")
     if part is not None:
@@ -62,117 +97,287 @@ def run_for(request: Request) -> Run:
         raise UsageError("--scheduler is an empty name", "Is a variable not set?")
     if scheduler and not importlib.util.find_spec("distributed"):
         raise UsageError(missing_extra_message("--scheduler", "cluster"))
-    check_device_and_backend(request.device, request.backend)
-    if part and request.device == "auto" and request.backend != "triton":
-        request.device = "cpu"
-    jobs = 1 if flags.jobs is None and (part or scheduler) else flags.jobs
-    # The run that joins lists the rejects of all parts.
-    return Run(replace(flags, jobs=jobs, rejects=None if part else flags.rejects))
+    check_device_and_backend(options.device, options.backend)
+
+    # Many such runs or tasks share a machine, so none takes all of its cores or its GPU unasked.
+    if (part or scheduler) and options.jobs is None:
+        options = replace(options, jobs=1)
+    if part and options.device == "auto" and options.backend != "triton":
+        options = replace(options, device="cpu")
+    if part:  # The run that joins lists the rejects of all parts.
+        options = replace(options, rejects=None)
+    return options
 
 
-def settle_parts(request: Request, files: PartFiles, timeline: Timeline) -> int:
-    usual = timeline.usual_parts(for_cluster=bool(request.scheduler))
-    request.parts = request.parts or files.earlier_parts() or usual
-    return request.parts
+class PartsDriver:
+    """Cuts a list into parts, has those made that are due, and joins their records."""
 
+    def __init__(
+        self, job: Job, options: ExtractionJobOptions, files: PartFiles, timeline: Timeline
+    ) -> None:
+        self.job = job
+        self.joins = options.part is None
+        self.part_count = (
+            options.parts
+            or files.last_part_count()
+            or timeline.default_part_count(for_cluster=bool(options.scheduler))
+        )
+        self.records: list[PartRecord] = []  # of this run's parts, after `make_parts`
+        self.new_records: list[PartRecord] = []  # those of them that this run has made
+        self._options = options
+        self._files = files
+        self._part_numbers = timeline.split(self.part_count)
 
-def make_due_parts(
-    run: Run, request: Request, work: PartTask, planned: Sequence[Part], files: PartFiles
-) -> tuple[list[PartRecord], dict[str, Any]]:
-    """The records of all these parts, and what the summary says of the work."""
-    job = PartMaker(
-        files=files,
-        work=work,
-        options=work.options() | files.options,
-        parts=request.parts or len(planned),
-        flags=replace(run.flags, rejects=None, progress=None, skip_bad=run.ledger.limit),
-        total=run.ledger.total,
-        device=request.device,
-        backend=request.backend,
-        is_joined_later=bool(request.part),
-    )
-    files.prepare()
-    found = {part.number: record for part in planned if (record := job.finished(part))}
-    redone = unproved(job, planned, found)
-    if bad := {key: number for number in found.keys() - redone for key, *_ in found[number].bad}:
-        # What failed is one of the utterances of a line, or else all of it.
-        line_of = work.line_of
-        lines = {*bad, *map(line_of, bad)}
-        failed = UtteranceList([x] for part in planned for x in part.utterances if x.key in lines)
-        mended = {own for key in job.readable(failed) for own in (key, line_of(key)) if own in bad}
-        redone |= {bad[key] for key in mended}
-        tell_of_mended(job, planned, {key: bad[key] for key in mended})
-    job = replace(job, redone={number: found[number].files for number in redone})
-    due = {x.number: x for x in planned if x.number not in found or x.number in job.redone}
-    tell_what_is_replaced(job, [x for x in due.values() if x.number not in redone])
-    kept = [number for number in found if number not in due]
-    files.disk.sync_existing(x for number in kept for x in files.all_of(number))
-    for number in kept if work.origin else ():
-        with files.writing(number):
-            if not undamaged_record(files.archive(number)) and files.is_intact(
-                number, found[number]
-            ):
-                job.remember(number, found[number])
-    made, records = _made(run, job, list(due.values()), request.scheduler), []
-    for part in planned:  # In order, so that the rejects do not depend on who was first.
-        records.append(next(made) if part.number in due else found[part.number])
-        run.ledger.leave_out(records[-1].left_out())
-    next(made, None)
-    fresh = [record for part, record in zip(planned, records, strict=True) if part.number in due]
-    return records, makers(fresh or records) | {"parts": job.parts, "parts_made": len(due)}
+    def wants(self, recording: str) -> bool:
+        """Whether the recording is in one of this run's parts."""
+        return self.joins or self._part_numbers[recording] == self._options.part
 
+    def reserve_archives(self, kind: FileKind) -> None:
+        """Refuse to go on if an archive would replace an input, an output or a foreign file."""
+        archives = map(self._files.archive_path, range(1, self.part_count + 1))
+        self.job.outputs.reserve_names(kind, *set(archives))  # Under run.pl, all have one name.
 
-def makers(records: Sequence[PartRecord]) -> dict[str, Any]:
-    return {
-        name: " and ".join(sorted({getattr(record, name) for record in records} - {""}))
-        for name in ("device", "backend")
-    }
+    def make_parts(
+        self, task: PartTask, chunks: Iterable[UtteranceChunk], stamp_source: StampSource
+    ) -> None:
+        """See to it that all this run's parts are finished, and fill in `records`.
 
+        `chunks` are the located utterances that the driver `wants`.
+        """
+        job, files = self.job, self._files
+        numbers = [self._options.part] if self._options.part else range(1, self.part_count + 1)
+        parts = fill_parts(chunks, self._part_numbers, numbers, stamp_source)
+        record_options = task.record_options() | files.record_options
+        maker = PartMaker(
+            task=task,
+            staleness=StalenessCheck(files, self.part_count, record_options),
+            options=replace(self._options, rejects=None, progress=None, skip_bad=job.ledger.limit),
+            total_utterances=job.ledger.total,
+        )
+        files.prepare()
 
-def _made(
-    run: Run, job: PartMaker, due: Sequence[Part], scheduler: str | None
-) -> Iterator[PartRecord]:
-    if not due:
-        return
-    jobs = run.pool.threads
-    run.restart_progress(sum(len(part.utterances) for part in due))
-    if scheduler:
-        from featkit._parts.cluster import on_cluster
+        kept, forced = self._sort_finished_parts(maker, parts)
+        _complete_kept_parts(maker, kept)
+        maker = replace(maker, forced={number: record.files for number, record in forced.items()})
+        made = self._make(maker, [part for part in parts if part.number not in kept])
 
-        answers = on_cluster(scheduler, job, due, jobs, _PartsProgress(run).hear)
-    else:
-        asked = job.device, job.backend, [x.utterances for x in due], jobs
-        if jobs > 1 and len(due) > 1 and (cards := job.work.cards(*asked)) > 1:
-            most = min(cards, jobs)  # A process for each card, while this one opens none.
+        # Records are taken in order, so that the rejects do not depend on which worker was first.
+        for part in parts:
+            record = kept.get(part.number)
+            if record is None:
+                record = next(made)
+                self.new_records.append(record)
+            self.records.append(record)
+            job.ledger.leave_out(record.failures())
+        next(made, None)  # This lets any workers end in good order.
+
+    def join(self, keys: list[str]) -> JoinedRecords:
+        """The finished entries in the order of `keys`. They now count as written by the job."""
+        table = JoinedRecords(self.records, keys)
+        self.job.utterances += len(table.keys)
+        self.job.frames += sum(table.frames)
+        if self.joins:
+            self.job.ledger.close(self.job.utterances)
+        return table
+
+    @contextlib.contextmanager
+    def publishing_index(self) -> Iterator[None]:
+        """Publish what the block writes, while no other run can replace any part."""
+        with self._files.publishing_index(self.records):
+            yield
+            self.job.outputs.commit()
+
+    def _sort_finished_parts(
+        self, maker: PartMaker, parts: Sequence[Part]
+    ) -> tuple[dict[int, PartRecord], dict[int, PartRecord]]:
+        """Find the records that hold, and tell the user why any part is made again.
+
+        Returns the records of the parts to keep, and of those to make again nonetheless.
+        """
+        verdicts = {part.number: maker.staleness.judge(part) for part in parts}
+        kept = {n: verdict.valid_record for n, verdict in verdicts.items() if verdict.valid_record}
+        unprovable = find_unprovable_parts(self._files, parts, kept, joins=self.joins)
+        forced = {number: kept.pop(number) for number in unprovable}
+        readable_again = _retry_skipped(maker, parts, kept)
+        forced |= {number: kept.pop(number) for number in set(readable_again.values())}
+        report_readable_again(self._files, readable_again)
+        report_stale_parts(maker.staleness, verdicts, maker.task.default_options())
+        return kept, forced
+
+    def _make(self, maker: PartMaker, due: Sequence[Part]) -> Iterator[PartRecord]:
+        """Choose who makes the parts that are due, and yield their records in order."""
+        if not due:
+            return
+        job, task, options = self.job, maker.task, self._options
+        threads = job.pool.threads
+        job.restart_progress(sum(len(part.utterances) for part in due))
+        if options.scheduler:
+            from featkit._parts.workers import make_on_cluster
+
+            answers = make_on_cluster(options.scheduler, maker, due, threads, _Progress(job).report)
+            yield from self._records_in_order(answers, due)
+            return
+
+        can_share = threads > 1 and len(due) > 1
+        gpus = task.count_gpus(options, due, threads) if can_share else 0
+        if gpus > 1:  # Each card gets a process, and this process opens none.
+            yield from self._make_in_processes(maker, due, most_workers=min(gpus, threads))
+            return
+        backend = task.backend_for(options, due, threads)
+        if can_share and threads >= _JOBS_FOR_PROCESSES and backend.name == "cpu":
+            on_cpu = replace(maker, options=replace(maker.options, device="cpu"))
+            yield from self._make_in_processes(on_cpu, due, most_workers=len(due))
         else:
-            backend = job.work.backend(*asked)
-            if jobs < _JOBS_FOR_PROCESSES or len(due) < 2 or backend.name != "cpu":
-                yield from job.make(run, due, backend)
-                return
-            job, most = replace(job, device="cpu"), len(due)
-        from featkit._parts.processes import in_processes
+            yield from maker.make(job, due, backend)
 
-        answers = in_processes(job, due, jobs, most, _PartsProgress(run).hear)
-    run.cleanup.callback(answers.close)
-    early: dict[int, WorkerAnswer] = {}
-    for part in due:
-        while part.number not in early:
-            early.update([next(answers)])
-        record, warnings = early.pop(part.number)
-        for topic, message in warnings.items():
-            run.warnings.once(topic, message)
-        yield record
-    next(answers, None)
+    def _make_in_processes(
+        self, maker: PartMaker, due: Sequence[Part], most_workers: int
+    ) -> Iterator[PartRecord]:
+        from featkit._parts.workers import make_in_processes  # A small job does without.
+
+        report = _Progress(self.job).report
+        answers = make_in_processes(maker, due, self.job.pool.threads, most_workers, report)
+        return self._records_in_order(answers, due)
+
+    def _records_in_order(
+        self, answers: "WorkerAnswers", due: Sequence[Part]
+    ) -> Iterator[PartRecord]:
+        self.job.cleanup.callback(answers.close)
+        arrived: dict[int, WorkerAnswer] = {}
+        for part in due:
+            while part.number not in arrived:
+                answer = next(answers)
+                arrived[answer.number] = answer
+            answer = arrived.pop(part.number)
+            for topic, message in answer.warnings.items():
+                self.job.warnings.once(topic, message)
+            yield answer.record
+        next(answers, None)
 
 
-class _PartsProgress:
-    """One count over all parts. It never goes back, even if a part starts again elsewhere."""
+def _retry_skipped(
+    maker: PartMaker, parts: Sequence[Part], finished: Mapping[int, PartRecord]
+) -> dict[str, int]:
+    """The keys that finished parts skipped but that can be read now, with their parts' numbers.
 
-    def __init__(self, run: Run) -> None:
-        self._run, self._by_part, self._lock = run, dict[int, int](), threading.Lock()
+    A command, for one, may have failed for a passing reason that no fingerprint shows.
+    """
+    skipped = {key: number for number, record in finished.items() for key, *_ in record.bad}
+    if not skipped:
+        return {}
+    # A line may give several entries. What was skipped is one of those, or else the whole line.
+    line_of = maker.task.line_of
+    line_keys = {*skipped, *map(line_of, skipped)}
+    lines = [line for part in parts for line in part.utterances if line.key in line_keys]
+    readable = maker.readable_keys(UtteranceList([line] for line in lines))
+    return {key: skipped[key] for key in {*readable, *map(line_of, readable)} if key in skipped}
 
-    def hear(self, number: int, done: int) -> None:
+
+def _complete_kept_parts(maker: PartMaker, kept: Mapping[int, PartRecord]) -> None:
+    """Give kept parts what the run that made them may have left undone.
+
+    That run may have had --no-sync, or have been of a release that left no table records.
+    """
+    files = maker.files
+    files.disk.sync_existing(path for number in kept for path in files.all_paths(number))
+    if not maker.task.has_table_record:
+        return
+    for number, record in kept.items():
+        with files.part_lock(number):
+            if not undamaged_record(files.archive_path(number)) and files.is_intact(number, record):
+                maker.write_table_record(number, record)
+
+
+class _Progress:
+    """Adds up the workers' progress. It never goes back, even if a part starts again elsewhere."""
+
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._done_by_part: dict[int, int] = {}
+        self._lock = threading.Lock()  # Dask reports from a thread of its own.
+
+    def report(self, number: int, done: int) -> None:
         with self._lock:
-            if (more := done - self._by_part.get(number, 0)) > 0:
-                self._by_part[number] = done
-                self._run.advance(more)
+            more = done - self._done_by_part.get(number, 0)
+            if more > 0:
+                self._done_by_part[number] = done
+                self._job.advance(more)
+
+
+class PartArchives:
+    """The output of a job in parts as the user names it: out.JOB.ark, and perhaps out.scp.
+
+    `part` is that of --part, if any. `kind` is what the archives hold, such as "fbank". `cuts` is
+    the file of --write-cuts, which points into the archives as the index does.
+    """
+
+    def __init__(
+        self,
+        job: Job,
+        output: str,
+        index: str | None,
+        options: OutputOptions,
+        *,
+        part: int | None,
+        kind: str,
+        cuts: str = "",
+    ) -> None:
+        target = checked_specifier(output, index, ARCHIVE_FILE)
+        if not is_archive(output) or target.name == "-" or output_command(target.name) is not None:
+            raise UsageError(
+                "parts are archives in files", "Write out.JOB.ark out.scp, then convert."
+            )
+        self._folder, name = os.path.split(target.name)
+        self.index_name = target.scp or ""
+        _check_part_names(self._folder, name, os.path.basename(self.index_name), part)
+
+        # A run with --part opens neither of these, yet may have to remove them.
+        cuts_name = parse_wspecifier(cuts).name if cuts else ""
+        refuse_to_replace(self.index_name, INDEX_FILE)
+        refuse_to_replace(cuts_name, CUTS_FILE)
+        self.files = PartFiles(
+            absolute_path(self._folder),
+            name_pieces=name.split("JOB"),
+            pointer_files=[os.path.realpath(x) for x in (self.index_name, cuts_name) if x],
+            disk=job.outputs.disk,
+            record_options={"features": kind},
+        )
+
+        check_output_options(options, ArkWriter)
+        # As in Kaldi, a specifier such as ark,t: has the last word.
+        self.is_binary = not target.text if target.kind else options.binary
+        self.index = None
+        if part is None and target.scp is not None:
+            self.index = open_index(job.outputs, target.scp, target.name)
+
+    def name_in_index(self, number: int) -> str:
+        """An index names each archive as the user did, and so may hold relative paths."""
+        return os.path.join(self._folder, self.files.archive_name(number))
+
+    def write_index(self, table: JoinedRecords) -> None:
+        if self.index:
+            self.index.write([table.as_index(self.name_in_index)])
+
+
+def _check_part_names(folder: str, archive: str, index: str, part: int | None) -> None:
+    """Refuse names with which parts would share an archive, or would each have their own index.
+
+    Kaldi's run.pl puts the part's number in the place of every JOB before featkit sees it.
+    """
+    if "JOB" not in archive and str(part) not in re.findall("[0-9]+", archive):
+        raise UsageError(
+            f"with parts, the archive's own name, {archive}, needs JOB in it",
+            "Write out.JOB.ark: each part's number takes its place. Under run.pl, add --part JOB.",
+        )
+    have_same_stem = os.path.splitext(index)[0] == os.path.splitext(archive)[0]
+    has_part_number = f".{part}." in index or (have_same_stem and "JOB" not in archive)
+    if "JOB" in index or has_part_number:
+        raise UsageError(
+            f"all parts share one index, so {index} cannot have JOB, or a part's number, in it",
+            "Give each part the whole list and the same index. For a split list, drop --parts.",
+        )
+    if not os.path.isdir(folder or "."):
+        about_job = " JOB counts only in the archive's own name." if "JOB" in folder else ""
+        raise DataError(
+            f"there is no folder {folder} for the parts", f"Create it first.{about_job}"
+        )

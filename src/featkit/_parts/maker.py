@@ -1,212 +1,317 @@
-"""Make parts, and commit each one whole. This runs in the command, or in a worker."""
+"""Make parts, and commit each one whole. This runs in the command itself, or in a worker.
+
+A part goes through the same job loop as any table. It differs in two ways. Its counts and failures
+go into its record, from which the command takes them later. And it is committed in an order that
+leaves no wrong file behind, at whatever moment the process is killed.
+"""
 
 import contextlib
 import os
 import time
 import zlib
-from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 import featkit
 from featkit._corpus.utterances import UtteranceList
+from featkit._engines.cpu.backend import CpuBackend
 from featkit._engines.plan import Backend
-from featkit._errors import DataError
-from featkit._frontend.settings import JobOptions
 from featkit._io.outputs import Outputs
 from featkit._io.replacing import ANY_FILE
 from featkit._io.specifiers import WriteSpecifier
+from featkit._job.batch import Batch
+from featkit._job.job import Job
 from featkit._job.ledger import Failures, JobWarnings
+from featkit._job.matrices import Matrix
+from featkit._job.output import Encoded, Encoder, TableOutput
+from featkit._options.job import ExtractionJobOptions, OutputOptions
 from featkit._parts.files import PartFiles
 from featkit._parts.plan import Part
-from featkit._parts.records import PartRecord
-from featkit._parts.tasks import PartTask
-from featkit._rows import Rows, read_blocks
-from featkit._run.output import Encoder, Output
-from featkit._run.run import Reader, Result, Run, apply
+from featkit._parts.records import PartRecord, RecordOptions, StoredStamps
+from featkit._parts.staleness import StalenessCheck
+from featkit._rows import Array, Rows, read_blocks
 from featkit._tables.ark_writer import ArkWriter
-from featkit._tables.provenance import FrameFacts, TableRecord, add_record
+from featkit._tables.provenance import TableRecord, add_record
 from featkit._tables.stored import bytes_of_array
-
-WorkerAnswer = tuple[PartRecord, dict[str, str]]  # a worker's, with its warnings by topic
-PartProgress = Callable[[int, int], None]  # with a part's number, and how many of it are done
 
 _SECONDS_BETWEEN_REPORTS = 0.5
 
+EncodedBatch = Batch[Encoded[Any]]  # of whichever kind of `Matrix` the task makes
 
-def _nothing(*_: object) -> None:
-    pass
+
+class TrialRead(NamedTuple):
+    """An utterance that has opened. If its `rows` are long, they are still to be read."""
+
+    key: str
+    rows: Array | Rows
+
+
+class PartTask:
+    """What the parts of a job hold: features of audio, or VAD's decisions.
+
+    A task is pickled for the workers. Unless a subclass says otherwise, it runs on the CPU, and
+    makes one entry from each line of its list.
+    """
+
+    has_table_record = False  # whether `table_record` describes each archive
+
+    @property
+    def output(self) -> OutputOptions:
+        raise NotImplementedError
+
+    @property
+    def columns(self) -> int:
+        raise NotImplementedError
+
+    def record_options(self) -> RecordOptions:
+        """The options that shape an archive, without those that are at their defaults."""
+        raise NotImplementedError
+
+    def default_options(self) -> RecordOptions:
+        raise NotImplementedError
+
+    def batches(
+        self, job: Job, groups: Sequence[UtteranceList], backend: Backend, encoder: Encoder
+    ) -> Iterator[EncodedBatch]:
+        """Do the work for several parts, in order. No batch spans two of the `groups`."""
+        raise NotImplementedError
+
+    def try_reading(self, job: Job, utterances: UtteranceList) -> Iterator[Batch[TrialRead]]:
+        """Do as much of the work as shows whether the utterances are valid."""
+        raise NotImplementedError
+
+    def table_record(self, record: PartRecord) -> TableRecord:
+        """The record of how a table was made, which goes beside a finished part's archive."""
+        raise NotImplementedError
+
+    def line_of(self, key: str) -> str:
+        """The key of the line of the list that this entry is made from."""
+        return key
+
+    def count_gpus(self, options: ExtractionJobOptions, due: Sequence[Part], threads: int) -> int:
+        """How many GPUs are worth using for these parts."""
+        return 0
+
+    def backend_for(
+        self, options: ExtractionJobOptions, due: Sequence[Part], threads: int
+    ) -> Backend:
+        """The back end with which one process would best make all these parts."""
+        return CpuBackend()
+
+    def backend_for_worker(self, options: ExtractionJobOptions) -> Backend:
+        return CpuBackend()
+
+
+class WorkerAnswer(NamedTuple):
+    """What a worker sends back for a part that it has made."""
+
+    number: int
+    record: PartRecord
+    warnings: dict[str, str]  # by topic, for the command to log
 
 
 @dataclass(frozen=True, kw_only=True)
 class PartMaker:
-    """All that the parts of one run share. It is sent to the workers."""
+    """All that the parts of one run share. It is pickled for the workers."""
 
-    files: PartFiles
-    work: PartTask
-    options: dict[str, Any]  # as a record has them
-    parts: int
-    flags: JobOptions
-    total: int | None  # of utterances, which --skip-bad may be a share of
-    device: str
-    backend: str
-    is_joined_later: bool  # by another run
-    # Parts that are made again whatever their records say, with the `files` of those records.
-    redone: Mapping[int, list[list[int]]] = field(default_factory=dict)
+    task: PartTask
+    staleness: StalenessCheck
+    options: ExtractionJobOptions  # without what only the command has: its rejects and progress
+    total_utterances: int | None  # of all parts, which --skip-bad may be a share of
+    # The parts to make again although their records hold, each with the `files` of that record.
+    # A newer record has other stamps there, which shows that another run has made the part again.
+    forced: Mapping[int, StoredStamps] = field(default_factory=dict)
 
-    def finished(self, part: Part) -> PartRecord | None:
-        """The part's record, if it was made from what is wanted now and is still as it was left.
+    @property
+    def files(self) -> PartFiles:
+        return self.staleness.files
 
-        Whether a hidden file has changed, it cannot tell.
+    def make(self, job: Job, parts: Sequence[Part], backend: Backend) -> Iterator[PartRecord]:
+        """Make the parts in order, on the job's threads, and yield the record of each.
+
+        All go through one stream of batches. So the threads work on the next part while this one
+        is committed.
         """
-        files, number = self.files, part.number
-        if not (found := files.read_record(number)) or found.files == self.redone.get(number):
-            return None
-        is_same = (found.parts, found.inputs, found.options) == (
-            self.parts,
-            part.inputs,
-            self.options,
+        encoder = Encoder(
+            self.task.output,
+            holds_compressed=self.task.output.binary,
+            gathers_statistics=self.files.has_statistics,
         )
-        is_same = is_same and not found.is_outdated(
-            part.utterances, has_statistics=files.has_statistics
-        )
-        if not (is_same and files.is_intact(number, found)):
-            return None
-        with contextlib.suppress(FileNotFoundError):  # Another run may be replacing it.
-            proof = part.identity, files.checksum(number)
-            if found.identity:
-                return found if (found.identity, found.checksum) == proof else None
-            # A record of version 1 vouches only for what has not been touched since.
-            record, *data = map(os.stat, files.all_of(number))
-            changed = max([part.changed, *(status.st_ctime_ns for status in data[1:])])
-            if changed <= record.st_mtime_ns and not part.hidden:
-                return replace(found, identity=proof[0], checksum=proof[1], provisional=True)
-        return None
-
-    def remember(self, number: int, record: PartRecord, *, had_other_options: bool = False) -> None:
-        """Put the record of how the table was made beside a finished part's archive."""
-        if not (origin := self.work.origin):
-            return
-        facts = list(map(origin.facts, record.rates, record.seconds, record.frames))
-        table = TableRecord(origin.provenance(facts[0] if facts else FrameFacts(None)))
-        for offset, own in zip(record.offsets, facts, strict=True):
-            table.note(str(offset), own)
-        with Outputs(self.files.disk) as outputs:
-            archive = os.path.realpath(self.files.archive(number))
-            add_record(outputs, archive, archive, table, had_other_options=had_other_options)
-
-    def readable(self, failed: UtteranceList) -> set[str]:
-        """Those that can be read now. A command, for one, may have failed for a passing reason."""
-        with self._own_run(self.flags) as run:
-            found, reader = set(), self.work.reader(run, [failed], None)
-            for results in run.batches([reader.split(failed)], reader, _nothing):
-                long = [result for result in results if isinstance(result.value, Rows)]
-                apply(lambda result: deque(read_blocks(result.value, run.pool.map), 0), long)
-                found |= {x.utterance.key for x in results if not isinstance(x.value, DataError)}
-        return found
-
-    def make(self, run: Run, parts: Sequence[Part], backend: Backend) -> Iterator[PartRecord]:
-        """The parts flow through one pool of threads, which so has work at the end of each."""
-        output, groups = self.work.output, [part.utterances for part in parts]
-        reader = self.work.reader(run, groups, backend)
-        encoder = Encoder(output, output.binary, self.files.has_statistics, self.work.origin)
-        batches = run.batches(map(reader.split, groups), reader, encoder)
+        all_batches = self.task.batches(job, [part.utterances for part in parts], backend, encoder)
         for part in parts:
-            own = _batches_of(part, batches, reader, run)
-            with self.files.writing(part.number):
-                if record := self.finished(part):  # Another run has just made it.
-                    deque(own, 0)
+            batches = _take_batches_of(part, all_batches, job)
+            with self.files.part_lock(part.number):
+                record = self._record_if_made(part)
+                if record:  # Another run has made the part while we waited for its lock.
+                    _discard(batches)
                 else:
-                    record = self._write(run, part, own, reader, encoder, backend)
+                    record = self._new_record(part, backend)
+                    self._write(job, part.number, record, batches, encoder)
             yield record
 
-    def make_alone(
-        self, part: Part, jobs: int, report: PartProgress, check: Callable[[], None] = _nothing
+    def make_in_worker(
+        self,
+        part: Part,
+        threads: int,
+        report_done: Callable[[int], None],
+        after_batch: Callable[[], None] | None = None,
     ) -> WorkerAnswer:
-        """In a worker. `check` is called after each batch, and `report` now and then."""
-        if record := self.finished(part):  # by a worker that went before it could answer
-            return record, {}
-        last = time.monotonic()
+        """Make one part in a job of its own. `report_done` gets the count of lines now and then."""
+        if record := self._record_if_made(part):  # by a worker that died before it could answer
+            return WorkerAnswer(part.number, record, {})
+        last_report = time.monotonic()
 
         def progress(done: int, total: int | None) -> None:
-            nonlocal last
-            check()
-            if time.monotonic() - last > _SECONDS_BETWEEN_REPORTS:
-                last = time.monotonic()
-                report(part.number, done)
+            nonlocal last_report
+            if after_batch:
+                after_batch()
+            if time.monotonic() - last_report > _SECONDS_BETWEEN_REPORTS:
+                last_report = time.monotonic()
+                report_done(done)
 
-        with self._own_run(replace(self.flags, jobs=jobs, progress=progress)) as run:
-            backend = self.work.backend(self.device, self.backend, (), 1)
-            [record] = self.make(run, [part], backend)
-        return record, run.warnings.said
+        with self._quiet_job(replace(self.options, jobs=threads, progress=progress)) as job:
+            [record] = self.make(job, [part], self.task.backend_for_worker(self.options))
+        return WorkerAnswer(part.number, record, job.warnings.said)
+
+    def readable_keys(self, utterances: UtteranceList) -> set[str]:
+        """The keys that these lines give without an error now."""
+        keys: set[str] = set()
+        with self._quiet_job(self.options) as job:
+
+            def read_to_the_end(opened: TrialRead) -> None:
+                if isinstance(opened.rows, Rows):
+                    _discard(read_blocks(opened.rows, job.pool.map))
+
+            for batch in self.task.try_reading(job, utterances):
+                batch.for_each(read_to_the_end)
+                keys.update(opened.key for opened in batch)
+        return keys
+
+    def write_table_record(
+        self, number: int, record: PartRecord, *, had_other_options: bool = False
+    ) -> None:
+        """Put the record of how the table was made beside a finished part's archive."""
+        table_record = self.task.table_record(record)
+        archive = os.path.realpath(self.files.archive_path(number))
+        with Outputs(self.files.disk) as outputs:
+            add_record(outputs, archive, archive, table_record, had_other_options=had_other_options)
 
     @contextlib.contextmanager
-    def _own_run(self, flags: JobOptions) -> Iterator[Run]:
-        with Run(flags) as run:
-            run.begin()
-            run.ledger.total, run.warnings = self.total, JobWarnings(quiet=True)
-            yield run
+    def _quiet_job(self, options: ExtractionJobOptions) -> Iterator[Job]:
+        with Job(options) as job:
+            job.begin()
+            job.ledger.total = self.total_utterances
+            job.warnings = JobWarnings(quiet=True)
+            yield job
+
+    def _record_if_made(self, part: Part) -> PartRecord | None:
+        record = self.staleness.judge(part).valid_record
+        return None if record and record.files == self.forced.get(part.number) else record
+
+    def _new_record(self, part: Part, backend: Backend) -> PartRecord:
+        return PartRecord(
+            parts=self.staleness.part_count,
+            inputs=part.fingerprint.inputs,
+            identity=part.fingerprint.identity,
+            options=self.staleness.options,
+            # Otherwise the run that joins the parts would make this one again.
+            provisional=bool(part.fingerprint.opaque_source and self.options.part),
+            featkit=featkit.__version__,
+            device=backend.device,
+            backend=backend.name,
+        )
 
     def _write(
         self,
-        run: Run,
-        part: Part,
-        batches: Iterator[list[Result]],
-        reader: Reader,
+        job: Job,
+        number: int,
+        record: PartRecord,
+        batches: Iterator[EncodedBatch],
         encoder: Encoder,
-        backend: Backend,
-    ) -> PartRecord:
-        def note(written: list[Result]) -> None:
-            record.note(written, writer.offsets)
-            record.columns = self.work.columns
-            for sink in statistics:
-                sink.write(
-                    [data := bytes_of_array(np.array([result.extra for result in written], "<f8"))]
-                )
+    ) -> None:
+        """Write a part, fill in its record, and commit both.
+
+        Whatever describes the old archive is removed before the new one takes its name, and the
+        new record comes last. So a kill at any moment leaves at worst a part with no record.
+        """
+        files = self.files
+        with Outputs(files.disk) as outputs:
+            self._write_drafts(job, number, record, batches, encoder, outputs)
+            outputs.settle()  # A full disk must show before anything old is removed.
+            with files.shared_lock():
+                files.withdraw_pointers_into(number)
+                old_record = files.read_record(number)
+                files.disk.remove(files.part_record_path(number))
+                outputs.commit()
+                files.link_to_storage(number)
+                if self.task.has_table_record:
+                    had_other_options = bool(old_record and old_record.options != record.options)
+                    self.write_table_record(number, record, had_other_options=had_other_options)
+                record.files = files.data_stamps(number)
+                files.write_record(number, record)
+
+    def _write_drafts(
+        self,
+        job: Job,
+        number: int,
+        record: PartRecord,
+        batches: Iterator[EncodedBatch],
+        encoder: Encoder,
+        outputs: Outputs,
+    ) -> None:
+        """Write the archive and any statistics under temporary names."""
+        files = self.files
+        archive = WriteSpecifier(
+            "ark", files.storage_path(number), text=not encoder.holds_compressed
+        )
+        # The command has checked already that any old file of this name may be replaced.
+        writer = ArkWriter(outputs, archive, ANY_FILE)
+        statistics_file = None
+        if files.has_statistics:
+            statistics_file = outputs.archive(files.statistics_path(number), ANY_FILE)
+
+        def note_written(items: Sequence[Encoded[Matrix]]) -> None:
+            record.columns = self.task.columns
+            record.add_entries([item.matrix for item in items], writer.offsets)
+            if statistics_file:
+                data = bytes_of_array(np.array([item.statistics for item in items], "<f8"))
+                statistics_file.write([data])
                 record.checksum = zlib.crc32(data, record.checksum)
 
-        def leave_out(failures: Failures) -> None:
-            record.leave_out(failures)
-            if run.ledger.skipped + len(record.bad) > run.ledger.allowance():
-                run.ledger.leave_out(record.left_out())  # It refuses, and names them.
-
-        files, number, version = self.files, part.number, featkit.__version__
-        record = PartRecord(
-            parts=self.parts, inputs=part.inputs, options=self.options, featkit=version
-        )
-        record.identity = part.identity
-        record.provisional = bool(part.hidden and self.is_joined_later)
-        archive = WriteSpecifier("ark", files.place(number), text=not encoder.holds_compressed)
-        with contextlib.ExitStack() as held:
-            with Outputs(files.disk) as outputs:
-                writer = ArkWriter(outputs, archive, ANY_FILE)  # The run has looked at the old one.
-                table = Output(run, writer, encoder, note)
-                statistics = [outputs.archive(path, ANY_FILE) for path in files.data(number)[1:]]
-                for results in batches:
-                    run.deliver(results, reader, table, leave_out)
-                outputs.settle()
-                held.enter_context(files.publishing())
-                files.withdraw_pointers_into(number)
-                old = files.read_record(number)
-                files.disk.remove(files.own(number, "record"))
-            files.link(number)
-            self.remember(
-                number, record, had_other_options=bool(old and old.options != self.options)
-            )
-            record.device, record.backend = backend.device, backend.name
-            record.files = files.stamps(number)
-            files.write_record(number, record)
-        return record
+        table: TableOutput[Matrix] = TableOutput(job, writer, encoder)
+        table.listeners.append(note_written)
+        for batch in batches:
+            _note_failures(job, record, batch.take_failures())
+            table.write(batch)
+            _note_failures(job, record, batch.take_failures())  # A long one is read only now.
 
 
-def _batches_of(
-    part: Part, batches: Iterator[list[Result]], reader: Reader, run: Run
-) -> Iterator[list[Result]]:
-    left = len(part.utterances)
-    while left:
-        yield (results := next(batches))
-        left -= (done := reader.lines_in(results))
-        run.advance(done)
+def _note_failures(job: Job, record: PartRecord, failures: Failures) -> None:
+    """Keep the failures in the record. The ledger gets them now only if they must end the job."""
+    if not failures:
+        return
+    record.add_failures(failures)
+    if job.ledger.skipped + len(record.bad) > job.ledger.allowance():
+        job.ledger.leave_out(record.failures())  # This raises an error that names them.
+
+
+def _take_batches_of(
+    part: Part, all_batches: Iterator[EncodedBatch], job: Job
+) -> Iterator[EncodedBatch]:
+    """Yield the next batches, until they have covered the part's lines."""
+    lines_left = len(part.utterances)
+    while lines_left:
+        batch = next(all_batches)
+        yield batch
+        lines = batch.line_count
+        lines_left -= lines
+        job.advance(lines)
+
+
+def _discard(items: Iterable[object]) -> None:
+    """Run an iterator to its end."""
+    for _ in items:
+        pass

@@ -12,7 +12,7 @@ import torch
 import featkit
 from featkit._engines.cuda import staging
 from featkit._engines.torch_engine import TorchEngine
-from featkit._parts import processes
+from featkit._parts import workers
 from tests.support import cards
 from tests.support.files import assert_same, extract, refusal, table_of
 from tests.support.tolerance import assert_close
@@ -59,7 +59,8 @@ def test_a_job_takes_the_card_that_is_free_unless_it_names_one(clips, machine):
 @pytest.mark.slow
 def test_parts_get_a_process_for_each_card(clips, machine, monkeypatch):
     start = f"\nfrom tests.support.cards import pretend\npretend(2, machine='{machine}')\nserve()"
-    monkeypatch.setattr(processes, "_START", processes._START.replace("\nserve()", start))
+    program = workers._WORKER_PROGRAM.replace("\nserve()", start)
+    monkeypatch.setattr(workers, "_WORKER_PROGRAM", program)
     summary = featkit.extract_fbank("wav.scp", "out.JOB.ark", "out.scp", parts=4, jobs=3)
     assert summary.device == "cuda:0 and cuda:1"
     assert_same(table_of("out.scp"), extract(device="cpu", backend="torch"))

@@ -69,7 +69,7 @@ def test_fixing_leaves_the_lists_that_fix_data_dir_sh_leaves(seed):
 
 @pytest.mark.parametrize("text", ["", "a-000 1\n", "stranger 1\n"])
 @pytest.mark.parametrize("name", ["reco2dur", "utt2uniq", "vad.scp", "utt2warp"])
-def test_a_list_that_shrinks_nothing_is_named_for_its_gaps(caplog, name, text):
+def test_gaps_in_an_optional_list_are_warned_of(caplog, name, text):
     data = make_data_dir(recordings=3)
     write(data / "spk2warp", "a 1\nb 1\nc 1\n")
     write(data / name, text)
@@ -124,7 +124,7 @@ def test_archives_go_to_the_disks_that_create_data_link_pl_chooses(count):
     assert_valid(data)
 
 
-def test_no_old_archive_stays_on_a_disk():
+def test_replaced_archives_are_removed_from_storage():
     data = make_data_dir()
     featkit.extract_data_dir(data, feat_dir="feats", parts=5)
     expected = table_of(data)

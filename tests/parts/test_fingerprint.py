@@ -1,4 +1,4 @@
-"""No part is taken for fresh in silence unless its audio is proved to be the same."""
+"""A part is kept without a warning only if its fingerprint proves that its audio is the same."""
 
 import hashlib
 import logging
@@ -13,8 +13,8 @@ import pytest
 import featkit
 from featkit._audio.sources import AudioSource
 from featkit._io.inputs import unguarded
-from featkit._parts import records
 from featkit._parts.fingerprint import SourceStamper
+from featkit._parts.records import PartRecord
 from tests.support.data_dirs import edit, make_data_dir, stored_bytes
 from tests.support.files import ROOT, bash, table_of, wav_bytes, write
 
@@ -93,7 +93,7 @@ def test_audio_behind_a_command_that_hides_its_files_is_made_again(twins, caplog
     assert_features("data", NEW)
 
 
-def test_such_a_part_is_joined_once_with_a_warning_and_not_made_twice(twins, caplog):
+def test_an_opaque_part_made_with_part_is_joined_once_with_a_warning(twins, caplog):
     write("data/wav.scp", "a sh script |\n")
     write("script", "echo >> runs; cat audio/a.wav")
     assert of_directory(parts=1, part=1) == of_directory(parts=1, part=1) == 1
@@ -118,8 +118,8 @@ def test_such_a_part_is_joined_once_with_a_warning_and_not_made_twice(twins, cap
 )
 def test_the_files_of_a_plain_command_are_known(command):
     os.mkdir("wav"), write("a.wav", "x"), write("a (b).wav", "x")
-    _, files, hides_files = SourceStamper(unguarded).of(AudioSource(command, kind="command"))
-    assert files and not hides_files
+    stamp = SourceStamper(unguarded).stamp(AudioSource(command, kind="command"))
+    assert stamp.files and not stamp.is_opaque
 
 
 @pytest.mark.parametrize(
@@ -139,9 +139,9 @@ def test_the_files_of_a_plain_command_are_known(command):
         *("wav-reverberate --config=a.wav - -", "sox - - --effects-file a.wav"),
     ],
 )
-def test_any_other_command_may_hide_files(command):
+def test_a_command_outside_the_plain_subset_is_opaque(command):
     os.mkfifo("fifo"), write("a.wav", "x"), write("b.gz", "x"), write("sox", "#!/bin/sh\n")
-    assert SourceStamper(unguarded).of(AudioSource(f"{command} |", kind="command"))[2]
+    assert SourceStamper(unguarded).stamp(AudioSource(f"{command} |", kind="command")).is_opaque
 
 
 def flip(path, at):
@@ -193,7 +193,7 @@ def stored_part(version):
     shutil.copy(ROOT / f"tests/data/part-v{version}" / f"{STEM[6:]}.record", f"{STEM}.record")
     write("a.wav", wav_bytes(OLD))
     os.utime("a.wav", (1, 1))
-    record = records.decode(Path(f"{STEM}.record").read_bytes())
+    record = PartRecord.decode(Path(f"{STEM}.record").read_bytes())
     names = "train/data/raw_mfcc_train.1.ark", f"{STEM}.stats"
     for name, (_, written) in zip(names, record.files, strict=True):
         os.utime(name, ns=(written, written))  # git keeps no times.
@@ -205,7 +205,7 @@ def resume():
     return featkit.extract_data_dir("train", "mfcc", num_ceps=4, skip_bad=1, min_duration=0.02)
 
 
-def test_a_part_of_version_1_is_joined_with_one_warning_and_watched_from_then_on(caplog):
+def test_a_part_of_version_1_is_joined_with_one_warning_and_its_record_is_upgraded(caplog):
     stored_part(1)
     for summary in (resume(), resume()):
         assert (summary.parts_made, summary.skipped, summary.filtered) == (0, 1, 1)
@@ -226,7 +226,7 @@ def test_version_1_does_not_vouch_for_a_file_that_was_touched_later(path):
 
 
 @pytest.mark.parametrize("version", [2, 3])
-def test_a_part_of_a_later_version_is_joined_if_its_audio_is_the_same_file(version):
+def test_a_part_of_version_2_or_3_is_joined_if_its_audio_is_the_same_file(version):
     record = stored_part(version)
     assert record.multichannel == ([] if version == 3 else None)
     assert version == 2 or record.encode() == Path(f"{STEM}.record").read_bytes()

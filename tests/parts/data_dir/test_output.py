@@ -174,7 +174,7 @@ def test_fixing_sorts_tidies_and_trims_every_list_and_keeps_the_old_ones():
     assert featkit.extract_data_dir(data).lists_to_fix == ()
 
 
-def test_unsorted_lists_give_sorted_outputs_and_a_word_on_fixing():
+def test_unsorted_lists_give_sorted_outputs_and_are_named_in_the_summary():
     data = make_data_dir()
     write(data / "wav.scp", "\n".join((data / "wav.scp").read_text().splitlines()[::-1]) + "\n")
     edit(data / "text", " SOME ", "\tSOME  ")  # Kaldi does not mind these.

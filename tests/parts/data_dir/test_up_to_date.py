@@ -1,4 +1,4 @@
-"""The short cut of a run with nothing to do. The oracle is the same run without the record."""
+"""The short cut of a run with nothing to do. The oracle is the same run without the cache."""
 
 import json
 import logging
@@ -105,7 +105,7 @@ def test_a_new_list_is_noticed(marked, name):
     ],
     ids=str,
 )
-def test_another_request_is_noticed(marked, flags):
+def test_other_flags_bypass_the_cache(marked, flags):
     assert is_noticed(**flags)
 
 
@@ -131,7 +131,7 @@ def test_a_commands_file_that_was_not_there_is_noticed_when_it_comes():
     assert extract(config=()).parts_made == 1
 
 
-def test_the_number_of_jobs_is_no_change(marked):
+def test_the_cache_holds_for_another_number_of_jobs(marked):
     summary = extract(jobs=5, parts=2)
     assert (summary.frames, summary.jobs, summary.parts_made) == (MARK, 5, 0)
 
@@ -168,8 +168,8 @@ ODDITIES = {
 
 
 @pytest.mark.parametrize("oddity", ODDITIES)
-def test_the_summary_and_the_warnings_are_those_of_the_slow_way(caplog, oddity):
-    def told():
+def test_the_summary_and_the_warnings_are_the_same_without_the_cache(caplog, oddity):
+    def summary_and_log():
         caplog.clear()
         with caplog.at_level(logging.INFO, "featkit"):
             return replace(extract(config=(), **flags), elapsed_seconds=0), caplog.messages
@@ -177,13 +177,13 @@ def test_the_summary_and_the_warnings_are_those_of_the_slow_way(caplog, oddity):
     make_data_dir(recordings=6)
     flags, make_odd = ODDITIES[oddity]
     make_odd()
-    told()
+    summary_and_log()
     if not JOINED.exists():  # New lists may give another plan, so that run left no record.
-        told()
+        summary_and_log()
     assert JOINED.exists() == (oddity != "skipped")
-    quick = told()
+    quick = summary_and_log()
     JOINED.unlink(missing_ok=True)
-    assert quick == told()
+    assert quick == summary_and_log()
 
 
 def test_a_run_that_stops_before_the_old_parts_are_gone_is_finished_by_the_next():

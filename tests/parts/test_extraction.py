@@ -131,9 +131,9 @@ def test_the_limit_and_the_rejects_are_those_of_the_whole_list(samples, flawed, 
     for _ in range(2):  # The second run has them from the records.
         assert in_parts(jobs=jobs, **flawed | {"skip_bad": "25%"}).skipped == 3
         assert [line.split("\t")[0] for line in Path("out.rejects").read_text().splitlines()] == bad
-    sound = {key: own for key, own in samples.items() if key not in bad}
-    assert_same(table_of("out.scp"), features(sound, dither=1))
-    assert list(read_list("out.frames")) == list(sound)
+    valid = {key: own for key, own in samples.items() if key not in bad}
+    assert_same(table_of("out.scp"), features(valid, dither=1))
+    assert list(read_list("out.frames")) == list(valid)
     with pytest.raises(featkit.DataError, match="more than the 2 that"):
         in_parts(**flawed | {"skip_bad": 2})
 
@@ -141,7 +141,7 @@ def test_the_limit_and_the_rejects_are_those_of_the_whole_list(samples, flawed, 
 @pytest.mark.parametrize(
     "flags", [{}, {"binary": False}, {"dtype": "float64"}, {"compress": True}], ids=str
 )
-def test_the_archives_joined_are_the_plain_runs_and_kaldi_reads_the_index(flags):
+def test_the_joined_archives_equal_a_run_without_parts_and_kaldi_reads_the_index(flags):
     in_parts(low_freq=20, dtype="float32")
     assert in_parts(**flags).parts_made == (3 if flags else 0)
     featkit.extract_fbank("wav.scp", "plain.ark", **flags)

@@ -1,0 +1,68 @@
+"""Kaldi's voice activity decisions for stored features, whose first column is the log energy.
+
+The rule itself is `VadDecisions`, which `select-voiced-frames` shares. This module applies it to
+the matrices of a job, and checks by a table's record that the rule makes sense for it.
+"""
+
+import numpy as np
+
+from featkit._errors import DataError, UsageError
+from featkit._extraction.provenance import recorded_settings, refuse_unknown_padding
+from featkit._frontend.steps.chain import apply_step
+from featkit._frontend.steps.options import ComputeVadOptions, VadOptions
+from featkit._frontend.steps.parsing import STEP_PROGRAMS
+from featkit._frontend.steps.voicing import VadDecisions, require_energy_column
+from featkit._job.job import Job
+from featkit._job.ledger import RECORDING_TOPIC, JobWarnings
+from featkit._job.matrices import MatrixChange, StoredMatrix
+from featkit._rows import read_whole
+from featkit._run.run import Run  # OLD
+from featkit._tables.provenance import Provenance
+
+
+def vad_change(options: ComputeVadOptions, warnings: JobWarnings) -> MatrixChange:
+    """The change for a `TableSource` that turns features into a vector: 1 for each voiced frame."""
+    step = VadDecisions(options, options.omit_unvoiced_utts)
+
+    def decide(stored: StoredMatrix) -> StoredMatrix:
+        matrix = stored.as_float_matrix()
+        key, features = matrix.key, matrix.rows
+        if matrix.unpadded is None:
+            decisions = apply_step(step.of(key, features), features)
+        else:  # Padding is unvoiced, and must not pull the mean energy down.
+            speech = read_whole(features)[: matrix.unpadded]
+            decisions = read_whole(apply_step(step.of(key, speech), speech))
+            decisions = np.pad(decisions, (0, matrix.frames - matrix.unpadded))
+        if isinstance(decisions, np.ndarray) and not decisions.any():
+            warnings.once(f"{RECORDING_TOPIC}{key}", f"{key} has no voiced frame")
+        return matrix.with_rows(decisions)
+
+    return decide
+
+
+def check_features_for_vad(
+    provenance: Provenance | None,
+    source: str,
+    options: VadOptions,
+    job: Job | Run,  # OLD: only Job
+    *,
+    only_warns: bool = False,
+) -> None:
+    """Refuse features whose record shows that the thresholds do not fit their first column.
+
+    A table with no record passes, since nothing is known of its columns.
+    """
+    refuse_unknown_padding(provenance, source)
+    settings = recorded_settings(provenance, source, job.inputs) if provenance else None
+    if not (provenance and settings):
+        return
+    # Steps may have run with --then, or later on the stored table.
+    steps = [parsed.name for parsed in settings.features.then_steps]
+    steps += [change.split()[0] for change in provenance.changes]
+    is_changed = any(name in STEP_PROGRAMS and STEP_PROGRAMS[name].changes_energy for name in steps)
+    try:
+        require_energy_column(settings.features, options, is_changed=is_changed)
+    except UsageError as error:
+        if not only_warns:
+            raise DataError(f"{source}: {error.message}", error.hint) from None
+        job.warnings.once("energy", f"{source}: {error.message}")
