@@ -108,10 +108,6 @@ def mfcc(
     return features_of_samples(samples, lengths, pipeline, key, peak_limit, backend)
 
 
-# Pickles, as of functools.partial(featkit.fbank, ...), then name only the public package.
-fbank.__module__ = mfcc.__module__ = "featkit"
-
-
 def _pipeline_and_peak_limit(
     kind: str, sample_rate: float | None, preset: str, options: dict[str, Any]
 ) -> tuple[Pipeline, float]:

@@ -1,6 +1,5 @@
 """A front end as a torch module: what `FrontEnd.module` returns."""
 
-import operator
 from typing import Any, Protocol
 
 import torch
@@ -27,6 +26,8 @@ class FrontEndModule(torch.nn.Module):
     Called directly, it runs the tuned kernels. While torch compiles, exports or traces it, it runs
     plain torch operations, which are all that a graph can hold.
     """
+
+    __module__ = "featkit"  # Pickles name this.
 
     def __init__(
         self, front: _ModuleMaker, sample_rate: int | None, pipeline: Pipeline, peak_limit: float
@@ -91,16 +92,12 @@ class FrontEndModule(torch.nn.Module):
     def extra_repr(self) -> str:
         return repr(self._front)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        """Pickle as the call `front.module(sample_rate)`, which names nothing private.
-
-        The empty tensor records the device, in a way that `map_location` can change.
-        """
-        state = {"place": self._engine.tables["steps"].new_empty(0)}
-        return operator.methodcaller("module", self._sample_rate), (self._front,), state
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickle holds only the front end, and an empty tensor that `map_location` can move."""
+        place = self._engine.tables["steps"].new_empty(0)
+        return {"made_of": (self._front, self._sample_rate), "place": place}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if "made_of" in state:  # An earlier release pickled this class, so this object is blank.
-            front, sample_rate = state["made_of"]
-            vars(self).update(vars(front.module(sample_rate)))
+        front, sample_rate = state["made_of"]
+        vars(self).update(vars(front.module(sample_rate)))
         self.to(state["place"].device)

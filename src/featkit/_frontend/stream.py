@@ -22,6 +22,8 @@ from featkit._rows import Array
 class FeatureStream:
     """For one utterance, and one thread at a time. It keeps about a second of audio."""
 
+    __module__ = "featkit"
+
     def __init__(self, pipeline: Pipeline, key: str, peak_limit: float) -> None:
         _check_can_stream(pipeline)
         self._pipeline = pipeline
