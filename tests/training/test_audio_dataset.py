@@ -67,7 +67,7 @@ FORMS = {
 
 
 @pytest.mark.parametrize("form", FORMS)
-def test_every_form_of_audio_gives_the_commands_bits(clips, form, monkeypatch):
+def test_every_form_of_audio_gives_the_same_features_as_the_command(clips, form, monkeypatch):
     expected = extract(audio := FORMS[form](clips))
     dataset = pickle.loads(pickle.dumps(AudioDataset(audio, FRONT, allow_commands=True)))
     monkeypatch.chdir("clips")
@@ -85,7 +85,7 @@ def test_every_form_of_audio_gives_the_commands_bits(clips, form, monkeypatch):
     ],
     ids=lambda x: x["preset"],
 )
-def test_segments_of_stereo_at_another_rate_give_the_commands_bits(clips, options):
+def test_stereo_segments_at_another_rate_give_the_same_features_as_the_command(clips, options):
     audio = encoded(clips, "flac", 22050, 2)
     write("segments", "".join(f"{key}-a {key} 0.10003 0.93\n" for key in clips))
     expected = extract(audio, segments="segments", **options)
@@ -117,7 +117,7 @@ def test_a_data_directory_brings_its_lists_and_its_durations(clips):
     assert (dataset[3]["text"], dataset[3]["label"]) == ("of spk2-utt2", 1)
 
 
-def test_lengths_take_no_decoding_and_a_crop_only_its_own(clips, monkeypatch):
+def test_lengths_need_no_decoding_and_a_crop_decodes_only_its_samples(clips, monkeypatch):
     audios, spans, decode = [encoded(clips, "flac"), encoded(clips, "ogg")], [], FlacFrames.decode
     monkeypatch.setattr(DecodedAudio, "__init__", None)
     monkeypatch.setattr(FlacFrames, "decode", lambda *x: spans.append(x[2] - x[1]) or decode(*x))
@@ -207,7 +207,7 @@ def test_a_field_that_only_some_have_is_left_out_or_refused(clips, caplog):
     assert "no text for spk2-utt1" in message
 
 
-def test_other_rates_are_other_front_ends_unless_it_has_its_own(clips, caplog):
+def test_sources_at_different_rates_are_refused_unless_the_front_end_resamples(clips, caplog):
     sources = ["clips", encoded(clips, "flac", 8000)]
     assert "flac at 8000 Hz" in refused(AudioDataset, sources, FRONT)
     front = FrontEnd(sample_frequency=16000, allow_upsample=True)
@@ -300,7 +300,7 @@ def test_the_working_directory_counts_only_for_relative_paths(clips, monkeypatch
     assert AudioDataset(whole, FRONT)[0]["key"] == "a"
 
 
-def test_keys_that_two_sources_share_get_a_warning_and_no_common_list(clips, caplog):
+def test_keys_in_two_sources_get_a_warning_and_cannot_share_one_text_list(clips, caplog):
     write("text", "".join(f"{key} words\n" for key in clips))
     sources = ["wav.scp", write("b.scp", "x clips/spk1-utt1.wav\nspk2-utt1 clips/spk1-utt1.wav\n")]
     assert len(AudioDataset(sources, FRONT)) == 6
@@ -330,7 +330,7 @@ def test_a_hint_at_skipping_is_spelled_for_python(clips):
     assert "skip_bad='1%'" in refused(AudioDataset, "a.scp", FRONT)
 
 
-def test_bad_noise_is_called_noise(clips):
+def test_an_error_in_a_noise_file_names_the_keyword_noise(clips):
     write("noise.scp", "n gone.wav\n")
     message = refused(AudioDataset, "wav.scp", FRONT, noise="noise.scp")
     assert message.startswith("noise: ") and "skip" not in message
@@ -353,13 +353,13 @@ def test_a_wrong_result_of_transform_names_the_key(clips, function, words):
 
 
 @pytest.mark.parametrize("name", ["transform", "tokenizer"])
-def test_an_exception_in_the_callers_function_is_told_the_key(clips, name):
+def test_an_exception_in_the_users_function_gets_a_note_with_the_key(clips, name):
     with pytest.raises(ZeroDivisionError) as caught:
         AudioDataset(cuts(clips), FRONT, **{name: lambda *_: 1 / 0})[3]
     assert caught.value.__notes__ == [f"in the {name}, on the record spk2-utt2"]
 
 
-def test_a_speed_that_would_leave_no_frame_is_not_planned_either():
+def test_a_speed_that_would_leave_no_frame_is_neither_applied_nor_planned():
     write("a.wav", wav_bytes(np.ones(500)))
     dataset = AudioDataset("a.wav", FRONT, speed="2,1.9")
     assert dataset.frames.tolist() == [len(dataset[0]["feats"])] == [1]
@@ -371,7 +371,7 @@ def test_a_stored_pickle_opens_and_a_later_version_is_refused(clips):
     assert "newer featkit" in refused(dataset.__setstate__, {"version": 2})
 
 
-def test_stored_features_are_not_taken_for_what_they_are_not(clips):
+def test_audio_and_padded_or_chunked_features_are_checked_by_pack_and_feature_dataset(clips):
     assert "AudioDataset" in refused(FeatureDataset, cuts(clips))
     assert "holds only 0 to 1" in refused(
         featkit.pack, "wav.scp", "p", compress=True, compression_method=7
@@ -389,7 +389,7 @@ def test_stored_features_are_not_taken_for_what_they_are_not(clips):
 
 
 @pytest.mark.parametrize("rate", [8000, 22050])
-def test_the_module_gives_a_batchs_features_or_an_error_at_any_rate(clips, rate):
+def test_the_module_matches_a_batchs_features_or_refuses_its_rate(clips, rate):
     need("torch")
     from featkit.training import make_loader
 

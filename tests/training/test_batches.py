@@ -101,7 +101,7 @@ def test_bucketing_pads_little_and_changes_with_the_epoch():
     assert len({frozenset(rows) for rows in first} & {frozenset(rows) for rows in sampler}) < 5
 
 
-def test_drop_last_says_that_it_drops_nothing_by_frames(caplog):
+def test_drop_last_with_max_frames_warns_that_it_drops_nothing(caplog):
     batches = BatchSampler(range(3), max_frames=20, lengths=[10, 10, 10], drop_last=True)
     assert list(batches) == [[0, 1], [2]] and "drop_last drops nothing" in caplog.text
 

@@ -304,7 +304,7 @@ def test_make_loader_does_not_stop_a_data_loader_from_counting(table):
     assert [epochs_of(DataLoader(dataset, 23, collate_fn=list)) for _ in range(2)] == [[0], [1]]
 
 
-def test_a_source_keeps_up_although_a_worker_did_not_draw_on_it(table):
+def test_a_dataset_in_a_concatenation_counts_passes_that_did_not_use_it(table):
     order = [0, 23]
     both = ConcatDataset([augmented(), augmented()])
     loader = DataLoader(both, sampler=order, collate_fn=list, **WORKERS["persistent"])

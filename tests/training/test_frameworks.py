@@ -18,7 +18,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.parametrize("ranks", [1, 2])]
 EPOCHS = 3
 TRAIN = [f"train{n:02d}" for n in range(12)]
 VALID = [f"valid{n}" for n in range(7)]
-SOUND = VALID[:-1]
+UNDAMAGED = VALID[:-1]
 
 
 @pytest.fixture(autouse=True)
@@ -92,12 +92,12 @@ def test_lightning(ranks):
         assert_whole_and_new_epochs(runs[name])
     assert_resumes_exactly(runs)
     sanity_check, *validations = validations_of(runs["unbroken"])
-    assert sanity_check == VALID[: 2 * ranks] and validations == [SOUND] * EPOCHS
+    assert sanity_check == VALID[: 2 * ranks] and validations == [UNDAMAGED] * EPOCHS
 
     for whole, limited in zip(runs["unbroken"], runs["limited"], strict=True):
         each = len(whole["steps"]) // EPOCHS
         assert limited["steps"] == [x for n, x in enumerate(whole["steps"]) if n % each < 2]
-    assert [set(keys) for keys in validations_of(runs["limited"])[1:]] == [set(SOUND)] * EPOCHS
+    assert [set(keys) for keys in validations_of(runs["limited"])[1:]] == [set(UNDAMAGED)] * EPOCHS
     assert ranks == 1 or "Give it rank and world_size" in runs["refusals"][0][0]
 
 
@@ -106,7 +106,7 @@ def test_accelerate(ranks):
     for name in ("unbroken", "DataLoader", "BatchSampler"):
         assert_whole_and_new_epochs(runs[name])
     assert_resumes_exactly(runs)
-    assert validations_of(runs["unbroken"]) == [SOUND] * EPOCHS
+    assert validations_of(runs["unbroken"]) == [UNDAMAGED] * EPOCHS
     assert "register_for_checkpointing" in runs["refusals"][0][0]
     assert ranks == 1 or "give world_size=1" in runs["refusals"][0][1]
 

@@ -49,7 +49,7 @@ def test_without_label_ids_a_set_for_evaluation_gives_names(held_out, clips, mod
     )
 
 
-def test_the_numbers_of_a_pickled_list_are_names_too():
+def test_numeric_labels_of_a_pickled_list_are_served_as_text_for_evaluation():
     np.save("a.npy", np.ones((2, 2), "f4"))
     write("list.pkl", pickle.dumps([{"id": 0, "path": "a.npy", "label": [3, 17]}]))
     assert FeatureDataset("list.pkl", mode="valid")[0]["label"] == ["3", "17"]
@@ -116,7 +116,7 @@ def test_single_integers_and_several_words_stay_classes(feats, names):
     assert FeatureDataset("feats.scp", labels="labels").label_ids.keys() == set(names)
 
 
-def test_what_does_not_fit_sequences_is_refused(feats):
+def test_options_that_contradict_label_sequences_are_refused(feats):
     lists, front = {"labels": write_ids()}, FrontEnd()
     assert "crop" in refused(AudioDataset, "wav.scp", front, crop=1, error=UsageError, **lists)
     assert "--speed" in refused(featkit.pack, "wav.scp", "p", speed=0.9, error=UsageError, **lists)

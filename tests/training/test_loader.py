@@ -107,7 +107,7 @@ class Noisy:
 @pytest.mark.parametrize(
     "order", [{"shuffle": True}, {"sampler": torch.utils.data.RandomSampler(range(10))}]
 )
-def test_nothing_is_replayed_and_the_models_generator_is_left_alone(order):
+def test_resuming_loads_no_earlier_batch_and_leaves_the_global_generator_alone(order):
     def look(batch):
         return batch[0].data.tolist(), batch[1].tolist()
 
@@ -282,7 +282,7 @@ def test_stop_iteration_in_an_augmentor_does_not_end_the_epoch(table):
         list(loader)
 
 
-def test_the_same_keys_with_other_values_are_other_data(table):
+def test_a_state_is_refused_for_the_same_keys_with_other_values(table):
     state = make_loader(FeatureDataset("a.scp"), 4).state_dict()
     store("a.ark", {key: matrix + 1 for key, matrix in table.items()}, "a.scp")
     with pytest.raises(ValueError, match="other data"):

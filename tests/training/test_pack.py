@@ -101,7 +101,7 @@ def test_a_key_without_its_text_or_label_is_refused_or_skipped(table):
     assert [key for key in table if key not in table_of("pack")] == ["sp0.9-utt03", "sp0.9-utt04"]
 
 
-def test_only_a_pack_is_ever_replaced(table):
+def test_pack_replaces_an_older_pack_but_no_other_folder(table):
     write("pack/notes.txt", "mine")
     assert "holds notes.txt" in refused(featkit.pack, "a.scp", "pack")
     os.remove("pack/notes.txt")
@@ -181,7 +181,7 @@ def as_version_1(**change):
 
 
 @pytest.mark.parametrize("name", ["manifest.json", "manifest.records", "vocab.txt"])
-def test_no_flipped_bit_beside_the_shards_is_let_through(name):
+def test_any_flipped_bit_outside_the_shards_is_detected(name):
     path = Path(shutil.copytree(ROOT / "tests/data/pack-v2", "pack"), name)
     sound = path.read_bytes()
     for place, byte in enumerate(sound[:-1]):  # The last may turn into other white space.
@@ -260,7 +260,7 @@ def test_paths_into_a_pack_come_with_the_same_fields(table):
 
 
 @pytest.mark.parametrize("rows", [400, 30_000], ids=["short", "long"])
-def test_a_compressed_pack_holds_kaldis_bytes_in_a_quarter_of_the_room(rows):
+def test_a_compressed_pack_holds_kaldis_bytes_at_a_quarter_of_the_size(rows):
     rng = np.random.default_rng(0)
     store("a.ark", {key: rng.normal(9, 3, (rows, 80)).astype("f4") for key in "ab"})
     kaldi("copy-feats", "--compress=true", "ark:a.ark", "ark:kaldi.ark")

@@ -21,7 +21,7 @@ def manifest(clips):
 
 
 @pytest.mark.parametrize("shuffle", ["true", "false"])
-def test_one_command_gives_the_bytes_of_two(manifest, shuffle):
+def test_packing_audio_gives_the_bytes_of_extracting_and_then_packing(manifest, shuffle):
     front, packing = (
         ["--preset=parakeet", "--frame-shift=20", "--speed=0.9,1"],
         [f"--shuffle={shuffle}", "--shard-size=50k", "--dtype=float16"],
@@ -62,7 +62,9 @@ def test_all_records_have_a_text_or_none_has(clips):
 @pytest.mark.parametrize(
     ("role", "column", "field"), [("text", "txt", "text"), ("speaker", "spk", "label")]
 )
-def test_either_way_that_is_suggested_packs_a_corpus_with_gaps(manifest, role, column, field):
+def test_both_hints_work_for_a_corpus_with_some_text_or_speakers_missing(
+    manifest, role, column, field
+):
     lines = [json.loads(line) for line in Path(manifest).read_text().splitlines()]
     lines[1][column] = None
     write(manifest, json_lines(lines))

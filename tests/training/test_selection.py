@@ -56,7 +56,7 @@ def test_several_sources_share_their_labels_and_their_vocabulary(table, second, 
     assert partly[-1].keys() == {"key", "feats", "text"} and "23 of 30 records" in caplog.text
 
 
-def test_weights_are_shares_of_an_epoch_and_each_source_goes_round_evenly(table, second):
+def test_weights_are_shares_of_an_epoch_and_sources_are_sampled_without_replacement(table, second):
     dataset = FeatureDataset(
         ["pack", "second"], weights=(1, 2), augmentor=lambda x, rng: x + rng.random()
     )
@@ -106,7 +106,7 @@ def test_cmvn_is_global_or_by_speaker_or_by_utterance(feats, by):
         assert "nothing for spk1-utt1" in refused(list, FeatureDataset("feats.scp", cmvn=name))
 
 
-def test_steps_are_kaldis_and_the_lengths_count_them(feats):
+def test_steps_match_kaldi_and_planned_lengths_follow_them(feats):
     kaldi("add-deltas", "scp:feats.scp", "ark:deltas.ark")
     kaldi("subsample-feats", "--n=3", "ark:deltas.ark", "ark:kaldi.ark")
     then = ["add-deltas", "subsample-feats --n=3"]
@@ -131,7 +131,7 @@ def test_a_time_warp_moves_one_frame_and_stretches_the_rest_evenly():
     assert shifts == set(range(-5, 6))
 
 
-def test_a_record_beyond_max_frames_is_told_once(table, caplog):
+def test_a_record_longer_than_max_frames_gets_one_warning(table, caplog):
     assert list(BatchSampler(FeatureDataset("pack"), max_frames=27)) and not caplog.text
     assert list(BatchSampler(FeatureDataset("pack"), max_frames=25))
     (message,) = caplog.messages

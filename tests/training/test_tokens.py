@@ -43,7 +43,7 @@ def test_sentencepiece_as_a_path_or_a_model_and_through_a_vocabulary(table, capl
     assert "no SentencePiece model" in refused(FeatureDataset, "pack", tokenizer="text")
 
 
-def test_a_model_in_capitals_gets_a_warning_and_one_with_no_ends_takes_named_ones(table, caplog):
+def test_a_mismatched_sentencepiece_model_warns_and_missing_end_tokens_can_be_named(table, caplog):
     options = {"bos_id": -1, "eos_id": -1, "user_defined_symbols": ["<sos/eos>"]}
     model = sentencepiece_model("TO BE OR NOT", **options)
     dataset = FeatureDataset("pack", tokenizer=model)
@@ -91,7 +91,7 @@ def test_a_function_gives_ids_or_tokens_for_a_vocabulary(table):
         FeatureDataset("pack", tokenizer=str.encode, vocab="pack/vocab.txt")
 
 
-def test_a_wrong_vocabulary_is_told_by_pack_and_by_the_dataset(table, caplog):
+def test_pack_and_the_dataset_warn_of_a_vocabulary_that_does_not_fit(table, caplog):
     write("vocab", "<s>\n</s>\n<unk>\nTO\nbe\n")
     said = run("pack", "--text=text", "--vocab=vocab", "a.scp", "wrong").stderr
     assert "50.0% of the tokens are unknown to vocab" in said and "50.00% of the tokens" in said
@@ -100,7 +100,7 @@ def test_a_wrong_vocabulary_is_told_by_pack_and_by_the_dataset(table, caplog):
     assert FeatureDataset("wrong").unknown_share == 0.5 and "unknown to wrong/vocab" in caplog.text
 
 
-def test_the_settings_of_a_sentencepiece_model_add_nothing_and_draw_nothing(table):
+def test_sentencepiece_settings_add_no_extra_tokens_and_sampling_is_refused(table):
     model = sentencepiece_model("to be or not")
     bare, marking = (
         model.encode("to be to be"),
@@ -113,7 +113,7 @@ def test_the_settings_of_a_sentencepiece_model_add_nothing_and_draw_nothing(tabl
         FeatureDataset("pack", vocab="bpe.model")
 
 
-def test_a_tokenizer_neither_cuts_nor_pads_and_takes_the_usual_names(table):
+def test_a_tokenizers_truncation_and_padding_are_ignored_and_special_tokens_are_found(table):
     need("transformers")
     import tokenizers
 
@@ -127,7 +127,7 @@ def test_a_tokenizer_neither_cuts_nor_pads_and_takes_the_usual_names(table):
     assert tokenizer.truncation and tokenizer.padding
 
 
-def test_a_processor_is_asked_for_its_tokenizer(table):
+def test_a_processor_is_refused_with_a_hint_at_its_tokenizer(table):
     def processor(audio):
         raise NotImplementedError
 

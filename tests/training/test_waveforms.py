@@ -37,7 +37,7 @@ def test_a_speed_scales_a_tones_frequency_and_its_length(factor):
 
 
 @pytest.mark.slow
-def test_speed_and_reverberation_are_lhotses(clean, noise):
+def test_speed_and_reverberation_match_lhotse(clean, noise):
     need("lhotse")
     import lhotse
 
@@ -83,7 +83,7 @@ def test_reverberation_is_the_convolution_at_the_same_time_and_power(clean, nois
 @pytest.mark.parametrize(
     ("name", "value"), [("speed", 1.1), ("gain", (3, 6)), ("noise", "short"), ("reverb", "rirs")]
 )
-def test_each_change_has_its_probability(clean, noise, name, value):
+def test_each_augmentation_is_applied_with_its_probability(clean, noise, name, value):
     write("a.wav", wav_bytes(32768 * (dry := clean[8000:8800])))
     for share, low, high in ((0, 0, 0), (0.25, 32, 68)):  # Three deviations around 50.
         items = turns(200 if share else 20, "a.wav", **{name: value, f"{name}_prob": share})

@@ -30,7 +30,7 @@ def damaged(clips):
 @pytest.mark.parametrize(
     "wrap", [lambda x: x, lambda x: Subset(ConcatDataset([x]), range(4))], ids=["own", "wrapped"]
 )
-def test_a_worker_reports_losses_through_wrappers_and_repeats_nothing(damaged, wrap):
+def test_a_worker_reports_skipped_records_through_wrappers_and_repeats_none(damaged, wrap):
     dataset = damaged(Own)
     assert keys(make_loader(wrap(dataset), 4, num_workers=1)) == [SOUND]
     assert list(dataset.skipped) == ["spk1-utt2"]

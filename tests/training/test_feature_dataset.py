@@ -172,7 +172,7 @@ def test_ids_of_a_stored_map_follow_a_given_one():
         assert "the label 9" in refused(dataset.__getitem__, 2)
 
 
-def test_a_packed_data_directory_keeps_its_lists_and_tells_its_paths(table):
+def test_a_packed_data_directory_keeps_its_text_and_labels_and_has_paths(table):
     shutil.copy("a.scp", "feats.scp")
     featkit.pack(".", "whole")
     dataset = FeatureDataset("whole")
