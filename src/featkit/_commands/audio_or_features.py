@@ -1,44 +1,117 @@
-"""For the commands whose IN is stored features, or else AUDIO to compute them from."""
+"""What `cmvn` and `pack` share: their IN is stored features, or audio to compute features from."""
 
 import os
+from collections.abc import Iterator
+from typing import NamedTuple, TypeVar
 
 from featkit._corpus.data_dir import data_dir_files
 from featkit._corpus.forms import form_by_name
+from featkit._corpus.lists import AnnotationRequest
 from featkit._corpus.probes import holds_audio
 from featkit._errors import UsageError
+from featkit._extraction.extractor import ComputedMatrix, Extractor, extraction_summary
+from featkit._extraction.from_audio import read_corpus
 from featkit._frontend.backends import check_device_and_backend
-from featkit._frontend.resolver import Request
-from featkit._frontend.settings import ExtractionOutputOptions, ExtractionSettings
+from featkit._frontend.resolver import FrontEndOptions
+from featkit._frontend.settings import ExtractionSettings
 from featkit._io.specifiers import ReadSpecifier, parse_rspecifier
+from featkit._job.batch import Batch, Stage
+from featkit._job.job import Job
+from featkit._job.summaries import Summary
 from featkit._options.declare import as_flag
-from featkit._options.job import ManifestOptions
-from featkit._run.run import Run
+from featkit._options.job import ExtractionJobOptions, ExtractionOutputOptions, ManifestOptions
 from featkit._tables.access import TableAccess
 
+T = TypeVar("T")
 
-def audio_in(
-    name: str, segments: str | None, given: list[str], access: TableAccess, options: ManifestOptions
-) -> tuple[str, str | None] | None:
-    """AUDIO and its segments, unless IN is features.
+# The keywords of an extraction that these commands do not offer.
+PARTS_KEYWORDS = "parts", "part", "scheduler"
 
-    `given` are the flags that only audio takes. With any, a stream or a data directory is audio.
+
+class AudioInput(NamedTuple):
+    """The AUDIO and --segments that an IN stands for."""
+
+    audio: str
+    segments: str | None
+
+
+def find_audio(
+    source: str,
+    segments: str | None,
+    audio_keywords: list[str],
+    access: TableAccess,
+    manifests: ManifestOptions,
+) -> AudioInput | None:
+    """Tell whether IN is audio. For stored features, return None and refuse any option for audio.
+
+    `audio_keywords` are the options that the user gave and that only audio takes. They decide for
+    a stream, which cannot be looked into, and for a data directory that has both.
     """
-    lists, path = data_dir_files(name), parse_rspecifier(name).name
-    if "wav.scp" in lists and (given or "feats.scp" not in lists):
-        return lists["wav.scp"], segments or lists.get("segments")
-    is_stored = os.path.isfile(path) or form_by_name(ReadSpecifier("", path)) in ("folder", "range")
-    if (not lists and holds_audio(name, access, options)) if is_stored else given or segments:
-        return name, segments
-    for odd in [*given, *["segments"] * (segments is not None)]:
-        raise UsageError(f"{name} holds features, and {as_flag(odd)} is not an option for those")
+    lists = data_dir_files(source)
+    if "wav.scp" in lists and (audio_keywords or "feats.scp" not in lists):
+        return AudioInput(lists["wav.scp"], segments or lists.get("segments"))
+    if _is_on_disk(source):
+        is_audio = not lists and holds_audio(source, access, manifests)
+    else:
+        is_audio = bool(audio_keywords or segments)
+    if is_audio:
+        return AudioInput(source, segments)
+    if audio_keywords or segments is not None:
+        flag = as_flag(audio_keywords[0] if audio_keywords else "segments")
+        raise UsageError(f"{source} holds features, and {flag} is not an option for those")
     return None
 
 
-def settings_for(command: str, request: Request, run: Run) -> ExtractionSettings:
-    check_device_and_backend(request.device, request.backend)
-    settings = request.settings(run.inputs)
-    if request.is_in_parts:
+def _is_on_disk(source: str) -> bool:
+    """Whether it is a file, a folder or a range of shards, and so can be read more than once."""
+    path = parse_rspecifier(source).name
+    return os.path.isfile(path) or form_by_name(ReadSpecifier("", path)) in ("folder", "range")
+
+
+def resolve_for_audio(
+    command: str,
+    job: Job,
+    job_options: ExtractionJobOptions,
+    front_end: FrontEndOptions,
+    *,
+    with_model_cmvn: bool = True,
+) -> ExtractionSettings:
+    """Resolve the front end, and refuse the options of `fbank` that this command has no use for."""
+    check_device_and_backend(job_options.device, job_options.backend)
+    settings = front_end.resolve(
+        job.inputs, allow_commands=job_options.allow_commands, with_model_cmvn=with_model_cmvn
+    )
+    if job_options.is_in_parts:
         raise UsageError(f"{command} makes no parts", "Store the features, and run it on those.")
-    for name in ExtractionOutputOptions.fields().keys() & request.given:
-        raise UsageError(f"{command} writes no table of features, so it has no {as_flag(name)}")
+    for name in front_end.given:
+        if name in ExtractionOutputOptions.fields():
+            raise UsageError(f"{command} writes no table of features, so it has no {as_flag(name)}")
     return settings
+
+
+class FeaturesOfAudio:
+    """The features of a corpus, computed as `fbank` does, for a job that uses them at once."""
+
+    def __init__(
+        self,
+        job: Job,
+        job_options: ExtractionJobOptions,
+        access: TableAccess,
+        audio: AudioInput,
+        settings: ExtractionSettings,
+        annotations: AnnotationRequest | None = None,
+    ) -> None:
+        self._job = job
+        self._corpus = read_corpus(job, access, audio.audio, audio.segments, settings, annotations)
+        self._extractor = Extractor.for_corpus(self._corpus, job_options)
+
+    def map(self, next_stage: Stage[ComputedMatrix, T]) -> Iterator[Batch[T]]:
+        """Compute the features and take them through one more stage, as `Job.map` does."""
+        extractor = self._extractor
+        return self._job.map(self._corpus.clips(extractor), extractor.compute, next_stage)
+
+    def summary(self) -> Summary:
+        corpus, backend = self._corpus, self._extractor.backend
+        return extraction_summary(
+            self._job, corpus.totals, corpus.settings, backend.device, backend.name
+        )

@@ -1,4 +1,7 @@
-"""Finding the CMVN statistics that `convert --cmvn` applies to each key."""
+"""`featkit convert`: from any table to any other.
+
+On the way, a matrix can be normalised by --cmvn, and then taken through the steps of --then.
+"""
 
 import functools
 import logging
@@ -7,68 +10,43 @@ import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from featkit._corpus.utterances import Utterance
 from featkit._errors import DataError, UsageError, with_location
-from featkit._extraction.provenance import FromTable, stored_provenance
+from featkit._extraction.provenance import stored_provenance
 from featkit._frontend.options import ThenOptions
-from featkit._frontend.settings import JobOptions, OutputOptions
 from featkit._frontend.steps.cmvn_statistics import CmvnNormaliser
+from featkit._frontend.steps.files import StepFiles, TableByOwner
 from featkit._io.specifiers import PathName, from_bytes, optional_name
 from featkit._io.text import KeyedList
+from featkit._job.job import Job
+from featkit._job.matrices import (
+    MatrixChange,
+    StoredMatrix,
+    TableSource,
+    all_entries,
+    as_float32_rows,
+    listed_entries,
+    provenance_after_steps,
+)
+from featkit._job.output import check_output_options, open_table_output
 from featkit._job.summaries import TableSummary
-from featkit._options.declare import TextList, pop_fields
-from featkit._options.declare import parse_option_value as convert_option
+from featkit._options.declare import pop_fields
+from featkit._options.job import JobOptions, OutputOptions
 from featkit._options.keywords import also_takes
 from featkit._rows import Array, Rows
-from featkit._run.output import check, open_output
-from featkit._run.run import Result, Run
-from featkit._run.tables import ByOwner, Change, TableReader, as_floats, chosen, matrices
 from featkit._tables.access import TableAccess
 from featkit._tables.catalog import Catalog, TableEntry
 from featkit._tables.frame_times import find_frame_rate
+from featkit._tables.provenance import Provenance
 from featkit._tables.readers import open_catalog, open_statistics
 from featkit._tables.scp_reader import ScpCatalog
 from featkit._tables.writers import open_writer
 
-
-def normaliser(
-    name: PathName, utt2spk: PathName | None, norm_vars: bool, access: TableAccess
-) -> Callable[[Result], Array | Rows]:
-    """Applies global statistics, or those of each key's speaker, or else of the key itself."""
-    if isinstance(found := open_statistics(os.fspath(name), access), TableEntry):
-        if utt2spk is not None:
-            raise UsageError(f"{name} holds global statistics", "Drop --utt2spk.")
-        # FunASR's am.mvn is a shift and a scale, and makes no sense without either.
-        normalise = _checked(found, norm_vars or found.open().encoding == "nnet")
-        return lambda result: normalise(result.value)
-    table = ByOwner(found, optional_name(utt2spk), access)
-
-    @functools.lru_cache(maxsize=4096)
-    def of_owner(owner: str) -> CmvnNormaliser:
-        try:
-            return _checked(table.catalog.entry(owner), norm_vars)
-        except KeyError:
-            hint = "" if table.speakers else "If they are by speaker, give --utt2spk."
-            raise DataError(f"{table.catalog.name} has no statistics for {owner}", hint) from None
-
-    return lambda result: of_owner(table.owner(result.utterance.key))(result.value)
-
-
-def _checked(entry: TableEntry, norm_vars: bool) -> CmvnNormaliser:
-    statistics = entry.read()
-    try:
-        return CmvnNormaliser(statistics, variances=norm_vars)
-    except DataError as error:
-        raise with_location(error, entry.where) from None
-
-
-# MERGED: From any table to any other.
-
-
 if TYPE_CHECKING:
     from featkit._frontend.steps.parsing import ParsedStep
 
-Moves = list[tuple[str, str]]  # from an old path to a new one
+_Normalise = Callable[[StoredMatrix], Array | Rows]
+
+_MOST_CACHED_STATISTICS = 4096
 
 _log = logging.getLogger(__name__)
 
@@ -99,92 +77,150 @@ def convert(
     >>> featkit.convert("feats.ark", "feats.npz", dtype="float16").utterances
     4
     """
-    source, given = os.fspath(source), pop_fields(flags, OutputOptions)
-    with Run(JobOptions(**flags)) as run:
-        writer = open_writer(run.outputs, os.fspath(output), optional_name(index), may_point=True)
-        options = OutputOptions(**given)
-        steps = convert_option(ThenOptions.fields()["then"], then)
-        assert isinstance(steps, tuple)
-        check(options, writer, changes_values=bool(cmvn or steps))
+    source = os.fspath(source)
+    output_flags = pop_fields(flags, OutputOptions)
+    with Job(JobOptions(**flags)) as job:
+        writer = open_writer(job.outputs, os.fspath(output), optional_name(index), may_point=True)
+        options = OutputOptions(**output_flags)
+        then = ThenOptions.from_matching({"then": then}).then
+        check_output_options(options, writer, changes_values=bool(cmvn or then))
         if cmvn is None and (utt2spk or norm_vars):
             raise UsageError(
                 "--utt2spk and --norm-vars are only for --cmvn",
-                "Put them inside the quotes of --then." if steps else "Add --cmvn STATS.",
+                "Put them inside the quotes of --then." if then else "Add --cmvn STATS.",
             )
-        headerless = "htk" if htk_in else "sphinx" if sphinx_in else ""
-        access = run.begin(source, trust_pickle=trust_pickle, headerless=headerless)
 
-        moves = _moves(relocate or {})
-        catalog = open_catalog(source, access, functools.partial(_moved, moves) if moves else str)
-        if moves:
-            _check_moves(moves, catalog)
-        provenance = stored_provenance(catalog, source, run.inputs)
-        beside = source if options.write_utt2dur else ""  # Only then is a frame_shift file read.
-        rate = find_frame_rate(frame_rate, frame_shift, beside, run.inputs, provenance=provenance)
+        headerless = "htk" if htk_in else "sphinx" if sphinx_in else ""
+        access = job.begin(source, trust_pickle=trust_pickle, headerless=headerless)
+        catalog = _open_relocated(source, access, relocate or {})
+        provenance = stored_provenance(catalog, source, job.inputs)
+        # A frame_shift file beside the input is read only if the durations need it.
+        beside = source if options.write_utt2dur else ""
+        rate = find_frame_rate(frame_rate, frame_shift, beside, job.inputs, provenance=provenance)
         if options.write_utt2dur and rate.is_assumed:
             _log.info("durations assume 100 frames a second, unless a file states its own")
-        normalise = None if cmvn is None else normaliser(cmvn, utt2spk, norm_vars, access)
-        change, links = _change(normalise, steps, access)
-        for options_of_vad in filter(None, (link.vad_options for link in links)):
+
+        normalise = None if cmvn is None else _open_cmvn(cmvn, utt2spk, norm_vars, access)
+        steps = _parse_steps(then, job, access, source, provenance)
+        if provenance and cmvn is not None:
+            flag = " --norm-vars" if norm_vars else ""
+            provenance = provenance.changed_by(f"apply-cmvn{flag} {cmvn}")
+
+        frame_seconds = rate.seconds * math.prod(parsed.step.pace for parsed in steps)
+        table = open_table_output(job, writer, options, frame_seconds)
+        table.remember(provenance_after_steps(provenance, steps))
+        job.inputs.guard_again()
+
+        entries = _chosen_entries(job, catalog, optional_name(keys))
+        for batch in job.map(TableSource(entries, change=_change(normalise, steps)), table.encode):
+            table.write(batch)
+    return job.summary()
+
+
+def _chosen_entries(job: Job, catalog: Catalog, keys: str | None) -> Iterator[TableEntry]:
+    """The entries that the file of --keys lists, or without one all entries."""
+    if keys is None:
+        job.ledger.total = catalog.known_length()
+        return all_entries(job, catalog)
+    file = KeyedList(keys, "KEY ...", job.inputs, job.problems)
+    lines = file.first_words()
+    job.problems.raise_if_any()
+    return listed_entries(job, catalog, lines, file.name)
+
+
+def _change(normalise: _Normalise | None, steps: "Sequence[ParsedStep]") -> MatrixChange | None:
+    """What --cmvn and then the steps do to each matrix, or None if it is only copied."""
+    if steps and normalise:
+        return lambda matrix: matrix.after_steps(steps, as_float32_rows(normalise(matrix)))
+    if steps:
+        return lambda matrix: matrix.after_steps(steps)
+    if normalise:
+        return lambda matrix: matrix.with_rows(normalise(matrix))
+    return None
+
+
+def _parse_steps(
+    then: Sequence[str], job: Job, access: TableAccess, source: str, provenance: Provenance | None
+) -> "Sequence[ParsedStep]":
+    """Parse --then. A step that finds the voiced frames must suit the features of the source."""
+    if not then:
+        return ()
+    from featkit._frontend.steps.parsing import parse_steps  # Most runs do without.
+
+    steps = parse_steps(tuple(then), StepFiles(access.inputs, access.policy))
+    for parsed in steps:
+        if parsed.vad_options:
             from featkit._commands.vad import check_features_for_vad
 
-            check_features_for_vad(provenance, source, options_of_vad, run)
-        if provenance and cmvn is not None:
-            provenance = provenance.changed_by(f"apply-cmvn{' --norm-vars' * norm_vars} {cmvn}")
-        seconds = rate.seconds * math.prod(link.step.pace for link in links)
-        table = open_output(run, writer, options, seconds, origin=FromTable(provenance, links))
-        run.inputs.guard_again()
-        run.ledger.total = catalog.known_length()
-        utterances = matrices(run, catalog) if keys is None else _chosen(run, catalog, keys)
-        run.feed(utterances, TableReader(change), table)
-    return TableSummary(**run.counts())
+            check_features_for_vad(provenance, source, parsed.vad_options, job)
+    return steps
 
 
-def _moves(relocate: Mapping[str, str]) -> Moves:
-    """The longest old path comes first."""
-    pairs = ([from_bytes(os.fsencode(x)).rstrip("/") for x in move] for move in relocate.items())
-    return sorted(((old, new) for old, new in pairs), key=lambda move: -len(move[0]))
+def _open_cmvn(
+    cmvn: PathName, utt2spk: PathName | None, norm_vars: bool, access: TableAccess
+) -> _Normalise:
+    """Open the statistics of --cmvn: global ones, or a table by speaker or by utterance."""
+    statistics = open_statistics(os.fspath(cmvn), access)
+    if not isinstance(statistics, TableEntry):
+        return _normalise_by_table(statistics, optional_name(utt2spk), norm_vars, access)
+    if utt2spk is not None:
+        raise UsageError(f"{cmvn} holds global statistics", "Drop --utt2spk.")
+    # FunASR's am.mvn is a shift and a scale, and makes no sense without either.
+    normaliser = _read_normaliser(statistics, norm_vars or statistics.open().encoding == "nnet")
+    return lambda matrix: normaliser(matrix.stored)
 
 
-def _moved(moves: Moves, place: str) -> str:
-    for old, new in moves:
-        if _is_under(old, place):
-            return new + place[len(old) :]
-    return place
+def _normalise_by_table(
+    catalog: Catalog, utt2spk: str | None, norm_vars: bool, access: TableAccess
+) -> _Normalise:
+    table = TableByOwner(catalog, utt2spk, access)
+
+    @functools.lru_cache(maxsize=_MOST_CACHED_STATISTICS)
+    def normaliser_of(owner: str) -> CmvnNormaliser:
+        try:
+            return _read_normaliser(catalog.entry(owner), norm_vars)
+        except KeyError:
+            hint = "" if table.speakers else "If they are by speaker, give --utt2spk."
+            raise DataError(f"{catalog.name} has no statistics for {owner}", hint) from None
+
+    return lambda matrix: normaliser_of(table.owner(matrix.key))(matrix.stored)
 
 
-def _check_moves(moves: Moves, catalog: Catalog) -> None:
+def _read_normaliser(entry: TableEntry, norm_vars: bool) -> CmvnNormaliser:
+    statistics = entry.read()
+    try:
+        return CmvnNormaliser(statistics, variances=norm_vars)
+    except DataError as error:
+        raise with_location(error, entry.where) from None
+
+
+def _open_relocated(source: str, access: TableAccess, relocate: Mapping[str, str]) -> Catalog:
+    """Open the input. In an scp, each path under an old folder or file moves to the new one."""
+    if not relocate:
+        return open_catalog(source, access)
+    new_paths = {_as_in_scp(old): _as_in_scp(new) for old, new in relocate.items()}
+    old_paths = sorted(new_paths, key=len, reverse=True)  # The most specific one wins.
+
+    def relocated(place: str) -> str:
+        for old in old_paths:
+            if _is_under(old, place):
+                return new_paths[old] + place.removeprefix(old)
+        return place
+
+    catalog = open_catalog(source, access, relocated)
     if not isinstance(catalog, ScpCatalog):
         raise UsageError("--relocate changes the paths in an scp, and the input is not one")
-    for old, _ in moves:
+    for old in old_paths:
         if not any(_is_under(old, place) for place in catalog.places()):
             _log.warning("--relocate: no path in %s starts with %s", catalog.name, old)
+    return catalog
+
+
+def _as_in_scp(path: str) -> str:
+    """Decode a path as the lines of a list are, which does not depend on the locale."""
+    return from_bytes(os.fsencode(path)).rstrip("/")
 
 
 def _is_under(path: str, place: str) -> bool:
-    return place.startswith(path) and place[len(path) :][:1] in ("", "/", ":", "[")
-
-
-def _change(
-    normalise: Change | None, then: TextList, access: TableAccess
-) -> "tuple[Change | None, Sequence[ParsedStep]]":
-    if not then:
-        return normalise, ()
-    from featkit._frontend.steps.files import StepFiles, apply_steps_to_stored
-    from featkit._frontend.steps.parsing import parse_steps  # Most runs need none of it.
-
-    links = parse_steps(then, StepFiles(access.inputs, access.policy))
-
-    def change(result: Result) -> Any:
-        return apply_steps_to_stored(
-            links, result, as_floats(normalise(result)) if normalise else None
-        )
-
-    return change, links
-
-
-def _chosen(run: Run, catalog: Catalog, keys: PathName) -> Iterator[Utterance[TableEntry]]:
-    file = KeyedList(os.fspath(keys), "KEY ...", run.inputs, run.problems)
-    lines = file.first_words()
-    run.problems.raise_if_any()
-    return chosen(run, catalog, lines, file.name)
+    """Whether a place such as `exp/a.ark:12[0:9]` is this file, or lies in this folder."""
+    return place.startswith(path) and place.removeprefix(path)[:1] in ("", "/", ":", "[")

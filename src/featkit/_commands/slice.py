@@ -1,4 +1,8 @@
-"""Cutting stored features by time."""
+"""`featkit slice`: cutting stored features by time.
+
+A segment names a *recording*, which here is the key of a stored matrix. `RowSelector` turns its
+times into rows, and `Slicer` turns the rows into an entry that a job can read like any other.
+"""
 
 import os
 from collections import defaultdict
@@ -8,7 +12,6 @@ from typing import Any
 
 from featkit._audio.segments import SEGMENT_FORM, Segment, read_segments
 from featkit._corpus.side_lists import CAPTION_FORM, read_captions
-from featkit._corpus.utterances import Utterance
 from featkit._errors import (
     DataError,
     Filtered,
@@ -17,22 +20,22 @@ from featkit._errors import (
     raise_unless_skippable,
     with_location,
 )
-from featkit._extraction.provenance import FromTable, after_slicing, stored_provenance, timing_of
+from featkit._extraction.provenance import after_slicing, stored_provenance, timing_of
 from featkit._frontend.resolver import named_front_end
-from featkit._frontend.settings import JobOptions, OutputOptions
 from featkit._frontend.steps.options import parse_columns
 from featkit._frontend.stored import as_recorded
 from featkit._io.specifiers import PathName, optional_name
 from featkit._io.text import KeyedList
+from featkit._job.job import Job
+from featkit._job.matrices import TableSource
+from featkit._job.output import open_table_output
 from featkit._job.summaries import TableSummary
 from featkit._options.declare import pop_fields
+from featkit._options.job import JobOptions, OutputOptions
 from featkit._options.keywords import also_takes
-from featkit._run.output import open_output
-from featkit._run.run import Run
-from featkit._run.tables import TableReader
 from featkit._tables.catalog import Catalog, TableEntry
 from featkit._tables.frame_times import SLICING_RULES, RowSelector, find_frame_rate
-from featkit._tables.provenance import Provenance
+from featkit._tables.provenance import FrameTiming, Provenance
 from featkit._tables.readers import open_catalog
 from featkit._tables.stored import ArrayRange, StoredArray
 from featkit._tables.writer_base import copy_rows, reserve_in_spool
@@ -41,8 +44,12 @@ from featkit._tables.writers import open_writer
 
 @dataclass(frozen=True, kw_only=True)
 class SliceSummary(TableSummary):
+    """What `slice_features` wrote, and the frame rate that it cut by."""
+
+    __module__ = "featkit"
+
     frame_rate: float
-    frame_rate_origin: str
+    frame_rate_origin: str  # such as "--frame-rate" or "the table's record"
 
 
 @also_takes(OutputOptions, JobOptions)
@@ -73,143 +80,199 @@ def slice_features(
     >>> featkit.slice_features("feats.ark", "segments", "word.npy", columns="0-12").frames
     48
     """
-    source, given = os.fspath(source), pop_fields(flags, OutputOptions)
-    with Run(JobOptions(**flags)) as run:
-        writer = open_writer(run.outputs, os.fspath(output), optional_name(index), may_point=True)
-        if rule not in SLICING_RULES:
-            raise UsageError(f"--rule must be one of {', '.join(SLICING_RULES)}, not '{rule}'")
-        if not (0 <= (frame_length or 0) < 1e9 and 0 <= min_segment_length < 1e9):
-            raise UsageError("--frame-length and --min-segment-length must be zero or more")
-        options = OutputOptions(**given)
-        options = replace(options, compress=options.compress or None)  # No slice comes compressed.
-        named = named_front_end(run.inputs, preset=preset, model=model, config=config)
-        front = as_recorded(named) if named else None
-        catalog = open_catalog(source, run.begin(source, trust_pickle=trust_pickle))
-        provenance = stored_provenance(catalog, source, run.inputs)
+    source = os.fspath(source)
+    output_flags = pop_fields(flags, OutputOptions)
+    with Job(JobOptions(**flags)) as job:
+        writer = open_writer(job.outputs, os.fspath(output), optional_name(index), may_point=True)
+        _check_options(rule, frame_length, min_segment_length)
+        options = OutputOptions(**output_flags)
+        # No slice comes compressed, so --compress=false asks for nothing, even of an scp alone.
+        options = replace(options, compress=options.compress or None)
+        named = named_front_end(job.inputs, preset=preset, model=model, config=config)
+
+        catalog = open_catalog(source, job.begin(source, trust_pickle=trust_pickle))
+        provenance = stored_provenance(catalog, source, job.inputs)
         rate = find_frame_rate(
-            *(frame_rate, frame_shift, source, run.inputs, front),
+            frame_rate,
+            frame_shift,
+            source,
+            job.inputs,
+            as_recorded(named) if named else None,
             provenance=provenance,
             assume=rule != "captions",
         )
-        origin = origin_of_slices(provenance, source, columns)
-        table = open_output(run, writer, options, rate.seconds, origin=origin)
-        run.inputs.guard_again()
+        provenance_of_output = _provenance_of_slices(provenance, source, columns)
+        table = open_table_output(job, writer, options, rate.seconds)
+        table.remember(provenance_of_output)
+        job.inputs.guard_again()
 
+        timing = provenance.timing if provenance else None
+        selector = RowSelector(rule, rate, frame_length, snip_edges, timing=timing)
         if named:
-            own = timing_of(named.features, None)
-            frame_length = own.frame_length if frame_length is None else frame_length
-            snip_edges = own.snip_edges if snip_edges is None else snip_edges
-            if own.has_gaps and not (frame_rate or frame_shift):
+            named_timing = timing_of(named.features, None)
+            selector = _with_named_timing(selector, named_timing)
+            if named_timing.has_gaps and not (frame_rate or frame_shift):
                 cause = f"{source} has only the voiced frames, so they are not at the audio's times"
                 raise DataError(cause, "To cut by the time within those frames, give --frame-rate.")
-        timing = provenance.timing if provenance else None
-        cutting = RowSelector(rule, rate, frame_length, snip_edges, timing=timing)
-        kept = None if columns is None else parse_columns(columns, "--columns")
-        slicer = Slicer(run, cutting, kept, min_segment_length, writer.holds_values)
-        run.feed(slicer.slices(catalog, os.fspath(segments)), TableReader(), table)
-    return SliceSummary(**run.counts(), frame_rate=rate.hertz, frame_rate_origin=rate.origin)
+        slicer = Slicer(
+            job,
+            selector,
+            min_seconds=min_segment_length,
+            columns=None if columns is None else parse_columns(columns, "--columns"),
+            reads_values=writer.holds_values,
+        )
+        slices = slicer.slices(catalog, os.fspath(segments))
+        for batch in job.map(TableSource(slices), table.encode):
+            table.write(batch)
+    return SliceSummary(**vars(job.summary()), frame_rate=rate.hertz, frame_rate_origin=rate.origin)
 
 
-def origin_of_slices(provenance: Provenance | None, source: str, columns: str | None) -> FromTable:
+def _check_options(rule: str, frame_length: float | None, min_segment_length: float) -> None:
+    if rule not in SLICING_RULES:
+        raise UsageError(f"--rule must be one of {', '.join(SLICING_RULES)}, not '{rule}'")
+    if not (0 <= (frame_length or 0) < 1e9 and 0 <= min_segment_length < 1e9):
+        raise UsageError("--frame-length and --min-segment-length must be zero or more")
+
+
+def _provenance_of_slices(
+    provenance: Provenance | None, source: str, columns: str | None
+) -> Provenance | None:
     provenance = after_slicing(provenance, source)
     if provenance and columns is not None:
-        provenance = provenance.changed_by(f"columns {columns}")
-    return FromTable(provenance)
+        return provenance.changed_by(f"columns {columns}")
+    return provenance
+
+
+def _with_named_timing(selector: RowSelector, timing: FrameTiming) -> RowSelector:
+    """Fill in what no flag has set from the front end that the user named."""
+    if selector.frame_length is None:
+        selector = replace(selector, frame_length=timing.frame_length)
+    if selector.snip_edges is None:
+        selector = replace(selector, snip_edges=timing.snip_edges)
+    return selector
 
 
 @dataclass
 class Slicer:
-    run: Run
-    cutting: RowSelector
-    columns: Sequence[int] | None
-    shortest: float
-    reads_values: bool
-    too_short: Callable[[str], DataError] = Filtered
+    """Makes an entry for each line of a segments file or a caption list."""
 
-    def slices(self, catalog: Catalog, name: str) -> Iterator[Utterance[TableEntry]]:
-        """In the list's order. A source is opened once: what is cut from it for later, waits."""
-        run, captions = self.run, self.cutting.rule == "captions"
-        file = KeyedList(name, CAPTION_FORM if captions else SEGMENT_FORM, run.inputs, run.problems)
-        chunks = [[cut for cut, _ in read_captions(file)]] if captions else read_segments(file)
-        listed = [segment for chunk in chunks for segment in chunk]
-        run.problems.raise_if_any()
-        run.ledger.total = len(listed)
+    job: Job
+    selector: RowSelector
+    min_seconds: float
+    columns: Sequence[int] | None = None  # to keep; None keeps all
+    reads_values: bool = True  # False for an output that only points into the input
+    too_short: Callable[[str], DataError] = Filtered  # for a slice of up to `min_seconds`
 
-        def where(segment: Segment) -> str:
-            return f"{file.name}:{segment.line}: {segment.key}"
+    def slices(self, catalog: Catalog, list_name: str) -> Iterator[TableEntry]:
+        """Yield the slices in the list's order.
 
-        sources, faults = _find(catalog, listed)
-        lost = [segment for segment in listed if segment.recording in faults]
-        run.leave_out([(cut.key, with_location(faults[cut.recording], where(cut))) for cut in lost])
-        listed, by_source = [cut for cut in listed if cut.recording in sources], defaultdict(list)
-        for turn, segment in enumerate(listed):
-            by_source[segment.recording].append(turn)
-        waiting: dict[int, StoredArray | DataError] = {}
-        for turn, segment in enumerate(listed):
-            if turns := by_source.pop(segment.recording, None):
-                cuts = self._cuts(sources.pop(segment.recording), listed, turns)
-                waiting.update(zip(turns, cuts, strict=True))
-            yield Utterance(
-                segment.key, TableEntry.of(segment.key, where(segment), waiting.pop(turn))
-            )
+        Each recording is opened once, at its first segment, and all its slices are cut then.
+        """
+        list_name, segments = self._read_list(list_name)
+        self.job.ledger.total = len(segments)
 
-    def _cuts(
-        self, entry: TableEntry, listed: list[Segment], turns: list[int]
-    ) -> Iterator[StoredArray | DataError]:
+        def place_of(segment: Segment) -> str:
+            return f"{list_name}:{segment.line}: {segment.key}"
+
+        recordings, errors = _find_recordings(catalog, segments)
+        self.job.leave_out(
+            [
+                (segment.key, with_location(errors[segment.recording], place_of(segment)))
+                for segment in segments
+                if segment.recording in errors
+            ]
+        )
+        segments = [segment for segment in segments if segment.recording in recordings]
+
+        by_recording: dict[str, dict[int, Segment]] = defaultdict(dict)
+        for position, segment in enumerate(segments):
+            by_recording[segment.recording][position] = segment
+        ready: dict[int, StoredArray | DataError] = {}
+        for position, segment in enumerate(segments):
+            name = segment.recording
+            if name in recordings:
+                ready |= self._cut_recording(recordings.pop(name), by_recording.pop(name))
+            yield TableEntry.of(segment.key, place_of(segment), ready.pop(position))
+
+    def _read_list(self, name: str) -> tuple[str, list[Segment]]:
+        """Return the list's name for messages, and its segments."""
+        job = self.job
+        if self.selector.rule == "captions":
+            file = KeyedList(name, CAPTION_FORM, job.inputs, job.problems)
+            segments = [segment for segment, _ in read_captions(file)]
+        else:
+            file = KeyedList(name, SEGMENT_FORM, job.inputs, job.problems)
+            segments = [segment for chunk in read_segments(file) for segment in chunk]
+        job.problems.raise_if_any()
+        return file.name, segments
+
+    def _cut_recording(
+        self, entry: TableEntry, segments: dict[int, Segment]
+    ) -> dict[int, StoredArray | DataError]:
+        """Cut all segments of a recording. Both dictionaries are by the position in the list."""
         try:
-            whole = self._open(entry)
+            recording = self._open_recording(entry)
         except DataError as error:
-            yield from [raise_unless_skippable(error)] * len(turns)
-            return
-        for number, turn in enumerate(turns):
+            return dict.fromkeys(segments, raise_unless_skippable(error))
+        slices: dict[int, StoredArray | DataError] = {}
+        for position_if_adjacent, (position, segment) in enumerate(segments.items(), min(segments)):
             try:
-                part: StoredArray = self._part(whole, listed[turn])
-                if self.reads_values and turn != turns[0] + number:
-                    fill, aside = reserve_in_spool(part, self.run.spool)
-                    copy_rows(part, fill, map)
-                    aside.frame_seconds, aside.facts = part.frame_seconds, part.facts
-                    part = aside
-                yield part
+                rows: StoredArray = self._cut(recording, segment)
+                # Other recordings come in between, and this one must not stay open that long.
+                if self.reads_values and position != position_if_adjacent:
+                    rows = self._copy_to_spool(rows)
+                slices[position] = rows
             except DataError as error:
-                yield raise_unless_skippable(error)
+                slices[position] = raise_unless_skippable(error)
+        return slices
 
-    def _open(self, entry: TableEntry) -> StoredArray:
-        whole, rate = entry.open(), self.cutting.rate
-        if not whole.shape:
+    def _open_recording(self, entry: TableEntry) -> StoredArray:
+        recording = entry.open()
+        rate = self.selector.rate
+        if not recording.shape:
             raise DataError(f"{entry.where}: it is a single number, with no frames")
-        if rate.is_assumed and whole.frame_seconds not in (None, rate.seconds):
-            cause = f"{entry.where}: its frames are {whole.frame_seconds} s apart, not 0.01 s"
+        if rate.is_assumed and recording.frame_seconds not in (None, rate.seconds):
+            cause = f"{entry.where}: its frames are {recording.frame_seconds} s apart, not 0.01 s"
             raise JobError(cause, "Give --frame-shift, in milliseconds.")
-        if self.columns and (whole.ndim != 2 or max(self.columns) >= whole.shape[1]):
-            raise DataError(f"{entry.where}: {whole.shape} has no column {max(self.columns)}")
-        if self.reads_values:  # Once, and not by each thread that gets a slice.
+        if self.columns and (recording.ndim != 2 or max(self.columns) >= recording.shape[1]):
+            raise DataError(f"{entry.where}: {recording.shape} has no column {max(self.columns)}")
+        if self.reads_values:  # Prepare it once here, and not in each thread that gets a slice.
             try:
-                whole.prepare(self.run.pool.map)
+                recording.prepare(self.job.pool.map)
             except DataError as error:
                 raise with_location(error, entry.where) from None
-        return whole
+        return recording
 
-    def _part(self, whole: StoredArray, segment: Segment) -> ArrayRange:
-        rows = self.cutting.rows(segment, whole)
-        # As extract-feature-segments does, this drops a slice of just the least length too.
-        if len(rows) > int(self.shortest * self.cutting.rate.for_entry(whole).hertz + 0.5):
-            return ArrayRange(whole, rows, self.columns)
-        if self.shortest:
+    def _cut(self, recording: StoredArray, segment: Segment) -> ArrayRange:
+        rows = self.selector.rows(segment, recording)
+        min_frames = int(self.min_seconds * self.selector.rate.for_entry(recording).hertz + 0.5)
+        # As extract-feature-segments does, this drops a slice of exactly the least length too.
+        if len(rows) > min_frames:
+            return ArrayRange(recording, rows, self.columns)
+        if self.min_seconds:
             raise self.too_short(f"{len(rows)} frames: see --min-segment-length")
-        if self.cutting.rule == "captions":
+        if self.selector.rule == "captions":
             raise Filtered("it holds no frame")
         hint = "To leave out short ones without counting them as bad, use --min-segment-length."
         raise DataError("it is too short to hold a frame", hint)
 
+    def _copy_to_spool(self, rows: StoredArray) -> StoredArray:
+        fill, copy = reserve_in_spool(rows, self.job.spool)
+        copy_rows(rows, fill, map)
+        copy.frame_seconds = rows.frame_seconds
+        copy.facts = rows.facts
+        return copy
 
-def _find(
-    catalog: Catalog, listed: list[Segment]
+
+def _find_recordings(
+    catalog: Catalog, segments: list[Segment]
 ) -> tuple[dict[str, TableEntry], dict[str, DataError]]:
-    """The sources that are there, and what is wrong with the others."""
-    sources, faults = {}, dict(catalog.missing())
-    for name in {segment.recording for segment in listed} - faults.keys():
+    """Return the entries of the recordings that are there, and an error for each of the others."""
+    entries = {}
+    errors = dict(catalog.missing())
+    for name in {segment.recording for segment in segments} - errors.keys():
         try:
-            sources[name] = catalog.with_frame_facts(catalog.source_entry(name), always=True)
+            entries[name] = catalog.with_frame_facts(catalog.source_entry(name), always=True)
         except KeyError:
-            faults[name] = DataError(f"{name} is not in {catalog.name}")
-    return sources, faults
+            errors[name] = DataError(f"{name} is not in {catalog.name}")
+    return entries, errors

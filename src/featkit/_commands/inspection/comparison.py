@@ -5,7 +5,6 @@ compared block by block, so a long one is never held whole.
 """
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -60,7 +59,7 @@ class TableComparison:
 
     def __init__(self, other: Catalog, tolerance: float | None, each: OrderedMap) -> None:
         self.name = other.name
-        self.unseen_keys = dict.fromkeys(other.keys())  # a set that keeps its order
+        self.keys = list(other.keys())
         self._other = other
         self._each = each
         self._has_tolerance = tolerance is not None
@@ -71,12 +70,6 @@ class TableComparison:
         self._difference_sum = 0.0
         self._worst: tuple[str, _ValuePair] | None = None
         self._causes: Counter[str] = Counter()
-
-    def ticking_off(self, entries: Iterable[TableEntry]) -> Iterator[TableEntry]:
-        """Pass our entries through, and take their keys off `unseen_keys`."""
-        for entry in entries:
-            self.unseen_keys.pop(entry.key, None)
-            yield entry
 
     def compare(self, key: str, ours: Array | Rows, encoding: str) -> list[str]:
         """Return what is wrong with this key, if anything. `encoding` is that of our matrix."""

@@ -1,16 +1,20 @@
-"""The range, mean and deviation of the finite values in many arrays."""
+"""What a survey has seen so far: problems, lengths, and statistics of the values.
 
-import difflib
-import functools
-import itertools
+A job stops at its first few problems. A survey collects them all, and goes on.
+"""
+
+import math
 from array import array
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
-from featkit._errors import DataError, EntryError
+from featkit._errors import EntryError
+from featkit._jit.arena import Arena
+from featkit._job.batch import Batch, BatchSource
+from featkit._job.job import Job
+from featkit._job.ledger import Failures
 from featkit._rows import (
     Array,
     OrderedMap,
@@ -21,13 +25,17 @@ from featkit._rows import (
     read_whole,
     split_into_spans,
 )
-from featkit._run.run import Reader, Result, Run, apply, blamed
+
+T = TypeVar("T")
 
 _BLOCK_VALUES = 2**18
+_HISTOGRAM_BINS = 10
 
 
 class BlockStatistics(NamedTuple):
-    unfit: int  # values that are NaN or infinite. The rest is of the others.
+    """Of one block of an utterance's values. All but `not_finite` describe the finite ones."""
+
+    not_finite: int
     finite: int
     total: float
     squares: float
@@ -35,123 +43,155 @@ class BlockStatistics(NamedTuple):
     most: float
 
 
-def measured(value: Array | Rows, each: OrderedMap) -> list[BlockStatistics]:
-    value = value if value.ndim else read_whole(value).reshape(1)
-    width = value.size // max(1, value.shape[0])
-
-    def measure(span: Span) -> BlockStatistics:
-        (first, skipped), count = divmod(span[0], width), span[1] - span[0]
-        block = read_rows(value, first, -(-span[1] // width)).reshape(-1)[skipped:][:count]
-        block = (abs(block) if block.dtype.kind == "c" else block).astype(np.float64)
-        if not (finite := np.isfinite(block)).all():
-            block = block[finite]
-        with np.errstate(over="ignore", invalid="ignore"):
-            sums = float(block.sum()), float(np.einsum("i,i", block, block))
-        ends = float(block.min(initial=np.inf)), float(block.max(initial=-np.inf))
-        return BlockStatistics(count - len(block), len(block), *sums, *ends)
-
-    return list(each(measure, split_into_spans(value.size, _BLOCK_VALUES)))
-
-
 class ValueStatistics:
-    def __init__(self) -> None:
-        self._count, self._sum, self._squares = 0, 0.0, 0.0
-        self._least, self._most = np.inf, -np.inf
+    """The range, mean and deviation of the finite values of many utterances."""
 
-    def add(self, measures: list[BlockStatistics], scale: float = 1) -> None:
-        for _, count, total, squares, least, most in measures:
-            self._count += count
-            self._sum += total * scale
-            self._squares += squares * scale**2
-            self._least, self._most = min(self._least, least * scale), max(self._most, most * scale)
+    def __init__(self) -> None:
+        self._count = 0
+        self._total = 0.0
+        self._squares = 0.0
+        self._least = math.inf
+        self._most = -math.inf
+
+    def add(self, blocks: list[BlockStatistics], scale: float = 1) -> None:
+        """Count these blocks as if their values had been multiplied by `scale`."""
+        for block in blocks:
+            self._count += block.finite
+            self._total += block.total * scale
+            self._squares += block.squares * scale**2
+            self._least = min(self._least, block.least * scale)
+            self._most = max(self._most, block.most * scale)
 
     def report(self) -> dict[str, float] | None:
-        if not self._count or not np.isfinite(self._squares):
+        if not self._count or not math.isfinite(self._squares):
             return None
-        mean = self._sum / self._count
+        mean = self._total / self._count
         deviation = max(0, self._squares / self._count - mean**2) ** 0.5
         return {"min": self._least, "max": self._most, "mean": mean, "std": deviation}
 
 
-# MERGED: What a survey has seen. It collects every problem, where a job would stop at the first few.
-
-
-_HISTOGRAM_BINS = 10
-
-
 class Findings:
+    """Collects what all the parts of a survey find."""
+
     def __init__(self) -> None:
-        self._problems: dict[str, str] = {}  # by message: a data directory's lists are read twice
-        self._last: list[tuple[str, str]] = []
-        self.frames: dict[str, int] = {}  # of the feature matrices
-        self.seconds, self.values = array("d"), ValueStatistics()
+        self.frames: dict[str, int] = {}  # of each feature matrix, by key
+        self.seconds = array("d")  # of each utterance
+        self.values = ValueStatistics()
+        # Problems are kept by their message, since a data directory's lists are read twice.
+        self._key_of_problem: dict[str, str] = {}
+        self._damage: EntryError | None = None
 
     @property
     def problems(self) -> list[dict[str, str]]:
-        return [{"key": key, "problem": message} for message, key in self._problems.items()]
+        return [{"key": key, "problem": message} for message, key in self._key_of_problem.items()]
 
     def add(self, message: str, key: str = "") -> None:
-        self._problems.setdefault(message, key)
+        """Note a problem of one key, or of the input as a whole."""
+        self._key_of_problem.setdefault(message, key)
 
-    def keep_only(self, key: str) -> None:
-        self._problems = {message: x for message, x in self._problems.items() if x == key}
+    def keep_only(self, wanted: str) -> None:
+        """Forget the problems of all other keys."""
+        problems = self._key_of_problem.items()
+        self._key_of_problem = {message: key for message, key in problems if key == wanted}
 
-    def until_damage(self, utterances: Iterable[Any]) -> Iterator[Any]:
-        """What came before it in an archive still counts."""
+    def until_damage(self, utterances: Iterable[T]) -> Iterator[T]:
+        """End quietly where an archive is damaged, so that what came before still counts.
+
+        The input is read ahead of the survey, so the problem waits for `add_damage`.
+        """
         try:
             yield from utterances
         except EntryError as error:
-            self._last.append((error.message, error.key))
+            self._damage = error
 
-    def survey(
-        self, run: Run, utterances: Iterable[Any], reader: Reader, look: Callable[..., list[str]]
-    ) -> None:
-        """`look` gets each result that can be read, with its measures, and says what is wrong."""
+    def add_damage(self) -> None:
+        if self._damage:
+            self.add(self._damage.message, self._damage.key)
 
-        def measure(each: OrderedMap, result: Result) -> Array | Rows:
-            if isinstance(result.value, Rows):
-                result.value.prepare(each)
-            result.extra = result.extra, measured(result.value, each)
-            return result.value  # type: ignore[no-any-return]
-
-        def prepare(results: list[Result]) -> None:
-            apply(lambda result: read_unless_long(result.value), results)
-            short = [result for result in results if isinstance(result.value, np.ndarray)]
-            apply(functools.partial(measure, map), short)
-
-        found = []
-        for results in run.batches([self.until_damage(utterances)], reader, prepare):
-            for result in results:
-                if isinstance(result.value, Rows):
-                    apply(functools.partial(measure, run.pool.map), [result])
-                is_bad = isinstance(result.value, DataError)
-                said = [blamed(result, reader).message] if is_bad else look(result, *result.extra)
-                found += [(message, result.utterance.key) for message in said]
-            run.advance(len(results))
-        for problem in found + self._last:  # After any that reading ahead has come upon.
-            self.add(*problem)
-
-    def lengths(self) -> dict[str, Any]:
+    def report_lengths(self) -> dict[str, Any]:
+        """The report's "utterances", "hours", "seconds" and "histogram"."""
         seconds = np.array(self.seconds)
         report = {"utterances": len(seconds), "hours": seconds.sum().item() / 3600}
         if not len(seconds):
             return report | {"seconds": None, "histogram": []}
         least, most = seconds.min().item(), seconds.max().item()
         counts, edges = np.histogram(seconds, min(_HISTOGRAM_BINS, len(np.unique(seconds))))
-        edges = edges.clip(least, most).tolist()
+        edges = edges.clip(least, most).tolist()  # NumPy widens the range of a single value.
         return report | {
             "seconds": {"min": least, "median": np.median(seconds).item(), "max": most},
             "histogram": [
-                {"from": edges[i], "to": edges[i + 1], "count": count}
-                for i, count in enumerate(counts.tolist())
+                {"from": edges[bin], "to": edges[bin + 1], "count": count}
+                for bin, count in enumerate(counts.tolist())
             ],
         }
 
 
-def no_such_key(name: str, key: str, keys: Iterable[str]) -> DataError:
-    nearest = difflib.get_close_matches(key, list(itertools.islice(keys, 10_000)), n=1)
-    return DataError(f"{name} has no key {key}", f"Did you mean {nearest[0]}?" if nearest else "")
+class Measured(NamedTuple, Generic[T]):
+    """A clip or a stored matrix, with its values and their statistics."""
+
+    utterance: T
+    values: Array | Rows
+    blocks: list[BlockStatistics]
 
 
-def by_frequency(counts: Counter[Any]) -> dict[str, int]:
-    return {str(value): count for value, count in counts.most_common()}
+def measure_all(
+    job: Job,
+    source: BatchSource[Any, T],
+    values_of: Callable[[T, Arena], Array | Rows],
+    on_failures: Callable[[Failures], None],
+) -> Iterator[Measured[T]]:
+    """Read every value of every utterance, and yield those utterances that could be read.
+
+    Each is valid until the next batch begins. The others go to `on_failures`, and not to the job's
+    ledger, which would end the job.
+    """
+
+    def measure_short(batch: Batch[T]) -> Batch[Measured[T]]:
+        def measure(utterance: T) -> Measured[T]:
+            values = read_unless_long(values_of(utterance, batch.memory.results))
+            blocks = [] if isinstance(values, Rows) else _measure(values, map)
+            return Measured(utterance, values, blocks)
+
+        return batch.map(measure)
+
+    def measure_long(measured: Measured[T]) -> Measured[T]:
+        if not isinstance(measured.values, Rows):
+            return measured
+        measured.values.prepare(job.pool.map)
+        return measured._replace(blocks=_measure(measured.values, job.pool.map))
+
+    for batch in job.batches(source, measure_short):
+        yield from batch.map(measure_long)
+        on_failures(batch.take_failures())
+        job.advance(batch.line_count)
+
+
+def _measure(values: Array | Rows, each: OrderedMap) -> list[BlockStatistics]:
+    """Measure in blocks of a fixed number of values, however wide a row is."""
+    if values.ndim == 0:
+        values = read_whole(values).reshape(1)
+    row_size = values.size // max(1, values.shape[0])
+
+    def measure_block(span: Span) -> BlockStatistics:
+        first, stop = span
+        first_row, skipped = divmod(first, row_size)
+        stop_row = (stop + row_size - 1) // row_size
+        flat = read_rows(values, first_row, stop_row).reshape(-1)
+        return _statistics_of(flat[skipped : skipped + stop - first])
+
+    return list(each(measure_block, split_into_spans(values.size, _BLOCK_VALUES)))
+
+
+def _statistics_of(block: Array) -> BlockStatistics:
+    block = (abs(block) if block.dtype.kind == "c" else block).astype(np.float64)
+    is_finite = np.isfinite(block)
+    finite = block if is_finite.all() else block[is_finite]
+    with np.errstate(over="ignore", invalid="ignore"):
+        return BlockStatistics(
+            not_finite=len(block) - len(finite),
+            finite=len(finite),
+            total=float(finite.sum()),
+            squares=float(np.einsum("i,i", finite, finite)),
+            least=float(finite.min(initial=np.inf)),
+            most=float(finite.max(initial=-np.inf)),
+        )

@@ -1,160 +1,49 @@
-"""The survey of audio before extraction. It reads every sample, as the extraction would."""
+"""The survey of a corpus or of a table of features, which reads every value as a job would.
 
+The result is a report of JSON's types. Every report has "source", "kind", "utterances", "hours",
+"seconds", "histogram", "values", "commands_not_run" and "problems". Each kind adds its own counts.
+"""
+
+import difflib
+import itertools
 import os
 from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
 from typing import Any
 
-from featkit._audio.recordings import RecordingUses
 from featkit._commands.inspection.comparison import TableComparison
 from featkit._commands.inspection.directory import check_data_dir
-from featkit._commands.inspection.findings import (
-    BlockStatistics,
-    Findings,
-    by_frequency,
-    no_such_key,
-)
+from featkit._commands.inspection.findings import Findings, Measured, measure_all
+from featkit._corpus.clips import CorpusClip
+from featkit._corpus.corpus import Corpus
 from featkit._corpus.data_dir import data_dir_files
 from featkit._corpus.lists import AnnotationRequest, CorpusLists
 from featkit._corpus.probes import holds_audio
-from featkit._corpus.utterances import Utterance, UtteranceList
-from featkit._engines.cpu.backend import CpuBackend
+from featkit._corpus.utterances import UtteranceList
+from featkit._engines.constants import INT16_SCALE
 from featkit._errors import DataError, UsageError
+from featkit._extraction.extractor import Extractor
 from featkit._extraction.provenance import refuse_mixed_front_ends, stored_provenance
-from featkit._frontend.options import INT16_SCALE
-from featkit._frontend.pipeline import Pipeline
-from featkit._frontend.resolver import resolve
-from featkit._frontend.settings import JobOptions
+from featkit._frontend.settings import ExtractionSettings, FrontEndSpec
 from featkit._io.permission import ALLOW_COMMANDS_HINT
 from featkit._io.specifiers import PathName, optional_name, parse_rspecifier
 from featkit._io.text import InputProblems
+from featkit._job.job import Job
+from featkit._job.ledger import Failures
+from featkit._job.matrices import StoredMatrix, TableSource
 from featkit._options.declare import pop_fields
-from featkit._options.job import ManifestOptions
+from featkit._options.job import JobOptions, ManifestOptions
 from featkit._options.keywords import also_takes
-from featkit._rows import Rows, read_whole
-from featkit._run.audio import AudioReader
-from featkit._run.run import Result, Run
-from featkit._run.tables import TableReader
-from featkit._tables.catalog import Catalog
+from featkit._rows import Array, Rows, read_whole
+from featkit._tables.access import TableAccess
+from featkit._tables.catalog import Catalog, TableEntry
 from featkit._tables.frame_times import FrameRate, find_frame_rate, unpadded_frames
 from featkit._tables.provenance import Provenance
 from featkit._tables.readers import open_catalog
 
+Report = dict[str, Any]
 
-def survey_audio(
-    run: Run, corpus: CorpusLists, key: str | None, options: ManifestOptions, findings: Findings
-) -> dict[str, Any]:
-    settings = resolve(None, (), vars(options), run.inputs, allow_commands=False)
-    report, run.warnings.said["channels"] = dict[str, Any](), "The report counts them."
-    counts = {title: Counter[Any]() for title in ("sample_rates", "channels", "encodings")}
-
-    def look(result: Result, pipeline: Pipeline, measures: list[BlockStatistics]) -> list[str]:
-        audio, samples = result.origin, result.value
-        findings.seconds.append(result.seconds)
-        findings.values.add(measures, 1 if samples.dtype.itemsize == 2 else INT16_SCALE)
-        for title, fact in zip(counts, (audio.rate, audio.channels, audio.encoding), strict=True):
-            counts[title][fact] += 1
-        if key is not None:
-            matrix = pipeline.long(key, samples, CpuBackend())
-            matrix = matrix if isinstance(samples, Rows) else read_whole(matrix)
-            report.update(key=key, shape=list(matrix.shape), matrix=matrix)
-        return []
-
-    is_stream, chunks = corpus.start(findings.until_damage)
-    located = corpus.located(chunks, lambda key, error: findings.add(error.message, key))
-    listed = UtteranceList(() if is_stream else located)
-    run.ledger.total = len(listed) or None
-    reader = AudioReader(
-        run, corpus.places, listed.uses if key is None else RecordingUses(), settings, None
-    )
-    chunks = located if is_stream else listed.chunks()
-    chosen = (x for chunk in chunks for x in chunk if key in (None, x.key))
-    findings.survey(run, reader.split(chosen), reader, look)
-    if key is not None:
-        findings.keep_only(key)
-        if not report and not findings.problems:
-            raise no_such_key(corpus.places.audio, key, (utterance.key for utterance in listed))
-    tallies = {title: by_frequency(counter) for title, counter in counts.items()}
-    values = findings.values.report()
-    if corpus.other_files:
-        tallies["other_files"] = by_frequency(corpus.other_files)
-    return {"kind": "audio", **findings.lengths(), **tallies, "values": values, **report}
-
-
-# MERGED: The survey of a table of features.
-
-
-def survey_features(
-    run: Run,
-    catalog: Catalog,
-    key: str | None,
-    rate: FrameRate,
-    other: TableComparison | None,
-    findings: Findings,
-) -> dict[str, Any]:
-    encodings, dtypes, report = Counter[str](), Counter[str](), dict[str, Any]()
-    by_dimension: dict[str, list[str]] = defaultdict(list)
-    padding = 0
-
-    def look(result: Result, _: None, measures: list[BlockStatistics]) -> list[str]:
-        nonlocal rate, padding
-        name, where, value = result.utterance.key, result.utterance.source.where, result.value
-        if rate.is_assumed and (seconds := result.origin.frame_seconds):
-            rate = FrameRate.of(seconds, "the first header")
-        findings.frames[name], problems = result.frames, []
-        of_audio = unpadded_frames(result.origin)
-        findings.seconds.append(of_audio * rate.for_entry(result.origin).seconds)
-        padding += result.frames - of_audio
-        findings.values.add(measures)
-        encodings[result.origin.encoding] += 1
-        dtypes[value.dtype.name] += 1
-        if unfit := sum(measure.unfit for measure in measures):
-            problems.append(f"{where}: {unfit} of its values are NaN or infinite")
-        if value.size:
-            by_dimension["x".join(map(str, value.shape[1:])) or "vector"].append(name)
-        else:
-            problems.append(f"{where}: it is empty")
-        if key is not None:
-            report.update(key=key, shape=list(value.shape), matrix=value)
-        return problems + (other.compare(name, value, result.origin.encoding) if other else [])
-
-    try:
-        entries = catalog.scan() if key is None else [catalog.entry(key)]
-    except KeyError:
-        raise no_such_key(catalog.name, key or "", catalog.keys()) from None
-    run.ledger.total = catalog.known_length()
-    entries = other.ticking_off(entries) if other else entries
-    utterances = (Utterance(entry.key, catalog.with_frame_facts(entry)) for entry in entries)
-    findings.survey(run, utterances, TableReader(), look)
-
-    dimensions = Counter({name: len(keys) for name, keys in by_dimension.items()})
-    for name, _ in dimensions.most_common()[1:]:
-        usual = dimensions.most_common(1)[0][0]
-        for odd in by_dimension[name]:
-            findings.add(f"{odd}: its dimension is {name}, where most are {usual}", key=odd)
-    for fault in catalog.faults() if key is None else ():
-        findings.add(fault.message)
-    if not (findings.frames or findings.problems or catalog.known_length()):
-        findings.add(f"{catalog.name} is empty")
-    if other and key is None:
-        for lone in other.unseen_keys:
-            findings.add(f"{lone} is only in {other.name}", lone)
-    return {
-        "kind": "features",
-        **findings.lengths(),
-        "frames": sum(findings.frames.values()),
-        "padding_frames": padding,
-        "frame_rate": rate.hertz,
-        "frame_rate_origin": rate.origin,
-        "dimensions": by_frequency(dimensions),
-        "encodings": by_frequency(encodings),
-        "dtypes": by_frequency(dtypes),
-        "values": findings.values.report(),
-        **report,
-        **({"comparison": other.report()} if other else {}),
-    }
-
-
-# MERGED: What is in a table or a corpus, and whether it is sound.
+_MOST_KEYS_TO_SUGGEST_FROM = 10_000
 
 
 def survey(
@@ -169,65 +58,62 @@ def survey(
     trust_pickle: bool = False,
     printed_to: str = "",
     **flags: Any,
-) -> dict[str, Any]:
-    """As `inspect`, but a long matrix is left as rows. The file that it is `printed_to` is no
-    input."""
-    name, findings = os.fspath(source), Findings()
+) -> Report:
+    """Do what `inspect` does, but leave a long "matrix" as `Rows`.
+
+    `printed_to` is the file that the caller will print the report to. It is refused as an input.
+    """
+    name = os.fspath(source)
     if tolerance is not None and (against is None or not tolerance >= 0):
         raise UsageError("--tolerance is a difference of zero or more, and only for --against")
-    options = ManifestOptions(**pop_fields(flags, ManifestOptions))
-    with Run(JobOptions(**flags), InputProblems(findings.add)) as run:
-        run.outputs.will_replace(printed_to)
-        access, lists = run.begin(trust_pickle=trust_pickle), data_dir_files(name)
-        not_run = set[str]()
-        if key is None and against is None:  # Those two cannot do without the data.
-            access.gate.refused_places = not_run
+    manifests = ManifestOptions(**pop_fields(flags, ManifestOptions))
+    findings = Findings()
+    commands_not_run: set[str] = set()
+
+    with Job(JobOptions(**flags), InputProblems(findings.add)) as job:
+        job.outputs.will_replace(printed_to)
+        access = job.begin(trust_pickle=trust_pickle)
+        # A command that may not run is only counted, unless a key or a comparison needs its data.
+        if key is None and against is None:
+            access.gate.refused_places = commands_not_run
+
+        lists = data_dir_files(name)
         if lists and "feats.scp" not in lists:
             name, segments = lists["wav.scp"], segments or lists.get("segments")
         if segments is not None or (
-            "feats.scp" not in lists
-            and (options != ManifestOptions() or holds_audio(name, access, options))
+            "feats.scp" not in lists and _is_audio(name, access, manifests)
         ):
             if against is not None:
                 raise UsageError(f"--against compares features, and {name} is audio")
-            corpus = CorpusLists(
+            corpus_lists = CorpusLists(
                 parse_rspecifier(name),
                 optional_name(segments),
                 access,
-                options,
+                manifests,
                 AnnotationRequest(),
             )
-            report = survey_audio(run, corpus, key, options, findings)
+            report = _survey_audio(job, corpus_lists, manifests, key, findings)
         else:
-            catalog, other = open_catalog(name, access), None
-            provenance = stored_provenance(catalog, name, run.inputs)
-            rate = find_frame_rate(frame_rate, frame_shift, name, run.inputs, provenance=provenance)
+            catalog = open_catalog(name, access)
+            provenance = stored_provenance(catalog, name, job.inputs)
+            rate = find_frame_rate(frame_rate, frame_shift, name, job.inputs, provenance=provenance)
+            comparison = None
             if against is not None:
-                other = TableComparison(
-                    open_catalog(os.fspath(against), access), tolerance, run.pool.map
-                )
-            report = survey_features(run, catalog, key, rate, other, findings)
-            try:
-                refuse_mixed_front_ends(catalog, run.inputs)
-            except DataError as error:
-                findings.add(error.message)
-            report["front_end"] = provenance and _front_end(provenance)
+                other = open_catalog(os.fspath(against), access)
+                comparison = TableComparison(other, tolerance, job.pool.map)
+            report = _FeatureSurvey(job, catalog, key, rate, comparison, findings).run()
+            report["front_end"] = _report_front_end(provenance) if provenance else None
         if lists and key is None:
             check_data_dir(lists, access, findings)
-    if not_run:
-        findings.add(_unchecked(not_run))
-    report |= {"commands_not_run": len(not_run), "problems": findings.problems}
-    return {"source": os.fspath(source), **report}
 
-
-def _front_end(provenance: Provenance) -> dict[str, Any]:
-    fields = {name: getattr(provenance, name) for name in ("features", "preset", "config")}
-    return fields | {"changes": list(provenance.changes), "is_padded": bool(provenance.padding)}
-
-
-def _unchecked(commands: set[str]) -> str:
-    count = f"{len(commands):,} shell commands were" if len(commands) > 1 else "1 shell command was"
-    return f"{count} not run, so the data behind that is unchecked: {min(commands)}. {ALLOW_COMMANDS_HINT}"
+    if commands_not_run:
+        findings.add(_describe_commands_not_run(commands_not_run))
+    return {
+        "source": os.fspath(source),
+        **report,
+        "commands_not_run": len(commands_not_run),
+        "problems": findings.problems,
+    }
 
 
 @also_takes(
@@ -242,4 +128,230 @@ def inspect(source: PathName, key: str | None = None, **flags: Any) -> dict[str,
     ('audio', 4, {'16000': 4}, [])
     """
     report = survey(source, key, **flags)
-    return report | ({"matrix": read_whole(report["matrix"])} if "matrix" in report else {})
+    if "matrix" in report:
+        report["matrix"] = read_whole(report["matrix"])
+    return report
+
+
+def _is_audio(name: str, access: TableAccess, manifests: ManifestOptions) -> bool:
+    """An option for manifests says so, and otherwise the input's first bytes do."""
+    return manifests != ManifestOptions() or holds_audio(name, access, manifests)
+
+
+def _survey_audio(
+    job: Job, lists: CorpusLists, manifests: ManifestOptions, key: str | None, findings: Findings
+) -> Report:
+    """Read the audio as `featkit fbank` with no options would, and so find what that would."""
+    settings = ExtractionSettings.for_front_end(FrontEndSpec.default(), manifests)
+    extractor = Extractor(settings.features, job.warnings)
+    extractor.keeps_samples = True
+    job.warnings.said["channels"] = "The report counts them."  # This silences that warning.
+
+    is_stream, chunks = lists.start(findings.until_damage)
+    chunks = lists.located(chunks, lambda key, error: findings.add(error.message, key))
+    listed = UtteranceList(() if is_stream else chunks)
+    job.ledger.total = len(listed) or None
+    utterances = itertools.chain.from_iterable(chunks) if is_stream else listed
+    chosen = utterances if key is None else (each for each in utterances if each.key == key)
+    corpus = Corpus(job, [chosen], lists.locator, settings)
+
+    rates, channels, encodings = Counter[int](), Counter[int](), Counter[str]()
+    of_key: Report = {}
+    failures: list[tuple[str, DataError]] = []
+    for measured in measure_all(job, corpus.clips(extractor), extractor.samples, failures.extend):
+        clip, samples, blocks = measured
+        findings.seconds.append(clip.seconds)
+        findings.values.add(blocks, scale=1 if samples.dtype.itemsize == 2 else INT16_SCALE)
+        rates[clip.audio.rate] += 1
+        channels[clip.audio.channels] += 1
+        encodings[clip.audio.encoding] += 1
+        if key is not None:
+            of_key = _report_matrix(key, _default_features(extractor, clip, samples))
+    for failed_key, error in failures:
+        findings.add(error.message, failed_key)
+    findings.add_damage()
+
+    if key is not None:
+        findings.keep_only(key)
+        if not of_key and not findings.problems:
+            raise _no_such_key(lists.locator.audio, key, (utterance.key for utterance in listed))
+    report = {
+        "kind": "audio",
+        **findings.report_lengths(),
+        "sample_rates": _by_frequency(rates),
+        "channels": _by_frequency(channels),
+        "encodings": _by_frequency(encodings),
+    }
+    if lists.other_files:
+        report["other_files"] = _by_frequency(lists.other_files)
+    return report | {"values": findings.values.report()} | of_key
+
+
+def _default_features(
+    extractor: Extractor, clip: CorpusClip, samples: Array | Rows
+) -> Array | Rows:
+    """The features to draw for one key of a corpus."""
+    pipeline = extractor.pipeline(clip.rate, clip.utterance.warp)
+    features = pipeline.compute_long(clip.key, samples, extractor.backend)
+    # Short samples are in memory that the job will use again, so their features cannot stay lazy.
+    return features if isinstance(samples, Rows) else read_whole(features)
+
+
+class _FeatureSurvey:
+    """The survey of a table, or of its one `key`."""
+
+    def __init__(
+        self,
+        job: Job,
+        catalog: Catalog,
+        key: str | None,
+        rate: FrameRate,
+        comparison: TableComparison | None,
+        findings: Findings,
+    ) -> None:
+        self._job = job
+        self._catalog = catalog
+        self._key = key
+        self._rate = rate
+        self._comparison = comparison
+        self._findings = findings
+        self._position_of: dict[str, int] = {}  # of each key in the table
+        self._keys_by_dimension: dict[str, list[str]] = defaultdict(list)
+        self._encodings: Counter[str] = Counter()
+        self._dtypes: Counter[str] = Counter()
+        self._padding_frames = 0
+        self._of_key: Report = {}
+
+    def run(self) -> Report:
+        self._read_matrices()
+        self._check_dimensions()
+        self._check_table()
+        findings = self._findings
+        report = {
+            "kind": "features",
+            **findings.report_lengths(),
+            "frames": sum(findings.frames.values()),
+            "padding_frames": self._padding_frames,
+            "frame_rate": self._rate.hertz,
+            "frame_rate_origin": self._rate.origin,
+            "dimensions": _by_frequency(self._dimensions()),
+            "encodings": _by_frequency(self._encodings),
+            "dtypes": _by_frequency(self._dtypes),
+            "values": findings.values.report(),
+            **self._of_key,
+        }
+        if self._comparison:
+            report["comparison"] = self._comparison.report()
+        return report
+
+    def _read_matrices(self) -> None:
+        catalog, key = self._catalog, self._key
+        try:
+            entries = catalog.scan() if key is None else [catalog.entry(key)]
+        except KeyError:
+            raise _no_such_key(catalog.name, key or "", catalog.keys()) from None
+        self._job.ledger.total = catalog.known_length()
+        source = TableSource(self._findings.until_damage(self._noting(entries)))
+        problems: list[tuple[str, str]] = []
+
+        def on_failures(failures: Failures) -> None:
+            problems.extend((key, error.message) for key, error in failures)
+
+        for measured in measure_all(self._job, source, lambda matrix, _: matrix.rows, on_failures):
+            self._count(measured)
+            problems += [(measured.utterance.key, text) for text in self._problems_of(measured)]
+        # A batch's failures come after its other problems, so restore the table's order.
+        for problem_key, message in sorted(problems, key=lambda x: self._position_of[x[0]]):
+            self._findings.add(message, problem_key)
+        self._findings.add_damage()
+
+    def _noting(self, entries: Iterable[TableEntry]) -> Iterator[TableEntry]:
+        """Pass the entries on, and note each key, whether or not its matrix can be read."""
+        for entry in entries:
+            self._position_of.setdefault(entry.key, len(self._position_of))
+            yield self._catalog.with_frame_facts(entry)
+
+    def _count(self, measured: Measured[StoredMatrix]) -> None:
+        matrix, values, blocks = measured
+        findings = self._findings
+        if self._rate.is_assumed and matrix.frame_seconds:
+            self._rate = FrameRate.of(matrix.frame_seconds, "the first header")
+        audio_frames = unpadded_frames(matrix.stored)
+        findings.frames[matrix.key] = matrix.frames
+        findings.seconds.append(audio_frames * self._rate.for_entry(matrix.stored).seconds)
+        findings.values.add(blocks)
+        self._padding_frames += matrix.frames - audio_frames
+        self._encodings[matrix.stored.encoding] += 1
+        self._dtypes[values.dtype.name] += 1
+        if values.size:
+            dimension = "x".join(map(str, values.shape[1:])) or "vector"
+            self._keys_by_dimension[dimension].append(matrix.key)
+        if self._key is not None:
+            self._of_key = _report_matrix(self._key, values)
+
+    def _problems_of(self, measured: Measured[StoredMatrix]) -> Iterator[str]:
+        matrix, values, blocks = measured
+        if not_finite := sum(block.not_finite for block in blocks):
+            yield f"{matrix.entry.where}: {not_finite} of its values are NaN or infinite"
+        if not values.size:
+            yield f"{matrix.entry.where}: it is empty"
+        if self._comparison:
+            yield from self._comparison.compare(matrix.key, values, matrix.stored.encoding)
+
+    def _dimensions(self) -> Counter[str]:
+        return Counter({name: len(keys) for name, keys in self._keys_by_dimension.items()})
+
+    def _check_dimensions(self) -> None:
+        by_frequency = list(_by_frequency(self._dimensions()))
+        for dimension in by_frequency[1:]:
+            for key in self._keys_by_dimension[dimension]:
+                cause = f"{key}: its dimension is {dimension}, where most are {by_frequency[0]}"
+                self._findings.add(cause, key)
+
+    def _check_table(self) -> None:
+        """Find what is wrong with the table as a whole, and not with a matrix that was read."""
+        catalog, findings = self._catalog, self._findings
+        if self._key is None:
+            for error in catalog.faults():
+                findings.add(error.message)
+        if not (findings.frames or findings.problems or catalog.known_length()):
+            findings.add(f"{catalog.name} is empty")
+        if self._comparison and self._key is None:
+            for key in self._comparison.keys:
+                if key not in self._position_of:
+                    findings.add(f"{key} is only in {self._comparison.name}", key)
+        try:
+            refuse_mixed_front_ends(catalog, self._job.inputs)
+        except DataError as error:
+            findings.add(error.message)
+
+
+def _report_matrix(key: str, matrix: Array | Rows) -> Report:
+    return {"key": key, "shape": list(matrix.shape), "matrix": matrix}
+
+
+def _report_front_end(provenance: Provenance) -> Report:
+    return {
+        "features": provenance.features,
+        "preset": provenance.preset,
+        "config": provenance.config,
+        "changes": list(provenance.changes),
+        "is_padded": bool(provenance.padding),
+    }
+
+
+def _by_frequency(counts: Counter[Any]) -> dict[str, int]:
+    """The counts as a JSON object, with the most frequent value first."""
+    return {str(value): count for value, count in counts.most_common()}
+
+
+def _describe_commands_not_run(commands: set[str]) -> str:
+    count = f"{len(commands):,} shell commands were" if len(commands) > 1 else "1 shell command was"
+    cause = f"{count} not run, so the data behind that is unchecked: {min(commands)}"
+    return f"{cause}. {ALLOW_COMMANDS_HINT}"
+
+
+def _no_such_key(name: str, key: str, keys: Iterable[str]) -> DataError:
+    candidates = list(itertools.islice(keys, _MOST_KEYS_TO_SUGGEST_FROM))
+    closest = difflib.get_close_matches(key, candidates, n=1)
+    return DataError(f"{name} has no key {key}", f"Did you mean {closest[0]}?" if closest else "")

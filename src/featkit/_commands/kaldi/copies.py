@@ -1,4 +1,4 @@
-"""The programs that copy all of a table or some of it, as float32."""
+"""The programs that copy all of a table or some of it. Like Kaldi's, they write float32."""
 
 import itertools
 from collections.abc import Iterable
@@ -9,39 +9,44 @@ from featkit._commands.kaldi.program import (
     KaldiCall,
     KaldiProgramOptions,
     binary_option,
-    passing_on,
-    summary,
-    table_in,
-    table_out,
-    tools,
+    open_kaldi_input,
+    open_kaldi_output,
+    write_changed,
 )
-from featkit._corpus.utterances import Utterance
 from featkit._errors import DataError, Filtered, UsageError
-from featkit._frontend.settings import OutputOptions
 from featkit._io.text import KeyedList
+from featkit._job.job import Job
+from featkit._job.matrices import MatrixChange, StoredMatrix, as_float32_rows, listed_entries
 from featkit._job.summaries import TableSummary
 from featkit._options.declare import as_flag, option, option_group
-from featkit._rows import Array, Rows, map_rows, read_whole
-from featkit._run.run import Result, Run
-from featkit._run.tables import Change, TableReader, as_floats, as_matrix, chosen
+from featkit._options.job import OutputOptions
+from featkit._rows import Array, map_rows, read_whole
 from featkit._tables.catalog import Catalog, TableEntry
 from featkit._tables.readers import open_catalog
 
-_LEAST_LOGGED = 1e-20  # Kaldi's floor
-_OF_FRAMES = "frame_shift", "frame_length", "snip_edges"
+_LOG_FLOOR = 1e-20  # as in Kaldi's copy-matrix
 
 
 def _copy(
-    call: KaldiCall, change: Change, options: OutputOptions, headerless: str = "", *, does: str = ""
+    call: KaldiCall,
+    change: MatrixChange,
+    options: OutputOptions,
+    *,
+    headerless: str = "",
+    recorded_as: str = "",
 ) -> TableSummary:
-    """`does` names the change in the output's record, if the values do not stay as they are."""
+    """Copy IN to OUT. If the values change, `recorded_as` says how, for the output's record."""
     source, output = call.arguments
-    with call.running() as run:
-        table = table_out(run, output, options, is_lone=call.is_lone)
-        access, remember = run.begin(headerless=headerless), passing_on(table, does)
-        values = table_in(run, source, access, is_lone=call.is_lone, on_open=remember)
-        run.feed(values, TableReader(change), table)
-    return summary(run)
+    with call.job() as job:
+        is_single_value = call.names_single_values()
+        table = open_kaldi_output(job, output, options, is_single_value=is_single_value)
+        access = job.begin(headerless=headerless)
+        entries, provenance = open_kaldi_input(job, source, access, is_single_value=is_single_value)
+        if provenance and recorded_as:
+            provenance = provenance.changed_by(recorded_as)
+        table.remember(provenance)
+        write_changed(job, entries, change, table)
+    return job.summary()
 
 
 @option_group
@@ -56,8 +61,9 @@ class CopyFeats(KaldiProgramOptions):
     write_num_frames: str = option("", "Also write each utterance's number of frames here.")
 
     def run(self, call: KaldiCall) -> TableSummary:
+        options = OutputOptions.from_matching(vars(self))
         headerless = "htk" if self.htk_in else "sphinx" if self.sphinx_in else ""
-        return _copy(call, as_matrix, OutputOptions.picked(vars(self)), headerless)
+        return _copy(call, StoredMatrix.as_float_matrix, options, headerless=headerless)
 
 
 @option_group
@@ -74,18 +80,22 @@ class CopyMatrix(KaldiProgramOptions):
     def run(self, call: KaldiCall) -> TableSummary:
         if self.apply_log + self.apply_exp + self.apply_softmax_per_row > 1:
             raise UsageError("give one of --apply-log, --apply-exp and --apply-softmax-per-row")
-        options = OutputOptions(binary=self.binary)
-        asked = [f"{as_flag(x)}={value}" for x, value in call.given.items() if x != "binary"]
-        does = " ".join(["copy-matrix", *asked]) if asked else ""
-        return _copy(
-            call, lambda x: map_rows(as_matrix(x), self._changed, "float32"), options, does=does
-        )
+        flags = [
+            f"{as_flag(name)}={value}" for name, value in call.given.items() if name != "binary"
+        ]
+        recorded_as = " ".join(["copy-matrix", *flags]) if flags else ""
+        return _copy(call, self._change, OutputOptions(binary=self.binary), recorded_as=recorded_as)
+
+    def _change(self, matrix: StoredMatrix) -> StoredMatrix:
+        rows = matrix.as_float_matrix().rows
+        return matrix.with_rows(map_rows(rows, self._change_rows, "float32"))
 
     @np.errstate(all="ignore")
-    def _changed(self, rows: Array) -> Array:
-        rows = rows if self.scale == 1 else rows * np.float32(self.scale)
+    def _change_rows(self, rows: Array) -> Array:
+        if self.scale != 1:
+            rows = rows * np.float32(self.scale)
         if self.apply_log:
-            rows = np.log(np.maximum(rows, np.float32(_LEAST_LOGGED)))
+            rows = np.log(np.maximum(rows, np.float32(_LOG_FLOOR)))
         elif self.apply_exp:
             rows = np.exp(rows)
         elif self.apply_softmax_per_row and rows.size:
@@ -105,17 +115,20 @@ class CopyVector(KaldiProgramOptions):
     binary: bool = binary_option()
 
     def run(self, call: KaldiCall) -> TableSummary:
-        return _copy(call, self._changed, OutputOptions(binary=self.binary), does="copy-vector")
+        options = OutputOptions(binary=self.binary)
+        return _copy(call, self._change, options, recorded_as="copy-vector")
 
     @np.errstate(all="ignore")
-    def _changed(self, result: Result) -> Array | Rows:
-        vector = as_floats(result.value)
+    def _change(self, stored: StoredMatrix) -> StoredMatrix:
+        vector = as_float32_rows(stored.rows)
         if vector.ndim != 1 and vector.size:
             raise DataError(f"its shape is {vector.shape}, and not that of a vector")
-        if self.change_dim >= 0 or not vector.size:
-            vector = read_whole(vector).reshape(-1)[: max(0, self.change_dim)]
-            vector = np.pad(vector, (0, max(0, self.change_dim) - len(vector)))
-        return map_rows(vector, lambda values: values * np.float32(self.scale), "float32")
+        if self.change_dim >= 0 or not vector.size:  # An empty value of any shape is a vector.
+            length = max(0, self.change_dim)
+            kept = read_whole(vector).reshape(-1)[:length]
+            vector = np.pad(kept, (0, length - len(kept)))
+        scale = np.float32(self.scale)
+        return stored.with_rows(map_rows(vector, lambda values: values * scale, "float32"))
 
 
 @option_group
@@ -128,30 +141,26 @@ class SubsetFeats(KaldiProgramOptions):
 
     def run(self, call: KaldiCall) -> TableSummary:
         source, output = call.arguments
-        with call.running() as run:
-            table = table_out(run, output)
-            subset = self._subset(run, catalog := open_catalog(source, run.begin()))
-            passing_on(table)(catalog.history.provenance)
-            run.feed(subset, TableReader(as_matrix), table)
-        return summary(run)
+        with call.job() as job:
+            table = open_kaldi_output(job, output)
+            catalog = open_catalog(source, job.begin())
+            entries = self._subset(job, catalog)
+            table.remember(catalog.history.provenance)
+            write_changed(job, entries, StoredMatrix.as_float_matrix, table)
+        return job.summary()
 
-    def _subset(self, run: Run, catalog: Catalog) -> Iterable[Utterance[TableEntry]]:
+    def _subset(self, job: Job, catalog: Catalog) -> Iterable[TableEntry]:
         if self.include and self.exclude:
             raise UsageError("give one of --include and --exclude")
-        if not (name := self.include or self.exclude):
-            return (
-                Utterance(x.key, catalog.with_frame_facts(x))
-                for x in itertools.islice(catalog.scan(), self.n)
-            )
-        lines = (file := KeyedList(name, "KEY ...", run.inputs, run.problems)).first_words()
-        if self.exclude:  # An empty list is no fault here.
-            return (
-                Utterance(x.key, catalog.with_frame_facts(x))
-                for x in catalog.scan()
-                if x.key not in lines
-            )
-        run.problems.raise_if_any()
-        return chosen(run, catalog, lines, file.name)
+        if not (self.include or self.exclude):
+            return map(catalog.with_frame_facts, itertools.islice(catalog.scan(), self.n))
+        file = KeyedList(self.include or self.exclude, "KEY ...", job.inputs, job.problems)
+        lines = file.first_words()
+        if self.exclude:  # The list's problems are not raised, since here it may well be empty.
+            kept = (entry for entry in catalog.scan() if entry.key not in lines)
+            return map(catalog.with_frame_facts, kept)
+        job.problems.raise_if_any()
+        return listed_entries(job, catalog, lines, file.name)
 
 
 @option_group
@@ -170,33 +179,41 @@ class ExtractFeatureSegments(KaldiProgramOptions):
     max_overshoot: float = option(0.0, "Seconds by which one may end too late.", low=0, high=1e9)
 
     def run(self, call: KaldiCall) -> TableSummary:
-        from featkit._commands.slice import Slicer, origin_of_slices  # The others need neither.
+        # The other programs of this module start sooner without these.
+        from featkit._commands.slice import Slicer
+        from featkit._extraction.provenance import after_slicing
         from featkit._tables.frame_times import RowSelector, find_frame_rate
 
         source, segments, output = call.arguments
-        with call.running() as run:
-            table, catalog = table_out(run, output), open_catalog(source, run.begin())
+        with call.job() as job:
+            table = open_kaldi_output(job, output)
+            catalog = open_catalog(source, job.begin())
             provenance = catalog.history.provenance
-            table.remember(origin_of_slices(provenance, source, None))
-            # Kaldi's defaults give way to the record of a table that featkit made.
-            own = {
-                x: vars(self)[x] if x in call.given or not provenance else None for x in _OF_FRAMES
-            }
-            rate = find_frame_rate(None, own["frame_shift"], "", run.inputs, provenance=provenance)
-            cutting = RowSelector(
-                "kaldi", rate, own["frame_length"], own["snip_edges"], self.max_overshoot
+            table.remember(after_slicing(provenance, source))
+
+            def applies(name: str) -> bool:
+                """Kaldi's defaults give way to the record of a table that featkit made."""
+                return name in call.given or not provenance
+
+            frame_shift = self.frame_shift if applies("frame_shift") else None
+            selector = RowSelector(
+                "kaldi",
+                find_frame_rate(None, frame_shift, "", job.inputs, provenance=provenance),
+                self.frame_length if applies("frame_length") else None,
+                self.snip_edges if applies("snip_edges") else None,
+                self.max_overshoot,
             )
             too_short = Filtered if "min_segment_length" in call.given else DataError
-            slicer = Slicer(run, cutting, None, self.min_segment_length, True, too_short)
+            slicer = Slicer(job, selector, self.min_segment_length, too_short=too_short)
             slices = slicer.slices(catalog, segments)
-            run.feed(slices, TableReader(as_matrix), table)
-        return summary(run)
+            write_changed(job, slices, StoredMatrix.as_float_matrix, table)
+        return job.summary()
 
 
-PROGRAMS = tools(
-    ("copy-feats IN OUT", CopyFeats),
-    ("copy-matrix IN OUT", CopyMatrix),
-    ("copy-vector IN OUT", CopyVector),
-    ("subset-feats IN OUT", SubsetFeats),
-    ("extract-feature-segments IN SEGMENTS OUT", ExtractFeatureSegments),
-)
+PROGRAMS = [
+    CopyFeats.as_program("copy-feats", "IN OUT"),
+    CopyMatrix.as_program("copy-matrix", "IN OUT"),
+    CopyVector.as_program("copy-vector", "IN OUT"),
+    SubsetFeats.as_program("subset-feats", "IN OUT"),
+    ExtractFeatureSegments.as_program("extract-feature-segments", "IN SEGMENTS OUT"),
+]

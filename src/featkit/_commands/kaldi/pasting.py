@@ -1,93 +1,37 @@
-"""paste-feats."""
+"""paste-feats, which joins the columns of several tables.
 
-from collections.abc import Iterable, Iterator
+The first table sets the keys and their order. Each of the others is searched for those keys, even
+if it arrives on a pipe.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
 
 from featkit._commands.kaldi.program import (
     KaldiCall,
     KaldiProgramOptions,
     binary_option,
-    lone,
-    passing_on,
-    summary,
-    table_in,
-    table_out,
-    tools,
+    open_kaldi_input,
+    open_kaldi_output,
+    open_single_value,
+    write_changed,
 )
-from featkit._corpus.utterances import Utterance
 from featkit._errors import DataError, JobError, with_location
-from featkit._frontend.settings import OutputOptions
 from featkit._frontend.steps.chain import apply_step
 from featkit._frontend.steps.rearrange import ColumnPaster
 from featkit._io.specifiers import rspecifier_flags, to_bytes
+from featkit._job.ledger import JobWarnings
+from featkit._job.matrices import StoredMatrix
 from featkit._job.summaries import TableSummary
 from featkit._options.declare import option, option_group
+from featkit._options.job import OutputOptions
 from featkit._rows import Array, Rows
-from featkit._run.run import Result, Run
-from featkit._run.tables import TableReader, as_matrix
 from featkit._tables.access import TableAccess
 from featkit._tables.catalog import TableEntry
 from featkit._tables.readers import open_catalog
 
-
-class _Beside:
-    """A table that is asked for the keys of another. An archive is read only as far as that needs,
-    so two pipes in the same order flow side by side.
-
-    What is read on the way is held, in case it is asked for later. Two of Kaldi's flags bound that.
-    With `,s` the archive is sorted, so the search for a key ends at the first greater one. With
-    `,cs` the keys are asked for in sorted order, so lesser ones need not be held. A promise that
-    proves false, and has cost an utterance, ends the job.
-    """
-
-    def __init__(self, name: str, access: TableAccess) -> None:
-        self._catalog, self._flags = open_catalog(name, access), rspecifier_flags(name)
-        self._rest = self._catalog.scan() if self._catalog.known_length() is None else None
-        self._held, self._dropped, self._given_up = dict[str, TableEntry](), set[str](), set[str]()
-        self._last_read = b""
-
-    def entry(self, key: str) -> TableEntry:
-        try:
-            return self._searched(key, self._rest) if self._rest else self._catalog.entry(key)
-        except KeyError:
-            hint = "If it is not sorted in the C locale, drop ,s." if key in self._given_up else ""
-            return TableEntry.of(key, self._catalog.name, DataError(f"it has no {key}", hint))
-
-    def _searched(self, key: str, rest: Iterator[TableEntry]) -> TableEntry:
-        if key in self._dropped:
-            cause = f"the first table is not sorted: {key} comes after a greater key"
-            raise JobError(cause, f"Drop ,cs from {self._catalog.name}.")
-        wanted = to_bytes(key)
-        while key not in self._held:
-            if "s" in self._flags and self._last_read > wanted:
-                self._given_up.add(key)
-                break
-            if not (entry := next(rest, None)):
-                break
-            self._last_read = to_bytes(self._checked_key(entry))
-            if "cs" in self._flags and self._last_read < wanted:
-                self._dropped.add(entry.key)
-            else:
-                self._held[entry.key] = entry
-        return self._held.pop(key)
-
-    def _checked_key(self, entry: TableEntry) -> str:
-        if entry.key in self._given_up:
-            cause = f"{self._catalog.name} is not sorted: {entry.key} comes after a greater key"
-            raise JobError(cause, "Drop its ,s.")
-        return entry.key
-
-    def finish(self, asked: set[str], run: Run) -> None:
-        """Only its end tells whether a command has failed."""
-        keys = (
-            [*sorted(self._dropped), *self._held, *map(self._checked_key, self._rest)]
-            if self._rest
-            else self._catalog.keys()
-        )
-        if others := [key for key in keys if key not in asked]:
-            cause = f"{self._catalog.name} has {len(others)} more than the first table"
-            run.warnings.once(
-                self._catalog.name, f"{cause}, such as {others[0]}; they are not used"
-            )
+# For each key of the first table, the entries of the others. A key waits here from the time that it
+# is listed until a thread pastes it.
+_Partners = dict[str, list[TableEntry]]
 
 
 @option_group
@@ -101,41 +45,122 @@ class PasteFeats(KaldiProgramOptions):
     binary: bool = binary_option()
 
     def run(self, call: KaldiCall) -> TableSummary:
-        (first, *others, output), is_lone = call.arguments, call.is_lone
-        waiting, asked = dict[str, list[TableEntry]](), set[str]()
+        first, *others, output = call.arguments
+        is_single = call.names_single_values()
+        options = OutputOptions(binary=self.binary)
+        with call.job() as job:
+            table = open_kaldi_output(job, output, options, is_single_value=is_single)
+            access = job.begin()
+            entries, provenance = open_kaldi_input(job, first, access, is_single_value=is_single)
+            table.remember(provenance.changed_by("paste-feats") if provenance else None)
 
-        def joined(utterances: Iterable[Utterance[TableEntry]]) -> Iterator[Utterance[TableEntry]]:
-            tables = [] if is_lone else [_Beside(name, access) for name in others]
-            for utterance in utterances:
-                found = [table.entry(utterance.key) for table in tables]
-                waiting[utterance.key] = found or [lone(name, access) for name in others]
-                asked.add(utterance.key)
-                yield utterance
-            for table in tables:
-                table.finish(asked, run)
+            partners: _Partners = {}
+            if is_single:
+                partners[first] = [open_single_value(name, access) for name in others]
+            else:
+                entries = _finding_partners(entries, others, partners, access, job.warnings)
+            write_changed(job, entries, lambda matrix: self._paste(matrix, partners), table)
+        return job.summary()
 
-        def paste(result: Result) -> Array | Rows:
-            more = [_matrix(entry) for entry in waiting.pop(result.utterance.key)]
-            rows = apply_step(ColumnPaster(more, self.length_tolerance), as_matrix(result))
-            result.frames = rows.shape[0]
-            return rows
-
-        with call.running() as run:
-            table = table_out(run, output, OutputOptions(binary=self.binary), is_lone=is_lone)
-            access = run.begin()
-            remember = passing_on(table, "paste-feats")
-            utterances = table_in(run, first, access, is_lone=is_lone, on_open=remember)
-            run.feed(joined(utterances), TableReader(paste), table)
-        return summary(run)
+    def _paste(self, first: StoredMatrix, partners: _Partners) -> StoredMatrix:
+        others = [_open_as_matrix(entry) for entry in partners.pop(first.key)]
+        paster = ColumnPaster(others, self.length_tolerance)
+        return first.with_rows(apply_step(paster, first.as_float_matrix().rows))
 
 
-def _matrix(entry: TableEntry) -> Array | Rows:
-    stored = entry.open()
+def _open_as_matrix(entry: TableEntry) -> Array | Rows:
     try:
-        stored.prepare(map)
-        return as_matrix(Result(Utterance(entry.key, entry), stored, stored))
+        matrix = StoredMatrix.open(entry)
+        matrix.stored.prepare(map)
+        return matrix.as_float_matrix().rows
     except DataError as error:
         raise with_location(error, entry.where) from None
 
 
-PROGRAMS = tools(("paste-feats IN IN... OUT", PasteFeats))
+def _finding_partners(
+    entries: Iterable[TableEntry],
+    names: Sequence[str],
+    partners: _Partners,
+    access: TableAccess,
+    warnings: JobWarnings,
+) -> Iterator[TableEntry]:
+    """Pass the first table's entries on, and put those of the named tables into `partners`."""
+    tables = [_SearchedTable(name, access) for name in names]
+    used_keys = set()
+    for entry in entries:
+        partners[entry.key] = [table.entry(entry.key) for table in tables]
+        used_keys.add(entry.key)
+        yield entry
+    for table in tables:
+        if unused := [key for key in table.read_to_end() if key not in used_keys]:
+            cause = f"{table.name} has {len(unused)} more than the first table"
+            warnings.once(table.name, f"{cause}, such as {unused[0]}; they are not used")
+
+
+class _SearchedTable:
+    """A table that is asked for the keys of another.
+
+    An archive is read only as far as each key needs, so two pipes in the same order flow side by
+    side. The entries on the way are held, in case they are asked for later. Two of Kaldi's flags
+    bound that:
+
+    `,s`   The archive is sorted, so the search for a key ends at the first greater one.
+    `,cs`  The keys are asked for in sorted order, so lesser ones need not be held.
+
+    If such a promise proves false, and has cost an utterance, the job ends.
+    """
+
+    def __init__(self, name: str, access: TableAccess) -> None:
+        self._catalog = open_catalog(name, access)
+        self.name = self._catalog.name
+        flags = rspecifier_flags(name)
+        self._is_sorted = "s" in flags
+        self._is_asked_in_order = "cs" in flags
+        # None for a table that knows its keys, such as an scp, and so needs no search.
+        self._unread = self._catalog.scan() if self._catalog.known_length() is None else None
+        self._last_key = b""
+        self._held: dict[str, TableEntry] = {}
+        self._dropped: set[str] = set()  # keys that `,cs` said would not be asked for
+        self._given_up: set[str] = set()  # keys that `,s` said would not come
+
+    def entry(self, key: str) -> TableEntry:
+        """The key's entry. If there is none, an entry that fails when it is opened."""
+        try:
+            return self._search(key, self._unread) if self._unread else self._catalog.entry(key)
+        except KeyError:
+            hint = "If it is not sorted in the C locale, drop ,s." if key in self._given_up else ""
+            return TableEntry.of(key, self.name, DataError(f"it has no {key}", hint))
+
+    def read_to_end(self) -> Iterable[str]:
+        """Return keys that include all unused ones. Only its end tells if a command has failed."""
+        if not self._unread:
+            return self._catalog.keys()
+        return [*sorted(self._dropped), *self._held, *map(self._checked_key, self._unread)]
+
+    def _search(self, key: str, unread: Iterator[TableEntry]) -> TableEntry:
+        if key in self._dropped:
+            cause = f"the first table is not sorted: {key} comes after a greater key"
+            raise JobError(cause, f"Drop ,cs from {self.name}.")
+        wanted = to_bytes(key)
+        while key not in self._held:
+            if self._is_sorted and self._last_key > wanted:
+                self._given_up.add(key)
+                break
+            entry = next(unread, None)
+            if entry is None:
+                break
+            self._last_key = to_bytes(self._checked_key(entry))
+            if self._is_asked_in_order and self._last_key < wanted:
+                self._dropped.add(entry.key)
+            else:
+                self._held[entry.key] = entry
+        return self._held.pop(key)
+
+    def _checked_key(self, entry: TableEntry) -> str:
+        if entry.key in self._given_up:
+            cause = f"{self.name} is not sorted: {entry.key} comes after a greater key"
+            raise JobError(cause, "Drop its ,s.")
+        return entry.key
+
+
+PROGRAMS = [PasteFeats.as_program("paste-feats", "IN IN... OUT")]

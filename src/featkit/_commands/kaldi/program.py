@@ -1,154 +1,148 @@
-"""What a program is, and what most of them share."""
+"""What one of Kaldi's programs is, and the inputs and outputs that most of them share.
 
-import contextlib
+Kaldi's conventions hold here, and not those of featkit's own commands. A table is named by a
+specifier such as `ark:x`, and a plain name means a single value with no key.
+"""
+
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from featkit._corpus.utterances import Utterance
 from featkit._errors import DataError, UsageError
-from featkit._extraction.provenance import FromTable
-from featkit._frontend.settings import JobOptions, OutputOptions
 from featkit._io.specifiers import parse_rspecifier, parse_wspecifier
+from featkit._job.job import Job
+from featkit._job.matrices import MatrixChange, StoredMatrix, TableSource, all_entries
+from featkit._job.output import TableOutput, open_table_output
 from featkit._job.summaries import TableSummary
-from featkit._options.declare import OptionField, Options, option, pop_fields
-from featkit._run.output import Output, open_output
-from featkit._run.run import Run
-from featkit._run.tables import matrices
+from featkit._options.declare import OptionField, Options, option
+from featkit._options.job import JobOptions, OutputOptions
 from featkit._tables.access import TableAccess
-from featkit._tables.catalog import TableEntry
+from featkit._tables.catalog import Catalog, TableEntry
 from featkit._tables.provenance import Provenance
 from featkit._tables.readers import open_catalog, open_statistics
+from featkit._tables.writer_base import TableWriter
 from featkit._tables.writers import SingleValueWriter, open_writer
 
-if TYPE_CHECKING:
-    from featkit._frontend.steps.parsing import ParsedStep
+_KALDI_FRAME_SECONDS = 0.01
 
 
 @dataclass(frozen=True)
 class KaldiCall:
-    """One command line."""
+    """One command line of a program."""
 
     arguments: Sequence[str]  # The output is the last.
-    given: Mapping[str, Any]
-    flags: JobOptions
+    given: Mapping[str, Any]  # the program's options that the user gave, not yet parsed
+    job_options: JobOptions
 
-    @contextlib.contextmanager
-    def running(self, *more_inputs: str) -> Iterator[Run]:
-        """`,p` on any input lets an utterance be lost, as it is in Kaldi whatever they say."""
-        inputs = [*(self.arguments[:-1] or self.arguments), *more_inputs]
-        flags = self.flags
-        if flags.skip_bad is None and any(parse_rspecifier(name).permissive for name in inputs):
-            flags = replace(flags, skip_bad="all")
-        with Run(flags) as run:
-            yield run
+    def job(self, *inputs_in_options: str) -> Job:
+        """Make the job. `,p` on any input lets it lose utterances, as Kaldi always would."""
+        inputs = [*(self.arguments[:-1] or self.arguments), *inputs_in_options]
+        options = self.job_options
+        if options.skip_bad is None and any(parse_rspecifier(name).permissive for name in inputs):
+            options = replace(options, skip_bad="all")
+        return Job(options)
 
-    @property
-    def is_lone(self) -> bool:
-        """Whether it names single values with no keys, where a program has such a form."""
+    def names_single_values(self) -> bool:
+        """Whether the arguments are plain names and not tables. A mixture is refused."""
         *inputs, output = self.arguments
-        kinds = {
-            bool(parse_wspecifier(output).kind),
-            *(bool(parse_rspecifier(name).kind) for name in inputs),
-        }
-        if len(kinds) > 1:
+        is_table = bool(parse_wspecifier(output).kind)
+        if any(bool(parse_rspecifier(name).kind) != is_table for name in inputs):
             hint = "Write ark: or scp: before each table. A plain name is one value with no key."
             raise UsageError("some of the arguments are tables, and some are not", hint)
-        return not kinds.pop()
+        return not is_table
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class KaldiProgram:
+    """All that the command line needs to offer a program."""
+
     name: str
-    usage: str  # its arguments
+    usage: str  # its arguments, as in "IN [OUT]" or "IN IN... OUT"
     help: str
-    fields: Mapping[str, OptionField]
+    fields: Mapping[str, OptionField]  # its options
     function: Callable[[KaldiCall], TableSummary]
-    defaults: Mapping[str, object] = field(default_factory=dict)  # that are not the fields' own
-    reads_configs: bool = False  # itself
+    defaults: Mapping[str, object] = field(default_factory=dict)  # that differ from the fields'
+    reads_configs: bool = False  # If not, the command line turns a --config into flags for it.
 
     def check_argument_count(self, arguments: Sequence[str]) -> None:
         words = self.usage.split()
-        least = sum(not word.startswith("[") for word in words)
-        if len(arguments) < least or (len(arguments) > len(words) and "..." not in self.usage):
-            count = f"{len(arguments)} argument{'s' * (len(arguments) != 1)}"
+        required = [word for word in words if not word.startswith("[")]
+        has_too_many = len(arguments) > len(words) and "..." not in self.usage
+        if len(arguments) < len(required) or has_too_many:
+            count = "1 argument" if len(arguments) == 1 else f"{len(arguments)} arguments"
             raise UsageError(f"{self.name} takes {self.usage}, and not {count}")
 
     def run(self, arguments: Sequence[str], **flags: Any) -> TableSummary:
-        job_options = JobOptions(**pop_fields(flags, JobOptions))
+        job_options = JobOptions.pop_from(flags)
         return self.function(KaldiCall(arguments, flags, job_options))
 
 
 class KaldiProgramOptions(Options):
-    """The options of one. A subclass's docstring is its help."""
+    """The base of a program that is written as a class.
+
+    The subclass's fields are the program's options, its docstring is the help, and `run` is the
+    program itself.
+    """
 
     def run(self, call: KaldiCall) -> TableSummary:
         raise NotImplementedError
+
+    @classmethod
+    def as_program(cls, name: str, usage: str) -> KaldiProgram:
+        return KaldiProgram(
+            name=name,
+            usage=usage,
+            help=inspect.getdoc(cls) or "",
+            fields=cls.fields(),
+            function=lambda call: cls(**call.given).run(call),
+        )
 
 
 def binary_option() -> bool:
     return option(True, "If false, a value with no key is written as text.")
 
 
-def tools(*programs: tuple[str, type[KaldiProgramOptions]]) -> list[KaldiProgram]:
-    """From the name and usage of each, and its class."""
-
-    def tool(line: str, kind: type[KaldiProgramOptions]) -> KaldiProgram:
-        name, usage = line.split(None, 1)
-        about = inspect.getdoc(kind) or ""
-        return KaldiProgram(
-            name, usage, about, kind.fields(), lambda call: kind(**call.given).run(call)
-        )
-
-    return [tool(*program) for program in programs]
-
-
-def table_out(
-    run: Run, name: str, options: OutputOptions | None = None, *, is_lone: bool = False
-) -> Output:
-    writer = (
-        SingleValueWriter(run.outputs, name) if is_lone else open_writer(run.outputs, name, None)
-    )
-    return open_output(run, writer, options or OutputOptions(), 0.01, clips=True)
+def open_kaldi_output(
+    job: Job, name: str, options: OutputOptions | None = None, *, is_single_value: bool = False
+) -> TableOutput[StoredMatrix]:
+    writer: TableWriter
+    if is_single_value:
+        writer = SingleValueWriter(job.outputs, name)
+    else:
+        writer = open_writer(job.outputs, name, None)
+    options = options or OutputOptions()
+    return open_table_output(job, writer, options, _KALDI_FRAME_SECONDS, clips=True)
 
 
-def passing_on(
-    table: Output, change: str = "", links: "Sequence[ParsedStep]" = ()
-) -> Callable[[Provenance | None], None]:
-    """What gives the output the record of its input, after a `change` that moves no frame."""
-
-    def remember(source: Provenance | None) -> None:
-        table.remember(FromTable(source.changed_by(change) if source and change else source, links))
-
-    return remember
-
-
-def table_in(
-    run: Run,
-    name: str,
-    access: TableAccess,
-    *,
-    is_lone: bool = False,
-    on_open: Callable[[Provenance | None], None] | None = None,
-) -> Iterable[Utterance[TableEntry]]:
-    """`on_open` is told how the table was made, for the record of the program's output."""
-    if is_lone:
-        return [Utterance(name, lone(name, access))]
+def open_kaldi_input(
+    job: Job, name: str, access: TableAccess, *, is_single_value: bool = False
+) -> tuple[Iterable[TableEntry], Provenance | None]:
+    """Return the entries of an input, and how it was made if featkit has recorded that."""
+    if is_single_value:
+        return [open_single_value(name, access)._replace(key=name)], None
     catalog = open_catalog(name, access)
-    if on_open:
-        on_open(catalog.history.provenance)
-    run.ledger.total = catalog.known_length()
-    return matrices(run, catalog)
+    return whole_table(job, catalog), catalog.history.provenance
 
 
-def lone(name: str, access: TableAccess) -> TableEntry:
-    if access.policy.headerless:
+def whole_table(job: Job, catalog: Catalog) -> Iterator[TableEntry]:
+    """All entries of a table, as the job's whole input."""
+    job.ledger.total = catalog.known_length()
+    return all_entries(job, catalog)
+
+
+def open_single_value(name: str, access: TableAccess) -> TableEntry:
+    if access.policy.headerless:  # Such a file cannot be told from a table by its first bytes.
         return TableEntry(name, name, lambda: access.at(name))
-    if not isinstance(entry := open_statistics(name, access), TableEntry):
-        raise DataError(f"{entry.name} is a table, not one value", "Write ark: or scp: before it.")
-    return entry
+    found = open_statistics(name, access)
+    if not isinstance(found, TableEntry):
+        raise DataError(f"{found.name} is a table, not one value", "Write ark: or scp: before it.")
+    return found
 
 
-def summary(run: Run) -> TableSummary:
-    return TableSummary(**run.counts())
+def write_changed(
+    job: Job, entries: Iterable[TableEntry], change: MatrixChange, table: TableOutput[StoredMatrix]
+) -> None:
+    """Run the job of most programs: read each entry, change it, and write it."""
+    for batch in job.map(TableSource(entries, change=change), table.encode):
+        table.write(batch)

@@ -1,50 +1,26 @@
-"""feat-to-dim and feat-to-len. They read only the headers."""
+"""feat-to-dim and feat-to-len, which read only the header of each matrix."""
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
 
-from featkit._commands.kaldi.program import KaldiCall, KaldiProgramOptions, summary, table_in, tools
-from featkit._corpus.utterances import Utterance
+from featkit._commands.kaldi.program import KaldiCall, KaldiProgramOptions, whole_table
 from featkit._errors import DataError
 from featkit._io.replacing import NUMBER_LIST_FILE
 from featkit._io.specifiers import parse_wspecifier
+from featkit._job.job import Job
+from featkit._job.matrices import StoredMatrix, TableSource
 from featkit._job.summaries import TableSummary
 from featkit._options.declare import option_group
-from featkit._run.run import Result, Run
-from featkit._run.tables import TableReader
+from featkit._tables.catalog import TableEntry
 from featkit._tables.lists import NumberWriter
 from featkit._tables.readers import open_catalog
 
 
-class NumberOutput:
-    """The destination of values that are numbers."""
-
-    def __init__(self, run: Run, name: str | None) -> None:
-        self._writer = None if name is None else NumberWriter(run.outputs, name)
-        self.total = 0
-
-    def prepare(self, results: list[Result]) -> None:
-        pass
-
-    def take(self, results: list[Result]) -> None:
-        self.total += sum(result.value for result in results)
-        if self._writer:
-            self._writer.write((result.utterance.key, result.value) for result in results)
-
-    def take_long(self, result: Result) -> None:
-        self.take([result])
-
-
-def _size(axis: int) -> Callable[[Result], int]:
-    def size(result: Result) -> int:
-        shape: tuple[int, ...] = result.value.shape
-        if len(shape) == 1 and result.value.encoding == "text":
-            shape = (int(bool(shape[0])), *shape)
-        if len(shape) != 2:
-            raise DataError(f"its shape is {shape}, and not that of a matrix")
-        return shape[axis]
-
-    return size
+class _MatrixSize(NamedTuple):
+    key: str
+    rows: int
+    columns: int
 
 
 @option_group
@@ -53,19 +29,18 @@ class FeatToDim(KaldiProgramOptions):
 
     def run(self, call: KaldiCall) -> TableSummary:
         source, output = call.arguments
-        with call.running() as run:
+        with call.job() as job:
             if parse_wspecifier(output).kind:
-                numbers = NumberOutput(run, output)
-                run.feed(table_in(run, source, run.begin()), TableReader(_size(1)), numbers)
+                writer = NumberWriter(job.outputs, output)
+                entries = whole_table(job, open_catalog(source, job.begin()))
+                for sizes in _read_sizes(job, entries):
+                    writer.write((size.key, size.columns) for size in sizes)
             else:
-                line, numbers = (
-                    run.outputs.listing(output, NUMBER_LIST_FILE),
-                    NumberOutput(run, None),
-                )
-                first = list(itertools.islice(open_catalog(source, run.begin()).scan(), 1))
-                run.feed([Utterance(x.key, x) for x in first], TableReader(_size(1)), numbers)
-                line.write([b"%d\n" % numbers.total])
-        return summary(run)
+                line = job.outputs.listing(output, NUMBER_LIST_FILE)
+                first_entry = list(itertools.islice(open_catalog(source, job.begin()).scan(), 1))
+                [size] = itertools.chain.from_iterable(_read_sizes(job, first_entry))
+                line.write([b"%d\n" % size.columns])
+        return job.summary()
 
 
 @option_group
@@ -74,13 +49,39 @@ class FeatToLen(KaldiProgramOptions):
 
     def run(self, call: KaldiCall) -> TableSummary:
         source, *output = call.arguments
-        with call.running() as run:
-            line = None if output else run.outputs.listing("-", NUMBER_LIST_FILE)
-            numbers = NumberOutput(run, next(iter(output), None))
-            run.feed(table_in(run, source, run.begin()), TableReader(_size(0)), numbers)
-            if line:
-                line.write([b"%d\n" % numbers.total])
-        return summary(run)
+        with call.job() as job:
+            if output:
+                writer = NumberWriter(job.outputs, output[0])
+                entries = whole_table(job, open_catalog(source, job.begin()))
+                for sizes in _read_sizes(job, entries):
+                    writer.write((size.key, size.rows) for size in sizes)
+            else:
+                line = job.outputs.listing("-", NUMBER_LIST_FILE)
+                entries = whole_table(job, open_catalog(source, job.begin()))
+                total = sum(size.rows for sizes in _read_sizes(job, entries) for size in sizes)
+                line.write([b"%d\n" % total])
+        return job.summary()
 
 
-PROGRAMS = tools(("feat-to-dim IN OUT", FeatToDim), ("feat-to-len IN [OUT]", FeatToLen))
+def _read_sizes(job: Job, entries: Iterable[TableEntry]) -> Iterator[Sequence[_MatrixSize]]:
+    """Run the job, and yield the sizes a batch at a time."""
+    for batch in job.map(TableSource(entries), lambda batch: batch.map(_size_of)):
+        batch.frames_taken += sum(size.rows for size in batch)
+        yield batch.values
+
+
+def _size_of(matrix: StoredMatrix) -> _MatrixSize:
+    shape = matrix.stored.shape
+    if len(shape) == 1 and matrix.stored.encoding == "text":  # Kaldi reads one line as one row.
+        (columns,) = shape
+        return _MatrixSize(matrix.key, 1 if columns else 0, columns)
+    if len(shape) != 2:
+        raise DataError(f"its shape is {shape}, and not that of a matrix")
+    rows, columns = shape
+    return _MatrixSize(matrix.key, rows, columns)
+
+
+PROGRAMS = [
+    FeatToDim.as_program("feat-to-dim", "IN OUT"),
+    FeatToLen.as_program("feat-to-len", "IN [OUT]"),
+]

@@ -1,213 +1,50 @@
-"""The programs that read audio and compute no features."""
+"""The programs that read audio and compute no features.
 
-import itertools
+They take their clips from a `Corpus`, as every command does. What they write is Kaldi's only form
+of audio: WAV files of 16-bit samples. Where no channel is chosen, they keep all channels.
+"""
+
+import functools
 import math
 import re
 import struct
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from featkit._audio.base import ALL_CHANNELS, Audio, BadAudio, Samples
-from featkit._audio.recordings import RecordingUses
-from featkit._audio.segments import MAX_OVERSHOOT_SECONDS
+from featkit._audio.base import ALL_CHANNELS, BadAudio, Samples
 from featkit._audio.small_files import InMemoryAudio
 from featkit._audio.sources import AudioSource
 from featkit._audio.wav import SMALLEST_PLACEHOLDER_SIZE
-from featkit._commands.kaldi.program import KaldiCall, KaldiProgramOptions, summary, tools
-from featkit._commands.kaldi.sizes import NumberOutput
+from featkit._commands.kaldi.program import KaldiCall, KaldiProgramOptions
+from featkit._corpus.clips import CorpusClip, Cutter
+from featkit._corpus.corpus import Corpus
 from featkit._corpus.lists import AnnotationRequest, CorpusLists, ErrorLocator, UnusableUtterance
 from featkit._corpus.utterances import Utterance, UtteranceList
 from featkit._errors import DataError, Filtered, UsageError, with_location
-from featkit._frontend.resolver import resolve
-from featkit._frontend.settings import ExtractionSettings
+from featkit._frontend.settings import ExtractionSettings, FrontEndSpec
 from featkit._io.replacing import AUDIO_ARCHIVE_FILE, AUDIO_INDEX_FILE, WAV_FILE
 from featkit._io.specifiers import parse_rspecifier, parse_wspecifier
 from featkit._jit.arena import Arena
+from featkit._job.batch import Batch
+from featkit._job.job import Job
+from featkit._job.ledger import JobWarnings
 from featkit._job.summaries import TableSummary
 from featkit._options.declare import option, option_group
 from featkit._rows import LONG_BYTES, Array, Rows
-from featkit._run.audio import AudioReader
-from featkit._run.cutter import Extent
-from featkit._run.run import OVERFLOW, Batch, Destination, Result, Run
-from featkit._run.screen import screened
 from featkit._tables.ark_writer import ArkWriter
+from featkit._tables.lists import NumberWriter
 from featkit._tables.writer_base import EncodedArray, TableWriter, copy_rows
 from featkit._tables.writers import SingleValueWriter
 
-_HEADER = struct.Struct("<4sI8sIHHIIHH4sI")
-# The highest peaks that are clipped to full scale. A lossy codec's noise lifts those of a loud
-# recording above it, though the recording had none there, and every 16-bit decoder clips them.
-_HIGHEST_PEAK, _HIGHEST_LOSSY_PEAK = 10 ** (0.1 / 20), 10 ** (3 / 20)
-_LOSSLESS = re.compile("FLOAT|DOUBLE|PCM|WAVPACK", re.I)
-
-# From an utterance, its audio, which of that is wanted, and memory that lasts as long as the batch.
-Take = Callable[[Utterance[AudioSource], Audio, Extent, Arena], Any]
-
-
-class _Rules(NamedTuple):
-    """For segments. The times are in seconds."""
-
-    shortest: float = 0
-    overshoot: float = MAX_OVERSHOOT_SECONDS
-    too_short: Callable[[str], DataError] = Filtered
-
-
-class _WaveReader(AudioReader):
-    def __init__(
-        self,
-        take: Take,
-        rules: _Rules,
-        run: Run,
-        places: ErrorLocator,
-        uses: RecordingUses,
-        settings: ExtractionSettings,
-    ) -> None:
-        super().__init__(run, places, uses, settings, None, rules.overshoot)
-        self._take, self._too_short = take, rules.too_short
-
-    def _each(
-        self, batch: Batch, ahead: Sequence[Audio | None], samples: Arena, _: Arena
-    ) -> list[Result]:
-        results, room = [], OVERFLOW * self.batch_bytes
-        for utterance, opened in zip(batch, ahead, strict=True):
-            try:
-                audio, segment = self._cutter.open(utterance, opened)
-                first, stop, _channel = extent = self._cutter.extent(segment, audio)
-                value = self._take(utterance, audio, extent, samples)
-                results.append(
-                    Result(utterance, value, audio, 0, (stop - first) / audio.rate, audio.rate)
-                )
-            except DataError as error:
-                cause = self._too_short(error.message) if isinstance(error, Filtered) else error
-                results.append(Result(utterance, cause.with_traceback(None)))
-            if (room := room - getattr(results[-1].value, "nbytes", 0)) <= 0:
-                break
-        return results
-
-
-def _feed(
-    run: Run,
-    audio: str,
-    segments: str | None,
-    take: Take,
-    destination: Destination,
-    *,
-    is_lone: bool = False,
-    rules: _Rules | None = None,
-) -> None:
-    access, rules = run.begin(), rules or _Rules()
-    settings = resolve(
-        None, (), {"min_segment_length": rules.shortest}, run.inputs, allow_commands=False
-    )
-    if is_lone:
-        listed = UtteranceList([[Utterance("the audio", _lone(run, audio))]])
-        places, streamed = ErrorLocator(audio, ""), None
-    else:
-        corpus = CorpusLists(
-            parse_rspecifier(audio), segments, access, settings.manifests, AnnotationRequest()
-        )
-        is_stream, chunks = corpus.start()
-        listed = UtteranceList(() if is_stream else screened(run, corpus, chunks))
-        places, streamed = corpus.places, corpus.located(chunks, None) if is_stream else None
-    reader = _WaveReader(take, rules, run, places, listed.uses, settings)
-    utterances = itertools.chain.from_iterable(streamed) if streamed else listed
-    run.feed(reader.split(utterances), reader, destination)
-
-
-def _lone(run: Run, name: str) -> AudioSource:
-    try:
-        return AudioSource(name).located(run.inputs.guard)
-    except DataError as error:
-        raise with_location(error, name) from None
-
-
-class _Wave(Rows):
-    """16-bit samples, with a column for each channel."""
-
-    dtype = np.dtype("<i2")
-
-    def __init__(self, run: Run, audio: Audio, first: int, stop: int, channel: int) -> None:
-        self._run, self._audio, self._first = run, audio, first
-        self._channel = 0 if audio.channels == 1 else ALL_CHANNELS if channel < 0 else channel
-        self.shape = stop - first, audio.channels if self._channel == ALL_CHANNELS else 1
-
-    def read(self, first: int, stop: int, arena: Arena | None = None) -> Array:
-        samples = self._as_stored(first, stop, arena or Arena())
-        if samples.itemsize > 2:
-            self._check_peak(_peak(samples))
-            cause = f"Kaldi's WAV has 16 bits, so {self._audio.encoding} audio is rounded to those"
-            self._run.warnings.once("rounded", cause)
-            samples = np.rint(samples.clip(-1, 32767 / 32768) * 32768).astype(np.int16)
-        return samples.reshape(stop - first, self.shape[1])
-
-    def _as_stored(self, first: int, stop: int, arena: Arena) -> Samples:
-        return self._audio.read(self._first + first, self._first + stop, self._channel, arena)
-
-    def _check_peak(self, peak: float) -> None:
-        encoding = self._audio.encoding
-        if peak > (_HIGHEST_PEAK if _LOSSLESS.search(encoding) else _HIGHEST_LOSSY_PEAK):
-            # The remedy must also do for the blocks that have not been read yet.
-            peak = max(_peak(self._as_stored(*span, Arena())) for span in self.spans())
-            decibels = math.ceil(20 * math.log10(peak))
-            raise UnusableUtterance(
-                f"peaks at {peak:.3g} times full scale, so Kaldi's 16-bit WAV would clip it",
-                "Compute features from the audio itself, or turn it down in wav.scp: "
-                f"KEY ffmpeg -v error -i FILE -af volume=-{decibels}dB -f wav - |",
-            )
-        if peak > 1:
-            cause = f"{encoding} audio peaks a little above full scale, and is clipped to that"
-            self._run.warnings.once("clipped", cause)
-
-
-def _peak(samples: Samples) -> float:
-    if not math.isfinite(peak := float(np.abs(samples).max(initial=0))):
-        raise BadAudio("its samples include NaN or infinity")
-    return peak
-
-
-class _Waves:
-    """The destination of WAV files, in an archive or alone."""
-
-    def __init__(self, run: Run, name: str, *, is_lone: bool = False) -> None:
-        self._run, specifier = run, parse_wspecifier(name)
-        self._writer: TableWriter = (
-            SingleValueWriter(run.outputs, name, WAV_FILE)
-            if is_lone
-            else ArkWriter(run.outputs, specifier, AUDIO_ARCHIVE_FILE, AUDIO_INDEX_FILE)
-        )
-        if specifier.text:
-            raise UsageError("audio has no text form", "Drop the ,t.")
-
-    def samples(self, _: object, audio: Audio, extent: Extent, arena: Arena) -> Array | Rows:
-        wave = _Wave(self._run, audio, *extent)
-        if not wave.size:
-            raise UnusableUtterance("has no samples")
-        if wave.nbytes + _HEADER.size >= SMALLEST_PLACEHOLDER_SIZE:
-            raise UnusableUtterance(
-                "is too long for a WAV file in an archive", "Cut it with segments."
-            )
-        is_long = wave.nbytes > LONG_BYTES and not isinstance(audio, InMemoryAudio)
-        return wave if is_long else wave.read(0, wave.shape[0], arena)
-
-    def prepare(self, results: list[Result]) -> None:
-        pass
-
-    def take(self, results: list[Result]) -> None:
-        self._writer.write([(x.utterance.key, _as_file(x)) for x in results])
-
-    def take_long(self, result: Result) -> None:
-        with self._writer.reserve(result.utterance.key, _as_file(result), self._run.spool) as fill:
-            copy_rows(result.value, fill, self._run.pool.map)
-
-
-def _as_file(result: Result) -> EncodedArray:
-    size, channels, rate = result.value.nbytes, result.value.shape[1], result.rate
-    form = 16, 1, channels, rate, 2 * channels * rate, 2 * channels, 16
-    return EncodedArray(
-        _HEADER.pack(b"RIFF", size + 36, b"WAVEfmt ", *form, b"data", size), result.value
-    )
+_WAV_HEADER = struct.Struct("<4sI8sIHHIIHH4sI")
+_FULL_SCALE = 32768
+# Peaks up to so far above full scale are clipped, and higher ones are refused. A lossy codec's
+# noise lifts the peaks of a loud recording, and every 16-bit decoder clips them too.
+_MOST_LOSSLESS_PEAK = 10 ** (0.1 / 20)
+_MOST_LOSSY_PEAK = 10 ** (3 / 20)
+_LOSSLESS_ENCODING = re.compile("FLOAT|DOUBLE|PCM|WAVPACK", re.IGNORECASE)
 
 
 @option_group
@@ -221,25 +58,29 @@ class ExtractSegments(KaldiProgramOptions):
 
     def run(self, call: KaldiCall) -> TableSummary:
         audio, segments, output = call.arguments
-
-        def take(cut: Utterance[AudioSource], audio: Audio, extent: Extent, arena: Arena) -> Any:
-            if extent[2] < 0 and audio.channels > 1:
-                hint = "Name one, from 0, in the fifth column."
-                raise UnusableUtterance(f"is cut from {audio.channels} channels", hint)
-            return waves.samples(cut, audio, extent, arena)
-
-        with call.running() as run:
-            waves = _Waves(run, output)
-            too_short = Filtered if "min_segment_length" in call.given else _too_short
-            rules = _Rules(self.min_segment_length, self.max_overshoot, too_short)
-            _feed(run, audio, segments, take, waves, rules=rules)
-        return summary(run)
+        with call.job() as job:
+            waves = _WavOutput(job, output)
+            corpus = _read_corpus(job, audio, segments, min_segment_length=self.min_segment_length)
+            too_short = Filtered if "min_segment_length" in call.given else _too_short_error
+            corpus.cutter = Cutter(corpus.settings, job.warnings, self.max_overshoot, too_short)
+            for batch in job.map(corpus.clips(), _require_one_channel, waves.encode):
+                waves.write(batch)
+        return job.summary()
 
 
-def _too_short(cause: str) -> UnusableUtterance:
-    return UnusableUtterance(
-        f"is too short: {cause}", "Give that option to leave such segments out."
-    )
+def _too_short_error(cause: str) -> UnusableUtterance:
+    hint = "Give that option to leave such segments out."
+    return UnusableUtterance(f"is too short: {cause}", hint)
+
+
+def _require_one_channel(batch: Batch[CorpusClip]) -> Batch[CorpusClip]:
+    def checked(clip: CorpusClip) -> CorpusClip:
+        if clip.is_channel_assumed:
+            hint = "Name one, from 0, in the fifth column."
+            raise UnusableUtterance(f"is cut from {clip.audio.channels} channels", hint)
+        return clip
+
+    return batch.map(checked)
 
 
 @option_group
@@ -248,10 +89,13 @@ class WavCopy(KaldiProgramOptions):
 
     def run(self, call: KaldiCall) -> TableSummary:
         audio, output = call.arguments
-        with call.running() as run:
-            waves = _Waves(run, output, is_lone=call.is_lone)
-            _feed(run, audio, None, waves.samples, waves, is_lone=call.is_lone)
-        return summary(run)
+        with call.job() as job:
+            is_one_file = call.names_single_values()
+            waves = _WavOutput(job, output, is_one_file=is_one_file)
+            corpus = _corpus_of_one_file(job, audio) if is_one_file else _read_corpus(job, audio)
+            for batch in job.map(corpus.clips(), waves.encode):
+                waves.write(batch)
+        return job.summary()
 
 
 @option_group
@@ -261,16 +105,169 @@ class WavToDuration(KaldiProgramOptions):
     read_entire_file: bool = option(False, "No header is taken on trust, with this or without.")
 
     def run(self, call: KaldiCall) -> TableSummary:
-        def seconds(_: object, audio: Audio, extent: Extent, __: Arena) -> float:
-            return float(np.float32(extent[1] - extent[0]) / np.float32(audio.rate))  # as Kaldi's
+        audio, output = call.arguments
+        with call.job() as job:
+            writer = NumberWriter(job.outputs, output)
+            corpus = _read_corpus(job, audio)
+            for batch in job.map(corpus.clips(), lambda batch: batch.map(_key_and_duration)):
+                writer.write(batch)
+        return job.summary()
 
-        with call.running() as run:
-            _feed(run, call.arguments[0], None, seconds, NumberOutput(run, call.arguments[1]))
-        return summary(run)
+
+def _key_and_duration(clip: CorpusClip) -> tuple[str, float]:
+    return clip.key, float(np.float32(clip.length) / np.float32(clip.rate))  # as Kaldi rounds
 
 
-PROGRAMS = tools(
-    ("extract-segments WAV SEGMENTS OUT", ExtractSegments),
-    ("wav-copy WAV OUT", WavCopy),
-    ("wav-to-duration WAV OUT", WavToDuration),
-)
+def _read_corpus(
+    job: Job, audio: str, segments: str | None = None, *, min_segment_length: float = 0
+) -> Corpus:
+    access = job.begin()
+    front = FrontEndSpec.default()  # Only its rules for segments are used.
+    settings = ExtractionSettings.for_front_end(front, min_segment_length=min_segment_length)
+    specifier = parse_rspecifier(audio)
+    lists = CorpusLists(specifier, segments, access, settings.manifests, AnnotationRequest())
+    return Corpus.read(job, lists, settings)
+
+
+def _corpus_of_one_file(job: Job, name: str) -> Corpus:
+    """A plain name is one recording, even if it is a pipe or a command."""
+    job.begin()
+    try:
+        source = AudioSource(name).located(job.inputs.guard)
+    except DataError as error:
+        raise with_location(error, name) from None
+    utterances = UtteranceList([[Utterance("the audio", source)]])
+    settings = ExtractionSettings.for_front_end(FrontEndSpec.default())
+    return Corpus(job, [utterances], ErrorLocator(name, ""), settings)
+
+
+class _WavFile(NamedTuple):
+    key: str
+    contents: EncodedArray  # The body of a long one is still unread.
+
+    @property
+    def is_long(self) -> bool:
+        return isinstance(self.contents.body, Rows)
+
+
+class _WavOutput:
+    """Writes the clips of a job as WAV files, in an archive or as one plain file."""
+
+    def __init__(self, job: Job, name: str, *, is_one_file: bool = False) -> None:
+        self._job = job
+        self._writer: TableWriter
+        specifier = parse_wspecifier(name)
+        if is_one_file:
+            self._writer = SingleValueWriter(job.outputs, name, WAV_FILE)
+        else:
+            self._writer = ArkWriter(job.outputs, specifier, AUDIO_ARCHIVE_FILE, AUDIO_INDEX_FILE)
+        if specifier.text:
+            raise UsageError("audio has no text form", "Drop the ,t.")
+
+    def encode(self, batch: Batch[CorpusClip]) -> Batch[_WavFile]:
+        """The stage before `write`."""
+        return batch.map(functools.partial(self._encode, batch.memory.results))
+
+    def write(self, batch: Batch[_WavFile]) -> None:
+        batch.deliver(self._write_short, self._write_long)
+
+    def _encode(self, memory: Arena, clip: CorpusClip) -> _WavFile:
+        samples = _Int16Samples(clip, self._job.warnings)
+        if not samples.size:
+            raise UnusableUtterance("has no samples")
+        # A reader would take so large a size for a placeholder, and read on into the next file.
+        if samples.nbytes + _WAV_HEADER.size >= SMALLEST_PLACEHOLDER_SIZE:
+            cause = "is too long for a WAV file in an archive"
+            raise UnusableUtterance(cause, "Cut it with segments.")
+        is_long = samples.nbytes > LONG_BYTES and not isinstance(clip.audio, InMemoryAudio)
+        body = samples if is_long else samples.read(0, clip.length, memory)
+        header = _wav_header(clip.rate, samples.shape[1], samples.nbytes)
+        return _WavFile(clip.key, EncodedArray(header, body))
+
+    def _write_short(self, files: Sequence[_WavFile]) -> None:
+        self._writer.write(files)
+
+    def _write_long(self, file: _WavFile) -> None:
+        key, contents = file
+        assert isinstance(contents.body, Rows)
+        with self._writer.reserve(key, contents, self._job.spool) as fill:
+            copy_rows(contents.body, fill, self._job.pool.map)
+
+
+def _wav_header(rate: int, channels: int, data_bytes: int) -> bytes:
+    """The 44 bytes before 16-bit PCM samples."""
+    frame_bytes = 2 * channels
+    return _WAV_HEADER.pack(
+        b"RIFF",
+        _WAV_HEADER.size - 8 + data_bytes,  # all that follows this number
+        b"WAVEfmt ",
+        16,  # the size of the format chunk
+        1,  # the format is PCM
+        channels,
+        rate,
+        rate * frame_bytes,
+        frame_bytes,
+        16,  # bits in a sample
+        b"data",
+        data_bytes,
+    )
+
+
+class _Int16Samples(Rows):
+    """The samples of a clip as 16-bit integers, with a column for each channel."""
+
+    dtype = np.dtype("<i2")
+
+    def __init__(self, clip: CorpusClip, warnings: JobWarnings) -> None:
+        self._audio = clip.audio
+        self._first = clip.first
+        self._warnings = warnings
+        if clip.is_channel_assumed:
+            self._channel = ALL_CHANNELS
+            self.shape = clip.length, clip.audio.channels
+        else:
+            self._channel = clip.channel_to_read
+            self.shape = clip.length, 1
+
+    def read(self, first: int, stop: int, memory: Arena | None = None) -> Array:
+        samples = self._read_as_stored(first, stop, memory or Arena())
+        if samples.itemsize > 2:  # They are floats within about ±1.
+            self._check_peak(_peak(samples))
+            cause = f"Kaldi's WAV has 16 bits, so {self._audio.encoding} audio is rounded to those"
+            self._warnings.once("rounded", cause)
+            clipped = samples.clip(-1, (_FULL_SCALE - 1) / _FULL_SCALE)
+            samples = np.rint(clipped * _FULL_SCALE).astype(np.int16)
+        return samples.reshape(stop - first, self.shape[1])
+
+    def _read_as_stored(self, first: int, stop: int, memory: Arena) -> Samples:
+        return self._audio.read(self._first + first, self._first + stop, self._channel, memory)
+
+    def _check_peak(self, peak: float) -> None:
+        encoding = self._audio.encoding
+        is_lossless = _LOSSLESS_ENCODING.search(encoding)
+        if peak > (_MOST_LOSSLESS_PEAK if is_lossless else _MOST_LOSSY_PEAK):
+            # The gain in the hint must also do for the blocks that have not been read yet.
+            peak = max(_peak(self._read_as_stored(*span, Arena())) for span in self.spans())
+            decibels = math.ceil(20 * math.log10(peak))
+            raise UnusableUtterance(
+                f"peaks at {peak:.3g} times full scale, so Kaldi's 16-bit WAV would clip it",
+                "Compute features from the audio itself, or turn it down in wav.scp: "
+                f"KEY ffmpeg -v error -i FILE -af volume=-{decibels}dB -f wav - |",
+            )
+        if peak > 1:
+            cause = f"{encoding} audio peaks a little above full scale, and is clipped to that"
+            self._warnings.once("clipped", cause)
+
+
+def _peak(samples: Samples) -> float:
+    peak = float(np.abs(samples).max(initial=0))
+    if not math.isfinite(peak):
+        raise BadAudio("its samples include NaN or infinity")
+    return peak
+
+
+PROGRAMS = [
+    ExtractSegments.as_program("extract-segments", "WAV SEGMENTS OUT"),
+    WavCopy.as_program("wav-copy", "WAV OUT"),
+    WavToDuration.as_program("wav-to-duration", "WAV OUT"),
+]
