@@ -23,12 +23,12 @@ def on_a_terminal(*arguments):
     env = {name: value for name, value in os.environ.items() if name != "NO_COLOR"}
     job = subprocess.Popen([FEATKIT, *arguments], stderr=terminal, env=env | {"TERM": "xterm"})
     os.close(terminal)
-    audio_name = b""
+    shown = b""
     with contextlib.suppress(OSError):
         while data := os.read(master, 4096):
-            audio_name += data
+            shown += data
     job.wait()
-    return audio_name.decode()
+    return shown.decode()
 
 
 @pytest.mark.parametrize(
@@ -77,8 +77,8 @@ def test_a_log_gets_a_plain_summary_and_standard_output_nothing():
 
 def test_a_terminal_gets_a_bar_with_the_time_left():
     write("wav.scp", "".join(f"utt{i} sleep 0.2; cat clips/spk1-utt1.wav |\n" for i in range(3)))
-    audio_name = on_a_terminal("fbank", "--jobs=1", "wav.scp", "out.ark")
-    assert re.search(r"2/3 \[\d\d:\d\d<\d\d:\d\d", audio_name) and "\x1b[1;32mfbank:" in audio_name
+    shown = on_a_terminal("fbank", "--jobs=1", "wav.scp", "out.ark")
+    assert re.search(r"2/3 \[\d\d:\d\d<\d\d:\d\d", shown) and "\x1b[1;32mfbank:" in shown
 
 
 def test_a_long_job_tells_its_log_how_far_it_is(monkeypatch, capsys):

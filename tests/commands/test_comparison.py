@@ -1,4 +1,4 @@
-"""`inspect --against` passes right programs, and no small fault."""
+"""`inspect --against` passes the output of correct programs, and fails even small errors."""
 
 import numpy as np
 import pytest

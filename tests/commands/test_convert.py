@@ -192,7 +192,7 @@ def test_a_real_wenet_file_is_applied(feats, samples_folder):
     np.testing.assert_allclose(read_ark("out.ark")["spk1-utt1"], expected, atol=1e-5)
 
 
-def test_what_would_spoil_statistics_or_has_none_is_bad(speakers, feats):
+def test_a_matrix_that_would_spoil_statistics_or_has_no_statistics_is_bad(speakers, feats):
     for matrix, cause in [(np.full((1, 80), np.nan), "NaN"), (np.ones((1, 3)), "3 columns")]:
         assert cause in refused(
             featkit.compute_cmvn, store("a.ark", feats | {"odd": matrix}), "stats"
@@ -215,7 +215,7 @@ def test_global_statistics_go_through_a_pipe_or_an_npy_but_in_no_table(feats):
     assert "no key" in run("cmvn", "feats.ark", "stats.pkl", status=2).stderr
 
 
-def test_one_place_is_an_input(feats):
+def test_an_archive_with_an_offset_is_an_input(feats):
     featkit.convert("feats.ark:10[0:9]", "part.npy")
     np.testing.assert_array_equal(np.load("part.npy"), feats["spk1-utt1"][:10])
 

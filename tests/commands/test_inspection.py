@@ -23,7 +23,7 @@ def assert_problems(found, expected):
     assert all(expected[key] in text for key, text in found), found
 
 
-def test_a_sound_table_is_described(feats):
+def test_a_valid_table_is_described(feats):
     report = json.loads(run("inspect", "--json", "--frame-shift=20", "feats.scp").stdout)
     rows = np.concatenate(list(feats.values())).astype("f8")
     assert (report["utterances"], report["frames"], report["problems"]) == (4, len(rows), [])
@@ -33,12 +33,8 @@ def test_a_sound_table_is_described(feats):
         [rows.min(), rows.max(), rows.mean(), rows.std()]
     )
     assert sum(one["count"] for one in report["histogram"]) == 4
-    audio_name = run("inspect", "-", input=Path("feats.ark").read_bytes()).stdout.decode()
-    assert (
-        f"{len(rows)}, at 100 a second" in audio_name
-        and "█" in audio_name
-        and "No problems" in audio_name
-    )
+    shown = run("inspect", "-", input=Path("feats.ark").read_bytes()).stdout.decode()
+    assert f"{len(rows)}, at 100 a second" in shown and "█" in shown and "No problems" in shown
 
 
 def test_every_problem_of_a_table_is_listed_with_its_key(feats):
@@ -76,7 +72,7 @@ def test_audio_is_recognised_in_every_form(clips, source):
     assert report["hours"] == pytest.approx(sum(map(len, clips.values())) / 16000 / 3600)
 
 
-def test_a_data_directory_before_extraction(clips, voice):
+def test_problems_are_found_in_a_data_directory_before_extraction(clips, voice):
     os.mkdir("data")
     soundfile.write("two.flac", np.stack([voice, voice], axis=1), 8000, "PCM_24")
     write("cut.wav", Path("clips/spk1-utt1.wav").read_bytes()[:9000])
@@ -97,7 +93,7 @@ def test_a_data_directory_before_extraction(clips, voice):
     assert report["encodings"] == {"PCM_16": 2, "FLAC PCM_24": 1}
 
 
-def test_a_data_directory_after_extraction(feats):
+def test_problems_are_found_in_a_data_directory_after_extraction(feats):
     write("utt2spk", "".join(f"{key} {key[:4]}\n" for key in feats))
     write("spk2utt", "spk1 spk1-utt1 spk1-utt2 spk2-utt2\nspk2 spk2-utt1\n")
     write(
@@ -192,7 +188,7 @@ def test_a_known_signature_names_its_cause(feats, options, cause):
 
 
 @pytest.mark.parametrize("use_energy", [True, False])
-def test_dither_is_told_in_cepstra_too(clips, use_energy):
+def test_dither_is_recognised_in_cepstra_too(clips, use_energy):
     for dither in (0, 1):
         featkit.extract_mfcc("wav.scp", f"{dither}.ark", dither=dither, use_energy=use_energy)
     assert "--dither" in featkit.inspect("0.ark", against="1.ark")["comparison"]["likely_cause"]
@@ -239,7 +235,7 @@ def test_a_plot_never_replaces_its_input(feats):
     assert Path("a.png").read_bytes() == Path("feats.ark").read_bytes()
 
 
-def test_what_is_behind_a_command_is_told_by_its_output_and_not_by_its_words(feats):
+def test_a_command_is_taken_for_audio_or_features_by_its_output_and_not_by_its_words(feats):
     matrix = feats["spk1-utt1"]
     Path("matrix.wav").write_bytes(Path(store("one.ark", {"a": matrix})).read_bytes()[2:])
     Path("sound.ark").write_bytes(Path("clips/spk1-utt1.wav").read_bytes())

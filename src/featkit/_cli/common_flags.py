@@ -9,8 +9,7 @@ import click
 from featkit._cli.flags import Flag, complete_file, flags_of
 from featkit._frontend.kinds import FEATURE_KINDS
 from featkit._frontend.presets import PRESETS
-from featkit._frontend.settings import InputOptions, OutputOptions
-from featkit._options.job import ManifestOptions
+from featkit._options.job import InputOptions, ManifestOptions, OutputOptions
 
 
 def arguments(*names: str) -> list[click.Parameter]:

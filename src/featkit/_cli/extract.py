@@ -25,14 +25,14 @@ from featkit._cli.running import (
 from featkit._frontend.kinds import FEATURE_KINDS
 from featkit._frontend.options import BACKENDS
 from featkit._frontend.presets import MODEL_PRESETS, PRESETS
-from featkit._frontend.resolver import Request
-from featkit._frontend.settings import ExtractionOutputOptions, InputOptions, extraction_fields
+from featkit._frontend.resolver import FrontEndOptions
+from featkit._frontend.settings import extraction_fields
 from featkit._io.inputs import Inputs
 from featkit._io.processes import ChildProcesses
 from featkit._io.specifiers import to_bytes
 from featkit._job.summaries import Summary
 from featkit._options.declare import as_flag
-from featkit._options.job import ManifestOptions
+from featkit._options.job import ExtractionOutputOptions, InputOptions, ManifestOptions
 
 _MOST_USED_BY_ALL = "config", "segments", "data_dir", "compress", "skip_bad", "jobs"
 _ONLY_WITH_DATA_DIR = "feat_dir", "speed_dir", "fix_data_dir"
@@ -164,11 +164,10 @@ def _check_arguments(flags: dict[str, Any]) -> None:
 def _print_config(kind: str, flags: dict[str, Any]) -> None:
     names = {"preset", "model", "config", "global_cmvn", "pitch_config", *extraction_fields(kind)}
     allow_commands = pop_permission(flags, default=False)
-    options = {name: value for name, value in flags.items() if name in names}
-    request = Request(kind, allow_commands=allow_commands, **options)
+    front_end = FrontEndOptions(kind, **{name: flags[name] for name in flags if name in names})
     with ChildProcesses() as children:
-        config = request.settings(Inputs(children)).as_config()
-        sys.stdout.buffer.write(to_bytes(config))
+        settings = front_end.resolve(Inputs(children), allow_commands=allow_commands)
+        sys.stdout.buffer.write(to_bytes(settings.as_config()))
 
 
 def _print_summary(kind: str, summary: Summary, only_part: int | None) -> None:

@@ -165,7 +165,7 @@ def test_a_plain_name_is_one_value_with_no_key(tables, line):
 @pytest.mark.parametrize(
     "line", ["wav-to-duration scp:wav.scp", "feat-to-len ark:f.ark", "compute-vad ark:f.ark"]
 )
-def test_text_is_kaldis_too(tables, line):
+def test_text_output_equals_kaldis(tables, line):
     both(line, "ark,t:{}")
     assert Path("ours").read_text() == Path("theirs").read_text() != ""
 
@@ -229,7 +229,7 @@ def test_long_and_stereo_audio_is_copied_and_cut_as_by_kaldi(voice):
     assert "fifth column" in refused(ours, "extract-segments", "scp:wav.scp", "segments", "ark:x")
 
 
-def test_the_list_that_help_and_the_links_go_by_has_every_step_with_its_argument():
+def test_step_usages_lists_every_step_with_its_argument():
     assert [f"{name} {step.argument}".strip() for name, step in STEP_PROGRAMS.items()] == list(
         STEP_USAGES
     )
@@ -294,7 +294,7 @@ def test_what_kaldi_would_lose_is_an_error_unless_an_input_has_p(tables, clips, 
         ("wav-copy scp:wav.scp ark,t:x", "no text form"),
     ],
 )
-def test_what_cannot_be_honoured_is_refused(tables, line, cause):
+def test_a_command_line_that_cannot_be_honoured_is_refused(tables, line, cause):
     assert cause in run("kaldi", *line.split(), status=2).stderr
     assert not Path("x").exists()
 
@@ -325,7 +325,7 @@ def test_keys_that_only_a_later_table_has_get_a_warning(tables, caplog):
     assert caplog.text.count("1 more than the first table, such as spk3-one") == 2
 
 
-def test_with_f_a_number_is_sent_before_the_next_entry_comes(tables):
+def test_with_the_flush_flag_a_number_is_sent_before_the_next_entry_comes(tables):
     command = [FEATKIT, "kaldi", "feat-to-len", "ark:-", "ark,t,f:-"]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as child:
         child.stdin.write(Path(store("one.ark", {"a": np.ones((3, 2), "f4")})).read_bytes())
@@ -350,7 +350,7 @@ def test_a_sorted_pipe_that_lacks_a_key_is_not_read_to_its_end():
     ("first", "later", "flag", "cause"),
     [("abc", "bca", "s", "later.ark is not sorted: a"), ("bca", "abc", "cs", "Drop ,cs")],
 )
-def test_a_false_promise_of_order_loses_nothing_even_with_p(first, later, flag, cause):
+def test_an_unsorted_table_marked_as_sorted_fails_even_with_p(first, later, flag, cause):
     for name, keys in (("first.ark", first), ("later.ark", later)):
         store(name, {key: np.full((3, 2), ord(key), "f4") for key in keys})
     assert cause in refused(
