@@ -1,5 +1,6 @@
 """Where epochs begin and end, for callers that take `len()` batches or never name the epoch."""
 
+import copy
 import itertools
 import json
 import multiprocessing
@@ -344,3 +345,20 @@ def test_an_epoch_of_long_records_fits_the_count_with_the_least_excess(ranks, ca
         assert sorted(itertools.chain(*batches)) == list(range(1030)), epoch
         assert max(lengths[batch].max() * len(batch) for batch in batches) <= 110
     assert "a batch may have 110 frames" in caplog.text
+
+
+def test_a_pickled_sampler_names_no_private_class_and_a_copy_keeps_its_dataset(clips):
+    dataset = AudioDataset("wav.scp", FrontEnd(), speed=(0.5, 1, 2))
+    sampler = BatchSampler(dataset, max_frames=400, shuffle=True)
+    pickled = pickle.dumps(sampler)
+    assert b"featkit.training._" not in pickled
+    assert list(pickle.loads(pickled)) == list(sampler)
+
+    dataset.set_epoch(5)
+    expected = dataset.frames.tolist()
+    dataset.set_epoch(0)
+    assert dataset.frames.tolist() != expected
+    shallow = copy.copy(sampler)
+    shallow.set_epoch(5)
+    list(shallow)
+    assert dataset.frames.tolist() == expected

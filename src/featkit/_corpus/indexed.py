@@ -247,10 +247,15 @@ class _RecentRecordings(RecordingOpener):
     def open(self, source: AudioSource) -> Audio:
         if source.spooled:
             return super().open(source)
+        source = source._replace(line=0)  # A manifest names one recording on many lines.
+        for recent in (self._recent_seekable, self._recent_decoded):
+            if audio := recent.pop(source, None):
+                recent[source] = audio
+                return audio
+
+        audio = super().open(source)
         is_seekable = source.kind == "file" and not source.is_slow_to_open()
         recent = self._recent_seekable if is_seekable else self._recent_decoded
-        source = source._replace(line=0)  # A manifest names one recording on many lines.
-        audio = recent.pop(source, None) or super().open(source)
         recent[source] = audio
         if len(recent) > (_KEPT_SEEKABLE if is_seekable else _KEPT_DECODED):
             del recent[next(iter(recent))]

@@ -199,6 +199,22 @@ class BatchSampler:
     def __len__(self) -> int:
         return len(self._plan(self._epoch))
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Use plain numbers, so that a stored pickle names no private class."""
+        counters = [counter.saved() for counter in self._counters]
+        return vars(self) | {"_view": tuple(self._view), "_counters": counters}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._view = DatasetView(*self._view)
+        self._counters = [EpochCounter.restored(saved) for saved in self._counters]
+
+    def __copy__(self) -> Self:
+        """Unlike a pickle, a shallow copy goes on telling the same datasets their epoch."""
+        copy = object.__new__(type(self))
+        vars(copy).update(vars(self))
+        return copy
+
     def _plan(self, epoch: int) -> list[Indices]:
         """Return this rank's batches in an epoch."""
         rank, world_size = self._ranks()

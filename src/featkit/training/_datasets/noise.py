@@ -93,8 +93,9 @@ class Noises(EffectRecordings):
         `place`, from 0 to 1, chooses where the noise starts. A noise that is too short repeats.
         """
         with self._opened(row, rate) as clip:
-            first = int(place * max(0, clip.length - len(samples) + 1))
-            noise = _read_floats(clip.part(first, min(clip.length, first + len(samples))))
+            first = clip.first + int(place * max(0, clip.length - len(samples) + 1))
+            stop = min(clip.stop, first + len(samples))
+            noise = _read_floats(Clip(clip.audio, first, stop, clip.channel))
         if len(noise) < len(samples):
             noise = np.resize(np.roll(noise, -int(place * len(noise))), len(samples))
         if noise_power := _power(noise):  # Digital silence adds nothing.
