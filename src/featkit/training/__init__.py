@@ -16,6 +16,7 @@ from featkit.training._batches import PaddedBatch, PaddedData
 from featkit.training._datasets.audio import AudioDataset
 from featkit.training._datasets.features import FeatureDataset
 from featkit.training._loaders.api import make_loader
+from featkit.training._loaders.base import Loader as Loader
 from featkit.training._sampler import BatchSampler
 
 __all__ = [
@@ -29,5 +30,10 @@ __all__ = [
 ]
 
 # A pickle names the module of each class. With the public one there, private files may move.
-for _name in __all__:
+# `Loader` is what `make_loader` returns. Users never call it, so it is not in `__all__`.
+for _name in (*__all__, "Loader"):
     globals()[_name].__module__ = __name__
+
+
+def __dir__() -> list[str]:
+    return __all__
