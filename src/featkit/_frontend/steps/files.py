@@ -8,7 +8,7 @@ import functools
 import hashlib
 import os
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -167,14 +167,3 @@ def _reopen(name: str, utt2spk: str, policy: ReadPolicy, checksum: str, _pid: in
         hint = "A worker opens it by its name, so it must be a file that stays as it is."
         raise JobError(error.message, hint) from None
     return table
-
-
-def apply_steps_to_stored(links: Sequence[Any], result: Any, changed: Any = None) -> Any:  # OLD
-    from featkit._frontend.steps.base import apply_steps
-    from featkit._run.tables import as_matrix
-
-    rows = apply_steps(links, result.utterance.key, as_matrix(result), changed)
-    result.frames = rows.shape[0]
-    for link in links if result.origin.frame_seconds else ():
-        result.origin.frame_seconds *= link.step.pace
-    return rows
