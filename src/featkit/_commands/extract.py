@@ -1,31 +1,18 @@
 """`featkit fbank` and its like: from a corpus to a table of features."""
 
-import functools
-import itertools
 import os
 from typing import Any
 
-from featkit._corpus.lists import CorpusLists
-from featkit._corpus.utterances import UtteranceList
-from featkit._engines.plan import Backend
 from featkit._extraction.extractor import Extractor, extraction_summary
 from featkit._extraction.from_audio import open_feature_table, read_corpus
-from featkit._extraction.written_lists import (
-    annotations_for,
-)
-from featkit._frontend.backends import check_device_and_backend, choose_backend
-from featkit._frontend.resolver import FrontEndOptions, Request, summary_fields, warn_of_mixed_rates
-from featkit._frontend.settings import ExtractionSettings
+from featkit._frontend.backends import check_device_and_backend
+from featkit._frontend.resolver import FrontEndOptions
 from featkit._io.replacing import FEATURE_ARCHIVE_FILE
-from featkit._io.specifiers import PathName, optional_name, parse_rspecifier
+from featkit._io.specifiers import PathName, optional_name
 from featkit._job.job import Job
 from featkit._job.summaries import Summary
 from featkit._options.job import ExtractionJobOptions
 from featkit._options.keywords import also_takes
-from featkit._run.pieces import audio_reader
-from featkit._run.run import Destination, Run
-from featkit._run.screen import guess_seconds, screened
-from featkit._tables.access import TableAccess
 from featkit._tables.writers import open_writer
 
 
@@ -99,13 +86,12 @@ def _extract(
 ) -> Summary:
     audio, output = os.fspath(audio), os.fspath(output)
     index, segments = optional_name(index), optional_name(segments)
-    request = Request(kind, **flags)  # OLD
     job_options = ExtractionJobOptions.pop_from(flags)
     front_end = FrontEndOptions(kind, **flags)
     if job_options.is_in_parts:
-        from featkit._parts.extraction import extract_in_parts  # Most jobs do without.
+        from featkit._parts.extraction import features_in_parts  # Most jobs do without.
 
-        return extract_in_parts(audio, segments, output, index, request)
+        return features_in_parts(audio, segments, output, index, job_options, front_end)
 
     with Job(job_options) as job:
         writer = open_writer(job.outputs, output, index, kind=FEATURE_ARCHIVE_FILE)
@@ -122,38 +108,3 @@ def _extract(
             table.write(batch)
     backend = extractor.backend
     return extraction_summary(job, corpus.totals, settings, backend.device, backend.name)
-
-
-# OLD from here on
-
-
-def corpus_of(
-    audio: str, segments: str | None, access: TableAccess, settings: ExtractionSettings
-) -> CorpusLists:
-    return CorpusLists(
-        parse_rspecifier(audio), segments, access, settings.manifests, annotations_for(settings)
-    )
-
-
-def summary_of(run: Run, settings: ExtractionSettings, backend: Backend) -> Summary:
-    return Summary(**summary_fields(run, settings), device=backend.device, backend=backend.name)
-
-
-def feed_features(
-    run: Run,
-    corpus: CorpusLists,
-    settings: ExtractionSettings,
-    request: Request,
-    destination: Destination,
-) -> Backend:
-    is_stream, chunks = corpus.start()
-    listed = UtteranceList(() if is_stream else screened(run, corpus, chunks))
-    streamed = corpus.located(chunks, None)
-    seconds, jobs = functools.partial(guess_seconds, listed.chunks()), run.pool.threads
-    backend = choose_backend(request.device, request.backend, settings.features, seconds, jobs)
-    reader = audio_reader(run, corpus.places, listed.uses, settings, backend)
-    utterances = itertools.chain.from_iterable(streamed) if is_stream else listed
-    run.feed(reader.split(utterances), reader, destination)
-    run.other_files = corpus.other_files
-    warn_of_mixed_rates(run, settings)
-    return backend
