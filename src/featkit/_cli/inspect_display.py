@@ -133,11 +133,11 @@ def _describe_front_end(front_end: _Json) -> str:
     return "; then ".join([first, *front_end["changes"]])
 
 
-def _histogram_rows(bins: list[_Json]) -> Iterator[tuple[str, str, str]]:
-    largest = max(bin["count"] for bin in bins)
-    for bin in bins:
-        bar = "█" * math.ceil(bin["count"] * _HISTOGRAM_WIDTH / largest)
-        yield f"{bin['from']:.2f} to {bin['to']:.2f} s", f"{bin['count']:,}", bar
+def _histogram_rows(histogram: list[_Json]) -> Iterator[tuple[str, str, str]]:
+    largest = max(row["count"] for row in histogram)
+    for row in histogram:
+        bar = "█" * math.ceil(row["count"] * _HISTOGRAM_WIDTH / largest)
+        yield f"{row['from']:.2f} to {row['to']:.2f} s", f"{row['count']:,}", bar
 
 
 def _comparison_rows(comparison: _Json) -> Iterator[tuple[str, str]]:

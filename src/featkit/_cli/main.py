@@ -36,7 +36,7 @@ _MODULE_OF_COMMAND = {
     "kaldi": "kaldi",
     "convert": "table_commands",
     "slice": "table_commands",
-    "inspect": "inspect",
+    "inspect": "table_commands",
     "cmvn": "table_commands",
     "pack": "table_commands",
 }

@@ -6,6 +6,7 @@ A job stops at its first few problems. A survey collects them all, and goes on.
 import math
 from array import array
 from collections.abc import Callable, Iterable, Iterator
+from itertools import pairwise
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
@@ -120,8 +121,8 @@ class Findings:
         return report | {
             "seconds": {"min": least, "median": np.median(seconds).item(), "max": most},
             "histogram": [
-                {"from": edges[bin], "to": edges[bin + 1], "count": count}
-                for bin, count in enumerate(counts.tolist())
+                {"from": low, "to": high, "count": count}
+                for (low, high), count in zip(pairwise(edges), counts.tolist(), strict=True)
             ],
         }
 
@@ -147,8 +148,10 @@ def measure_all(
     """
 
     def measure_short(batch: Batch[T]) -> Batch[Measured[T]]:
+        memory = batch.memory.results
+
         def measure(utterance: T) -> Measured[T]:
-            values = read_unless_long(values_of(utterance, batch.memory.results))
+            values = read_unless_long(values_of(utterance, memory))
             blocks = [] if isinstance(values, Rows) else _measure(values, map)
             return Measured(utterance, values, blocks)
 
@@ -161,7 +164,8 @@ def measure_all(
         return measured._replace(blocks=_measure(measured.values, job.pool.map))
 
     for batch in job.batches(source, measure_short):
-        yield from batch.map(measure_long)
+        has_long = any(isinstance(measured.values, Rows) for measured in batch)
+        yield from batch.map(measure_long) if has_long else batch
         on_failures(batch.take_failures())
         job.advance(batch.line_count)
 
@@ -187,11 +191,8 @@ def _statistics_of(block: Array) -> BlockStatistics:
     is_finite = np.isfinite(block)
     finite = block if is_finite.all() else block[is_finite]
     with np.errstate(over="ignore", invalid="ignore"):
-        return BlockStatistics(
-            not_finite=len(block) - len(finite),
-            finite=len(finite),
-            total=float(finite.sum()),
-            squares=float(np.einsum("i,i", finite, finite)),
-            least=float(finite.min(initial=np.inf)),
-            most=float(finite.max(initial=-np.inf)),
-        )
+        total = float(finite.sum())
+        squares = float(np.einsum("i,i", finite, finite))
+    least = float(finite.min(initial=np.inf))
+    most = float(finite.max(initial=-np.inf))
+    return BlockStatistics(len(block) - len(finite), len(finite), total, squares, least, most)

@@ -9,7 +9,7 @@ import itertools
 import os
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from featkit._commands.inspection.comparison import TableComparison
 from featkit._commands.inspection.directory import check_data_dir
@@ -197,6 +197,11 @@ def _default_features(
     return features if isinstance(samples, Rows) else read_whole(features)
 
 
+class _KeyProblem(NamedTuple):
+    key: str
+    message: str
+
+
 class _FeatureSurvey:
     """The survey of a table, or of its one `key`."""
 
@@ -252,16 +257,18 @@ class _FeatureSurvey:
             raise _no_such_key(catalog.name, key or "", catalog.keys()) from None
         self._job.ledger.total = catalog.known_length()
         source = TableSource(self._findings.until_damage(self._noting(entries)))
-        problems: list[tuple[str, str]] = []
+        problems: list[_KeyProblem] = []
 
         def on_failures(failures: Failures) -> None:
-            problems.extend((key, error.message) for key, error in failures)
+            problems.extend(_KeyProblem(key, error.message) for key, error in failures)
 
         for measured in measure_all(self._job, source, lambda matrix, _: matrix.rows, on_failures):
             self._count(measured)
-            problems += [(measured.utterance.key, text) for text in self._problems_of(measured)]
+            for message in self._problems_of(measured):
+                problems.append(_KeyProblem(measured.utterance.key, message))
         # A batch's failures come after its other problems, so restore the table's order.
-        for problem_key, message in sorted(problems, key=lambda x: self._position_of[x[0]]):
+        problems.sort(key=lambda problem: self._position_of[problem.key])
+        for problem_key, message in problems:
             self._findings.add(message, problem_key)
         self._findings.add_damage()
 
@@ -277,10 +284,10 @@ class _FeatureSurvey:
         if self._rate.is_assumed and matrix.frame_seconds:
             self._rate = FrameRate.of(matrix.frame_seconds, "the first header")
         audio_frames = unpadded_frames(matrix.stored)
-        findings.frames[matrix.key] = matrix.frames
+        frames = findings.frames[matrix.key] = matrix.frames
         findings.seconds.append(audio_frames * self._rate.for_entry(matrix.stored).seconds)
         findings.values.add(blocks)
-        self._padding_frames += matrix.frames - audio_frames
+        self._padding_frames += frames - audio_frames
         self._encodings[matrix.stored.encoding] += 1
         self._dtypes[values.dtype.name] += 1
         if values.size:
