@@ -17,7 +17,6 @@ from featkit._job.summaries import TableSummary
 from featkit._options.declare import pop_fields
 from featkit._options.job import ExtractionJobOptions, JobOptions, OutputOptions
 from featkit._options.keywords import also_takes
-from featkit._run.run import Run  # OLD
 from featkit._tables.frame_times import find_frame_rate
 from featkit._tables.readers import open_catalog
 from featkit._tables.writer_base import TableWriter
@@ -81,7 +80,7 @@ def compute_vad(
 
 
 def write_vad_decisions(
-    job: Job | Run,  # OLD: only Job
+    job: Job,
     source: str,
     writer: TableWriter,
     vad_options: ComputeVadOptions,
@@ -95,10 +94,6 @@ def write_vad_decisions(
     Kaldi's program decides by the first column, whatever that is. So `as_kaldi` only warns of
     features whose first column is not the energy.
     """
-    if isinstance(job, Run):  # OLD: a job that shares all of the run's state
-        run, job = job, Job(job.flags)
-        vars(run).update(vars(job) | vars(run))
-        job.__dict__ = vars(run)
     catalog = open_catalog(source, job.begin(source, trust_pickle=trust_pickle))
     provenance = stored_provenance(catalog, source, job.inputs)
     check_features_for_vad(provenance, source, vad_options, job, only_warns=as_kaldi)

@@ -14,7 +14,6 @@ from numpy.typing import NDArray
 
 from featkit._audio.base import Samples
 from featkit._audio.recordings import RecordingOpener, RecordingUses
-from featkit._audio.sources import AudioSource
 from featkit._corpus.clips import CorpusClip, Cutter
 from featkit._corpus.corpus import Corpus
 from featkit._corpus.data_dir import data_dir_files
@@ -239,7 +238,7 @@ class AudioCorpus:
             f"{self._locator.audio} has no length or index, since {cause}. Loop over it"
         )
 
-    def _reopen(self, line: Utterance[AudioSource], key: str) -> CorpusUtterance:
+    def _reopen(self, line: Utterance, key: str) -> CorpusUtterance:
         """Read one utterance outside any loop. Threads and forked workers may do so at once."""
         spool = Spool()
         with (
@@ -260,7 +259,7 @@ class AudioCorpus:
             return CorpusUtterance(self, clip, Arena())
 
     @contextlib.contextmanager
-    def _blaming(self, line: Utterance[AudioSource], key: str) -> Iterator[None]:
+    def _blaming(self, line: Utterance, key: str) -> Iterator[None]:
         try:
             yield
         except DataError as error:

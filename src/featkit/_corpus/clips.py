@@ -25,7 +25,6 @@ from featkit._audio.clips import UNCHOSEN_CHANNEL, Clip, ClipRows
 from featkit._audio.segments import MAX_OVERSHOOT_SECONDS, TO_THE_END, Segment
 from featkit._audio.silence import is_silent_throughout
 from featkit._audio.small_files import InMemoryAudio, sample_extents
-from featkit._audio.sources import AudioSource
 from featkit._columns import column
 from featkit._corpus.lists import UnusableUtterance
 from featkit._corpus.utterances import Utterance, segments_of_all
@@ -48,7 +47,7 @@ class CorpusClip(Clip):
     """The audio of one utterance of a corpus, with all that its list says about it."""
 
     key: str  # It differs from that of the `utterance` if the `variant` says so.
-    utterance: Utterance[AudioSource]
+    utterance: Utterance
     segment: Segment | None  # that of the utterance, with its times in seconds of `audio`
     cutter: "Cutter"
     variant: Variant = _AS_LISTED
@@ -126,9 +125,7 @@ class Cutter:
         # A slower copy may reach --min-duration although the original does not.
         self._min_seconds = options.min_duration * min(options.speed)
 
-    def cut(
-        self, utterance: Utterance[AudioSource], audio: Audio, segment: Segment | None
-    ) -> CorpusClip:
+    def cut(self, utterance: Utterance, audio: Audio, segment: Segment | None) -> CorpusClip:
         """Find the utterance's samples in its recording, which is decoded no further than that."""
         if segment:
             first, stop = self._segment_samples(segment, audio)
@@ -176,7 +173,7 @@ class Cutter:
             )
 
     def cut_columns(
-        self, utterances: Sequence[Utterance[AudioSource]], audios: Sequence[InMemoryAudio | None]
+        self, utterances: Sequence[Utterance], audios: Sequence[InMemoryAudio | None]
     ) -> "ClipColumns | None":
         """The batch form of `cut`, for whole small files, or for segments of one recording.
 
@@ -256,7 +253,7 @@ class ClipColumns(Sequence[CorpusClip]):
     An object for each would cost more than its features, so one is made only on request.
     """
 
-    utterances: Sequence[Utterance[AudioSource]]
+    utterances: Sequence[Utterance]
     audios: Sequence[InMemoryAudio | None]  # never None
     firsts: Array
     lengths: Array

@@ -13,7 +13,6 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from featkit._audio.recordings import RecordingOpener, RecordingUses
-from featkit._audio.sources import AudioSource
 from featkit._columns import column
 from featkit._corpus.clips import ClipColumns, CorpusClip, Cutter
 from featkit._corpus.lists import CorpusLists, ErrorLocator
@@ -58,7 +57,7 @@ class Corpus:
     def __init__(
         self,
         job: Job,
-        groups: Sequence[Iterable[Utterance[AudioSource]]],
+        groups: Sequence[Iterable[Utterance]],
         locator: ErrorLocator,
         settings: ExtractionSettings,
     ) -> None:
@@ -77,7 +76,7 @@ class Corpus:
         An input that brings its audio along, such as an archive on a pipe, is read as the job goes.
         """
         is_stream, chunks = lists.start()
-        utterances: Iterable[Utterance[AudioSource]]
+        utterances: Iterable[Utterance]
         if is_stream:
             utterances = itertools.chain.from_iterable(lists.located(chunks, None))
         else:
@@ -148,7 +147,7 @@ class _ClipSource(BatchSource[Listed, CorpusClip]):
         self._consumer.finish(self._corpus.totals.rates)
 
 
-class _UtteranceSource(_ClipSource[Utterance[AudioSource]]):
+class _UtteranceSource(_ClipSource[Utterance]):
     """Each line of the list gives one clip. The thread that takes a batch opens it."""
 
     def groups(self) -> Iterator[Iterable[UtteranceChunk]]:
@@ -168,17 +167,17 @@ class _UtteranceSource(_ClipSource[Utterance[AudioSource]]):
         arena = memory.results if self._consumer.keeps_samples else memory.scratch
         clips, errors = self._opener.open_batch(listed, arena, OVERFLOW * self.batch_bytes)
         if any(column(listed, Utterance.segment)):  # Only segments share recordings.
-            sources = column(listed, Utterance.source)  # type: ignore[misc]  # OLD
+            sources = column(listed, Utterance.source)
             self._recordings.used(Counter(sources[: len(clips) + len(errors)]))
         return clips, errors
 
-    def blame(self, listed: Utterance[AudioSource], error: DataError) -> DataError:
+    def blame(self, listed: Utterance, error: DataError) -> DataError:
         return self._corpus.locator.blame(listed, error)
 
 
 class _ListedVariant(NamedTuple):
     key: str
-    line: Utterance[AudioSource]
+    line: Utterance
     clip: CorpusClip | DataError
     is_last_of_line: bool = False
 
@@ -194,10 +193,10 @@ class _VariantSource(_ClipSource[_ListedVariant]):
         for group in self._corpus.groups:
             yield one_by_one(self._variants_of_all(self._unpacker.attach(group)))
 
-    def _variants_of_all(self, lines: Iterable[Utterance[AudioSource]]) -> Iterator[_ListedVariant]:
+    def _variants_of_all(self, lines: Iterable[Utterance]) -> Iterator[_ListedVariant]:
         variants = Variants(self._corpus.settings.inputs)
 
-        def open_line(line: Utterance[AudioSource]) -> Iterator[_ListedVariant]:
+        def open_line(line: Utterance) -> Iterator[_ListedVariant]:
             corpus = self._corpus
             try:
                 clips = self._opener.open_variants(

@@ -146,7 +146,7 @@ class CorpusIndex:
         _, text, label, _, _ = self._decode_row(row)
         return Annotations(text, label)
 
-    def utterance(self, row: int) -> Utterance[AudioSource]:
+    def utterance(self, row: int) -> Utterance:
         """Return a row's utterance. If its source is a plain file, that is yet to be `located`."""
         key, text, label, source, segment = self._decode_row(row)
         return Utterance(
@@ -295,12 +295,12 @@ class _IndexBuilder:
         has_relative_paths = self._has_relative_paths or searches.from_working_directory
         return _IndexDependencies(sorted(self._archives), searches.patterns, has_relative_paths)
 
-    def _utterances(self) -> Iterator[Utterance[AudioSource]]:
+    def _utterances(self) -> Iterator[Utterance]:
         with closing(self._unpacker):
             for chunk in self._lists.chunks():
                 yield from self._checked(chunk)
 
-    def _checked(self, chunk: UtteranceChunk) -> Iterator[Utterance[AudioSource]]:
+    def _checked(self, chunk: UtteranceChunk) -> Iterator[Utterance]:
         """Yield the chunk's utterances, annotated, and with sources that can be read again."""
         errors: dict[str, DataError] = {}
         found_sources = {
@@ -330,7 +330,7 @@ class _IndexBuilder:
                 source = self._reopenable(key, found_sources.get(key, listed))
                 yield Utterance(key, source, utterance.segment, notes=utterance.notes)
 
-    def _annotated(self, utterance: Utterance[AudioSource]) -> Utterance[AudioSource]:
+    def _annotated(self, utterance: Utterance) -> Utterance:
         if self._label_sequences is not None:
             sequence = label_sequence_of(self._label_sequences, utterance.key)
             notes = utterance.notes or Annotations()
@@ -417,7 +417,7 @@ class _CopiedAudio:
 # quicker and smaller than a pickle, but takes only plain tuples.
 
 
-def _encode_row(utterance: Utterance[AudioSource], text: str | None, label: str | None) -> bytes:
+def _encode_row(utterance: Utterance, text: str | None, label: str | None) -> bytes:
     segment = _encode_segment(utterance.segment) if utterance.segment else None
     return marshal.dumps((utterance.key, text, label, _encode_source(utterance.source), segment))
 

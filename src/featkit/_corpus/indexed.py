@@ -64,7 +64,7 @@ class IndexedCorpus:
     def __len__(self) -> int:
         return len(self.index)
 
-    def blame(self, utterance: Utterance[AudioSource], error: DataError) -> DataError:
+    def blame(self, utterance: Utterance, error: DataError) -> DataError:
         """Put the list, the line and the key in front of an error from reading a clip."""
         return self.index.locator.blame(utterance, error)
 
@@ -80,7 +80,7 @@ class IndexedCorpus:
         """
         reader = self._reader()
         results: dict[int, CorpusClip | DataError] = {}
-        utterances: dict[int, Utterance[AudioSource]] = {}
+        utterances: dict[int, Utterance] = {}
         for place, row in enumerate(rows):
             try:
                 utterances[place] = self._locate(row, reader)
@@ -108,7 +108,7 @@ class IndexedCorpus:
             by_process[pid] = _ThreadReader(self._cutter)
         return by_process[pid]
 
-    def _locate(self, row: int, reader: "_ThreadReader") -> Utterance[AudioSource]:
+    def _locate(self, row: int, reader: "_ThreadReader") -> Utterance:
         """Return a row's utterance, with its file as that is now."""
         utterance = self.index.utterance(row)
         try:
@@ -118,7 +118,7 @@ class IndexedCorpus:
         except DataError as error:
             raise self.blame(utterance, error) from None
 
-    def _open(self, utterance: Utterance[AudioSource], reader: "_ThreadReader") -> CorpusClip:
+    def _open(self, utterance: Utterance, reader: "_ThreadReader") -> CorpusClip:
         try:
             clip = reader.opener.open(utterance)
         except DataError as error:
@@ -126,7 +126,7 @@ class IndexedCorpus:
         self._warn_if_slow(utterance)
         return clip
 
-    def _warn_if_slow(self, utterance: Utterance[AudioSource]) -> None:
+    def _warn_if_slow(self, utterance: Utterance) -> None:
         segment = utterance.segment
         is_far_in = segment and segment.start > _SLOW_SEGMENT_START_SECONDS
         if is_far_in and utterance.source.is_slow_to_open():

@@ -56,7 +56,7 @@ class ErrorLocator(NamedTuple):
     segments: str  # empty unless the segments are in a list of their own
     is_copy: bool = False  # AUDIO was copied, so the names of its entries would mean nothing.
 
-    def blame(self, utterance: Utterance[AudioSource], error: DataError) -> DataError:
+    def blame(self, utterance: Utterance, error: DataError) -> DataError:
         """Put the list, the line and the key in front of the error.
 
         The line is that of the segment if its times are at fault, and else that of the recording.
@@ -77,7 +77,7 @@ class ErrorLocator(NamedTuple):
         kind = JobError if isinstance(error, JobError) else DataError
         return kind(f"{place}{key}{recording}: {name}: {cause}", error.hint)
 
-    def unknown_recording(self, utterance: Utterance[AudioSource]) -> DataError:
+    def unknown_recording(self, utterance: Utterance) -> DataError:
         cause = f"is cut from {utterance.recording}, not in {self.audio}"
         return self.blame(utterance, UnusableUtterance(cause))
 
@@ -119,7 +119,7 @@ class Annotator:
         has_lists = request.vtln_map or request.utt2spk or request.text
         return bool(has_lists or (request.notes and (self._needs_text or self._speaker_column)))
 
-    def added(self, utterance: Utterance[AudioSource], audio_name: str) -> Utterance[AudioSource]:
+    def added(self, utterance: Utterance, audio_name: str) -> Utterance:
         """The utterance with its warp and its annotations. Raises `DataError` if it lacks one."""
         key = utterance.key
         warp = self._warps.factor(key) if self._warps else None
@@ -169,7 +169,6 @@ class CorpusLists:
             segments=display_name(self._segments or ""),
             is_copy=bool(original and original != audio.name),
         )
-        self.places = self.locator  # OLD
         self._reading = ReadingContext(
             access.inputs,
             access.problems,
@@ -183,7 +182,7 @@ class CorpusLists:
         self.other_files = self._reading.other_files
         self.searches = self._reading.searches
 
-    def __iter__(self) -> Iterator[Utterance[AudioSource]]:
+    def __iter__(self) -> Iterator[Utterance]:
         return itertools.chain.from_iterable(self.chunks())
 
     def chunks(self) -> Iterator[UtteranceChunk]:
@@ -231,15 +230,13 @@ class CorpusLists:
         self, recordings: Iterator[UtteranceChunk], cuts: Iterable[UtteranceChunk]
     ) -> Iterator[UtteranceChunk]:
         """Give each segment the source of its recording."""
-        lines: Iterable[Utterance[AudioSource]] = itertools.chain.from_iterable(
-            _started(recordings)
-        )
+        lines: Iterable[Utterance] = itertools.chain.from_iterable(_started(recordings))
         if self._reading.is_streaming_audio:  # Keep only the audio that some segment needs.
             cuts = list(cuts)
             needed = {cut.recording for chunk in cuts for cut in chunk}
             lines = (line for line in lines if line.key in needed)
         sources: dict[str, AudioSource] = {}
-        manifest_lines: dict[str, Utterance[AudioSource]] = {}
+        manifest_lines: dict[str, Utterance] = {}
         for line in lines:
             sources[line.key] = line.source
             if line.segment:
@@ -264,7 +261,7 @@ class CorpusLists:
         look_up = functools.lru_cache(maxsize=None if self._segments else 256)(self._look_up)
         guard = self._access.inputs.guard
         for chunk in chunks:
-            sources = column(chunk, Utterance.source)  # type: ignore[misc]  # OLD
+            sources = column(chunk, Utterance.source)
             found: Sequence[_Lookup]
             if self._segments:
                 found = _once_for_each_object(look_up, list(sources))
@@ -279,7 +276,7 @@ class CorpusLists:
 
     def _annotated(
         self, chunk: UtteranceChunk, found: Sequence[_Lookup], on_bad: OnBadUtterance | None
-    ) -> Iterator[Utterance[AudioSource]]:
+    ) -> Iterator[Utterance]:
         for utterance, source in zip(chunk, found, strict=True):
             if source is None:
                 continue
@@ -341,9 +338,7 @@ def _once_for_each_object(
     return list(map(found.__getitem__, map(id, sources)))
 
 
-def _on_manifest_line(
-    cut: Utterance[AudioSource], line: Utterance[AudioSource] | None
-) -> Utterance[AudioSource]:
+def _on_manifest_line(cut: Utterance, line: Utterance | None) -> Utterance:
     """Pass on to a segment what a manifest says about its recording, which is on this `line`."""
     recording = line.segment if line else None
     if not (line and cut.segment and recording and recording.constraints):

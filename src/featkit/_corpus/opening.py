@@ -74,7 +74,7 @@ class ClipOpener:
         self._cutter = cutter
         self._consumer = consumer
 
-    def open(self, utterance: Utterance[AudioSource], audio: Audio | None = None) -> CorpusClip:
+    def open(self, utterance: Utterance, audio: Audio | None = None) -> CorpusClip:
         """Open one utterance. Give its `audio` if that has been read already."""
         audio = audio or self._recordings.open(utterance.source)
         segment = utterance.segment
@@ -85,7 +85,7 @@ class ClipOpener:
 
     def open_batch(
         self,
-        utterances: Sequence[Utterance[AudioSource]],
+        utterances: Sequence[Utterance],
         memory: Arena,
         max_bytes: float | None = None,
     ) -> tuple[Sequence[CorpusClip], dict[int, DataError]]:
@@ -115,13 +115,13 @@ class ClipOpener:
         return clips, errors
 
     def _read_ahead(
-        self, utterances: Sequence[Utterance[AudioSource]], memory: Arena
+        self, utterances: Sequence[Utterance], memory: Arena
     ) -> tuple[Sequence[InMemoryAudio | None], bool]:
         """Read what is quicker to read together. The others get None.
 
         Also tells whether the utterances are all whole files, or all plain segments.
         """
-        sources = column(utterances, Utterance.source)  # type: ignore[misc]  # OLD
+        sources = column(utterances, Utterance.source)
         if not any(column(utterances, Utterance.segment)):
             return read_small_files(sources, memory), True
         segments = segments_of_all(utterances)
@@ -148,7 +148,7 @@ class ClipOpener:
                 return read_stretch(audio, start, end, memory)
         return None
 
-    def _may_fill_small_file(self, utterance: Utterance[AudioSource]) -> bool:
+    def _may_fill_small_file(self, utterance: Utterance) -> bool:
         """Whether the utterance is probably all of its file, as in many manifests."""
         segment = utterance.segment
         if not segment:
@@ -161,7 +161,7 @@ class ClipOpener:
 
     def _as_columns(
         self,
-        utterances: Sequence[Utterance[AudioSource]],
+        utterances: Sequence[Utterance],
         audios: Sequence[InMemoryAudio | None],
         max_bytes: float,
     ) -> ClipColumns | None:
@@ -178,7 +178,7 @@ class ClipOpener:
 
     def open_variants(
         self,
-        utterance: Utterance[AudioSource],
+        utterance: Utterance,
         variants: Variants,
         spool: Spool,
         *,

@@ -215,7 +215,7 @@ class UnsupportedUtterance(DataError):
         self.key = key
         return self
 
-    def as_utterance(self, place: str) -> Utterance[AudioSource]:
+    def as_utterance(self, place: str) -> Utterance:
         """Return the utterance that fails with this error. `place` is where its record stands."""
         return Utterance(self.key, refused_source(f"{place}: {self.key} {self.message}", self.hint))
 

@@ -44,9 +44,7 @@ class ShardUnpacker:
             self._entries.close()
         self._shard, self._entries, self._position, self._entry = "", None, -1, None
 
-    def attach(
-        self, utterances: Iterable[Utterance[AudioSource]]
-    ) -> Iterator[Utterance[AudioSource]]:
+    def attach(self, utterances: Iterable[Utterance]) -> Iterator[Utterance]:
         """Yield the utterances, with the `spooled` field set for those that are in a shard."""
         for utterance in utterances:
             source = utterance.source

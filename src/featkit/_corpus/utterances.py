@@ -7,7 +7,7 @@ import pickle
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, Generic, NamedTuple, TypeVar, cast
+from typing import Any, NamedTuple, cast
 
 from featkit._audio.recordings import RecordingUses
 from featkit._audio.segments import TO_THE_END, Segment
@@ -15,8 +15,6 @@ from featkit._audio.sources import AudioSource
 from featkit._columns import Columns, column, columns_of, none_missing
 from featkit._io.spool import Spool, SpooledBytes
 from featkit._io.stores import read_bytes
-
-S = TypeVar("S")  # OLD
 
 BYTES_PER_SECOND = 32_000  # of 16-bit samples at 16 kHz, and also of 80 bins every 10 ms
 USUAL_SECONDS = 10  # the guess for an utterance whose lists say nothing about its length
@@ -42,11 +40,11 @@ def one_line(text: str) -> str:
     return (text if text.isprintable() else _LINE_BREAKS.sub(" ", text)).strip(" ")
 
 
-class Utterance(NamedTuple, Generic[S]):
+class Utterance(NamedTuple):
     """One line of a list or a manifest. The `segment`, or else the `source`, knows its number."""
 
     key: str
-    source: S
+    source: AudioSource
     segment: Segment | None = None  # None for a whole recording
     warp: float | None = None  # from --vtln-map
     notes: Annotations | None = None  # read only if the job needs them
@@ -56,13 +54,13 @@ class Utterance(NamedTuple, Generic[S]):
         return self.segment.recording if self.segment else self.key
 
 
-Utterances = Iterator[Utterance[AudioSource]]
-UtteranceChunk = Sequence[Utterance[AudioSource]]  # consecutive ones, often `Columns`; never empty
+Utterances = Iterator[Utterance]
+UtteranceChunk = Sequence[Utterance]  # consecutive ones, often `Columns`; never empty
 
 
-def in_chunks(utterances: Iterable[Utterance[AudioSource]]) -> Iterator[UtteranceChunk]:
+def in_chunks(utterances: Iterable[Utterance]) -> Iterator[UtteranceChunk]:
     """Group utterances into chunks. One that brings its audio along ends its chunk."""
-    chunk: list[Utterance[AudioSource]] = []
+    chunk: list[Utterance] = []
     for utterance in utterances:
         chunk.append(utterance)
         if len(chunk) == _CHUNK_LENGTH or utterance.source.spooled:
@@ -84,7 +82,7 @@ def guess_durations(chunk: UtteranceChunk) -> list[float]:
         ends = column(segments, Segment.end)
         if TO_THE_END not in ends:
             return list(map(operator.sub, ends, column(segments, Segment.start)))
-    sources = column(chunk, Utterance.source)  # type: ignore[misc]  # OLD
+    sources = column(chunk, Utterance.source)
     return [
         segment.end - segment.start
         if segment and segment.end != TO_THE_END
@@ -114,7 +112,7 @@ class UtteranceList:
         self._chunks: list[UtteranceChunk | SpooledBytes | bytes] = []
         self._spool = spool or Spool()
         self._chunk_starts = [0]  # with the length of the list at the end
-        self._waiting: list[Utterance[AudioSource]] = []  # until they fill a chunk
+        self._waiting: list[Utterance] = []  # until they fill a chunk
         self._source_hashes: set[int] = set()
         for chunk in chunks:
             self.add(chunk)
@@ -186,7 +184,7 @@ class UtteranceList:
     def __len__(self) -> int:
         return self._chunk_starts[-1]
 
-    def __getitem__(self, index: int) -> Utterance[AudioSource]:
+    def __getitem__(self, index: int) -> Utterance:
         """This unpickles a whole chunk, so it is for a few utterances and not for a loop."""
         if not -len(self) <= index < len(self):
             raise IndexError(f"there are {len(self)} utterances, so none has the index {index}")
@@ -194,7 +192,7 @@ class UtteranceList:
         number = bisect.bisect_right(self._chunk_starts, index) - 1
         return _unpickled(self._chunks[number])[index - self._chunk_starts[number]]
 
-    def __iter__(self) -> Iterator[Utterance[AudioSource]]:
+    def __iter__(self) -> Iterator[Utterance]:
         for chunk in self.chunks():
             yield from chunk
 

@@ -3,7 +3,6 @@
 from typing import NamedTuple
 
 from featkit._audio.segments import TO_THE_END, Segment
-from featkit._audio.sources import AudioSource
 from featkit._corpus.utterances import Annotations, Utterance
 from featkit._options.declare import format_option_value
 from featkit._options.job import InputOptions
@@ -76,7 +75,7 @@ class Variants:
     def line_of(self, key: str) -> str:
         return self.parse(key)[0]
 
-    def channel_of(self, line: Utterance[AudioSource], variant: Variant) -> int | None:
+    def channel_of(self, line: Utterance, variant: Variant) -> int | None:
         """The number of the utterance's channel, if an option or its list has chosen one."""
         if variant.channel is not None:
             return variant.channel
@@ -84,7 +83,7 @@ class Variants:
             return line.segment.channel
         return self._chosen_channel
 
-    def notes_of(self, line: Utterance[AudioSource], variant: Variant) -> Annotations:
+    def notes_of(self, line: Utterance, variant: Variant) -> Annotations:
         """The transcript and speaker of a variant. A chunk has no transcript."""
         notes = line.notes or Annotations()
         if notes.by_channel and not self._is_mixed:

@@ -196,8 +196,3 @@ class _Volume(Step):
 
     def read(self, source: Array | Rows, first: int, stop: int) -> Array:
         return as_float_samples(read_rows(source, first, stop)) * np.float32(self.factor)
-
-
-class Channel(ClipRows):  # OLD
-    def __init__(self, audio: Audio, first: int, stop: int, channel: int) -> None:
-        super().__init__(Clip(audio, first, stop, channel))

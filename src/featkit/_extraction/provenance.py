@@ -6,10 +6,9 @@
 import contextlib
 import functools
 import itertools
-import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 from featkit._errors import DataError, FeatkitError, UsageError
 from featkit._frontend.kinds import FeatureOptions, PitchOptions
@@ -19,12 +18,10 @@ from featkit._frontend.resolver import FrontEndOptions, inline_config
 from featkit._frontend.settings import ExtractionSettings, make_pipeline
 from featkit._io.inputs import Inputs
 from featkit._options.declare import as_flag, format_option_value
-from featkit._run.run import Result
 from featkit._tables.provenance import FrameFacts, FrameTiming, Provenance, options_checksum
 
 if TYPE_CHECKING:
     from featkit._frontend.recorded import RecordedFrontEnd
-    from featkit._frontend.steps.parsing import ParsedStep
     from featkit._tables.catalog import Catalog
 
 # These options only allow what would otherwise be refused. They change no value.
@@ -200,70 +197,3 @@ def _comparable_values(options: FeatureOptions, other_rate: int | None) -> dict[
         values |= {"win_length": plan.length, "hop_length": plan.shift, "n_fft": plan.fft_length}
         values |= dict.fromkeys(("frame_length", "frame_shift", "round_to_power_of_two"))
     return values
-
-
-# OLD from here on
-
-
-class Origin(Protocol):
-    def provenance(self, first: FrameFacts) -> Provenance | None:
-        """Of the output, whose first matrix has these facts."""
-
-    def facts_of(self, result: Result) -> FrameFacts: ...
-
-
-class FromAudio:
-    """Features that the job computes."""
-
-    def __init__(self, settings: ExtractionSettings) -> None:
-        self._settings, self._features = settings, settings.features
-        self.pads = bool(settings.features.pad_to)
-        self.at_rate = functools.lru_cache(maxsize=256)(self._at_rate)
-        self._without_padding = functools.lru_cache(maxsize=256)(self._pipeline_without_padding)
-
-    def provenance(self, first: FrameFacts) -> Provenance:
-        return provenance_of(self._settings, first.timing)
-
-    def facts_of(self, result: Result) -> FrameFacts:
-        return self.facts(result.rate, result.seconds, result.frames)
-
-    def facts(self, rate: int, seconds: float, frames: int) -> FrameFacts:
-        facts = self.at_rate(rate)
-        if not self.pads or (facts.timing and facts.timing.has_gaps):
-            return facts
-        unpadded = max(1, self._without_padding(rate).frame_count(round(seconds * rate)))
-        return facts._replace(unpadded=unpadded) if unpadded < frames else facts
-
-    def _at_rate(self, rate: int) -> FrameFacts:
-        return FrameFacts(timing_of(self._features, rate))
-
-    def _pipeline_without_padding(self, rate: int) -> Pipeline:
-        without: dict[str, Any] = {"pad_to": 0.0}
-        return make_pipeline(replace(self._features, **without), rate)
-
-
-class FromTable:
-    """Stored features, which the job copies or takes through `links`."""
-
-    def __init__(self, source: Provenance | None, links: "Sequence[ParsedStep]" = ()) -> None:
-        self._usual = FrameFacts(source.timing if source else None)
-        self._source, self._links = source, links
-
-    def provenance(self, first: FrameFacts) -> Provenance | None:
-        provenance = self._source
-        for link in self._links:
-            provenance = provenance and provenance.changed_by(f"{link:.200}")
-        if provenance and provenance.timing:  # Else the table has foreign entries too.
-            return provenance._replace(timing=first.timing)
-        return provenance
-
-    def facts_of(self, result: Result) -> FrameFacts:
-        facts: FrameFacts = result.origin.facts or self._usual
-        for step in (link.step for link in self._links):
-            timing, unpadded = facts
-            timing = timing and timing.after_step(step.pace, keeps_times=step.is_counted)
-            is_padded = unpadded is not None and step.is_counted
-            facts = FrameFacts(
-                timing, math.ceil((unpadded or 0) / step.pace) if is_padded else None
-            )
-        return facts

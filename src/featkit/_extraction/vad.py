@@ -16,7 +16,6 @@ from featkit._job.job import Job
 from featkit._job.ledger import RECORDING_TOPIC, JobWarnings
 from featkit._job.matrices import MatrixChange, StoredMatrix
 from featkit._rows import read_whole
-from featkit._run.run import Run  # OLD
 from featkit._tables.provenance import Provenance
 
 
@@ -44,7 +43,7 @@ def check_features_for_vad(
     provenance: Provenance | None,
     source: str,
     options: VadOptions,
-    job: Job | Run,  # OLD: only Job
+    job: Job,
     *,
     only_warns: bool = False,
 ) -> None:

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 from featkit._audio.base import ALL_SAMPLES
 from featkit._audio.segments import Segment
-from featkit._audio.sources import AudioSource
 from featkit._corpus.lists import AnnotationRequest
 from featkit._corpus.utterances import Annotations, Utterance
 from featkit._corpus.utterances import one_line as one_line  # MOVED
@@ -25,7 +24,6 @@ from featkit._io.specifiers import parse_wspecifier, to_bytes
 from featkit._job.job import Job
 from featkit._job.ledger import JobWarnings
 from featkit._job.output import Encoded
-from featkit._run.run import Result
 from featkit._tables.writer_base import TableWriter
 
 _SLACK_SECONDS = 0.01  # by which a supervision's rounded times may pass the end of its audio
@@ -36,18 +34,14 @@ JsonObject = dict[str, Any]
 class WrittenUtterance(NamedTuple):
     """What is known of a matrix that has been written, in this job or in a finished part."""
 
-    line: Utterance[AudioSource]  # the line of the list that it comes from
+    line: Utterance  # the line of the list that it comes from
     key: str
     frames: int
     seconds: float
     rate: int  # of the audio
     is_multichannel: bool  # whether its recording has several channels
     place: str  # as an scp has it, or empty if the output is no archive in a file
-    variant: Variant | None = None  # OLD: required
-
-
-def is_multichannel(result: Result) -> bool:  # OLD
-    return getattr(result.origin, "channels", 1) > 1
+    variant: Variant
 
 
 class DescribedUtterance(NamedTuple):
@@ -121,10 +115,7 @@ class WrittenLists:
                 file.write(to_bytes(f"{file.line_for(utterance)}\n"))
 
     def _describe(self, written: WrittenUtterance) -> DescribedUtterance:
-        if written.variant is None:  # OLD
-            written = written._replace(variant=self._variants.parse(written.key)[1])
         line, rate, variant = written.line, written.rate, written.variant
-        assert variant is not None  # OLD
         chunk_first = (variant.chunk or 0) * self._variants.chunk_samples(rate)
         segment_first = 0
         if line.segment:
@@ -225,7 +216,7 @@ class LhotseCuts:
 
     def line_for(self, utterance: DescribedUtterance) -> str:
         written = utterance.written
-        variant: Variant = written.variant or Variant()  # OLD
+        variant = written.variant
         pipeline = make_pipeline(self._features, written.rate)
         # Of padded features, lhotse loads only the rows within the cut.
         unpadded = self._facts.of(written.rate, written.seconds, written.frames).unpadded
@@ -238,7 +229,7 @@ class LhotseCuts:
             "channel": channel,
             "supervisions": [
                 supervision | {"recording_id": utterance.recording, "channel": channel}
-                for supervision in self._supervisions(utterance, variant, duration)
+                for supervision in self._supervisions(utterance, duration)
             ],
             "features": {
                 "type": _lhotse_type(pipeline),
@@ -263,12 +254,10 @@ class LhotseCuts:
             cut["custom"] = original["custom"]
         return json.dumps(cut | {"type": "MonoCut"}, default=str)
 
-    def _supervisions(
-        self, utterance: DescribedUtterance, variant: Variant, duration: float
-    ) -> list[JsonObject]:
+    def _supervisions(self, utterance: DescribedUtterance, duration: float) -> list[JsonObject]:
         """Those of the cut that the utterance came from, or else one for its text and speaker."""
         notes, written = utterance.notes, utterance.written
-        seconds = written.seconds
+        seconds, variant = written.seconds, written.variant
         labels = {"text": notes.text, "speaker": notes.speaker}
         labels = {name: value for name, value in labels.items() if value}
         listed = (notes.cut or {}).get("supervisions")

@@ -67,7 +67,7 @@ class DataDirContents:
         self._corpus_lists = CorpusLists(audio, segments, access, settings.manifests, warps)
         self._corpus_lists.is_for_parts = True
         self._listed = list(self._corpus_lists)  # after `locate`, only those that can be made
-        self._sorted: list[Utterance[AudioSource]] = []  # the same, by key
+        self._sorted: list[Utterance] = []  # the same, by key
 
         self.locator = self._corpus_lists.locator
         self.timeline = Timeline(self._listed, sort_by_name=True)
@@ -75,7 +75,7 @@ class DataDirContents:
         self.output_speakers: Mapping[str, str] = self._speakers  # for each key of feats.scp
         self.lists_to_fix: tuple[str, ...] = ()  # those that stay out of step with the features
 
-    def locate(self, driver: PartsDriver) -> list[Utterance[AudioSource]]:
+    def locate(self, driver: PartsDriver) -> list[Utterance]:
         """The utterances for the driver's parts, sorted, and with their files found.
 
         Those that the lists disagree about are trimmed, or without --fix-data-dir count as bad.
@@ -126,9 +126,7 @@ class DataDirContents:
             spk2utt = spk2utt_lines(self._speakers, sorted(self._speakers, key=to_bytes))
         return {"spk2utt": spk2utt}
 
-    def _compare_lists(
-        self, driver: PartsDriver
-    ) -> tuple[list[Utterance[AudioSource]], list[tuple[str, str]]]:
+    def _compare_lists(self, driver: PartsDriver) -> tuple[list[Utterance], list[tuple[str, str]]]:
         """The utterances that have both audio and a speaker, and for each other key the reason."""
         job, listed = self._job, self._listed
         utt2spk = self._directory.file("utt2spk")
@@ -159,7 +157,7 @@ class DataDirContents:
         self.trimmed += len(reasons)
         self._job.leave_out([(key, Filtered(reason)) for key, reason in reasons])
 
-    def _trim_incomplete(self, made: Container[str]) -> list[Utterance[AudioSource]]:
+    def _trim_incomplete(self, made: Container[str]) -> list[Utterance]:
         """Trim those of the utterances `made` that some list lacks, and give the others, sorted.
 
         This comes after the work, so that an edit of a list such as `text` makes no part stale.
@@ -223,7 +221,7 @@ class SpeedPerturbedContents(DataDirContents):
 
     _copies_lists = True
     # After `keys_to_index`:
-    _originals: dict[str, tuple[Utterance[AudioSource], Variant]]  # by the key of each copy
+    _originals: dict[str, tuple[Utterance, Variant]]  # by the key of each copy
     _recording_seconds: dict[str, float]  # at the usual speed
 
     def keys_to_index(self, records: Sequence[PartRecord]) -> list[str]:

@@ -25,7 +25,7 @@ from featkit._extraction.provenance import FeatureFacts, chosen_options, provena
 from featkit._extraction.written_lists import WrittenLists, WrittenUtterance, annotations_for
 from featkit._frontend.backends import choose_backend, count_usable_gpus
 from featkit._frontend.kinds import FeatureOptions
-from featkit._frontend.resolver import FrontEndOptions, Request
+from featkit._frontend.resolver import FrontEndOptions
 from featkit._frontend.settings import ExtractionSettings, extraction_fields
 from featkit._io.atomic import FileSink
 from featkit._io.replacing import FEATURE_ARCHIVE_FILE
@@ -286,11 +286,3 @@ class _JoinedOutputs:
                 place=places[row],
                 variant=variant,
             )
-
-
-def extract_in_parts(  # OLD
-    audio: str, segments: str | None, output: str, index: str | None, request: Request
-) -> PartsSummary:
-    keywords = {x: getattr(request, x) for x in ("device", "backend", "parts", "part", "scheduler")}
-    options = ExtractionJobOptions(**vars(request.flags) | keywords)
-    return features_in_parts(audio, segments, output, index, options, request)

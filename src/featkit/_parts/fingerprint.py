@@ -55,7 +55,7 @@ class FingerprintBuilder:
         # kept, since a part may have millions of sources.
         self._source_numbers: dict[int, int] = {}
 
-    def add(self, utterances: Iterable[Utterance[AudioSource]]) -> None:
+    def add(self, utterances: Iterable[Utterance]) -> None:
         lines: list[str] = []
         files: list[FileStamp] = []
         source_numbers = self._source_numbers

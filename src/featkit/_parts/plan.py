@@ -12,7 +12,6 @@ from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from featkit._audio.segments import TO_THE_END
-from featkit._audio.sources import AudioSource
 from featkit._corpus.utterances import USUAL_SECONDS, Utterance, UtteranceChunk, UtteranceList
 from featkit._io.specifiers import to_bytes
 from featkit._io.spool import Spool
@@ -40,7 +39,7 @@ class Timeline:
     sorted in the C locale, so that the order of the list makes no difference.
     """
 
-    def __init__(self, utterances: Iterable[Utterance[AudioSource]], *, sort_by_name: bool) -> None:
+    def __init__(self, utterances: Iterable[Utterance], *, sort_by_name: bool) -> None:
         milliseconds: dict[str, int] = {}
         for utterance in utterances:
             segment = utterance.segment

@@ -83,7 +83,7 @@ class VadTask(PartTask):
         def open_features(place: str, key: str) -> StoredArray:
             return table_records.describe(access.at(place), place, key)
 
-        def as_entry(utterance: Utterance[AudioSource]) -> TableEntry:
+        def as_entry(utterance: Utterance) -> TableEntry:
             key, place = utterance.key, utterance.source.name
             return TableEntry(key, f"{key}: {place}", functools.partial(open_features, place, key))
 
@@ -150,7 +150,7 @@ def _decide_in_parts(
     return driver, driver.join([utterance.key for utterance in listed])
 
 
-def _list_places(job: Job, catalog: Catalog) -> Iterator[Utterance[AudioSource]]:
+def _list_places(job: Job, catalog: Catalog) -> Iterator[Utterance]:
     """Each entry's key and place. An scp has the places already, so its entries stay unopened."""
     places_in_scp: dict[str, str] = {}
     if isinstance(catalog, ScpCatalog):

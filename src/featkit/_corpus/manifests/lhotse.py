@@ -53,7 +53,7 @@ def is_supervision(record: RecordFields) -> bool:
 
 def parse_recording_or_cut(
     line: int, record: RecordFields, paths: ManifestPaths, context: ReadingContext
-) -> Utterance[AudioSource]:
+) -> Utterance:
     key = parse_text(_required(record, "id"), "id")
     parse = _parse_whole_recording if "sources" in record else _parse_cut
     try:
@@ -62,9 +62,7 @@ def parse_recording_or_cut(
         raise error.for_key(key) from None
 
 
-def parse_supervision(
-    line: int, record: RecordFields, context: ReadingContext
-) -> Utterance[AudioSource]:
+def parse_supervision(line: int, record: RecordFields, context: ReadingContext) -> Utterance:
     """The utterance's source is blank, until its recording is looked up in AUDIO."""
     key = parse_text(_required(record, "id"), "id")
     recording = parse_text(_required(record, "recording_id"), "recording_id")
@@ -77,7 +75,7 @@ def parse_supervision(
 
 def _parse_whole_recording(
     key: str, line: int, recording: RecordFields, paths: ManifestPaths, context: ReadingContext
-) -> Utterance[AudioSource]:
+) -> Utterance:
     source, constraints = _audio_of(recording, paths, wanted_channels=None)
     duration = _count(recording, "num_samples") / constraints.rate
     segment = Segment(key, key, 0, duration, None, line, constraints._replace(times="whole"))
@@ -87,7 +85,7 @@ def _parse_whole_recording(
 
 def _parse_cut(
     key: str, line: int, cut: RecordFields, paths: ManifestPaths, context: ReadingContext
-) -> Utterance[AudioSource]:
+) -> Utterance:
     if "tracks" in cut or cut.get("type") == "PaddingCut":
         cause = f"is a {cut.get('type', 'MixedCut')}, which featkit does not mix"
         raise UnsupportedUtterance(cause, f"To pad, use --pad-to. {_SAVE_AUDIO_HINT}")

@@ -11,7 +11,6 @@ import json
 import re
 from collections.abc import Callable, Iterable, Iterator
 
-from featkit._audio.sources import AudioSource
 from featkit._corpus.manifests import lhotse
 from featkit._corpus.manifests.fields import ManifestColumns, has_audio_column
 from featkit._corpus.manifests.rows import ManifestRowParser
@@ -31,7 +30,7 @@ from featkit._io.specifiers import from_bytes
 from featkit._options.job import ManifestOptions
 
 # Takes the number of a record's line, and the record.
-RecordParser = Callable[[int, RecordFields], Utterance[AudioSource]]
+RecordParser = Callable[[int, RecordFields], Utterance]
 
 _STARTS_WITH_NAMED_OBJECT = re.compile(r'\{\s*"(?:[^"\\]|\\.)*"\s*:\s*\{')  # {"name": {
 _JSON_BLOCK_CHARACTERS = 2**20
@@ -105,7 +104,7 @@ def read_json(file: PeekedInput, context: ReadingContext) -> Utterances:
         columns = ManifestColumns(names, context.options)
         return ManifestRowParser(columns, paths, with_notes=context.wants_notes)
 
-    def parse(line: int, record: RecordFields) -> Utterance[AudioSource]:
+    def parse(line: int, record: RecordFields) -> Utterance:
         names = tuple(record)
         if lhotse.is_recording_or_cut(record) and not has_audio_column(names, audio_column):
             return lhotse.parse_recording_or_cut(line, record, paths, context)
@@ -122,7 +121,7 @@ def read_supervisions(file: PeekedInput, context: ReadingContext) -> Utterances:
     file_name = display_name(file.name)
     audio_column = context.options.audio_column
 
-    def parse(line: int, record: RecordFields) -> Utterance[AudioSource]:
+    def parse(line: int, record: RecordFields) -> Utterance:
         if "recording_id" not in record and (
             lhotse.is_recording_or_cut(record) or has_audio_column(tuple(record), audio_column)
         ):
@@ -205,7 +204,7 @@ def read_delimited(file: PeekedInput, context: ReadingContext) -> Utterances:
         except DataError as error:  # The fault is the header's, and so of every row.
             raise JobError(f"{file_name}:{header_line}: {error.message}", error.hint) from None
 
-    def parse(line: int, record: RecordFields) -> Utterance[AudioSource]:
+    def parse(line: int, record: RecordFields) -> Utterance:
         nonlocal row_parser
         row_parser = row_parser or make_row_parser(record)
         if None in record.values():

@@ -10,7 +10,7 @@ import re
 from typing import NamedTuple
 
 from featkit._audio.segments import NOMINAL_RATE, TO_THE_END, ManifestConstraints, Segment
-from featkit._audio.sources import AudioSource, join_sources
+from featkit._audio.sources import join_sources
 from featkit._corpus.manifests.fields import (
     NEMO_AUDIO_NAMES,
     NUMBER,
@@ -84,7 +84,7 @@ class ManifestRowParser:
         if not (columns.has("start") or self._is_nemo or columns.options.start_column):
             _check_no_unknown_start(columns.names)
 
-    def parse(self, line: int, record: RecordFields) -> Utterance[AudioSource]:
+    def parse(self, line: int, record: RecordFields) -> Utterance:
         """Return the record's utterance. Where it has no key, one is made from its audio's name."""
         columns = self.columns
         # The audio is a path, a list with a path for each channel, or an object that holds either.

@@ -57,7 +57,7 @@ def utterances(file: PeekedInput, shard: AudioSource, context: ReadingContext) -
         paths = context.paths_of_manifest(file.name)
         row_parser = ManifestRowParser(columns, paths, with_notes=context.wants_notes)
 
-        def parse(row: int, record: RecordFields, audio_bytes: int) -> Utterance[AudioSource]:
+        def parse(row: int, record: RecordFields, audio_bytes: int) -> Utterance:
             if audio_bytes:
                 source = AudioSource(
                     f"{shard.name}:{row}", 0, "packed", audio_bytes, shard.modified

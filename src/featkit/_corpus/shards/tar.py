@@ -115,14 +115,14 @@ class _NotesMatcher:
     def __init__(self, context: ReadingContext, shard_name: str) -> None:
         self._context = context
         self._shard_name = shard_name
-        self._waiting: deque[Utterance[AudioSource]] = deque()
+        self._waiting: deque[Utterance] = deque()
         self._waiting_bytes = 0  # of the audio that they bring along
         self._notes: dict[str, Annotations] = {}  # that no utterance has taken yet
         self._notes_characters = 0
         self._extension_of_notes: dict[str, str] = {}  # for every key that has had a notes file
         self._released_keys: set[str] = set()
 
-    def add_audio(self, utterance: Utterance[AudioSource]) -> None:
+    def add_audio(self, utterance: Utterance) -> None:
         self._waiting.append(utterance)
         if utterance.source.spooled:
             self._waiting_bytes += utterance.source.size
