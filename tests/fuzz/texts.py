@@ -8,7 +8,7 @@ import numpy as np
 from featkit._audio.segments import SEGMENT_FORM, read_segments
 from featkit._corpus.lists import AnnotationRequest, CorpusLists
 from featkit._corpus.side_lists import CAPTION_FORM, VtlnWarps, read_captions
-from featkit._frontend.resolver import resolve
+from featkit._frontend.resolver import FrontEndOptions
 from featkit._frontend.steps.parsing import parse_steps
 from featkit._io.inputs import Inputs
 from featkit._io.processes import ChildProcesses
@@ -77,7 +77,7 @@ def _warps(inputs):
 
 
 def _config(inputs):
-    resolve(None, [_LIST], {}, inputs, allow_commands=False).as_config()
+    FrontEndOptions("fbank", config=_LIST).resolve(inputs).as_config()
 
 
 _LISTS = [

@@ -35,7 +35,7 @@ from featkit._frontend.options import CHOOSE_CHANNEL_HINT, PEAK_NEEDS_ONE_CHANNE
 from featkit._frontend.pipeline import Pipeline
 from featkit._frontend.plan import Samples
 from featkit._frontend.resolver import FrontEndOptions, inline_config
-from featkit._frontend.settings import ExtractionSettings, FrontEndSpec
+from featkit._frontend.settings import FrontEndSpec
 from featkit._frontend.stream import FeatureStream
 from featkit._io.inputs import Inputs
 from featkit._io.processes import ChildProcesses
@@ -218,10 +218,6 @@ class FrontEnd:
             if len(self._pipelines) < _MOST_CACHED_PIPELINES:
                 self._pipelines[rate] = pipeline
         return pipeline
-
-    @property
-    def _settings(self) -> ExtractionSettings:  # OLD
-        return ExtractionSettings.for_front_end(self._spec)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, FrontEnd) and _identity(self._spec) == _identity(other._spec)

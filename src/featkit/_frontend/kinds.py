@@ -58,10 +58,6 @@ class _FeatureKind(ThenOptions):
         return cast("tuple[ParsedStep, ...]", self.then)
 
     @property
-    def links(self) -> "tuple[ParsedStep, ...]":  # OLD
-        return self.then_steps
-
-    @property
     def columns_before_then(self) -> int:
         raise NotImplementedError
 

@@ -12,8 +12,6 @@ This module has the interface. `spectral.py` and `pitch/pipeline.py` implement i
 `make_pipeline` in `settings.py` chooses between them.
 """
 
-from typing import TYPE_CHECKING
-
 from featkit import _limits as limits
 from featkit._engines.plan import Backend
 from featkit._errors import UsageError
@@ -24,9 +22,6 @@ from featkit._frontend.steps.base import Step
 from featkit._frontend.steps.resample import RESAMPLERS
 from featkit._options.declare import OptionError
 from featkit._rows import Rows
-
-if TYPE_CHECKING:  # OLD
-    from featkit._frontend.steps.parsing import ParsedStep
 
 FLOAT_BYTES = 4
 _INT16_BYTES = 2.0
@@ -141,43 +136,6 @@ class Pipeline:
     ) -> FeatureMatrix | Rows:
         """Return features that, as far as possible, are computed in blocks as they are read."""
         raise NotImplementedError
-
-    @property
-    def before(self) -> list[Step]:  # OLD
-        return self.sample_steps
-
-    @property
-    def after(self) -> list[Step]:  # OLD
-        return self.frame_steps
-
-    @property
-    def links(self) -> "tuple[ParsedStep, ...]":  # OLD
-        return self.then_steps
-
-    @property
-    def longest(self) -> int | None:  # OLD
-        return self.max_samples
-
-    @property
-    def is_plain(self) -> bool:  # OLD
-        return self.is_engine_only
-
-    def excess(self, samples: int) -> str:  # OLD
-        return self.why_too_long(samples)
-
-    def weigh(self, samples: int) -> float:  # OLD
-        return self.estimate_bytes(samples)
-
-    def clip(self, key: str, samples: Samples) -> EngineInput | None:  # OLD
-        return self.engine_input(key, samples)
-
-    def on_cpu(self, key: str, samples: Samples, out: FeatureMatrix) -> int:  # OLD
-        return self.compute_into(key, samples, out)
-
-    def long(
-        self, key: str, samples: Samples | Rows, backend: Backend
-    ) -> FeatureMatrix | Rows:  # OLD
-        return self.compute_long(key, samples, backend)
 
 
 def pitch_unsupported_error() -> UsageError:

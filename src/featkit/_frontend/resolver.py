@@ -48,14 +48,12 @@ from featkit._options.declare import (
 from featkit._options.job import (
     ExtractionOutputOptions,
     InputOptions,
-    JobOptions,
     ManifestOptions,
 )
 
 if TYPE_CHECKING:
     from featkit._frontend.models.section import ModelFrontEnd
     from featkit._frontend.recorded import RecordedFrontEnd
-    from featkit._run.run import Run
 
 # Options that only one kind has. PLP comes first, since it has the options of MFCC too.
 _TELLTALE_OPTIONS = {
@@ -237,9 +235,6 @@ class FrontEndOptions:
         if not place or not self._options.keys().isdisjoint(error.names):
             return error
         return keep_flag_spelling(DataError(f"{place}: {error.message}", error.hint))
-
-    def settings(self, inputs: Inputs) -> ExtractionSettings:  # OLD
-        return self.resolve(inputs)
 
 
 declare_keywords(["features", "preset", "model", "config", "global_cmvn", "pitch_config"])
@@ -424,76 +419,3 @@ def _check_vad_steps(features: FeatureOptions) -> None:
             from featkit._frontend.steps.voicing import require_energy_column
 
             require_energy_column(features, step.vad_options)
-
-
-# OLD: everything from here on.
-
-
-def resolve(
-    preset: str | None,
-    configs: Sequence[str],
-    given: Mapping[str, Any],
-    inputs: Inputs,
-    *,
-    allow_commands: AllowCommands,
-) -> ExtractionSettings:
-    options = FrontEndOptions("fbank", preset=preset, config=configs, **given)
-    return options.resolve(inputs, allow_commands=allow_commands)
-
-
-class Request(FrontEndOptions):
-    applies_statistics = True
-
-    def __init__(
-        self,
-        kind: str | None,
-        /,
-        *,
-        device: str = "auto",
-        backend: str = "auto",
-        parts: int | None = None,
-        part: int | None = None,
-        scheduler: str | None = None,
-        **options: Any,
-    ) -> None:
-        self.flags = JobOptions.pop_from(options)
-        super().__init__(kind, **options)
-        self.device, self.backend, self.allow_commands = device, backend, self.flags.allow_commands
-        self.parts, self.part, self.scheduler = parts, part, scheduler
-
-    @property
-    def is_in_parts(self) -> bool:
-        return {self.parts, self.part, self.scheduler} != {None}
-
-    def add(self, **options: Any) -> None:
-        self._options |= options
-
-    def settings(self, inputs: Inputs) -> ExtractionSettings:
-        return self.resolve(
-            inputs, allow_commands=self.allow_commands, with_model_cmvn=self.applies_statistics
-        )
-
-
-def summary_fields(run: "Run", settings: ExtractionSettings) -> dict[str, Any]:
-    """Those of a Summary that do not depend on where the work was done."""
-    rate = settings.features.sample_frequency
-    return run.counts() | {
-        "audio_seconds": run.seconds,
-        "jobs": run.pool.threads,
-        "preset": settings.base,
-        "sample_rates": (rate,) if rate else tuple(sorted(run.rates)),
-        "resampled": run.utterances - run.rates[rate] if rate else 0,
-        "resampler": settings.features.resampler,
-        "mixed_down": run.mixed,
-        "other_files": tuple(sorted(run.other_files.items(), key=lambda x: (-x[1], x[0]))),
-    }
-
-
-def warn_of_mixed_rates(run: "Run", settings: ExtractionSettings) -> None:
-    if len(run.rates) > 1 and settings.features.sample_frequency is None:
-        counts = ", ".join(f"{count} at {rate} Hz" for rate, count in run.rates.most_common())
-        run.warnings.once(
-            "rates",
-            f"mixed sample rates, so a column does not mean one frequency: {counts}. "
-            "To resample, give --sample-frequency with --allow-downsample or --allow-upsample.",
-        )

@@ -102,9 +102,6 @@ class ExtractionSettings:
         rounding = self.inputs.segment_rounding
         return FrontEndSpec(self.base, self.features, channel, rounding, self.is_channel_chosen)
 
-    def of_front_end(self) -> "ExtractionSettings":  # OLD
-        return ExtractionSettings.for_front_end(self.front)
-
     def as_config(self) -> str:
         """A config that gives featkit these features again.
 

@@ -117,10 +117,6 @@ class Options:
         """Build the group from those `values` that it declares, and ignore the others."""
         return cls(**{name: values[name] for name in values.keys() & cls.fields()})
 
-    @classmethod
-    def picked(cls, values: Mapping[str, Any]) -> Self:  # OLD
-        return cls.from_matching(values)
-
     def _values(self) -> dict[str, object]:
         return {name: getattr(self, name) for name in self.fields()}
 
