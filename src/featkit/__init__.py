@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from featkit import _former
 from featkit._errors import DataError, FeatkitError, UsageError
+from featkit._version import VERSION
 
 if TYPE_CHECKING:
     from featkit._commands.cmvn import compute_cmvn
@@ -25,7 +26,7 @@ if TYPE_CHECKING:
     from featkit._frontend.load_audio import load_audio
     from featkit._tables.api import load, open_table, read, write
 
-__version__ = "0.2.0"
+__version__ = VERSION
 __all__ = [
     "DataError",
     "FeatkitError",

@@ -16,9 +16,10 @@ import numpy as np
 import torch
 
 import featkit
+from featkit._engines.plan import EngineInput
 from featkit._frontend.backends import choose_backend
 from featkit._frontend.kinds import FbankOptions
-from featkit._frontend.plan import EngineInput, make_plan
+from featkit._frontend.plan import make_plan
 from featkit._job.pool import Pool, usable_cores
 from tests.bench.measure import HEADER, Contestant, Row, at_most, check_agreement, faster, race
 from tests.support.definitions import assert_as_good

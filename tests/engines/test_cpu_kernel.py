@@ -7,11 +7,11 @@ import featkit
 from featkit._engines import dither
 from featkit._engines.cpu import backend, kernel
 from featkit._engines.cpu.layout import FrameKernelShape
-from featkit._engines.plan import Logarithm
+from featkit._engines.plan import EngineInput, Logarithm
 from featkit._frontend.kinds import FbankOptions, MfccOptions
-from featkit._frontend.pipeline import make_pipeline
-from featkit._frontend.plan import EngineInput, make_plan
+from featkit._frontend.plan import make_plan
 from featkit._frontend.presets import feature_options
+from featkit._frontend.settings import make_pipeline
 from featkit._jit import target
 from featkit._jit.arena import Arena
 from featkit._jit.program import KernelProgram

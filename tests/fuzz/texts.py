@@ -16,7 +16,7 @@ from featkit._io.specifiers import parse_rspecifier
 from featkit._io.text import InputProblems, KeyedList
 from featkit._options.job import SEGMENT_ROUNDINGS, ManifestOptions
 from featkit._tables.access import TableAccess
-from featkit._tables.formats.registry import ReadPolicy
+from featkit._tables.formats.base import ReadPolicy
 from featkit._tables.frame_times import SLICING_RULES, RowSelector, find_frame_rate
 from featkit._tables.lists import SpeakerMap
 from featkit._tables.stored import LoadedArray

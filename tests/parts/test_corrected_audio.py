@@ -21,7 +21,7 @@ def test_a_speed_or_an_mp4_file_outdates_a_part(voice, monkeypatch, name, speed,
     encode("a.m4a", voice)
     write("wav.scp", f"a {name}\n")
     with monkeypatch.context() as patch:
-        patch.setattr(featkit, "__version__", "0.1.0")
+        patch.setattr("featkit._parts.maker.VERSION", "0.1.0")
         before = made()
     after = made()
     assert (after == before) == is_kept

@@ -22,8 +22,8 @@ from featkit._cli.running import (
     print_summary,
     run_job,
 )
+from featkit._engines.constants import BACKENDS
 from featkit._frontend.kinds import FEATURE_KINDS
-from featkit._frontend.options import BACKENDS
 from featkit._frontend.presets import MODEL_PRESETS, PRESETS
 from featkit._frontend.resolver import FrontEndOptions
 from featkit._frontend.settings import extraction_fields

@@ -19,11 +19,11 @@ from typing import Any, NoReturn
 
 import click
 
-import featkit
 from featkit._cli import report
 from featkit._errors import FeatkitError, UsageError, command_line_text, resource_limit_error
 from featkit._io.archives import FAILED_ENTRY
 from featkit._io.sinks import preexisting_bytes
+from featkit._version import VERSION
 
 # The module of this package that defines each command, as the function `NAME_command`.
 _MODULE_OF_COMMAND = {
@@ -57,7 +57,7 @@ class _LazyCommands(UserDict[str, Any]):
     commands=_LazyCommands(_MODULE_OF_COMMAND),
     context_settings={"help_option_names": ["--help", "-h"], "max_content_width": 100},
 )
-@click.version_option(featkit.__version__, message="featkit %(version)s")
+@click.version_option(VERSION, message="featkit %(version)s")
 def cli() -> None:
     """Speech features for any model, fast, with no utterance lost in silence.
 

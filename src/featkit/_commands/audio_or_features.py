@@ -9,7 +9,7 @@ from featkit._corpus.forms import form_by_name
 from featkit._corpus.lists import AnnotationRequest
 from featkit._corpus.probes import holds_audio
 from featkit._errors import UsageError
-from featkit._extraction.extractor import ComputedMatrix, Extractor, extraction_summary
+from featkit._extraction.extractor import BatchExtractor, ComputedMatrix, extraction_summary
 from featkit._extraction.from_audio import read_corpus
 from featkit._frontend.backends import check_device_and_backend
 from featkit._frontend.resolver import FrontEndOptions
@@ -103,7 +103,7 @@ class FeaturesOfAudio:
     ) -> None:
         self._job = job
         self._corpus = read_corpus(job, access, audio.audio, audio.segments, settings, annotations)
-        self._extractor = Extractor.for_corpus(self._corpus, job_options)
+        self._extractor = BatchExtractor.for_corpus(self._corpus, job_options)
 
     def map(self, next_stage: Stage[ComputedMatrix, T]) -> Iterator[Batch[T]]:
         """Compute the features and take them through one more stage, as `Job.map` does."""

@@ -36,12 +36,13 @@ from featkit._job.summaries import TableSummary
 from featkit._options.job import ExtractionJobOptions, ManifestOptions
 from featkit._options.keywords import also_takes
 from featkit._rows import Array
+from featkit._tables.ark_writer import SingleValueWriter
 from featkit._tables.catalog import Catalog
 from featkit._tables.formats.statistics import encode_global_statistics, is_wenet_statistics
 from featkit._tables.lists import SpeakerMap
 from featkit._tables.readers import open_catalog
 from featkit._tables.writer_base import TableWriter
-from featkit._tables.writers import SingleValueWriter, is_archive, open_writer
+from featkit._tables.writers import is_archive, open_writer
 
 _log = logging.getLogger(__name__)
 

@@ -150,7 +150,7 @@ def _parse_steps(
     steps = parse_steps(tuple(then), StepFiles(access.inputs, access.policy))
     for parsed in steps:
         if parsed.vad_options:
-            from featkit._commands.vad import check_features_for_vad
+            from featkit._extraction.vad import check_features_for_vad
 
             check_features_for_vad(provenance, source, parsed.vad_options, job)
     return steps

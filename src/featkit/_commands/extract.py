@@ -3,7 +3,7 @@
 import os
 from typing import Any
 
-from featkit._extraction.extractor import Extractor, extraction_summary
+from featkit._extraction.extractor import BatchExtractor, extraction_summary
 from featkit._extraction.from_audio import open_feature_table, read_corpus
 from featkit._frontend.backends import check_device_and_backend
 from featkit._frontend.resolver import FrontEndOptions
@@ -103,7 +103,7 @@ def _extract(
         access = job.begin(audio, verbose=settings.output.verbose > 0)
 
         corpus = read_corpus(job, access, audio, segments, settings)
-        extractor = Extractor.for_corpus(corpus, job_options)
+        extractor = BatchExtractor.for_corpus(corpus, job_options)
         for batch in job.map(corpus.clips(extractor), extractor.compute, table.encode):
             table.write(batch)
     backend = extractor.backend

@@ -22,6 +22,7 @@ from featkit._commands.audio_or_features import (
 from featkit._commands.pack_output import PackItem, PackOutput, check_pack_options
 from featkit._corpus.joined_table import JoinedTable, text_and_labels_of_data_dir
 from featkit._corpus.lists import AnnotationRequest
+from featkit._corpus.utterances import one_line
 from featkit._corpus.variants import Variants
 from featkit._engines.dither import utterance_seed
 from featkit._errors import DataError, Filtered, JobError, UsageError
@@ -34,10 +35,9 @@ from featkit._extraction.provenance import (
     refuse_mixed_front_ends,
     stored_provenance,
 )
-from featkit._extraction.written_lists import one_line
+from featkit._frontend.recorded import as_recorded
 from featkit._frontend.resolver import FrontEndOptions, named_front_end
 from featkit._frontend.settings import ExtractionSettings
-from featkit._frontend.stored import as_recorded
 from featkit._io.archives import key_problem
 from featkit._io.specifiers import PathName, optional_name
 from featkit._job.job import Job
@@ -48,7 +48,7 @@ from featkit._options.job import NO_COLUMN, ExtractionJobOptions, ManifestOption
 from featkit._options.keywords import also_takes
 from featkit._rows import Array, Rows, map_rows
 from featkit._tables.access import TableAccess
-from featkit._tables.formats.registry import ReadPolicy
+from featkit._tables.formats.base import ReadPolicy
 from featkit._tables.frame_times import find_frame_rate
 from featkit._tables.lists import (
     KeyIndex,

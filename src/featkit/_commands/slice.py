@@ -21,9 +21,9 @@ from featkit._errors import (
     with_location,
 )
 from featkit._extraction.provenance import after_slicing, stored_provenance, timing_of
+from featkit._frontend.recorded import as_recorded
 from featkit._frontend.resolver import named_front_end
 from featkit._frontend.steps.options import parse_columns
-from featkit._frontend.stored import as_recorded
 from featkit._io.specifiers import PathName, optional_name
 from featkit._io.text import KeyedList
 from featkit._job.job import Job

@@ -5,8 +5,7 @@ from typing import Any
 
 from featkit._errors import UsageError
 from featkit._extraction.provenance import stored_provenance
-from featkit._extraction.vad import check_features_for_vad as check_features_for_vad  # MOVED
-from featkit._extraction.vad import vad_change
+from featkit._extraction.vad import check_features_for_vad, vad_change
 from featkit._frontend.steps.options import ComputeVadOptions
 from featkit._io.replacing import VAD_ARCHIVE_FILE
 from featkit._io.specifiers import PathName, optional_name

@@ -48,7 +48,7 @@ from featkit._io.stores import FileHandle, pread_into, read_chunks
 from featkit._io.text import InputProblems
 from featkit._rows import Array
 from featkit._tables.access import TableAccess
-from featkit._tables.formats.registry import ReadPolicy
+from featkit._tables.formats.base import ReadPolicy
 from featkit._tables.lists import KeyIndex, label_sequence_of, read_label_sequences
 
 UNKNOWN_LENGTH = -1

@@ -217,7 +217,9 @@ class CorpusLists:
         inputs, problems = self._access.inputs, self._access.problems
         with open_and_peek(name, inputs) as file:
             if content_type_of(file.head) == "json":
-                from featkit._corpus.manifests import read_supervisions  # Most jobs do without.
+                from featkit._corpus.manifests.readers import (
+                    read_supervisions,  # Most jobs do without.
+                )
 
                 yield from in_chunks(read_supervisions(file, self._reading.for_another_list()))
                 return

@@ -37,7 +37,7 @@ _SPEED_MARGIN_SAMPLES = 512
 class ClipConsumer:
     """What a corpus must know about the stage that gets its clips, to size and check a batch.
 
-    This base class is a stage that takes the samples as they are. `Extractor` computes features.
+    This base class is a stage that takes the samples as they are. See also `BatchExtractor`.
     """
 
     batch_bytes = BLOCK_BYTES

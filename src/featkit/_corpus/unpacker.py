@@ -93,7 +93,7 @@ class ShardUnpacker:
             self._entries = self._read_entries(source, position)
 
     def _read_entries(self, source: AudioSource, first: int) -> _ShardEntries:
-        from featkit._corpus.shards import shard_format_of  # Most jobs have no shards.
+        from featkit._corpus.shards.listing import shard_format_of  # Most jobs have no shards.
 
         shard, _ = source.shard
         with open_and_peek(os.fsdecode(to_bytes(shard)), self._inputs) as file:

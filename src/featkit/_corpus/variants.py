@@ -59,8 +59,6 @@ class Variants:
     def chunk_samples(self, rate: int) -> int:
         return int(self.chunk * rate + 1e-6)  # The product may fall just short of a whole number.
 
-    piece_samples = chunk_samples  # MOVED
-
     def parse(self, key: str) -> tuple[str, Variant]:
         """The inverse of `Variant.key`: the key of the line, and the variant.
 

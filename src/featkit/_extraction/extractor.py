@@ -1,4 +1,4 @@
-"""`Extractor`: the stage of a job that computes features from clips."""
+"""`BatchExtractor`: the stage of a job that computes features from clips."""
 
 import dataclasses
 import functools
@@ -16,14 +16,13 @@ from featkit._corpus.lists import UnusableUtterance
 from featkit._corpus.opening import ClipConsumer
 from featkit._corpus.utterances import BYTES_PER_SECOND, Utterance
 from featkit._engines.cpu.backend import CpuBackend, compute_stacked
-from featkit._engines.plan import Backend
+from featkit._engines.plan import Backend, EngineInput
 from featkit._errors import DataError
 from featkit._extraction.provenance import FeatureFacts
 from featkit._frontend.backends import choose_backend
 from featkit._frontend.kinds import FeatureOptions
 from featkit._frontend.options import MelOptions
 from featkit._frontend.pipeline import Pipeline
-from featkit._frontend.plan import EngineInput
 from featkit._frontend.settings import ExtractionSettings, make_pipeline
 from featkit._jit.arena import Arena
 from featkit._job.batch import Batch
@@ -75,7 +74,7 @@ class _ReadClip(NamedTuple):
     engine_input: EngineInput | None  # None if it is long, and for pitch, which needs no engine
 
 
-class Extractor(ClipConsumer):
+class BatchExtractor(ClipConsumer):
     """Computes one front end's features on one back end. Any thread may use it."""
 
     keeps_samples = False
@@ -93,13 +92,13 @@ class Extractor(ClipConsumer):
         self._bytes_per_second = max(BYTES_PER_SECOND, feature_bytes)
 
     @staticmethod
-    def for_corpus(corpus: Corpus, options: ExtractionJobOptions) -> "Extractor":
+    def for_corpus(corpus: Corpus, options: ExtractionJobOptions) -> "BatchExtractor":
         """With `--device auto`, the size of the corpus decides whether a GPU is worth starting."""
         job, features = corpus.job, corpus.settings.features
         backend = choose_backend(
             options.device, options.backend, features, corpus.guess_seconds, job.pool.threads
         )
-        return Extractor(features, job.warnings, backend)
+        return BatchExtractor(features, job.warnings, backend)
 
     def compute(self, batch: Batch[CorpusClip]) -> Batch[ComputedMatrix]:
         """The stage. One call of the back end does all the short clips of the batch.

@@ -8,7 +8,7 @@ import numpy as np
 
 from featkit._errors import DataError, UsageError
 from featkit._extraction.provenance import recorded_settings, refuse_unknown_padding
-from featkit._frontend.steps.chain import apply_step
+from featkit._frontend.steps.base import apply_step
 from featkit._frontend.steps.options import ComputeVadOptions, VadOptions
 from featkit._frontend.steps.parsing import STEP_PROGRAMS
 from featkit._frontend.steps.voicing import VadDecisions, require_energy_column

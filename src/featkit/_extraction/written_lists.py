@@ -9,8 +9,7 @@ from typing import Any, NamedTuple
 from featkit._audio.base import ALL_SAMPLES
 from featkit._audio.segments import Segment
 from featkit._corpus.lists import AnnotationRequest
-from featkit._corpus.utterances import Annotations, Utterance
-from featkit._corpus.utterances import one_line as one_line  # MOVED
+from featkit._corpus.utterances import Annotations, Utterance, one_line
 from featkit._corpus.variants import Variant, Variants
 from featkit._errors import DataError, JobError, UsageError
 from featkit._extraction.extractor import ComputedMatrix

@@ -13,11 +13,11 @@ from numpy.typing import ArrayLike, NDArray
 
 from featkit import _limits as limits
 from featkit._engines.constants import INT16_SCALE
+from featkit._engines.plan import FeatureMatrix, Samples
 from featkit._engines.under_torch import is_tensor, is_traced
 from featkit._errors import DataError, UsageError, flags_as_keywords
 from featkit._frontend.kinds import FeatureOptions
 from featkit._frontend.pipeline import Pipeline
-from featkit._frontend.plan import FeatureMatrix, Samples
 from featkit._frontend.settings import make_pipeline
 from featkit._frontend.steps import extremes
 from featkit._rows import Array

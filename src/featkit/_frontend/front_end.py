@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 
 from featkit._audio.base import ALL_CHANNELS, MIX_CHANNELS
+from featkit._engines.plan import Samples
 from featkit._engines.under_torch import hidden_from_torch_compile
 from featkit._errors import (
     DataError,
@@ -33,7 +34,6 @@ from featkit._frontend.kinds import PitchOptions
 from featkit._frontend.load_audio import read_file
 from featkit._frontend.options import CHOOSE_CHANNEL_HINT, PEAK_NEEDS_ONE_CHANNEL
 from featkit._frontend.pipeline import Pipeline
-from featkit._frontend.plan import Samples
 from featkit._frontend.resolver import FrontEndOptions, inline_config
 from featkit._frontend.settings import FrontEndSpec
 from featkit._frontend.stream import FeatureStream

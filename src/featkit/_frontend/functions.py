@@ -11,12 +11,12 @@ from typing import TYPE_CHECKING, Any, overload
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from featkit._engines.plan import FeatureMatrix
 from featkit._engines.under_torch import hidden_from_torch_compile
 from featkit._frontend.arrays import as_array, checked_pipeline, features_of_samples, peak_limit_for
 from featkit._frontend.pipeline import Pipeline
-from featkit._frontend.plan import FeatureMatrix
 from featkit._frontend.presets import MODEL_PRESETS, feature_options
-from featkit._frontend.settings import DEFAULT_SAMPLE_RATE as DEFAULT_SAMPLE_RATE  # MOVED
+from featkit._frontend.settings import DEFAULT_SAMPLE_RATE
 
 if TYPE_CHECKING:
     from torch import Tensor

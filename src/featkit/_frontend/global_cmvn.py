@@ -17,7 +17,7 @@ from featkit._options.declare import NumberList
 from featkit._rows import Array
 from featkit._tables.access import TableAccess
 from featkit._tables.catalog import TableEntry
-from featkit._tables.formats.registry import ReadPolicy
+from featkit._tables.formats.base import ReadPolicy
 from featkit._tables.readers import open_statistics
 
 

@@ -12,11 +12,8 @@ import math
 from typing import Any, TypeVar
 
 from featkit import _limits as limits
-from featkit._engines.constants import BACKENDS as BACKENDS  # MOVED
-from featkit._engines.constants import EPSILON as EPSILON  # MOVED
-from featkit._engines.constants import INT16_SCALE as INT16_SCALE  # MOVED
-from featkit._engines.constants import LEAST_FLOOR as LEAST_FLOOR  # MOVED
-from featkit._frontend.steps.options import STEP_USAGES as STEP_USAGES  # MOVED
+from featkit._engines.constants import EPSILON, INT16_SCALE
+from featkit._frontend.steps.options import STEP_USAGES
 from featkit._options.declare import NumberList, Options, TextList, option, option_group
 
 T = TypeVar("T")

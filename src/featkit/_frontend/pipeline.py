@@ -13,11 +13,10 @@ This module has the interface. `spectral.py` and `pitch/pipeline.py` implement i
 """
 
 from featkit import _limits as limits
-from featkit._engines.plan import Backend
+from featkit._engines.plan import Backend, EngineInput, FeatureMatrix, Samples
 from featkit._errors import UsageError
 from featkit._frontend.kinds import FeatureOptions
-from featkit._frontend.plan import EngineInput, FeatureMatrix, Samples, SpectralPlan
-from featkit._frontend.settings import make_pipeline as make_pipeline  # MOVED
+from featkit._frontend.plan import SpectralPlan
 from featkit._frontend.steps.base import Step
 from featkit._frontend.steps.resample import RESAMPLERS
 from featkit._options.declare import OptionError

@@ -11,13 +11,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from featkit._engines.constants import EPSILON, LEAST_FLOOR
-from featkit._engines.plan import EngineInput as EngineInput  # MOVED
-from featkit._engines.plan import Excerpt as Excerpt  # MOVED
-from featkit._engines.plan import FeatureMatrix as FeatureMatrix  # MOVED
-from featkit._engines.plan import Logarithm, MelFilter, Plan
-from featkit._engines.plan import Samples as Samples  # MOVED
-from featkit._frontend.framing import fft_length as fft_length  # MOVED
-from featkit._frontend.framing import samples_per_frame, samples_per_shift
+from featkit._engines.plan import (
+    Logarithm,
+    MelFilter,
+    Plan,
+)
+from featkit._frontend.framing import fft_length, samples_per_frame, samples_per_shift
 from featkit._frontend.kinds import MfccOptions, PlpOptions, SpectralOptions, SpectrogramOptions
 from featkit._frontend.mel import mel_filters
 from featkit._frontend.options import LOG_SCALES

@@ -354,7 +354,7 @@ def _read_step_files(
         return {"then": ()}
     from featkit._frontend.steps.files import StepFiles
     from featkit._frontend.steps.parsing import parse_steps
-    from featkit._tables.formats.registry import ReadPolicy
+    from featkit._tables.formats.base import ReadPolicy
 
     files = StepFiles(inputs, ReadPolicy(allow_commands=may_run_commands))
     pitch_flags = format_flags(parse_pitch_options(pitch_text, files.config))

@@ -22,11 +22,12 @@ from featkit._options.declare import (
     as_flag,
     format_option_value,
 )
-from featkit._options.job import EXTRACTION_GROUPS, ManifestOptions
-from featkit._options.job import ExtractionOutputOptions as ExtractionOutputOptions  # MOVED
-from featkit._options.job import InputOptions as InputOptions  # MOVED
-from featkit._options.job import JobOptions as JobOptions  # MOVED
-from featkit._options.job import OutputOptions as OutputOptions  # MOVED
+from featkit._options.job import (
+    EXTRACTION_GROUPS,
+    ExtractionOutputOptions,
+    InputOptions,
+    ManifestOptions,
+)
 
 if TYPE_CHECKING:
     from featkit._frontend.pipeline import Pipeline

@@ -9,20 +9,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from featkit._engines.cpu import backend as cpu
-from featkit._engines.plan import Backend
+from featkit._engines.plan import Backend, EngineInput, Excerpt, FeatureMatrix, Samples
 from featkit._frontend.kinds import SpectralOptions
 from featkit._frontend.pipeline import FLOAT_BYTES, Pipeline
-from featkit._frontend.plan import (
-    EngineInput,
-    Excerpt,
-    FeatureMatrix,
-    Samples,
-    SpectralPlan,
-    make_plan,
-)
+from featkit._frontend.plan import SpectralPlan, make_plan
 from featkit._frontend.steps import transforms
-from featkit._frontend.steps.base import Step, SteppedRows
-from featkit._frontend.steps.chain import apply_step, apply_steps
+from featkit._frontend.steps.base import Step, SteppedRows, apply_step, apply_steps
 from featkit._frontend.steps.options import NOT_ENERGY
 from featkit._jit.arena import Arena
 from featkit._options.declare import OptionError

@@ -9,10 +9,10 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from featkit._engines.cpu import backend as cpu
+from featkit._engines.plan import FeatureMatrix
 from featkit._errors import UsageError
 from featkit._frontend.arrays import as_array, as_batch, check_fits_window, checked_samples
 from featkit._frontend.pipeline import Pipeline
-from featkit._frontend.plan import FeatureMatrix
 from featkit._frontend.steps.base import StreamStage
 from featkit._frontend.steps.transforms import as_float_samples
 from featkit._options.declare import as_flag

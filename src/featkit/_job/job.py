@@ -34,7 +34,7 @@ from featkit._job.pool import Pool
 from featkit._job.summaries import TableSummary
 from featkit._options.job import JobOptions
 from featkit._tables.access import TableAccess
-from featkit._tables.formats.registry import ReadPolicy
+from featkit._tables.formats.base import ReadPolicy
 
 First = TypeVar("First")
 Second = TypeVar("Second")

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, TypeVar
 
 from featkit._errors import DataError, with_location
-from featkit._frontend.steps.chain import apply_steps
+from featkit._frontend.steps.base import apply_steps
 from featkit._job.batch import OVERFLOW, BatchMemory, BatchSource, one_by_one
 from featkit._job.job import Job
 from featkit._rows import Array, Rows, map_rows, read_whole

@@ -97,8 +97,6 @@ class Pool:
             if never_waits:
                 futures.wait(running)
 
-    weighed = map_weighted  # MOVED
-
 
 def _wait_for(future: "futures.Future[Result]") -> Result:
     """Wait in short spells, since a signal that another thread receives does not wake this one."""

@@ -20,7 +20,7 @@ from featkit._corpus.lists import CorpusLists, ErrorLocator
 from featkit._corpus.utterances import Utterance, UtteranceList, in_chunks
 from featkit._corpus.variants import Variants
 from featkit._engines.plan import Backend
-from featkit._extraction.extractor import Extractor, extraction_summary, warn_of_mixed_rates
+from featkit._extraction.extractor import BatchExtractor, extraction_summary, warn_of_mixed_rates
 from featkit._extraction.provenance import FeatureFacts, chosen_options, provenance_of
 from featkit._extraction.written_lists import WrittenLists, WrittenUtterance, annotations_for
 from featkit._frontend.backends import choose_backend, count_usable_gpus
@@ -145,12 +145,12 @@ class ExtractionTask(PartTask):
     def batches(
         self, job: Job, groups: Sequence[UtteranceList], backend: Backend, encoder: Encoder
     ) -> Iterator[EncodedBatch]:
-        extractor = Extractor(self.settings.features, job.warnings, backend)
+        extractor = BatchExtractor(self.settings.features, job.warnings, backend)
         clips = self._corpus(job, groups).clips(extractor)
         return job.batches(clips, lambda batch: encoder.encode(extractor.compute(batch)))
 
     def try_reading(self, job: Job, utterances: UtteranceList) -> Iterator[Batch[TrialRead]]:
-        extractor = Extractor(self.settings.features, job.warnings)
+        extractor = BatchExtractor(self.settings.features, job.warnings)
 
         def read_samples(batch: Batch[CorpusClip]) -> Batch[TrialRead]:
             memory = batch.memory.results

@@ -296,8 +296,8 @@ class FeatureFolder(PartFiles):
             return self.archive_path(number)
         name = self.archive_name(number)
         coprimes = [n for n in range(1, disk_count + 1) if math.gcd(n, disk_count) == 1]
-        weighed = zip(re.findall("[0-9]+", name), itertools.cycle(coprimes))
-        total = sum(int(digits) * weight for digits, weight in weighed)
+        map_weighted = zip(re.findall("[0-9]+", name), itertools.cycle(coprimes))
+        total = sum(int(digits) * weight for digits, weight in map_weighted)
         folder = os.path.join(storage, str(total % disk_count + 1))
         if not os.path.isdir(folder):
             hint = f"The folders in storage/ must be 1 to {disk_count}. Is a disk not mounted?"

@@ -15,7 +15,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-import featkit
 from featkit._corpus.utterances import UtteranceList
 from featkit._engines.cpu.backend import CpuBackend
 from featkit._engines.plan import Backend
@@ -36,6 +35,7 @@ from featkit._rows import Array, Rows, read_blocks
 from featkit._tables.ark_writer import ArkWriter
 from featkit._tables.provenance import TableRecord, add_record
 from featkit._tables.stored import bytes_of_array
+from featkit._version import VERSION
 
 _SECONDS_BETWEEN_REPORTS = 0.5
 
@@ -219,7 +219,7 @@ class PartMaker:
             options=self.staleness.options,
             # Otherwise the run that joins the parts would make this one again.
             provisional=bool(part.fingerprint.opaque_source and self.options.part),
-            featkit=featkit.__version__,
+            featkit=VERSION,
             device=backend.device,
             backend=backend.name,
         )

@@ -27,7 +27,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import featkit
 from featkit._errors import DataError
 from featkit._frontend.settings import ExtractionSettings
 from featkit._io.disk import SCRATCH_DISK
@@ -41,6 +40,7 @@ from featkit._job.ledger import JobWarnings
 from featkit._options.job import ExtractionJobOptions
 from featkit._parts.driver import DirectorySummary
 from featkit._parts.fingerprint import SourceStamper
+from featkit._version import VERSION
 
 _HEADING = b"featkit-joined 1"
 _ABSENT = 0  # in the place of a stamp's hash
@@ -61,7 +61,7 @@ def describe_request(
     values = {name: getattr(group, name) for group in groups for name in group.fields()}
     front_end = settings.features.name, settings.base, settings.is_channel_chosen
     # What a run with --no-sync has left is not known to be on the disk.
-    context = featkit.__version__, os.getcwd(), options.allow_commands, options.no_sync
+    context = VERSION, os.getcwd(), options.allow_commands, options.no_sync
     return repr((context, front_end, values, arguments))
 
 

@@ -31,7 +31,7 @@ from featkit._parts.plan import Timeline
 from featkit._parts.records import JoinedRecords, RecordOptions
 from featkit._tables.access import TableAccess
 from featkit._tables.catalog import Catalog, TableEntry
-from featkit._tables.formats.registry import ReadPolicy
+from featkit._tables.formats.base import ReadPolicy
 from featkit._tables.history import RecordFinder
 from featkit._tables.readers import open_catalog
 from featkit._tables.scp_reader import ScpCatalog

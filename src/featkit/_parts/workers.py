@@ -29,12 +29,12 @@ from dataclasses import dataclass
 from multiprocessing.connection import Connection, Pipe, wait
 from typing import TYPE_CHECKING
 
-import featkit
 from featkit._corpus.utterances import UtteranceList, in_chunks
 from featkit._errors import DataError, FeatkitError, JobError
 from featkit._io.processes import ChildProcesses, describe_status
 from featkit._parts.maker import PartMaker, WorkerAnswer
 from featkit._parts.plan import Part
+from featkit._version import VERSION
 
 if TYPE_CHECKING:
     from distributed import Client, Future
@@ -235,9 +235,7 @@ def make_on_cluster(
             # Dask would search all through arguments that are not pickled, for other futures.
             pickled = pickle.dumps((maker, part, threads, topic))
             key = f"{topic}-{part.number}"
-            future = client.submit(
-                make_part, featkit.__version__, pickled, key=key, retries=_RETRIES
-            )
+            future = client.submit(make_part, VERSION, pickled, key=key, retries=_RETRIES)
             parts_by_future[future] = part
         for future in as_completed(parts_by_future, loop=client.loop):
             part = parts_by_future.pop(future)
@@ -294,8 +292,8 @@ def make_part(version: str, pickled: bytes) -> WorkerAnswer | FeatkitError:
     """
     from distributed import get_worker
 
-    if version != featkit.__version__:
-        return DataError(f"a worker has featkit {featkit.__version__}, and this run {version}")
+    if version != VERSION:
+        return DataError(f"a worker has featkit {VERSION}, and this run {version}")
     arguments: tuple[PartMaker, Part, int, str] = pickle.loads(pickled)
     maker, part, threads, topic = arguments
     worker = get_worker()

@@ -20,8 +20,12 @@ from featkit._io.replacing import FileKind
 from featkit._io.specifiers import WriteSpecifier, output_command, parse_wspecifier, to_bytes
 from featkit._io.spool import Spool
 from featkit._rows import Array, Rows
-from featkit._tables.ark_writer import ArkWriter, ScpOnlyWriter, key_prefix, open_index
-from featkit._tables.ark_writer import SingleValueWriter as SingleValueWriter  # MOVED
+from featkit._tables.ark_writer import (
+    ArkWriter,
+    ScpOnlyWriter,
+    key_prefix,
+    open_index,
+)
 from featkit._tables.formats.base import FolderOutput, file_stem
 from featkit._tables.formats.registry import FILE_OUTPUTS, FOLDER_OUTPUTS, FOLDER_SPECIFIER
 from featkit._tables.provenance import RecordKeeper

@@ -11,7 +11,7 @@ import pytest
 
 import featkit
 from featkit._commands.kaldi.registry import PROGRAM_NAMES, load_program
-from featkit._frontend.options import STEP_USAGES
+from featkit._frontend.steps.options import STEP_USAGES
 from featkit._frontend.steps.parsing import STEP_PROGRAMS
 from featkit._options.declare import parse_option_value
 from tests.support.files import FEATKIT, bash, refused, run, store, table_of, wav_bytes, write

@@ -10,8 +10,9 @@ import torch
 import featkit
 from featkit._engines.cuda import self_check, staging
 from featkit._engines.cuda import staging as pinned
+from featkit._engines.plan import EngineInput
 from featkit._frontend.kinds import FbankOptions
-from featkit._frontend.plan import EngineInput, make_plan
+from featkit._frontend.plan import make_plan
 from featkit._frontend.torchaudio_backend import TorchaudioBackend
 from featkit._jit.arena import Arena
 from tests.support.backends import device, where

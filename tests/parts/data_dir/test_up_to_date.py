@@ -118,7 +118,7 @@ def test_another_working_folder_is_noticed(marked, monkeypatch):
 
 
 def test_a_new_version_of_featkit_is_noticed(marked, monkeypatch):
-    monkeypatch.setattr(featkit, "__version__", "99.0")
+    monkeypatch.setattr("featkit._parts.up_to_date.VERSION", "99.0")
     assert is_noticed()
 
 

@@ -19,7 +19,8 @@ from featkit._engines.compare import (
     MEAN_TOLERANCE,
     amplitude_errors,
 )
-from featkit._frontend.options import INT16_SCALE, LOG_SCALES
+from featkit._engines.constants import INT16_SCALE
+from featkit._frontend.options import LOG_SCALES
 from featkit._rows import Array
 
 

@@ -22,7 +22,7 @@ from featkit._corpus.probes import holds_audio
 from featkit._corpus.utterances import UtteranceList
 from featkit._engines.constants import INT16_SCALE
 from featkit._errors import DataError, UsageError
-from featkit._extraction.extractor import Extractor
+from featkit._extraction.extractor import BatchExtractor
 from featkit._extraction.provenance import refuse_mixed_front_ends, stored_provenance
 from featkit._frontend.settings import ExtractionSettings, FrontEndSpec
 from featkit._io.permission import ALLOW_COMMANDS_HINT
@@ -143,7 +143,7 @@ def _survey_audio(
 ) -> Report:
     """Read the audio as `featkit fbank` with no options would, and so find what that would."""
     settings = ExtractionSettings.for_front_end(FrontEndSpec.default(), manifests)
-    extractor = Extractor(settings.features, job.warnings)
+    extractor = BatchExtractor(settings.features, job.warnings)
     extractor.keeps_samples = True
     job.warnings.said["channels"] = "The report counts them."  # This silences that warning.
 
@@ -188,7 +188,7 @@ def _survey_audio(
 
 
 def _default_features(
-    extractor: Extractor, clip: CorpusClip, samples: Array | Rows
+    extractor: BatchExtractor, clip: CorpusClip, samples: Array | Rows
 ) -> Array | Rows:
     """The features to draw for one key of a corpus."""
     pipeline = extractor.pipeline(clip.rate, clip.utterance.warp)

@@ -16,7 +16,7 @@ from featkit._commands.kaldi.program import (
     write_changed,
 )
 from featkit._errors import DataError, JobError, with_location
-from featkit._frontend.steps.chain import apply_step
+from featkit._frontend.steps.base import apply_step
 from featkit._frontend.steps.rearrange import ColumnPaster
 from featkit._io.specifiers import rspecifier_flags, to_bytes
 from featkit._job.ledger import JobWarnings

@@ -18,11 +18,12 @@ from featkit._job.summaries import TableSummary
 from featkit._options.declare import OptionField, Options, option
 from featkit._options.job import JobOptions, OutputOptions
 from featkit._tables.access import TableAccess
+from featkit._tables.ark_writer import SingleValueWriter
 from featkit._tables.catalog import Catalog, TableEntry
 from featkit._tables.provenance import Provenance
 from featkit._tables.readers import open_catalog, open_statistics
 from featkit._tables.writer_base import TableWriter
-from featkit._tables.writers import SingleValueWriter, open_writer
+from featkit._tables.writers import open_writer
 
 _KALDI_FRAME_SECONDS = 0.01
 

@@ -7,7 +7,7 @@ imported. `featkit kaldi --help` imports none of them, and no NumPy.
 import importlib
 from typing import TYPE_CHECKING
 
-from featkit._frontend.options import STEP_USAGES
+from featkit._frontend.steps.options import STEP_USAGES
 
 if TYPE_CHECKING:
     from featkit._commands.kaldi.program import KaldiProgram

@@ -10,9 +10,10 @@ from featkit._commands.kaldi.program import (
     open_kaldi_output,
     write_changed,
 )
+from featkit._frontend.steps.base import StepProgram
 from featkit._frontend.steps.files import StepFiles
 from featkit._frontend.steps.options import ComputeVadOptions
-from featkit._frontend.steps.parsing import STEP_PROGRAMS, StepProgram, build_step
+from featkit._frontend.steps.parsing import STEP_PROGRAMS, build_step
 from featkit._job.matrices import provenance_after_steps
 from featkit._job.summaries import TableSummary
 from featkit._options.job import OutputOptions

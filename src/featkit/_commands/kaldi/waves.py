@@ -33,10 +33,9 @@ from featkit._job.ledger import JobWarnings
 from featkit._job.summaries import TableSummary
 from featkit._options.declare import option, option_group
 from featkit._rows import LONG_BYTES, Array, Rows
-from featkit._tables.ark_writer import ArkWriter
+from featkit._tables.ark_writer import ArkWriter, SingleValueWriter
 from featkit._tables.lists import NumberWriter
 from featkit._tables.writer_base import EncodedArray, TableWriter, copy_rows
-from featkit._tables.writers import SingleValueWriter
 
 _WAV_HEADER = struct.Struct("<4sI8sIHHIIHH4sI")
 _FULL_SCALE = 32768

@@ -4,5 +4,3 @@
 Any other is a flat row, as NeMo, WeNet, SpeechBrain and Common Voice have: `fields.py` finds which
 column holds what, and `rows.py` makes the utterance.
 """
-
-from featkit._corpus.manifests.readers import read_supervisions as read_supervisions  # MOVED

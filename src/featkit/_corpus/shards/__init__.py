@@ -3,5 +3,3 @@
 `listing.py` finds the shards that AUDIO names. Each kind of shard has a module, which is read
 twice: once to list the utterances, and once more, just before they are needed, for their audio.
 """
-
-from featkit._corpus.shards.listing import shard_format_of as shard_format_of  # MOVED

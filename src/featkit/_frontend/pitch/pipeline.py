@@ -2,15 +2,14 @@
 
 from typing import NoReturn
 
-from featkit._engines.plan import Backend
+from featkit._engines.plan import Backend, FeatureMatrix, Samples
 from featkit._frontend.kinds import PitchOptions
 from featkit._frontend.pipeline import Pipeline, pitch_unsupported_error
 from featkit._frontend.pitch.plan import PitchPlan
 from featkit._frontend.pitch.processing import PitchProcessor
 from featkit._frontend.pitch.tracker import track_pitch
-from featkit._frontend.plan import FeatureMatrix, Samples, SpectralPlan
-from featkit._frontend.steps.base import SteppedRows
-from featkit._frontend.steps.chain import apply_step, apply_steps
+from featkit._frontend.plan import SpectralPlan
+from featkit._frontend.steps.base import SteppedRows, apply_step, apply_steps
 from featkit._rows import BLOCK_BYTES, Array, Rows, read_whole
 
 _PROCESSING_BYTES_PER_FRAME = 100  # of temporary arrays, which is far more than its result takes

@@ -23,7 +23,7 @@ from featkit._options.config import ConfigLine, read_config
 from featkit._rows import Array
 from featkit._tables.access import TableAccess
 from featkit._tables.catalog import Catalog, TableEntry
-from featkit._tables.formats.registry import ReadPolicy
+from featkit._tables.formats.base import ReadPolicy
 from featkit._tables.lists import SpeakerMap
 from featkit._tables.readers import open_statistics
 

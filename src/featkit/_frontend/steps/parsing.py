@@ -16,9 +16,7 @@ import numpy as np
 
 from featkit import _limits as limits
 from featkit._errors import DataError, UsageError, with_location
-from featkit._frontend.steps.base import Step
-from featkit._frontend.steps.base import StepProgram as StepProgram  # MOVED
-from featkit._frontend.steps.cmvn import ApplyCmvn as ApplyCmvn  # MOVED
+from featkit._frontend.steps.base import Step, StepProgram
 from featkit._frontend.steps.options import STEP_MODULES, VadOptions
 from featkit._frontend.steps.voicing import VoicedFrameSelector
 from featkit._options.config import ConfigLine, format_flags, parse_command_line, split_words

@@ -12,7 +12,6 @@ import numpy as np
 from featkit._engines.constants import INT16_SCALE
 from featkit._errors import DataError, Filtered
 from featkit._frontend.steps.base import Step, StepProgram, take_rows
-from featkit._frontend.steps.options import NOT_ENERGY as NOT_ENERGY  # MOVED
 from featkit._frontend.steps.options import VadOptions
 from featkit._options.declare import OptionError, option_group
 from featkit._rows import Array, Rows, read_blocks

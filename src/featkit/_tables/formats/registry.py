@@ -16,8 +16,7 @@ from featkit._io.cursor import ByteCursor
 from featkit._io.file_types import AUDIO_SIGNATURES
 from featkit._io.stores import ByteStore, MemoryStore, read_bytes
 from featkit._tables.formats import htk, kaldi, npy, npz, pickles, statistics, torch_files
-from featkit._tables.formats.base import ArraysByKey, key_of_stem, only_array
-from featkit._tables.formats.base import ReadPolicy as ReadPolicy  # MOVED
+from featkit._tables.formats.base import ArraysByKey, ReadPolicy, key_of_stem, only_array
 from featkit._tables.stored import LoadedArray, StoredArray
 
 

@@ -16,7 +16,7 @@ from featkit._audio.base import Samples
 from featkit._corpus.clips import CorpusClip
 from featkit._corpus.lists import UnusableUtterance
 from featkit._errors import DataError, UsageError
-from featkit._extraction.extractor import Extractor
+from featkit._extraction.extractor import BatchExtractor
 from featkit._frontend.load_audio import check_resampling
 from featkit._frontend.pipeline import Pipeline
 from featkit._frontend.settings import DEFAULT_SAMPLE_RATE, FrontEndSpec
@@ -129,7 +129,7 @@ class FrontEndTarget:
     def __init__(self, spec: FrontEndSpec, warnings: JobWarnings, *, serves_features: bool) -> None:
         self.spec = spec
         self.sample_rate = spec.features.sample_frequency
-        self._extractor = Extractor(spec.features, warnings)
+        self._extractor = BatchExtractor(spec.features, warnings)
         self._warnings = warnings
         self._serves_features = serves_features
         self._rules_by_rate: dict[int, RateRules] = {}

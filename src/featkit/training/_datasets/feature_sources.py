@@ -80,7 +80,7 @@ class FeatureSource(RecordSource):
         return np.round(self._frames[rows] * self.frame_rate.seconds, _DURATION_DECIMALS)
 
 
-class TableSource(FeatureSource):
+class StoredTableSource(FeatureSource):
     """A pack or any other table, joined with its text and labels or cut by captions."""
 
     def __init__(

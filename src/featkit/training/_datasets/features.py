@@ -31,7 +31,7 @@ from featkit._options.job import ManifestOptions
 from featkit._options.keywords import also_takes
 from featkit._tables.access import TableAccess
 from featkit._tables.catalog import verify_unpickled
-from featkit._tables.formats.registry import ReadPolicy
+from featkit._tables.formats.base import ReadPolicy
 from featkit._tables.frame_times import find_frame_rate
 from featkit._tables.readers import open_catalog
 from featkit._tables.stored import split_range
@@ -42,7 +42,7 @@ from featkit.training._datasets.feature_sources import (
     FeatureSource,
     PickledListSource,
     RecordFieldNames,
-    TableSource,
+    StoredTableSource,
     read_pickled_list,
 )
 from featkit.training._datasets.options import (
@@ -168,7 +168,7 @@ class FeatureDataset(BaseDataset):
 
     def _open_table(
         self, name: str, access: TableAccess, lists: _TableLists, given_rate: float | None
-    ) -> TableSource:
+    ) -> StoredTableSource:
         options = self._options
         has_captions = lists.captions is not None
         of_data_dir = {} if lists.captions else text_and_labels_of_data_dir(name)
@@ -188,7 +188,7 @@ class FeatureDataset(BaseDataset):
             captions=lists.captions,
             rate=rate,
         )
-        return TableSource(
+        return StoredTableSource(
             name, table, access=access, frame_rate=rate, provenance=provenance, limit=options.limit
         )
 
@@ -196,7 +196,7 @@ class FeatureDataset(BaseDataset):
         """Read the vocabularies of the packs, unless the user has given a way to number tokens."""
         if self._options.has_vocab_or_tokenizer:
             return []
-        packs = [source.pack for source in self._sources if isinstance(source, TableSource)]
+        packs = [source.pack for source in self._sources if isinstance(source, StoredTableSource)]
         vocabularies = [pack.vocabulary() for pack in packs if pack is not None]
         return [vocabulary for vocabulary in vocabularies if vocabulary]
 
@@ -235,7 +235,7 @@ class FeatureDataset(BaseDataset):
         array, fields = source.load(row)
         if not self._options.keeps_order:  # Only those modes give an item its `end`.
             seconds = None
-        elif isinstance(source, TableSource) and not source.is_uniform:
+        elif isinstance(source, StoredTableSource) and not source.is_uniform:
             seconds = source.unpadded_seconds(row)
         else:
             seconds = len(np.atleast_1d(array)) * source.frame_rate.seconds

@@ -8,13 +8,14 @@ import numpy as np
 
 from featkit._errors import DataError, raise_unless_skippable, with_location
 from featkit._frontend.options import ThenOptions
-from featkit._frontend.steps.chain import apply_steps
+from featkit._frontend.steps.base import apply_steps
+from featkit._frontend.steps.cmvn import ApplyCmvn
 from featkit._frontend.steps.files import StepFiles
-from featkit._frontend.steps.parsing import ApplyCmvn, StepTable, build_step, parse_steps
+from featkit._frontend.steps.parsing import StepTable, build_step, parse_steps
 from featkit._io.inputs import Inputs
 from featkit._options.declare import parse_option_value
 from featkit._rows import Array, read_whole
-from featkit._tables.formats.registry import ReadPolicy
+from featkit._tables.formats.base import ReadPolicy
 from featkit.training._datasets.options import DatasetOptions
 from featkit.training._datasets.selection import Int64s
 

@@ -19,7 +19,7 @@ from featkit._io.inputs import Inputs
 from featkit._io.text import InputProblems
 from featkit._rows import Array
 from featkit._tables.access import TableAccess
-from featkit._tables.formats.registry import ReadPolicy
+from featkit._tables.formats.base import ReadPolicy
 from featkit._tables.pack_format import PACK_MANIFEST
 from featkit._tables.pack_reader import PackCatalog
 from featkit._tables.vocabulary import TokenScheme, Vocabulary
