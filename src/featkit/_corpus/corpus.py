@@ -1,10 +1,4 @@
-"""`Corpus`: the utterances of any input, as the source of a job.
-
-lists.py     reads AUDIO and its segments, and finds each utterance's file
-corpus.py    hands the utterances to a job in batches, and counts them
-opening.py   opens their recordings
-clips.py     cuts each to its samples, and checks those
-"""
+"""`Corpus`: the utterances of any input, as the source of a job."""
 
 import itertools
 from collections import Counter
