@@ -15,7 +15,7 @@ from featkit._rows import Rows
 UNCHOSEN_CHANNEL = -1
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, repr=False, eq=False)
 class Clip:
     """The samples from `first` up to `stop`.
 

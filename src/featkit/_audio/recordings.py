@@ -32,7 +32,7 @@ if TYPE_CHECKING:
 _DECODE_AHEAD_STEP_SECONDS = 30
 
 
-@dataclass
+@dataclass(repr=False, eq=False)
 class RecordingUses:
     """The recordings that have several segments, in the order in which a job comes to them."""
 
@@ -44,7 +44,7 @@ class RecordingUses:
         self.ends[source] = max(end, self.ends.get(source, 0))
 
 
-@dataclass
+@dataclass(repr=False, eq=False)
 class _SharedRecording:
     """A recording with several segments, which stays open until the last of them has been read."""
 

@@ -59,7 +59,7 @@ class InMemoryAudio(Audio):
         return self.samples[self.origin + first : self.origin + stop]
 
 
-@dataclass
+@dataclass(repr=False, eq=False)
 class PlainWavFiles(Sequence[InMemoryAudio]):
     """Many WAV files in one array of samples. An `InMemoryAudio` is made only when asked for."""
 

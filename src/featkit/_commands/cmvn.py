@@ -30,9 +30,10 @@ from featkit._io.outputs import Outputs
 from featkit._io.replacing import CMVN_ARCHIVE_FILE, FileKind, kind_starting_with
 from featkit._io.specifiers import PathName, optional_name, parse_wspecifier, to_bytes
 from featkit._job.job import Job
-from featkit._job.matrices import Matrix, TableSource, all_entries
+from featkit._job.matrices import Matrix
 from featkit._job.statistics import CmvnSums, WriteStatistics
 from featkit._job.summaries import TableSummary
+from featkit._job.table_source import TableSource, all_entries
 from featkit._options.job import ExtractionJobOptions, ManifestOptions
 from featkit._options.keywords import also_takes
 from featkit._rows import Array

@@ -18,7 +18,9 @@ from featkit._frontend.steps.files import StepFiles, TableByOwner
 from featkit._io.specifiers import PathName, from_bytes, optional_name
 from featkit._io.text import KeyedList
 from featkit._job.job import Job
-from featkit._job.matrices import (
+from featkit._job.output import check_output_options, open_table_output
+from featkit._job.summaries import TableSummary
+from featkit._job.table_source import (
     MatrixChange,
     StoredMatrix,
     TableSource,
@@ -27,8 +29,6 @@ from featkit._job.matrices import (
     listed_entries,
     provenance_after_steps,
 )
-from featkit._job.output import check_output_options, open_table_output
-from featkit._job.summaries import TableSummary
 from featkit._options.declare import pop_fields
 from featkit._options.job import JobOptions, OutputOptions
 from featkit._options.keywords import also_takes

@@ -41,8 +41,8 @@ from featkit._frontend.settings import ExtractionSettings
 from featkit._io.archives import key_problem
 from featkit._io.specifiers import PathName, optional_name
 from featkit._job.job import Job
-from featkit._job.matrices import StoredMatrix, TableSource
 from featkit._job.summaries import Summary, TableSummary
+from featkit._job.table_source import StoredMatrix, TableSource
 from featkit._options.declare import as_flag, pop_fields
 from featkit._options.job import NO_COLUMN, ExtractionJobOptions, ManifestOptions, OutputOptions
 from featkit._options.keywords import also_takes

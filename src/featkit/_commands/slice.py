@@ -27,9 +27,9 @@ from featkit._frontend.steps.options import parse_columns
 from featkit._io.specifiers import PathName, optional_name
 from featkit._io.text import KeyedList
 from featkit._job.job import Job
-from featkit._job.matrices import TableSource
 from featkit._job.output import open_table_output
 from featkit._job.summaries import TableSummary
+from featkit._job.table_source import TableSource
 from featkit._options.declare import pop_fields
 from featkit._options.job import JobOptions, OutputOptions
 from featkit._options.keywords import also_takes

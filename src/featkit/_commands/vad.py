@@ -10,9 +10,9 @@ from featkit._frontend.steps.options import ComputeVadOptions
 from featkit._io.replacing import VAD_ARCHIVE_FILE
 from featkit._io.specifiers import PathName, optional_name
 from featkit._job.job import Job
-from featkit._job.matrices import TableSource, all_entries
 from featkit._job.output import open_table_output
 from featkit._job.summaries import TableSummary
+from featkit._job.table_source import TableSource, all_entries
 from featkit._options.declare import pop_fields
 from featkit._options.job import ExtractionJobOptions, JobOptions, OutputOptions
 from featkit._options.keywords import also_takes

@@ -42,7 +42,7 @@ from featkit._rows import Array, Rows
 _AS_LISTED = Variant()
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, repr=False, eq=False)
 class CorpusClip(Clip):
     """The audio of one utterance of a corpus, with all that its list says about it."""
 
@@ -99,7 +99,7 @@ def _refuse_absurd(floats: Samples) -> None:
         raise BadAudio("its samples include NaN, infinity or absurdly large numbers")
 
 
-@dataclass(eq=False)
+@dataclass(repr=False, eq=False)
 class Cutter:
     """Applies the options for segments, channels and durations. Any thread may use it."""
 
@@ -246,7 +246,7 @@ class Cutter:
         return self._is_dead_channel[recording]
 
 
-@dataclass
+@dataclass(repr=False, eq=False)
 class ClipColumns(Sequence[CorpusClip]):
     """Many tiny clips of mono 16-bit audio in memory, all at one rate.
 

@@ -22,7 +22,7 @@ from featkit._job.ledger import Failures
 from featkit._rows import BLOCK_BYTES, LONG_BYTES
 
 
-@dataclass
+@dataclass(repr=False, eq=False)
 class AudioTotals:
     """What a job has taken from a corpus, for its summary."""
 

@@ -28,7 +28,7 @@ _ROOT_VARIABLE = re.compile(r"(\$[A-Za-z_]\w*|\$?\{[A-Za-z_]\w*\})/+")
 _WHITE_SPACE = re.compile(f"[{ASCII_SPACE}]+")
 
 
-@dataclass
+@dataclass(repr=False, eq=False)
 class PathSearches:
     """Where files were searched for. The same lists may mean other files at another time or place.
 
@@ -39,7 +39,7 @@ class PathSearches:
     from_working_directory: bool = False
 
 
-@dataclass
+@dataclass(repr=False, eq=False)
 class ReadingContext:
     """What a reader of AUDIO is given, and where it leaves what it finds besides utterances."""
 

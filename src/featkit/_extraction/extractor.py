@@ -38,7 +38,7 @@ from featkit._tables.provenance import FrameFacts
 _MAX_PIPELINES = 256
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, repr=False, eq=False)
 class ComputedMatrix(Matrix):
     """The features of a clip. The clip's facts are still valid, but its samples may not be."""
 

@@ -14,7 +14,7 @@ from featkit._frontend.steps.parsing import STEP_PROGRAMS
 from featkit._frontend.steps.voicing import VadDecisions, require_energy_column
 from featkit._job.job import Job
 from featkit._job.ledger import RECORDING_TOPIC, JobWarnings
-from featkit._job.matrices import MatrixChange, StoredMatrix
+from featkit._job.table_source import MatrixChange, StoredMatrix
 from featkit._rows import read_whole
 from featkit._tables.provenance import Provenance
 

@@ -26,6 +26,10 @@ import llvmlite
 
 from featkit._jit.target import CpuTarget, current_target, llvm_binding
 
+# The packages that have kernels, and all below them, from the lowest up. None imports a later one.
+KERNEL_PACKAGES = ["_jit", "_io", "_options", "_engines", "_audio", "_tables", "_frontend"]
+
+_SOURCE_ROOT = Path(__file__).parents[1]
 _log = logging.getLogger(__name__)
 
 # It takes integers and addresses, returns an integer, and runs without the GIL.
@@ -122,12 +126,25 @@ def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "featkit")
 
 
+def digest_of_source(last_package: str = "") -> bytes:
+    """A hash of featkit's source: of all of it, or of one package and those that it may import.
+
+    A generator may take a constant from any of those. Leaving out the others spares a short command
+    the reading of two hundred files.
+    """
+    if last_package:
+        packages = KERNEL_PACKAGES[: KERNEL_PACKAGES.index(last_package) + 1]
+    else:
+        packages = sorted(path.parent.name for path in _SOURCE_ROOT.glob("*/__init__.py"))
+    return hashlib.sha256(b"".join(map(_digest_of_package, ["", *packages]))).digest()
+
+
 @functools.cache
-def digest_of_source() -> bytes:
-    """A hash of all of featkit, since a generator may take a constant from any module."""
+def _digest_of_package(package: str) -> bytes:
+    """The empty name stands for the modules at the top, without the packages beside them."""
     digest = hashlib.sha256()
-    for folder, subfolders, files in os.walk(Path(__file__).parents[1]):
-        subfolders[:] = sorted(set(subfolders) - {"__pycache__"})
+    for folder, subfolders, files in os.walk(_SOURCE_ROOT / package):
+        subfolders[:] = sorted(set(subfolders) - {"__pycache__"}) if package else []
         for name in sorted(name for name in files if name.endswith(".py")):
             with open(os.path.join(folder, name), "rb", buffering=0) as file:
                 digest.update(name.encode() + file.read())
@@ -137,7 +154,8 @@ def digest_of_source() -> bytes:
 def _cache_key(generator: str, shape: Hashable, target: CpuTarget) -> str:
     """A hash of all that decides the code, so that unlike machines may share one cache."""
     facts = (generator, shape, target, llvm_binding().get_process_triple(), llvmlite.__version__)
-    return hashlib.sha256(repr(facts).encode() + digest_of_source()).hexdigest()[:32]
+    _, package, *_ = generator.split(".")
+    return hashlib.sha256(repr(facts).encode() + digest_of_source(package)).hexdigest()[:32]
 
 
 def _read_cached(path: Path) -> bytes | None:

@@ -92,7 +92,7 @@ class BatchSource(Generic[Listed, Opened]):
         """Called after the last batch, if the job has succeeded so far."""
 
 
-@dataclass
+@dataclass(repr=False, eq=False)
 class _BatchState:
     """What a batch shares with the batches that its stages make from it."""
 

@@ -17,7 +17,7 @@ from featkit._frontend.steps.cmvn_statistics import accumulate_cmvn
 from featkit._io.outputs import Outputs
 from featkit._job.batch import Batch
 from featkit._job.job import Job
-from featkit._job.matrices import AnyMatrix, Matrix, MatrixStack, StoredMatrix
+from featkit._job.matrices import AnyMatrix, Matrix, MatrixStack
 from featkit._options.job import OutputOptions
 from featkit._rows import Array, MappedRows, Rows, map_rows, read_blocks
 from featkit._tables.formats.compressed import CompressedMatrix, compress, compress_long, decompress
@@ -46,7 +46,7 @@ def check_output_options(
         raise UsageError("only an archive holds compressed matrices", "Drop --compress.")
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, repr=False, eq=False)
 class Encoded(Generic[AnyMatrix]):
     """A matrix with the form that it will be stored in."""
 
@@ -61,7 +61,7 @@ class Encoded(Generic[AnyMatrix]):
         return isinstance(self.value, Rows)
 
 
-@dataclass(frozen=True)
+@dataclass(repr=False, eq=False)
 class Encoder:
     """Casts and compresses matrices as the output options ask."""
 
@@ -316,21 +316,21 @@ class TableOutput(Generic[AnyMatrix]):
         if not self.writer.holds_frame_shift:
             return
         for item in items:
-            matrix = item.matrix
-            if not (isinstance(matrix, StoredMatrix) and matrix.frame_seconds):
+            stated = item.matrix.stated_frame_seconds
+            if not stated:
                 continue
-            first = self._stated_frame_seconds or matrix.frame_seconds
+            first = self._stated_frame_seconds or stated
             self.writer.frame_seconds = self._stated_frame_seconds = first
-            if matrix.frame_seconds != first:
+            if stated != first:
                 raise JobError(
-                    f"{matrix.entry.where}: its frames are {matrix.frame_seconds:g} s apart, "
+                    f"{item.matrix.where}: its frames are {stated:g} s apart, "
                     f"and earlier ones {first:g} s",
                     "Convert each kind on its own.",
                 )
 
 
 def _point_to_input(matrix: AnyMatrix) -> Encoded[AnyMatrix]:
-    place = matrix.stored.place if isinstance(matrix, StoredMatrix) else None
+    place = matrix.place
     if place is None:
         hint = "It can name only one range of an entry or a file. Write an archive."
         raise JobError("an scp cannot point to this", hint)

@@ -23,7 +23,7 @@ _QUEUE_DEPTH = 4
 _BLOCK_THREADS = 8
 
 
-@dataclass
+@dataclass(repr=False, eq=False)
 class _PendingItem(Generic[Item, Result]):
     item: Item
     weight: float

@@ -20,8 +20,8 @@ from featkit._io.outputs import Outputs
 from featkit._io.replacing import ANY_INDEX_FILE, VAD_ARCHIVE_FILE
 from featkit._job.batch import Batch
 from featkit._job.job import Job
-from featkit._job.matrices import StoredMatrix, TableSource, all_entries
 from featkit._job.output import Encoder
+from featkit._job.table_source import StoredMatrix, TableSource, all_entries
 from featkit._options.job import ExtractionJobOptions, OutputOptions
 from featkit._parts.driver import PartArchives, PartsDriver, TablePartsSummary, options_for_parts
 from featkit._parts.files import PartFiles, VadFolder

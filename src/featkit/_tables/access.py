@@ -9,8 +9,10 @@ A *place* is whatever follows the key on a line of an scp:
 Any of these may end in a range, such as `[0:9]`.
 """
 
+import functools
 import os
 import re
+from collections.abc import Callable
 
 from featkit import _limits as limits
 from featkit._errors import DataError
@@ -24,9 +26,8 @@ from featkit._io.spool import Spool, chunks_of
 from featkit._io.stores import ByteStore, FileOpener, FileStore, read_bytes
 from featkit._io.text import InputProblems
 from featkit._rows import LONG_BYTES, Array
-from featkit._tables.formats.base import ReadPolicy, only_array
+from featkit._tables.formats.base import ArraysByKey, ReadPolicy, only_array
 from featkit._tables.formats.kaldi import FAST_HEAD_BYTES, read_matrix_fast
-from featkit._tables.formats.registry import read_entry, read_file
 from featkit._tables.stored import StoredArray, apply_range, split_range
 
 STALE_INDEX_HINT = (
@@ -50,7 +51,7 @@ class TableAccess:
         name, range_text = split_range(place)
         command = input_command(name)
         if command is not None:
-            stored = only_array(read_file(self._output_of(command), "", self.policy))
+            stored = only_array(self._read_file(self._output_of(command), "", self.policy))
         else:
             path, offset = split_offset(name)
             stored = self.whole_file(path) if offset is None else self._open_offset(path, offset)
@@ -59,7 +60,7 @@ class TableAccess:
 
     def whole_file(self, path: str) -> StoredArray:
         """Open a file that holds exactly one array."""
-        stored = only_array(read_file(FileStore(self.files, path), path, self.policy))
+        stored = only_array(self._read_file(FileStore(self.files, path), path, self.policy))
         stored.place = path
         return stored
 
@@ -79,7 +80,7 @@ class TableAccess:
         if key_offset < 0 or cursor.peek(len(prefix) + len(BINARY_MARK)) != prefix + BINARY_MARK:
             return None
         cursor.read(len(prefix))
-        stored = read_entry(cursor, self.policy)
+        stored = self._read_entry(cursor, self.policy)
         stored.place = place
         return stored
 
@@ -113,7 +114,7 @@ class TableAccess:
         is_binary = cursor.peek(len(BINARY_MARK)) == BINARY_MARK
         if offset and not (previous_byte and (is_binary or previous_byte in b" \t")):
             raise DataError("no entry starts at this offset", STALE_INDEX_HINT)
-        stored = read_entry(cursor, self.policy)
+        stored = self._read_entry(cursor, self.policy)
         # A line of numbers has no mark of its own and could be the end of a matrix's row. So the
         # line must hold exactly one word before it, the key.
         if stored.encoding == "text" and len(stored.shape) == 1:
@@ -133,3 +134,17 @@ class TableAccess:
                 check_value_size(output.size + len(chunk))
                 output.append(chunk)
         return output
+
+    # Every job has access to tables, but one that reads none need not wait for all the formats.
+
+    @functools.cached_property
+    def _read_file(self) -> Callable[[ByteStore, str, ReadPolicy], ArraysByKey]:
+        from featkit._tables.formats.registry import read_file
+
+        return read_file
+
+    @functools.cached_property
+    def _read_entry(self) -> Callable[[ByteCursor, ReadPolicy], StoredArray]:
+        from featkit._tables.formats.registry import read_entry
+
+        return read_entry

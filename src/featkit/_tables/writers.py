@@ -27,7 +27,6 @@ from featkit._tables.ark_writer import (
     open_index,
 )
 from featkit._tables.formats.base import FolderOutput, file_stem
-from featkit._tables.formats.registry import FILE_OUTPUTS, FOLDER_OUTPUTS, FOLDER_SPECIFIER
 from featkit._tables.provenance import RecordKeeper
 from featkit._tables.writer_base import EncodedArray, FillRows, TableWriter
 
@@ -63,6 +62,8 @@ def _choose_writer(
             kind = replacing.ARCHIVE_OR_INTEGERS_FILE
         return ArkWriter(outputs, specifier, kind)
 
+    from featkit._tables.formats.registry import FILE_OUTPUTS, FOLDER_OUTPUTS, FOLDER_SPECIFIER
+
     if match := FOLDER_SPECIFIER.fullmatch(output):
         return FolderWriter(outputs, FOLDER_OUTPUTS[match["prefix"]], match["folder"], index)
 
@@ -84,6 +85,10 @@ def _choose_writer(
 
 def is_archive(output: str) -> bool:
     """Whether an OUT argument means a Kaldi archive, as it does unless it names something else."""
+    if output.endswith(".ark") and ":" not in output:
+        return True  # The commonest output does not wait for the modules of all other formats.
+    from featkit._tables.formats.registry import FILE_OUTPUTS, FOLDER_SPECIFIER
+
     names_other = FOLDER_SPECIFIER.match(output) or _extension(output) in (*FILE_OUTPUTS, ".scp")
     return not names_other or bool(parse_wspecifier(output).kind)
 

@@ -30,7 +30,7 @@ from featkit._io.specifiers import PathName, optional_name, parse_rspecifier
 from featkit._io.text import InputProblems
 from featkit._job.job import Job
 from featkit._job.ledger import Failures
-from featkit._job.matrices import StoredMatrix, TableSource
+from featkit._job.table_source import StoredMatrix, TableSource
 from featkit._options.declare import pop_fields
 from featkit._options.job import JobOptions, ManifestOptions
 from featkit._options.keywords import also_takes

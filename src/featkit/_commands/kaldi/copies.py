@@ -16,8 +16,8 @@ from featkit._commands.kaldi.program import (
 from featkit._errors import DataError, Filtered, UsageError
 from featkit._io.text import KeyedList
 from featkit._job.job import Job
-from featkit._job.matrices import MatrixChange, StoredMatrix, as_float32_rows, listed_entries
 from featkit._job.summaries import TableSummary
+from featkit._job.table_source import MatrixChange, StoredMatrix, as_float32_rows, listed_entries
 from featkit._options.declare import as_flag, option, option_group
 from featkit._options.job import OutputOptions
 from featkit._rows import Array, map_rows, read_whole

@@ -20,8 +20,8 @@ from featkit._frontend.steps.base import apply_step
 from featkit._frontend.steps.rearrange import ColumnPaster
 from featkit._io.specifiers import rspecifier_flags, to_bytes
 from featkit._job.ledger import JobWarnings
-from featkit._job.matrices import StoredMatrix
 from featkit._job.summaries import TableSummary
+from featkit._job.table_source import StoredMatrix
 from featkit._options.declare import option, option_group
 from featkit._options.job import OutputOptions
 from featkit._rows import Array, Rows

@@ -12,9 +12,9 @@ from typing import Any
 from featkit._errors import DataError, UsageError
 from featkit._io.specifiers import parse_rspecifier, parse_wspecifier
 from featkit._job.job import Job
-from featkit._job.matrices import MatrixChange, StoredMatrix, TableSource, all_entries
 from featkit._job.output import TableOutput, open_table_output
 from featkit._job.summaries import TableSummary
+from featkit._job.table_source import MatrixChange, StoredMatrix, TableSource, all_entries
 from featkit._options.declare import OptionField, Options, option
 from featkit._options.job import JobOptions, OutputOptions
 from featkit._tables.access import TableAccess

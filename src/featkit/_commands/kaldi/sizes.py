@@ -9,8 +9,8 @@ from featkit._errors import DataError
 from featkit._io.replacing import NUMBER_LIST_FILE
 from featkit._io.specifiers import parse_wspecifier
 from featkit._job.job import Job
-from featkit._job.matrices import StoredMatrix, TableSource
 from featkit._job.summaries import TableSummary
+from featkit._job.table_source import StoredMatrix, TableSource
 from featkit._options.declare import option_group
 from featkit._tables.catalog import TableEntry
 from featkit._tables.lists import NumberWriter

@@ -20,9 +20,9 @@ from featkit._frontend.steps.options import parse_skip_dims
 from featkit._io.specifiers import parse_wspecifier, to_bytes
 from featkit._io.text import KeyedList, split_fields
 from featkit._job.job import Job
-from featkit._job.matrices import StoredMatrix, TableSource, listed_entries
 from featkit._job.statistics import CmvnSums, FrameWeights, WriteStatistics
 from featkit._job.summaries import TableSummary
+from featkit._job.table_source import StoredMatrix, TableSource, listed_entries
 from featkit._options.declare import option, option_group
 from featkit._options.job import OutputOptions
 from featkit._rows import Array, Rows, read_blocks

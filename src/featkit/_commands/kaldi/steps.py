@@ -14,8 +14,8 @@ from featkit._frontend.steps.base import StepProgram
 from featkit._frontend.steps.files import StepFiles
 from featkit._frontend.steps.options import ComputeVadOptions
 from featkit._frontend.steps.parsing import STEP_PROGRAMS, build_step
-from featkit._job.matrices import provenance_after_steps
 from featkit._job.summaries import TableSummary
+from featkit._job.table_source import provenance_after_steps
 from featkit._options.job import OutputOptions
 from featkit._tables.writers import open_writer
 
