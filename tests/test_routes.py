@@ -166,8 +166,7 @@ def test_every_route_gives_the_commands_features(seed):
 
     channel = {} if case.channel == "each" else {"channel": case.channel}
     front = featkit.FrontEnd(**options, **channel)
-    rounding = "truncate" if case.front["preset"] == "wenet" else "nearest"
-    corpus = featkit.open_corpus("wav.scp", segment_rounding=rounding, **case.input_options)
+    corpus = featkit.open_corpus("wav.scp", front=front, **case.input_options)
     # The command leaves out a last chunk that is too short for a frame.
     samples = {x.key: x.load()[0] for x in corpus if x.key in expected or x.duration > 0.05}
     config = write("front.conf", front.config())
@@ -183,6 +182,7 @@ def test_every_route_gives_the_commands_features(seed):
             assert_same({item["key"]: item["feats"] for item in dataset}, expected)
 
     if "arithmetic" in case.routes():
+        rounding = "truncate" if case.front["preset"] == "wenet" else "nearest"
         by_hand = samples_by_arithmetic(case, recordings, segments, rounding)
         assert_same({key: x * 32768 for key, x in samples.items()}, by_hand)
     if "stream" in case.routes():
@@ -212,13 +212,13 @@ def test_the_module_gives_the_commands_features(seed):
     write_corpus(case, seed)
     # A module has no keys to seed its dither, and refuses to resample with soxr.
     options = case.front | {"then": case.steps, "dither": 0, "resampler": "kaldi"}
-    inputs = case.input_options | {"segment_rounding": "nearest"}
+    front, inputs = featkit.FrontEnd(**options), case.input_options
     featkit.extract_features("wav.scp", "all.ark", device="cpu", **options, **inputs)
     expected = table_of("all.ark")
-    corpus = featkit.open_corpus("wav.scp", **inputs)
+    corpus = featkit.open_corpus("wav.scp", front=front, **inputs)
     clips = [torch.from_numpy(x.load()[0]) for x in corpus if x.key in expected]
     batch = torch.nn.utils.rnn.pad_sequence(clips, batch_first=True)
-    module = featkit.FrontEnd(**options).module(case.rate)
+    module = front.module(case.rate)
     features, frames = module(batch, torch.tensor([len(clip) for clip in clips]))
     computed = [rows[:count].numpy() for rows, count in zip(features, frames, strict=True)]
     assert_same(dict(zip(expected, computed, strict=True)), expected)

@@ -15,9 +15,10 @@ import soundfile
 
 import featkit
 from featkit._corpus import api
+from tests.support.backends import need
 from tests.support.corpora import cut_of, json_lines, shard_members, tar_bytes
 from tests.support.data_dirs import make_data_dir
-from tests.support.files import assert_same, wav_bytes, write
+from tests.support.files import ROOT, assert_same, wav_bytes, write
 
 
 def samples_of(utterances):
@@ -145,6 +146,60 @@ def test_bad_utterances_are_errors_with_their_place_unless_they_may_be_skipped(c
     corpus = featkit.open_corpus("wav.scp", skip_bad=2)
     for _ in range(2):
         assert [utterance.key for utterance in corpus] == ["spk1-utt1", "spk2-utt1"]
+    assert list(corpus.skipped) == ["spk2-utt2", "spk1-utt2"] and not corpus.filtered
+    assert "truncated" in corpus.skipped["spk1-utt2"]
+
+
+def test_what_is_too_short_is_listed(clips):
+    write("segments", "long spk1-utt1 0 1\nshort spk1-utt1 1 1.1\n")
+    corpus = featkit.open_corpus("wav.scp", segments="segments", min_duration=0.5)
+    assert [utterance.key for utterance in corpus] == ["long"]
+    assert list(corpus.filtered) == ["short"] and not corpus.skipped
+
+
+def test_a_file_that_could_not_be_loaded_is_bad_in_the_loop(voice):
+    files = {"empty": wav_bytes([]), "slow": wav_bytes(voice, rate=1), "good": wav_bytes(voice)}
+    write("wav.scp", "".join(f"{k} {write(f'{k}.wav', data)}\n" for k, data in files.items()))
+    corpus = featkit.open_corpus("wav.scp", skip_bad="all")
+    assert list(samples_of(corpus)) == ["good"] and list(corpus.skipped) == ["empty", "slow"]
+
+
+def test_a_front_end_brings_its_channel_unless_a_keyword_names_another(voice):
+    soundfile.write("two.wav", np.stack([voice, voice[::-1]], axis=1), 16000)
+    front = featkit.FrontEnd("whisper")
+    mixed = samples_of(featkit.open_corpus("two.wav", front=front, channel=None))
+    assert_same(mixed, {"two": (voice.astype(float) + voice[::-1]) / 2})
+    second = samples_of(featkit.open_corpus("two.wav", front=front, channel=1))
+    assert_same(second, {"two": voice[::-1]})
+
+
+def test_indexing_runs_a_command_once_for_all_its_segments(clips):
+    write("piped.scp", "rec echo >> runs; cat clips/spk1-utt1.wav |\n")
+    write("segments", "".join(f"u{n} rec {n / 10} 1\n" for n in range(5)))
+    corpus = featkit.open_corpus("piped.scp", segments="segments", allow_commands=True)
+    assert [len(corpus[n].load()[0]) for n in (4, 0, 2)] == [9600, 16000, 12800]
+    assert Path("runs").read_text() == "\n"
+
+
+def test_relative_paths_start_where_the_corpus_was_opened(clips, monkeypatch):
+    corpus = featkit.open_corpus("wav.scp")
+    monkeypatch.chdir("clips")
+    assert_same(samples_of(corpus), clips)
+    assert_same(samples_of(corpus[n] for n in range(4)), clips)
+
+
+def test_the_workers_of_a_data_loader_can_return_utterances(clips):
+    need("torch")
+    from torch.utils.data import DataLoader
+
+    loader = DataLoader(featkit.open_corpus("wav.scp"), 3, num_workers=2, collate_fn=list)
+    assert_same(samples_of(itertools.chain.from_iterable(loader)), clips)
+
+
+def test_an_utterance_that_was_pickled_in_version_1_loads(voice):
+    utterance = pickle.loads((ROOT / "tests/data/corpus-utterance-v1.pkl").read_bytes())
+    assert (utterance.key, utterance.text, utterance.duration) == ("word", "HELLO", 0.01)
+    np.testing.assert_array_equal(utterance.load()[0] * 32768, voice[8000:8160])
 
 
 def test_commands_run_only_if_they_are_allowed(clips):

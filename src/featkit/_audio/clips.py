@@ -60,7 +60,7 @@ class Clip:
         """A clip of the same utterance, with these fields changed."""
         return dataclasses.replace(self, **changes)
 
-    def part(self, first: int, stop: int) -> Self:
+    def crop(self, first: int, stop: int) -> Self:
         """The view of some of the samples, which are counted from the start of this clip."""
         return self.view(first=self.first + first, stop=self.first + stop)
 

@@ -102,8 +102,9 @@ class FeaturesOfAudio:
         annotations: AnnotationRequest | None = None,
     ) -> None:
         self._job = job
+        self._settings = settings
         self._corpus = read_corpus(job, access, audio.audio, audio.segments, settings, annotations)
-        self._extractor = BatchExtractor.for_corpus(self._corpus, job_options)
+        self._extractor = BatchExtractor.for_corpus(self._corpus, settings.features, job_options)
 
     def map(self, next_stage: Stage[ComputedMatrix, T]) -> Iterator[Batch[T]]:
         """Compute the features and take them through one more stage, as `Job.map` does."""
@@ -113,5 +114,5 @@ class FeaturesOfAudio:
     def summary(self) -> Summary:
         corpus, backend = self._corpus, self._extractor.backend
         return extraction_summary(
-            self._job, corpus.totals, corpus.settings, backend.device, backend.name
+            self._job, corpus.totals, self._settings, backend.device, backend.name
         )

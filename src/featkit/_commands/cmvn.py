@@ -114,7 +114,7 @@ def compute_cmvn(
 
         is_by_utterance = is_table and not speakers
         owner_of = functools.partial(_owner_of, speakers)
-        sums = CmvnSums[Any](job.pool.map, owner_of, write if is_by_utterance else None)
+        sums = CmvnSums(job.pool.map, owner_of, write if is_by_utterance else None)
         computed = None
         speed_prefixes: Iterable[str] = ()
         if audio:

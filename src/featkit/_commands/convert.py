@@ -18,7 +18,7 @@ from featkit._frontend.steps.files import StepFiles, TableByOwner
 from featkit._io.specifiers import PathName, from_bytes, optional_name
 from featkit._io.text import KeyedList
 from featkit._job.job import Job
-from featkit._job.output import check_output_options, open_table_output
+from featkit._job.output import TableOutput, check_output_options
 from featkit._job.summaries import TableSummary
 from featkit._job.table_source import (
     MatrixChange,
@@ -107,7 +107,7 @@ def convert(
             provenance = provenance.changed_by(f"apply-cmvn{flag} {cmvn}")
 
         frame_seconds = rate.seconds * math.prod(parsed.step.pace for parsed in steps)
-        table = open_table_output(job, writer, options, frame_seconds)
+        table = TableOutput[StoredMatrix].open(job, writer, options, frame_seconds)
         table.remember(provenance_after_steps(provenance, steps))
         job.inputs.guard_again()
 

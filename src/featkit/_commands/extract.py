@@ -87,23 +87,23 @@ def _extract(
     audio, output = os.fspath(audio), os.fspath(output)
     index, segments = optional_name(index), optional_name(segments)
     job_options = ExtractionJobOptions.pop_from(flags)
-    front_end = FrontEndOptions(kind, **flags)
+    front_options = FrontEndOptions(kind, **flags)
     if job_options.is_in_parts:
         from featkit._parts.extraction import features_in_parts  # Most jobs do without.
 
-        return features_in_parts(audio, segments, output, index, job_options, front_end)
+        return features_in_parts(audio, segments, output, index, job_options, front_options)
 
     with Job(job_options) as job:
         writer = open_writer(job.outputs, output, index, kind=FEATURE_ARCHIVE_FILE)
         if "JOB" in os.path.basename(output).split("."):
             job.warnings.once("JOB", f"without --parts, JOB stays as it is in {output}")
         check_device_and_backend(job_options.device, job_options.backend)
-        settings = front_end.resolve(job.inputs, allow_commands=job_options.allow_commands)
+        settings = front_options.resolve(job.inputs, allow_commands=job_options.allow_commands)
         table = open_feature_table(job, writer, settings)
         access = job.begin(audio, verbose=settings.output.verbose > 0)
 
         corpus = read_corpus(job, access, audio, segments, settings)
-        extractor = BatchExtractor.for_corpus(corpus, job_options)
+        extractor = BatchExtractor.for_corpus(corpus, settings.features, job_options)
         for batch in job.map(corpus.clips(extractor), extractor.compute, table.encode):
             table.write(batch)
     backend = extractor.backend

@@ -27,9 +27,9 @@ from featkit._frontend.steps.options import parse_columns
 from featkit._io.specifiers import PathName, optional_name
 from featkit._io.text import KeyedList
 from featkit._job.job import Job
-from featkit._job.output import open_table_output
+from featkit._job.output import TableOutput
 from featkit._job.summaries import TableSummary
-from featkit._job.table_source import TableSource
+from featkit._job.table_source import StoredMatrix, TableSource
 from featkit._options.declare import pop_fields
 from featkit._options.job import JobOptions, OutputOptions
 from featkit._options.keywords import also_takes
@@ -102,7 +102,7 @@ def slice_features(
             assume=rule != "captions",
         )
         provenance_of_output = _provenance_of_slices(provenance, source, columns)
-        table = open_table_output(job, writer, options, rate.seconds)
+        table = TableOutput[StoredMatrix].open(job, writer, options, rate.seconds)
         table.remember(provenance_of_output)
         job.inputs.guard_again()
 

@@ -10,9 +10,9 @@ from featkit._frontend.steps.options import ComputeVadOptions
 from featkit._io.replacing import VAD_ARCHIVE_FILE
 from featkit._io.specifiers import PathName, optional_name
 from featkit._job.job import Job
-from featkit._job.output import open_table_output
+from featkit._job.output import TableOutput
 from featkit._job.summaries import TableSummary
-from featkit._job.table_source import TableSource, all_entries
+from featkit._job.table_source import StoredMatrix, TableSource, all_entries
 from featkit._options.declare import pop_fields
 from featkit._options.job import ExtractionJobOptions, JobOptions, OutputOptions
 from featkit._options.keywords import also_takes
@@ -97,7 +97,7 @@ def write_vad_decisions(
     provenance = stored_provenance(catalog, source, job.inputs)
     check_features_for_vad(provenance, source, vad_options, job, only_warns=as_kaldi)
     frame_rate = find_frame_rate(None, None, "", job.inputs, provenance=provenance)
-    table = open_table_output(job, writer, output_options, frame_rate.seconds)
+    table = TableOutput[StoredMatrix].open(job, writer, output_options, frame_rate.seconds)
     table.remember(provenance.changed_by("vad") if provenance else None)
     job.ledger.total = catalog.known_length()
     job.ledger.filtered_for = "unvoiced"

@@ -1,14 +1,14 @@
 """From an utterance and its open recording to a clip, and from the clip to checked samples.
 
-These are the only rules for which samples an utterance has. The commands, Kaldi's programs, the
-datasets and `open_corpus` all cut and read through them.
+The commands, Kaldi's programs, the datasets and `open_corpus` all cut their clips here. They read
+them here too, except for Kaldi's programs that copy a recording with all its channels.
 """
 
 import operator
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -36,10 +36,28 @@ from featkit._frontend.options import CHOOSE_CHANNEL_HINT, PEAK_NEEDS_ONE_CHANNE
 from featkit._frontend.settings import ExtractionSettings
 from featkit._frontend.steps import extremes
 from featkit._jit.arena import Arena
-from featkit._job.ledger import RECORDING_TOPIC, JobWarnings
+from featkit._job.ledger import JobWarnings
+from featkit._options.job import InputOptions, ManifestOptions
 from featkit._rows import Array, Rows
 
 _AS_LISTED = Variant()
+
+
+class CorpusOptions(NamedTuple):
+    """All that decides which utterances a corpus has, and which samples."""
+
+    inputs: InputOptions = InputOptions()
+    manifests: ManifestOptions = ManifestOptions()
+    # If the user chose the channel, a line that names another is refused. A preset's is a default.
+    is_channel_chosen: bool = False
+    normalises_peak: bool = False  # The front end then refuses to guess at the channel.
+
+    @staticmethod
+    def of(settings: ExtractionSettings) -> "CorpusOptions":
+        normalises_peak = bool(settings.features.normalize_peak)
+        return CorpusOptions(
+            settings.inputs, settings.manifests, settings.is_channel_chosen, normalises_peak
+        )
 
 
 @dataclass(slots=True, repr=False, eq=False)
@@ -103,7 +121,7 @@ def _refuse_absurd(floats: Samples) -> None:
 class Cutter:
     """Applies the options for segments, channels and durations. Any thread may use it."""
 
-    settings: ExtractionSettings
+    options: CorpusOptions
     warnings: JobWarnings
     max_overshoot: float = MAX_OVERSHOOT_SECONDS  # by which a segment may end after its recording
     too_short: Callable[[str], DataError] = Filtered  # Kaldi's extract-segments calls that bad.
@@ -113,13 +131,13 @@ class Cutter:
     )
 
     def __post_init__(self) -> None:
-        self._options = options = self.settings.inputs
+        self._inputs = options = self.options.inputs
         if isinstance(options.channel, str):
             self._channel = MIX_CHANNELS if options.channel == "mix" else UNCHOSEN_CHANNEL
         else:
             self._channel = options.channel
-        normalises_peak = bool(self.settings.features.normalize_peak)
-        self._needs_chosen_channel = normalises_peak and options.channel == UNCHOSEN_CHANNEL
+        is_unchosen = options.channel == UNCHOSEN_CHANNEL
+        self._needs_chosen_channel = self.options.normalises_peak and is_unchosen
         # Kaldi compares with a float32, so at 0.1 it drops every segment of exactly 0.10 s.
         self._min_segment_seconds = float(np.float32(min(options.min_segment_length, 1e30)))
         # A slower copy may reach --min-duration although the original does not.
@@ -160,15 +178,15 @@ class Cutter:
             raise UnusableUtterance(cause)
         if end - segment.start < self._min_segment_seconds:
             raise self.too_short(f"{end - segment.start:.3f} s is less than --min-segment-length")
-        return segment.samples(rate, available, self._options.segment_rounding)
+        return segment.samples(rate, available, self._inputs.segment_rounding)
 
     def _refuse_other_channel(self, listed: int, audio: Audio) -> None:
         """A line's own channel beats that of a preset, but must not contradict the user's."""
-        if not self.settings.is_channel_chosen or self._channel in (UNCHOSEN_CHANNEL, listed):
+        if not self.options.is_channel_chosen or self._channel in (UNCHOSEN_CHANNEL, listed):
             return
         if self._channel != MIX_CHANNELS or audio.channels > 1:
             raise UnusableUtterance(
-                f"is on channel {listed}, which contradicts --channel {self._options.channel}",
+                f"is on channel {listed}, which contradicts --channel {self._inputs.channel}",
                 "Drop --channel, so that each line gets its own channel, or change the line.",
             )
 
@@ -190,7 +208,7 @@ class Cutter:
                 return None
             if max(ends) > audio.length / audio.rate:
                 return None
-            rounding = self._options.segment_rounding
+            rounding = self._inputs.segment_rounding
             spans = [segment.samples(audio.rate, audio.length, rounding) for segment in listed]
             firsts, stops = np.array(spans).T
             addresses = audio.address + 2 * firsts
@@ -220,13 +238,13 @@ class Cutter:
         if audio.remark:
             source = clip.utterance.source
             name = clip.key if source.spooled else str(source)
-            self.warnings.once(f"{RECORDING_TOPIC}{name}", f"{name}: {audio.remark}")
+            self.warnings.about_recording(name, f"{name}: {audio.remark}")
 
     def check_channel(self, clip: CorpusClip, samples: Samples | None = None) -> None:
         """Refuse a clip that is silent while another channel of its recording has sound."""
         segment = clip.segment
         is_named_by_list = segment is not None and segment.channel is not None
-        if clip.is_channel_checked or is_named_by_list or self._options.channel == "each":
+        if clip.is_channel_checked or is_named_by_list or self._inputs.channel == "each":
             return
         silence = clip.find_silent_channel(samples)
         # One side of a call is silent while the other speaks. If that side was asked for, and has

@@ -8,18 +8,19 @@ from typing import Any, NamedTuple
 
 from featkit._audio.recordings import RecordingOpener, RecordingUses
 from featkit._columns import column
-from featkit._corpus.clips import ClipColumns, CorpusClip, Cutter
-from featkit._corpus.lists import CorpusLists, ErrorLocator
+from featkit._corpus.clips import ClipColumns, CorpusClip, CorpusOptions, Cutter
+from featkit._corpus.lists import AnnotationRequest, CorpusLists, ErrorLocator
 from featkit._corpus.opening import ClipConsumer, ClipOpener
 from featkit._corpus.unpacker import ShardUnpacker
 from featkit._corpus.utterances import Utterance, UtteranceChunk, UtteranceList, guess_durations
 from featkit._corpus.variants import Variants
 from featkit._errors import DataError
-from featkit._frontend.settings import ExtractionSettings
-from featkit._job.batch import OVERFLOW, BatchMemory, BatchSource, Listed, one_by_one
+from featkit._io.specifiers import parse_rspecifier
+from featkit._job.batch import MAX_BATCH_GROWTH, BatchMemory, BatchSource, Listed, one_by_one
 from featkit._job.job import Job
 from featkit._job.ledger import Failures
 from featkit._rows import BLOCK_BYTES, LONG_BYTES
+from featkit._tables.access import TableAccess
 
 
 @dataclass(repr=False, eq=False)
@@ -44,8 +45,8 @@ class AudioTotals:
 class Corpus:
     """Utterances whose files have been found. `clips` makes them the source of a job.
 
-    Each of the `groups` is an `UtteranceList`, or else a stream that can be read once. A job in
-    parts has a group for each part.
+    Each of the `groups` is an `UtteranceList`, or else a stream that can be read once. A job with
+    --parts has a group for each part, and any other job has one.
     """
 
     def __init__(
@@ -53,29 +54,39 @@ class Corpus:
         job: Job,
         groups: Sequence[Iterable[Utterance]],
         locator: ErrorLocator,
-        settings: ExtractionSettings,
+        options: CorpusOptions,
     ) -> None:
         self.job = job
         self.groups = groups
         self.locator = locator
-        self.settings = settings
-        self.cutter = Cutter(settings, job.warnings)
+        self.options = options
+        self.cutter = Cutter(options, job.warnings)
         self.totals = AudioTotals()
         self.measures_recordings = False  # for the reco2dur of a speed-perturbed data directory
 
     @staticmethod
-    def read(job: Job, lists: CorpusLists, settings: ExtractionSettings) -> "Corpus":
+    def read(
+        job: Job,
+        access: TableAccess,
+        audio: str,
+        segments: str | None,
+        options: CorpusOptions,
+        annotations: AnnotationRequest,
+    ) -> "Corpus":
         """Read the lists, and report all that they show to be wrong before any audio is read.
 
         An input that brings its audio along, such as an archive on a pipe, is read as the job goes.
         """
+        lists = CorpusLists(
+            parse_rspecifier(audio), segments, access, options.manifests, annotations
+        )
         is_stream, chunks = lists.start()
         utterances: Iterable[Utterance]
         if is_stream:
             utterances = itertools.chain.from_iterable(lists.located(chunks, None))
         else:
             utterances = UtteranceList(preflight(job, lists, chunks))
-        corpus = Corpus(job, [utterances], lists.locator, settings)
+        corpus = Corpus(job, [utterances], lists.locator, options)
         corpus.totals.other_files = lists.other_files  # A stream goes on adding to it.
         return corpus
 
@@ -84,7 +95,10 @@ class Corpus:
         return sum(group.guess_seconds() for group in self._listed_groups())
 
     def clips(self, consumer: ClipConsumer | None = None) -> BatchSource[Any, CorpusClip]:
-        """The source for `Job.map`, with batches of the size that `consumer` wants."""
+        """The source for `Job.map`, with batches of the size that `consumer` wants.
+
+        What the source lists before it opens a clip is its own affair, hence the `Any`.
+        """
         job, consumer = self.job, consumer or ClipConsumer()
         uses = RecordingUses()
         for group in self._listed_groups():
@@ -92,7 +106,8 @@ class Corpus:
                 uses.add(source, count, group.uses.ends[source])
         recordings = RecordingOpener(job.commands, job.spool, uses, job.pool.threads)
         job.cleanup.callback(recordings.close)
-        if Variants(self.settings.inputs):
+        makes_variants = bool(Variants(self.options.inputs))
+        if makes_variants:
             return _VariantSource(self, recordings, consumer)
         return _UtteranceSource(self, recordings, consumer)
 
@@ -127,7 +142,7 @@ class _ClipSource(BatchSource[Listed, CorpusClip]):
         self._recordings = recordings
         self._consumer = consumer
         self._opener = ClipOpener(recordings, corpus.cutter, consumer)
-        self._unpacker = ShardUnpacker(job.inputs, job.spool, corpus.settings.manifests)
+        self._unpacker = ShardUnpacker(job.inputs, job.spool, corpus.options.manifests)
         job.cleanup.callback(self._unpacker.close)
         self.new_arena = consumer.new_arena  # type: ignore[method-assign]
         self.batch_bytes = consumer.batch_bytes
@@ -159,7 +174,7 @@ class _UtteranceSource(_ClipSource[Utterance]):
         self, listed: UtteranceChunk, memory: BatchMemory
     ) -> tuple[Sequence[CorpusClip], dict[int, DataError]]:
         arena = memory.results if self._consumer.keeps_samples else memory.scratch
-        clips, errors = self._opener.open_batch(listed, arena, OVERFLOW * self.batch_bytes)
+        clips, errors = self._opener.open_batch(listed, arena, MAX_BATCH_GROWTH * self.batch_bytes)
         if any(column(listed, Utterance.segment)):  # Only segments share recordings.
             sources = column(listed, Utterance.source)
             self._recordings.used(Counter(sources[: len(clips) + len(errors)]))
@@ -188,7 +203,7 @@ class _VariantSource(_ClipSource[_ListedVariant]):
             yield one_by_one(self._variants_of_all(self._unpacker.attach(group)))
 
     def _variants_of_all(self, lines: Iterable[Utterance]) -> Iterator[_ListedVariant]:
-        variants = Variants(self._corpus.settings.inputs)
+        variants = Variants(self._corpus.options.inputs)
 
         def open_line(line: Utterance) -> Iterator[_ListedVariant]:
             corpus = self._corpus
@@ -231,7 +246,7 @@ class _VariantSource(_ClipSource[_ListedVariant]):
             clips.append(clip)
             clip_bytes = self._consumer.bytes_for(clip, clip.length)
             size += clip_bytes
-            if size >= OVERFLOW * self.batch_bytes or clip_bytes > LONG_BYTES:
+            if size >= MAX_BATCH_GROWTH * self.batch_bytes or clip_bytes > LONG_BYTES:
                 break
         return clips, errors
 

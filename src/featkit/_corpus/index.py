@@ -24,6 +24,7 @@ import numpy as np
 from featkit._audio.base import ALL_SAMPLES, nearest_sample
 from featkit._audio.segments import NOMINAL_RATE, TO_THE_END, ManifestConstraints, Segment
 from featkit._audio.sources import AudioSource
+from featkit._corpus.clips import CorpusOptions
 from featkit._corpus.data_dir import data_dir_files
 from featkit._corpus.forms import find_files, form_by_name
 from featkit._corpus.index_cache import IndexCacheFile, stamp_of_files
@@ -39,7 +40,6 @@ from featkit._corpus.unpacker import ShardUnpacker
 from featkit._corpus.utterances import Annotations, Utterance, UtteranceChunk, one_line
 from featkit._corpus.variants import Variant, Variants
 from featkit._errors import DataError, JobError, raise_unless_skippable
-from featkit._frontend.settings import ExtractionSettings
 from featkit._io.inputs import Inputs
 from featkit._io.sinks import write_at
 from featkit._io.specifiers import from_bytes, parse_rspecifier, split_offset, to_bytes
@@ -60,7 +60,7 @@ class IndexRequest:
     """Which corpus to index, and with which lists."""
 
     audio: str
-    settings: ExtractionSettings
+    options: CorpusOptions
     allow_commands: bool
     # Lists by key. They take precedence over a manifest's columns and a data directory's files.
     segments: str | None = None
@@ -191,9 +191,8 @@ def _cache_key(request: IndexRequest) -> IndexCacheKey | None:
         return None
     names = request.audio, request.segments
     subject = [name and os.path.abspath(parse_rspecifier(name).name) for name in names]
-    # The options of the features are left out, so that all front ends can share one index.
-    settings = request.settings
-    choices = vars(request) | {"settings": (settings.inputs, settings.manifests)}
+    # The other options only concern cutting, so front ends that differ in them share one index.
+    choices = vars(request) | {"options": (request.options.inputs, request.options.manifests)}
     return IndexCacheKey(subject, stamp_of_files(files) + ascii(choices).encode())
 
 
@@ -215,7 +214,7 @@ class _IndexBuilder:
     """Reads the lists once, looks for each file, and encodes each utterance as a row."""
 
     def __init__(self, request: IndexRequest, inputs: Inputs) -> None:
-        manifests = request.settings.manifests
+        manifests = request.options.manifests
         self._request = request
         self._problems = InputProblems()
         policy = ReadPolicy(allow_commands=request.allow_commands)
@@ -249,7 +248,7 @@ class _IndexBuilder:
         sample_rates = array("q")
         labels: set[str | None] = set()
         rows_with_text = rows_with_label = crc = 0
-        variants = Variants(self._request.settings.inputs)
+        variants = Variants(self._request.options.inputs)
         as_listed = Variant()
 
         for utterance in self._utterances():

@@ -1,7 +1,8 @@
 """A cache on disk for what takes long to learn of a large corpus: its index, and its lengths.
 
-The files lie beside the compiled code, as `*.list`. Each holds one pickled value, with its NumPy
-arrays outside the pickle so that loading them takes one read and no copy:
+The files are `*.list` in FEATKIT_CACHE_DIR. Each holds one pickled value, and its *state*: a digest
+of the files and options that the value was made from. The value's NumPy arrays lie outside the
+pickle, so that loading them takes one read and no copy:
 
     the bytes of each array
     a pickle of (the state, the pickled value, where each array lies)

@@ -6,6 +6,7 @@ that are known before any audio is read.
 """
 
 import contextlib
+import functools
 import logging
 import os
 import threading
@@ -58,8 +59,8 @@ class IndexedCorpus:
     ) -> None:
         self.index = index_corpus(request, inputs)
         self._keeps_bad = request.keeps_bad
-        self._cutter = Cutter(request.settings, warnings or JobWarnings())
-        self._per_thread = threading.local()
+        self._cutter = Cutter(request.options, warnings or JobWarnings())
+        self._readers = RandomReaders(self._cutter, ClipConsumer())
 
     def __len__(self) -> int:
         return len(self.index)
@@ -70,7 +71,7 @@ class IndexedCorpus:
 
     def open(self, row: int) -> CorpusClip:
         """Open a row without reading its samples, for example to read only a part of them."""
-        reader = self._reader()
+        reader = self._readers.current()
         return self._open(self._locate(row, reader), reader)
 
     def open_batch(self, rows: Sequence[int]) -> list[CorpusClip | DataError]:
@@ -78,7 +79,7 @@ class IndexedCorpus:
 
         Small files are read together, into memory that this thread's next batch uses again.
         """
-        reader = self._reader()
+        reader = self._readers.current()
         results: dict[int, CorpusClip | DataError] = {}
         utterances: dict[int, Utterance] = {}
         for place, row in enumerate(rows):
@@ -99,16 +100,7 @@ class IndexedCorpus:
                     self._warn_if_slow(utterance)
         return [results[place] for place in range(len(rows))]
 
-    def _reader(self) -> "_ThreadReader":
-        """A spool or a child process cannot be shared with a fork, nor an arena with a thread."""
-        # A forked child keeps its parent's reader too: freeing that might disturb the parent.
-        by_process: dict[int, _ThreadReader] = vars(self._per_thread).setdefault("readers", {})
-        pid = os.getpid()
-        if pid not in by_process:
-            by_process[pid] = _ThreadReader(self._cutter)
-        return by_process[pid]
-
-    def _locate(self, row: int, reader: "_ThreadReader") -> Utterance:
+    def _locate(self, row: int, reader: "RandomReader") -> Utterance:
         """Return a row's utterance, with its file as that is now."""
         utterance = self.index.utterance(row)
         try:
@@ -118,7 +110,7 @@ class IndexedCorpus:
         except DataError as error:
             raise self.blame(utterance, error) from None
 
-    def _open(self, utterance: Utterance, reader: "_ThreadReader") -> CorpusClip:
+    def _open(self, utterance: Utterance, reader: "RandomReader") -> CorpusClip:
         try:
             clip = reader.opener.open(utterance)
         except DataError as error:
@@ -144,7 +136,7 @@ class IndexedCorpus:
         Where opening the file would mean decoding it, its header is believed. That of a lossy file
         can be a tenth of a second off.
         """
-        reader = self._reader()
+        reader = self._readers.current()
         utterance = self._locate(row, reader)
         source = utterance.source
         if not utterance.segment and (source.spooled or source.kind == "file"):
@@ -221,18 +213,39 @@ class _CachedLengths(NamedTuple):
     lengths: RowLengths
 
 
-class _ThreadReader:
-    """What one thread of one process needs in order to open rows."""
+class RandomReader:
+    """What one thread of one process needs to open utterances in any order, with no job."""
 
-    def __init__(self, cutter: Cutter) -> None:
+    def __init__(self, cutter: Cutter, consumer: ClipConsumer, timeout: float | None) -> None:
         # No job will end these children. Once stopped, the set has each clean up after itself.
-        children = ChildProcesses()
+        children = ChildProcesses(timeout)
         children.stop(kill=False)
-        spool = Spool()
-        self.opener = ClipOpener(_RecentRecordings(children, spool), cutter, ClipConsumer())
-        self.unpacker = ShardUnpacker(Inputs(children), spool, cutter.settings.manifests)
+        self.spool = Spool()
+        self.opener = ClipOpener(_RecentRecordings(children, self.spool), cutter, consumer)
+        self.unpacker = ShardUnpacker(Inputs(children), self.spool, cutter.options.manifests)
         self.files = FileOpener()
         self.memory = Arena()
+
+
+class RandomReaders:
+    """Gives each thread of each process a `RandomReader`.
+
+    A spool or a child process cannot be shared with a fork, nor an arena with a thread.
+    """
+
+    def __init__(
+        self, cutter: Cutter, consumer: ClipConsumer, command_timeout: float | None = None
+    ) -> None:
+        self._new_reader = functools.partial(RandomReader, cutter, consumer, command_timeout)
+        self._per_thread = threading.local()
+
+    def current(self) -> RandomReader:
+        # A forked child keeps its parent's reader too: freeing that might disturb the parent.
+        by_process: dict[int, RandomReader] = vars(self._per_thread).setdefault("readers", {})
+        pid = os.getpid()
+        if pid not in by_process:
+            by_process[pid] = self._new_reader()
+        return by_process[pid]
 
 
 class _RecentRecordings(RecordingOpener):

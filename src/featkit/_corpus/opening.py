@@ -5,6 +5,7 @@ import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
+from featkit import _limits as limits
 from featkit._audio.base import ALL_SAMPLES, Audio, BadAudio
 from featkit._audio.recordings import RecordingOpener
 from featkit._audio.segments import TO_THE_END, Segment
@@ -64,6 +65,13 @@ class ClipConsumer:
 
     def finish(self, rates: Counter[int]) -> None:
         """Called at the end of a job, with the number of utterances at each rate."""
+
+
+def refuse_absurd_rate(rate: int) -> None:
+    """A damaged header can state any rate, and the filter to resample from it would fill memory."""
+    if not limits.LOWEST_RATE <= rate <= limits.HIGHEST_RATE:
+        allowed = f"{limits.LOWEST_RATE} to {limits.HIGHEST_RATE} Hz"
+        raise DataError(f"the sample rate is {rate} Hz, and must be {allowed}")
 
 
 class ClipOpener:
@@ -220,7 +228,7 @@ class ClipOpener:
         last_needed = audio.reach(min(ALL_SAMPLES, whole.stop + margin))
         if audio.decodes_on_each_read and len(variants.speeds) * len(channels) > 1:
             audio = SpooledStretch(audio, max(0, whole.first - margin), last_needed, spool)
-        rounding = self._cutter.settings.inputs.segment_rounding
+        rounding = self._cutter.options.inputs.segment_rounding
         for speed in variants.speeds:
             copy, first, stop = audio, whole.first, whole.stop
             if speed != 1:
@@ -241,7 +249,7 @@ class ClipOpener:
         if clip.variant.chunk and not self._consumer.fills_a_frame(clip, clip.length):
             line = clip.utterance.key
             raise Filtered(f"the last {clip.length} samples of {line} are too few for a frame")
-        if clip.seconds < self._cutter.settings.inputs.min_duration:
+        if clip.seconds < self._cutter.options.inputs.min_duration:
             raise Filtered(f"{clip.seconds:.3f} s is less than --min-duration")
 
 

@@ -92,9 +92,11 @@ class BatchExtractor(ClipConsumer):
         self._bytes_per_second = max(BYTES_PER_SECOND, feature_bytes)
 
     @staticmethod
-    def for_corpus(corpus: Corpus, options: ExtractionJobOptions) -> "BatchExtractor":
+    def for_corpus(
+        corpus: Corpus, features: FeatureOptions, options: ExtractionJobOptions
+    ) -> "BatchExtractor":
         """With `--device auto`, the size of the corpus decides whether a GPU is worth starting."""
-        job, features = corpus.job, corpus.settings.features
+        job = corpus.job
         backend = choose_backend(
             options.device, options.backend, features, corpus.guess_seconds, job.pool.threads
         )

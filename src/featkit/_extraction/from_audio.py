@@ -2,15 +2,15 @@
 
 import functools
 
+from featkit._corpus.clips import CorpusOptions
 from featkit._corpus.corpus import Corpus
-from featkit._corpus.lists import AnnotationRequest, CorpusLists
+from featkit._corpus.lists import AnnotationRequest
 from featkit._extraction.extractor import ComputedMatrix
 from featkit._extraction.provenance import provenance_of
 from featkit._extraction.written_lists import WrittenLists, annotations_for
 from featkit._frontend.settings import ExtractionSettings
-from featkit._io.specifiers import parse_rspecifier
 from featkit._job.job import Job
-from featkit._job.output import TableOutput, open_table_output
+from featkit._job.output import TableOutput
 from featkit._tables.access import TableAccess
 from featkit._tables.writer_base import TableWriter
 
@@ -25,8 +25,7 @@ def read_corpus(
 ) -> Corpus:
     """Read AUDIO and its lists. By default it is annotated as the settings' own lists need."""
     annotations = annotations or annotations_for(settings)
-    lists = CorpusLists(parse_rspecifier(audio), segments, access, settings.manifests, annotations)
-    return Corpus.read(job, lists, settings)
+    return Corpus.read(job, access, audio, segments, CorpusOptions.of(settings), annotations)
 
 
 def open_feature_table(
@@ -34,7 +33,9 @@ def open_feature_table(
 ) -> TableOutput[ComputedMatrix]:
     """Open the lists and side files that go with a table of features, and begin its record."""
     lists = WrittenLists(job, settings, has_places=writer.has_places)
-    table = open_table_output(job, writer, settings.output, settings.features.frame_seconds)
+    table = TableOutput[ComputedMatrix].open(
+        job, writer, settings.output, settings.features.frame_seconds
+    )
     if lists:
         table.listeners.append(functools.partial(lists.add, writer))
     if table.keeps_record:  # The record costs a checksum of every table that a step names.

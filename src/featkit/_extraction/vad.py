@@ -13,7 +13,7 @@ from featkit._frontend.steps.options import ComputeVadOptions, VadOptions
 from featkit._frontend.steps.parsing import STEP_PROGRAMS
 from featkit._frontend.steps.voicing import VadDecisions, require_energy_column
 from featkit._job.job import Job
-from featkit._job.ledger import RECORDING_TOPIC, JobWarnings
+from featkit._job.ledger import JobWarnings
 from featkit._job.table_source import MatrixChange, StoredMatrix
 from featkit._rows import read_whole
 from featkit._tables.provenance import Provenance
@@ -33,7 +33,7 @@ def vad_change(options: ComputeVadOptions, warnings: JobWarnings) -> MatrixChang
             decisions = read_whole(apply_step(step.of(key, speech), speech))
             decisions = np.pad(decisions, (0, matrix.frames - matrix.unpadded))
         if isinstance(decisions, np.ndarray) and not decisions.any():
-            warnings.once(f"{RECORDING_TOPIC}{key}", f"{key} has no voiced frame")
+            warnings.about_recording(key, f"{key} has no voiced frame")
         return matrix.with_rows(decisions)
 
     return decide

@@ -266,11 +266,6 @@ def spec_of(front: FrontEnd) -> FrontEndSpec:
     return front._spec
 
 
-def front_end_of(spec: FrontEndSpec) -> FrontEnd:
-    """The public front end for settings that are resolved already."""
-    return FrontEnd.__new__(FrontEnd)._set_up(spec)
-
-
 def _resolve(kind: str | None, options: dict[str, Any], **source: Any) -> FrontEndSpec:
     """Resolve a caller's `options` over a `source`, which is a preset, a model or a config."""
     if misplaced := options.keys() & _ONLY_FOR_JOBS:

@@ -1,4 +1,4 @@
 """The job loop that every command runs, and the tables that it reads and writes.
 
-Start with `job.py`. Nothing here knows about audio.
+Start with `job.py`. The loop knows nothing about audio: a corpus is just one kind of source.
 """

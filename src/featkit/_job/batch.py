@@ -17,7 +17,7 @@ from featkit._job.ledger import Failures
 
 # A batch is put together from a guess of its size. Once it proves this many times as large as
 # intended, as silent FLAC does, it ends there, and the job shares the rest out again.
-OVERFLOW = 3
+MAX_BATCH_GROWTH = 3
 
 _IS_LONG = operator.attrgetter("is_long")
 
@@ -74,7 +74,7 @@ class BatchSource(Generic[Listed, Opened]):
         raise NotImplementedError
 
     def blame(self, listed: Listed, error: DataError) -> DataError:
-        """Put the utterance's place in its list in front of the error."""
+        """Return the error with the list, the line and the key of the utterance in front."""
         raise NotImplementedError
 
     def new_arena(self) -> Arena:

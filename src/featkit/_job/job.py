@@ -1,10 +1,10 @@
 """`Job`: the one loop of every command, and the owner of its threads, children and outputs.
 
     with Job(options) as job:
-        table = open_table_output(job, open_writer(job.outputs, output, index), ...)
-        access = job.begin(source)
-        for batch in job.map(utterances, compute, table.encode):  # on threads, in order
-            table.write(batch)
+        table = TableOutput.open(job, open_writer(job.outputs, output, index), ...)
+        catalog = open_catalog(source, job.begin(source))
+        for batch in job.map(TableSource(all_entries(job, catalog)), table.encode):
+            table.write(batch)  # The stages ran on threads, and the batches come in order.
 
 The outputs take their names when the `with` block ends without an error, and not before.
 """
@@ -28,7 +28,15 @@ from featkit._io.specifiers import PathName
 from featkit._io.spool import Spool
 from featkit._io.text import InputProblems
 from featkit._jit.arena import Arena
-from featkit._job.batch import OVERFLOW, Batch, BatchMemory, BatchSource, Listed, Opened, Stage
+from featkit._job.batch import (
+    MAX_BATCH_GROWTH,
+    Batch,
+    BatchMemory,
+    BatchSource,
+    Listed,
+    Opened,
+    Stage,
+)
 from featkit._job.ledger import Failures, JobWarnings, Ledger
 from featkit._job.pool import Pool
 from featkit._job.summaries import TableSummary
@@ -248,4 +256,7 @@ def _split_again(left_over: Sequence[Listed], fitted: int) -> list[tuple[Sequenc
     No piece is more than half of the rest, which bounds how often this can happen again.
     """
     size = min(fitted, (len(left_over) + 1) // 2)
-    return [(left_over[first : first + size], OVERFLOW) for first in range(0, len(left_over), size)]
+    return [
+        (left_over[first : first + size], MAX_BATCH_GROWTH)
+        for first in range(0, len(left_over), size)
+    ]

@@ -14,8 +14,8 @@ from featkit._io.text import InputProblems
 
 Failures = Sequence[tuple[str, DataError]]  # each with its utterance's key
 
-RECORDING_TOPIC = "of "  # The topic of a warning about one recording is this and its name.
-
+# It starts the topic of a warning about one recording. Workers send their warnings by topic.
+_RECORDING_TOPIC = "recording "
 _log = logging.getLogger(__name__)
 _MOST_NAMED = 20  # Further skipped utterances, and further odd recordings, are only counted.
 _SKIP_LIMIT = re.compile(
@@ -36,11 +36,15 @@ class JobWarnings:
         self._lock = threading.Lock()
         self._recordings_named = 0
 
+    def about_recording(self, name: str, message: str) -> None:
+        """Warn of one recording. After a few of them, one more warning stands for all the rest."""
+        self.once(_RECORDING_TOPIC + name, message)
+
     def once(self, topic: str, message: str) -> None:
         with self._lock:
             if topic in self.said:
                 return
-            if topic.startswith(RECORDING_TOPIC):
+            if topic.startswith(_RECORDING_TOPIC):
                 self._recordings_named += 1
                 if self._recordings_named > _MOST_NAMED:
                     topic, message = "remarks", "more recordings are read with such a warning"
@@ -71,6 +75,7 @@ class Ledger:
         self.skipped = 0
         self.filtered = 0
         self.total: int | None = None  # unknown for a stream, until it ends
+        self.on_left_out: Callable[[Failures], None] | None = None
         self._rejects = rejects
         self._verbose = verbose
         self._problems = InputProblems()
@@ -109,6 +114,8 @@ class Ledger:
         self.skipped += len(bad)
         self.filtered += len(failures) - len(bad)
         self._enforce_limit()
+        if self.on_left_out:
+            self.on_left_out(failures)
         if self._rejects:
             lines = (f"{key}\t{' '.join(error.message.split())}\n" for key, error in failures)
             self._rejects.write([to_bytes(line) for line in lines])

@@ -8,7 +8,7 @@ record of how the table was made.
 import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Generic
+from typing import Any, Generic, Self
 
 import numpy as np
 
@@ -70,8 +70,8 @@ class Encoder:
     holds_compressed: bool = False
     # As in Kaldi, the statistics are those of the values that a reader will get.
     gathers_statistics: bool = False
-    # Kaldi's programs clip the values that a compression method cannot hold. Commands refuse them.
-    clips: bool = False
+    # Kaldi's programs clamp the values that a compression method cannot hold. Commands refuse them.
+    clamps: bool = False
 
     def encode(self, batch: Batch[AnyMatrix]) -> Batch[Encoded[AnyMatrix]]:
         encoded = batch.map(self._cast)
@@ -117,7 +117,7 @@ class Encoder:
         if self.options.compress:
             floats = [checked_cast(array, "float32") for array in arrays]
             values = compressed = compress(
-                floats, self.options.compression_method, clips=self.clips
+                floats, self.options.compression_method, clips=self.clamps
             )
             if self.gathers_statistics or not self.holds_compressed:
                 arrays = decompress(compressed)
@@ -143,7 +143,7 @@ class Encoder:
         if self.options.compress and is_matrix(rows) and not is_compressed:
             method = self.options.compression_method
             floats = _cheap_to_reread(rows, job)
-            rows = compress_long(floats, method, job.spool, job.pool.map, clips=self.clips)
+            rows = compress_long(floats, method, job.spool, job.pool.map, clips=self.clamps)
             is_compressed = self.holds_compressed
         if is_compressed and isinstance(rows, CompressedMatrix):
             return rows, rows.layout()
@@ -232,6 +232,24 @@ class TableOutput(Generic[AnyMatrix]):
         self._side_files = side_files
         self._provenance: Provenance | None = None
         self._stated_frame_seconds: float | None = None
+
+    @classmethod
+    def open(
+        cls,
+        job: Job,
+        writer: TableWriter,
+        options: OutputOptions,
+        frame_seconds: float,
+        *,
+        clamps: bool = False,
+    ) -> Self:
+        """Check the options against the writer, and open the side files that they ask for."""
+        check_output_options(options, writer)
+        if not options.binary:
+            writer.prefer_text()
+        writer.frame_seconds = frame_seconds
+        encoder = Encoder(options, writer.holds_compressed, clamps=clamps)
+        return cls(job, writer, encoder, SideFiles(job.outputs, options, frame_seconds))
 
     @property
     def keeps_record(self) -> bool:
@@ -347,20 +365,3 @@ def _block_counter(statistics: Array, frames: int) -> Callable[[Array], None]:
             frames -= len(block)
 
     return count
-
-
-def open_table_output(
-    job: Job,
-    writer: TableWriter,
-    options: OutputOptions,
-    frame_seconds: float,
-    *,
-    clips: bool = False,
-) -> TableOutput[Any]:
-    """Check the options against the writer, and open the side files that they ask for."""
-    check_output_options(options, writer)
-    if not options.binary:
-        writer.prefer_text()
-    writer.frame_seconds = frame_seconds
-    encoder = Encoder(options, writer.holds_compressed, clips=clips)
-    return TableOutput(job, writer, encoder, SideFiles(job.outputs, options, frame_seconds))

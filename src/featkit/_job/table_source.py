@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from featkit._errors import DataError, with_location
 from featkit._frontend.steps.base import apply_steps
-from featkit._job.batch import OVERFLOW, BatchMemory, BatchSource, one_by_one
+from featkit._job.batch import MAX_BATCH_GROWTH, BatchMemory, BatchSource, one_by_one
 from featkit._job.job import Job
 from featkit._job.matrices import Matrix
 from featkit._rows import Array, Rows, map_rows, read_whole
@@ -153,7 +153,7 @@ class TableSource(BatchSource[TableEntry, StoredMatrix]):
             matrices.append(matrix)
             size += matrix_bytes
             is_long = isinstance(matrix.rows, Rows) and matrix.rows.is_long
-            if is_long or size >= OVERFLOW * self.batch_bytes:
+            if is_long or size >= MAX_BATCH_GROWTH * self.batch_bytes:
                 break
         self._usual_bytes = max(2**18, size // (len(matrices) + len(errors)))
         return matrices, errors

@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 
 from featkit._audio.sources import AudioSource
 from featkit._columns import column
-from featkit._corpus.clips import CorpusClip
+from featkit._corpus.clips import CorpusClip, CorpusOptions
 from featkit._corpus.corpus import AudioTotals, Corpus, preflight
 from featkit._corpus.forms import form_by_name, is_stream
 from featkit._corpus.lists import CorpusLists, ErrorLocator
@@ -159,7 +159,7 @@ class ExtractionTask(PartTask):
         return job.batches(self._corpus(job, [utterances]).clips(extractor), read_samples)
 
     def _corpus(self, job: Job, groups: Sequence[UtteranceList]) -> Corpus:
-        corpus = Corpus(job, groups, self.locator, self.settings)
+        corpus = Corpus(job, groups, self.locator, CorpusOptions.of(self.settings))
         corpus.measures_recordings = self.measures_recordings
         return corpus
 

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from featkit._commands.inspection.comparison import TableComparison
 from featkit._commands.inspection.directory import check_data_dir
 from featkit._commands.inspection.findings import Findings, Measured, measure_all
-from featkit._corpus.clips import CorpusClip
+from featkit._corpus.clips import CorpusClip, CorpusOptions
 from featkit._corpus.corpus import Corpus
 from featkit._corpus.data_dir import data_dir_files
 from featkit._corpus.lists import AnnotationRequest, CorpusLists
@@ -24,7 +24,7 @@ from featkit._engines.constants import INT16_SCALE
 from featkit._errors import DataError, UsageError
 from featkit._extraction.extractor import BatchExtractor
 from featkit._extraction.provenance import refuse_mixed_front_ends, stored_provenance
-from featkit._frontend.settings import ExtractionSettings, FrontEndSpec
+from featkit._frontend.settings import FrontEndSpec
 from featkit._io.permission import ALLOW_COMMANDS_HINT
 from featkit._io.specifiers import PathName, optional_name, parse_rspecifier
 from featkit._io.text import InputProblems
@@ -142,8 +142,7 @@ def _survey_audio(
     job: Job, lists: CorpusLists, manifests: ManifestOptions, key: str | None, findings: Findings
 ) -> Report:
     """Read the audio as `featkit fbank` with no options would, and so find what that would."""
-    settings = ExtractionSettings.for_front_end(FrontEndSpec.default(), manifests)
-    extractor = BatchExtractor(settings.features, job.warnings)
+    extractor = BatchExtractor(FrontEndSpec.default().features, job.warnings)
     extractor.keeps_samples = True
     job.warnings.said["channels"] = "The report counts them."  # This silences that warning.
 
@@ -153,7 +152,7 @@ def _survey_audio(
     job.ledger.total = len(listed) or None
     utterances = itertools.chain.from_iterable(chunks) if is_stream else listed
     chosen = utterances if key is None else (each for each in utterances if each.key == key)
-    corpus = Corpus(job, [chosen], lists.locator, settings)
+    corpus = Corpus(job, [chosen], lists.locator, CorpusOptions(manifests=manifests))
 
     rates, channels, encodings = Counter[int](), Counter[int](), Counter[str]()
     of_key: Report = {}

@@ -12,7 +12,7 @@ from typing import Any
 from featkit._errors import DataError, UsageError
 from featkit._io.specifiers import parse_rspecifier, parse_wspecifier
 from featkit._job.job import Job
-from featkit._job.output import TableOutput, open_table_output
+from featkit._job.output import TableOutput
 from featkit._job.summaries import TableSummary
 from featkit._job.table_source import MatrixChange, StoredMatrix, TableSource, all_entries
 from featkit._options.declare import OptionField, Options, option
@@ -113,7 +113,7 @@ def open_kaldi_output(
     else:
         writer = open_writer(job.outputs, name, None)
     options = options or OutputOptions()
-    return open_table_output(job, writer, options, _KALDI_FRAME_SECONDS, clips=True)
+    return TableOutput[StoredMatrix].open(job, writer, options, _KALDI_FRAME_SECONDS, clamps=True)
 
 
 def open_kaldi_input(

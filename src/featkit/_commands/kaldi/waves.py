@@ -18,20 +18,20 @@ from featkit._audio.small_files import InMemoryAudio
 from featkit._audio.sources import AudioSource
 from featkit._audio.wav import SMALLEST_PLACEHOLDER_SIZE
 from featkit._commands.kaldi.program import KaldiCall, KaldiProgramOptions
-from featkit._corpus.clips import CorpusClip, Cutter
+from featkit._corpus.clips import CorpusClip, CorpusOptions, Cutter
 from featkit._corpus.corpus import Corpus
-from featkit._corpus.lists import AnnotationRequest, CorpusLists, ErrorLocator, UnusableUtterance
+from featkit._corpus.lists import AnnotationRequest, ErrorLocator, UnusableUtterance
 from featkit._corpus.utterances import Utterance, UtteranceList
 from featkit._errors import DataError, Filtered, UsageError, with_location
-from featkit._frontend.settings import ExtractionSettings, FrontEndSpec
 from featkit._io.replacing import AUDIO_ARCHIVE_FILE, AUDIO_INDEX_FILE, WAV_FILE
-from featkit._io.specifiers import parse_rspecifier, parse_wspecifier
+from featkit._io.specifiers import parse_wspecifier
 from featkit._jit.arena import Arena
 from featkit._job.batch import Batch
 from featkit._job.job import Job
 from featkit._job.ledger import JobWarnings
 from featkit._job.summaries import TableSummary
 from featkit._options.declare import option, option_group
+from featkit._options.job import InputOptions
 from featkit._rows import LONG_BYTES, Array, Rows
 from featkit._tables.ark_writer import ArkWriter, SingleValueWriter
 from featkit._tables.lists import NumberWriter
@@ -61,7 +61,7 @@ class ExtractSegments(KaldiProgramOptions):
             waves = _WavOutput(job, output)
             corpus = _read_corpus(job, audio, segments, min_segment_length=self.min_segment_length)
             too_short = Filtered if "min_segment_length" in call.given else _too_short_error
-            corpus.cutter = Cutter(corpus.settings, job.warnings, self.max_overshoot, too_short)
+            corpus.cutter = Cutter(corpus.options, job.warnings, self.max_overshoot, too_short)
             for batch in job.map(corpus.clips(), _require_one_channel, waves.encode):
                 waves.write(batch)
         return job.summary()
@@ -120,12 +120,8 @@ def _key_and_duration(clip: CorpusClip) -> tuple[str, float]:
 def _read_corpus(
     job: Job, audio: str, segments: str | None = None, *, min_segment_length: float = 0
 ) -> Corpus:
-    access = job.begin()
-    front = FrontEndSpec.default()  # Only its rules for segments are used.
-    settings = ExtractionSettings.for_front_end(front, min_segment_length=min_segment_length)
-    specifier = parse_rspecifier(audio)
-    lists = CorpusLists(specifier, segments, access, settings.manifests, AnnotationRequest())
-    return Corpus.read(job, lists, settings)
+    options = CorpusOptions(InputOptions(min_segment_length=min_segment_length))
+    return Corpus.read(job, job.begin(), audio, segments, options, AnnotationRequest())
 
 
 def _corpus_of_one_file(job: Job, name: str) -> Corpus:
@@ -136,8 +132,7 @@ def _corpus_of_one_file(job: Job, name: str) -> Corpus:
     except DataError as error:
         raise with_location(error, name) from None
     utterances = UtteranceList([[Utterance("the audio", source)]])
-    settings = ExtractionSettings.for_front_end(FrontEndSpec.default())
-    return Corpus(job, [utterances], ErrorLocator(name, ""), settings)
+    return Corpus(job, [utterances], ErrorLocator(name, ""), CorpusOptions())
 
 
 class _WavFile(NamedTuple):

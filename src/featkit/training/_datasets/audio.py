@@ -5,7 +5,7 @@ This module checks the arguments and puts the parts together:
     IndexedCorpus       opens a row as a clip, by the same rules as the commands
     AudioTarget         the front end, or with none just a sample rate
     WaveformAugmenter   speed, crop, reverberation, noise and gain
-    CorpusSource        takes one corpus's rows through those three
+    AudioRecords        takes one corpus's rows through those three
 """
 
 import logging
@@ -15,11 +15,11 @@ from typing import Any
 
 import numpy as np
 
+from featkit._corpus.clips import CorpusOptions
 from featkit._corpus.index import IndexRequest
 from featkit._corpus.indexed import IndexedCorpus
 from featkit._errors import DataError, UsageError
 from featkit._frontend.front_end import FrontEnd, spec_of
-from featkit._frontend.settings import ExtractionSettings
 from featkit._io.inputs import Inputs
 from featkit._io.processes import ChildProcesses
 from featkit._io.snapshots import file_changed_error
@@ -29,7 +29,7 @@ from featkit._options.job import ManifestOptions
 from featkit._options.keywords import also_takes
 from featkit._rows import Array
 from featkit.training._batch_memory import BatchBuffer
-from featkit.training._datasets.audio_source import CorpusSource, PlannedItem
+from featkit.training._datasets.audio_source import AudioRecords, PlannedItem
 from featkit.training._datasets.audio_target import AudioTarget, FrontEndTarget, SampleTarget
 from featkit.training._datasets.base import BaseDataset, LoadedRecord
 from featkit.training._datasets.options import (
@@ -74,7 +74,7 @@ class AudioDataset(BaseDataset):
     (8000,)
     """
 
-    _sources: list[CorpusSource]
+    _sources: list[AudioRecords]
     _is_stale = False  # True if the lists have changed since the dataset was pickled.
 
     @explains_unknown_keywords
@@ -121,8 +121,8 @@ class AudioDataset(BaseDataset):
         self._ledger = Ledger(skip_bad, None, verbose=True) if skip_bad else None
         self.skipped: dict[str, str] = {}
 
-        settings = ExtractionSettings.for_front_end(self._target.spec, manifest_options)
-        requests = self._index_requests(names, settings, segments, text, labels)
+        corpus_options = self._target.corpus_options._replace(manifests=manifest_options)
+        requests = self._index_requests(names, corpus_options, segments, text, labels)
         with ChildProcesses() as children:
             inputs = Inputs(children)
             self._sources = [self._open_source(x, inputs, warnings) for x in requests]
@@ -145,7 +145,7 @@ class AudioDataset(BaseDataset):
     def _index_requests(
         self,
         names: list[str],
-        settings: ExtractionSettings,
+        options: CorpusOptions,
         segments: ListPerSource,
         text: ListPerSource,
         labels: ListPerSource,
@@ -156,7 +156,7 @@ class AudioDataset(BaseDataset):
         return [
             IndexRequest(
                 name,
-                settings,
+                options,
                 self._options.allow_commands,
                 segments=segment_lists[number],
                 text=text_lists[number],
@@ -169,8 +169,8 @@ class AudioDataset(BaseDataset):
 
     def _open_source(
         self, request: IndexRequest, inputs: Inputs, warnings: JobWarnings
-    ) -> CorpusSource:
-        return CorpusSource(
+    ) -> AudioRecords:
+        return AudioRecords(
             request.audio,
             IndexedCorpus(request, inputs, warnings),
             limit=self._options.limit,
@@ -206,7 +206,7 @@ class AudioDataset(BaseDataset):
         if self._has_label_sequences and self._augmenter.changes_speed:
             _log.warning("speed does not stretch the labels. If they are one a frame, drop it.")
 
-    def _refuse_missing_text(self, source: CorpusSource, rows: Array) -> None:
+    def _refuse_missing_text(self, source: AudioRecords, rows: Array) -> None:
         """With `skip_bad`, some records may lack their text. A source with no text is an error."""
         with_text = source.index.rows_with_text
         if with_text == len(source) or (with_text and self._skips_bad):

@@ -32,7 +32,7 @@ _ROWS_TRIED_FOR_RATE = 20
 class PlannedItem(NamedTuple):
     """A row that has been opened, but not yet read."""
 
-    source: "CorpusSource"
+    source: "AudioRecords"
     clip: CorpusClip  # at its speed, and cropped
     crop_start: int  # in samples of the utterance at that speed
     draw: WaveformDraw
@@ -44,7 +44,7 @@ class PlannedItem(NamedTuple):
     pipeline: Pipeline | None
 
 
-class CorpusSource(RecordSource):
+class AudioRecords(RecordSource):
     """Serves the rows of a corpus as the `payload`, which is "feats", "samples" or both."""
 
     def __init__(

@@ -8,20 +8,20 @@ import bisect
 import math
 import numbers
 import re
-from dataclasses import replace
 from typing import NamedTuple, Protocol
 
-from featkit import _limits as limits
 from featkit._audio.base import Samples
-from featkit._corpus.clips import CorpusClip
+from featkit._corpus.clips import CorpusClip, CorpusOptions
 from featkit._corpus.lists import UnusableUtterance
-from featkit._errors import DataError, UsageError
+from featkit._corpus.opening import refuse_absurd_rate
+from featkit._errors import UsageError
 from featkit._extraction.extractor import BatchExtractor
 from featkit._frontend.load_audio import check_resampling
 from featkit._frontend.pipeline import Pipeline
-from featkit._frontend.settings import DEFAULT_SAMPLE_RATE, FrontEndSpec
+from featkit._frontend.settings import DEFAULT_SAMPLE_RATE, ExtractionSettings, FrontEndSpec
 from featkit._jit.arena import Arena
 from featkit._job.ledger import JobWarnings
+from featkit._options.job import InputOptions
 from featkit._rows import read_whole
 
 
@@ -38,7 +38,7 @@ class RateRules(NamedTuple):
 
 
 class AudioTarget(Protocol):
-    spec: FrontEndSpec  # With no front end, it only chooses the channel.
+    corpus_options: CorpusOptions  # its channel, and its rounding of segments
     sample_rate: int | None  # None if all audio keeps its own rate
 
     def rules(self, rate: int) -> RateRules:
@@ -69,11 +69,10 @@ class SampleTarget:
         self._resampler = "kaldi" if resampler is None else resampler
         check_resampling(sample_rate, self._resampler)
         self.sample_rate = self._rate = int(sample_rate)
-        self.spec = FrontEndSpec.default()
+        self.corpus_options = CorpusOptions()
         if channel is not None:
-            self.spec = replace(
-                self.spec, channel=_checked_channel(channel), is_channel_chosen=True
-            )
+            inputs = InputOptions(channel=_checked_channel(channel))
+            self.corpus_options = CorpusOptions(inputs, is_channel_chosen=True)
 
     def rules(self, rate: int) -> RateRules:
         refuse_absurd_rate(rate)
@@ -99,7 +98,7 @@ class SampleTarget:
     def named_settings(self) -> dict[str, object]:
         return {
             "sample_rate": self._rate,
-            "channel": self.spec.channel,
+            "channel": self.corpus_options.inputs.channel,
             "resampler": self._resampler,
         }
 
@@ -116,18 +115,12 @@ def _checked_channel(channel: object) -> int | str:
     raise UsageError(f'channel must be a number from 0 or "mix", not {channel!r:.60}')
 
 
-def refuse_absurd_rate(rate: int) -> None:
-    """A damaged header can state any rate, and the filter to resample from it would fill memory."""
-    if not limits.LOWEST_RATE <= rate <= limits.HIGHEST_RATE:
-        allowed = f"{limits.LOWEST_RATE} to {limits.HIGHEST_RATE} Hz"
-        raise DataError(f"the sample rate is {rate} Hz, and must be {allowed}")
-
-
 class FrontEndTarget:
     """The target of a dataset with a front end, whether it serves features, samples or both."""
 
     def __init__(self, spec: FrontEndSpec, warnings: JobWarnings, *, serves_features: bool) -> None:
         self.spec = spec
+        self.corpus_options = CorpusOptions.of(ExtractionSettings.for_front_end(spec))
         self.sample_rate = spec.features.sample_frequency
         self._extractor = BatchExtractor(spec.features, warnings)
         self._warnings = warnings

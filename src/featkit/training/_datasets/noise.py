@@ -9,12 +9,13 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from featkit._audio.clips import Clip
+from featkit._corpus.clips import CorpusOptions
 from featkit._corpus.index import IndexRequest
 from featkit._corpus.indexed import IndexedCorpus
+from featkit._corpus.opening import refuse_absurd_rate
 from featkit._corpus.probes import is_folder_of_audio
 from featkit._corpus.views import ProcessedAudio
 from featkit._errors import DataError, JobError
-from featkit._frontend.settings import ExtractionSettings, FrontEndSpec
 from featkit._frontend.steps.resample import KaldiResampler
 from featkit._frontend.steps.transforms import as_float_samples
 from featkit._io.inputs import Inputs
@@ -22,7 +23,6 @@ from featkit._io.specifiers import to_bytes
 from featkit._jit.arena import Arena
 from featkit._options.job import ManifestOptions
 from featkit._rows import Array
-from featkit.training._datasets.audio_target import refuse_absurd_rate
 
 _MAX_RESPONSE_SECONDS = 30
 _FINGERPRINTED_BYTES = 2**16  # of a file
@@ -39,8 +39,9 @@ class EffectRecordings:
     def __init__(self, audio: str, allow_commands: bool, inputs: Inputs) -> None:
         # Corpora of impulse responses often have the same file names in every subfolder.
         manifests = ManifestOptions(key_column="path" if is_folder_of_audio(audio) else "")
-        settings = ExtractionSettings.for_front_end(FrontEndSpec.default(), manifests)
-        request = IndexRequest(audio, settings, allow_commands, hint_for_bad="")
+        request = IndexRequest(
+            audio, CorpusOptions(manifests=manifests), allow_commands, hint_for_bad=""
+        )
         try:
             self._corpus = IndexedCorpus(request, inputs)
             self.index = self._corpus.index

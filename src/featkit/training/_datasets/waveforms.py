@@ -188,7 +188,7 @@ class WaveformAugmenter:
         if clip.length <= wanted:
             return clip, 0
         start = int(draw.crop_place * (clip.length - wanted + 1))
-        return clip.part(start, start + wanted), start
+        return clip.crop(start, start + wanted), start
 
     def changes_samples(self, draw: WaveformDraw) -> bool:
         """Whether `select` is not enough. If it is, features come straight from the clip."""
