@@ -133,3 +133,49 @@ def test_options_that_contradict_label_sequences_are_refused(feats):
     write("ids", Path("ids").read_text() + "spk1-utt2 3 x\n")
     for function, *arguments in [(FeatureDataset, "feats.scp"), (featkit.pack, "wav.scp", "q")]:
         assert "ids:4: the label of spk1-utt2" in refused(function, *arguments, **lists)
+
+
+def store_ids(ids=IDS):
+    store("u.ark", {key: np.array(x, np.int32) for key, x in ids.items()}, "u.scp")
+
+
+@pytest.mark.parametrize("labels", ["u.scp", "scp:u.scp", "u.ark", "ark:u.ark"])
+@pytest.mark.parametrize("ids", [IDS, {key: [5] for key in IDS}])
+def test_a_table_of_vectors_gives_sequences(feats, labels, ids):
+    store_ids(ids)
+    assert sequences(FeatureDataset("feats.scp", labels=labels)) == ids
+    assert sequences(AudioDataset("wav.scp", FrontEnd(), labels=labels)) == ids
+    featkit.pack("feats.scp", "stored", labels=labels)
+    featkit.pack("wav.scp", "computed", labels=labels, features="fbank")
+    assert sequences(FeatureDataset("stored")) == sequences(FeatureDataset("computed")) == ids
+
+
+def test_an_empty_vector_of_labels_is_refused_by_its_key(feats):
+    store_ids(IDS | {"spk2-utt1": []})
+    featkit.convert("u.ark", "ark,t:u.txt")
+    for labels in ("u.ark", "u.scp", "u.txt"):
+        for said in (
+            refused(FeatureDataset, "feats.scp", labels=labels),
+            refused(AudioDataset, "wav.scp", FrontEnd(), labels=labels),
+        ):
+            assert "spk2-utt1" in said and "its label is empty" in said
+
+
+def test_a_table_of_other_things_than_vectors_of_integers_is_no_labels(feats):
+    for labels in ("feats.ark", "feats.scp"):
+        assert "a vector of integers" in refused(FeatureDataset, "feats.scp", labels=labels)
+    write("classes", "".join(f"{key} speaker:{key[3]}\n" for key in feats))
+    assert list(FeatureDataset("feats.scp", labels="classes").label_ids) == [
+        "speaker:1",
+        "speaker:2",
+    ]
+
+
+def test_an_scp_of_vectors_with_renamed_keys_works_once_converted():
+    store_ids({"old": [1, 2]})
+    write("new.scp", "new u.ark:4\n")
+    store("f.ark", {"new": np.ones((2, 3), "f4")})
+    said = refused(FeatureDataset, "f.ark", labels="new.scp")
+    assert "featkit convert scp:new.scp ark,t:labels.txt" in said
+    featkit.convert("scp:new.scp", "ark,t:labels.txt")
+    assert sequences(FeatureDataset("f.ark", labels="labels.txt")) == {"new": [1, 2]}

@@ -21,9 +21,11 @@ from featkit._io.replacing import NUMBER_LIST_FILE
 from featkit._io.sinks import StreamSink
 from featkit._io.specifiers import from_bytes, parse_rspecifier, parse_wspecifier, to_bytes
 from featkit._io.text import InputProblems, KeyedList, split_fields
+from featkit._tables import label_tables
 
 # The patterns in this module are compiled on first use, because most jobs need none of them.
 
+_LABEL_FORM = "KEY LABEL"
 _BLOCK_BYTES = 2**20
 # A list is *tidy* if every line is a key, one space, a value and a newline, as programs write it.
 _TIDY_LINE = rb"(?m)^([^\0- \x7f,;]{1,%d}) [^\0- ].*[^\0- ]\n" % limits.KEY_BYTES
@@ -42,22 +44,41 @@ class KeyIndex(Mapping[str, str]):
     def __init__(
         self, name: str, inputs: Inputs, problems: InputProblems, form: str = "KEY PLACE"
     ) -> None:
-        """`form` describes a line in messages. If it ends in `]`, a key may have no value."""
+        """`form` describes a line in messages. If it ends in `]`, a key may have no value.
+
+        A list of the form `KEY LABEL` may also be an archive or an scp of integer vectors.
+        """
         self.name = display_name(name)
+        self.is_from_vectors = False
         self._line_numbers: NDArray[np.int64] | None = None  # None if they are 1, 2, 3...
+        holds_labels = form == _LABEL_FORM
+        if holds_labels and _is_binary_archive(name, inputs):
+            self._take_vectors(label_tables.text_of_archive(name, inputs, problems))
+            return
         with inputs.open(name) as stream:
             self._text = _read_text(stream)
+            if holds_labels and label_tables.starts_as_binary_archive(self._text):
+                cause = f"{self.name}: a binary archive of labels cannot be read from a stream"
+                raise DataError(cause, "Save it to a file, and name that.")
             looks_tidy = not any(sign in self._text for sign in _SIGNS_OF_UNTIDY)
             if not (looks_tidy and self._index_lines(_TIDY_LINE)):
                 # The general reader is slower. It tidies the list, or says what is wrong with it.
                 file = KeyedList(f"scp:{name}", form, inputs, problems, io.BytesIO(self._text))
-                file.value_is_optional = form.endswith("]")
-                self._tidy(file)
+                file.value_is_optional = form.endswith("]") or holds_labels
+                self._tidy(_without_empty_labels(file) if holds_labels else file)
+        if holds_labels and len(self) and label_tables.is_place(self.entry(0)[1]):
+            lines = ((self.line_number(row), *self.entry(row)) for row in range(len(self)))
+            self._take_vectors(label_tables.text_of_scp(self.name, lines, inputs, problems))
 
-    def _tidy(self, file: KeyedList) -> None:
+    def _take_vectors(self, text: bytes) -> None:
+        self.is_from_vectors = True
+        self._text = text
+        self._index_lines(_TIDIED_LINE)
+
+    def _tidy(self, lines: Iterable[tuple[int, str, str]]) -> None:
         text = bytearray()
         line_numbers = []
-        for line_number, key, value in file:
+        for line_number, key, value in lines:
             text += to_bytes(f"{key} {value}\n")
             line_numbers.append(line_number)
         self._text = bytes(text)
@@ -150,6 +171,24 @@ class KeyIndex(Mapping[str, str]):
         return b"".join([self._text[self._starts[row] : self._starts[row + 1]] for row in rows])
 
 
+def _is_binary_archive(name: str, inputs: Inputs) -> bool:
+    """A stream is not looked at, as it can be read only once."""
+    if name == "-" or not os.path.isfile(name):
+        return False
+    with inputs.open(name) as file:
+        return label_tables.starts_as_binary_archive(file.read(_BLOCK_BYTES))
+
+
+def _without_empty_labels(file: KeyedList) -> Iterator[tuple[int, str, str]]:
+    """Yield the lines that have a label, and refuse the others."""
+    for line_number, key, label in file:
+        if label:
+            yield line_number, key, label
+        else:
+            cause = f"{key}: its label is empty"
+            file.refuse(line_number, cause, label_tables.EMPTY_LABEL_HINT, key)
+
+
 def _read_text(stream: IO[bytes]) -> bytes:
     """Read a whole list, but stop at a line or a blank stretch that is too long to be accepted.
 
@@ -171,7 +210,8 @@ def _read_text(stream: IO[bytes]) -> bytes:
 #
 # A list of labels either names a class for each key, or gives each key a sequence of integers, such
 # as k-means ids or an alignment. It holds sequences if any line has several integers. With one
-# integer on every line it names classes, as LibriSpeech's utt2spk does.
+# integer on every line it names classes, as LibriSpeech's utt2spk does. A binary archive or an
+# scp of vectors always holds sequences.
 
 _INTEGER = r"-?[0-9]{1,18}"
 _OPEN_BRACKET = r"(?:\[[ \t]*)?"  # Kaldi prints some vectors of integers in brackets.
@@ -183,6 +223,8 @@ _LINE_OF_SEVERAL_INTEGERS = (
 
 def holds_label_sequences(labels: KeyIndex) -> bool:
     """Whether a list holds sequences. One that mixes them with anything else is refused."""
+    if labels.is_from_vectors:
+        return True
     if not re.search(_LINE_OF_SEVERAL_INTEGERS, labels.sample(len(labels))):
         return False
     is_sequence = re.compile(_SEQUENCE).fullmatch
@@ -213,9 +255,13 @@ def read_label_sequences(
     if not os.path.isfile(path):
         return None
     with inputs.open(path) as file:
-        if not re.search(_LINE_OF_SEVERAL_INTEGERS, file.read(_BLOCK_BYTES)):
-            return None
-    labels = KeyIndex(path, inputs, problems, "KEY LABEL")
+        head = file.read(_BLOCK_BYTES)
+    first_line = re.match(rb"\s*\S+[ \t]+(.*\S)", head)
+    is_scp = first_line and label_tables.is_place(from_bytes(first_line[1]))
+    is_table = label_tables.starts_as_binary_archive(head) or is_scp
+    if not (is_table or re.search(_LINE_OF_SEVERAL_INTEGERS, head)):
+        return None
+    labels = KeyIndex(path, inputs, problems, _LABEL_FORM)
     return labels if holds_label_sequences(labels) else None
 
 
