@@ -1,6 +1,7 @@
 """`featkit.write` stores a model's own arrays, with their frame rate and compressed if asked."""
 
 import os
+import pickle
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +11,7 @@ import featkit
 from featkit.training import FeatureDataset
 from tests.support.files import assert_same, refused, store, write
 from tests.support.kaldi import kaldi
+from tests.support.oracles import need
 
 RANDOM = np.random.default_rng(0)
 # Two seconds and three, at 50 rows a second.
@@ -127,3 +129,45 @@ def test_impossible_options_are_refused(output, options, cause):
 )
 def test_what_compression_would_spoil_is_refused(value, cause):
     assert cause in refused(write_all, "h.ark", {"a": value}, compress=True)
+
+
+@pytest.mark.parametrize("dtype", ["i2", "i4"])
+@pytest.mark.parametrize("output", ["npy:t", "t.npz"])
+@pytest.mark.parametrize("frame_rate", [50, None])
+def test_integers_are_scaled_only_without_a_frame_rate(output, dtype, frame_rate):
+    write_all(output, {"a": np.full((50, 2), 28, dtype)}, frame_rate=frame_rate)
+    expected = 28 if frame_rate else 28 / (np.iinfo(dtype).max + 1)
+    featkit.pack(output, "pack")
+    captions = write("captions", "a\t0\t0.5\thello\n")
+    datasets = [FeatureDataset(output), FeatureDataset("pack")]
+    datasets.append(FeatureDataset(output, captions=captions, frame_rate=50))
+    if output == "npy:t":
+        write("list.pkl", pickle.dumps([{"id": 0, "path": "t/a.npy"}]))
+        datasets.append(FeatureDataset("list.pkl"))
+    for array in (featkit.load(output, "a"), *(dataset[0]["feats"] for dataset in datasets)):
+        assert array.dtype == np.float32 and (array == expected).all()
+
+
+@pytest.mark.parametrize(
+    "options", [{"compress": "false"}, {"no_sync": "false"}, {"frame_rate": True}]
+)
+def test_an_option_of_the_wrong_type_is_refused(options):
+    assert "must be" in refused(write_all, "h.ark", HIDDEN, error=featkit.UsageError, **options)
+
+
+def test_writing_without_a_with_block_says_what_to_do():
+    out = featkit.write("h.ark")
+    with pytest.raises(featkit.UsageError, match=r"with featkit.write\(...\) as out"):
+        out["a"] = HIDDEN["a"]
+    assert not os.listdir()
+
+
+def test_a_bfloat16_tensor_is_stored_as_float32():
+    need("torch")
+    import torch
+
+    tensor = torch.tensor([[1.5, -(2.0**100)]], dtype=torch.bfloat16)
+    write_all("h.ark", {"a": tensor})
+    assert_same(dict(featkit.read("h.ark")), {"a": np.array([[1.5, -(2.0**100)]], "f4")})
+    said = refused(write_all, "g.ark", {"a": tensor.requires_grad_()})
+    assert "a: NumPy cannot read" in said and "detach()" in said

@@ -5,7 +5,8 @@ import functools
 import itertools
 import os
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NoReturn, ParamSpec
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -31,11 +32,14 @@ from featkit._tables.catalog import TableEntry, verify_unpickled
 from featkit._tables.formats import compressed
 from featkit._tables.formats.base import ReadPolicy
 from featkit._tables.frame_times import check_positive
+from featkit._tables.history import RecordFinder
 from featkit._tables.provenance import FrameTiming, Provenance, options_checksum
 from featkit._tables.readers import open_catalog
 from featkit._tables.stored import NUMERIC_KINDS, ArrayRange, as_float32, checked_cast, split_range
 from featkit._tables.writer_base import EncodedArray, TableWriter
 from featkit._tables.writers import open_writer
+
+P = ParamSpec("P")
 
 
 @contextlib.contextmanager
@@ -152,8 +156,8 @@ def load(
     """Read one array as float32: from a file of one, a place like `x.ark:123[0:9]`, or by key.
 
     Signed integers of up to 32 bits from NumPy or a pickle are taken as samples, and scaled to ±1.
-    Those of 64 bits, and those from Kaldi or torch, are only cast. Any other type that is not a
-    float raises TypeError.
+    Those of 64 bits, those from Kaldi or torch, and any in a table that records a frame rate are
+    only cast. Any other type that is not a float raises TypeError.
 
     >>> import numpy as np, featkit
     >>> np.save("utt.npy", np.array([[16384, -32768]], np.int16))
@@ -165,7 +169,8 @@ def load(
         entry = _find_entry(name, key, access)
         stored = entry.open()
         array = entry.read(stored)
-    return as_float32(array, stored.is_pcm, entry.where)
+    is_pcm = RecordFinder().holds_samples(stored, from_bytes(os.fsencode(name)))
+    return as_float32(array, is_pcm, entry.where)
 
 
 def _find_entry(name: str, key: str | None, access: TableAccess) -> TableEntry:
@@ -192,7 +197,38 @@ def _is_place(name: str) -> bool:
     return looks_so and not parse_rspecifier(name).kind and not os.path.exists(name)
 
 
-@contextlib.contextmanager
+class _UnopenedTable(contextlib.AbstractContextManager["WritableTable"]):
+    """What `write` returns. It explains the mistake of using it without `with`."""
+
+    def __init__(self, block: contextlib.AbstractContextManager["WritableTable"]) -> None:
+        self._block = block
+
+    def __enter__(self) -> "WritableTable":
+        return self._block.__enter__()
+
+    def __exit__(self, *exception: Any) -> bool | None:
+        return self._block.__exit__(*exception)
+
+    def __setitem__(self, key: str, value: ArrayLike) -> NoReturn:
+        raise UsageError(
+            "featkit.write needs a `with` block, whose end finishes the files",
+            "Write `with featkit.write(...) as out:`, and set `out[key] = array` inside it.",
+        )
+
+
+def _needs_with_block(
+    function: Callable[P, Iterator["WritableTable"]],
+) -> Callable[P, contextlib.AbstractContextManager["WritableTable"]]:
+    make_block = contextlib.contextmanager(function)
+
+    @functools.wraps(function)
+    def call(*arguments: P.args, **keywords: P.kwargs) -> _UnopenedTable:
+        return _UnopenedTable(make_block(*arguments, **keywords))
+
+    return call
+
+
+@_needs_with_block
 @explains_type_errors
 def write(
     output: PathName,
@@ -221,6 +257,9 @@ def write(
     2.0
     """
     name = os.fspath(output)
+    for keyword, switch in (("compress", compress), ("no_sync", no_sync)):
+        if switch not in (True, False, None):  # Any text would count as true, even "false".
+            raise UsageError(f"{keyword} must be True or False, not {switch!r:.60}")
     provenance = None if frame_rate is None else _custom_provenance(frame_rate)
     with Outputs(Disk(syncs=not no_sync)) as outputs:
         writer = open_writer(outputs, name, optional_name(index))
@@ -251,6 +290,9 @@ def _custom_provenance(frame_rate: float) -> Provenance:
     Each row is taken to cover the time up to the next one. So a segment of 1 s has `frame_rate`
     rows, and none are dropped at its end as they are for Kaldi's overlapping windows.
     """
+    if isinstance(frame_rate, bool | np.bool_):
+        cause = f"frame_rate must be a number, not {frame_rate}"
+        raise UsageError(cause, "Give the rows in a second of audio, such as 50.")
     check_positive("--frame-rate", frame_rate)
     rate = float(frame_rate)  # JSON cannot hold NumPy's numbers.
     timing = FrameTiming(frame_seconds=1 / rate, frame_length=1000 / rate, snip_edges=False)
@@ -308,8 +350,14 @@ class WritableTable:
 
 
 def _as_numbers(key: str, value: ArrayLike) -> Array:
+    tensor: Any = value
+    if str(getattr(tensor, "dtype", "")) == "torch.bfloat16":
+        value = tensor.float()  # NumPy has no such type, and float32 holds it exactly.
     try:
         array = np.asarray(value)
+    except (TypeError, RuntimeError) as error:  # as for a tensor on a GPU, or with a gradient
+        hint = "If it is a tensor, give tensor.detach().cpu().float()."
+        raise DataError(f"{key}: NumPy cannot read its value: {error}", hint) from None
     except ValueError:
         raise DataError(f"{key}: its value is a list of lists of unlike lengths") from None
     if array.dtype.kind not in NUMERIC_KINDS:

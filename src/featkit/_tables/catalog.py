@@ -128,8 +128,12 @@ class Catalog:
         """An entry whose value has its `facts`, such as its padding, when it is opened.
 
         If all of the table's entries are alike, that lookup is saved unless it is asked for.
+        Either way, integers with a recorded frame rate are not taken for samples of audio.
         """
         if self.history.is_uniform and not always:
+            provenance = self.history.provenance
+            if provenance and provenance.timing:
+                return entry._replace(opener=lambda: _as_frames(entry.opener()))
             return entry
         records, table = self.history.records, self._name_as_place
         return entry._replace(opener=lambda: records.describe(entry.opener(), table, entry.key))
@@ -138,6 +142,11 @@ class Catalog:
     def _name_as_place(self) -> str:
         """The name as an scp would spell it, which does not depend on the locale."""
         return from_bytes(os.fsencode(self.name))
+
+
+def _as_frames(stored: StoredArray) -> StoredArray:
+    stored.is_pcm = False
+    return stored
 
 
 def verify_unpickled(

@@ -55,7 +55,17 @@ class RecordFinder:
             entry = key_of_file(path)
         facts = record.facts_of(entry)
         stored.facts = facts.of_rows(stored.rows) if isinstance(stored, ArrayRange) else facts
+        if facts.timing:
+            stored.is_pcm = False
         return stored
+
+    def holds_samples(self, stored: StoredArray, table: str) -> bool:
+        """Whether `stored` has integers to scale as audio. Rows with a frame rate are not audio."""
+        if not stored.is_pcm or stored.dtype.kind == "f":
+            return False
+        path, _ = split_place(stored.place or table)
+        record, _ = self.covering(path)
+        return not (record and record.provenance.timing)
 
 
 class TableHistory:

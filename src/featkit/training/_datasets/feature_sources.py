@@ -25,6 +25,7 @@ from featkit._tables.catalog import TableEntry
 from featkit._tables.formats import pickles
 from featkit._tables.formats.registry import PICKLE_EXTENSIONS
 from featkit._tables.frame_times import FrameRate, unpadded_frames
+from featkit._tables.history import RecordFinder
 from featkit._tables.lists import holds_label_sequences
 from featkit._tables.pack_reader import PackCatalog, PackRecord
 from featkit._tables.provenance import Provenance
@@ -230,6 +231,7 @@ class PickledListSource(FeatureSource):
         self._label_ids: Mapping[Any, int] = unpickled[1] if has_map else {}
         self._labels_by_id = {number: label for label, number in self._label_ids.items()}
         self._root = root
+        self._table_records = RecordFinder()
         self._field_names = field_names
         self.name = name
         self.size = min(len(self), limit or len(self))
@@ -288,7 +290,8 @@ class PickledListSource(FeatureSource):
         path = self.path(row)
         entry = TableEntry(key, f"{self.name}: {key}: {path}", lambda: self.access.whole_file(path))
         stored = entry.open()
-        return as_float32(entry.read(stored), stored.is_pcm, entry.where), self.fields(row)
+        is_pcm = self._table_records.holds_samples(stored, path)
+        return as_float32(entry.read(stored), is_pcm, entry.where), self.fields(row)
 
     def fields(self, row: int) -> Item:
         record = self._records[row]
