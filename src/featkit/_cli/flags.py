@@ -7,27 +7,28 @@ option class, which gives their names, defaults and help.
 
 import functools
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import click
 from click.shell_completion import CompletionItem
 
 from featkit._io.inputs import Inputs
-from featkit._io.permission import ALLOW_COMMANDS_HINT
 from featkit._io.processes import ChildProcesses
 from featkit._io.text import InputProblems
 from featkit._jit.startup import import_numpy
-from featkit._options.config import read_config
+from featkit._options.config import interpret_config, read_config
 from featkit._options.declare import (
     BOOLEANS,
     NumberList,
+    OptionError,
     OptionField,
     Options,
     TextList,
     as_flag,
     format_option_value,
     is_boolean,
+    option,
     unknown_option_error,
 )
 
@@ -54,12 +55,23 @@ class Flag(click.Option):
         heading: str,
         boolean: bool = False,
         words: Sequence[str] = (),
+        field: OptionField | None = None,
         **settings: Any,
     ) -> None:
         super().__init__([name], **settings)
         self.heading = heading
         self.boolean = boolean
         self._words = words
+        self._field = field
+
+    def as_field(self) -> OptionField:
+        """The option that the flag was made from, or for one written by hand, one of its type."""
+        if self._field:
+            return self._field
+        value_type = {click.BOOL: bool, click.INT: int, click.FLOAT: float}.get(self.type, str)
+        field: OptionField = option(value_type(), self.help or "")
+        field.name, field.type = self.name or "", value_type
+        return field
 
     def shell_complete(self, ctx: click.Context, incomplete: str) -> list[CompletionItem]:
         # The word after a bare boolean is one of the command's arguments, and so a file too.
@@ -176,6 +188,7 @@ def flags_of_fields(
         yield Flag(
             as_flag(field.name),
             heading=heading,
+            field=field,
             multiple=field.type is TextList,
             boolean=is_boolean(field),
             words=field.metadata["choices"],
@@ -235,26 +248,38 @@ def _set_defaults_from_configs(
 ) -> None:
     if ctx.resilient_parsing:  # The shell is completing a word.
         return
-    flags = {param.name or "": param for param in ctx.command.params if isinstance(param, Flag)}
-    defaults: dict[str, Any] = {}
+    fields = {
+        flag.name: flag.as_field()
+        for flag in ctx.command.params
+        if isinstance(flag, Flag) and flag.name and flag.name not in _FORBIDDEN_IN_CONFIGS
+        if flag.name == "then" or not flag.multiple
+    }
     problems = InputProblems()
     with ChildProcesses() as children:
-        for config in filter(None, configs):
-            for name, text, place in read_config(config, Inputs(children), problems):
-                flag = flags.get(name)
-                if flag is None or (flag.multiple and name != "then"):
-                    error = unknown_option_error(name, flags.keys() - {name})
-                    problems.add(f"{place}: {error.message}", error.hint)
-                elif name in _FORBIDDEN_IN_CONFIGS:
-                    cause = f"{place}: a config cannot set {as_flag(name)}"
-                    problems.add(cause, "Remove the line, and give it as a flag.")
-                elif "|" in (text or "") and not ctx.meta[_ALLOWS_COMMANDS]:
-                    cause = f"{place}: {as_flag(name)} names a shell command"
-                    problems.add(cause, ALLOW_COMMANDS_HINT)
-                elif flag.multiple:
-                    defaults.setdefault(name, []).append(text or "")
-                else:
-                    defaults[name] = "true" if flag.boolean and not text else text
+        lines = (
+            line
+            for config in filter(None, configs)
+            for line in read_config(config, Inputs(children), problems)
+        )
+        values = interpret_config(
+            lines,
+            fields,
+            problems.add,
+            may_run_commands=ctx.meta[_ALLOWS_COMMANDS],
+            unknown_error=_not_for_configs_error,
+        ).values
     problems.raise_if_any()
+    # click takes a default as it takes a flag's value: as text, or a list of texts.
+    defaults = {
+        name: value if fields[name].type is TextList else format_option_value(value)
+        for name, value in values.items()
+    }
     ctx.default_map = defaults
     ctx.meta[_CONFIG_NAMES_TABLES] = any(name in defaults for name in _OPTIONS_THAT_NAME_TABLES)
+
+
+def _not_for_configs_error(name: str, known: Collection[str]) -> OptionError:
+    if name in _FORBIDDEN_IN_CONFIGS:
+        cause = f"a config cannot set {as_flag(name)}"
+        return OptionError(cause, "Remove the line, and give it as a flag.", [name])
+    return unknown_option_error(name, known)

@@ -41,6 +41,8 @@ from featkit._options.declare import (
 
 _FEATKIT_ONLY = re.compile(r"#\s*featkit:\s*(?=--)")
 _SETTING = re.compile(r"--([\w-]+)\s*(?:=(.*))?", re.ASCII)
+# A bar that starts a name, as in `ark,scp:x.ark,| cmd`, or ends one, as in `cmd |[0:9]`.
+_BAR_AT_EDGE = re.compile(r"(?:^|[:,])\s*\||\|\s*(?:\[|$)")
 _IGNORED_BY_PROGRAMS = "verbose", "print_args"  # All Kaldi's programs take them, to no effect here.
 
 
@@ -193,6 +195,8 @@ def _names_a_command(name: str, text: str) -> bool:
     """Whether featkit would run a shell command to read or write what this option names."""
     if name in ("then", "pitch_options"):  # Any word of a command line may name one.
         return "|" in text
+    if _BAR_AT_EDGE.search(text):  # An option's name need not tell if it is read or written.
+        return True
     if name.startswith("write_"):
         return output_command(parse_wspecifier(text).name) is not None
     return input_command(parse_rspecifier(text).name) is not None
