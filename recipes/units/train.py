@@ -6,21 +6,23 @@ from pathlib import Path
 import torch
 from torch import nn
 
+import featkit
 from featkit.training import FeatureDataset, make_loader
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("folder", type=Path)
-parser.add_argument("--units", type=int, default=50)
 parser.add_argument("--epochs", type=int, default=10)
 arguments = parser.parse_args()
 
 torch.manual_seed(0)
 dataset = FeatureDataset(arguments.folder / "hidden.scp", labels=arguments.folder / "units")
+labels = featkit.read(f"ark:{arguments.folder / 'units'}")
+unit_count = 1 + max(int(sequence.max()) for _, sequence in labels)
 loader = make_loader(dataset, max_frames=3000, shuffle=True)
 model = nn.Sequential(
     nn.Conv1d(dataset[0]["feats"].shape[1], 128, 5, padding=2),
     nn.ReLU(),
-    nn.Conv1d(128, arguments.units, 1),
+    nn.Conv1d(128, unit_count, 1),
 )
 optimiser = torch.optim.Adam(model.parameters(), 1e-3)
 

@@ -1,12 +1,15 @@
+import os
 import re
+import shutil
 import subprocess
+import wave
 
 import numpy as np
 import pytest
 
 import featkit
 from tests.support.data_dirs import read_list
-from tests.support.files import CLIPS, ROOT, clip_samples, environment
+from tests.support.files import CLIPS, ROOT, clip_samples, environment, store
 from tests.support.oracles import folder, need
 
 
@@ -34,3 +37,32 @@ def test_the_stored_states_are_the_models_and_training_learns_their_units():
     assert len(read_list("out/units")["spk1-utt1-0000"].split()) == len(expected)
     report = featkit.inspect("out/hidden.scp")
     assert (report["frame_rate"], list(report["encodings"])) == (50, ["CM"])
+
+
+@pytest.mark.slow
+def test_the_number_of_units_can_be_chosen_and_changed():
+    need("torch")
+    import torch
+
+    os.mkdir("out")
+    states = np.random.default_rng(0).normal(size=(2, 100, 4)).astype("f4")
+    store("out/hidden.ark", dict(zip("ab", states, strict=True)), "out/hidden.scp")
+    for units in (60, 20):
+        command = [ROOT / "recipes/units/run.sh", "unused", "out", "unused", "--epochs=1"]
+        subprocess.check_call(command, env=environment() | {"UNITS": str(units)})
+        assert len(torch.load("out/model.pt")["2.bias"]) == units
+
+
+@pytest.mark.slow
+def test_a_clip_too_short_for_a_frame_is_named():
+    model = folder("FEATKIT_WAV2VEC2")
+    need("transformers")
+    os.mkdir("audio")
+    shutil.copy(CLIPS / "spk1-utt1.wav", "audio")
+    with wave.open("audio/short.wav", "wb") as file:
+        file.setparams((1, 2, 16000, 0, "NONE", ""))
+        file.writeframes(bytes(2 * 399))
+    command = ["python", ROOT / "recipes/units/store_hidden_states.py", "audio", ".", model]
+    done = subprocess.run(command, env=environment(), capture_output=True, text=True, check=True)
+    assert "short-0000 is left out" in done.stderr
+    assert list(featkit.open_table("hidden.scp")) == ["spk1-utt1-0000"]
