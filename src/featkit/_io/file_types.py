@@ -32,15 +32,24 @@ AUDIO_EXTENSIONS = SEEKABLE_EXTENSIONS | {
     *(".wmv", ".asf", ".ts", ".mts", ".m2ts", ".vob", ".mxf", ".ra", ".rm", ".rmvb", ".oma"),
 }
 
+# The extensions of `FORMATS` in `_tables/formats/registry.py`, which this layer cannot import. A
+# test keeps the two alike. An scp that names such files is an index, which a rerun may replace.
+TABLE_FORMAT_EXTENSIONS = frozenset(
+    {".npy", ".npz", ".pt", ".pth", ".pkl", ".pickle", ".p", ".htk", ".mfc", ".fbk", ".plp", ".fea"}
+)
+# These promise no one format, so a Kaldi archive may have them too.
+_VAGUE_EXTENSIONS = frozenset({".p", ".mfc", ".fbk", ".plp", ".fea"})
+
 # Well-known formats other than audio. A Kaldi archive or a list with such a name would mislead.
 OTHER_FORMAT_EXTENSIONS = frozenset(
     {
+        *(TABLE_FORMAT_EXTENSIONS - _VAGUE_EXTENSIONS),
         *(".parquet", ".pq", ".arrow", ".feather", ".orc", ".avro", ".h5", ".hdf5", ".hdf", ".nc"),
         *(".zarr", ".safetensors", ".gguf", ".ckpt", ".onnx", ".pb", ".tfrecord", ".tfrecords"),
         *(".joblib", ".msgpack", ".lmdb", ".mdb", ".db", ".sqlite", ".sqlite3", ".lca", ".llc"),
-        *(".htk", ".mat", ".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".yaml", ".yml", ".xml"),
+        *(".mat", ".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".yaml", ".yml", ".xml"),
         *(".xlsx", ".xls", ".png", ".jpg", ".tar", ".tgz", ".zip", ".7z", ".bz2", ".xz", ".zst"),
-        *(".lz4", ".gz", ".npy", ".npz", ".pkl", ".pickle", ".pt", ".pth"),
+        *(".lz4", ".gz"),
     }
 )
 

@@ -23,6 +23,7 @@ from featkit._io.file_types import (
     AUDIO_SIGNATURES,
     HEAD_BYTES,
     OTHER_FORMAT_EXTENSIONS,
+    TABLE_FORMAT_EXTENSIONS,
     content_type_of,
 )
 from featkit._io.sinks import reporting_write_errors
@@ -166,7 +167,10 @@ WAV_FILE = kind_starting_with("a WAV file", rb"RIFF.{4}WAVE", *AUDIO_EXTENSIONS)
 
 # Indexes. An scp of features must be told from a wav.scp, which has the same form.
 
-_FEATURE_EXTENSION = rb"\.(npy|npz|pkl|pickle|p|pt|pth|htk|mfc|fbk|plp|fea|mat|vec|ark)\b"
+_KALDI_EXTENSIONS = (".ark", ".mat", ".vec")
+_FEATURE_EXTENSION = rb"(%s)\b" % b"|".join(
+    re.escape(extension.encode()) for extension in (*TABLE_FORMAT_EXTENSIONS, *_KALDI_EXTENSIONS)
+)
 
 
 def _points_to_stored_value(value: bytes) -> bool:
