@@ -237,6 +237,13 @@ def test_step_usages_lists_every_step_with_its_argument():
 
 @pytest.mark.parametrize("name", PROGRAM_NAMES)
 def test_each_of_kaldis_options_is_there_with_its_default(name):
+    if name in STEP_PROGRAMS:
+        kaldi_folder = Path(kaldi_program("copy-feats")).parent
+        assert (kaldi_folder / name).exists(), (
+            f"{kaldi_folder} has no {name}. Every row of STEP_MODULES must be one of Kaldi's "
+            "programs, since `featkit kaldi --link` offers it as one. Make a step that Kaldi lacks "
+            'an option instead: see "Adding to it" in docs/architecture.md.'
+        )
     own, *_ = kaldi(name, "--help").stderr.decode().partition("Standard options")
     program = load_program(name)
     for flag, usual in re.findall(r"(?m)^  --(\S+) +: .*default = \"?([^\"\n]*)\"?\)$", own):

@@ -11,4 +11,5 @@ NumPy arrays, `on_tensors` in torch, and where NumPy is too slow a kernel in the
 To add a step for --then, write its `Step` and its `StepProgram` in one module, as `rearrange`
 does, and give it a row in `options.STEP_MODULES`. It then serves the commands, `featkit kaldi`,
 `FrontEnd`, streams and the datasets, and with `on_tensors` also `FrontEnd.module()`.
+It must be one of Kaldi's programs. A step that Kaldi lacks is an option, as in `transforms`.
 """

@@ -10,7 +10,8 @@ from featkit._errors import UsageError
 from featkit._options.declare import Options, option, option_group
 
 # One row for each step of --then: its name with any argument, as --help shows it, and the module
-# of `featkit._frontend` that defines its `StepProgram`.
+# of `featkit._frontend` that defines its `StepProgram`. Each must be a program that Kaldi has,
+# since `featkit kaldi` and its --link offer every row as one.
 STEP_MODULES = {
     "add-deltas": "steps.deltas",
     "splice-feats": "steps.rearrange",
