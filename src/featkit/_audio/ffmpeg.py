@@ -3,6 +3,12 @@
 The frames come from `ffmpeg_frames.py`, or for plain Ogg Opus from a quicker source at the end of
 this file. They are joined into large frames, converted to one format, and handed on as
 `DecodedBlock`s, with silence in any gaps.
+
+Among the frames travel notes. A note is a `StreamNote`: a warning about the audio from that point
+on, or the length of a gap to fill with silence, or both.
+
+A link is one of several files that were concatenated into this one, as by `cat a.ogg b.ogg`. Most
+files are a single link.
 """
 
 import itertools
@@ -27,7 +33,7 @@ _ROOM_FOR_ONE_FRAME = 4096  # samples, so that the frame which completes a block
 def decode_blocks(
     links: Sequence[ByteStore], container: str | None, decoder: str, opus_length: int
 ) -> Iterator[DecodedBlock]:
-    """Decode the first audio stream of each link in turn.
+    """Decode the first audio stream of each link, or concatenated file, in turn.
 
     `container` and `decoder` are FFmpeg's names, and where they are not given, FFmpeg chooses.
     `opus_length` is `OggLink.exact_opus_length` for a single link of Opus, and otherwise 0.

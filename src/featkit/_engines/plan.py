@@ -120,7 +120,8 @@ class Plan:
 
     def samples_of(self, first_frame: int, stop_frame: int) -> tuple[int, int]:
         """A range of samples with all that these frames read or mirror, and any gap after them."""
-        margin = self.length + 8  # The CPU kernel reads whole tiles of up to 8 samples.
+        # Mirroring reaches up to a frame away, and the CPU kernel reads tiles of up to 8 samples.
+        margin = self.length + 8
         first = self.first_sample + first_frame * self.shift
         stop = self.first_sample + stop_frame * self.shift
         return max(0, first - margin) if first_frame else 0, stop + self.length + margin

@@ -31,7 +31,7 @@ class Pipeline:
 
     There are three ways to run them, which give the same bits:
 
-    - `engine_input`, an engine, and then `finish`. This lets a job give the engine whole batches.
+    - `engine_input`, an engine, and then `after_engine`. This lets a job batch the engine's work.
     - `compute_into`, for one utterance on the CPU.
     - `compute_long`, for an utterance that should not be in memory all at once.
 
@@ -57,13 +57,13 @@ class Pipeline:
         # False if the number of frames depends on the values, as with select-voiced-frames.
         self.is_counted = all(parsed.step.is_counted for parsed in self.then_steps)
 
-    def _set_frame_size(self, seconds: float, widest_columns: float) -> None:
+    def _set_frame_size(self, seconds: float, peak_values_per_row: float) -> None:
         """Work out `frame_seconds` and `bytes_per_sample`, once a subclass has made its steps.
 
-        Before `then_steps`, rows are `seconds` apart, and no stage has more than `widest_columns`
-        values for that time.
+        Before `then_steps`, rows are `seconds` apart, and no stage holds more than
+        `peak_values_per_row` values for one of them.
         """
-        most_values_per_second = widest_columns / seconds
+        most_values_per_second = peak_values_per_row / seconds
         columns = self.options.columns_before_then
         for parsed in self.then_steps:
             seconds *= parsed.step.pace
@@ -119,12 +119,16 @@ class Pipeline:
         """
         return None
 
-    def finish(self, key: str, samples: Samples, matrix: FeatureMatrix | None) -> FeatureMatrix:
+    def after_engine(
+        self, key: str, samples: Samples, matrix: FeatureMatrix | None
+    ) -> FeatureMatrix:
         """Run the steps after the engine on its `matrix`, which they may overwrite.
 
         `samples` are those that `engine_input` was given. Pitch is tracked in them.
         """
         raise NotImplementedError
+
+    finish = after_engine  # TEMP
 
     def compute_into(self, key: str, samples: Samples, out: FeatureMatrix) -> int:
         """Compute on the CPU into `out`, which has `frame_count` rows. Return how many are used."""

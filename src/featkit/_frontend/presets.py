@@ -14,6 +14,8 @@ OptionValues = dict[str, object]  # by the options' names, and not yet checked
 
 # The defaults of toolkits, which apply to any kind of features.
 
+# Kaldi's pitch tracker rounds the frame shift down to whole samples at its own low rate, so its
+# frames can drift from those of the features. `exact_pitch_frames` raises that rate until it fits.
 _FEATKIT: OptionValues = {"exact_pitch_frames": True}
 _TOOLKIT_PRESETS: dict[str, OptionValues] = {
     "featkit": _FEATKIT,
@@ -31,6 +33,10 @@ _TOOLKIT_PRESETS: dict[str, OptionValues] = {
 }
 
 # The front ends of models, which are all filterbanks.
+#
+# `framing` says how far the audio is extended at each end, and `edges` with what: by default its
+# reflection, as in torch.stft, or else "zeros". The framing "center" adds n_fft / 2 samples. "same"
+# adds (n_fft - hop_length) / 2, which gives one frame for each hop, as in a "same" convolution.
 
 # A model takes any audio. By default it is mixed down and resampled as by `librosa.load`.
 _ANY_AUDIO: OptionValues = {

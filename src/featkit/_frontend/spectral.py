@@ -21,7 +21,8 @@ from featkit._options.declare import OptionError
 from featkit._rows import Array, Rows, read_rows, read_whole
 
 _PITCH_TOLERANCE = 2  # frames by which pitch may be longer or shorter, as in make_fbank_pitch.sh
-_LOST_DEGREES_OF_FREEDOM = {"none": None, "sample": 1, "population": 0}  # by --unit-variance
+# NumPy's ddof for each --unit-variance: the variance divides by the number of frames less this.
+_LOST_DEGREES_OF_FREEDOM = {"none": None, "sample": 1, "population": 0}
 
 
 class SpectralPipeline(Pipeline):
@@ -33,7 +34,7 @@ class SpectralPipeline(Pipeline):
         padded_frames = 0
         if options.pad_to:
             padded_frames, max_samples = _padded_window(plan)
-            self.max_samples = max_samples and max_samples * input_rate // self.rate
+            self.max_samples = max_samples * input_rate // self.rate
         self.sample_steps += _sample_steps(plan)
         self.frame_steps = _frame_steps(options, padded_frames)
         self._pitch = _pitch_pipeline(plan, input_rate)
@@ -41,9 +42,10 @@ class SpectralPipeline(Pipeline):
         self.is_engine_only = not (has_steps or self._pitch)
 
         frames_per_row = options.stack_shift
-        widest_columns = max(plan.columns * frames_per_row, options.columns_before_then)
-        self._set_frame_size(plan.shift * frames_per_row / self.rate, widest_columns)
-        self._padding_bytes = FLOAT_BYTES * padded_frames * widest_columns / frames_per_row
+        # For estimates of memory: a row is largest either as the engine's frames or once stacked.
+        peak_values_per_row = max(plan.columns * frames_per_row, options.columns_before_then)
+        self._set_frame_size(plan.shift * frames_per_row / self.rate, peak_values_per_row)
+        self._padding_bytes = FLOAT_BYTES * padded_frames * peak_values_per_row / frames_per_row
 
     @property
     def plan(self) -> SpectralPlan:
@@ -76,14 +78,18 @@ class SpectralPipeline(Pipeline):
             samples = step.whole(samples)
         return EngineInput(key, samples, self._plan, self._plan.frame_count(len(samples)))
 
-    def finish(self, key: str, samples: Samples, matrix: FeatureMatrix | None) -> FeatureMatrix:
+    def after_engine(
+        self, key: str, samples: Samples, matrix: FeatureMatrix | None
+    ) -> FeatureMatrix:
         assert matrix is not None
         for step in self.frame_steps:
             matrix = step.whole(matrix)
         if not (self._pitch or self.then_steps):
             return matrix
-        pitch = self._pitch.finish(key, samples, None) if self._pitch else None
+        pitch = self._pitch.after_engine(key, samples, None) if self._pitch else None
         return read_whole(self._add_pitch_and_then_steps(key, matrix, pitch))
+
+    finish = after_engine  # TEMP
 
     def _add_pitch_and_then_steps(
         self, key: str, rows: Array | Rows, pitch: Array | Rows | None
@@ -97,7 +103,7 @@ class SpectralPipeline(Pipeline):
     def compute_into(self, key: str, samples: Samples, out: FeatureMatrix) -> int:
         is_stacked = self.options.stack_frames * self.options.stack_shift > 1
         if is_stacked or self._pitch or self.then_steps:
-            rows = self.finish(key, samples, cpu.features(self.engine_input(key, samples)))
+            rows = self.after_engine(key, samples, cpu.features(self.engine_input(key, samples)))
             out[: len(rows)] = rows
             return len(rows)
 
@@ -124,8 +130,10 @@ class SpectralPipeline(Pipeline):
             if isinstance(step, transforms.SilencePadding):  # It is always the last.
                 padded_length = step.count(len(samples))
                 frames = plan.frame_count(padded_length)
-                margin = 3 * plan.fft_length + 32  # more than any framing reads ahead
-                inner_frames = min(frames - 1, (len(samples) - margin) // plan.shift)
+                # A generous bound on how far past `frame * shift` an engine reads, in any framing.
+                # Frames that start at least this far before the audio's end need no silence.
+                read_ahead = 3 * plan.fft_length + 32
+                inner_frames = min(frames - 1, (len(samples) - read_ahead) // plan.shift)
                 if inner_frames > 0:
                     tail_start, _ = plan.samples_of(inner_frames, frames)
                     tail = step.read(samples, tail_start, padded_length)
@@ -146,7 +154,7 @@ class SpectralPipeline(Pipeline):
 
         if not backend.takes_excerpts:
             in_memory = read_whole(samples)
-            return self.finish(key, in_memory, run_engine(self.engine_input(key, in_memory)))
+            return self.after_engine(key, in_memory, run_engine(self.engine_input(key, in_memory)))
         block_count = self.estimate_bytes(samples.shape[0]) / backend.batch_bytes
         engine_step = _EngineStep(key, self._plan, run_engine)
         rows: Array | Rows = samples
@@ -167,7 +175,7 @@ class _EngineStep(Step):
     def count(self, rows: int) -> int:
         return self.plan.frame_count(rows)
 
-    def width(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+    def row_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         return (self.plan.columns,)
 
     def read(self, source: Array | Rows, first: int, stop: int) -> Array:
@@ -197,13 +205,15 @@ def _sample_steps(plan: SpectralPlan) -> Iterator[Step]:
     options = plan.options
     if options.normalize_peak:
         yield transforms.PeakNormaliser(options.normalize_peak)
-    if options.preemphasis_coefficient != plan.preemphasis:  # The engine does it only by frame.
+    # With the scope "frame", the engine pre-emphasises.
+    if options.preemphasis_scope == "signal" and options.preemphasis_coefficient:
         yield transforms.Preemphasis(options.preemphasis_coefficient)
     if options.pad_to and options.pad_with == "silence":
         total = round(options.pad_to * plan.rate)
         # Without dither all silent frames are alike. One is computed, and FramePadding repeats it.
-        enough = total if options.dither else 2 * (plan.fft_length + plan.shift)
-        yield transforms.SilencePadding(total, enough)
+        # So many zeros put the last frame wholly in silence, in any framing.
+        zeros_for_one_frame = 2 * (plan.fft_length + plan.shift)
+        yield transforms.SilencePadding(total, total if options.dither else zeros_for_one_frame)
 
 
 def _frame_steps(options: SpectralOptions, padded_frames: int) -> list[Step]:

@@ -30,7 +30,7 @@ class FeatureStream:
         self._peak_limit = peak_limit
         self._samples_so_far = 0
         no_features = np.empty((0, 0))  # Only steps that cannot stream would look at them.
-        then_steps = [parsed.step.of(key, no_features) for parsed in pipeline.then_steps]
+        then_steps = [parsed.step.for_utterance(key, no_features) for parsed in pipeline.then_steps]
         self._stages: list[StreamStage] = [
             *(step.flow() for step in pipeline.sample_steps),
             cpu.FrameFlow(key, pipeline.plan),
@@ -66,10 +66,10 @@ def _check_can_stream(pipeline: Pipeline) -> None:
     """Refuse a front end with any step that must see the whole utterance, and name those steps."""
     options = pipeline.plan.options  # Pitch has no plan, and is refused here.
     steps = pipeline.sample_steps + pipeline.frame_steps
-    names = [as_flag(step.needs_whole) for step in steps if step.needs_whole]
+    names = [as_flag(step.non_streaming_option) for step in steps if step.non_streaming_option]
     if options.with_pitch:
         names.append("--with-pitch")
-    names += [parsed.name for parsed in pipeline.then_steps if parsed.step.needs_whole]
+    names += [parsed.name for parsed in pipeline.then_steps if parsed.step.non_streaming_option]
     if names:
         raise UsageError(
             f"this front end cannot stream: {' and '.join(names)} needs the whole utterance",

@@ -1,4 +1,4 @@
-"""The outline of a Kaldi archive, which archives of features and of audio share.
+"""The framing of a Kaldi archive, which archives of features and of audio share.
 
 An archive is entries in a row, with no header and no index. An entry is a key, one space, and then
 a value that tells its own length:
@@ -24,7 +24,8 @@ Parsed = TypeVar("Parsed")
 BINARY_MARK = b"\0B"  # opens a value in Kaldi's binary form
 
 # A featkit that fails ends its output pipe with this entry. The entry is cut short, so that any
-# reader fails too, Kaldi's included, and does not take the stream for complete.
+# reader fails too, Kaldi's included, and does not take the stream for complete. `FM ` is the
+# type of a float matrix, and `\4` announces its number of rows in 4 bytes, which never come.
 _FAILED_KEY = "featkit-failed"
 FAILED_ENTRY = _FAILED_KEY.encode() + b" " + BINARY_MARK + b"FM \4"
 
@@ -72,7 +73,10 @@ def archive_entries(
             raise with_location(error, place) from None
         except DataError as error:
             if not seen and (key or "").startswith('{"'):
-                hint = "cmvn and pack take a pipe for AUDIO with --features fbank, inspect a file."
+                hint = (
+                    "To pipe a manifest to cmvn or pack, add --features fbank. "
+                    "inspect needs a file."
+                )
                 raise EntryError(f"{name} is a JSON manifest, not features", hint) from None
             raise EntryError(f"{place}: {error.message}", error.hint, key or "") from None
         if key in seen:

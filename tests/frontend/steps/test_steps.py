@@ -62,7 +62,7 @@ def test_a_job_convert_a_front_end_and_the_program_agree(clips, step):
 @given(frames=st.integers(2, 700), blocks=st.integers(1, 40))
 def test_blocks_and_a_stream_give_the_bits_of_the_whole(step, frames, blocks):
     rows = np.random.default_rng(frames).uniform([-1, 60], [1, 300], (frames, 2)).astype("f4")
-    own = parse_steps([step])[0].step.of("key", rows)
+    own = parse_steps([step])[0].step.for_utterance("key", rows)
     expected, long = own.whole(rows.copy()), SteppedRows(own, rows, blocks)
     np.testing.assert_array_equal(np.concatenate([long.read(*x) for x in long.spans()]), expected)
     flow = own.flow()

@@ -4,6 +4,8 @@ Each GPU has numbered slots, and a process claims the first that is free: slot 0
 slot 1 of any. A slot is a name in Linux's abstract namespace of sockets. Only one process can bind
 a name, it needs no file, and it is free again when the process ends in any way. Nothing listens
 on these sockets.
+
+This is apart from `devices` so that the processes that tests start need not import torch.
 """
 
 import errno

@@ -95,7 +95,7 @@ class TritonEngine:
             "LENGTH": plan.length,
             "STAGES": stages,
             "RUNS": len(run_bins),
-            "BINS": padded_filters,
+            "PADDED_FILTERS": padded_filters,
             "FILTER_RUNS": runs_per_filter,
             "MEL_BINS": len(plan.filters),
             "CEPSTRA": 0 if plan.dct is None else len(plan.dct),

@@ -62,7 +62,8 @@ def _load_extended(clip, count, index, inside, EDGES: tl.constexpr):
     if EDGES == "zeros":
         inside, place = inside & (index >= 0) & (index < count), index
     elif EDGES == "mirror":
-        # Mirroring at the start is ~index, and unlike index itself that has a sure remainder.
+        # Sample -1 mirrors sample 0, -2 mirrors 1, and so on. Negative indexes are mirrored before
+        # the %, because Triton's remainder of a negative number is negative, unlike Python's.
         phase = tl.where(index < 0, -1 - index, index) % (2 * count)
         place = tl.minimum(phase, 2 * count - 1 - phase)
     else:
@@ -75,7 +76,8 @@ def _load_extended(clip, count, index, inside, EDGES: tl.constexpr):
 def _take(values, places):
     """values[:, places]
 
-    Flat, Triton gathers through shared memory. By rows it takes eight warp shuffles for each value.
+    The block is flattened first for speed. Triton compiles a gather on one axis to a lookup in
+    shared memory, but a gather within each row to eight warp shuffles for each value.
     """
     FRAMES: tl.constexpr = values.shape[0]
     flat = tl.ravel(tl.arange(0, FRAMES)[:, None] * values.shape[1] + places)
@@ -140,14 +142,16 @@ def _power(re, im, partners, unpacking):
 
 
 @triton.jit
-def _filter(power, run_bins, run_weights, filter_runs, RUNS, BINS, FILTER_RUNS):
+def _filter(power, run_bins, run_weights, filter_runs, RUNS, PADDED_FILTERS, FILTER_RUNS):
     """Sum the spectrum over each run of RUN_TAPS bins, and then over each filter's runs."""
     FRAMES: tl.constexpr = power.shape[0]
     tap = tl.arange(0, RUNS * _RUN_TAPS)[None, :]
     products = _take(power, tl.load(run_bins + tap)) * tl.load(run_weights + tap)
     runs = tl.sum(tl.reshape(products, (FRAMES, RUNS, _RUN_TAPS)), 2)
-    by_filter = _take(runs, tl.load(filter_runs + tl.arange(0, BINS * FILTER_RUNS)[None, :]))
-    return tl.sum(tl.reshape(by_filter, (FRAMES, BINS, FILTER_RUNS)), 2)
+    by_filter = _take(
+        runs, tl.load(filter_runs + tl.arange(0, PADDED_FILTERS * FILTER_RUNS)[None, :])
+    )
+    return tl.sum(tl.reshape(by_filter, (FRAMES, PADDED_FILTERS, FILTER_RUNS)), 2)
 
 
 # Without specialisation, the binary that passed the self-check is the one that every batch runs.
@@ -189,7 +193,7 @@ def fbank_kernel(
     RADICES: tl.constexpr,
     NYQUIST: tl.constexpr,
     RUNS: tl.constexpr,
-    BINS: tl.constexpr,
+    PADDED_FILTERS: tl.constexpr,
     FILTER_RUNS: tl.constexpr,
     MEL_BINS: tl.constexpr,
     CEPSTRA: tl.constexpr,
@@ -207,6 +211,13 @@ def fbank_kernel(
 
     The first three arguments are a `RaggedBatch`. The tables from `window` to `dct` are those of
     `TritonEngine`, and the numbers after them come from its plan.
+
+    - `pieces` has a row of `PieceColumn`s for each utterance, or excerpt of a long one.
+    - `owners` gives, for each row of `result`, the row of `pieces` that it comes from.
+    - `first_sample` is where frame 0 starts. It is negative if that is before the audio's start.
+    - `STAGES` is log2 of the number of complex points, once that is padded to a power of two. The
+      radix-2 FFT has so many stages. If `PASSES` is not 0, the mixed-radix FFT runs in its place.
+    - `PADDED_FILTERS` is the number of mel filters, `MEL_BINS`, rounded up to a power of two.
     """
     # Find each row's utterance and frame. Rows beyond the last repeat it, and are not stored.
     row = tl.program_id(0).to(tl.int64) * FRAMES + tl.arange(0, FRAMES)[:, None]
@@ -265,8 +276,8 @@ def fbank_kernel(
         power = tl.sqrt(power)
 
     # Mel bins, and any cepstra
-    mel = _filter(power, run_bins, run_weights, filter_runs, RUNS, BINS, FILTER_RUNS)
-    column = tl.arange(0, BINS)[None, :]
+    mel = _filter(power, run_bins, run_weights, filter_runs, RUNS, PADDED_FILTERS, FILTER_RUNS)
+    column = tl.arange(0, PADDED_FILTERS)[None, :]
     if NYQUIST:
         mel += (nyquist if POWER else tl.sqrt(nyquist)) * tl.load(nyquist_weights + column)
     if LOG:
@@ -274,7 +285,7 @@ def fbank_kernel(
     if CEPSTRA:
         for first in range(0, CEPSTRA, _DCT_ROWS):
             order = first + tl.arange(0, _DCT_ROWS)
-            weights = tl.load(dct + order[:, None] * BINS + column)
+            weights = tl.load(dct + order[:, None] * PADDED_FILTERS + column)
             cepstra = tl.sum(mel[:, None, :] * weights[None, :, :], 2)
             place = tl.where(order > 0, MEL_COLUMN + order - 1, ENERGY_COLUMN)[None, :]
             kept = ((order >= ENERGY) & (order < CEPSTRA))[None, :]

@@ -39,13 +39,17 @@ class PitchPipeline(Pipeline):
                 frames = step.count(frames)
         return frames
 
-    def finish(self, key: str, samples: Samples, matrix: FeatureMatrix | None) -> FeatureMatrix:
+    def after_engine(
+        self, key: str, samples: Samples, matrix: FeatureMatrix | None
+    ) -> FeatureMatrix:
         for step in self.sample_steps:
             samples = step.whole(samples)
         return read_whole(self._track_and_process(key, samples))
 
+    finish = after_engine  # TEMP
+
     def compute_into(self, key: str, samples: Samples, out: FeatureMatrix) -> int:
-        rows = self.finish(key, samples, None)
+        rows = self.after_engine(key, samples, None)
         out[: len(rows)] = rows
         return len(rows)
 
@@ -65,7 +69,7 @@ class PitchPipeline(Pipeline):
         for step in self.frame_steps:
             block_count = rows.shape[0] * _PROCESSING_BYTES_PER_FRAME / BLOCK_BYTES
             if block_count > _MOST_BLOCKS_AT_ONCE:
-                rows = SteppedRows(step.of(key, rows), rows, block_count)
+                rows = SteppedRows(step.for_utterance(key, rows), rows, block_count)
             else:
-                rows = apply_step(step.of(key, rows), rows)
+                rows = apply_step(step.for_utterance(key, rows), rows)
         return apply_steps(self.then_steps, key, rows)

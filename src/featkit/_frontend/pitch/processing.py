@@ -38,13 +38,13 @@ class PitchProcessor(Step):
     options: ProcessPitchOptions
     key: str = ""
 
-    def of(self, key: str, features: Array | Rows) -> Step:
+    def for_utterance(self, key: str, features: Array | Rows) -> Step:
         return PitchProcessor(self.options, key)
 
     def count(self, rows: int) -> int:
         return rows + self.options.delay
 
-    def width(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+    def row_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         if shape != (2,):
             raise DataError(f"it takes the two columns of raw pitch, not {shape[0]}")
         return (self.options.processed_columns,)

@@ -54,23 +54,27 @@ class Step:
     """A function from rows to rows. By default, row i comes from row i and is as wide.
 
     A subclass writes `read`, and overrides whatever else differs. One that must first see all of
-    its source writes `fitted` instead, and one that depends on the utterance writes `of`.
+    its source writes `fitted` instead, and one that depends on the utterance writes
+    `for_utterance`. A step of --then must not modify what it reads.
 
     Steps that are dataclasses turn off `repr` and `eq`: each generated method slows every start.
     """
 
-    # If the step must see all rows before it gives any, the option that asks for it. A front end
-    # with such a step cannot stream.
-    needs_whole = ""
+    # If the step must see all rows before it gives any, the name of the option that asks for it,
+    # such as "subtract_mean". A front end with such a step cannot stream, and its error says why.
+    non_streaming_option = ""
     # Rows of the source for each row of the result: 3 for a step that keeps every third frame.
     pace = 1.0
-    # False if the number of rows depends on the utterance. `count` is then only an upper bound,
-    # until `of` has given the step for one utterance.
+    # Whether the number of rows in the result follows from that in the source alone. It does not
+    # for select-voiced-frames, which keeps other frames in each utterance. `count` is then only an
+    # upper bound, until `for_utterance` has given the step for one utterance.
     is_counted = True
 
-    def of(self, key: str, features: Array | Rows) -> "Step":
+    def for_utterance(self, key: str, features: Array | Rows) -> "Step":
         """The step for one utterance, whose `features` have been through no step of --then yet."""
         return self
+
+    of = for_utterance  # TEMP
 
     def fitted(self, source: Iterable[Array]) -> "Step":
         """The step to `read` from, after any pass over all the blocks of the source."""
@@ -80,7 +84,7 @@ class Step:
         """The number of rows that a source of so many gives."""
         return rows
 
-    def width(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+    def row_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         """The shape of a row, from that of a row of the source. Raises DataError if it is unfit."""
         return shape
 
@@ -95,8 +99,8 @@ class Step:
     def read(self, source: Array | Rows, first: int, stop: int) -> Array:
         """Compute these rows of the result, at least one, as float32.
 
-        Samples are never overwritten, nor is the source of a step of --then. The other steps on
-        frames may work in place.
+        A step of --then must not modify what it reads, nor must a step on samples. Only a
+        pipeline's `frame_steps` may work in place.
         """
         raise NotImplementedError
 
@@ -183,7 +187,7 @@ def apply_steps(
         rows = features
     for named in steps:
         try:
-            rows = apply_step(named.step.of(key, features), rows)
+            rows = apply_step(named.step.for_utterance(key, features), rows)
         except Filtered:
             raise
         except DataError as error:
@@ -198,7 +202,7 @@ def apply_step(step: Step, rows: Array | Rows) -> Array | Rows:
     count = step.count(rows.shape[0])
     if not count:
         raise DataError(f"none of its {rows.shape[0]} frames is left")
-    size = 4 * count * math.prod(step.width(rows.shape[1:]))
+    size = 4 * count * math.prod(step.row_shape(rows.shape[1:]))
     if isinstance(rows, Rows):
         return SteppedRows(step, rows, max(size / BLOCK_BYTES, len(list(rows.spans()))))
     if size > LONG_BYTES:
@@ -215,7 +219,7 @@ class SteppedRows(Rows):
         self._step = step
         self._source = source
         self._block_count = block_count
-        self.shape = step.count(source.shape[0]), *step.width(source.shape[1:])
+        self.shape = step.count(source.shape[0]), *step.row_shape(source.shape[1:])
 
     def prepare(self, each: OrderedMap) -> None:
         if isinstance(self._source, Rows):
@@ -265,7 +269,7 @@ class _StreamBuffer(Rows):
             result = step.read(self, self._rows_given, stop)
             self._rows_given = stop
         else:
-            result = np.empty((0, *step.width(rows.shape[1:])), np.float32)
+            result = np.empty((0, *step.row_shape(rows.shape[1:])), np.float32)
 
         first_needed = min(max(self._first_kept, step.first_needed(self._rows_given)), count)
         self._kept = self._kept[first_needed - self._first_kept :].copy()

@@ -122,7 +122,7 @@ class CmvnNormaliser(Step):
         if not (np.isfinite(self.scale).all() and np.isfinite(self.offset).all()):
             raise DataError("these statistics hold absurdly large numbers")
 
-    def width(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+    def row_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         if shape != self.scale.shape:
             raise DataError(f"there are {shape[0]} columns, and statistics for {len(self.scale)}")
         return shape

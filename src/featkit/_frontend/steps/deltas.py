@@ -59,7 +59,7 @@ class Deltas(Step):
         self._context = order * window  # frames on each side
         self._kept_columns = truncate or None
 
-    def width(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+    def row_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         columns = self._kept_columns or shape[0]
         if columns > shape[0]:
             raise DataError(f"it cannot truncate {shape[0]} columns to {columns}")

@@ -97,7 +97,7 @@ class ParsedStep(str):
     def columns(self, count: int) -> int:
         """The columns that the step makes of `count`. Raises OptionError if they do not fit."""
         try:
-            count = math.prod(self.step.width((count,)))
+            count = math.prod(self.step.row_shape((count,)))
         except DataError as error:
             raise OptionError(f"{self.name}: {error.message}", error.hint, ["then"]) from None
         if count > limits.COLUMNS:
@@ -242,7 +242,7 @@ def _step_for_entry(program: StepProgram, entry: Array, location: str) -> Step:
 
 
 class _StepByKey(Step):
-    """A step whose argument is a table: `of` makes the real step from the utterance's entry.
+    """A step whose argument is a table: `for_utterance` makes the real step from an entry.
 
     The first entry that makes a valid step stands for all in saying how wide a row gets.
     """
@@ -254,7 +254,7 @@ class _StepByKey(Step):
         self._first_step, self._first_entry_rows = self._find_first_valid()
         if program.argument_is_vad:
             self.is_counted = False
-            self.needs_whole = "then"
+            self.non_streaming_option = "then"
 
     def _find_first_valid(self) -> tuple[Step, int]:
         last_error = DataError(f"{self._name} has no entry that can be read")
@@ -265,10 +265,10 @@ class _StepByKey(Step):
                 last_error = error
         raise last_error
 
-    def width(self, shape: tuple[int, ...]) -> tuple[int, ...]:
-        return self._first_step.width(shape)
+    def row_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        return self._first_step.row_shape(shape)
 
-    def of(self, key: str, features: Array | Rows) -> Step:
+    def for_utterance(self, key: str, features: Array | Rows) -> Step:
         if not key:
             raise UsageError(f"{self._name} is a table by key", "Pass the utterance's key=.")
         return self._cached_step_for(self._table.owner(key))

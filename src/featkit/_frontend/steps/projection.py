@@ -54,7 +54,7 @@ class Projection(Step):
         """The matrix transposed, then zeros: for any missing offsets, and to end a whole vector."""
         return np.append(self._matrix.T, np.zeros(len(self._matrix) + VECTOR_COLUMNS, np.float32))
 
-    def width(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+    def row_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         outputs, inputs = self._matrix.shape
         if inputs - shape[0] not in (0, 1):
             cause = f"a transform of {outputs} by {inputs} does not fit {shape[0]} columns"

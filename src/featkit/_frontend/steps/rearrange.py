@@ -105,14 +105,14 @@ class ColumnSelector(Step):
         self._columns = np.array(columns)
         self._highest = max(columns)
 
-    def width(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+    def row_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         if self._highest >= shape[0]:
             cause = f"there is no column {self._highest}, of {shape[0]}"
             raise DataError(cause, "They count from 0.")
         return self._columns.shape
 
     def read(self, source: Array | Rows, first: int, stop: int) -> Array:
-        # `width` has checked the columns, and "clip" spares NumPy its own check.
+        # `row_shape` has checked the columns, and "clip" spares NumPy its own check.
         return read_rows(source, first, stop).take(self._columns, axis=1, mode="clip")
 
     def torch_constants(self) -> dict[str, Array]:
@@ -143,7 +143,7 @@ class ColumnPaster(Step):
             )
         return min(counts)
 
-    def width(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+    def row_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         return (shape[0] + sum(other.shape[1] for other in self.others),)
 
     def read(self, source: Array | Rows, first: int, stop: int) -> Array:

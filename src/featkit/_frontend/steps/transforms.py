@@ -41,7 +41,7 @@ class PeakNormaliser(Step):
     """Scales the samples so that the largest magnitude is `level`. Silence stays as it is."""
 
     level: float
-    needs_whole = "normalize_peak"
+    non_streaming_option = "normalize_peak"
 
     def fitted(self, source: Iterable[Array]) -> Step:
         peak = max(float(abs(as_float_samples(block)).max()) for block in source)
@@ -135,7 +135,7 @@ class DynamicRangeFloor(Step):
     depth: float
     shift: float = 0
     scale: float = 1
-    needs_whole = "dynamic_range"
+    non_streaming_option = "dynamic_range"
 
     def fitted(self, source: Iterable[Array]) -> Step:
         floor = max(map(extremes.largest, source)) - min(self.depth, _LARGEST_DEPTH)
@@ -162,7 +162,7 @@ class Standardiser(Step):
     deviation_offset: float
 
     def __post_init__(self) -> None:
-        self.needs_whole = "subtract_mean" if self.subtracts_mean else "unit_variance"
+        self.non_streaming_option = "subtract_mean" if self.subtracts_mean else "unit_variance"
 
     def fitted(self, source: Iterable[Array]) -> Step:
         statistics = None
@@ -251,7 +251,7 @@ class FrameStacker(Step):
     def count(self, rows: int) -> int:
         return -(-rows // self.shift)
 
-    def width(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+    def row_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         return (self.size * shape[0],)
 
     def ready(self, rows: int) -> int:

@@ -42,15 +42,17 @@ class VadDecisions(Step):
 
     options: VadOptions
     omits_unvoiced: bool  # Leave out an utterance with no voiced frame.
-    decisions: Array | None = None  # Only the step that `of` gives has them.
+    decisions: Array | None = None  # Only the step that `for_utterance` gives has them.
 
-    def of(self, key: str, features: Array | Rows) -> Step:
+    def for_utterance(self, key: str, features: Array | Rows) -> Step:
         is_voiced = find_voiced_frames(features, self.options)
         if self.omits_unvoiced and not is_voiced.any():
             raise Filtered("no frame is voiced")
         return VadDecisions(self.options, self.omits_unvoiced, is_voiced.astype(np.float32))
 
-    def width(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+    of = for_utterance  # TEMP
+
+    def row_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         return ()
 
     def read(self, source: Array | Rows, first: int, stop: int) -> Array:
@@ -76,10 +78,10 @@ class VoicedFrameSelector(Step):
     """Keeps the voiced frames. As in Kaldi's recipes, it decides by the features before CMVN."""
 
     options: VadOptions
-    needs_whole = "then"
+    non_streaming_option = "then"
     is_counted = False
 
-    def of(self, key: str, features: Array | Rows) -> Step:
+    def for_utterance(self, key: str, features: Array | Rows) -> Step:
         return FrameSelector(find_voiced_frames(features, self.options))
 
 
