@@ -30,12 +30,11 @@ def hidden_states(samples):
 
 # The model's memory grows with the square of the length, so long recordings go in chunks. Its first
 # frame takes 25 ms. Compression stores a value in one byte.
-corpus = featkit.open_corpus(arguments.audio, chunk=30)
+corpus = featkit.open_corpus(arguments.audio, chunk=30, min_duration=0.025)
 ark, scp = arguments.folder / "hidden.ark", arguments.folder / "hidden.scp"
 with featkit.write(ark, index=scp, frame_rate=frame_rate, compress=True) as out:
     for utterance in corpus:
         samples, _ = utterance.load(sample_rate=rate)
-        if len(samples) < 0.025 * rate:
-            print(f"{utterance.key} is left out: it is shorter than 25 ms", file=sys.stderr)
-            continue
         out[utterance.key] = hidden_states(samples)
+for key in corpus.filtered:
+    print(f"{key} is left out: it is shorter than 25 ms", file=sys.stderr)

@@ -95,7 +95,7 @@ def test_any_even_fft_length(voice, length, monkeypatch):
 @pytest.mark.parametrize("name", stored.CASES)
 def test_equals_stored_kaldi_output(name, monkeypatch):
     options = {"num_mel_bins": 23} | stored.CASES[name]
-    clip = make_pipeline(FbankOptions(**options), 16000).clip("", clip_samples(stored.CLIP))
+    clip = make_pipeline(FbankOptions(**options), 16000).engine_input("", clip_samples(stored.CLIP))
     ours = fenced_features(clip.samples, clip.plan, True, monkeypatch)
     assert_features_close(ours, read_ark(stored.FOLDER / f"{name}.ark")["clip"], options)
 

@@ -51,7 +51,7 @@ def check_pack_options(options: OutputOptions) -> None:
         raise UsageError("a pack holds float32 or float16, in binary form", "Drop the flag.")
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, repr=False, eq=False)
 class PackItem(Matrix):
     """A matrix with the fields that its record is to hold."""
 
@@ -131,7 +131,9 @@ class PackOutput:
         assert not isinstance(value, str)
         if isinstance(value, Rows):
             return EncodedPackItem(item, value)
-        return EncodedPackItem(item, self._encode_record(item, value))
+        record = self._encode_record(item, value)
+        item.release_rows()
+        return EncodedPackItem(item, record)
 
     def _encode_record(self, item: PackItem, value: Array | Rows | EncodedArray) -> EncodedRecord:
         if self.options.compress and not isinstance(value, EncodedArray):

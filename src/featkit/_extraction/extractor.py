@@ -131,7 +131,7 @@ class BatchExtractor(ClipConsumer):
             rows = pipeline.compute_long(clip.key, samples, self.backend)
         else:
             from_engine = next(engine_outputs) if engine_input else None
-            rows = pipeline.finish(clip.key, samples, from_engine)
+            rows = pipeline.after_engine(clip.key, samples, from_engine)
         facts = self._facts.of(clip.audio.rate, clip.seconds, rows.shape[0])
         return ComputedMatrix(clip.key, rows, facts, clip)
 

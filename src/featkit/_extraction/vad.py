@@ -27,10 +27,10 @@ def vad_change(options: ComputeVadOptions, warnings: JobWarnings) -> MatrixChang
         matrix = stored.as_float_matrix()
         key, features = matrix.key, matrix.rows
         if matrix.unpadded is None:
-            decisions = apply_step(step.of(key, features), features)
+            decisions = apply_step(step.for_utterance(key, features), features)
         else:  # Padding is unvoiced, and must not pull the mean energy down.
             speech = read_whole(features)[: matrix.unpadded]
-            decisions = read_whole(apply_step(step.of(key, speech), speech))
+            decisions = read_whole(apply_step(step.for_utterance(key, speech), speech))
             decisions = np.pad(decisions, (0, matrix.frames - matrix.unpadded))
         if isinstance(decisions, np.ndarray) and not decisions.any():
             warnings.about_recording(key, f"{key} has no voiced frame")

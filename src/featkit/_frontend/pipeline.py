@@ -128,8 +128,6 @@ class Pipeline:
         """
         raise NotImplementedError
 
-    finish = after_engine  # TEMP
-
     def compute_into(self, key: str, samples: Samples, out: FeatureMatrix) -> int:
         """Compute on the CPU into `out`, which has `frame_count` rows. Return how many are used."""
         raise NotImplementedError

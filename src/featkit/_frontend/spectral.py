@@ -89,8 +89,6 @@ class SpectralPipeline(Pipeline):
         pitch = self._pitch.after_engine(key, samples, None) if self._pitch else None
         return read_whole(self._add_pitch_and_then_steps(key, matrix, pitch))
 
-    finish = after_engine  # TEMP
-
     def _add_pitch_and_then_steps(
         self, key: str, rows: Array | Rows, pitch: Array | Rows | None
     ) -> Array | Rows:

@@ -41,9 +41,19 @@ class Matrix:
         """Its name in a message."""
         return self.key
 
+    def release_rows(self) -> None:
+        """Keep only the shape, once the values have been encoded. Many batches wait their turn."""
+        self.rows = _ReleasedRows(self.rows)
+
     def seconds(self, usual_frame_seconds: float) -> float:
         """How long the utterance lasts, as utt2dur is to list it."""
         raise NotImplementedError
+
+
+class _ReleasedRows(Rows):
+    def __init__(self, rows: Array | Rows) -> None:
+        self.shape = rows.shape
+        self.dtype = rows.dtype
 
 
 AnyMatrix = TypeVar("AnyMatrix", bound=Matrix)

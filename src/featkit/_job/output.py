@@ -93,7 +93,9 @@ class Encoder:
         rows, dtype = matrix.rows, self.options.dtype
         if dtype:
             cast = functools.partial(checked_cast, dtype=dtype)
-            return Encoded(matrix, map_rows(rows, cast, dtype))
+            encoded = Encoded(matrix, map_rows(rows, cast, dtype))
+            matrix.release_rows()
+            return encoded
         if not isinstance(rows, Rows) or rows.is_long:
             return Encoded(matrix, rows)
         if isinstance(rows, CompressedMatrix) and self.keeps_compressed(rows):
@@ -130,6 +132,7 @@ class Encoder:
                 item.statistics = statistics
         for item, value in zip(items, values, strict=True):
             item.value = value
+            item.matrix.release_rows()
         return batch
 
     def encode_long(self, rows: Rows, job: Job) -> tuple[Rows, EncodedArray | None]:

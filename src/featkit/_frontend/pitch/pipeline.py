@@ -46,8 +46,6 @@ class PitchPipeline(Pipeline):
             samples = step.whole(samples)
         return read_whole(self._track_and_process(key, samples))
 
-    finish = after_engine  # TEMP
-
     def compute_into(self, key: str, samples: Samples, out: FeatureMatrix) -> int:
         rows = self.after_engine(key, samples, None)
         out[: len(rows)] = rows

@@ -74,8 +74,6 @@ class Step:
         """The step for one utterance, whose `features` have been through no step of --then yet."""
         return self
 
-    of = for_utterance  # TEMP
-
     def fitted(self, source: Iterable[Array]) -> "Step":
         """The step to `read` from, after any pass over all the blocks of the source."""
         return self

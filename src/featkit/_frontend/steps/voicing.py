@@ -50,8 +50,6 @@ class VadDecisions(Step):
             raise Filtered("no frame is voiced")
         return VadDecisions(self.options, self.omits_unvoiced, is_voiced.astype(np.float32))
 
-    of = for_utterance  # TEMP
-
     def row_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         return ()
 
