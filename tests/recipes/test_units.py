@@ -64,5 +64,5 @@ def test_a_clip_too_short_for_a_frame_is_named():
         file.writeframes(bytes(2 * 399))
     command = ["python", ROOT / "recipes/units/store_hidden_states.py", "audio", ".", model]
     done = subprocess.run(command, env=environment(), capture_output=True, text=True, check=True)
-    assert "short-0000 is left out" in done.stderr
+    assert "short is left out" in done.stderr
     assert list(featkit.open_table("hidden.scp")) == ["spk1-utt1-0000"]

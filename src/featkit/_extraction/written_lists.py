@@ -254,7 +254,7 @@ class LhotseCuts:
         return json.dumps(cut | {"type": "MonoCut"}, default=str)
 
     def _supervisions(self, utterance: DescribedUtterance, duration: float) -> list[JsonObject]:
-        """Those of the cut that the utterance came from, or else one for its text and speaker."""
+        """Keep the supervisions of the utterance's cut, or make one from its text and speaker."""
         notes, written = utterance.notes, utterance.written
         seconds, variant = written.seconds, written.variant
         labels = {"text": notes.text, "speaker": notes.speaker}

@@ -111,7 +111,7 @@ class Inputs:
 
 
 class _WatchedFileIO(io.FileIO):
-    """Of a plain file, this gives the bytes that it had when it was opened, or an error."""
+    """For a plain file, this gives the bytes that it had when it was opened, or an error."""
 
     def __init__(self, name: str) -> None:
         super().__init__(os.dup(0) if name == "-" else name)

@@ -38,7 +38,7 @@ class Matrix:
 
     @property
     def where(self) -> str:
-        """Its name in a message."""
+        """The name that a message gives the matrix."""
         return self.key
 
     def release_rows(self) -> None:

@@ -34,7 +34,7 @@ _HISTOGRAM_BINS = 10
 
 
 class BlockStatistics(NamedTuple):
-    """Of one block of an utterance's values. All but `not_finite` describe the finite ones."""
+    """The statistics of one block of values. All but `not_finite` describe the finite ones."""
 
     not_finite: int
     finite: int

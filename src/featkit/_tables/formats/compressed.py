@@ -120,7 +120,7 @@ class CompressedMatrix(StoredArray):
         return token == self.encoding and fixed_range in (None, (self._least, self._range))
 
     def layout(self) -> EncodedArray:
-        """Its stored bytes, for copying it without another loss."""
+        """Return the stored bytes, so that the matrix can be copied without another loss."""
         cursor = ByteCursor(self._store, self._offset)
         body = DenseArray(cursor, (body_size(self.encoding, *self.shape),), np.dtype(np.uint8), "")
         return EncodedArray(_join_head(self.encoding, self._header), body)
