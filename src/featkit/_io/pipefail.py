@@ -176,7 +176,7 @@ class _PipelineRewriter:
         return code
 
     def _redirections(self) -> str:
-        """Pass the redirections after a compound command. A `fi` may follow them with no `;`."""
+        """Parse the redirections after a compound command. A `fi` may follow them with no `;`."""
         code = ""
         while self._token.lstrip("0123456789&").startswith(("<", ">")):
             has_separate_target = self._token.endswith(("<", ">", "&", "|"))  # `> x`, not `>x`
