@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from featkit._engines import dither
-
 
 def documented_noise(seed, frames, length):
+    from featkit._engines import dither  # The benchmarks import this file under the release.
+
     """The noise that _features/dither.py defines, with NumPy's logarithm and sine."""
     low, high = np.array([seed], "<i8").view("<i4")[:, None]
     state = dither.frame_state(low, high, np.arange(frames, dtype=np.int32)[:, None])
