@@ -6,7 +6,7 @@ import numpy as np
 def documented_noise(seed, frames, length):
     from featkit._engines import dither  # The benchmarks import this file under the release.
 
-    """The noise that _features/dither.py defines, with NumPy's logarithm and sine."""
+    """The noise that _engines/dither.py defines, with NumPy's logarithm and sine."""
     low, high = np.array([seed], "<i8").view("<i4")[:, None]
     state = dither.frame_state(low, high, np.arange(frames, dtype=np.int32)[:, None])
     radius, angle, sign = dither.draw(state, np.arange((length + 1) // 2, dtype=np.int32))

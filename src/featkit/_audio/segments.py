@@ -6,11 +6,14 @@ may say more about the audio than that file can, and the segment then carries `M
 
 import operator
 import re
-from collections.abc import Iterator, Sequence
-from typing import Literal, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Literal, NamedTuple, TypeVar
 
 from featkit._columns import Columns
 from featkit._io.text import KeyedList, split_fields
+from featkit._rows import Array
+
+Whole = TypeVar("Whole", int, Array)  # a number of samples, or an array of them
 
 SEGMENT_FORM = "KEY RECORDING START END [CHANNEL]"  # a line of a segments file
 TO_THE_END = -1  # as a segment's end: the end of its recording
@@ -44,6 +47,26 @@ class ManifestConstraints(NamedTuple):
     times: TimeKind = ""
 
 
+def round_times(
+    start: Any, end: Any, rate: int, rounding: str, truncate: Callable[[Any], Whole]
+) -> tuple[Whole, Whole]:
+    """Turn seconds into samples, for one segment or for arrays of them. `truncate` drops fractions.
+
+    `rounding` is that of --segment-rounding. Each does its arithmetic in the order of the program
+    that it stands for:
+
+    - `nearest` is Kaldi's extract-segments, and rounds both ends;
+    - `truncate` is WeNet's compute_fbank_feats.py, and truncates the start and the duration;
+    - `truncate-ends` is WeNet's dataset, and truncates both ends.
+    """
+    if rounding == "nearest":
+        return truncate(start * rate + 0.5), truncate(end * rate + 0.5)
+    if rounding == "truncate-ends":
+        return truncate(start * rate), truncate(end * rate)
+    first = truncate(start * rate)
+    return first, first + truncate((end - start) * rate)
+
+
 class Segment(NamedTuple):
     """A stretch of a recording that is one utterance."""
 
@@ -65,26 +88,10 @@ class Segment(NamedTuple):
         return self._replace(start=start, end=end, constraints=constraints)
 
     def samples(self, rate: int, total: int, rounding: str) -> tuple[int, int]:
-        """Return the first sample and the one after the last, in a recording of `total` samples.
-
-        `rounding` is that of --segment-rounding. Each does its arithmetic in the order of the
-        program that it stands for:
-
-        - `nearest` is Kaldi's extract-segments, and rounds both ends;
-        - `truncate` is WeNet's compute_fbank_feats.py, and truncates the start and the duration;
-        - `truncate-ends` is WeNet's dataset, and truncates both ends.
-        """
-        if rounding == "nearest" or (
-            self.constraints and self.constraints.times in ("exact", "whole")
-        ):
-            first = int(self.start * rate + 0.5)
-            stop = int(self.end * rate + 0.5)
-        elif rounding == "truncate-ends":
-            first = int(self.start * rate)
-            stop = int(self.end * rate)
-        else:
-            first = int(self.start * rate)
-            stop = first + int((self.end - self.start) * rate)
+        """Return the first sample and the one after the last, in a recording of `total` samples."""
+        if self.constraints and self.constraints.times in ("exact", "whole"):
+            rounding = "nearest"
+        first, stop = round_times(self.start, self.end, rate, rounding, int)
         if self.end == TO_THE_END:
             stop = total
         return min(first, total), min(stop, total)

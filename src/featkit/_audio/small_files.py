@@ -5,7 +5,7 @@ another. The path takes only mono 16-bit WAV and FLAC files that have nothing od
 other file is left to `RecordingOpener`, which also explains whatever is wrong with it.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import cast
 
@@ -70,6 +70,10 @@ class PlainWavFiles(Sequence[InMemoryAudio]):
 
     def __len__(self) -> int:
         return len(self.origins)
+
+    def __iter__(self) -> Iterator[InMemoryAudio]:
+        files = zip(self.origins.tolist(), self.lengths.tolist(), self.rates.tolist(), strict=True)
+        return (InMemoryAudio(self.samples, *file, "PCM_16") for file in files)
 
     def __getitem__(self, index: int) -> InMemoryAudio:  # type: ignore[override]  # no slices
         origin = int(self.origins[index])

@@ -4,7 +4,6 @@ The commands, Kaldi's programs, the datasets and `open_corpus` all cut their cli
 them here too, except for Kaldi's programs that copy a recording with all its channels.
 """
 
-import operator
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -22,7 +21,7 @@ from featkit._audio.base import (
     Samples,
 )
 from featkit._audio.clips import UNCHOSEN_CHANNEL, Clip, ClipRows
-from featkit._audio.segments import MAX_OVERSHOOT_SECONDS, TO_THE_END, Segment
+from featkit._audio.segments import MAX_OVERSHOOT_SECONDS, TO_THE_END, Segment, round_times
 from featkit._audio.silence import is_silent_throughout
 from featkit._audio.small_files import InMemoryAudio, sample_extents
 from featkit._columns import column
@@ -203,17 +202,17 @@ class Cutter:
         if not audio or audio.samples.itemsize != 2 or any(column(utterances, Utterance.warp)):
             return None
         if listed := segments_of_all(utterances):
-            ends = column(listed, Segment.end)
+            starts = np.array(column(listed, Segment.start), np.float64)
+            ends = np.array(column(listed, Segment.end), np.float64)
             if len(set(column(listed, Segment.channel))) > 1:
                 return None
-            if max(ends) > audio.length / audio.rate:
+            if ends.max() > audio.length / audio.rate:
                 return None
             rounding = self._inputs.segment_rounding
-            spans = [segment.samples(audio.rate, audio.length, rounding) for segment in listed]
-            firsts, stops = np.array(spans).T
+            spans = round_times(starts, ends, audio.rate, rounding, lambda x: x.astype(np.int64))
+            firsts, stops = np.minimum(spans, audio.length)
             addresses = audio.address + 2 * firsts
-            seconds = list(map(operator.sub, ends, column(listed, Segment.start)))
-            shortest = {seconds.index(min(seconds)), int((stops - firsts).argmin())}
+            shortest = {int((ends - starts).argmin()), int((stops - firsts).argmin())}
         else:
             if not (extents := sample_extents(audios)) or (extents[2] != audio.rate).any():
                 return None

@@ -118,6 +118,14 @@ class ArkWriter(TableWriter):
                     position += len(header) + size
                     continue
 
+            # So does a compressed one, whose body is bytes already.
+            if type(value) is EncodedArray and value.dtype is None:
+                head, body, _ = value
+                if type(body) is np.ndarray and body.strides == (1,) and body.size:
+                    pieces += prefix + head, body.data
+                    position += len(head) + body.size
+                    continue
+
             is_long = isinstance(value.body if isinstance(value, EncodedArray) else value, Rows)
             pieces.append(prefix)
             for piece in self._encode(key, value):

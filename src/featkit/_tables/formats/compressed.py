@@ -17,13 +17,13 @@ import re
 import struct
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import numpy as np
 
 from featkit._errors import DataError
 from featkit._io.archives import BINARY_MARK
 from featkit._io.cursor import ByteCursor
+from featkit._io.sinks import Bytes
 from featkit._io.spool import Spool
 from featkit._jit import loader
 from featkit._jit.arena import address_of
@@ -181,60 +181,67 @@ def compress(matrices: Sequence[Array], method: int, *, clips: bool = False) -> 
     if not clips:
         _refuse_beyond_fixed_range(bounds, method)
 
-    results = []
-    by_columns: list[_EncoderBuffers] = []
-    for matrix, matrix_range in zip(matrices, ranges, strict=True):
+    heads = []
+    bodies: dict[int, Array] = {}  # by the matrix's position
+    cm_headers: dict[int, bytes] = {}
+    for position, (matrix, matrix_range) in enumerate(zip(matrices, ranges, strict=True)):
         token, fixed_range = _token_and_fixed_range(method, len(matrix))
         value_range = fixed_range or matrix_range
         header = HEADER.pack(*value_range, *matrix.shape)
+        heads.append(_join_head(token, header))
         if token == "CM":
-            buffers = _allocate_encoder_buffers(matrix, header)
-            by_columns.append(buffers)
-            body = buffers.body  # It is filled below.
+            cm_headers[position] = header
         else:
-            body = _uniform_codes(matrix, value_range, token).reshape(-1).view(np.uint8)
-        results.append(EncodedArray(_join_head(token, header), body))
-
-    loader.call_each(_KERNELS, "encode", [buffers.arguments() for buffers in by_columns])
-    for buffers in by_columns:
-        buffers.body.data[: buffers.marks_size] = buffers.marks.data[: buffers.marks_size]
-    return results
+            bodies[position] = _uniform_codes(matrix, value_range, token).reshape(-1).view(np.uint8)
+    if cm_headers:
+        cm_bodies = _encode_cm([matrices[n] for n in cm_headers], b"".join(cm_headers.values()))
+        bodies.update(zip(cm_headers, cm_bodies, strict=True))
+    return [EncodedArray(head, bodies[position]) for position, head in enumerate(heads)]
 
 
-class _EncoderBuffers(NamedTuple):
-    """The memory that the CM encoder works in, which must be kept alive until it has run.
+def _encode_cm(
+    matrices: Sequence[Array], headers: bytes, marks: Bytes | None = None
+) -> list[Array]:
+    """Return the body of a CM for each matrix. `headers` are theirs, one after another.
 
-    The encoder needs a multiple of `ENCODER_COLUMNS`, so it may write more marks and codes than the
-    matrix has. That is why the marks go to a buffer of their own.
+    The kernel finds each column's marks, unless they are given, as for a block of a long matrix. It
+    needs a multiple of `ENCODER_COLUMNS`, so it may write more marks and codes than a matrix has.
+    Each matrix therefore gets room for its padded marks, and then for its body with padded codes.
+    One allocation serves them all, since a short matrix is encoded sooner than an array is made.
     """
+    padded = [_with_padded_columns(matrix) for matrix in matrices]
+    memory = np.empty(sum([2 * _MARKS_BYTES * x.shape[1] + x.size for x in padded]), np.uint8)
+    scratch = np.empty((max(map(len, padded)), ENCODER_COLUMNS), np.int32)
+    header_array = np.frombuffer(headers, np.uint8)
+    base, scratch_address, header = map(address_of, (memory, scratch, header_array))
+    view = memory.data
+    calls, places = [], []
+    marks_at = 0
+    for matrix, values in zip(matrices, padded, strict=True):
+        rows, padded_columns = values.shape
+        marks_size = _MARKS_BYTES * matrix.shape[1]
+        body_at = marks_at + _MARKS_BYTES * padded_columns
+        if marks is not None:
+            memory[marks_at:body_at] = 0
+            view[marks_at : marks_at + marks_size] = marks
+        addresses = header, address_of(values), scratch_address, base + marks_at
+        calls.append((*addresses, base + body_at + marks_size, rows, padded_columns))
+        places.append((marks_at, marks_size, body_at, body_at + marks_size + matrix.size))
+        marks_at = body_at + (_MARKS_BYTES + rows) * padded_columns
+        header += HEADER.size
+    loader.call_each(_KERNELS, "encode" if marks is None else "encode with given marks", calls)
+    for marks_at, marks_size, body_at, _ in places:
+        view[body_at : body_at + marks_size] = view[marks_at : marks_at + marks_size]
+    return [memory[body_at:body_end] for _, _, body_at, body_end in places]
 
-    header: Array
-    matrix: Array  # padded with columns of zeros
-    scratch: Array
-    marks: Array
-    body: Array  # the result. Spare room for the padding's codes follows it.
-    marks_size: int  # the bytes at the start of `body` that are left for the marks
 
-    def arguments(self) -> tuple[int, ...]:
-        header, matrix, scratch, marks, body, marks_size = self
-        inputs = map(address_of, (header, matrix, scratch, marks))
-        return (*inputs, address_of(body) + marks_size, *matrix.shape)
-
-
-def _allocate_encoder_buffers(matrix: Array, header: bytes) -> _EncoderBuffers:
+def _with_padded_columns(matrix: Array) -> Array:
     rows, columns = matrix.shape
-    padded_columns = columns + -columns % ENCODER_COLUMNS
-    padded = matrix
-    if padded_columns != columns:
-        padded = np.zeros((rows, padded_columns), np.float32)
-        padded[:, :columns] = matrix
-    marks_size = _MARKS_BYTES * columns
-    scratch = np.empty((rows, ENCODER_COLUMNS), np.int32)
-    marks = np.empty(_MARKS_BYTES * padded_columns, np.uint8)
-    body = np.empty(marks_size + rows * padded_columns, np.uint8)[: marks_size + rows * columns]
-    return _EncoderBuffers(
-        np.frombuffer(header, np.uint8), padded, scratch, marks, body, marks_size
-    )
+    if not columns % ENCODER_COLUMNS:
+        return matrix
+    padded = np.zeros((rows, columns + -columns % ENCODER_COLUMNS), np.float32)
+    padded[:, :columns] = matrix
+    return padded
 
 
 def _uniform_codes(matrix: Array, value_range: _ValueRange, token: str) -> Array:
@@ -252,10 +259,8 @@ def _uniform_codes(matrix: Array, value_range: _ValueRange, token: str) -> Array
 def _find_bounds(matrices: Sequence[Array]) -> Array:
     """A row for each matrix, with its least and its largest value."""
     bounds = np.empty((len(matrices), 2), np.float32)
-    calls = [
-        (address_of(matrix), matrix.size, address_of(bounds) + 8 * row)
-        for row, matrix in enumerate(matrices)
-    ]
+    start = address_of(bounds)
+    calls = [(address_of(x), x.size, start + 8 * row) for row, x in enumerate(matrices)]
     loader.call_each(_KERNELS, "bounds", calls)
     return bounds
 
@@ -321,11 +326,8 @@ def compress_long(
 
     def encode_by_columns(span: Span) -> None:
         first, stop = span
-        buffers = _allocate_encoder_buffers(rows.read(first, stop), header)
-        buffers.marks[:] = 0
-        buffers.marks[: marks.nbytes] = bytes_of_array(marks)
-        loader.call_each(_KERNELS, "encode with given marks", [buffers.arguments()])
-        for column, codes in enumerate(buffers.body[marks.nbytes :].reshape(columns, -1)):
+        [body] = _encode_cm([rows.read(first, stop)], header, bytes_of_array(marks))
+        for column, codes in enumerate(body[marks.nbytes :].reshape(columns, -1)):
             store.write_at(codes_offset + column * total_rows + first, [codes.data])
 
     list(each(encode_by_columns if token == "CM" else encode_uniform, rows.spans()))
