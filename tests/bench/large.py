@@ -60,7 +60,7 @@ def many(corpora):
             f"{count:,} {form} of 50 ms", "the release", ours.seconds, theirs.seconds, TARGET
         )
         yield smaller("the same, peak memory", "the release", *peaks, TARGET)
-    shutil.rmtree(tiny_scp.parent)
+    shutil.rmtree(tiny_scp.parent, ignore_errors=True)  # Both sides of --beside-release come here.
     wav_scp.unlink()
     segments.unlink()
 
@@ -89,7 +89,7 @@ def rerun(corpora):
     work = f"`--data-dir` with nothing to do, {count:,} files"
     yield at_most(work, "the release", *seconds, TARGET)
     for folder in (wav_scp.parent, *(job.folder for job in jobs)):
-        shutil.rmtree(folder)
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 def rerun_parts(corpora):
@@ -111,7 +111,7 @@ def rerun_parts(corpora):
             result = f"{(after - before) / (more - few) * 1e6:.0f} µs for each further part"
             yield compared(work, f"{few:,} parts", after, before, result, "", None)
     for folder in (wav_scp.parent, *(job.folder for job in jobs.values())):
-        shutil.rmtree(folder)
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 BENCHMARKS = [many, rerun, rerun_parts]

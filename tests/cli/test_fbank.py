@@ -109,3 +109,15 @@ def test_nothing_slow_is_imported_without_need(arguments, heavy):
     log = subprocess.run(command, capture_output=True, text=True, check=True).stderr
     imported = {line.split("|")[-1].strip() for line in log.splitlines()}
     assert "click" in imported and not heavy & imported
+
+
+def test_the_plain_job_loads_no_reader_of_tables_or_manifests(clips):
+    code = """if True:
+        import sys, featkit
+        featkit.extract_fbank("wav.scp", "out.ark", "out.scp", device="cpu")
+        print(*sys.modules)
+    """
+    loaded = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
+    unneeded = "_tables.formats.registry", "_tables.catalog", "_corpus.manifests", "_parts"
+    assert "featkit._job.job" in loaded
+    assert not loaded & {f"featkit.{name}" for name in unneeded}

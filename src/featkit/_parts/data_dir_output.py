@@ -20,7 +20,6 @@ import numpy as np
 from featkit._corpus.data_dir import CHECKED_LISTS, DataDir, group_by_speaker
 from featkit._errors import DataError
 from featkit._extraction.provenance import provenance_of
-from featkit._frontend.recorded import RATE_FILE
 from featkit._frontend.resolver import FrontEndOptions
 from featkit._frontend.settings import ExtractionSettings, make_pipeline
 from featkit._io.inputs import Inputs
@@ -36,7 +35,6 @@ from featkit._parts.files import FeatureFolder, remove_files
 from featkit._parts.records import JoinedRecords
 from featkit._rows import BLOCK_BYTES, Array
 from featkit._tables.ark_writer import ArkWriter
-from featkit._tables.formats.statistics import encode_global_statistics
 from featkit._tables.provenance import record_index, record_path
 from featkit._tables.stored import read_into_array
 
@@ -140,6 +138,9 @@ class DataDirOutput:
 
     def _small_files(self, table: JoinedRecords, lists: ListLines) -> dict[str, bytes]:
         """The contents of every file but the statistics and the two indexes, by name."""
+        # A run with nothing to do does not wait for this import.
+        from featkit._frontend.recorded import RATE_FILE
+
         features = self._features
         rates = table.audio_totals.rates
         [(usual_rate, _)] = rates.most_common(1)
@@ -165,6 +166,9 @@ class DataDirOutput:
     def _write_statistics(
         self, outputs: Outputs, table: JoinedRecords, speakers: Mapping[str, str]
     ) -> None:
+        # A run with nothing to do does not wait for this import.
+        from featkit._tables.formats.statistics import encode_global_statistics
+
         file, columns = self._directory.file, self._features.columns
         by_speaker = WriteSpecifier("ark", self._folder.cmvn_path, file("cmvn.scp"))
         writer = ArkWriter(outputs, by_speaker, ANY_FILE, ANY_INDEX_FILE)

@@ -44,7 +44,6 @@ from featkit._parts.staleness import (
     report_stale_parts,
 )
 from featkit._tables.ark_writer import ArkWriter, open_index
-from featkit._tables.history import undamaged_record
 from featkit._tables.writers import checked_specifier, is_archive
 
 if TYPE_CHECKING:
@@ -278,6 +277,9 @@ def _complete_kept_parts(maker: PartMaker, kept: Mapping[int, PartRecord]) -> No
 
     That run may have had --no-sync, or have been of a release that left no table records.
     """
+    # A run with nothing to do does not wait for this import.
+    from featkit._tables.history import undamaged_record
+
     files = maker.files
     files.disk.sync_existing(path for number in kept for path in files.all_paths(number))
     if not maker.task.has_table_record:

@@ -1,7 +1,8 @@
 """Tables of integer vectors, such as alignments, read as the lines of a list of labels.
 
 A binary archive or an scp becomes the text that `ark,t:` would have written, so the code that takes
-labels knows only that one form.
+labels knows only that one form. Every job imports this module, so the readers of tables are imported
+only when such labels are met.
 """
 
 import functools
@@ -9,6 +10,7 @@ import os
 import re
 import shlex
 from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
 from featkit import _limits as limits
 from featkit._errors import DataError
@@ -16,10 +18,11 @@ from featkit._io.inputs import Inputs
 from featkit._io.specifiers import to_bytes
 from featkit._io.text import InputProblems
 from featkit._tables.access import TableAccess
-from featkit._tables.ark_reader import ArkCatalog
-from featkit._tables.catalog import TableEntry
 from featkit._tables.formats.base import ReadPolicy
 from featkit._tables.stored import StoredArray, split_place
+
+if TYPE_CHECKING:
+    from featkit._tables.catalog import TableEntry
 
 EMPTY_LABEL_HINT = "Give it a label, or leave the utterance out of both the data and the labels."
 
@@ -37,6 +40,8 @@ def is_place(label: str) -> bool:
 
 
 def text_of_archive(name: str, inputs: Inputs, problems: InputProblems) -> bytes:
+    from featkit._tables.ark_reader import ArkCatalog
+
     access = TableAccess(ReadPolicy(), inputs, problems)
     return b"".join(map(_line_of, ArkCatalog(name, access).scan()))
 
@@ -45,6 +50,8 @@ def text_of_scp(
     name: str, lines: Iterable[tuple[int, str, str]], inputs: Inputs, problems: InputProblems
 ) -> bytes:
     """`lines` has the number, the key and the place of each line. No command is ever run."""
+    from featkit._tables.catalog import TableEntry
+
     access = TableAccess(ReadPolicy(), inputs, problems)
     text = bytearray()
     for line_number, key, place in lines:
@@ -66,7 +73,7 @@ def _open(access: TableAccess, scp: str, key: str, place: str) -> StoredArray:
     return stored
 
 
-def _line_of(entry: TableEntry) -> bytes:
+def _line_of(entry: "TableEntry") -> bytes:
     stored = entry.open()
     if not stored.size:
         raise DataError(f"{entry.where}: its label is empty", EMPTY_LABEL_HINT)
