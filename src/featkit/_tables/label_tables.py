@@ -1,8 +1,8 @@
 """Tables of integer vectors, such as alignments, read as the lines of a list of labels.
 
 A binary archive or an scp becomes the text that `ark,t:` would have written, so the code that takes
-labels knows only that one form. Every job imports this module, so the readers of tables are imported
-only when such labels are met.
+labels knows only that one form. Every job imports this module, so the readers of tables are
+imported only when such labels are met.
 """
 
 import functools
