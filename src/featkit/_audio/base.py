@@ -91,11 +91,15 @@ def nearest_sample(seconds: float, rate: int) -> int:
 
 
 def mix_into(target: Samples, frames: Array) -> None:
-    """Write the mean of the columns of `frames` into `target`, with full scale at ±1."""
-    target[:] = frames[:, 0]
-    for column in frames.T[1:]:
+    """Write the mean of two or more columns of `frames` into `target`, with full scale at ±1."""
+    full_scale = 1
+    if frames.itemsize == 2:
+        # NumPy converts a whole array far sooner than it converts each column.
+        frames, full_scale = frames.astype(np.float32), 32768
+    first, second, *others = frames.T
+    np.add(first.astype(np.float32, copy=False), second, out=target)
+    for column in others:
         target += column
-    full_scale = 32768 if frames.itemsize == 2 else 1
     target /= frames.shape[1] * full_scale
 
 
