@@ -3,7 +3,6 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from fractions import Fraction
 
 import numpy as np
 
@@ -14,7 +13,7 @@ from featkit._audio.views import AudioView, GatheredChannels, combine_channels
 from featkit._corpus.lists import UnusableUtterance
 from featkit._engines.constants import INT16_SCALE
 from featkit._frontend.steps.base import Step, SteppedRows
-from featkit._frontend.steps.resample import KaldiResampler, SpeedChange
+from featkit._frontend.steps.resample import KaldiResampler, SpeedChange, exact_ratio
 from featkit._frontend.steps.transforms import as_float_samples
 from featkit._jit.arena import Arena
 from featkit._rows import Array, Rows, Span, read_rows
@@ -75,7 +74,7 @@ class SpeedChangedAudio(ProcessedAudio):
     """
 
     def __init__(self, audio: Audio, factor: float, stop: int) -> None:
-        step = SpeedChange(Fraction(round(factor * 1000), 1000), audio.rate)
+        step = SpeedChange(exact_ratio(round(factor * 1000), 1000), audio.rate)
         super().__init__(audio, [step], (0, stop), audio.rate)
 
     def _round(self, samples: Array, *, is_from_int16: bool) -> Samples:

@@ -5,7 +5,6 @@ import math
 import re
 import threading
 from collections.abc import Callable, Sequence
-from fractions import Fraction
 
 from featkit._errors import DataError, Filtered, UsageError
 from featkit._io.outputs import ListOutput
@@ -102,7 +101,8 @@ class Ledger:
         if count:
             return int(count)
         if percent and self.total is not None:
-            return math.floor(Fraction(percent) * self.total / 100)
+            whole, _, decimals = percent.partition(".")  # Floats would make 0.57% of 10,000 56.
+            return int(whole + decimals) * self.total // (100 * int(10 ** len(decimals)))
         return math.inf
 
     def leave_out(self, failures: Failures) -> None:

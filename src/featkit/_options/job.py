@@ -17,7 +17,7 @@ SEGMENT_ROUNDINGS = ("nearest", "truncate", "truncate-ends")
 NO_COLUMN = "none"  # as in --text-column=none, which ignores a manifest's transcripts
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, repr=False, eq=False)
 class JobOptions:
     """The keywords that all jobs share. The job that uses a value also checks it."""
 
@@ -35,7 +35,7 @@ class JobOptions:
         return cls(**pop_fields(keywords, cls))
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, repr=False, eq=False)
 class ExtractionJobOptions(JobOptions):
     """The keywords of a job that computes: on which hardware, and in how many parts."""
 

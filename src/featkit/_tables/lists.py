@@ -115,7 +115,9 @@ class KeyIndex(Mapping[str, str]):
         if not text or start < len(text) or len(hashes) != len(starts) - 1:
             return False
         equal_to_next = np.flatnonzero(sorted_hashes[1:] == sorted_hashes[:-1])
-        colliding_rows = rows[np.union1d(equal_to_next, equal_to_next + 1)].tolist()
+        # np.union1d would import numpy.ma, which takes a twentieth of a short command's time.
+        colliding = sorted({*equal_to_next.tolist(), *(equal_to_next + 1).tolist()})
+        colliding_rows = rows[colliding].tolist()
         colliding_keys = {key for key, _ in map(self.entry, colliding_rows)}
         are_distinct = len(colliding_keys) == len(colliding_rows)
         return are_distinct and np.diff(starts).max() <= limits.LINE_CHARACTERS

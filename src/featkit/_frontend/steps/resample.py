@@ -8,7 +8,6 @@ import functools
 import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from fractions import Fraction
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -23,6 +22,8 @@ from featkit._io.stores import ByteStore
 from featkit._rows import LONG_BYTES, Array, Rows, Span, read_rows
 
 if TYPE_CHECKING:
+    from fractions import Fraction
+
     from torch import Tensor
 
 # A cutoff is a share of the lower Nyquist frequency. A reach is half the filter's length, in
@@ -104,7 +105,7 @@ class LowPassResampler(Resampler, _FilterStep):
     def __init__(self, old_rate: int, new_rate: int, cutoff: float, crossings: int) -> None:
         super().__init__(old_rate, new_rate)
         share = 2 * cutoff / min(old_rate, new_rate)
-        design = _windowed_sinc(Fraction(old_rate, new_rate), share, crossings / share, _hann)
+        design = _windowed_sinc(exact_ratio(old_rate, new_rate), share, crossings / share, _hann)
         self._low_pass = PolyphaseKernel(design)
 
     def _kernel(self) -> PolyphaseKernel:
@@ -115,7 +116,7 @@ class LowPassResampler(Resampler, _FilterStep):
 class SpeedChange(_FilterStep):
     """`sox IN OUT speed FACTOR`, with no dither, rounding or clipping."""
 
-    factor: Fraction
+    factor: "Fraction"
     rate: int = 16000  # Where the count falls on a half, sox's rounding errors depend on the rate.
 
     def count(self, rows: int) -> int:
@@ -125,8 +126,14 @@ class SpeedChange(_FilterStep):
         return _sox_kernel(self.factor)
 
 
+def exact_ratio(numerator: int, denominator: int) -> "Fraction":
+    from fractions import Fraction  # A job that does not resample starts sooner without it.
+
+    return Fraction(numerator, denominator)
+
+
 def _kaldi_filter(old_rate: int, new_rate: int) -> PolyphaseFilter:
-    return _windowed_sinc(Fraction(old_rate, new_rate), _KALDI_CUTOFF, _KALDI_REACH, _hann)
+    return _windowed_sinc(exact_ratio(old_rate, new_rate), _KALDI_CUTOFF, _KALDI_REACH, _hann)
 
 
 @functools.lru_cache(maxsize=16)
@@ -135,7 +142,7 @@ def _kaldi_kernel(old_rate: int, new_rate: int) -> PolyphaseKernel:
 
 
 @functools.lru_cache(maxsize=64)
-def _sox_kernel(factor: Fraction) -> PolyphaseKernel:
+def _sox_kernel(factor: "Fraction") -> PolyphaseKernel:
     if factor == 1:  # sox leaves the effect out.
         identity = PolyphaseFilter(1, np.zeros(1, np.int64), np.ones((1, 1), np.float32))
         return PolyphaseKernel(identity)
@@ -145,7 +152,7 @@ def _sox_kernel(factor: Fraction) -> PolyphaseKernel:
 
 
 def _windowed_sinc(
-    interval: Fraction, cutoff: float, reach: float, window: Callable[[Array], Array]
+    interval: "Fraction", cutoff: float, reach: float, window: Callable[[Array], Array]
 ) -> PolyphaseFilter:
     """Design a filter for new samples that are `interval` old samples apart.
 
