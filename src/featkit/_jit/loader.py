@@ -127,12 +127,12 @@ def cache_folder() -> Path:
 
 
 def digest_of_source(last_package: str = "") -> bytes:
-    """A hash of featkit's source: of all of it, or of one package and those that it may import.
+    """A hash of featkit's source: of a package with kernels and those it may import, or else all.
 
     A generator may take a constant from any of those. Leaving out the others spares a short command
     the reading of two hundred files.
     """
-    if last_package:
+    if last_package in KERNEL_PACKAGES:
         packages = KERNEL_PACKAGES[: KERNEL_PACKAGES.index(last_package) + 1]
     else:
         packages = sorted(path.parent.name for path in _SOURCE_ROOT.glob("*/__init__.py"))
