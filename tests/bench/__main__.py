@@ -24,7 +24,7 @@ def main():
         "--beside-release", action="store_true", help="time featkit beside its release, not peers"
     )
     parser.add_argument(
-        "--seconds", type=float, default=12, help="for the rounds of each --beside-release row"
+        "--seconds", type=float, default=60, help="the most for each row of --beside-release"
     )
     arguments = parser.parse_args()
     known = turns.BENCHMARKS if arguments.beside_release else BENCHMARKS

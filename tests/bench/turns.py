@@ -66,17 +66,36 @@ def _ask(side, request):
 
 
 def _pairs(sides, seconds):
+    """Time pairs of runs until they show on which side of the target a row is, or time is up."""
     pairs, deadline = [], time.monotonic() + seconds
-    while len(pairs) < 3 or (len(pairs) < 8 * seconds and time.monotonic() < deadline):
+    while len(pairs) < 3 or (time.monotonic() < deadline and not _is_settled(pairs)):
         step = -1 if len(pairs) % 2 else 1  # Neither always has the caches that the other leaves.
         pairs.append([_ask(side, "time") for side in sides[::step]][::step])
     return np.array(pairs)
 
 
+def _is_settled(pairs):
+    low, _, high = ratio_with_interval(pairs)
+    return len(pairs) >= 6 and not low <= TARGET < high
+
+
+def ratio_with_interval(pairs):
+    """The typical ratio of the pairs' times, between the ends of its 90% confidence interval.
+
+    The machine's speed drifts, and the two runs of a pair share most of that. The estimate is
+    Hodges and Lehmann's, with Wilcoxon's interval, so that a few disturbed runs do not move it.
+    """
+    logs = np.log([new / old for new, old in pairs])
+    count = len(logs)
+    means = np.sort(np.add.outer(logs, logs)[np.triu_indices(count)]) / 2
+    deviation = np.sqrt(count * (count + 1) * (2 * count + 1) / 24)
+    outside = max(0, int(len(means) / 2 - 1.645 * deviation - 0.5))
+    return np.exp([means[outside], np.median(means), means[-1 - outside]])
+
+
 def _row(work, pairs):
-    # The machine's speed drifts, and the two runs of a pair share most of that.
-    low, ratio, high = np.percentile(pairs[:, 0] / pairs[:, 1], [25, 50, 75])
-    spread = f"quartiles {low:.2f} and {high:.2f} in {len(pairs)} pairs"
+    low, ratio, high = ratio_with_interval(pairs)
+    spread = f"{low:.2f} to {high:.2f} in {len(pairs)} pairs"
     verdict = f"{ratio:.2f} of the release's time; {spread}", f"≤ {TARGET}", bool(ratio <= TARGET)
     return measure.compared(work, "the release", *np.median(pairs, axis=0), *verdict)
 
