@@ -115,7 +115,7 @@ $(VENV)/.torch: pyproject.toml | $(BIN)/python
 	touch $@
 
 $(VENV)/.dev: pyproject.toml | $(BIN)/python
-	$(BIN)/pip install -q -e '.[torch,cluster,parquet,plot,dev]'
+	$(BIN)/pip install -q -e '.[torch,cluster,parquet,lilcom,plot,dev]'
 	touch $@
 
 $(VENV)/.bench: $(VENV)/.dev
