@@ -16,13 +16,13 @@ from typing import TYPE_CHECKING
 
 from featkit._audio.base import ALL_SAMPLES, Audio, FileSlice
 from featkit._audio.small_files import read_small_files
-from featkit._audio.sources import AudioSource, narrow_to_entry
+from featkit._audio.sources import AudioSource, narrow_to_entry, source_in_memory
 from featkit._audio.views import GatheredChannels
 from featkit._errors import DataError, with_location
 from featkit._io.processes import ChildProcesses
 from featkit._io.specifiers import PathName, from_bytes, split_offset
 from featkit._io.spool import Spool
-from featkit._io.stores import ByteStore, FileOpener, MemoryStore, unreadable_error
+from featkit._io.stores import ByteStore, FileOpener, unreadable_error
 from featkit._jit.arena import Arena
 
 if TYPE_CHECKING:
@@ -164,6 +164,12 @@ class RecordingOpener:
             data = FileSlice(self._files, source.name)
             source.check(source.name, data.stamp)
             return data
+        if source.kind == "range":
+            path, start = source.byte_range
+            data = FileSlice(self._files, path, start)
+            source.check(path, data.stamp)
+            data.size = source.size
+            return data
         path, offset = split_offset(source.name)
         data = FileSlice(self._files, path, offset or 0)
         source.check(path, data.stamp)
@@ -194,7 +200,7 @@ def open_recording(audio: PathName | bytes, *, whole: bool) -> Iterator[Audio]:
     name = recording_name(audio)
     try:
         if isinstance(audio, bytes):
-            source = AudioSource("", kind="spooled", size=len(audio), spooled=MemoryStore(audio))
+            source = source_in_memory(audio, "")
         else:
             status = os.stat(audio)
             source = AudioSource(name, 0, "file", status.st_size, status.st_mtime_ns)

@@ -14,7 +14,7 @@ from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 from featkit._audio import wav
-from featkit._audio.base import BadAudio, FileSlice
+from featkit._audio.base import FETCH_AGAIN_HINT, BadAudio, FileSlice
 from featkit._columns import Columns, column
 from featkit._io.archives import KALDIIO_AUDIO_TAG, KALDIIO_HEAD_BYTES, kaldiio_entry_sizes
 from featkit._io.cursor import ByteCursor
@@ -22,7 +22,7 @@ from featkit._io.file_types import SEEKABLE_EXTENSIONS
 from featkit._io.inputs import InputGuard
 from featkit._io.snapshots import STAMP_SIZE_AND_MTIME, FileStamp, file_changed_error, lasting_stamp
 from featkit._io.specifiers import input_command, split_offset, to_bytes
-from featkit._io.stores import ByteStore, read_bytes
+from featkit._io.stores import ByteStore, MemoryStore, read_bytes
 
 URL = re.compile(r"[a-zA-Z][a-zA-Z0-9+.-]{1,15}://")
 
@@ -30,9 +30,10 @@ SourceKind = Literal[
     "",  # not located yet
     "file",
     "entry",  # in an archive of audio: x.ark:OFFSET
+    "range",  # some bytes of a file, such as a stored member of a zip: x.zip:OFFSET:LENGTH
     "command",  # a shell command that writes the audio: `sox a.sph -t wav - |`
     "device",  # a FIFO or standard input, which can be read only once
-    "spooled",  # bytes that were taken from an archive or a shard as that streamed by
+    "spooled",  # bytes that are at hand: from a stream that has gone by, or from the caller
     "member",  # in a tar file that can be read by range: shard.tar:OFFSET
     "packed",  # in a shard that can only be read in order: shard.tar.gz:OFFSET or x.parquet:ROW
     "joined",  # several sources, which hold the channels of one recording
@@ -71,6 +72,12 @@ class AudioSource(NamedTuple):
         name, _, position = self.name.rpartition(":")
         return name, int(position)
 
+    @property
+    def byte_range(self) -> tuple[str, int]:
+        """The file that holds a "range" source, and the offset at which its `size` bytes start."""
+        path, offset, _ = self.name.rsplit(":", 2)
+        return path, int(offset)
+
     def located(self, guard: InputGuard, lasting: bool = False) -> "AudioSource":
         """Look for the source, and return it with its kind, size and time of change.
 
@@ -81,6 +88,8 @@ class AudioSource(NamedTuple):
             raise BadAudio(*self.fault)
         if self.parts:
             return self._replace(parts=tuple(part.located(guard, lasting) for part in self.parts))
+        if self.kind == "range":
+            return self._located_range(guard, lasting)
         if self.kind:
             return self
         name, line = self.name, self.line
@@ -104,6 +113,21 @@ class AudioSource(NamedTuple):
         stamp = lasting_stamp(status) if lasting else ()
         return AudioSource(name, line, "file", status.st_size, status.st_mtime_ns, lasting=stamp)
 
+    def _located_range(self, guard: InputGuard, lasting: bool) -> "AudioSource":
+        path, offset = self.byte_range
+        try:
+            status = os.stat(to_bytes(path))
+        except OSError as error:
+            raise _missing_file_error(path, error) from None
+        guard(status, path)
+        if not self.size:
+            raise BadAudio("its range has no bytes", "Fix the line.")
+        if offset + self.size > status.st_size:
+            cause = f"it ends at byte {offset + self.size}, but the file has {status.st_size}"
+            raise BadAudio(cause, FETCH_AGAIN_HINT)
+        stamp = lasting_stamp(status) if lasting else ()
+        return self._replace(modified=status.st_mtime_ns, lasting=stamp)
+
     def check(self, path: str, now: FileStamp) -> None:
         """Raise if the file at `path`, which holds the source, has changed since it was located.
 
@@ -115,6 +139,8 @@ class AudioSource(NamedTuple):
 
     def anchored_at(self, folder: str) -> "AudioSource":
         """Return a source that means, in any working directory, what this one means in `folder`."""
+        if self.kind == "spooled":
+            return self
         if self.parts:
             return self._replace(parts=tuple(part.anchored_at(folder) for part in self.parts))
         if self.kind == "command" or (self.kind == "packed" and self.shard[0].endswith("|")):
@@ -130,6 +156,17 @@ class AudioSource(NamedTuple):
         if self.kind == "file":
             return os.path.splitext(self.name)[1].lower() not in SEEKABLE_EXTENSIONS
         return self.kind in ("command", "device")
+
+
+def source_in_range(path: str, offset: int, size: int) -> AudioSource:
+    """Return the source of an audio file that is `size` bytes within another. It is not located."""
+    return AudioSource(f"{path}:{offset}:{size}", kind="range", size=size)
+
+
+def source_in_memory(data: bytes | bytearray | memoryview, name: str) -> AudioSource:
+    """Return the source of an audio file's contents, which are not copied. `name` is for errors."""
+    store = MemoryStore(data)
+    return AudioSource(name, kind="spooled", size=store.size, spooled=store)
 
 
 def join_sources(sources: Sequence[AudioSource]) -> AudioSource:

@@ -14,12 +14,15 @@ import stat
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
+from featkit._audio.segments import ManifestConstraints
 from featkit._audio.sources import AudioSource
 from featkit._corpus.utterances import Utterance
 from featkit._io.inputs import InputGuard
 from featkit._io.snapshots import STAMP_IDENTITY, FileStamp, lasting_stamp
 from featkit._io.specifiers import to_bytes
 from featkit._parts.shell_commands import STANDARD_STREAMS, possible_paths, reads_only
+
+_ALWAYS_DIGESTED = 5  # fields of `ManifestConstraints`
 
 
 class PartFingerprint(NamedTuple):
@@ -71,7 +74,7 @@ class FingerprintBuilder:
             cut = segment and (segment.start, segment.end, segment.channel)
             constraints = ""
             if segment and segment.constraints:
-                constraints = f" {tuple(segment.constraints)}"
+                constraints = _describe_constraints(segment.constraints)
             lines.append(f"{key} {number} {cut} {warp}{constraints}\n")
         self._inputs.update(to_bytes("".join(lines)))
         if files:
@@ -87,6 +90,15 @@ class FingerprintBuilder:
             last_change_ns=self._last_change_ns,
             opaque_source=self._opaque_source,
         )
+
+
+def _describe_constraints(constraints: ManifestConstraints) -> str:
+    """Beyond the first few, a field counts only where it is set, so a new one stales no part."""
+    text = f" {constraints[:_ALWAYS_DIGESTED]}"
+    for name in constraints._fields[_ALWAYS_DIGESTED:]:
+        if value := getattr(constraints, name):
+            text += f" {name}={value}"
+    return text
 
 
 class SourceStamper:
@@ -105,7 +117,7 @@ class SourceStamper:
 
     def stamp(self, source: AudioSource) -> SourceStamp:
         text = f"{source.name} {source.size} {source.modified}"
-        if source.kind == "file":
+        if source.kind in ("file", "range"):
             return SourceStamp(text, [source.lasting], False)
         if source.parts:
             return self._stamp_channels(source.parts)

@@ -52,9 +52,18 @@ def is_supervision(record: RecordFields) -> bool:
 
 
 def parse_recording_or_cut(
-    line: int, record: RecordFields, paths: ManifestPaths, context: ReadingContext
+    line: int,
+    record: RecordFields,
+    paths: ManifestPaths,
+    context: ReadingContext,
+    shar_audio: AudioSource | None = None,
 ) -> Utterance:
+    """`shar_audio` is the member of a Shar's recording.N.tar, which fills the cut's placeholder."""
     key = parse_text(_required(record, "id"), "id")
+    if shar_audio and isinstance(record.get("recording"), dict):
+        for source in _objects(record["recording"], "sources"):
+            if source.get("type") == "shar":
+                source["source"] = shar_audio
     parse = _parse_whole_recording if "sources" in record else _parse_cut
     try:
         return parse(key, line, record, paths, context)
@@ -167,6 +176,8 @@ def _join_supervisions(
     if context.wants_cuts:
         fields_for_new_cut = {name: cut[name] for name in ("recording", "custom") if name in cut}
         fields_for_new_cut["supervisions"] = supervisions
+        if cut["recording"]["sources"][0].get("type") == "shar":
+            del fields_for_new_cut["recording"]
     text = " ".join(texts) if texts else text_if_none
     speaker = speakers.pop() if len(speakers) == 1 else None
     return Annotations(text, speaker, fields_for_new_cut)
@@ -221,8 +232,10 @@ def _audio_of(
 
 def _parse_source(source: RecordFields) -> AudioSource:
     kind = source.get("type")
+    if isinstance(in_shar := source.get("source"), AudioSource):
+        return in_shar
     if kind not in ("file", "command", "url"):
-        hint = "Give its recording.*.tar as AUDIO." if "shar" in str(kind) else _SAVE_AUDIO_HINT
+        hint = "Give the Shar folder as AUDIO." if "shar" in str(kind) else _SAVE_AUDIO_HINT
         raise UnsupportedUtterance(f"has a source of the type {kind!r}", hint)
     name = parse_text(_required(source, "source"), "source").strip()
     if kind == "command":
