@@ -4,8 +4,9 @@ import logging
 import os
 import re
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Self
+from typing import Any, Self
 
 from featkit._audio.sources import URL, AudioSource
 from featkit._corpus.utterances import Utterance
@@ -40,6 +41,35 @@ class PathSearches:
 
 
 @dataclass(repr=False, eq=False)
+class DialectReport:
+    """How AUDIO was understood, for a job's summary and for `inspect`. A wav.scp leaves it empty."""
+
+    names: list[str] = field(default_factory=list)  # Several, if the records or the shards differ.
+    columns_by_role: dict[str, list[str]] = field(default_factory=dict)
+
+    def note(self, name: str, columns: Mapping[str, str] | None = None) -> None:
+        """Say that some records are in this dialect, and which column holds their "text" and so on.
+
+        Call it for each file or each kind of record, not for each record. Repeats are dropped.
+        """
+        if name not in self.names:
+            self.names.append(name)
+        for role, column in (columns or {}).items():
+            known = self.columns_by_role.setdefault(role, [])
+            if column not in known:
+                known.append(column)
+
+    @property
+    def name(self) -> str:
+        return " and ".join(self.names)
+
+    @property
+    def columns(self) -> tuple[tuple[str, str], ...]:
+        """Each role with its column, such as `("text", "sentence")`."""
+        return tuple((role, " or ".join(names)) for role, names in self.columns_by_role.items())
+
+
+@dataclass(repr=False, eq=False)
 class ReadingContext:
     """What a reader of AUDIO is given, and where it leaves what it finds besides utterances."""
 
@@ -53,6 +83,7 @@ class ReadingContext:
 
     # What the job wants.
     wants_notes: bool = False  # the text and the speakers
+    uses_text: bool = False  # whether AUDIO's own text is stored or served, if it has any
     wants_cuts: bool = False  # the fields of lhotse's cuts, in order to write new cuts
     may_stream: bool = False  # whether it can take audio as that comes by
 
@@ -64,6 +95,9 @@ class ReadingContext:
     other_files: Counter[str] = field(default_factory=Counter)  # passed over, by extension
     spool: Spool = field(default_factory=Spool)  # for audio that is brought along
     searches: PathSearches = field(default_factory=PathSearches)
+    dialect: DialectReport = field(default_factory=DialectReport)
+    shard_names: list[str] = field(default_factory=list)  # all of AUDIO's, once they are known
+    table_keys: Any = None  # how the rows of Arrow and Parquet shards get their keys
 
     _has_warned: bool = False
     _line_of_key: dict[str, int] = field(default_factory=dict)

@@ -33,3 +33,5 @@ class Summary(TableSummary):
     mixed_down: int = 0  # how many utterances are the mean of several channels
     # Files in a folder or a shard that were not taken for audio, counted by extension.
     other_files: tuple[tuple[str, int], ...] = ()
+    dialect: str = ""  # of a manifest or of shards, such as "NeMo"
+    columns: tuple[tuple[str, str], ...] = ()  # that were used, such as ("text", "sentence")
