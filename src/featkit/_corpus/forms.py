@@ -1,32 +1,28 @@
 """The forms that AUDIO can have, and which of them a given name is.
 
-Some forms are told by the name alone, and are read here: a wav.scp, an archive of audio, one audio
-file, and a folder. Any other file is opened, and `_content_forms` is asked what it holds.
+Some forms are told by the name alone, and are read here: a wav.scp, an archive of audio and one
+audio file. Any other file is opened, and `_content_forms` is asked what it holds. For a folder,
+`_folder_forms` is asked.
 
 To add a form of manifest, write a module in `manifests/` with a function that recognises such a
-file and one that yields its utterances, and give them a row in `_content_forms`.
+file and one that yields its utterances, and give them a row in `_content_forms`. A layout of
+a folder has two such functions too, and a row in `_folder_forms`.
 """
 
 import contextlib
 import os
-from collections import Counter
 from collections.abc import Callable, Iterator
-from typing import NamedTuple, NoReturn
+from typing import NamedTuple
 
 from featkit._audio.sources import URL, AudioSource, take_entry
 from featkit._columns import Columns
-from featkit._corpus.reading import (
-    SHARD_RANGE,
-    ReadingContext,
-    first_line_of,
-    has_extension,
-    key_from_file_name,
-    key_from_path,
-    key_from_text,
-)
+from featkit._corpus.folders import FolderListing, read_audio_files, utterances_of_files
+from featkit._corpus.folders import extension_of as extension_of
+from featkit._corpus.folders import find_files as find_files
+from featkit._corpus.reading import SHARD_RANGE, ReadingContext, first_line_of, has_extension
 from featkit._corpus.utterances import Utterance, UtteranceChunk, Utterances, in_chunks
 from featkit._errors import DataError
-from featkit._io.archives import archive_entries, key_problem
+from featkit._io.archives import archive_entries
 from featkit._io.cursor import ByteCursor, StreamCursor
 from featkit._io.file_types import (
     AUDIO_EXTENSIONS,
@@ -36,9 +32,9 @@ from featkit._io.file_types import (
     open_and_peek,
 )
 from featkit._io.snapshots import STAMP_SIZE_AND_MTIME
-from featkit._io.specifiers import ReadSpecifier, from_bytes, input_command, split_offset, to_bytes
+from featkit._io.specifiers import ReadSpecifier, from_bytes, input_command, split_offset
 from featkit._io.stores import FileOpener, FileStore
-from featkit._io.text import InputProblems, KeyedList
+from featkit._io.text import KeyedList
 from featkit._options.job import ManifestOptions
 
 # A file with such a name never counts as one of Kaldi's lists, which are trusted to run commands.
@@ -75,6 +71,23 @@ def _content_forms() -> tuple[ContentForm, ...]:
     )
 
 
+class FolderForm(NamedTuple):
+    """A form of AUDIO that is told by the files in a folder."""
+
+    matches: Callable[[FolderListing, ManifestOptions], bool]
+    read: Callable[[FolderListing, ReadingContext], Utterances]
+
+
+def _folder_forms() -> tuple[FolderForm, ...]:
+    """Return the table of folders. A folder has the first form that it matches."""
+    from featkit._corpus.shards import listing as shards
+
+    return (
+        FolderForm(_has_audio_files, read_audio_files),
+        FolderForm(shards.is_folder_of_shards, shards.read_folder_of_shards),
+    )
+
+
 def read_utterances(audio: ReadSpecifier, context: ReadingContext) -> Iterator[UtteranceChunk]:
     """Yield the utterances of AUDIO, whatever its form, a chunk at a time."""
     form_name = form_by_name(audio)
@@ -83,8 +96,11 @@ def read_utterances(audio: ReadSpecifier, context: ReadingContext) -> Iterator[U
         yield from _read_wav_scp(audio.name, None, context)
     elif form_name == "ark":
         yield from _read_archive(audio.name, context)
-    elif form_name in ("file", "folder"):
-        yield from in_chunks(_read_file_or_folder(audio.name, context))
+    elif form_name == "file":
+        path = from_bytes(os.fsencode(audio.name))
+        yield from in_chunks(utterances_of_files([path], None, context.problems))
+    elif form_name == "folder":
+        yield from in_chunks(_read_folder(audio.name, context))
     elif form_name == "range":
         from featkit._corpus.shards.listing import read_range_of_shards
 
@@ -137,10 +153,6 @@ def is_named_as_manifest(name: str) -> bool:
 def is_stream(name: str) -> bool:
     """Whether the name is of something that can be read only once, such as a pipe or a command."""
     return name == "-" or not os.path.isfile(name)
-
-
-def extension_of(path: str) -> str:
-    return os.path.splitext(path)[1].lower()
 
 
 def head_of(path: str, offset: int = 0) -> bytes:
@@ -224,85 +236,22 @@ def _read_archive(name: str, context: ReadingContext) -> Iterator[UtteranceChunk
             raise DataError(f"{shown} is empty", "Look for an error in the program that wrote it.")
 
 
-# One file, or a folder
+# Folders
 
 
-def _read_file_or_folder(name: str, context: ReadingContext) -> Utterances:
-    """Read one audio file, or a folder: its audio files, or its shards if it has no audio files."""
-    path = from_bytes(os.fsencode(name))
-    if not os.path.isdir(name):
-        return _utterances_of_files([path], None, context.problems)
-
-    files = list(find_files(name))
-    audio_files = [file for file in files if extension_of(file) in AUDIO_EXTENSIONS]
-    taken = set(audio_files) or {file for file in files if file.lower().endswith(SHARD_EXTENSIONS)}
-    if not taken:
-        wav_scp = os.path.join(name, "wav.scp")
-        hint = f"Did you mean {wav_scp}, or --data-dir?" if os.path.exists(wav_scp) else ""
-        raise DataError(f"there are no audio files in {name}", hint)
-    context.other_files.update(extension_of(file) for file in files if file not in taken)
-    if audio_files:
-        keys_by_path = context.options.key_column.lower() == "path"
-        return _utterances_of_files(audio_files, path if keys_by_path else None, context.problems)
-
-    from featkit._corpus.shards.listing import read_shards
-
-    shards = map(os.fsdecode, sorted(map(to_bytes, taken)))
-    return read_shards(((name, shard) for shard in shards), context)
+def form_of_folder(folder: FolderListing, options: ManifestOptions) -> FolderForm | None:
+    """Return the form of a folder, or None if it has no audio."""
+    return next((form for form in _folder_forms() if form.matches(folder, options)), None)
 
 
-def _utterances_of_files(
-    paths: list[str], key_root: str | None, problems: InputProblems
-) -> Utterances:
-    """Return an utterance for each file, sorted by key in the C locale.
-
-    A key is the file's name without its extension, or with `key_root` its path from that folder.
-    """
-    paths = sorted(paths)
-    keys = _keys_from_paths(paths, key_root) if key_root else map(key_from_file_name, paths)
-    hint = "Rename the file, or list the files in a wav.scp with keys of your own."
-    clash_hint = hint if key_root else f"{hint} --key-column path keys them by their paths."
-    path_of_key: dict[str, str] = {}
-    for key, path in zip(keys, paths, strict=True):
-        if problem := key_problem(key):
-            problems.add(f"{path}: {problem}", hint)
-        elif path_of_key.setdefault(key, path) != path:
-            problems.add(f"{path_of_key[key]} and {path} would both have the key {key}", clash_hint)
-    sorted_keys = sorted(path_of_key, key=to_bytes)
-    return (Utterance(key, AudioSource(path_of_key[key])) for key in sorted_keys)
+def _read_folder(name: str, context: ReadingContext) -> Utterances:
+    folder = FolderListing(name)
+    form = form_of_folder(folder, context.options)
+    if form:
+        return form.read(folder, context)
+    hint = f"Did you mean {folder.path('wav.scp')}, or --data-dir?" if folder.has("wav.scp") else ""
+    raise DataError(f"there are no audio files in {name}", hint)
 
 
-def _keys_from_paths(paths: list[str], folder: str) -> list[str]:
-    """Key files by their paths from `folder`. Those that differ only in extension keep that."""
-    relative_paths = [path.removeprefix(folder).lstrip("/") for path in paths]
-    keys = list(map(key_from_path, relative_paths))
-    counts = Counter(keys)
-    return [
-        key if counts[key] == 1 else key_from_text(path)
-        for key, path in zip(keys, relative_paths, strict=True)
-    ]
-
-
-def find_files(folder: str) -> Iterator[str]:
-    """Yield the files at any depth. Links to folders are followed, each folder only once."""
-
-    def refuse(error: OSError) -> NoReturn:
-        raise DataError(f"cannot list {os.fsdecode(error.filename)}: {error.strerror}")
-
-    visited = set()
-    for parent, subfolders, names in os.walk(os.fsencode(folder), onerror=refuse, followlinks=True):
-        status = os.stat(parent)
-        identity = (status.st_dev, status.st_ino)
-        if identity in visited:
-            subfolders.clear()
-            continue
-        visited.add(identity)
-        for name in names:
-            path = os.path.join(parent, name)
-            _, extension = os.path.splitext(name)
-            if not extension and not os.path.exists(path):
-                cause = f"{from_bytes(path)} is a link to nothing, and may be a folder of audio"
-                raise DataError(cause, "Mount its disk, or remove the link.")
-            # macOS leaves a ._name file of attributes beside each file that it copies.
-            if not name.startswith(b"._"):
-                yield from_bytes(path)
+def _has_audio_files(folder: FolderListing, options: ManifestOptions) -> bool:
+    return bool(folder.audio_files)

@@ -11,6 +11,7 @@ from collections.abc import Iterable, Iterator
 from typing import Protocol
 
 from featkit._audio.sources import URL, AudioSource
+from featkit._corpus.folders import FolderListing
 from featkit._corpus.reading import SHARD_RANGE, ReadingContext, first_line_of
 from featkit._corpus.utterances import Utterances
 from featkit._errors import DataError
@@ -105,6 +106,15 @@ def read_list_of_shards(file: PeekedInput, context: ReadingContext) -> Utterance
 def read_range_of_shards(pattern: str, context: ReadingContext) -> Utterances:
     """Read the shards of a name such as `shard-{000..127}.tar` or `train/*.parquet`."""
     return read_shards(((pattern, name) for name in _expand(pattern, context)), context)
+
+
+def is_folder_of_shards(folder: FolderListing, options: ManifestOptions) -> bool:
+    return bool(folder.shards)
+
+
+def read_folder_of_shards(folder: FolderListing, context: ReadingContext) -> Utterances:
+    folder.count_others(folder.shards, context)
+    return read_shards(((folder.name, shard) for shard in folder.shards), context)
 
 
 def read_shards(shards: Iterable[tuple[str, str]], context: ReadingContext) -> Utterances:
