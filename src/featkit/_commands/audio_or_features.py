@@ -21,11 +21,14 @@ from featkit._job.summaries import Summary
 from featkit._options.declare import as_flag
 from featkit._options.job import ExtractionJobOptions, ExtractionOutputOptions, ManifestOptions
 from featkit._tables.access import TableAccess
+from featkit._tables.corpus_tables import find_stored_features
 
 T = TypeVar("T")
 
 # The keywords of an extraction that these commands do not offer.
 PARTS_KEYWORDS = "parts", "part", "scheduler"
+# These choose among the fields of a corpus, whether its audio is read or its features.
+_COLUMN_KEYWORDS = "text_column", "speaker_column"
 
 
 class AudioInput(NamedTuple):
@@ -41,16 +44,22 @@ def find_audio(
     audio_keywords: list[str],
     access: TableAccess,
     manifests: ManifestOptions,
+    *,
+    names_front_end: bool = False,
 ) -> AudioInput | None:
     """Tell whether IN is audio. For stored features, return None and refuse any option for audio.
 
     `audio_keywords` are the options that the user gave and that only audio takes. They decide for
-    a stream, which cannot be looked into, and for a data directory that has both.
+    a stream, which cannot be looked into, and for a data directory or cuts that have both.
+    `names_front_end` is for an option such as pack's --preset, which features take too.
     """
     lists = data_dir_files(source)
     if "wav.scp" in lists and (audio_keywords or "feats.scp" not in lists):
         return AudioInput(lists["wav.scp"], segments or lists.get("segments"))
-    if _is_on_disk(source):
+    if found := find_stored_features(parse_rspecifier(source).name, access):
+        audio_keywords = [name for name in audio_keywords if name not in _COLUMN_KEYWORDS]
+        is_audio = found.has_audio and bool(audio_keywords or segments or names_front_end)
+    elif _is_on_disk(source):
         is_audio = not lists and holds_audio(source, access, manifests)
     else:
         is_audio = bool(audio_keywords or segments)

@@ -167,6 +167,7 @@ def pack(
             settings = _resolve_for_audio(given, job, job_options, front_end)
             computed = _pack_audio(job, job_options, access, audio, settings, given, packed)
         else:
+            access.columns = manifests
             named = named_front_end(job.inputs, preset=preset, model=model, config=config)
             _pack_stored(job, access, given, named, token_options, packed)
 
@@ -205,7 +206,10 @@ def _find_audio(
     if not front_end.given:  # Only with a front end is a command run to see if it sends audio.
         access = TableAccess(ReadPolicy(), access.inputs, access.problems)
     audio_keywords = [name for name in front_end.given if name not in _NAMES_OF_FRONT_END]
-    return find_audio(source, segments, audio_keywords, access, manifests)
+    names_front_end = len(audio_keywords) < len(front_end.given)
+    return find_audio(
+        source, segments, audio_keywords, access, manifests, names_front_end=names_front_end
+    )
 
 
 # From audio
@@ -332,6 +336,7 @@ def _pack_stored(
     table = JoinedTable(
         catalog, access, text=given.text, labels=given.labels, captions=given.captions, rate=rate
     )
+    table.leave_out_rows_without_notes()
     if table.labels is not None:
         packed.has_label_sequences = holds_label_sequences(table.labels)
     if isinstance(catalog, PackCatalog):

@@ -7,7 +7,8 @@ stretch of a stored matrix that one caption covers.
 import functools
 import os
 import zlib
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,17 +20,21 @@ from featkit._corpus.side_lists import CAPTION_FORM, read_captions
 from featkit._errors import DataError, JobError, UsageError, with_location
 from featkit._io.specifiers import parse_rspecifier
 from featkit._io.text import KeyedList
+from featkit._options.job import NO_COLUMN
 from featkit._rows import Array, Rows, read_unless_long, read_whole
 from featkit._tables.access import TableAccess
 from featkit._tables.catalog import Catalog, TableEntry
 from featkit._tables.formats.compressed import CompressedMatrix
 from featkit._tables.frame_times import FrameRate, RowSelector
 from featkit._tables.lists import KeyIndex
+from featkit._tables.notes import EntryNotes
 from featkit._tables.pack_reader import PackCatalog, PackRecord
 from featkit._tables.stored import ArrayRange, StoredArray
 
 # What a row has besides its array, such as "text" and "label". A pack may store any JSON there.
 RowFields = dict[str, Any]
+# The field of a row that each of a table's own notes becomes.
+_FIELD_OF_NOTE = {"text": "text", "speaker": "label"}
 
 
 class _Caption(NamedTuple):
@@ -58,10 +63,34 @@ def text_and_labels_of_data_dir(folder: str) -> dict[str, str]:
     return {keyword: path for keyword, path in paths.items() if os.path.exists(path)}
 
 
+def notes_of_table(
+    source: str, catalog: Catalog, access: TableAccess
+) -> Callable[[str], EntryNotes] | None:
+    """Return the way to a key's text and speaker, or None if the table `source` has neither.
+
+    A data directory has them in its lists, and a pack in its records, where a label is the speaker.
+    """
+    if catalog.has_notes:
+        return catalog.notes
+    if isinstance(catalog, PackCatalog):
+        return functools.partial(_notes_in_pack, catalog)
+    lists = text_and_labels_of_data_dir(source)
+    texts = _open_list(lists.get("text"), "KEY [WORDS]", access) or dict[str, str]()
+    speakers = _open_list(lists.get("labels"), "KEY SPEAKER", access) or dict[str, str]()
+    access.problems.raise_if_any()
+    return (lambda key: EntryNotes(texts.get(key), speakers.get(key))) if lists else None
+
+
+def _notes_in_pack(pack: PackCatalog, key: str) -> EntryNotes:
+    fields = pack.record(key).glance()
+    return EntryNotes(fields.get("text"), None if pack.has_label_sequences else fields.get("label"))
+
+
 class JoinedTable:
     """The entries of `catalog`, or its captions, as rows that are numbered from 0.
 
-    `text`, `labels` and `captions` are the names of lists. Captions need the frame `rate`.
+    `text`, `labels` and `captions` are the names of lists. Captions need the frame `rate`. Where no
+    list is named, a table such as lhotse's cuts gives its own text, and its speakers as labels.
 
     Two kinds of utterance get no row. `faults` has those that lack a text or a label, or whose
     caption does not fit its matrix, each with its error. `empty` has the captions of no frames.
@@ -93,7 +122,15 @@ class JoinedTable:
             self._captions = list(self._read_captions(captions, access, rate))
         access.problems.raise_if_any()
         if self.text is not None or self.labels is not None:
-            self._leave_out_unmatched_rows()
+            self._leave_out(self._lacking_in_lists)
+
+        # The notes that rows take from the table itself. A transcript would not fit a caption.
+        self._own_notes: list[str] = []
+        if catalog.has_notes:
+            if text is None and captions is None and access.columns.text_column != NO_COLUMN:
+                self._own_notes.append("text")
+            if labels is None and access.columns.speaker_column != NO_COLUMN:
+                self._own_notes.append("speaker")
 
     def __len__(self) -> int:
         if self._kept is not None:
@@ -105,9 +142,9 @@ class JoinedTable:
         return caption.segment.key if caption else self.catalog.key_at(self._index(row))
 
     def label(self, row: int) -> str | None:
-        """Return the row's label from the list. A caption is labelled by its key, or by its id."""
+        """Return the row's label. In a list, a caption is labelled by its key, or by its id."""
         if self.labels is None:
-            return None
+            return self._own_fields(row).get("label")
         label = self.labels.get(self.key(row))
         caption = self._caption(row)
         if label is None and caption:
@@ -162,8 +199,8 @@ class JoinedTable:
         return fields
 
     def listed_fields(self, row: int) -> RowFields:
-        """Return the fields that come from the lists, and need no reading of the table."""
-        fields: RowFields = {}
+        """Return the fields that come from lists and notes, and need no reading of a value."""
+        fields: RowFields = dict(self._own_fields(row))
         if caption := self._caption(row):
             fields["text"] = caption.sentence
             fields["id"] = caption.segment.recording
@@ -176,11 +213,22 @@ class JoinedTable:
         return fields
 
     def frames(self, count: int) -> NDArray[np.int64]:
-        """Return the lengths of the first `count` rows. Only a pack need not open each for that."""
-        if self._captions is None and isinstance(self.catalog, PackCatalog):
-            lengths = self.catalog.frames()
+        """Return the lengths of the first `count` rows. Most tables must open each for that."""
+        if self._captions is None and (lengths := self.catalog.frames()) is not None:
             return (lengths if self._kept is None else lengths[self._kept])[:count]
         return np.fromiter(map(self._length, range(count)), np.int64, count)
+
+    @functools.cached_property
+    def own_field_counts(self) -> dict[str, int]:
+        """How many rows have each field that the table itself gives to any."""
+        rows = range(len(self) if self._own_notes else 0)
+        return Counter(field for row in rows for field in self._own_fields(row))
+
+    def leave_out_rows_without_notes(self) -> None:
+        """Add to `faults` the rows that lack a text or a speaker which others have in the table."""
+        if any(count < len(self) for count in self.own_field_counts.values()):
+            self._leave_out(self._lacking_in_notes)
+            del self.own_field_counts
 
     def stamp(self) -> int:
         """Return a checksum of the table and the lists, by which a pickle knows them again."""
@@ -233,20 +281,38 @@ class JoinedTable:
             else:
                 self.empty.append(segment.key)
 
-    def _leave_out_unmatched_rows(self) -> None:
+    def _own_fields(self, row: int) -> dict[str, str]:
+        if not self._own_notes:
+            return {}
+        caption = self._caption(row)
+        notes = self.catalog.notes(caption.segment.recording if caption else self.key(row))
+        values = {_FIELD_OF_NOTE[name]: getattr(notes, name) for name in self._own_notes}
+        return {field: value for field, value in values.items() if value is not None}
+
+    def _lacking_in_lists(self, row: int) -> DataError | None:
+        if self.text is not None and self.key(row) not in self.text:
+            return DataError(f"it has no text in {self.text.name}")
+        if self.labels is not None and self.label(row) is None:
+            return DataError(f"it has no label in {self.labels.name}")
+        return None
+
+    def _lacking_in_notes(self, row: int) -> DataError | None:
+        fields = self._own_fields(row)
+        for note, field in _FIELD_OF_NOTE.items():
+            if field in self.own_field_counts and field not in fields:
+                cause = f"it has no {note} of its own in {self.catalog.name}, and others have"
+                return DataError(cause, f"To keep no {note}s, give --{note}-column none.")
+        return None
+
+    def _leave_out(self, fault_of: Callable[[int], DataError | None]) -> None:
+        """Move the rows for which there is an error to `faults`."""
         is_kept = np.ones(len(self), bool)
         for row in range(len(is_kept)):
-            key = self.key(row)
-            if self.text is not None and key not in self.text:
-                cause = f"{key}: it has no text in {self.text.name}"
-            elif self.labels is not None and self.label(row) is None:
-                cause = f"{key}: it has no label in {self.labels.name}"
-            else:
-                continue
-            self.faults.append((key, DataError(cause)))
-            is_kept[row] = False
+            if error := fault_of(row):
+                self.faults.append((self.key(row), with_location(error, self.key(row))))
+                is_kept[row] = False
         if not is_kept.all():
-            self._kept = np.flatnonzero(is_kept)
+            self._kept = np.flatnonzero(is_kept) if self._kept is None else self._kept[is_kept]
 
 
 def _open_list(name: str | None, line_form: str, access: TableAccess) -> KeyIndex | None:

@@ -27,6 +27,7 @@ from featkit._io.specifiers import (
 )
 from featkit._options.job import ManifestOptions
 from featkit._tables.access import TableAccess
+from featkit._tables.corpus_tables import find_stored_features
 from featkit._tables.formats import statistics
 from featkit._tables.formats.registry import FILE_EXTENSIONS
 from featkit._tables.pack_format import PACK_RECORDS
@@ -38,9 +39,12 @@ _LINES_TO_TRY = 5  # of a list, since its first entries may be missing
 def holds_audio(source: str, access: TableAccess, options: ManifestOptions) -> bool:
     """Whether the input holds audio and not features, judging by its first entries.
 
-    A stream cannot be looked into without using it up, so it counts as features.
+    A stream cannot be looked into without using it up, so it counts as features. So does an input
+    that has both, such as lhotse's cuts.
     """
     name = parse_rspecifier(source).name
+    if find_stored_features(name, access):
+        return False
     form = form_by_name(ReadSpecifier("", name))
     if form == "folder":
         return _folder_holds_audio(name)

@@ -25,6 +25,7 @@ from featkit._io.specifiers import input_command, split_offset, to_bytes
 from featkit._io.spool import Spool, chunks_of
 from featkit._io.stores import ByteStore, FileOpener, FileStore, read_bytes
 from featkit._io.text import InputProblems
+from featkit._options.job import ManifestOptions
 from featkit._rows import LONG_BYTES, Array
 from featkit._tables.formats.base import ArraysByKey, ReadPolicy, only_array
 from featkit._tables.formats.kaldi import FAST_HEAD_BYTES, read_matrix_fast
@@ -45,6 +46,7 @@ class TableAccess:
         self.problems = problems
         self.files = FileOpener(inputs.guard)
         self.gate = CommandGate(policy.allow_commands)
+        self.columns = ManifestOptions()  # for a table with fields: which are text and speaker
 
     def at(self, place: str) -> StoredArray:
         """Open the value at any kind of place."""

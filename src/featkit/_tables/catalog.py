@@ -11,11 +11,15 @@ import zlib
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple, NoReturn, Self, TypeVar, cast
 
+import numpy as np
+from numpy.typing import NDArray
+
 from featkit._errors import DataError, with_location
 from featkit._io.snapshots import FileSnapshot, SavedSnapshot, file_changed_error
 from featkit._io.specifiers import from_bytes
 from featkit._rows import Array
 from featkit._tables.history import TableHistory
+from featkit._tables.notes import NO_NOTES, EntryNotes
 from featkit._tables.stored import StoredArray, split_place
 
 T = TypeVar("T")
@@ -64,6 +68,8 @@ class Catalog:
     """
 
     name: str  # for messages
+    has_notes = False  # whether `notes` may give any text or speaker
+    description = ""  # of a table in a corpus's format, for summaries: "lhotse's kaldi-fbank"
 
     def keys(self) -> Iterable[str]:
         """The keys, in the table's order."""
@@ -103,6 +109,18 @@ class Catalog:
         """Read all the values in order, with their keys."""
         return ((key, self.array(key)) for key in self.keys())
 
+    def notes(self, key: str) -> EntryNotes:
+        """The text and the speaker that the table holds for one of its keys."""
+        return NO_NOTES
+
+    def frames(self) -> NDArray[np.int64] | None:
+        """The number of rows of every entry, or None if each must be opened to find that."""
+        return None
+
+    def places(self) -> Iterator[str] | None:
+        """The paths that the table points to, as it has them. None if it holds its own values."""
+        return None
+
     def missing(self) -> Iterator[tuple[str, DataError]]:
         """Yield the keys whose files do not exist, so that a job can report them at its start."""
         return iter(())
@@ -130,6 +148,8 @@ class Catalog:
         If all of the table's entries are alike, that lookup is saved unless it is asked for.
         Either way, integers with a recorded frame rate are not taken for samples of audio.
         """
+        if self.history.is_stated:
+            return entry
         if self.history.is_uniform and not always:
             provenance = self.history.provenance
             if provenance and provenance.timing:

@@ -8,6 +8,7 @@ older than the archives that it points into.
 import functools
 import os
 from collections.abc import Iterable
+from typing import Self
 
 from featkit._errors import DataError
 from featkit._io.specifiers import to_bytes
@@ -74,6 +75,7 @@ class TableHistory:
     provenance: Provenance | None  # as far as all the files agree. None if no file has a record.
     front_ends: list[Provenance]  # one for each config that occurs
     is_uniform: bool  # whether all entries have one timing and no padding, so none needs a lookup
+    is_stated = False  # See `stated`.
 
     def __init__(self, paths: Iterable[str], *, selects_columns: bool = False) -> None:
         self.records = RecordFinder()
@@ -97,6 +99,15 @@ class TableHistory:
             if selects_columns:
                 common = common.changed_by("a range of columns")
         self.provenance = common
+
+    @classmethod
+    def stated(cls, provenance: Provenance | None, *, is_uniform: bool = True) -> Self:
+        """For a table whose own format says how it was made. Its values open with their `facts`."""
+        history = cls(())
+        history.provenance = provenance
+        history.is_uniform = is_uniform
+        history.is_stated = True
+        return history
 
 
 def _common_provenance(

@@ -1,5 +1,6 @@
 """Opening a table for reading: which kind of `Catalog` a name means.
 
+cuts with features, Shar, Parquet       see corpus_tables.py
 feats.scp, scp:NAME, a data directory   ScpCatalog
 a folder with a pack's manifest         PackCatalog
 any other folder, npy:DIR               FolderCatalog, in this module
@@ -26,6 +27,7 @@ from featkit._io.stores import FileStore, read_bytes, unreadable_error
 from featkit._tables.access import TableAccess
 from featkit._tables.ark_reader import ArkCatalog
 from featkit._tables.catalog import Catalog, TableEntry
+from featkit._tables.corpus_tables import find_stored_features
 from featkit._tables.formats import registry, statistics
 from featkit._tables.formats.base import ArraysByKey
 from featkit._tables.formats.registry import key_of_file
@@ -46,6 +48,8 @@ def open_catalog(source: str, access: TableAccess, relocate: Callable[[str], str
     kind, name, _ = access.inputs.specifier(source)
     if not name:
         raise UsageError("the input is an empty name", "Is a variable not set?")
+    if found := find_stored_features(name, access):  # Kaldi's programs need a kind before any name.
+        return found.open(relocate)
     if kind:
         return ScpCatalog(name, access, relocate) if kind == "scp" else ArkCatalog(name, access)
     if match := registry.FOLDER_SPECIFIER.fullmatch(name):

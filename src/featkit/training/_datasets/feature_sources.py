@@ -70,6 +70,10 @@ class FeatureSource(RecordSource):
     def _count_frames(self) -> Int64s:
         """Return the lengths of the rows in use. Unless this is a pack, that opens each of them."""
 
+    def count_with(self, field: str) -> int:
+        """How many records have a field such as `text`. As a rule the first stands for all."""
+        return len(self) if field in self.peek(0) else 0
+
     @functools.cached_property
     def _frames(self) -> Int64s:
         return self._count_frames()
@@ -101,6 +105,7 @@ class StoredTableSource(FeatureSource):
         self.frame_rate = frame_rate
         self.provenance = provenance
         self.is_uniform = table.catalog.history.is_uniform
+        self.has_notes = table.catalog.has_notes
         self.pack = table.catalog if isinstance(table.catalog, PackCatalog) else None
         if table.labels is not None:
             self.has_label_sequences = holds_label_sequences(table.labels)
@@ -159,7 +164,12 @@ class StoredTableSource(FeatureSource):
         return unpadded_frames(stored) * self.frame_rate.for_entry(stored).seconds
 
     def labels(self) -> Iterable[Hashable]:
-        return () if self._table.labels is None else map(self._table.label, range(len(self)))
+        if self._table.labels is None and "label" not in self._table.own_field_counts:
+            return ()
+        return (label for row in range(len(self)) if (label := self._table.label(row)) is not None)
+
+    def count_with(self, field: str) -> int:
+        return self._table.own_field_counts.get(field) or super().count_with(field)
 
     def stored_label_ids(self) -> Mapping[Any, int]:
         if self.pack is None or self._table.labels is not None:  # A list beats the pack's labels.

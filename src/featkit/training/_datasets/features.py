@@ -135,6 +135,7 @@ class FeatureDataset(BaseDataset):
                 self._check_sources_agree(inputs)
                 all_rows = [range(opened.size) for opened in self._sources]
                 check_shared_keys(self._sources, all_rows, text=text, labels=labels)
+            self._omit_partial_fields()
 
     def _open_source(
         self,
@@ -201,13 +202,17 @@ class FeatureDataset(BaseDataset):
         return [vocabulary for vocabulary in vocabularies if vocabulary]
 
     def _check_sources_agree(self, inputs: Inputs) -> None:
-        """Compare the sources' front ends and fields, by the first record of each."""
+        """Compare the sources' front ends, by the first record of each."""
         front_ends = [_front_end_facts(x, inputs, self._serves_features) for x in self._sources]
         for first, second in itertools.combinations(front_ends, 2):
             _refuse_if_different(first, second)
-        for field in ("text", "label"):
-            counts = [len(source) if field in source.peek(0) else 0 for source in self._sources]
-            self._omit_if_partial(field, counts)
+
+    def _omit_partial_fields(self) -> None:
+        """Sources may differ in their fields, and so may the cuts of one manifest."""
+        tables = [source for source in self._sources if isinstance(source, StoredTableSource)]
+        if len(self._sources) > 1 or any(table.has_notes for table in tables):
+            for field in ("text", "label"):
+                self._omit_if_partial(field, [x.count_with(field) for x in self._sources])
 
     @functools.cached_property
     def paths(self) -> dict[Hashable, str]:

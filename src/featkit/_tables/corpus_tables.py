@@ -1,0 +1,64 @@
+"""Features in the formats of corpora: lhotse's cuts and Shar, and Parquet.
+
+Such a file may hold audio, features or both, and only a look inside tells. Each format has a row in
+`_FORMATS`, which names a module with this function:
+
+    def find_features(name: str, access: TableAccess) -> FoundFeatures | None
+
+It gives None for anything that holds no features, and does not explain why: the reader of audio, or
+of Kaldi's tables, has its turn next.
+"""
+
+import contextlib
+import importlib
+import os
+import re
+from collections.abc import Callable
+from typing import NamedTuple
+
+from featkit._errors import DataError
+from featkit._io.file_types import content_type_of, open_and_peek
+from featkit._tables.access import TableAccess
+from featkit._tables.catalog import Catalog
+
+
+class FoundFeatures(NamedTuple):
+    # Takes a function that changes the paths in the table, for --relocate.
+    open: Callable[[Callable[[str], str]], Catalog]
+    has_audio: bool = False  # whether other features could be computed from the same input
+
+
+class _CorpusFormat(NamedTuple):
+    module: str  # It is imported only for an input that may be of this format.
+    content_types: tuple[str, ...]  # of one file, as `content_type_of` names them
+    file_name: str  # a pattern for the files that make a folder, or a name with `*`, this format
+
+
+_FORMATS: tuple[_CorpusFormat, ...] = ()
+
+
+def find_stored_features(name: str, access: TableAccess) -> FoundFeatures | None:
+    """The features of a file, a folder or a pattern in one of these formats, if it has any."""
+    for form in _possible_formats(name, access):
+        found: FoundFeatures | None = importlib.import_module(form.module).find_features(
+            name, access
+        )
+        if found:
+            return found
+    return None
+
+
+def _possible_formats(name: str, access: TableAccess) -> list[_CorpusFormat]:
+    if name == "-" or name.lower().endswith((".ark", ".scp")):
+        return []
+    with contextlib.suppress(DataError, OSError):  # The next reader will explain it.
+        if os.path.isfile(name):
+            with open_and_peek(name, access.inputs) as file:
+                content_type = content_type_of(file.head)
+            return [form for form in _FORMATS if content_type in form.content_types]
+        if os.path.isdir(name):
+            names = "\n".join(os.listdir(name))
+        else:
+            names = "" if os.path.lexists(name) else os.path.basename(name)
+        return [form for form in _FORMATS if re.search(f"(?m)^{form.file_name}$", names)]
+    return []
