@@ -62,6 +62,10 @@ class AudioSource(NamedTuple):
     fault: tuple[str, str] | None = None
     # A file's `lasting_stamp`, if the job keeps records of its inputs.
     lasting: FileStamp = ()
+    # Where a "member" of a table lies, if its name has a row and no offset. See `shards/cells.py`.
+    cell: tuple[str | int, ...] = ()
+    # The rate and the number of channels that a dataset's column states, each 0 if it states none.
+    cast: tuple[int, ...] = ()
 
     def __str__(self) -> str:
         return f"`{input_command(self.name)}`" if self.name.endswith("|") else self.name
@@ -92,9 +96,9 @@ class AudioSource(NamedTuple):
             return self._located_range(guard, lasting)
         if self.kind:
             return self
-        name, line = self.name, self.line
+        name, line, cast = self.name, self.line, self.cast
         if name.endswith("|"):
-            return AudioSource(name, line, "command")
+            return AudioSource(name, line, "command", cast=cast)
 
         path, offset = split_offset(name)
         try:
@@ -105,13 +109,14 @@ class AudioSource(NamedTuple):
         if path == "-" or not stat.S_ISREG(status.st_mode):
             if stat.S_ISDIR(status.st_mode):
                 raise BadAudio("it is a folder", "Name one audio file on each line.")
-            return AudioSource(name, line, "device", 0, status.st_mtime_ns)
+            return AudioSource(name, line, "device", 0, status.st_mtime_ns, cast=cast)
         if offset is not None:
-            return AudioSource(name, line, "entry", 0, status.st_mtime_ns)
+            return AudioSource(name, line, "entry", 0, status.st_mtime_ns, cast=cast)
         if not status.st_size:
             raise BadAudio("the file is empty", "Copy or download it again.")
         stamp = lasting_stamp(status) if lasting else ()
-        return AudioSource(name, line, "file", status.st_size, status.st_mtime_ns, lasting=stamp)
+        size, modified = status.st_size, status.st_mtime_ns
+        return AudioSource(name, line, "file", size, modified, lasting=stamp, cast=cast)
 
     def _located_range(self, guard: InputGuard, lasting: bool) -> "AudioSource":
         path, offset = self.byte_range
@@ -139,7 +144,7 @@ class AudioSource(NamedTuple):
 
     def anchored_at(self, folder: str) -> "AudioSource":
         """Return a source that means, in any working directory, what this one means in `folder`."""
-        if self.kind == "spooled":
+        if self.kind == "spooled" or self.cell[:1] == ("live",):
             return self
         if self.parts:
             return self._replace(parts=tuple(part.anchored_at(folder) for part in self.parts))
@@ -210,6 +215,7 @@ def locate_plain_files(
         size=sizes,
         modified=mtimes,
         lasting=list(map(lasting_stamp, statuses)) if lasting else [()] * len(names),
+        cast=column(sources, AudioSource.cast),
     )
 
 

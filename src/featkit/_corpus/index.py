@@ -369,7 +369,7 @@ class _IndexBuilder:
                 write_at(file.descriptor, file.size, [piece])
                 file.size += len(piece)
         copy = _CopiedAudio(file, start, size)
-        return AudioSource(source.name, source.line, "spooled", size, spooled=copy)
+        return AudioSource(source.name, source.line, "spooled", size, spooled=copy, cast=source.cast)
 
     def _listed_length(self, key: str, segment: Segment | None) -> tuple[int, int]:
         """Return the number of samples that the lists give an utterance, and their rate."""
@@ -398,7 +398,7 @@ class _IndexBuilder:
 class _CopiedAudio:
     """One recording's bytes within the index's temporary file.
 
-    Streams, Parquet files and compressed shards can be read only in order. So their audio is
+    Streams and compressed shards can be read only in order. So their audio is
     copied, undecoded, to one file in which any worker can seek.
     """
 
@@ -434,20 +434,20 @@ def _decode_segment(key: str, fields: tuple[Any, ...]) -> Segment:
 
 def _encode_source(source: AudioSource) -> tuple[Any, ...]:
     if source.kind == "file":  # Its size and time are found again whenever it is opened.
-        return source.name, source.line
+        return source.name, source.line, source.cast
     copy_start = source.spooled.start if isinstance(source.spooled, _CopiedAudio) else None
     parts = tuple(map(_encode_source, source.parts))
     facts = source.kind, source.size, source.modified, copy_start, parts, source.fault
-    return source.name, source.line, *facts
+    return source.name, source.line, source.cast, *facts, source.cell
 
 
 def _decode_source(fields: tuple[Any, ...], copied_audio: FileHandle | None) -> AudioSource:
-    name, line, *facts = fields
+    name, line, cast, *facts = fields
     if not facts:
-        return AudioSource(name, line)
-    kind, size, modified, copy_start, parts, fault = facts
+        return AudioSource(name, line, cast=cast)
+    kind, size, modified, copy_start, parts, fault, cell = facts
     copy = None
     if copied_audio and copy_start is not None:
         copy = _CopiedAudio(copied_audio, copy_start, size)
     parts = tuple(_decode_source(part, copied_audio) for part in parts)
-    return AudioSource(name, line, kind, size, modified, spooled=copy, parts=parts, fault=fault)
+    return AudioSource(name, line, kind, size, modified, copy, parts, fault, cell=cell, cast=cast)

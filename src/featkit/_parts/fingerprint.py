@@ -117,6 +117,8 @@ class SourceStamper:
 
     def stamp(self, source: AudioSource) -> SourceStamp:
         text = f"{source.name} {source.size} {source.modified}"
+        if source.cast and source.kind not in ("member", "packed"):
+            text += f" {source.cast}"
         if source.kind in ("file", "range"):
             return SourceStamp(text, [source.lasting], False)
         if source.parts:
