@@ -36,7 +36,8 @@ def decode_blocks(
     """Decode the first audio stream of each link, or concatenated file, in turn.
 
     `container` and `decoder` are FFmpeg's names, and where they are not given, FFmpeg chooses.
-    `opus_length` is `OggLink.exact_opus_length` for a single link of Opus, and otherwise 0.
+    `opus_length` is `OggLink.exact_opus_length` for a single link of Opus, and otherwise 0. If it is
+    given, the link takes a faster path through libopus, where FFmpeg has that.
     """
     frames: ContainerFrames
     if opus_length and decoder in av.codecs_available:
@@ -45,7 +46,7 @@ def decode_blocks(
         frames = ContainerFrames(links, container, decoder)
 
     block = None
-    # Silence must be like the samples around it, so notes before the first block wait for that.
+    # Silence needs the first block's rate, channels and type, so any earlier notes wait for it.
     early_notes: list[StreamNote] = []
     for item in _convert_to_first_format(_join_frames(frames)):
         if not isinstance(item, StreamNote):

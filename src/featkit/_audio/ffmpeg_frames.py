@@ -91,6 +91,7 @@ def _open_container(file: DecoderFile, name: str | None) -> InputContainer:
 class ContainerFrames:
     """The decoded frames of the first audio stream of each link, with notes among them.
 
+    A link is one of several Ogg, MP3 or MP4 files that were concatenated. Most files have one.
     `container` and `decoder` are FFmpeg's names. Where they are not given, FFmpeg chooses.
     """
 
@@ -324,7 +325,8 @@ def _follow_timestamps(
     """Ask for silence where the timestamps skip ahead, and warn where they go back.
 
     While the timestamps agree with the count of samples, one lost frame is a gap. Once they have
-    wavered, as those from a live recorder's own clock do, a gap takes a tenth of a second.
+    wavered, as those from a live recorder's own clock do, only a jump of at least 0.1 s and two
+    frames counts as a gap.
     """
     origin = None  # the time on the container's clock at which the audio starts
     elapsed = 0.0  # the seconds of audio so far, with the silence

@@ -89,17 +89,17 @@ class Pipeline:
 
         Unless the pipeline `is_counted`, this is only an upper bound.
         """
-        frames = self._frame_count_before_then(samples)
+        frames = self._frame_count_before_then_steps(samples)
         for parsed in self.then_steps:
             frames = parsed.step.count(frames) if frames else 0
         return frames
 
-    def _frame_count_before_then(self, samples: int) -> int:
+    def _frame_count_before_then_steps(self, samples: int) -> int:
         raise NotImplementedError
 
     def fills_a_frame(self, samples: int) -> bool:
         """Whether so many samples of input would give a frame without the help of --pad-to."""
-        return bool(self._frame_count_before_then(samples))
+        return bool(self._frame_count_before_then_steps(samples))
 
     def estimate_bytes(self, samples: int) -> float:
         """About the most memory that any stage takes for so many samples of input."""

@@ -1,6 +1,7 @@
 """The pipeline of features that come from a Fourier transform: fbank, MFCC, PLP and spectrogram.
 
-The plan holds what an engine does to each frame. Every other option becomes a step here.
+A `SpectralPlan` holds an engine's work on each frame. Every other option becomes a step before or
+after the engine.
 """
 
 from collections.abc import Callable, Iterator
@@ -57,7 +58,7 @@ class SpectralPipeline(Pipeline):
             return f"select-voiced-frames {NOT_ENERGY}"
         return self._plan.warning()
 
-    def _frame_count_before_then(self, samples: int) -> int:
+    def _frame_count_before_then_steps(self, samples: int) -> int:
         if self.is_engine_only or not samples:
             return self._plan.frame_count(samples)
         engine_samples = samples
@@ -114,7 +115,7 @@ class SpectralPipeline(Pipeline):
                 step.complete(out, len(rows))
                 rows = out
             else:
-                step.whole(rows)
+                step.whole(rows)  # These steps change the rows in place.
         return len(rows)
 
     def _engine_pieces(self, key: str, samples: Samples) -> list[EngineInput]:
@@ -209,7 +210,7 @@ def _sample_steps(plan: SpectralPlan) -> Iterator[Step]:
     if options.pad_to and options.pad_with == "silence":
         total = round(options.pad_to * plan.rate)
         # Without dither all silent frames are alike. One is computed, and FramePadding repeats it.
-        # So many zeros put the last frame wholly in silence, in any framing.
+        # This many zeros put the last frame wholly in silence, in any framing.
         zeros_for_one_frame = 2 * (plan.fft_length + plan.shift)
         yield transforms.SilencePadding(total, total if options.dither else zeros_for_one_frame)
 
@@ -217,27 +218,27 @@ def _sample_steps(plan: SpectralPlan) -> Iterator[Step]:
 def _frame_steps(options: SpectralOptions, padded_frames: int) -> list[Step]:
     """The steps between the engine and any pitch.
 
-    By their meaning, the order is: padding with silence, --dynamic-range, mean and variance,
+    The logical order is: padding with silence, --dynamic-range, mean and variance,
     padding with zeros, stacking, and --value-shift with --value-scale. The list departs from that
     order where that saves work and changes no value.
     """
     # These steps depend on the number of frames, or change it.
-    counting_steps: list[Step] = []
+    length_dependent_steps: list[Step] = []
     lost_freedom = _LOST_DEGREES_OF_FREEDOM[options.unit_variance]
     if options.subtract_mean or lost_freedom is not None:
         offsets = options.variance_offset, options.deviation_offset
-        counting_steps.append(
+        length_dependent_steps.append(
             transforms.Standardiser(options.subtract_mean, lost_freedom, *offsets)
         )
     if padded_frames and options.pad_with == "zeros":
-        counting_steps.append(transforms.FramePadding(padded_frames, repeats=False))
+        length_dependent_steps.append(transforms.FramePadding(padded_frames, repeats=False))
     if options.stack_frames * options.stack_shift > 1:
-        counting_steps.append(_frame_stacker(options))
+        length_dependent_steps.append(_frame_stacker(options))
 
     floor: list[Step] = []
     affine: list[Step] = []
     shift_and_scale = (*options.value_shift, *options.value_scale)
-    if options.dynamic_range and not counting_steps and len(shift_and_scale) == 2:
+    if options.dynamic_range and not length_dependent_steps and len(shift_and_scale) == 2:
         # The floor applies one shift and one scale in the same pass.
         floor = [transforms.DynamicRangeFloor(options.dynamic_range, *shift_and_scale)]
     else:
@@ -250,8 +251,8 @@ def _frame_steps(options: SpectralOptions, padded_frames: int) -> list[Step]:
     silence: list[Step] = []
     if padded_frames and options.pad_with == "silence":
         silence = [transforms.FramePadding(padded_frames, repeats=True)]
-    if counting_steps:
-        return [*floor, *silence, *counting_steps, *affine]
+    if length_dependent_steps:
+        return [*floor, *silence, *length_dependent_steps, *affine]
     return [*floor, *affine, *silence]
 
 

@@ -15,8 +15,8 @@ from featkit._errors import DataError, Filtered, raise_unless_skippable
 from featkit._jit.arena import Arena
 from featkit._job.ledger import Failures
 
-# A batch is put together from a guess of its size. Once it proves this many times as large as
-# intended, as silent FLAC does, it ends there, and the job shares the rest out again.
+# A batch is put together from a guess of its size. Silent FLAC, for one, decodes to far more than
+# the guess. So reading stops at this multiple of `batch_bytes`, and the rest forms new batches.
 MAX_BATCH_GROWTH = 3
 
 _IS_LONG = operator.attrgetter("is_long")
@@ -69,7 +69,7 @@ class BatchSource(Generic[Listed, Opened]):
     ) -> tuple[Sequence[Opened], dict[int, DataError]]:
         """Open a batch, on any thread. Returns what opened, and the errors by their position.
 
-        A source stops early when the batch has overflowed, or after a long utterance.
+        A source stops early at `MAX_BATCH_GROWTH * batch_bytes`, or after a long utterance.
         """
         raise NotImplementedError
 

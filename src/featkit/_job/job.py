@@ -251,9 +251,10 @@ class _ThreadMemory(threading.local):
 
 
 def _split_again(left_over: Sequence[Listed], fitted: int) -> list[tuple[Sequence[Listed], float]]:
-    """Split the rest of a batch that overflowed after `fitted` utterances.
+    """Split the rest of a batch that grew too large after `fitted` utterances.
 
-    No piece is more than half of the rest, which bounds how often this can happen again.
+    No piece is more than half of the rest, which bounds how often this can happen again. Each comes
+    with its weight for the pool: the number of ordinary batches that it may be as large as.
     """
     size = min(fitted, (len(left_over) + 1) // 2)
     return [

@@ -5,7 +5,8 @@ of a frame are the real and imaginary parts of complex points, whose FFT gives t
 
 If the number of points is a power of two, the FFT is radix 2 with the same geometry in every
 stage. That leaves the bins in bit-reversed order, and the tables that follow it are in that order
-too. Any other number is padded, and each pass gathers its terms by a table.
+too. Other sizes get a mixed-radix FFT of their exact length, whose passes gather their terms by a
+table. Only Triton's block is then padded to a power of two.
 
 All of it is float32 with no matrix units, since TF32 is too coarse for quiet bins.
 `triton_engine` makes the tables.
@@ -22,7 +23,7 @@ from featkit._engines.torch_engine import PieceColumn
 
 RUN_TAPS = 4  # Filters are summed in runs of so many bins, and then over their runs.
 DCT_ROWS = 8  # Cepstra are summed so many at a time.
-LARGEST_RADIX = 7
+LARGEST_RADIX = 7  # `RADICES` holds each pass's radix in three bits.
 
 _RUN_TAPS, _DCT_ROWS = tl.constexpr(RUN_TAPS), tl.constexpr(DCT_ROWS)
 _LARGEST_RADIX = tl.constexpr(LARGEST_RADIX)
@@ -218,6 +219,8 @@ def fbank_kernel(
     - `STAGES` is log2 of the number of complex points, once that is padded to a power of two. The
       radix-2 FFT has so many stages. If `PASSES` is not 0, the mixed-radix FFT runs in its place.
     - `PADDED_FILTERS` is the number of mel filters, `MEL_BINS`, rounded up to a power of two.
+    - `RUNS` counts the runs of all filters, and `FILTER_RUNS` those of one. Both are padded too.
+    - `NYQUIST` says whether any filter weights that bin.
     """
     # Find each row's utterance and frame. Rows beyond the last repeat it, and are not stored.
     row = tl.program_id(0).to(tl.int64) * FRAMES + tl.arange(0, FRAMES)[:, None]
@@ -252,7 +255,7 @@ def fbank_kernel(
         even, odd = tl.where(has_even, even - mean, 0), tl.where(has_odd, odd - mean, 0)
     re, im = even, odd
     if EMPHASIS:
-        # Neighbours cancel before they are rounded. `emphasis_rest` is 1 less the coefficient.
+        # x - c * before, as (x - before) + (1 - c) * before, which has less rounding error.
         before = tl.where(pair > 0, _take(odd, tl.maximum(pair - 1, 0)), even)
         re, im = (even - before) + emphasis_rest * before, (odd - even) + emphasis_rest * even
     re, im = re * tl.load(window + 2 * pair), im * tl.load(window + 2 * pair + 1)

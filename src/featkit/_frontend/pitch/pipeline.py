@@ -30,7 +30,7 @@ class PitchPipeline(Pipeline):
     def plan(self) -> NoReturn:
         raise pitch_unsupported_error()
 
-    def _frame_count_before_then(self, samples: int) -> int:
+    def _frame_count_before_then_steps(self, samples: int) -> int:
         for step in self.sample_steps:
             samples = step.count(samples)
         frames = self._plan.frame_count(samples)
