@@ -104,7 +104,10 @@ class FrontEndOptions:
     ) -> None:
         self._kind = kind
         self._preset = preset
-        self._model = optional_name(model)
+        # In Python, the model may also be a feature extractor of transformers, or its processor.
+        extractor = getattr(model, "feature_extractor", model)
+        self._extractor: Any = extractor if hasattr(extractor, "to_dict") else None
+        self._model = type(extractor).__name__ if self._extractor else optional_name(model)
         self._global_cmvn = optional_name(global_cmvn)
         self.configs = _as_paths(config)
 
@@ -159,9 +162,12 @@ class FrontEndOptions:
             return None
         if self._preset:
             raise UsageError("--preset and --model both choose the front end", "Give one.")
-        from featkit._frontend.models.reader import read_model
+        from featkit._frontend.models.reader import read_extractor, read_model
 
-        model = read_model(self._model, inputs, with_cmvn=with_cmvn)
+        if self._extractor:
+            model = read_extractor(self._extractor)
+        else:
+            model = read_model(self._model, inputs, with_cmvn=with_cmvn)
         if self._kind and self._kind != model.kind:
             cause = f"{self._model} takes {model.kind}, not {self._kind}"
             raise UsageError(cause, f"Run featkit {model.kind}.")

@@ -24,8 +24,8 @@ from featkit._engines.under_torch import is_tensor
 from featkit._errors import UsageError
 from featkit._frontend.arrays import features_of_samples
 from featkit._frontend.kinds import FbankOptions
-from featkit._frontend.models.hugging_face import EXTRACTOR_READERS, from_transformers
-from featkit._frontend.models.section import ConfigSection
+from featkit._frontend.models.hugging_face import EXTRACTOR_READERS
+from featkit._frontend.models.reader import read_extractor
 from featkit._frontend.options import UtteranceStepOptions
 from featkit._frontend.pipeline import Pipeline
 from featkit._frontend.settings import make_pipeline
@@ -96,8 +96,7 @@ class _ExtractorMixin:
         raise NotImplementedError
 
     def _make_and_probe_pipelines(self) -> list[Pipeline]:
-        config = ConfigSection(type(self).__name__, self.to_dict())  # type: ignore[attr-defined]
-        options = FbankOptions.from_matching(from_transformers(config).values)
+        options = FbankOptions.from_matching(read_extractor(self).values)
         rate = options.sample_frequency
         assert rate  # Every model states its own.
         pipelines = [make_pipeline(each, rate) for each in self._options_of_method(options)]

@@ -56,6 +56,11 @@ def read_model(name: str, inputs: Inputs, *, with_cmvn: bool) -> ModelFrontEnd:
     return model._replace(cmvn_file=cmvn_file)
 
 
+def read_extractor(extractor: Any) -> ModelFrontEnd:
+    """Read the front end of a feature extractor of transformers, as its attributes are now."""
+    return from_transformers(ConfigSection(type(extractor).__name__, extractor.to_dict()))
+
+
 def _translate(root: ConfigSection) -> ModelFrontEnd:
     """Tell the toolkit by the names in its config, and hand the config to that toolkit's reader."""
     if "feature_extractor_type" in root:
