@@ -135,11 +135,17 @@ class FrontEndOptions:
         return extended
 
     def resolve(
-        self, inputs: Inputs, *, allow_commands: AllowCommands = False, with_model_cmvn: bool = True
+        self,
+        inputs: Inputs,
+        *,
+        allow_commands: AllowCommands = False,
+        with_model_cmvn: bool = True,
+        stores_notes: bool = False,
     ) -> ExtractionSettings:
         """Read the files that the options name, and return the checked settings.
 
         `with_model_cmvn` says whether to apply the global CMVN that a model brings along.
+        `stores_notes` says whether OUT itself holds text and speakers.
         """
         if "" in (self._model, self._global_cmvn):
             raise UsageError("--model or --global-cmvn is an empty name", "Is a variable not set?")
@@ -149,7 +155,7 @@ class FrontEndOptions:
             kind = _guess_kind(self.configs, inputs)
         if kind not in FEATURE_KINDS:
             raise unknown_kind_error(kind)
-        settings = self._merge(kind, model, inputs, allow_commands)
+        settings = self._merge(kind, model, inputs, allow_commands, stores_notes)
         if statistics := self._global_cmvn or (model and model.cmvn_file):
             from featkit._frontend.global_cmvn import with_global_cmvn
 
@@ -182,6 +188,7 @@ class FrontEndOptions:
         model: "ModelFrontEnd | None",
         inputs: Inputs,
         allow_commands: AllowCommands,
+        stores_notes: bool,
     ) -> ExtractionSettings:
         """Lay the keywords over the configs, and those over the model or the preset."""
         fields = extraction_fields(kind)
@@ -225,7 +232,7 @@ class FrontEndOptions:
                 ManifestOptions.from_matching(values),
                 is_channel_chosen,
             )
-            _check_job(settings)
+            _check_job(settings, stores_notes)
             _check_frames(settings.features)
             # A front end that was stored before this check existed must still open.
             if not any(isinstance(path, InlineConfig) for path in paths):
@@ -370,7 +377,7 @@ def _read_step_files(
 # Checks of options from different groups. Those within one kind of features are in kinds.py.
 
 
-def _check_job(settings: ExtractionSettings) -> None:
+def _check_job(settings: ExtractionSettings, stores_notes: bool) -> None:
     features, inputs, output = settings.features, settings.inputs, settings.output
     if output.output_format == "htk":
         raise OptionError(
@@ -378,12 +385,13 @@ def _check_job(settings: ExtractionSettings) -> None:
             "Drop the option, and name the output htk:DIR.",
             ["output_format"],
         )
-    if inputs.utt2spk and not (inputs.vtln_map or output.write_utt2spk or output.write_cuts):
-        cause = "--utt2spk is only for --vtln-map, --write-utt2spk and --write-cuts"
+    writes_notes = stores_notes or output.write_cuts
+    if inputs.utt2spk and not (writes_notes or inputs.vtln_map or output.write_utt2spk):
+        cause = "--utt2spk is only for --vtln-map, --write-utt2spk and --write-cuts, or x.parquet"
         hint = "Add one of those, or drop it. That of a step goes inside the quotes of --then."
         raise OptionError(cause, hint, ["utt2spk"])
-    if inputs.text and not (output.write_text or output.write_cuts):
-        cause = "--text is only for --write-text and --write-cuts"
+    if inputs.text and not (writes_notes or output.write_text):
+        cause = "--text is only for --write-text and --write-cuts, or x.parquet"
         raise OptionError(cause, "Add one of those, or drop it.", ["text"])
     if inputs.chunk and output.write_text:
         cause = "a transcript would not fit the pieces of --chunk"
