@@ -18,6 +18,7 @@ from featkit._corpus.corpus import Corpus
 from featkit._corpus.data_dir import data_dir_files
 from featkit._corpus.indexed import RandomReaders
 from featkit._corpus.lists import AnnotationRequest
+from featkit._corpus.live import AudioInput, as_given, audio_name
 from featkit._corpus.opening import ClipConsumer, refuse_absurd_rate
 from featkit._corpus.utterances import Utterance, UtteranceList, in_chunks, one_line
 from featkit._corpus.variants import Variants
@@ -45,7 +46,7 @@ _PICKLE_VERSION = 1  # of an utterance
 
 @also_takes(InputOptions, ManifestOptions, without=("vtln_map", "utt2spk", "text"))
 def open_corpus(
-    audio: PathName,
+    audio: AudioInput,
     *,
     front: FrontEnd | None = None,
     segments: PathName | None = None,
@@ -57,7 +58,7 @@ def open_corpus(
     jobs: int | None = None,
     **options: Any,
 ) -> "AudioCorpus":
-    """Open any AUDIO, or a data directory, to loop over its utterances.
+    """Open any AUDIO, a data directory, a `Dataset` or a `CutSet`, to loop over its utterances.
 
     The keywords are the flags of `featkit fbank` that concern its input, with underscores. With a
     `front`, channels are chosen and segments are rounded as the command does for that front end.
@@ -75,7 +76,7 @@ def open_corpus(
         jobs=jobs, skip_bad=skip_bad, allow_commands=allow_commands, command_timeout=command_timeout
     )
     return AudioCorpus(
-        os.fspath(audio),
+        audio_name(audio),
         {name: optional_name(path) for name, path in lists.items()},
         front,
         job_options,
@@ -175,7 +176,7 @@ class AudioCorpus:
     ) -> None:
         self.skipped: dict[str, str] = {}
         self.filtered: dict[str, str] = {}
-        self._keywords: dict[str, Any] = {"audio": audio, "front": front, **lists, **options}
+        self._keywords = {"audio": as_given(audio), "front": front, **lists, **options}
         if "wav.scp" in (directory := data_dir_files(audio)):
             audio = directory["wav.scp"]
             lists = {name: path or directory.get(name) for name, path in lists.items()}

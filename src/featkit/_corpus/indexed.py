@@ -58,6 +58,7 @@ class IndexedCorpus:
         self, request: IndexRequest, inputs: Inputs, warnings: JobWarnings | None = None
     ) -> None:
         self.index = index_corpus(request, inputs)
+        self._audio = request.audio  # It may carry a live object, whose rows are read from memory.
         self._keeps_bad = request.keeps_bad
         self._cutter = Cutter(request.options, warnings or JobWarnings())
         self._readers = RandomReaders(self._cutter, ClipConsumer())
@@ -143,7 +144,9 @@ class IndexedCorpus:
             with contextlib.suppress(DataError):  # Opening the file explains the error better.
                 data = source.spooled or FileSlice(reader.files, source.name)
                 if stated := stated_length(data, NOMINAL_RATE):
-                    return stated
+                    count, rate = stated
+                    new_rate = (source.cast and source.cast[0]) or rate
+                    return -(-count * new_rate // rate), new_rate
         clip = self._open(utterance, reader)
         return clip.length, clip.rate
 

@@ -13,6 +13,7 @@ from featkit._audio.segments import SEGMENT_FORM, Segment, read_segments, with_r
 from featkit._audio.sources import AudioSource, locate_plain_files
 from featkit._columns import Columns, column
 from featkit._corpus.forms import read_utterances
+from featkit._corpus.live import LiveAudio
 from featkit._corpus.reading import ReadingContext, refused_source
 from featkit._corpus.side_lists import VtlnWarps
 from featkit._corpus.utterances import (
@@ -187,7 +188,10 @@ class CorpusLists:
 
     def chunks(self) -> Iterator[UtteranceChunk]:
         """The utterances in order. Their files have not been looked for yet."""
-        recordings = read_utterances(self._audio, self._reading)
+        if isinstance(self._audio.name, LiveAudio):
+            recordings = in_chunks(self._audio.name.utterances(self._reading))
+        else:
+            recordings = read_utterances(self._audio, self._reading)
         if self._segments is None:
             return recordings
         return self._joined(recordings, self._read_segments(self._segments))

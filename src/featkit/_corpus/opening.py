@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 
 from featkit import _limits as limits
 from featkit._audio.base import ALL_SAMPLES, Audio, BadAudio
+from featkit._audio.cells import as_cast, is_changed_by_cast
 from featkit._audio.recordings import RecordingOpener
 from featkit._audio.segments import TO_THE_END, Segment
 from featkit._audio.small_files import (
@@ -85,6 +86,8 @@ class ClipOpener:
     def open(self, utterance: Utterance, audio: Audio | None = None) -> CorpusClip:
         """Open one utterance. Give its `audio` if that has been read already."""
         audio = audio or self._recordings.open(utterance.source)
+        if utterance.source.cast:
+            audio = as_cast(audio, utterance.source.cast)
         segment = utterance.segment
         if segment and segment.constraints:
             audio, segment = as_described(audio, segment, segment.constraints)
@@ -152,6 +155,7 @@ class ClipOpener:
         with contextlib.suppress(DataError):  # Each segment then finds its own error.
             audio = self._recordings.open(source)
             is_usual = audio.channels == 1 and audio.rate < 2**16
+            is_usual = is_usual and not is_changed_by_cast(audio, source.cast)
             if is_usual and 2 * (end - start) * audio.rate <= LONG_BYTES:
                 return read_stretch(audio, start, end, memory)
         return None
@@ -174,6 +178,9 @@ class ClipOpener:
         max_bytes: float,
     ) -> ClipColumns | None:
         if len(utterances) < MIN_COLUMNAR_BATCH or not (audio := audios[0]):
+            return None
+        casts = set(column(column(utterances, Utterance.source), AudioSource.cast))
+        if any(is_changed_by_cast(audio, cast) for cast in casts):
             return None
         try:
             self._consumer.check_rate(audio.rate, utterances[0].warp)

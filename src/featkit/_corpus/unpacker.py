@@ -56,6 +56,10 @@ class ShardUnpacker:
                 utterance = utterance._replace(source=source._replace(spooled=data))
             yield utterance
 
+    def seekable(self, source: AudioSource) -> AudioSource:
+        """Return a "packed" source as a "member", if its shard can be read at random after all."""
+        return source
+
     def _member(self, source: AudioSource) -> ByteStore:
         shard, offset = source.shard
         data = FileSlice(self._files, shard, offset)

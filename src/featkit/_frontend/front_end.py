@@ -1,12 +1,11 @@
 """`featkit.FrontEnd`, the public face of a `FrontEndSpec`.
 
-The spec decides the numbers. This class adds what a caller in Python needs: it takes paths, bytes,
+The spec decides the numbers. This class adds what a caller in Python needs: it takes files, cells,
 arrays, tensors and lists, makes streams and torch modules, and can be compared and pickled.
 """
 
 import math
 import numbers
-import os
 from collections.abc import Collection, Hashable, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Self
@@ -31,7 +30,7 @@ from featkit._frontend.arrays import (
     peak_limit_for,
 )
 from featkit._frontend.kinds import PitchOptions
-from featkit._frontend.load_audio import read_file
+from featkit._frontend.load_audio import GivenFile, as_given_file, read_file
 from featkit._frontend.options import CHOOSE_CHANNEL_HINT, PEAK_NEEDS_ONE_CHANNEL
 from featkit._frontend.pipeline import Pipeline
 from featkit._frontend.resolver import FrontEndOptions, inline_config
@@ -75,8 +74,11 @@ class FrontEnd:
 
     @classmethod
     @explains_type_errors
-    def from_model(cls, path: PathName, **options: Any) -> Self:
-        """As `--model`: from a model's folder, its preprocessor_config.json or its YAML."""
+    def from_model(cls, path: Any, **options: Any) -> Self:
+        """As `--model`: from a model's folder, its preprocessor_config.json or its YAML.
+
+        `path` may also be a processor or a feature extractor of transformers.
+        """
         return cls.__new__(cls)._set_up(_resolve(None, options, model=path), options)
 
     @classmethod
@@ -125,14 +127,15 @@ class FrontEnd:
     ) -> Any:
         """Features as float32 (frames, columns), or a list of them for a list of `audio`.
 
-        `audio` is a path, a file's bytes, or samples as for `featkit.fbank`, which also explains
-        the keywords. Their `sample_rate` is by default the front end's, or else 16000.
+        `audio` is a file or a dataset's cell, as for `featkit.load_audio`. Or it is samples, as for
+        `featkit.fbank`, which also explains the keywords. Their `sample_rate` is by default the
+        front end's, or else 16000.
         """
         if type(audio) is not np.ndarray:  # The commonest input skips these tests.
-            if isinstance(audio, str | os.PathLike | bytes):
+            if given := as_given_file(audio):
                 if lengths is not None:
                     raise UsageError("lengths are for a padded batch, not for a file")
-                return self._features_of_file(audio, sample_rate, key, backend)
+                return self._features_of_file(given, sample_rate, key, backend)
             if lengths is None and _is_list_of_clips(audio):
                 return self._features_of_each(audio, sample_rate, key, backend)
         pipeline = self._pipeline(sample_rate)
@@ -156,30 +159,30 @@ class FrontEnd:
 
     def _features_of_file(
         self,
-        audio: PathName | bytes,
+        given: GivenFile,
         stated_rate: int | None,
         key: str | Sequence[str],
         backend: str,
     ) -> Any:
-        name = "the audio" if isinstance(audio, bytes) else os.fsdecode(audio)
-        samples, rate = self._read(audio, name)
+        name = given.name
+        samples, rate = self._read(given)
         if stated_rate not in (None, rate):
             cause = f"{name} is at {rate} Hz, but sample_rate is {stated_rate}"
             raise UsageError(cause, "Drop it.")
         try:  # A file says what its scale is, so no peak is too high.
             return features_of_samples(samples, None, self._pipeline(rate), key, math.inf, backend)
         except DataError as error:
-            raise (error if isinstance(audio, bytes) else with_location(error, name)) from None
+            raise (error if isinstance(given.file, bytes) else with_location(error, name)) from None
 
-    def _read(self, audio: PathName | bytes, name: str) -> tuple[Samples, int]:
+    def _read(self, given: GivenFile) -> tuple[Samples, int]:
         """The samples of this front end's channel of a file, and their rate."""
         channel = MIX_CHANNELS if isinstance(self._spec.channel, str) else self._spec.channel
         if channel != -1 or not self._spec.features.normalize_peak:
-            return read_file(audio, channel, stacklevel=7)
-        samples, rate = read_file(audio, ALL_CHANNELS, stacklevel=7)
+            return read_file(given, channel, stacklevel=7)
+        samples, rate = read_file(given, ALL_CHANNELS, stacklevel=7)
         channels = samples.shape[1]
         if channels > 1:
-            cause = f"{name} has {channels} channels, {PEAK_NEEDS_ONE_CHANNEL}"
+            cause = f"{given.name} has {channels} channels, {PEAK_NEEDS_ONE_CHANNEL}"
             raise DataError(cause, CHOOSE_CHANNEL_HINT)
         return samples[:, 0], rate
 

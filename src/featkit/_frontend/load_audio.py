@@ -1,10 +1,11 @@
 """`featkit.load_audio`, and the reading of a single file that `FrontEnd` shares with it."""
 
+import io
 import math
 import os
 import warnings
 from numbers import Integral, Real
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,10 +20,11 @@ from featkit._audio.base import (
     Samples,
     nearest_sample,
 )
+from featkit._audio.cells import Cast, as_cast, contents_of_cell, is_cell
 from featkit._audio.clips import UNCHOSEN_CHANNEL, Clip
 from featkit._audio.recordings import open_recording, recording_name
 from featkit._audio.segments import MAX_OVERSHOOT_SECONDS
-from featkit._errors import DataError, UsageError
+from featkit._errors import DataError, UsageError, with_location
 from featkit._frontend.steps.resample import RESAMPLERS
 from featkit._frontend.steps.transforms import as_float_samples
 from featkit._io.specifiers import PathName
@@ -34,9 +36,38 @@ _RATES = range(limits.LOWEST_RATE, limits.HIGHEST_RATE + 1)
 _CHANNELS = {None: UNCHOSEN_CHANNEL, "mix": MIX_CHANNELS, "each": ALL_CHANNELS}
 
 
+class GivenFile(NamedTuple):
+    """One audio file, in whichever form the caller had it."""
+
+    file: PathName | bytes
+    cast: Cast = ()
+
+    @property
+    def name(self) -> str:
+        return recording_name(self.file)
+
+
+def as_given_file(audio: object) -> GivenFile | None:
+    """Return a path, a file's contents or a dataset's cell as a file, and None for anything else."""
+    if isinstance(audio, str | os.PathLike | bytes):
+        return GivenFile(audio)
+    if isinstance(audio, bytearray) or (isinstance(audio, memoryview) and audio.itemsize == 1):
+        return GivenFile(bytes(audio))
+    if isinstance(audio, io.BytesIO):  # All of it: one that has just been written is at its end.
+        return GivenFile(audio.getvalue())
+    if isinstance(audio, io.BufferedIOBase | io.RawIOBase):
+        return GivenFile(audio.read() or b"")
+    if not is_cell(audio):
+        return None
+    try:
+        return GivenFile(*contents_of_cell(audio))
+    except DataError as error:
+        raise with_location(error, "the audio") from None
+
+
 @explains_type_errors
 def load_audio(
-    audio: PathName | bytes,
+    audio: Any,
     sample_rate: int | None = None,
     *,
     start: float = 0.0,
@@ -44,9 +75,12 @@ def load_audio(
     channel: int | Literal["mix", "each"] | None = None,
     resampler: Literal["kaldi", "soxr"] = "kaldi",
 ) -> tuple[NDArray[np.float32], int]:
-    """The samples of a file, or of its bytes, as float32 with full scale at ±1; and their rate.
+    """The samples of a file, as float32 with full scale at ±1; and their rate.
 
-    They are what the commands read for a segment from `start` to `end` seconds, resampled to any
+    `audio` is a path; a file's contents, as bytes, a `memoryview` or a `BytesIO`; or an audio cell
+    of a Hugging Face dataset.
+
+    The samples are what the commands read from `start` to `end` seconds, resampled to any
     `sample_rate`. `channel` is a number from 0, "mix" for the mean, or "each" for a column each. By
     default it is the first, with a warning if there are more. If that or the mix is silent while
     another channel has sound, it raises DataError.
@@ -56,17 +90,20 @@ def load_audio(
     >>> samples.shape, rate
     ((8000,), 8000)
     """
-    _check_arguments(audio, start, end, channel)
+    given = as_given_file(audio)
+    if not given or (isinstance(audio, str | os.PathLike) and "\0" in os.fsdecode(audio)):
+        raise UsageError(f"audio must be a path, a file's bytes or a cell, not {audio!r:.60}")
+    _check_arguments(start, end, channel)
     check_resampling(sample_rate, resampler)
     number = _CHANNELS[channel] if channel is None or isinstance(channel, str) else int(channel)
     stored, rate = read_file(
-        audio, number, float(start), end and float(end), may_be_silent=number >= 0, stacklevel=4
+        given, number, float(start), end and float(end), may_be_silent=number >= 0, stacklevel=4
     )
-    return resampled(stored, rate, sample_rate, resampler, recording_name(audio))
+    return resampled(stored, rate, sample_rate, resampler, given.name)
 
 
 def read_file(
-    audio: PathName | bytes,
+    given: GivenFile,
     channel: int,
     start: float = 0,
     end: float | None = None,
@@ -79,7 +116,8 @@ def read_file(
     `channel` is as for a `Clip`. It is refused if it is silent while another channel has sound,
     unless it `may_be_silent`. `stacklevel` points the warnings at the user's own call.
     """
-    with open_recording(audio, whole=end is None and not start) as recording:
+    with open_recording(given.file, whole=end is None and not start) as stored:
+        recording = as_cast(stored, given.cast)
         if channel >= recording.channels:
             raise DataError(f"it has no channel {channel}, of {recording.channels}")
         clip = Clip(recording, *_samples_between(recording, start, end), channel)
@@ -91,10 +129,10 @@ def read_file(
             numbers = range(recording.channels)
             raise DataError(f"it {silence.cause(numbers)}", silence.hint(numbers))
     if recording.remark:
-        warnings.warn(f"{recording_name(audio)}: {recording.remark}", stacklevel=stacklevel)
+        warnings.warn(f"{given.name}: {recording.remark}", stacklevel=stacklevel)
     if clip.is_channel_assumed:
         warnings.warn(
-            f"{recording_name(audio)} has {recording.channels} channels. "
+            f"{given.name} has {recording.channels} channels. "
             "The first is used; choose with channel=.",
             stacklevel=stacklevel,
         )
@@ -147,9 +185,7 @@ def check_resampling(rate: Any, resampler: Any) -> None:
     _require(is_known, "resampler", '"kaldi" or "soxr"', resampler)
 
 
-def _check_arguments(audio: Any, start: Any, end: Any, channel: Any) -> None:
-    is_path = isinstance(audio, str | os.PathLike) and "\0" not in os.fsdecode(audio)
-    _require(is_path or isinstance(audio, bytes), "audio", "a path or a file's bytes", audio)
+def _check_arguments(start: Any, end: Any, channel: Any) -> None:
     _require(_is_number(start) and 0 <= start < math.inf, "start", "seconds from 0", start)
     is_end = end is None or (_is_number(end) and start < end < math.inf)
     _require(is_end, "end", "None or seconds after start", end)

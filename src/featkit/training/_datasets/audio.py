@@ -10,7 +10,7 @@ This module checks the arguments and puts the parts together:
 
 import logging
 import zlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,7 @@ import numpy as np
 from featkit._corpus.clips import CorpusOptions
 from featkit._corpus.index import IndexRequest
 from featkit._corpus.indexed import IndexedCorpus
+from featkit._corpus.live import AudioInput, audio_name
 from featkit._errors import DataError, UsageError
 from featkit._frontend.front_end import FrontEnd, spec_of
 from featkit._io.inputs import Inputs
@@ -35,8 +36,6 @@ from featkit.training._datasets.base import BaseDataset, LoadedRecord
 from featkit.training._datasets.options import (
     DatasetOptions,
     ListPerSource,
-    OneOrMoreNames,
-    as_names,
     explains_unknown_keywords,
     list_for_each_source,
 )
@@ -62,8 +61,9 @@ _ONLY_WITHOUT_FRONT_END = {
 class AudioDataset(BaseDataset):
     """A dataset of any AUDIO. Its items are those of a `FeatureDataset`, computed by `front`.
 
-    With a `sample_rate` in place of a front end, items have `samples` in place of `feats`, for
-    models such as wav2vec2. docs/training.md lists the arguments and the fields.
+    `audio` may also be a Hugging Face `Dataset` or lhotse's `CutSet`. With a `sample_rate` in place
+    of a front end, items have `samples` in place of `feats`, for models such as wav2vec2.
+    docs/training.md lists the arguments and the fields.
 
     >>> import featkit
     >>> from featkit.training import AudioDataset
@@ -81,7 +81,7 @@ class AudioDataset(BaseDataset):
     @also_takes(WaveformOptions, DatasetOptions, ManifestOptions)
     def __init__(
         self,
-        audio: OneOrMoreNames,
+        audio: AudioInput | Sequence[AudioInput],
         front: FrontEnd | None = None,
         *,
         sample_rate: int | None = None,
@@ -97,7 +97,7 @@ class AudioDataset(BaseDataset):
         # This comes first, while the arguments are the only local names. A pickle holds them.
         self._arguments = {k: x for k, x in locals().items() if k != "self" and x is not None}
         self._arguments |= self._arguments.pop("options")
-        names = as_names(audio)
+        names = _names_of_sources(audio)
         self._options = DatasetOptions(**pop_fields(options, DatasetOptions))
         waveform_options = WaveformOptions(**pop_fields(options, WaveformOptions))
         manifest_options = ManifestOptions(**options)
@@ -306,6 +306,13 @@ class AudioDataset(BaseDataset):
         # The error waits for the first item. Raised while a task is unpickled, it would end the
         # worker and leave its pool waiting.
         self._is_stale = state["stamp"] != self._stamp()
+
+
+def _names_of_sources(audio: Any) -> list[str]:
+    sources = audio if isinstance(audio, list | tuple) else [audio]
+    if not sources:
+        raise UsageError("the list of sources is empty")
+    return list(map(audio_name, sources))
 
 
 def _reserve_features(buffer: BatchBuffer, plans: list[PlannedItem]) -> list[Array]:

@@ -12,7 +12,6 @@ times that it has been served. So the sampler can tell each length without loadi
 
 import contextlib
 import numbers
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -22,11 +21,11 @@ import numpy as np
 from featkit._audio.base import Samples
 from featkit._corpus.clips import CorpusClip
 from featkit._corpus.views import ProcessedAudio
+from featkit._corpus.live import AudioInput, audio_name
 from featkit._errors import DataError, UsageError
 from featkit._frontend.steps.resample import RESAMPLERS, KaldiResampler
 from featkit._frontend.steps.transforms import as_float_samples
 from featkit._io.inputs import Inputs
-from featkit._io.specifiers import PathName
 from featkit._rows import Array
 from featkit.training._augment import SeededAugmentor, noting_record
 from featkit.training._datasets.audio_target import RateRules
@@ -48,9 +47,9 @@ class WaveformOptions:
     speed: float | Sequence[float] | str = 1
     speed_prob: float = 1.0
     crop: float | None = None
-    reverb: PathName | None = None
+    reverb: AudioInput | None = None
     reverb_prob: float = 0.5
-    noise: PathName | None = None
+    noise: AudioInput | None = None
     snr: float | Sequence[float] = (10, 20)
     noise_prob: float = 0.5
     gain: float | Sequence[float] = 0
@@ -106,10 +105,10 @@ class WaveformAugmenter:
         """List the corpora of `noise` and `reverb`."""
         noise = self._options.noise
         if noise is not None:
-            self._noises = Noises(os.fspath(noise), allow_commands, inputs)
+            self._noises = Noises(audio_name(noise), allow_commands, inputs)
         reverb = self._options.reverb
         if reverb is not None:
-            self._responses = ImpulseResponses(os.fspath(reverb), allow_commands, inputs)
+            self._responses = ImpulseResponses(audio_name(reverb), allow_commands, inputs)
 
     # Drawing, and the lengths that follow from it
 
