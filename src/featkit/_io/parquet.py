@@ -1,0 +1,207 @@
+"""A Parquet file, read through pyarrow in batches that fit in memory.
+
+A Parquet file is stored by "row groups". Within a group, each leaf column, such as `audio.bytes`,
+is one "chunk" of compressed "pages". pyarrow's objects have no types, and are `Any` here.
+"""
+
+import contextlib
+import io
+import os
+from collections.abc import Collection, Iterator
+from typing import IO, Any, NamedTuple
+
+from featkit import _limits as limits
+from featkit._errors import (
+    DataError,
+    EntryError,
+    JobError,
+    UsageError,
+    missing_extra_message,
+    resource_limit_error,
+    with_location,
+)
+from featkit._io.stores import FileHandle, StoreAsFile
+from featkit._rows import BLOCK_BYTES
+
+_HEADER_BUFFER_BYTES = 256
+
+
+@contextlib.contextmanager
+def naming_table_in_errors(name: str) -> Iterator[None]:
+    """Put the name of a Parquet or Arrow file before an error, and call pyarrow's own damage."""
+    try:
+        yield
+    except (JobError, UsageError):
+        raise
+    except DataError as error:
+        raise with_location(error, name) from None
+    except Exception as error:
+        is_of_pyarrow = type(error).__module__.startswith("pyarrow")
+        if not (is_of_pyarrow or isinstance(error, OSError | ValueError | OverflowError)):
+            raise
+        if limit_error := resource_limit_error(error, f"cannot read {name}"):
+            raise limit_error from None
+        cause = f"{name}: truncated or damaged: {str(error).strip()}"
+        raise EntryError(cause, "Copy or download it again.") from None
+
+
+class ParquetPage(NamedTuple):
+    """What the header of a page says."""
+
+    offset: int  # in the file, of the bytes that follow the header
+    stored_bytes: int
+    unpacked_bytes: int
+    values: int  # with the nulls
+    has_checksum: bool
+    kind: int  # DATA_PAGE, DICTIONARY_PAGE or DATA_PAGE_V2; or 0 for any other
+    details: dict[int, Any]  # the header's struct for that kind, by the numbers of its fields
+
+
+class ParquetTable:
+    """An open Parquet file. `file` is pyarrow's `ParquetFile`, and `name` is for errors."""
+
+    def __init__(self, descriptor: int, name: str) -> None:
+        try:
+            import pyarrow.parquet
+        except ImportError:
+            raise UsageError(missing_extra_message(f"{name}: Parquet", "parquet")) from None
+        self._handle = FileHandle(os.dup(descriptor))
+        self.file = pyarrow.parquet.ParquetFile(
+            f"/dev/fd/{descriptor}",  # Through Python's own file object, it takes twice as long.
+            buffer_size=BLOCK_BYTES,
+            pre_buffer=False,
+            page_checksum_verification=True,
+        )
+        leaves = map(self.file.schema.column, range(self.file.metadata.num_columns))
+        self.leaf_numbers: dict[str, int] = {leaf.path: n for n, leaf in enumerate(leaves)}
+
+    def leaves_of(self, names: Collection[str]) -> list[str]:
+        """Return the leaves that are these columns, or are within them."""
+        prefixes = tuple(f"{name}." for name in names)
+        return [leaf for leaf in self.leaf_numbers if leaf in names or leaf.startswith(prefixes)]
+
+    def chunk(self, group: int, leaf: str) -> Any:
+        """Return pyarrow's description of a chunk."""
+        return self.file.metadata.row_group(group).column(self.leaf_numbers[leaf])
+
+    def batches(
+        self, group: int, names: list[str], max_rows: int, *, may_be_large: bool = False
+    ) -> Iterator[Any]:
+        """Yield these columns of a row group, in batches of at most `max_rows`.
+
+        A batch has fewer rows if a page is large, since every row may repeat one large cell of a
+        dictionary. Columns of audio or features `may_be_large`, as for `checked_pages`.
+        """
+        pages = (
+            page
+            for leaf in self.leaves_of(names)
+            for page in self.checked_pages(group, leaf, may_be_large=may_be_large)
+        )
+        largest_page = max(map(memory_for_page, pages), default=0)
+        rows = min(max_rows, 1 + limits.PARQUET_PAGE_BYTES // 2 // (1 + largest_page))
+        yield from self.file.iter_batches(rows, [group], names, use_threads=False)
+
+    def checked_pages(self, group: int, leaf: str, *, may_be_large: bool) -> Iterator[ParquetPage]:
+        """Yield the pages of a chunk. Raises if one unpacks to more than the limit.
+
+        A page that `may_be_large` may also be about as large as it is stored, because a recording
+        may be long.
+        """
+        growth = limits.PARQUET_AUDIO_GROWTH if may_be_large else 0
+        stream = io.BufferedReader(StoreAsFile(self._handle), _HEADER_BUFFER_BYTES)
+        for page in _pages_of_chunk(stream, self.chunk(group, leaf)):
+            if page.offset + page.stored_bytes > self._handle.size:
+                raise ValueError("a page runs past the end of the file")
+            limit = max(limits.PARQUET_PAGE_BYTES, growth * page.stored_bytes)
+            if (size := memory_for_page(page)) > limit:
+                raise EntryError(
+                    f"a page of its column {leaf} unpacks to {size} bytes, and the most is {limit}",
+                    "Remove any huge cell, or write the table with a smaller row_group_size.",
+                )
+            yield page
+
+
+def memory_for_page(page: ParquetPage) -> int:
+    """A run of equal values is stored once, but each takes room when it is read."""
+    return max(page.unpacked_bytes, 8 * page.values)
+
+
+# The headers of pages, before pyarrow unpacks any. A cell lies within one page, and a page of a few
+# kilobytes may unpack to gigabytes. pyarrow tells nothing of pages, so their headers are read here.
+# Each is a struct in Thrift's compact protocol. A field of a struct starts with a byte that holds
+# the step from the previous field's number, and the field's type. A zero byte ends the struct.
+
+_UNPACKED_SIZE_FIELD = 2
+_STORED_SIZE_FIELD = 3
+_CHECKSUM_FIELD = 4
+# A header has one of these fields, a struct whose first field counts the values.
+DATA_PAGE, DICTIONARY_PAGE, DATA_PAGE_V2 = _PAGE_KINDS = 5, 7, 8
+_VALUE_COUNT_FIELD = 1
+
+_TRUE_TYPE, _FALSE_TYPE = 1, 2  # The type itself is the value.
+_INTEGER_TYPES = (4, 5, 6)
+_BYTES_TYPE = 8
+_STRUCT_TYPE = 12
+_MAX_STRUCT_DEPTH = 8
+
+
+def _pages_of_chunk(file: IO[bytes], chunk: Any) -> Iterator[ParquetPage]:
+    """Damage raises ValueError."""
+    offset = min(chunk.data_page_offset, chunk.dictionary_page_offset or chunk.data_page_offset)
+    end = offset + chunk.total_compressed_size
+    while offset < end:
+        file.seek(offset)
+        header = _read_struct(file, _MAX_STRUCT_DEPTH)
+        stored = size_field(header, _STORED_SIZE_FIELD)
+        unpacked = size_field(header, _UNPACKED_SIZE_FIELD)
+        kinds = [kind for kind in _PAGE_KINDS if kind in header]
+        values = sum(size_field(header[kind], _VALUE_COUNT_FIELD) for kind in kinds)
+        kind = kinds[0] if len(kinds) == 1 else 0
+        details = header[kind] if kind else {}
+        start = file.tell()
+        yield ParquetPage(start, stored, unpacked, values, _CHECKSUM_FIELD in header, kind, details)
+        offset = start + stored
+
+
+def size_field(struct: object, field: int) -> int:
+    size = struct.get(field) if isinstance(struct, dict) else None
+    if not isinstance(size, int) or size < 0:
+        raise ValueError("the header of a page lacks a size")
+    return size
+
+
+def _read_struct(file: IO[bytes], max_depth: int) -> dict[int, Any]:
+    """Return a struct's integers, booleans and inner structs, by the numbers of their fields."""
+    fields: dict[int, Any] = {}
+    number = 0
+    while first_byte := int.from_bytes(file.read(1)):
+        step, field_type = divmod(first_byte, 16)
+        number = number + step if step else _read_signed(file)
+        if field_type in _INTEGER_TYPES:
+            fields[number] = _read_signed(file)
+        elif field_type == _STRUCT_TYPE and max_depth:
+            fields[number] = _read_struct(file, max_depth - 1)
+        elif field_type == _BYTES_TYPE:
+            file.seek(read_varint(file) % 2**32, os.SEEK_CUR)
+        elif field_type in (_TRUE_TYPE, _FALSE_TYPE):
+            fields[number] = field_type == _TRUE_TYPE
+        else:
+            raise ValueError("the header of a page cannot be read")
+    return fields
+
+
+def read_varint(file: IO[bytes]) -> int:
+    """Read a number that has seven bits in each byte, the lowest first."""
+    number = 0
+    for shift in range(0, 70, 7):
+        byte = int.from_bytes(file.read(1))
+        number |= (byte & 127) << shift
+        if byte < 128:
+            break
+    return number
+
+
+def _read_signed(file: IO[bytes]) -> int:
+    """Read a number whose lowest bit is its sign."""
+    number = read_varint(file)
+    return (number >> 1) ^ -(number & 1)
