@@ -262,7 +262,7 @@ class AudioCorpus:
     def _read_lists(self, job: Job) -> Corpus:
         lists = self._lists
         annotations = AnnotationRequest(
-            utt2spk=lists["utt2spk"] or "", text=lists["text"] or "", notes=True
+            utt2spk=lists["utt2spk"] or "", text=lists["text"] or "", notes=True, uses_text=False
         )
         access = self._begin(job)
         return Corpus.read(job, access, self._audio, lists["segments"], self._options, annotations)

@@ -11,6 +11,7 @@ from featkit._columns import column
 from featkit._corpus.clips import ClipColumns, CorpusClip, CorpusOptions, Cutter
 from featkit._corpus.lists import AnnotationRequest, CorpusLists, ErrorLocator
 from featkit._corpus.opening import ClipConsumer, ClipOpener
+from featkit._corpus.reading import DialectReport
 from featkit._corpus.unpacker import ShardUnpacker
 from featkit._corpus.utterances import Utterance, UtteranceChunk, UtteranceList, guess_durations
 from featkit._corpus.variants import Variants
@@ -31,6 +32,7 @@ class AudioTotals:
     rates: Counter[int] = field(default_factory=Counter)  # utterances at each sample rate
     mixed: int = 0  # utterances that are the mean of several channels
     other_files: Counter[str] = field(default_factory=Counter)  # that are no audio, by extension
+    dialect: DialectReport = field(default_factory=DialectReport)
 
     def add(self, clips: Sequence[CorpusClip]) -> None:
         if isinstance(clips, ClipColumns):
@@ -88,6 +90,7 @@ class Corpus:
             utterances = UtteranceList(preflight(job, lists, chunks))
         corpus = Corpus(job, [utterances], lists.locator, options)
         corpus.totals.other_files = lists.other_files  # A stream goes on adding to it.
+        corpus.totals.dialect = lists.dialect
         return corpus
 
     def guess_seconds(self) -> float:

@@ -93,6 +93,7 @@ class AnnotationRequest(NamedTuple):
     notes: bool = False  # whether to read transcripts and speakers at all
     needs_text: bool = False  # whether an utterance without a transcript is bad
     cuts: bool = False  # whether to keep the other fields of lhotse's cuts
+    uses_text: bool = True  # False if the notes are wanted only for their speakers
 
 
 class Annotator:
@@ -179,8 +180,10 @@ class CorpusLists:
             is_copy=self.locator.is_copy,
             wants_notes=annotations.notes,
             wants_cuts=annotations.cuts,
+            uses_text=annotations.notes and annotations.uses_text and not annotations.text,
         )
         self.other_files = self._reading.other_files
+        self.dialect = self._reading.dialect
         self.searches = self._reading.searches
 
     def __iter__(self) -> Iterator[Utterance]:
