@@ -13,6 +13,7 @@ BLANK_RUN = 2**20  # characters of white space, or empty rows of a table, one af
 PROBLEMS = 100_000  # in a list, after which the rest of it is not read
 JSON_DEPTH = 100  # objects and arrays within each other
 TRANSFORMS = 32  # of a lhotse recording
+PADDING_SAMPLES = 2**26  # by which a lhotse cut may be longer than all its tracks together
 KEY_BYTES = 4_096
 
 # Shards

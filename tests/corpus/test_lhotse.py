@@ -131,8 +131,9 @@ def test_channels_keep_lhotses_numbers_over_several_files(meeting):
     [
         (lambda x: x.perturb_tempo(1.1), "has the transform Tempo"),
         (lambda x: x.reverb_rir(), "has the transform ReverbWithImpulseResponse"),
-        (lambda x: x.pad(duration=5), "is a MixedCut"),
-        (lambda x: x.mix(x), "is a MixedCut"),
+        (lambda x: x.perturb_tempo(1.1).pad(5), "has a track that has the transform Tempo"),
+        (lambda x: x.mix(x).reverb_rir(), "has the transform ReverbWithImpulseResponse"),
+        (lambda x: x.mix(x).normalize_loudness(-20), "has the transform LoudnessNormalization"),
     ],
 )
 def test_any_other_change_is_refused_by_name(cuts, change, cause):

@@ -102,11 +102,12 @@ class RecordingOpener:
         After its last segment, a recording lives only as long as its readers refer to it.
         """
         for source, count in uses.items():
-            if shared := self._shared.get(source.as_listed()):
-                with shared.lock:
-                    shared.remaining_uses -= count
-                    if shared.remaining_uses <= 0:
-                        shared.outcome = None
+            for recording in source.recordings():
+                if shared := self._shared.get(recording.as_listed()):
+                    with shared.lock:
+                        shared.remaining_uses -= count
+                        if shared.remaining_uses <= 0:
+                            shared.outcome = None
 
     def close(self) -> None:
         """Stop decoding ahead, and wait for the threads that do it."""

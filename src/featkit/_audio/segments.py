@@ -21,6 +21,7 @@ TO_THE_END = -1  # as a segment's end: the end of its recording
 MAX_OVERSHOOT_SECONDS = 0.5
 # Times that a manifest gives in samples are divided by this until the true rate is known.
 NOMINAL_RATE = 16_000
+_NEARLY_WHOLE_SECONDS = 1e-3
 
 # What a segment's start and end mean:
 #   ""         seconds, which are rounded to samples as the options say
@@ -45,6 +46,12 @@ class ManifestConstraints(NamedTuple):
     # The channels that belong to the utterance, by those numbers, if it has several.
     chosen: tuple[int, ...] = ()
     times: TimeKind = ""
+    # A cut's start and duration before they were rounded, if its file has a rate at which they
+    # round to other samples.
+    stated_times: tuple[float, ...] = ()
+    has_video: bool = False  # lhotse pads such a recording with zeros, and any other by reflection.
+    recording_seconds: float = 0  # as stated, if segments may be cut from it. Padding ends there.
+    end_is_bound: bool = False  # The audio may end sooner, as in NeMo's manifests.
 
 
 def round_times(
@@ -74,7 +81,7 @@ class Segment(NamedTuple):
     recording: str  # the recording's key
     start: float  # in seconds
     end: float  # in seconds, or TO_THE_END
-    channel: int | None
+    channel: int | None  # from 0, or MIX_CHANNELS
     line: int  # of the list that defines the segment, for errors
     constraints: ManifestConstraints | None = None
 
@@ -94,6 +101,8 @@ class Segment(NamedTuple):
         first, stop = round_times(self.start, self.end, rate, rounding, int)
         if self.end == TO_THE_END:
             stop = total
+        elif rounding == "truncate" and self.constraints and self.constraints.end_is_bound:
+            stop = first + int(round(self.end - self.start, 9) * rate)  # the duration as stated
         return min(first, total), min(stop, total)
 
     def why_outside(self, duration: float, overshoot: float = MAX_OVERSHOOT_SECONDS) -> str:
@@ -110,27 +119,50 @@ class Segment(NamedTuple):
         return f"{edge} s, but {self.recording} is {duration:.2f} s long"
 
 
-def with_recording_constraints(
-    segment: Segment, recording: ManifestConstraints, length: object = None
-) -> Segment:
-    """Return the segment with what a manifest says of its recording.
+def with_recording_constraints(segment: Segment, recording: ManifestConstraints) -> Segment:
+    """Return a segment of --segments with what a manifest says of its recording.
 
-    A segment that has constraints already is one of lhotse's cuts or supervisions. Its start and
-    its duration are each rounded to samples, as lhotse does. `length` is the recording's
-    `num_samples` as the manifest has it, which tells whether the segment spans all of it.
+    One that has constraints already is one of lhotse's supervisions, and is rounded as a cut is.
     """
     key, recording_key, start, end, channel, line, constraints = segment
-    rate = recording.rate
-    times: TimeKind = ""
-    if constraints and rate and end != TO_THE_END:
-        first = int(round(start * rate, 6) + 0.5)
-        count = int(round((end - start) * rate, 6) + 0.5)
-        start = first / rate
-        end = (first + count) / rate
-        times = "whole" if first == 0 and count == length else "exact"
     chosen = constraints.chosen if constraints else ()
-    combined = ManifestConstraints(rate, recording.changes, recording.numbers, chosen, times)
+    combined = recording._replace(chosen=chosen, times="", stated_times=(), end_is_bound=False)
+    if constraints and recording.rate and end != TO_THE_END:
+        start, end, combined = round_as_lhotse(start, round(end - start, 9), combined)
     return Segment(key, recording_key, start, end, channel, line, combined)
+
+
+def lhotse_samples(seconds: float, rate: int) -> int:
+    """Round a time as lhotse does. Unlike Kaldi, it takes 0.499999999 of a sample for a half."""
+    samples = seconds * rate
+    if 0.4999 < samples % 1 < 0.5:  # Elsewhere this slow step changes nothing.
+        samples = round(samples, 8)
+    return int(samples + 0.5)
+
+
+def round_as_lhotse(
+    start: float, duration: float, recording: ManifestConstraints, length: object = None
+) -> tuple[float, float, ManifestConstraints]:
+    """Return the start, the end and the constraints of a cut, whose times then lie on samples.
+
+    lhotse rounds the start and the duration each by itself. `length` is the recording's
+    `num_samples` as the manifest has it, which tells whether the cut spans all of it.
+    """
+    rate = recording.rate
+    first = lhotse_samples(start, rate)
+    count = lhotse_samples(duration, rate)
+    is_whole = first == 0 and count == length
+    if any(name != "Volume" for name, _ in recording.changes):
+        # lhotse reads to the end of the file for a cut of nearly all of it, and a filter sees that.
+        seconds = length / rate if isinstance(length, int) else recording.recording_seconds
+        is_whole |= abs(duration - seconds) <= _NEARLY_WHOLE_SECONDS
+        for old_rate in [int(value) for name, value in recording.changes if name == "Resample"]:
+            stated = lhotse_samples(start, old_rate), lhotse_samples(duration, old_rate)
+            rounded = lhotse_samples(first / rate, old_rate), lhotse_samples(count / rate, old_rate)
+            if stated != rounded:
+                recording = recording._replace(stated_times=(start, duration))
+    constraints = recording._replace(times="whole" if is_whole else "exact")
+    return first / rate, (first + count) / rate, constraints
 
 
 # What follows the key on the usual line: a recording and two plain numbers, with single spaces.

@@ -10,8 +10,8 @@ import os
 import re
 import shlex
 import stat
-from collections.abc import Sequence
-from typing import Literal, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from featkit._audio import wav
 from featkit._audio.base import FETCH_AGAIN_HINT, BadAudio, FileSlice
@@ -23,6 +23,9 @@ from featkit._io.inputs import InputGuard
 from featkit._io.snapshots import STAMP_SIZE_AND_MTIME, FileStamp, file_changed_error, lasting_stamp
 from featkit._io.specifiers import input_command, split_offset, to_bytes
 from featkit._io.stores import ByteStore, MemoryStore, read_bytes
+
+if TYPE_CHECKING:
+    from featkit._audio.mixes import Mix
 
 URL = re.compile(r"[a-zA-Z][a-zA-Z0-9+.-]{1,15}://")
 
@@ -37,6 +40,7 @@ SourceKind = Literal[
     "member",  # in a tar file that can be read by range: shard.tar:OFFSET
     "packed",  # in a shard that can only be read in order: shard.tar.gz:OFFSET or x.parquet:ROW
     "joined",  # several sources, which hold the channels of one recording
+    "mixed",  # several sources or none, which a `Mix` pads and adds up
     "refused",  # no audio, but an error that is raised when the utterance's turn comes
 ]
 
@@ -57,7 +61,7 @@ class AudioSource(NamedTuple):
     # The bytes of a "spooled" source. A "member" or a "packed" source gets its bytes here too,
     # just before it is opened.
     spooled: ByteStore | None = None
-    parts: tuple["AudioSource", ...] = ()  # of a "joined" source
+    parts: tuple["AudioSource", ...] = ()  # of a "joined" or a "mixed" source, never nested
     # The error of a "refused" source: a message that names its place, and a hint.
     fault: tuple[str, str] | None = None
     # A file's `lasting_stamp`, if the job keeps records of its inputs.
@@ -66,6 +70,7 @@ class AudioSource(NamedTuple):
     cell: tuple[str | int, ...] = ()
     # The rate and the number of channels that a dataset's column states, each 0 if it states none.
     cast: tuple[int, ...] = ()
+    mix: "Mix | None" = None  # of a "mixed" source
 
     def __str__(self) -> str:
         return f"`{input_command(self.name)}`" if self.name.endswith("|") else self.name
@@ -91,7 +96,7 @@ class AudioSource(NamedTuple):
         if self.fault:
             raise BadAudio(*self.fault)
         if self.parts:
-            return self._replace(parts=tuple(part.located(guard, lasting) for part in self.parts))
+            return self._replace(parts=tuple(self._located_parts(guard, lasting)))
         if self.kind == "range":
             return self._located_range(guard, lasting)
         if self.kind:
@@ -117,6 +122,14 @@ class AudioSource(NamedTuple):
         stamp = lasting_stamp(status) if lasting else ()
         size, modified = status.st_size, status.st_mtime_ns
         return AudioSource(name, line, "file", size, modified, lasting=stamp, cast=cast)
+
+    def _located_parts(self, guard: InputGuard, lasting: bool) -> Iterator["AudioSource"]:
+        for part in self.parts:
+            try:
+                yield part.located(guard, lasting)
+            except BadAudio as error:
+                which = f": {part}" if len(self.parts) > 1 else ""
+                raise BadAudio(error.message + which, error.hint) from None
 
     def _located_range(self, guard: InputGuard, lasting: bool) -> "AudioSource":
         path, offset = self.byte_range
@@ -146,7 +159,7 @@ class AudioSource(NamedTuple):
         """Return a source that means, in any working directory, what this one means in `folder`."""
         if self.kind == "spooled" or self.cell[:1] == ("live",):
             return self
-        if self.parts:
+        if self.parts or self.mix:
             return self._replace(parts=tuple(part.anchored_at(folder) for part in self.parts))
         if self.kind == "command" or (self.kind == "packed" and self.shard[0].endswith("|")):
             return self._replace(name=f"cd {shlex.quote(folder)} || exit; {self.name}")
@@ -155,6 +168,10 @@ class AudioSource(NamedTuple):
     def as_listed(self) -> "AudioSource":
         """Return the source without the bytes from its shard, so that it equals the list's."""
         return self._replace(spooled=None) if self.kind in ("member", "packed") else self
+
+    def recordings(self) -> tuple["AudioSource", ...]:
+        """Return the sources that are opened for this one, and that other utterances may share."""
+        return self.parts if self.mix else (self,)
 
     def is_slow_to_open(self) -> bool:
         """Whether opening the source probably means decoding all of it."""

@@ -61,27 +61,49 @@ class GatheredChannels(AudioView):
             raise BadAudio(f"its files have the sample rates {rates[0]} and {rates[-1]} Hz")
         return cls([(audio, channel) for audio in recordings for channel in range(audio.channels)])
 
+    def padded_to_longest(self) -> "GatheredChannels":
+        """Return the same channels, with zeros after those that end sooner, as lhotse has them."""
+        return _PaddedChannels(self._origins)
+
     @property
     def remark(self) -> str:  # type: ignore[override]
         return next((audio.remark for audio in self._recordings if audio.remark), "")
 
     def reach(self, stop: int = ALL_SAMPLES) -> int:
+        return min(self._lengths(stop))
+
+    def _lengths(self, stop: int) -> list[int]:
         lengths = [audio.reach(stop) for audio in self._recordings]
         difference = (max(lengths) - min(lengths)) / self.rate
         if difference > _MAX_LENGTH_DIFFERENCE_SECONDS:
             raise BadAudio(f"one of its files ends at least {difference:.2f} s before another")
-        return min(lengths)
+        return lengths
 
     def read(self, first: int, stop: int, channel: int, arena: Arena) -> Samples:
         if channel >= 0:
             audio, number = self._origins[channel]
-            return audio.read(first, stop, number, arena)
+            return self._read_one(audio, first, stop, number, arena)
         frames: dict[int, Samples] = {}  # of each recording, with a column for each channel
         for audio in self._recordings:
-            samples = audio.read(first, stop, _every_channel_of(audio), arena)
+            samples = self._read_one(audio, first, stop, _every_channel_of(audio), arena)
             frames[id(audio)] = samples.reshape(-1, audio.channels)
         columns = [frames[id(audio)][:, number] for audio, number in self._origins]
         return combine_channels(columns, channel)
+
+    def _read_one(self, audio: Audio, first: int, stop: int, channel: int, arena: Arena) -> Samples:
+        return audio.read(first, stop, channel, arena)
+
+
+class _PaddedChannels(GatheredChannels):
+    def reach(self, stop: int = ALL_SAMPLES) -> int:
+        return max(self._lengths(stop))
+
+    def _read_one(self, audio: Audio, first: int, stop: int, channel: int, arena: Arena) -> Samples:
+        end = audio.reach(stop)
+        samples = audio.read(min(first, end), end, channel, arena)
+        if missing := stop - first - len(samples):
+            return np.pad(samples, [(0, missing)] + [(0, 0)] * (samples.ndim - 1))
+        return samples
 
 
 class SpooledStretch(AudioView):

@@ -152,6 +152,8 @@ class Cutter:
         if segment and segment.channel is not None:
             self._refuse_other_channel(segment.channel, audio)
             channel = segment.channel
+            if channel == MIX_CHANNELS and audio.channels == 1:
+                channel = 0  # Mono audio is its own mean.
         if (seconds := (stop - first) / audio.rate) < self._min_seconds:
             raise Filtered(f"{seconds:.3f} s is less than --min-duration")
         if channel >= 0:
@@ -160,7 +162,7 @@ class Cutter:
                 cause = f"has no channel {channel}, of {audio.channels}"
                 raise UnusableUtterance(cause, "They count from 0.")
             channel = numbers.index(channel)
-        elif audio.channels > 1 and self._needs_chosen_channel:
+        elif channel == UNCHOSEN_CHANNEL and audio.channels > 1 and self._needs_chosen_channel:
             cause = f"has {audio.channels} channels, {PEAK_NEEDS_ONE_CHANNEL}"
             raise UnusableUtterance(cause, CHOOSE_CHANNEL_HINT)
         return CorpusClip(audio, first, stop, channel, utterance.key, utterance, segment, self)
@@ -181,11 +183,14 @@ class Cutter:
 
     def _refuse_other_channel(self, listed: int, audio: Audio) -> None:
         """A line's own channel beats that of a preset, but must not contradict the user's."""
-        if not self.options.is_channel_chosen or self._channel in (UNCHOSEN_CHANNEL, listed):
+        is_mean = listed == MIX_CHANNELS
+        agrees = self._channel in (UNCHOSEN_CHANNEL, listed) or not self.options.is_channel_chosen
+        if agrees and not (is_mean and self._inputs.channel == "each"):
             return
-        if self._channel != MIX_CHANNELS or audio.channels > 1:
+        if audio.channels > 1 or not (is_mean or self._channel == MIX_CHANNELS):
+            what = "the mean of its channels" if is_mean else f"on channel {listed}"
             raise UnusableUtterance(
-                f"is on channel {listed}, which contradicts --channel {self._inputs.channel}",
+                f"is {what}, which contradicts --channel {self._inputs.channel}",
                 "Drop --channel, so that each line gets its own channel, or change the line.",
             )
 

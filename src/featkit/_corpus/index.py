@@ -11,7 +11,9 @@ indexed.py opens the audio of the rows.
 import glob
 import marshal
 import os
+import pickle
 import tempfile
+import weakref
 import zlib
 from array import array
 from collections.abc import Iterator
@@ -43,8 +45,8 @@ from featkit._errors import DataError, JobError, raise_unless_skippable
 from featkit._io.inputs import Inputs
 from featkit._io.sinks import write_at
 from featkit._io.specifiers import from_bytes, parse_rspecifier, split_offset, to_bytes
-from featkit._io.spool import Spool, reporting_tmpdir_errors
-from featkit._io.stores import FileHandle, pread_into, read_chunks
+from featkit._io.spool import Spool, SpooledBytes, reporting_tmpdir_errors
+from featkit._io.stores import FileHandle, MemoryStore, pread_into, read_chunks
 from featkit._io.text import InputProblems
 from featkit._rows import Array
 from featkit._tables.access import TableAccess
@@ -52,6 +54,7 @@ from featkit._tables.formats.base import ReadPolicy
 from featkit._tables.lists import KeyIndex, label_sequence_of, read_label_sequences
 
 UNKNOWN_LENGTH = -1
+_LONGEST_BELIEVED_BOUND = 600  # seconds. A longer duration in NeMo's manifests is a placeholder.
 _MIN_CACHED_ROWS = 2000  # Fewer are listed in a moment, and would only clutter the cache.
 
 
@@ -220,9 +223,9 @@ class _IndexBuilder:
         policy = ReadPolicy(allow_commands=request.allow_commands)
         access = TableAccess(policy, inputs, self._problems)
         audio = parse_rspecifier(request.audio)
-        self._lists = CorpusLists(
-            audio, request.segments, access, manifests, AnnotationRequest(notes=True)
-        )
+        uses_text = request.wants_data_dir_text and not request.text
+        wanted = AnnotationRequest(notes=True, uses_text=uses_text)
+        self._lists = CorpusLists(audio, request.segments, access, manifests, wanted)
         # The lists by key are applied here and not by `CorpusLists`, since an utterance whose file
         # is missing keeps its row, with its text and its label.
         self._label_sequences = read_label_sequences(request.labels, inputs, self._problems)
@@ -236,6 +239,7 @@ class _IndexBuilder:
         self._unpacker = ShardUnpacker(inputs, Spool(), manifests)
         self._working_directory = from_bytes(os.getcwdb())
         self._copied_audio: FileHandle | None = None
+        self._copies = weakref.WeakKeyDictionary[MemoryStore | SpooledBytes, AudioSource]()
         self._archives: set[str] = set()
         self._has_relative_paths = False
         self.has_found_bad = False
@@ -329,6 +333,14 @@ class _IndexBuilder:
                 source = self._reopenable(key, found_sources.get(key, listed))
                 yield Utterance(key, source, utterance.segment, notes=utterance.notes)
 
+    def _copy_of(self, key: str, source: AudioSource) -> AudioSource:
+        """The cuts of one recording share its copy. So do all the mixes that have one noise."""
+        if not isinstance(source.spooled, MemoryStore | SpooledBytes):
+            return self._copy_audio(key, source)
+        if source.spooled not in self._copies:
+            self._copies[source.spooled] = self._copy_audio(key, source)
+        return self._copies[source.spooled]
+
     def _annotated(self, utterance: Utterance) -> Utterance:
         if self._label_sequences is not None:
             sequence = label_sequence_of(self._label_sequences, utterance.key)
@@ -340,12 +352,15 @@ class _IndexBuilder:
 
     def _reopenable(self, key: str, source: AudioSource) -> AudioSource:
         """Return a source that can be read again and again, from any process and any folder."""
+        if source.parts:
+            return source._replace(parts=tuple(self._reopenable(key, x) for x in source.parts))
         if source.kind == "device":
             cause = f"{self._lists.locator.audio}: {key}: {source} can be read only once"
             raise JobError(cause, "A dataset reads it in every epoch, so store it in a file.")
+        if source.kind == "packed":
+            source = self._unpacker.seekable(source)
         if source.kind in ("packed", "spooled"):
-            with_bytes = next(self._unpacker.attach([Utterance(key, source)]))
-            return self._copy_audio(with_bytes.source)
+            return self._copy_of(key, source)
         if not (source.kind == "file" and source.name.startswith("/")):
             anchored = source.anchored_at(self._working_directory)
             self._has_relative_paths |= anchored != source
@@ -353,10 +368,13 @@ class _IndexBuilder:
         if source.kind in ("entry", "member"):
             archive, _ = split_offset(source.name)
             self._archives.add(archive)
+        elif source.kind == "range":
+            self._archives.add(source.byte_range[0])
         return source
 
-    def _copy_audio(self, source: AudioSource) -> AudioSource:
+    def _copy_audio(self, key: str, source: AudioSource) -> AudioSource:
         """Append a recording's bytes to the temporary file, and return their new source."""
+        source = next(self._unpacker.attach([Utterance(key, source)])).source
         assert source.spooled
         size = source.spooled.size
         with reporting_tmpdir_errors():
@@ -377,7 +395,10 @@ class _IndexBuilder:
         rate = (constraints and constraints.rate) or NOMINAL_RATE
         # A manifest that counts samples, and names no rate, does not tell how long they last.
         is_in_samples = constraints is not None and constraints.times == "samples"
-        if segment and segment.end != TO_THE_END and not is_in_samples:
+        has_length = segment and segment.end != TO_THE_END and not is_in_samples
+        if segment and constraints and constraints.end_is_bound:
+            has_length = has_length and segment.end - segment.start <= _LONGEST_BELIEVED_BOUND
+        if segment and has_length:
             return nearest_sample(segment.end, rate) - nearest_sample(segment.start, rate), rate
 
         if not self._durations:
@@ -437,17 +458,19 @@ def _encode_source(source: AudioSource) -> tuple[Any, ...]:
         return source.name, source.line, source.cast
     copy_start = source.spooled.start if isinstance(source.spooled, _CopiedAudio) else None
     parts = tuple(map(_encode_source, source.parts))
+    mix = source.mix and pickle.dumps(source.mix)
     facts = source.kind, source.size, source.modified, copy_start, parts, source.fault
-    return source.name, source.line, source.cast, *facts, source.cell
+    return source.name, source.line, source.cast, *facts, source.cell, mix
 
 
 def _decode_source(fields: tuple[Any, ...], copied_audio: FileHandle | None) -> AudioSource:
     name, line, cast, *facts = fields
     if not facts:
         return AudioSource(name, line, cast=cast)
-    kind, size, modified, copy_start, parts, fault, cell = facts
+    kind, size, modified, copy_start, parts, fault, cell, pickled_mix = facts
     copy = None
     if copied_audio and copy_start is not None:
         copy = _CopiedAudio(copied_audio, copy_start, size)
     parts = tuple(_decode_source(part, copied_audio) for part in parts)
-    return AudioSource(name, line, kind, size, modified, copy, parts, fault, cell=cell, cast=cast)
+    mix = pickled_mix and pickle.loads(pickled_mix)
+    return AudioSource(name, line, kind, size, modified, copy, parts, fault, (), cell, cast, mix)

@@ -85,6 +85,10 @@ class ClipOpener:
 
     def open(self, utterance: Utterance, audio: Audio | None = None) -> CorpusClip:
         """Open one utterance. Give its `audio` if that has been read already."""
+        if utterance.source.mix:
+            from featkit._corpus.mixes import open_mix  # Most corpora have no mix.
+
+            audio = open_mix(utterance.source, self._recordings)
         audio = audio or self._recordings.open(utterance.source)
         if utterance.source.cast:
             audio = as_cast(audio, utterance.source.cast)

@@ -63,7 +63,9 @@ def in_chunks(utterances: Iterable[Utterance]) -> Iterator[UtteranceChunk]:
     chunk: list[Utterance] = []
     for utterance in utterances:
         chunk.append(utterance)
-        if len(chunk) == _CHUNK_LENGTH or utterance.source.spooled:
+        source = utterance.source
+        brings_audio = source.spooled or (source.parts and any(x.spooled for x in source.parts))
+        if len(chunk) == _CHUNK_LENGTH or brings_audio:
             yield chunk
             chunk = []
     if chunk:
@@ -140,7 +142,8 @@ class UtteranceList:
         if any(segments):
             # The segments of a recording share one source object, which pickle stores once.
             sources = list(sources)
-            kinds = {source.kind for source in self._count_uses(sources, segments)}
+            recordings = self._count_uses(sources, segments)
+            kinds = {part.kind for source in recordings for part in (source, *source.parts)}
             if none_missing(segments):
                 segments = Columns(Segment, *columns_of(segments))
         else:
@@ -161,6 +164,14 @@ class UtteranceList:
         A manifest may name millions of recordings once each. Of those, only the hash is kept. Two
         equal hashes merely keep a recording open for longer.
         """
+        if any(column(sources, AudioSource.mix)):
+            # A mix's own times say nothing of how far into their recordings its tracks go.
+            segments = [
+                None if source.mix else segment
+                for source, segment in zip(sources, segments, strict=True)
+                for _ in source.recordings()
+            ]
+            sources = [recording for source in sources for recording in source.recordings()]
         counts = Counter(sources)
         # The last segment of each recording is a guess at how far it must be decoded.
         last_positions = dict(zip(map(id, sources), range(len(sources)), strict=True))

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from featkit._audio.base import MIX_CHANNELS
 from featkit._audio.segments import TO_THE_END, Segment
 from featkit._corpus.utterances import Annotations, Utterance
 from featkit._options.declare import format_option_value
@@ -78,7 +79,7 @@ class Variants:
         if variant.channel is not None:
             return variant.channel
         if line.segment and line.segment.channel is not None:
-            return line.segment.channel
+            return None if line.segment.channel == MIX_CHANNELS else line.segment.channel
         return self._chosen_channel
 
     def notes_of(self, line: Utterance, variant: Variant) -> Annotations:

@@ -6,9 +6,16 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from featkit._audio.base import ALL_CHANNELS, ALL_SAMPLES, Audio, Samples
+from featkit._audio.base import ALL_CHANNELS, ALL_SAMPLES, Audio, Samples, nearest_sample
 from featkit._audio.clips import Clip, ClipRows
-from featkit._audio.segments import MAX_OVERSHOOT_SECONDS, TO_THE_END, ManifestConstraints, Segment
+from featkit._audio.segments import (
+    MAX_OVERSHOOT_SECONDS,
+    TO_THE_END,
+    ManifestConstraints,
+    Segment,
+    lhotse_samples,
+)
+from featkit._audio.small_files import InMemoryAudio
 from featkit._audio.views import AudioView, GatheredChannels, combine_channels
 from featkit._corpus.lists import UnusableUtterance
 from featkit._engines.constants import INT16_SCALE
@@ -87,6 +94,47 @@ class SpeedChangedAudio(ProcessedAudio):
         return samples
 
 
+class _PaddedAudio(AudioView):
+    """A recording that ends at the sample `end`, and then goes on up to `stop`.
+
+    Those samples are zeros, or else the reflection of the stretch from `first` on.
+    """
+
+    def __init__(self, audio: Audio, first: int, end: int, stop: int, with_zeros: bool) -> None:
+        super().__init__(audio)
+        self._end = end
+        self._stop = stop
+        self._first_reflected = max(first, end - (stop - end) - 1)
+        self._with_zeros = with_zeros
+
+    def reach(self, stop: int = ALL_SAMPLES) -> int:
+        return min(stop, self._stop)
+
+    def read(self, first: int, stop: int, channel: int, arena: Arena) -> Samples:
+        if stop <= self._end:
+            return self.audio.read(first, stop, channel, arena)
+        low = min(first, self._first_reflected)
+        samples = self.audio.read(low, self._end, channel, arena)
+        widths = [(0, self._stop - self._end)] + [(0, 0)] * (samples.ndim - 1)
+        padded: Samples = np.pad(samples, widths, "constant" if self._with_zeros else "reflect")
+        return padded[first - low : stop - low]
+
+
+def padded_at_end(audio: Audio, first: int, stop: int, *, with_zeros: bool = False) -> Audio:
+    """Return the audio with the samples from `first` up to `stop`, if it lacks only a few of them.
+
+    This is how lhotse treats a recording that is a little shorter than it says.
+    """
+    end = audio.reach(stop)
+    if not (first < end < stop and stop - end <= math.ceil(MAX_OVERSHOOT_SECONDS * audio.rate)):
+        return audio
+    padded = _PaddedAudio(audio, first, end, stop, with_zeros)
+    if isinstance(audio, InMemoryAudio):  # A view might outlive the batch, which owns that memory.
+        samples = padded.read(first, stop, 0, Arena())
+        return InMemoryAudio(samples, -first, stop, audio.rate, audio.encoding)
+    return padded
+
+
 def channel_numbers(segment: Segment | None, audio: Audio) -> Sequence[int]:
     """The number that the lists give to each channel of audio that is `as_described`."""
     constraints = segment.constraints if segment else None
@@ -103,6 +151,8 @@ def as_described(
     Returns the audio with the manifest's channels and transforms, and the segment with its times in
     seconds of that audio.
     """
+    if constraints.rate and isinstance(audio, GatheredChannels):
+        audio = audio.padded_to_longest()
     audio = _with_chosen_channels(audio, constraints)
     if constraints.rate:
         audio = _with_lhotse_transforms(audio, segment, constraints)
@@ -110,6 +160,14 @@ def as_described(
     if constraints.times == "whole" and _lasts_beyond(audio, segment.end + MAX_OVERSHOOT_SECONDS):
         cause = f"lasts {segment.end:.2f} s by its manifest, but its audio is longer"
         raise UnusableUtterance(cause, _WRONG_FILE_HINT)
+    if constraints.rate and constraints.times in ("exact", "whole"):
+        end = min(segment.end, constraints.recording_seconds or math.inf)
+        first, stop = (nearest_sample(time, audio.rate) for time in (segment.start, end))
+        audio = padded_at_end(audio, first, stop, with_zeros=constraints.has_video)
+    if constraints.end_is_bound and segment.end != TO_THE_END:
+        stop = nearest_sample(segment.end, audio.rate)
+        if audio.reach(stop) < stop:
+            return audio, segment._replace(end=TO_THE_END)
     if constraints.times == "rounded" and not _lasts_beyond(audio, segment.end + _ROUNDED_SECONDS):
         duration = audio.reach() / audio.rate
         if not segment.why_outside(duration):  # The rounded end stands for that of the recording.
@@ -146,6 +204,7 @@ def _with_lhotse_transforms(
     final_rate = rate = constraints.rate
     start = segment.start
     duration = ALL_SAMPLES / rate if segment.end == TO_THE_END else segment.end - start
+    start, duration = constraints.stated_times or (start, duration)
     transforms = constraints.changes
     if "OPUS" in audio.encoding.upper():  # Opus has no rate of its own, and lhotse asks for one.
         transforms = (("Resample", audio.rate), *transforms)
@@ -160,33 +219,28 @@ def _with_lhotse_transforms(
         elif name == "Resample" and value != rate:
             steps.insert(0, KaldiResampler(int(value), rate))
             rate = int(value)
-            start = _lhotse_samples(start, rate) / rate
-            duration = _lhotse_samples(duration, rate) / rate
+            start = lhotse_samples(start, rate) / rate
+            duration = lhotse_samples(duration, rate) / rate
     if rate != audio.rate:
         cause = f"is at {rate} Hz by its manifest, but its audio at {audio.rate} Hz"
         raise UnusableUtterance(cause, _WRONG_FILE_HINT)
     if not steps:
         return audio
-    first = _lhotse_samples(start, rate)
+    first = lhotse_samples(start, rate)
     if constraints.times == "whole":
         stop = audio.reach()
     else:
-        stop = audio.reach(min(ALL_SAMPLES, first + _lhotse_samples(duration, rate)))
+        stop = audio.reach(min(ALL_SAMPLES, first + lhotse_samples(duration, rate)))
     if stop < first:  # The cut starts after the end. The error will say how long the audio is.
         return ProcessedAudio(audio, steps, (0, stop), final_rate)
-    origin = _lhotse_samples(segment.start, final_rate)
+    origin = lhotse_samples(segment.start, final_rate)
     return ProcessedAudio(audio, steps, (first, stop), final_rate, origin)
-
-
-def _lhotse_samples(seconds: float, rate: int) -> int:
-    """Round as lhotse does. Unlike Kaldi, it takes 0.499999999 of a sample for a half."""
-    return int(round(seconds * rate, 8) + 0.5)
 
 
 def _before_speed(seconds: float, speed: float, rate: int) -> float:
     """The time before a change of speed. lhotse rounds a half down when it speeds audio up."""
     half = 0.5 if speed <= 1 else 0.499999
-    return int(round(_lhotse_samples(seconds, rate) * speed, 8) + half) / rate
+    return int(round(lhotse_samples(seconds, rate) * speed, 8) + half) / rate
 
 
 @dataclass(repr=False, eq=False)

@@ -14,6 +14,7 @@ import stat
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
+from featkit._audio.mixes import Mix
 from featkit._audio.segments import ManifestConstraints
 from featkit._audio.sources import AudioSource
 from featkit._corpus.utterances import Utterance
@@ -22,7 +23,9 @@ from featkit._io.snapshots import STAMP_IDENTITY, FileStamp, lasting_stamp
 from featkit._io.specifiers import to_bytes
 from featkit._parts.shell_commands import STANDARD_STREAMS, possible_paths, reads_only
 
-_ALWAYS_DIGESTED = 5  # fields of `ManifestConstraints`
+# Of `ManifestConstraints`, the first few fields are always digested, and these where they are set.
+_ALWAYS_DIGESTED = 5
+_DIGESTED_IF_SET = ("stated_times", "has_video")
 
 
 class PartFingerprint(NamedTuple):
@@ -75,6 +78,8 @@ class FingerprintBuilder:
             constraints = ""
             if segment and segment.constraints:
                 constraints = _describe_constraints(segment.constraints)
+            if source.mix:
+                constraints += _describe_mix(source.mix)
             lines.append(f"{key} {number} {cut} {warp}{constraints}\n")
         self._inputs.update(to_bytes("".join(lines)))
         if files:
@@ -93,11 +98,23 @@ class FingerprintBuilder:
 
 
 def _describe_constraints(constraints: ManifestConstraints) -> str:
-    """Beyond the first few, a field counts only where it is set, so a new one stales no part."""
     text = f" {constraints[:_ALWAYS_DIGESTED]}"
-    for name in constraints._fields[_ALWAYS_DIGESTED:]:
+    for name in _DIGESTED_IF_SET:
         if value := getattr(constraints, name):
             text += f" {name}={value}"
+    return text
+
+
+def _describe_mix(mix: Mix) -> str:
+    """The ids of its tracks do not count. lhotse draws new ones whenever it pads or truncates."""
+    text = f" {mix.rate} {mix.length} {mix.end_of_tracks} {mix.reference} {mix.volume}"
+    for sound, parts, offset, snr, is_audible in mix.tracks:
+        if isinstance(sound, Mix):
+            what = _describe_mix(sound)
+        else:
+            assert sound.constraints
+            what = f" {sound.start} {sound.end}{_describe_constraints(sound.constraints)}"
+        text += f" [{parts} {offset} {snr} {is_audible}{what}]"
     return text
 
 
@@ -121,8 +138,8 @@ class SourceStamper:
             text += f" {source.cast}"
         if source.kind in ("file", "range"):
             return SourceStamp(text, [source.lasting], False)
-        if source.parts:
-            return self._stamp_channels(source.parts)
+        if source.parts or source.mix:
+            return self._stamp_parts(source.parts)
         if source.kind in ("entry", "member", "packed"):
             # A shard that a command sends has no file. There, `modified` is the audio's checksum.
             status = self._stat(source.name.rpartition(":")[0])
@@ -134,8 +151,8 @@ class SourceStamper:
         self.has_seen_opaque |= stamp.is_opaque
         return stamp
 
-    def _stamp_channels(self, sources: Iterable[AudioSource]) -> SourceStamp:
-        """Stamp a recording whose channels come from several sources."""
+    def _stamp_parts(self, sources: Iterable[AudioSource]) -> SourceStamp:
+        """Stamp a mix, or a recording whose channels come from several sources."""
         stamps = [self.stamp(source) for source in sources]
         return SourceStamp(
             text=" ".join(stamp.text for stamp in stamps),
