@@ -44,6 +44,9 @@ UTTERANCE_FRAMES = 2**31 - 1  # An archive counts frames in 32 bits.
 MATRIX_BYTES = 8 * 2**30  # of one array from a pipe, an .npz or a text archive
 TEXT_VECTOR_BYTES = 2**26  # in a line of integers in a text archive
 PICKLED_NUMBERS = 2**24  # in a pickle of plain lists, as opposed to arrays
+LILCOM_BYTES = 2**27  # of one matrix, once it is decoded
+LILCOM_GROWTH = 256  # A larger one may decode to so many times its stored size.
+MIXED_FEATURE_VALUES = 2**25  # in the stored features of a padded or mixed cut
 
 # Jobs
 
