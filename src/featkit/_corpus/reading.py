@@ -1,16 +1,18 @@
 """What the readers of all forms of AUDIO share: their context, paths, keys and refusals."""
 
+import filecmp
 import logging
 import os
 import re
+import shlex
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from featkit._audio.sources import URL, AudioSource
 from featkit._corpus.utterances import Utterance
-from featkit._errors import DataError
+from featkit._errors import DataError, JobError
 from featkit._io.archives import key_problem
 from featkit._io.file_types import PeekedInput
 from featkit._io.inputs import Inputs
@@ -22,11 +24,20 @@ from featkit._options.job import ManifestOptions
 
 _log = logging.getLogger(__name__)
 
-SHARD_RANGE = re.compile(r"\{([0-9]{1,9})\.\.([0-9]{1,9})\}")  # as in shard-{000..127}.tar
+# As in shard-{000..127}.tar, or NeMo's audio__OP_0..127_CL_.tar.
+SHARD_RANGE = re.compile(r"(?:[{(\[<]|_OP_)([0-9]{1,9})\.\.([0-9]{1,9})(?:[})\]>]|_CL_)")
+
+# Where a relative path may start: here, beside the manifest, or in a folder beside the manifest.
+SearchFolder = Literal["working", "manifest", "clips", "wavs"]
+_USUAL_FOLDERS: tuple[SearchFolder, ...] = ("working", "manifest", "clips")
 
 # A placeholder for the corpus's folder at the start of a path: $data_root/, ${root}/ or {root}/.
 _ROOT_VARIABLE = re.compile(r"(\$[A-Za-z_]\w*|\$?\{[A-Za-z_]\w*\})/+")
 _WHITE_SPACE = re.compile(f"[{ASCII_SPACE}]+")
+_REPEATED_KEY_HINT = (
+    "Keys must be unique. --key-column names their column. `--key-column none` makes them of the "
+    "files' names and the times, and `--key-column path` of whole paths."
+)
 
 
 @dataclass(repr=False, eq=False)
@@ -97,7 +108,11 @@ class ReadingContext:
     searches: PathSearches = field(default_factory=PathSearches)
     dialect: DialectReport = field(default_factory=DialectReport)
     shard_names: list[str] = field(default_factory=list)  # all of AUDIO's, once they are known
+    shard_label: str = ""  # the path of the shard that is being read, for --key-column path
     table_keys: Any = None  # how the rows of Arrow and Parquet shards get their keys
+
+    # For each key that was made from a path, a hash of any times and channel of its first row.
+    stretch_of_key: dict[str, int] = field(default_factory=dict)
 
     _has_warned: bool = False
     _line_of_key: dict[str, int] = field(default_factory=dict)
@@ -106,8 +121,14 @@ class ReadingContext:
         """Return a context for a second list, whose keys may be those of the first."""
         return replace(self, _line_of_key={})
 
-    def claim_key(self, key: str, file_name: str, line: int = 0) -> bool:
-        """Return whether the key is valid and has not come before. If not, note the problem."""
+    def has_key(self, key: str) -> bool:
+        return key in self._line_of_key
+
+    def claim_key(self, key: str, file_name: str, line: int = 0, hint: str = "") -> bool:
+        """Return whether the key is valid and has not come before. If not, note the problem.
+
+        `hint` says what to do about a repeated key, if a manifest's remedies would not work.
+        """
         if cause := key_problem(key):
             self.problems.add(
                 f"{_place(file_name, line)}: {cause}", "Rename it, or give --key-column."
@@ -118,8 +139,7 @@ class ReadingContext:
             return True
         first_line = self._line_of_key[key]
         cause = f"{key} is on line {first_line} too" if first_line else f"the key {key} comes twice"
-        hint = "Keys must be unique. --key-column names others, such as audio.path, or none."
-        self.problems.add(f"{_place(file_name, line)}: {cause}", hint, key)
+        self.problems.add(f"{_place(file_name, line)}: {cause}", hint or _REPEATED_KEY_HINT, key)
         return False
 
     def may_run(self, place: str, command: AudioSource) -> bool:
@@ -132,12 +152,25 @@ class ReadingContext:
             self._has_warned = True
             _log.warning("%s", message)
 
-    def paths_of_manifest(self, manifest: str) -> "ManifestPaths":
+    def paths_of_manifest(
+        self,
+        manifest: str,
+        folders: tuple[SearchFolder, ...] = _USUAL_FOLDERS,
+        *,
+        root: str = "",
+        is_strict: bool = False,
+    ) -> "ManifestPaths":
         """Return the resolver for the paths in this file, and note that AUDIO is a manifest."""
         self.is_manifest = True
         has_folder = os.path.isfile(manifest) and not self.is_copy
         folder = os.path.dirname(manifest) if has_folder else ""
-        return ManifestPaths(self.options.audio_root, folder, self.searches)
+        beside = from_bytes(os.fsencode(folder))
+        places = {"working": "", "manifest": beside}
+        candidates = [places.get(name, os.path.join(beside, name)) for name in folders]
+        strict_manifest = manifest if is_strict else ""
+        return ManifestPaths(
+            self.options.audio_root, candidates, self.searches, root, strict_manifest
+        )
 
 
 def _place(file_name: str, line: int) -> str:
@@ -148,16 +181,29 @@ class ManifestPaths:
     """Resolves the paths that a manifest has for its audio.
 
     --audio-root is either the folder that relative paths start from, or OLD=NEW, which moves the
-    paths that start with OLD. Where it names no folder, a relative path is looked for in the
-    working directory, beside the manifest, and in `clips` beside the manifest, as Common Voice has
-    it. The first path that is found settles the folder for all the later ones.
+    paths that start with OLD. Where it names no folder, paths start from any `listed_root`, and a
+    relative one is looked for in the `candidates`. The first path that is found settles the folder
+    for the later ones, unless an earlier candidate has them too.
+
+    A manifest that is named as `strict_manifest` has no rule of its own. If its path means one file
+    in the working directory and another beside the manifest, that is an error.
     """
 
-    def __init__(self, audio_root: str, manifest_folder: str, searches: PathSearches) -> None:
+    def __init__(
+        self,
+        audio_root: str,
+        candidates: list[str],
+        searches: PathSearches,
+        listed_root: str = "",
+        strict_manifest: str = "",
+    ) -> None:
         self._searches = searches
-        self._manifest_folder = from_bytes(os.fsencode(manifest_folder))
+        self._candidates = candidates
+        self._listed_root = listed_root
+        self._strict_manifest = strict_manifest
+        self._rivals: list[str] = []  # the other folders that each path must be looked for in
         self._variable = ""  # the name of the placeholder that paths start with, once one has
-        self._root: str | None = None  # until it is settled
+        self._root: str | None = None  # with a slash at its end, once it is settled
         self._old_prefix = self._new_prefix = ""
 
         root = from_bytes(os.fsencode(audio_root))
@@ -166,22 +212,26 @@ class ManifestPaths:
             self._old_prefix = old.rstrip("/") + "/"
             self._new_prefix = new
         elif new:
-            self._root = new
+            self._root = os.path.join(new, "")
+            self._listed_root = ""
 
-    def source(self, path: str, *, prefers_manifest_folder: bool = False) -> AudioSource:
+    def source(self, path: str) -> AudioSource:
         """Return the source that a path stands for. A command or a URL is left as it is."""
-        if not path or path.endswith("|") or URL.match(path):
+        if not path or path.endswith("|") or ("://" in path and URL.match(path)):
             return AudioSource(path)
-        if variable := _ROOT_VARIABLE.match(path):
+        if path[0] in "${" and (variable := _ROOT_VARIABLE.match(path)):
             self._check_same_variable(variable[1].strip("${}"))
             path = path[variable.end() :]
+        if self._listed_root:
+            path = os.path.join(self._listed_root, path)
         if self._old_prefix and path.startswith(self._old_prefix):
             return AudioSource(os.path.join(self._new_prefix, path.removeprefix(self._old_prefix)))
         if path.startswith("/"):
             return AudioSource(path)
         if self._root is None:
-            self._root = self._search_for_root(path, prefers_manifest_folder)
-        path = os.path.join(self._root or "", path)
+            self._settle_root(path)
+        root = self._root_among_rivals(path) if self._rivals else self._root
+        path = (root or "") + path
         return AudioSource("./-" if path == "-" else path)  # A manifest never means standard input.
 
     def _check_same_variable(self, name: str) -> None:
@@ -190,15 +240,54 @@ class ManifestPaths:
             raise DataError(cause, "--audio-root can stand for only one. Write out the others.")
         self._variable = name
 
-    def _search_for_root(self, path: str, prefers_manifest_folder: bool) -> str | None:
+    def _settle_root(self, path: str) -> None:
         self._searches.from_working_directory = True
-        near_manifest = [self._manifest_folder, os.path.join(self._manifest_folder, "clips")]
-        roots = [*near_manifest, ""] if prefers_manifest_folder else ["", *near_manifest]
-        file, _ = split_offset(path)
-        for root in roots:
-            if os.path.exists(to_bytes(os.path.join(root, file))):
-                return root
-        return None
+        # Each folder counts once, since the manifest may be in the working directory.
+        by_real_path: dict[bytes, str] = {}
+        for folder in self._candidates:
+            real_path = os.path.realpath(to_bytes(folder))
+            if os.path.isdir(real_path):
+                by_real_path.setdefault(real_path, os.path.join(folder, ""))
+        roots = list(by_real_path.values())
+        number = next((n for n, root in enumerate(roots) if _exists(root + path)), None)
+        if number is None:
+            return
+        self._root = roots[number]
+        self._rivals = roots[:number]
+        if self._strict_manifest:
+            _, manifest_folder, *_ = self._candidates
+            is_elsewhere = os.path.join(manifest_folder, "") in roots[1:]
+            self._rivals = ([""] if number else roots[1:]) if is_elsewhere else []
+
+    def _root_among_rivals(self, path: str) -> str | None:
+        """Return the root for a path that may be in another folder than the earlier paths."""
+        for rival in self._rivals:
+            if not _exists(rival + path):
+                continue
+            if not self._strict_manifest:
+                return rival
+            ours, other = (split_offset(f"{root}{path}")[0] for root in (self._root, rival))
+            if _are_different_files(to_bytes(ours), to_bytes(other)):
+                folder = (rival or self._root or "").rstrip("/") or "/"
+                raise JobError(
+                    f"{self._strict_manifest}: {path} is one file in the current folder, and "
+                    f"another in {folder}",
+                    f"Choose with --audio-root . or --audio-root {shlex.quote(folder)}",
+                )
+        return self._root
+
+
+def _exists(path: str) -> bool:
+    """The path may be that of an entry in an archive."""
+    file = split_offset(path)[0] if ":" in path else path
+    return os.access(to_bytes(file), os.F_OK)
+
+
+def _are_different_files(one: bytes, other: bytes) -> bool:
+    try:
+        return not (os.path.samefile(one, other) or filecmp.cmp(one, other, shallow=False))
+    except OSError:  # That is reported if the file is used.
+        return False
 
 
 def first_line_of(file: PeekedInput) -> str:

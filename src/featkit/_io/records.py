@@ -5,13 +5,14 @@ is for `_corpus` to say.
 
     json_lines       one object on each line
     json_items       objects in an array, in an object, or one after another over many lines
-    delimited_rows   CSV and TSV with a header, which `find_header` finds
+    delimited_rows   CSV and TSV, with a header that `find_header` finds or with none
 """
 
 import csv
 import itertools
 import json
 import re
+from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -21,6 +22,7 @@ from featkit._io.file_types import AUDIO_EXTENSIONS
 from featkit._io.text import KeyedList, too_blank_error
 
 RecordFields = dict[str, Any]
+NumberedRecords = Iterator[tuple[int, RecordFields]]
 
 
 class RecordFile(KeyedList):
@@ -37,7 +39,7 @@ _MEMBER_NAME = re.compile(r'("(?:[^"\\]|\\.)*")\s*:\s*')
 _JSON_DECODER = json.JSONDecoder()
 
 
-def json_lines(file: RecordFile) -> Iterator[tuple[int, RecordFields]]:
+def json_lines(file: RecordFile) -> NumberedRecords:
     """The object on each line. A bad line is noted as a problem, and the reading goes on."""
     for line, text in file.lines():
         try:
@@ -54,7 +56,7 @@ def json_lines(file: RecordFile) -> Iterator[tuple[int, RecordFields]]:
 
 def json_items(
     blocks: Iterator[str], file: RecordFile, opening: str
-) -> Iterator[tuple[int, RecordFields]]:
+) -> NumberedRecords:
     """The objects in JSON that is not written one to a line. `opening` says how they are held:
 
         "["   [{…}, {…}]
@@ -156,70 +158,169 @@ _HEADER_SEARCH_ROWS = 10  # A spreadsheet may have a title above its header.
 _SWALLOWED_ROW = re.compile(
     rf"\n.*({'|'.join(map(re.escape, sorted(AUDIO_EXTENSIONS)))})[{SEPARATORS}]"
 )
+_QUOTED_CELL = re.compile(r'"((?:[^"]|"")*+)"')
+_MAX_LINES_OF_CELL = 100  # between tabs, where a lone quote may as well be text
+
+# The number of a row's first line, and its cells.
+_NumberedRows = Iterator[tuple[int, list[str]]]
 
 
-def find_header(text: str, is_header: Callable[[list[str]], bool]) -> tuple[int, str] | None:
-    """The line number and the separator of the header, if the start of a file has one."""
-    numbered_rows = enumerate(re.split("\r\n?|\n", text), 1)
-    filled_rows = ((line, row) for line, row in numbered_rows if row.strip(SEPARATORS + " "))
+def split_lines(text: str) -> list[str]:
+    return re.split("\r\n?|\n", text)
+
+
+def find_header(
+    lines: list[str], is_header: Callable[[list[str]], bool]
+) -> tuple[int, str, list[str]] | None:
+    """The line number, the separator and the names of the header, if a file's start has one."""
+    filled_rows = ((line, row) for line, row in enumerate(lines, 1) if row.strip(SEPARATORS + " "))
     for line, row in itertools.islice(filled_rows, _HEADER_SEARCH_ROWS):
         separator = max(SEPARATORS, key=row.count)
-        if is_header([cell.strip('" ') for cell in row.split(separator)]):
-            return line, separator
+        names = [cell.strip('" ') for cell in row.split(separator)]
+        if is_header(names):
+            return line, separator, names
     return None
 
 
 def delimited_rows(
-    file: RecordFile, header_line: int, separator: str
-) -> Iterator[tuple[int, RecordFields]]:
-    """The rows below the header, by its column names. The cells that a short row lacks are None."""
+    file: RecordFile,
+    separator: str,
+    rows_above: int,
+    names: tuple[str, ...] | None = None,
+    *,
+    has_quoting: bool = True,
+) -> NumberedRecords:
+    """The rows of a table, by its columns' names. The cells that a short row lacks are None.
+
+    Below the `rows_above` comes the header, unless the `names` are given. Without `has_quoting`,
+    quotes are ordinary text, unless the very first cell has them, as when a program quotes all.
+    """
     lines = (
         line for _, block in file.text() for line in re.findall(".*\n", block.replace("\ufeff", ""))
     )
-    *titles, header = itertools.islice(lines, header_line)
-    _refuse_data_above_header(file, titles, header, separator)
+    *titles, first = list(itertools.islice(lines, rows_above + 1)) or ["\n"]
+    if not names:
+        _refuse_data_above_header(file, titles, first, separator)
+    from_first = itertools.chain([first], lines)
+    quotes_all = first.startswith('"') or (not names and '"' in first)
+    if quotes_all or (has_quoting and separator != "\t"):
+        rows = _quoted_rows(file, from_first, rows_above + 1, separator)
+    elif has_quoting:
+        rows = _partly_quoted_rows(from_first, rows_above + 1, first.count("\t") + 1)
+    else:
+        rows = enumerate((line[:-1].split(separator) for line in from_first), rows_above + 1)
 
-    # Between tabs, quotes are ordinary text, as in Common Voice, unless the header has them too.
-    has_quoting = separator != "\t" or '"' in header
-    csv.field_size_limit(max(csv.field_size_limit(), limits.RECORD_CHARACTERS))
-    reader = csv.reader(
-        itertools.chain([header], lines),
-        delimiter=separator,
-        quoting=csv.QUOTE_MINIMAL if has_quoting else csv.QUOTE_NONE,
-        strict=True,
-        skipinitialspace=True,
-    )
-
-    names: list[str] = []
+    header = list(names or ())
+    if not names:
+        line, cells = next(rows, (0, []))
+        if line != rows_above + 1:  # Its quotes do not match.
+            return
+        header = [cell.strip(" \t") for cell in cells]
+    width = len(header)
+    # A spreadsheet pads the header to its longest row, so the last columns may have no name.
+    named = max((number for number, name in enumerate(header, 1) if name), default=0)
     empty_rows = 0
+    for line, cells in rows:
+        cells = [cell.strip(" \t") for cell in cells]
+        if not any(cells) or cells == header:  # `cat a b` repeats the header.
+            empty_rows += 1
+            if empty_rows > limits.BLANK_RUN:
+                raise too_blank_error(file.name, line, "empty rows")
+        elif len(cells) == named == width:
+            empty_rows = 0
+            yield line, dict(zip(header, cells, strict=True))
+        elif len(cells) > width or any(cells[named:]):
+            limit = f"should have {width}" if names else f"the header {named}"
+            hint = f"Is there a {separator!r} in one of them? Remove it, or quote the cell."
+            if not has_quoting:
+                hint = f"Is there a {separator!r} in one of them? Remove it."
+            file.refuse(line, f"it has {len(cells)} columns, and {limit}", hint)
+        else:
+            empty_rows = 0
+            yield line, dict(itertools.zip_longest(header[:named], cells[:named]))
+
+
+def _csv_reader(lines: Iterator[str], separator: str) -> Any:
+    csv.field_size_limit(max(csv.field_size_limit(), limits.RECORD_CHARACTERS))
+    return csv.reader(lines, delimiter=separator, strict=True, skipinitialspace=True)
+
+
+def _quoted_rows(
+    file: RecordFile, lines: Iterator[str], first_line: int, separator: str
+) -> _NumberedRows:
+    """Rows in which a quote at the start of a cell always opens it, as in any CSV."""
+    reader = _csv_reader(lines, separator)
     while True:
-        line = header_line + reader.line_num
+        lines_before = reader.line_num
+        line = first_line + lines_before
         try:
-            cells = [cell.strip(" \t") for cell in next(reader)]
+            cells = next(reader)
         except StopIteration:
             return
         except csv.Error as error:
             file.refuse(line, f"its quotes do not match: {error}", 'Within quotes, write " as "".')
-            if not names:
-                return
             continue
-        spans_lines = header_line + reader.line_num > line + 1
-
-        if not names:
-            names = cells
-        elif any(cells[len(names) :]):
-            cause = f"it has {len(cells)} columns, and the header {len(names)}"
-            file.refuse(line, cause, f"Is there a {separator!r} in one of them?")
-        elif spans_lines and any(map(_SWALLOWED_ROW.search, cells)):
+        if reader.line_num > lines_before + 1 and any(map(_SWALLOWED_ROW.search, cells)):
             cause = "a quote that opens here takes in the next rows"
             file.refuse(line, cause, 'Put the cell in quotes, and write " in it as "".')
-        elif any(cells) and cells != names:  # `cat a b` repeats the header.
-            empty_rows = 0
-            yield line, dict(itertools.zip_longest(names, cells[: len(names)]))
         else:
-            empty_rows += 1
-            if empty_rows > limits.BLANK_RUN:
-                raise too_blank_error(file.name, line, "empty rows")
+            yield line, cells
+
+
+def _partly_quoted_rows(lines: Iterator[str], line: int, width: int) -> _NumberedRows:
+    """Rows of `width` cells between tabs, which may have been written in either of two ways.
+
+    pandas and spreadsheets quote a cell that needs it, and a script that joins cells with tabs
+    quotes none. So quotes are taken off where they were needed: around a doubled quote, a tab or a
+    line break. If the first rows show such a writer, they are taken off any cell.
+    """
+    ahead = deque(itertools.islice(lines, _MAX_LINES_OF_CELL))
+    first_cells = (cell for text in ahead for cell in text[:-1].split("\t"))
+    is_writer_known = any(map(_is_surely_quoted, first_cells))
+    while text := ahead.popleft() if ahead else next(lines, ""):
+        cells = text[:-1].split("\t")
+        count = 1
+        if '"' in text:
+            if any(cell.startswith('"') and not _QUOTED_CELL.fullmatch(cell) for cell in cells):
+                ahead.extend(itertools.islice(lines, _MAX_LINES_OF_CELL - len(ahead)))
+                cells, count = _row_with_open_quote(text, ahead, width) or (cells, 1)
+            else:
+                cells = [_unquoted(cell, is_writer_known) for cell in cells]
+        yield line, cells
+        line += count
+
+
+def _is_surely_quoted(cell: str) -> bool:
+    quoted = _QUOTED_CELL.fullmatch(cell)
+    return bool(quoted and ('""' in quoted[1] or quoted[1].endswith(tuple(AUDIO_EXTENSIONS))))
+
+
+def _unquoted(cell: str, is_writer_known: bool) -> str:
+    quoted = _QUOTED_CELL.fullmatch(cell)
+    if quoted and (is_writer_known or '""' in quoted[1]):
+        return quoted[1].replace('""', '"')
+    return cell
+
+
+def _row_with_open_quote(
+    first: str, ahead: deque[str], width: int
+) -> tuple[list[str], int] | None:
+    """Read a row whose quotes hold a tab or a line break, and take its lines from those `ahead`.
+
+    Returns its cells and its number of lines, or None if the lines are whole rows as they stand.
+    """
+    reader = _csv_reader(itertools.chain([first], ahead), "\t")
+    try:
+        cells = next(reader)
+    except csv.Error:
+        return None
+    following = list(itertools.islice(ahead, reader.line_num - 1))
+    are_rows = all(text.count("\t") + 1 == width for text in (first, *following))
+    if are_rows or len(cells) != width or any(map(_SWALLOWED_ROW.search, cells)):
+        return None
+    for _ in following:
+        ahead.popleft()
+    return cells, reader.line_num
 
 
 def _refuse_data_above_header(

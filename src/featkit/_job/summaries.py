@@ -14,6 +14,7 @@ class TableSummary:
     skipped: int  # bad utterances that --skip-bad passed over
     filtered: int  # utterances that an option such as --min-duration left out
     elapsed_seconds: float
+    stored_features: str = ""  # what cmvn or pack took from a corpus: "lhotse's kaldi-fbank"
 
 
 @dataclass(frozen=True, kw_only=True)

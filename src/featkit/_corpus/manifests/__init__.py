@@ -1,6 +1,11 @@
 """Manifests: JSON or delimited text, with a record that names the audio of each utterance.
 
 `readers.py` splits a file into records. A record of lhotse's becomes an utterance in `lhotse.py`.
-Any other is a flat row, as NeMo, WeNet, SpeechBrain and Common Voice have: `fields.py` finds which
-column holds what, and `rows.py` makes the utterance.
+Any other is a flat row, which passes through these modules:
+
+    dialects.py      whose manifest it is, and that toolkit's rules
+    headerless.py    how to tell the tables that have no header, and what their columns are
+    fields.py        which column holds what, by the dialect and the options
+    rows.py          the utterance
+    ignored_times.py whether the columns that are left over look like times
 """

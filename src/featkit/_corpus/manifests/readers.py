@@ -2,18 +2,20 @@
 
 The `is_...` and `read_...` functions are rows of the table of forms in `_corpus/forms.py`. A reader
 splits its file into records, and hands those to `utterances_of_records` with a function that parses
-one. A new form of manifest can do the same.
+one.
 """
 
-import functools
 import io
 import json
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterable
 
 from featkit._corpus.manifests import lhotse
+from featkit._corpus.manifests.dialects import DIALECTS, SPEECHBRAIN, Dialect, dialect_of
 from featkit._corpus.manifests.fields import ManifestColumns, has_audio_column
-from featkit._corpus.manifests.rows import ManifestRowParser
+from featkit._corpus.manifests.headerless import TableLayout
+from featkit._corpus.manifests.rows import ManifestRows
 from featkit._corpus.reading import (
     ReadingContext,
     UnsupportedUtterance,
@@ -23,9 +25,9 @@ from featkit._corpus.reading import (
 from featkit._corpus.utterances import Utterance, Utterances
 from featkit._errors import DataError, JobError, raise_unless_skippable, with_location
 from featkit._io import records
-from featkit._io.file_types import PeekedInput, content_type_of
+from featkit._io.file_types import PeekedInput, content_type_of, open_and_peek
 from featkit._io.inputs import display_name
-from featkit._io.records import RecordFields, RecordFile
+from featkit._io.records import NumberedRecords, RecordFields, RecordFile
 from featkit._io.specifiers import from_bytes
 from featkit._options.job import ManifestOptions
 
@@ -67,6 +69,18 @@ def utterances_of_records(
         context.problems.add(f"{file_name} lists no utterance")
 
 
+def is_manifest(file: PeekedInput, options: ManifestOptions) -> bool:
+    """Whether the file is JSON, or a table that names audio."""
+    return starts_as_json(file, options) or _find_table(file, options) is not None
+
+
+def read_manifest(path: str, context: ReadingContext) -> Utterances:
+    """Read a manifest that is not AUDIO itself, such as the metadata.csv of a folder."""
+    with open_and_peek(path, context.inputs) as file:
+        is_json = starts_as_json(file, context.options) or has_extension(path, ".json", ".jsonl")
+        yield from (read_json if is_json else read_delimited)(file, context, path)
+
+
 def _open_lines(file: PeekedInput, file_name: str, context: ReadingContext) -> RecordFile:
     lines = RecordFile(
         f"scp:{file_name}", "a record", context.inputs, context.problems, file.stream
@@ -93,27 +107,32 @@ def is_named_as_json(file: PeekedInput, options: ManifestOptions) -> bool:
     return has_extension(file.name, ".json", ".jsonl")
 
 
-def read_json(file: PeekedInput, context: ReadingContext) -> Utterances:
+def read_json(file: PeekedInput, context: ReadingContext, file_name: str = "") -> Utterances:
     """Read a manifest of audio. Each record is told apart by its own fields."""
-    file_name = context.audio_name
+    file_name = file_name or context.audio_name
     audio_column = context.options.audio_column
     paths = context.paths_of_manifest(file.name)
-
-    @functools.lru_cache(maxsize=64)
-    def row_parser(names: tuple[str, ...]) -> ManifestRowParser:
-        columns = ManifestColumns(names, context.options)
-        return ManifestRowParser(columns, paths, with_notes=context.wants_notes)
+    rows = ManifestRows(context, file.name, _dialect_of_json(file, context), file_name=file_name)
 
     def parse(line: int, record: RecordFields) -> Utterance:
-        names = tuple(record)
-        if lhotse.is_recording_or_cut(record) and not has_audio_column(names, audio_column):
+        if lhotse.is_recording_or_cut(record) and not has_audio_column(tuple(record), audio_column):
+            if not context.dialect.names:
+                context.dialect.note("lhotse recordings" if "sources" in record else "lhotse cuts")
             return lhotse.parse_recording_or_cut(line, record, paths, context)
-        if lhotse.is_supervision(record) and not has_audio_column(names, audio_column):
+        if lhotse.is_supervision(record) and not has_audio_column(tuple(record), audio_column):
             hint = "Give lhotse's recordings as AUDIO, and this as --segments."
             raise JobError(f"{file_name} holds supervisions, which name no audio", hint)
-        return row_parser(names).parse(line, record)
+        return rows.parse(line, record)
 
-    return utterances_of_records(_json_records(file, file_name, context), parse, file_name, context)
+    numbered_records = json_records(file, file_name, context)
+    yield from utterances_of_records(numbered_records, parse, file_name, context)
+    rows.finish()
+
+
+def _dialect_of_json(file: PeekedInput, context: ReadingContext) -> Dialect | None:
+    """Records by their keys, each with a `wav`, are SpeechBrain's whatever else they have."""
+    start = _start_of_text(file).lstrip()
+    return SPEECHBRAIN if _has_records_by_key(start, context.options) and '"wav"' in start else None
 
 
 def read_supervisions(file: PeekedInput, context: ReadingContext) -> Utterances:
@@ -129,12 +148,10 @@ def read_supervisions(file: PeekedInput, context: ReadingContext) -> Utterances:
             raise JobError(f"{file_name} is a manifest of audio, not of segments", hint)
         return lhotse.parse_supervision(line, record, context)
 
-    return utterances_of_records(_json_records(file, file_name, context), parse, file_name, context)
+    return utterances_of_records(json_records(file, file_name, context), parse, file_name, context)
 
 
-def _json_records(
-    file: PeekedInput, file_name: str, context: ReadingContext
-) -> Iterator[tuple[int, RecordFields]]:
+def json_records(file: PeekedInput, file_name: str, context: ReadingContext) -> NumberedRecords:
     """Return the records of a JSON file, which may be laid out in four ways.
 
     They are JSON Lines; one array; one object that has the records by their keys, as SpeechBrain
@@ -145,7 +162,7 @@ def _json_records(
     first_line = start.partition("\n")[0].strip()
     if start.startswith("["):
         opening = "["
-    elif _has_records_by_key(start, first_line, context.options):
+    elif _has_records_by_key(start, context.options):
         opening = "{"
     elif first_line == "{":
         opening = ""
@@ -156,12 +173,12 @@ def _json_records(
     return records.json_items(blocks, lines, opening)
 
 
-def _has_records_by_key(start: str, first_line: str, options: ManifestOptions) -> bool:
+def _has_records_by_key(start: str, options: ManifestOptions) -> bool:
     """Tell `{"utt1": {...}, ...}` from JSON Lines whose first field happens to be an object."""
     if not _STARTS_WITH_NAMED_OBJECT.match(start):
         return False
     try:
-        outer = json.loads(first_line)
+        outer = json.loads(start.partition("\n")[0])
     except (ValueError, RecursionError):
         return True  # The object goes on beyond its first line.
     has_only_objects = all(isinstance(value, dict) for value in outer.values())
@@ -171,9 +188,14 @@ def _has_records_by_key(start: str, first_line: str, options: ManifestOptions) -
 # Delimited text, such as CSV and TSV
 
 
+def is_headerless(file: PeekedInput, options: ManifestOptions) -> bool:
+    """Whether it is a table of a dialect that has no header. A line of one may end in a bar."""
+    return b"\0" not in file.head and _find_headerless(file, options) is not None
+
+
 def is_delimited(file: PeekedInput, options: ManifestOptions) -> bool:
     """Whether a header names a column of audio, or the file is named as a table and looks so."""
-    if _find_header(file, options):
+    if _find_table(file, options):
         return True
     first_line = first_line_of(file)
     # One tab makes no table, since a wav.scp may have that after its key.
@@ -182,44 +204,83 @@ def is_delimited(file: PeekedInput, options: ManifestOptions) -> bool:
     return has_cells and has_extension(file.name, ".csv", ".tsv")
 
 
-def read_delimited(file: PeekedInput, context: ReadingContext) -> Utterances:
-    """Read a table that has a header, and a row for each utterance."""
-    file_name = context.audio_name
+def read_delimited(file: PeekedInput, context: ReadingContext, file_name: str = "") -> Utterances:
+    """Read a table that has a row for each utterance."""
+    file_name = file_name or context.audio_name
     # If no row names a column of audio, the first is taken, and the error then lists its names.
-    header_line, separator = (
-        _find_header(file, context.options)
-        or records.find_header(_start_of_text(file), any)
-        or (1, ",")
+    dialect, layout = (
+        _find_table(file, context.options)
+        or _find_header(file, any)
+        or (dialect_of(()), TableLayout(",", 0, (), has_header=True))
     )
-    row_parser: ManifestRowParser | None = None
+    separator = layout.separator
+    rows = ManifestRows(
+        context,
+        file.name,
+        dialect,
+        file_name=file_name,
+        root=layout.root,
+        has_decimal_commas=separator == ";",
+    )
+    columns: ManifestColumns | None = None
 
-    def make_row_parser(names: Iterable[str]) -> ManifestRowParser:
+    def checked_columns(names: tuple[str, ...]) -> ManifestColumns:
         try:
-            return ManifestRowParser(
-                ManifestColumns(names, context.options),
-                context.paths_of_manifest(file.name),
-                with_notes=context.wants_notes,
-                has_decimal_commas=separator == ";",
-            )
+            columns = rows.columns_of(names)
+            counts = Counter(layout.names)
+            if repeated := [name for name in columns.names_in_use() if counts[name] > 1]:
+                raise DataError(f"it has two columns named {repeated[0]}", "Rename one.")
         except DataError as error:  # The fault is the header's, and so of every row.
-            raise JobError(f"{file_name}:{header_line}: {error.message}", error.hint) from None
+            place = f"{file_name}:{layout.rows_above + 1}"
+            raise JobError(f"{place}: {error.message}", error.hint) from None
+        return columns
 
     def parse(line: int, record: RecordFields) -> Utterance:
-        nonlocal row_parser
-        row_parser = row_parser or make_row_parser(record)
+        nonlocal columns
+        columns = columns or checked_columns(tuple(record))
         if None in record.values():
-            record = _fill_short_row(record, row_parser.columns, separator)
-        return row_parser.parse(line, record)
+            record = _fill_short_row(record, columns, separator)
+        return rows.parse(line, record)
 
-    rows = records.delimited_rows(_open_lines(file, file_name, context), header_line, separator)
-    return utterances_of_records(rows, parse, file_name, context)
-
-
-def _find_header(file: PeekedInput, options: ManifestOptions) -> tuple[int, str] | None:
-    """Return the line and the separator of a header that names a column of audio."""
-    return records.find_header(
-        _start_of_text(file), lambda cells: has_audio_column(tuple(cells), options.audio_column)
+    numbered_records = records.delimited_rows(
+        _open_lines(file, file_name, context),
+        separator,
+        layout.rows_above,
+        None if layout.has_header else layout.names,
+        has_quoting=separator != dialect.unquoted_between,
     )
+    if layout.complete:
+        numbered_records = layout.complete(numbered_records, file.name, context)
+    yield from utterances_of_records(numbered_records, parse, file_name, context)
+    rows.finish()
+
+
+def _find_table(file: PeekedInput, options: ManifestOptions) -> tuple[Dialect, TableLayout] | None:
+    """Return the dialect and the layout of a table that names audio."""
+    return _find_headerless(file, options) or _find_header(
+        file, lambda names: has_audio_column(tuple(names), options.audio_column)
+    )
+
+
+def _find_headerless(
+    file: PeekedInput, options: ManifestOptions
+) -> tuple[Dialect, TableLayout] | None:
+    lines = records.split_lines(_start_of_text(file))
+    for dialect in DIALECTS:
+        layout = dialect.find_layout and dialect.find_layout(lines, file.name, options.audio_root)
+        if layout:
+            return dialect, layout
+    return None
+
+
+def _find_header(
+    file: PeekedInput, is_header: Callable[[list[str]], bool]
+) -> tuple[Dialect, TableLayout] | None:
+    header = records.find_header(records.split_lines(_start_of_text(file)), is_header)
+    if not header:
+        return None
+    line, separator, names = header
+    return dialect_of(names), TableLayout(separator, line - 1, tuple(names), has_header=True)
 
 
 def _fill_short_row(record: RecordFields, columns: ManifestColumns, separator: str) -> RecordFields:

@@ -1,43 +1,44 @@
-"""From a flat record that names its audio to an utterance.
+"""From the flat records of one manifest, which name their audio, to utterances.
 
 NeMo          {"audio_filepath": "a.wav", "offset": 1.5, "duration": 2, "text": "..."}
 WeNet         {"key": "a", "wav": "a.wav", "txt": "...", "start": 1.5, "end": 3.5}
 SpeechBrain   {"wav": {"file": "{data_root}/a.wav", "start": 24000, "stop": 56000}}
-Common Voice  a TSV file with the columns client_id, path and sentence
 """
 
 import re
+from array import array
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from featkit._audio.base import MIX_CHANNELS
 from featkit._audio.segments import NOMINAL_RATE, TO_THE_END, ManifestConstraints, Segment
-from featkit._audio.sources import join_sources
-from featkit._corpus.manifests.fields import (
-    NEMO_AUDIO_NAMES,
-    NUMBER,
-    ManifestColumns,
-    normal_name,
-    parse_count,
-    parse_number,
-    parse_text,
-)
+from featkit._audio.sources import AudioSource, join_sources
+from featkit._corpus.manifests.dialects import Dialect, normal_name
+from featkit._corpus.manifests.fields import ManifestColumns
+from featkit._corpus.manifests.ignored_times import TimeEvidence
 from featkit._corpus.reading import (
     ManifestPaths,
+    ReadingContext,
     UnsupportedUtterance,
     key_from_file_name,
     key_from_path,
+    key_from_text,
 )
-from featkit._corpus.utterances import Utterance
-from featkit._errors import DataError
+from featkit._corpus.utterances import Annotations, Utterance
+from featkit._errors import DataError, JobError
+from featkit._io.record_values import NUMBER, parse_count, parse_number, parse_text
 from featkit._io.records import RecordFields
 
 _CHANNEL_OF_SIDE = {"A": 0, "B": 1, "L": 0, "R": 1, "LEFT": 0, "RIGHT": 1}
 # A name such as CH1, which does not say whether it counts from 0 or from 1.
 _NAMED_CHANNEL = re.compile(r"ch[a-z]*[ _-]?[0-9]+", re.IGNORECASE)
-_NAME_OF_A_START = re.compile("(start|begin|offset)(_|$)")
+_PLACEHOLDER_SECONDS = 100_000  # NeMo's `transcribe` writes this duration for any file.
+_MAX_PARSERS = 256  # JSON may have other names in each record.
 
 _PLAIN_TIMES = ManifestConstraints()
-_ROUNDED_TIMES = ManifestConstraints(times="rounded")
 _TIMES_IN_SAMPLES = ManifestConstraints(times="samples")
+_BOUNDED_TIMES = ManifestConstraints(end_is_bound=True)
+_ROUNDED_DURATION = ManifestConstraints(times="rounded", end_is_bound=True)
 
 
 class _RowTimes(NamedTuple):
@@ -49,101 +50,250 @@ class _RowTimes(NamedTuple):
 
 
 _ALL_OF_THE_AUDIO = _RowTimes(0, TO_THE_END, _PLAIN_TIMES)
+# The names of a record, and those within its audio.
+_RecordShape = tuple[tuple[str, ...], tuple[str, ...]]
 
 
-class ManifestRowParser:
-    """Makes utterances of records that have these `columns`.
+@dataclass(repr=False, eq=False)
+class _EdgeCells:
+    """Which rows of a manifest have a start, or which have an end. It must be all or none."""
 
-    Raises `DataError` if the columns name no audio, or may hold times that would be ignored.
+    name: str = ""  # of the column in some row that has one
+    filled_line: int = 0  # of that row
+    empty_lines: "array[int]" = field(default_factory=lambda: array("q"))
+
+
+class ManifestRows:
+    """Makes the utterances of one manifest. Call `finish` after its last record.
+
+    Without a `dialect`, each record is recognised by its own names. `root` is a folder that the
+    manifest says its paths start from. `file_name` is what errors call it, if not as AUDIO.
     """
 
     def __init__(
         self,
-        columns: ManifestColumns,
-        paths: ManifestPaths,
+        context: ReadingContext,
+        manifest: str,
+        dialect: Dialect | None = None,
         *,
-        with_notes: bool,
+        file_name: str = "",
+        root: str = "",
         has_decimal_commas: bool = False,
     ) -> None:
+        self.context = context
+        self.has_decimal_commas = has_decimal_commas
+        self.starts = _EdgeCells()
+        self.ends = _EdgeCells()
+        self._manifest = manifest
+        self._dialect = dialect
+        self._file_name = file_name or (context.audio_name if context.is_copy else manifest)
+        self._root = root
+        self._parsers: dict[_RecordShape, _RowParser] = {}
+        self._paths: dict[Dialect, ManifestPaths] = {}
+        self._empty_text_column = ""  # until some row has a text
+        self._has_text = False
+
+    def columns_of(self, names: tuple[str, ...]) -> ManifestColumns:
+        """Raises `DataError` if these names have no audio, or leave the times open."""
+        return (self._parsers.get((names, ())) or self._add_parser(names, ())).columns
+
+    def parse(
+        self, line: int, record: RecordFields, source: AudioSource | None = None
+    ) -> Utterance:
+        """Return the record's utterance. If `source` is given, its path only makes its key."""
+        names = tuple(record)
+        parser = self._parsers.get((names, ())) or self._add_parser(names, ())
+        audio = parser.columns.get(record, "audio")
+        if isinstance(audio, dict):
+            inner = tuple(audio)
+            parser = self._parsers.get((names, inner)) or self._add_parser(names, inner)
+            audio = audio.get("file") or audio.get("files") or audio.get("path")
+        utterance = parser.parse(line, record, audio, source)
+        if evidence := parser.evidence:
+            evidence.add(line, record, utterance.source)
+            if not evidence.wants_rows:
+                self._judge_times(parser)
+        return utterance
+
+    def notes(self, columns: ManifestColumns, record: RecordFields) -> Annotations | None:
+        """Return the record's text and speaker, if the job wants them."""
+        if not self.context.wants_notes:
+            return None
+        notes = columns.notes(record)
+        if not self._has_text and notes.text is not None:
+            self._has_text = bool(notes.text.strip())
+            self._empty_text_column = columns.name("text")
+        return notes
+
+    def finish(self) -> None:
+        """Report what only the rows together show to be wrong."""
+        for parser in self._parsers.values():
+            self._judge_times(parser)
+        hint = "Fill it in. 0 is the start of a recording, and -1 its end."
+        for edge in (self.starts, self.ends):
+            for line in edge.empty_lines if edge.name else ():
+                cause = f"it has no {edge.name}, although line {edge.filled_line} has"
+                self.context.problems.add(f"{self._file_name}:{line}: {cause}", hint)
+        if self.context.uses_text and self._empty_text_column and not self._has_text:
+            raise JobError(
+                f"{self._file_name}: its {self._empty_text_column} is empty in every row",
+                "Name the column of the transcripts with --text-column, or a list of them with "
+                "--text. If there are none, give --text-column none.",
+            )
+
+    def _add_parser(self, names: tuple[str, ...], within_audio: tuple[str, ...]) -> "_RowParser":
+        columns = ManifestColumns(
+            names, self.context.options, dialect=self._dialect, within_audio=within_audio
+        )
         if not columns.has("audio"):
             hint = "A header must name it, or --audio-column."
             raise columns.missing_column_error("column of audio", hint)
+        columns.check_times()
+
+        dialect = columns.dialect
+        if dialect not in self._paths:
+            self._paths[dialect] = self.context.paths_of_manifest(
+                self._manifest, dialect.folders, root=self._root, is_strict=dialect.is_strict
+            )
+        if len(self._parsers) >= _MAX_PARSERS:
+            self._judge_times(self._parsers.pop(next(iter(self._parsers))))
+        parser = _RowParser(self, columns, self._paths[dialect])
+        self._parsers[names, within_audio] = parser
+        return parser
+
+    def _judge_times(self, parser: "_RowParser") -> None:
+        evidence, parser.evidence = parser.evidence, None
+        if evidence and (suspicion := evidence.judge()):
+            line, cause, hint = suspicion
+            raise JobError(f"{self._file_name}:{line}: {cause}", hint)
+
+
+class _RowParser:
+    """Makes utterances of those records of a manifest that have these `columns`."""
+
+    def __init__(self, rows: ManifestRows, columns: ManifestColumns, paths: ManifestPaths) -> None:
         self.columns = columns
+        evidence = TimeEvidence(columns)
+        self.evidence = evidence if evidence.wants_rows else None  # until it has been judged
+        self._rows = rows
         self._paths = paths
-        self._with_notes = with_notes
-        self._has_decimal_commas = has_decimal_commas
+        self._is_reported = False
 
-        audio_name = normal_name(columns.name("audio"))
-        self._is_nemo = audio_name in NEMO_AUDIO_NAMES
-        # NeMo, Common Voice and Hugging Face's audio folders have paths from the manifest's folder.
-        self._prefers_manifest_folder = self._is_nemo or audio_name in ("path", "file_name")
-        self._has_cutting_columns = any(
-            map(columns.has, ("start", "end", "stop", "channel", "opts"))
-        )
-        self._has_times_in_samples = columns.has("stop") and not columns.has("end")
-        if not (columns.has("start") or self._is_nemo or columns.options.start_column):
-            _check_no_unknown_start(columns.names)
+        dialect = columns.dialect
+        self._source_of_path = dialect.source_of_path
+        self._duration_is_bound = dialect.duration_is_bound
+        self._has_edges = any(map(columns.has, ("start", "end", "stop")))
+        self._has_channel = columns.has("channel") or columns.has("opts")
+        self._has_made_keys = not columns.has("key") or columns.path("key") == columns.path("audio")
+        if columns.has_keys_from_paths:
+            self._key_of_path = key_from_path
+        elif normal_name(columns.name("audio")) in dialect.names_of("audio"):
+            self._key_of_path = dialect.key_of_path
+        else:
+            self._key_of_path = key_from_file_name
 
-    def parse(self, line: int, record: RecordFields) -> Utterance:
-        """Return the record's utterance. Where it has no key, one is made from its audio's name."""
+    def parse(
+        self, line: int, record: RecordFields, audio: object, source: AudioSource | None
+    ) -> Utterance:
+        """`audio` is a path, or a list with a path for each channel."""
         columns = self.columns
-        # The audio is a path, a list with a path for each channel, or an object that holds either.
-        audio = columns.get(record, "audio")
-        audio_object = audio if isinstance(audio, dict) else {}
-        if audio_object:
-            audio = audio.get("file") or audio.get("files") or audio.get("path")
+        if not self._is_reported:
+            self._report()
         if not audio:
             raise DataError(f"its {columns.name('audio')} names no file", "Fix the line.")
-        paths = [parse_text(x, "audio") for x in (audio if isinstance(audio, list) else [audio])]
-        prefers = self._prefers_manifest_folder
-        source = join_sources(
-            [self._paths.source(x, prefers_manifest_folder=prefers) for x in paths]
-        )
+        if isinstance(audio, list):
+            path, *others = (parse_text(item, "audio") for item in audio)
+            source = source or join_sources(
+                [self._source_of_path(self._paths, item) for item in (path, *others)]
+            )
+        else:
+            path = parse_text(audio, "audio")
+            source = source or self._source_of_path(self._paths, path)
 
-        times = self._times(record, audio_object)
-        key = columns.text(record, "key")
+        times = self._times(line, record) if self._has_edges or self._duration_is_bound else None
+        key = listed_key = columns.text(record, "key")
         if key is None:
-            key = self._make_key(paths[0], times)
-        notes = columns.notes(record) if self._with_notes else None
+            key = self._key_of_path(path)
+            if times and times.start:
+                key += f"-{_milliseconds(times.start)}"
+        elif self._has_made_keys:
+            key = key_from_text(key)
+        notes = self._rows.notes(columns, record)
         try:
-            channel = self._channel(record) if self._has_cutting_columns else None
+            channels = self._channels(record) if self._has_channel else ()
         except UnsupportedUtterance as error:
             raise error.for_key(key) from None
-        if not times and channel is None:
-            return Utterance(key, source._replace(line=line), None, None, notes)
+
+        if self._has_made_keys or listed_key is None:
+            key = self._distinct_key(key, times, channels, has_start=listed_key is None)
+        if not times and not channels:
+            return Utterance(key, AudioSource(source.name, line, *source[2:]), None, None, notes)
 
         start, end, constraints = times or _ALL_OF_THE_AUDIO
         # A clip with only a duration is a whole recording, and so lends that its key.
-        recording = key if constraints.times == "rounded" else key_from_path(paths[0])
+        recording = key if constraints.times == "rounded" else key_from_path(path)
+        if len(channels) > 1:
+            constraints = constraints._replace(chosen=channels)
+        channel = channels[0] if len(channels) == 1 else None
         segment = Segment(key, recording, start, end, channel, line, constraints)
         return Utterance(key, source, segment, None, notes)
 
-    def _make_key(self, path: str, times: _RowTimes | None) -> str:
-        """Return the file's name, and after it any start in milliseconds."""
-        # NeMo's corpora use one file name in many folders.
-        name = key_from_path(path) if self._is_nemo else key_from_file_name(path)
-        return f"{name}-{round(1000 * times.start):09d}" if times and times.start else name
+    def _report(self) -> None:
+        columns = self.columns
+        roles = ["key", "audio", "text", "speaker", "start", "end", "stop", "channel"]
+        has_end = columns.has("end") or columns.has_times_in_samples
+        if self._duration_is_bound or (columns.has("start") and not has_end):
+            roles.insert(-1, "duration")
+        self._rows.context.dialect.note(columns.dialect.name, columns.used(*roles))
+        self._is_reported = True
 
-    def _times(self, record: RecordFields, audio_object: RecordFields) -> _RowTimes | None:
+    def _distinct_key(
+        self, key: str, times: _RowTimes | None, channels: tuple[int, ...], *, has_start: bool
+    ) -> str:
+        """Where an earlier row has this made key but other audio, add the channel and the end.
+
+        The earlier row keeps its key. A row that differs in neither is left to be refused.
+        """
+        context = self._rows.context
+        stretch = hash((times, channels)) if times or channels else None
+        if not context.has_key(key):
+            if stretch is not None:
+                context.stretch_of_key[key] = stretch
+            return key
+        if context.stretch_of_key.get(key) == stretch:
+            return key
+        start, end, _ = times or _ALL_OF_THE_AUDIO
+        parts = [key]
+        if start and not has_start:
+            parts.append(_milliseconds(start))
+        if end != TO_THE_END:
+            parts.append(f"to{_milliseconds(end)}")
+        parts += ("mix" if number == MIX_CHANNELS else f"ch{number}" for number in channels)
+        return "-".join(parts) if len(parts) > 1 else f"{key}-all"
+
+    # Times
+
+    def _times(self, line: int, record: RecordFields) -> _RowTimes | None:
         """Return the stretch that the record asks for, or None if it asks for all of the audio."""
-        if "start" in audio_object or "stop" in audio_object:
-            return _times_in_samples(audio_object.get("start"), audio_object.get("stop"))
-        if not self._has_cutting_columns and not self._is_nemo:
-            return None
-        if self._has_times_in_samples:
-            columns = self.columns
-            return _times_in_samples(columns.get(record, "start"), columns.get(record, "stop"))
-
+        if self.columns.has_times_in_samples:
+            return self._times_in_samples(line, record)
         start = self._seconds(record, "start")
         end = self._seconds(record, "end")
-        if end is None and (start is not None or self._is_nemo):
-            duration = self._seconds(record, "duration") or 0  # NeMo takes 0 for all of the audio.
-            if start is None:
-                return _RowTimes(0, duration, _ROUNDED_TIMES) if duration > 0 else None
-            if duration > 0:
-                end = start + duration
-            elif duration not in (0, TO_THE_END):
-                raise DataError(f"its duration is {duration:g} s", "Fix the line.")
+        duration = None
+        if end is None and (start is not None or self._duration_is_bound):
+            duration = self._seconds(record, "duration")
+        if not self._duration_is_bound:  # NeMo lets any row leave out either.
+            self._note_edges(line, start, duration if end is None else end)
+
+        if duration is not None and duration < 0 and duration != TO_THE_END and start is not None:
+            raise DataError(f"its duration is {duration:g} s", "Fix the line.")
+        constraints = _PLAIN_TIMES
+        if duration is not None and duration > 0:  # NeMo takes 0 for all of the audio.
+            if not self._duration_is_bound:
+                end = (start or 0) + duration
+            elif duration < _PLACEHOLDER_SECONDS:
+                end = (start or 0) + duration
+                constraints = _ROUNDED_DURATION if start is None else _BOUNDED_TIMES
         if start is None and end is None:
             return None
 
@@ -153,15 +303,51 @@ class ManifestRowParser:
             raise DataError(f"it starts at {start:g} s, before its recording does")
         if end <= start and end != TO_THE_END:
             raise DataError(f"it ends at {end:g} s, which is not after its start at {start:g} s")
-        return _RowTimes(start, end, _PLAIN_TIMES)
+        return _RowTimes(start, end, constraints)
 
     def _seconds(self, record: RecordFields, role: str) -> float | None:
         value = self.columns.get(record, role)
+        if value is None:
+            return None
         name = self.columns.name(role)
-        return parse_number(value, name, has_decimal_commas=self._has_decimal_commas)
+        return parse_number(value, name, has_decimal_commas=self._rows.has_decimal_commas)
 
-    def _channel(self, record: RecordFields) -> int | None:
-        """Return the channel that the record asks for, or None."""
+    def _times_in_samples(self, line: int, record: RecordFields) -> _RowTimes | None:
+        """Parse SpeechBrain's `start` and `stop`. It reads to the end if both are the same."""
+        columns = self.columns
+        try:
+            start = parse_count(columns.get(record, "start"), "start")
+            stop = parse_count(columns.get(record, "stop"), "stop")
+        except DataError as error:
+            name = columns.name("stop") or "stop"
+            hint = f"With a stop, times are samples. For seconds, give --end-column {name}."
+            raise DataError(error.message, hint) from None
+        if not columns.has_times_within_audio:  # There, SpeechBrain lets a row leave out either.
+            self._note_edges(line, start, stop)
+        start = start or 0
+        if stop is not None and stop < start:
+            raise DataError(f"it stops at sample {stop}, before its start at {start}")
+        if not start and not stop:
+            return None
+        end = TO_THE_END if stop is None or stop == start else stop / NOMINAL_RATE
+        return _RowTimes(start / NOMINAL_RATE, end, _TIMES_IN_SAMPLES)
+
+    def _note_edges(self, line: int, start: float | None, end: float | None) -> None:
+        starts, ends = self._rows.starts, self._rows.ends
+        if start is None:
+            starts.empty_lines.append(line)
+        elif not starts.name:
+            starts.name, starts.filled_line = self.columns.name("start"), line
+        if end is None:
+            ends.empty_lines.append(line)
+        elif not ends.name:
+            names = map(self.columns.name, ("end", "stop", "duration"))
+            ends.name, ends.filled_line = next(filter(None, names)), line
+
+    # Channels
+
+    def _channels(self, record: RecordFields) -> tuple[int, ...]:
+        """Return the channels that the record asks for: usually none or one."""
         if wav_opts := self.columns.get(record, "opts"):
             cause = f"has the wav_opts {wav_opts!r}, which featkit does not apply"
             hint = "Put a range in the columns start and stop, and a conversion in a command."
@@ -169,37 +355,19 @@ class ManifestRowParser:
         value = self.columns.get(record, "channel")
         name = self.columns.name("channel")
         if not value or not isinstance(value, str | list) or NUMBER.fullmatch(str(value)):
-            return parse_count(value, name)
-        if (
-            normal_name(name) != "channel"
-            or isinstance(value, list)
-            or _NAMED_CHANNEL.fullmatch(value)
-        ):
-            hint = "Give its number from 0, or use --channel."
-            raise UnsupportedUtterance(f"has the {name} {value!r}", hint)
-        return _CHANNEL_OF_SIDE.get(value.upper())  # Any other word is a broadcaster's name.
+            number = parse_count(value, name)
+            return () if number is None else (number,)
+        if normal_name(name) == "channel_selector":
+            if value == "average":
+                return (MIX_CHANNELS,)
+            if isinstance(value, list) and all(type(item) is int and item >= 0 for item in value):
+                return tuple(dict.fromkeys(value))
+        elif isinstance(value, str) and not _NAMED_CHANNEL.fullmatch(value):
+            side = _CHANNEL_OF_SIDE.get(value.upper())
+            return () if side is None else (side,)  # Any other word is a broadcaster's name.
+        hint = "Give its number from 0, or use --channel."
+        raise UnsupportedUtterance(f"has the {name} {value!r}", hint)
 
 
-def _check_no_unknown_start(names: list[str]) -> None:
-    """Refuse a column such as `start_ms`. To ignore it would give the features of whole files."""
-    for name in names:
-        if _NAME_OF_A_START.match(normal_name(name)):
-            cause = f"its {name} may be a time, in a unit that featkit does not know"
-            hint = "To cut by it, give --start-column and --end-column; else --start-column none."
-            raise DataError(cause, hint)
-
-
-def _times_in_samples(start_value: object, stop_value: object) -> _RowTimes | None:
-    """Parse SpeechBrain's `start` and `stop`. It reads to the end if both are the same."""
-    try:
-        start = parse_count(start_value, "start") or 0
-        stop = parse_count(stop_value, "stop")
-    except DataError as error:
-        hint = "With a stop, times are samples. For seconds, give --end-column stop."
-        raise DataError(error.message, hint) from None
-    if stop is not None and stop < start:
-        raise DataError(f"it stops at sample {stop}, before its start at {start}")
-    if not start and not stop:
-        return None
-    end = TO_THE_END if stop is None or stop == start else stop / NOMINAL_RATE
-    return _RowTimes(start / NOMINAL_RATE, end, _TIMES_IN_SAMPLES)
+def _milliseconds(seconds: float) -> str:
+    return f"{round(1000 * seconds):09d}"
