@@ -7,7 +7,7 @@ import pytest
 import featkit
 from featkit import _limits as limits
 from featkit import training
-from featkit._corpus.manifests.fields import COLUMN_NAMES
+from featkit._corpus.manifests.dialects import COMMON_NAMES, DIALECTS, START_END_PAIRS
 from tests.support import reference_page
 from tests.support.backends import need
 from tests.support.files import CLIPS, ROOT, bash
@@ -48,9 +48,17 @@ def test_every_limit_is_stated():
 
 def test_every_name_of_a_column_is_stated():
     page = (ROOT / "docs/corpora.md").read_text()
-    for role, names in COLUMN_NAMES.items():
+    for role, names in COMMON_NAMES.items():
         listed = ", ".join(f"`{name}`" for name in names)
         assert listed in page and (role == "opts" or f"| {role} | {listed} |" in page)
+    assert all(f"`{start}` and `{end}`" in page for start, end in START_END_PAIRS)
+
+
+def test_every_dialect_is_stated():
+    page = (ROOT / "docs/corpora.md").read_text()
+    for dialect in DIALECTS:
+        row = next(line for line in page.splitlines() if line.startswith(f"| {dialect.name} |"))
+        assert all(f"`{name}`" in row for mark in dialect.marks for name in mark)
 
 
 def test_the_demo_extracts_every_clip():

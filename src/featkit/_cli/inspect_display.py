@@ -18,7 +18,7 @@ from rich.style import Style
 from rich.table import Table
 from rich.text import Text
 
-from featkit._cli.report import format_duration, plural, printable
+from featkit._cli.report import describe_columns, format_duration, plural, printable
 from featkit._errors import UsageError, missing_extra_message
 from featkit._io.outputs import Outputs
 from featkit._io.replacing import kind_starting_with
@@ -92,6 +92,12 @@ def _print_problems(console: Console, problems: list[dict[str, str]]) -> None:
 
 
 def _fact_rows(report: _Json) -> Iterator[tuple[str, str]]:
+    if "dialect" in report:
+        yield "dialect", report["dialect"]
+        if columns := report["columns"]:
+            yield "columns", describe_columns(columns.items())
+    if "stored_as" in report:
+        yield "stored as", report["stored_as"]
     yield "utterances", f"{report['utterances']:,}"
     decimals = 2 if report["hours"] >= 0.1 else 4
     yield "hours", f"{report['hours']:.{decimals}f}"

@@ -10,7 +10,7 @@ import re
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, NoReturn
 
 if TYPE_CHECKING:
@@ -83,6 +83,11 @@ def format_duration(seconds: float) -> str:
 def plural(count: int, noun: str) -> str:
     """For example `1 frame` or `1,200 frames`."""
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def describe_columns(columns: Iterable[tuple[str, str]]) -> str:
+    """For example `audio=path, text=sentence, start`, where the last is named as its role."""
+    return ", ".join(role if role == name else f"{role}={name}" for role, name in columns)
 
 
 def progress(label: str) -> contextlib.AbstractContextManager[ShowProgress]:

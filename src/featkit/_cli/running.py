@@ -110,6 +110,10 @@ def describe_audio(summary: TableSummary) -> str:
         text += f", {summary.resampled:,} resampled with {summary.resampler}"
     if summary.mixed_down:
         text += f", {summary.mixed_down:,} mixed down"
+    if summary.dialect:
+        text += f"; read as {summary.dialect}"
+    if summary.columns:
+        text += f" ({report.describe_columns(summary.columns)})"
     if summary.other_files:
         counts = [
             f"{count:,} {extension or 'with no extension'}"

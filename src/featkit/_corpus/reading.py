@@ -119,7 +119,7 @@ class ReadingContext:
 
     def for_another_list(self) -> Self:
         """Return a context for a second list, whose keys may be those of the first."""
-        return replace(self, _line_of_key={})
+        return replace(self, _line_of_key={}, stretch_of_key={})
 
     def has_key(self, key: str) -> bool:
         return key in self._line_of_key

@@ -91,6 +91,7 @@ def features_in_parts(
 
         table = driver.join(_keys_in_list_order(driver.records, listed, Variants(settings.inputs)))
         table.audio_totals.other_files = lists.other_files
+        table.audio_totals.dialect = lists.dialect
         if joined_outputs:
             warn_of_mixed_rates(settings.features, table.audio_totals.rates, job.warnings)
             with driver.publishing_index():

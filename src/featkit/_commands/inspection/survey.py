@@ -18,6 +18,7 @@ from featkit._corpus.clips import CorpusClip, CorpusOptions
 from featkit._corpus.corpus import Corpus
 from featkit._corpus.data_dir import data_dir_files
 from featkit._corpus.lists import AnnotationRequest, CorpusLists
+from featkit._corpus.live import AudioInput, LiveAudio, audio_name
 from featkit._corpus.probes import holds_audio
 from featkit._corpus.utterances import UtteranceList
 from featkit._engines.constants import INT16_SCALE
@@ -47,7 +48,7 @@ _MOST_KEYS_TO_SUGGEST_FROM = 10_000
 
 
 def survey(
-    source: PathName,
+    source: AudioInput,
     key: str | None = None,
     *,
     against: PathName | None = None,
@@ -63,7 +64,7 @@ def survey(
 
     `printed_to` is the file that the caller will print the report to. It is refused as an input.
     """
-    name = os.fspath(source)
+    name = given_name = audio_name(source)
     if tolerance is not None and (against is None or not tolerance >= 0):
         raise UsageError("--tolerance is a difference of zero or more, and only for --against")
     manifests = ManifestOptions(**pop_fields(flags, ManifestOptions))
@@ -109,7 +110,7 @@ def survey(
     if commands_not_run:
         findings.add(_describe_commands_not_run(commands_not_run))
     return {
-        "source": os.fspath(source),
+        "source": str(given_name),
         **report,
         "commands_not_run": len(commands_not_run),
         "problems": findings.problems,
@@ -119,7 +120,7 @@ def survey(
 @also_takes(
     survey, ManifestOptions, JobOptions, without=("skip_bad", "rejects", "no_sync", "printed_to")
 )
-def inspect(source: PathName, key: str | None = None, **flags: Any) -> dict[str, Any]:
+def inspect(source: AudioInput, key: str | None = None, **flags: Any) -> dict[str, Any]:
     """What `featkit inspect --json` prints. With a key, its features are under "matrix" too.
 
     >>> import featkit
@@ -135,7 +136,8 @@ def inspect(source: PathName, key: str | None = None, **flags: Any) -> dict[str,
 
 def _is_audio(name: str, access: TableAccess, manifests: ManifestOptions) -> bool:
     """An option for manifests says so, and otherwise the input's first bytes do."""
-    return manifests != ManifestOptions() or holds_audio(name, access, manifests)
+    is_told = isinstance(name, LiveAudio) or manifests != ManifestOptions()
+    return is_told or holds_audio(name, access, manifests)
 
 
 def _survey_audio(
@@ -181,6 +183,8 @@ def _survey_audio(
         "channels": _by_frequency(channels),
         "encodings": _by_frequency(encodings),
     }
+    if lists.dialect.name:
+        report |= {"dialect": lists.dialect.name, "columns": dict(lists.dialect.columns)}
     if lists.other_files:
         report["other_files"] = _by_frequency(lists.other_files)
     return report | {"values": findings.values.report()} | of_key
@@ -244,6 +248,8 @@ class _FeatureSurvey:
             "values": findings.values.report(),
             **self._of_key,
         }
+        if self._catalog.description:
+            report["stored_as"] = self._catalog.description
         if self._comparison:
             report["comparison"] = self._comparison.report()
         return report

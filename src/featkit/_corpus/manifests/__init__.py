@@ -8,4 +8,6 @@ Any other is a flat row, which passes through these modules:
     fields.py        which column holds what, by the dialect and the options
     rows.py          the utterance
     ignored_times.py whether the columns that are left over look like times
+
+`described_folders.py` reads a folder of audio by the manifest that lies in it.
 """

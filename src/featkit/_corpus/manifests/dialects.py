@@ -91,6 +91,10 @@ def _ljspeech_source(paths: ManifestPaths, name: str) -> AudioSource:
     return paths.source(headerless.ljspeech_file_name(name))
 
 
+def _ljspeech_key(name: str) -> str:
+    return key_from_path(headerless.ljspeech_file_name(name))
+
+
 def _fairseq_source(paths: ManifestPaths, path: str) -> AudioSource:
     """`a.zip:OFFSET:LENGTH` is the bytes of a member that the zip stores uncompressed."""
     if found := _RANGE_OF_BYTES.fullmatch(path):
@@ -150,6 +154,8 @@ LJSPEECH = Dialect(
     "LJSpeech",
     find_layout=headerless.ljspeech_layout,
     columns={"audio": ("id",), "text": ("normalized_text",)},
+    only_own=("key",),
+    key_of_path=_ljspeech_key,
     source_of_path=_ljspeech_source,
     folders=("wavs", "manifest"),
     may_have_other_times=False,
@@ -199,8 +205,8 @@ DIALECTS = (
     WENET,
     SPEECHBRAIN,
     COMMON_VOICE,
-    LJSPEECH,
     FAIRSEQ,
+    LJSPEECH,
     FAIRSEQ_SPEECH_TO_TEXT,
     FUNASR,
     AUDIO_FOLDER,

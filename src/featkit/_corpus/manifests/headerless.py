@@ -54,6 +54,10 @@ def ljspeech_layout(lines: list[str], path: str, audio_root: str) -> TableLayout
     if not (starts and starts[0]) or _names_other_audio(rows[0][starts[0].end() :]):
         return None
     first_id, separator = starts[0].groups()
+    last_cell = rows[0].rstrip(separator + " ").rpartition(separator)[2]
+    is_command = separator != "|" and last_cell.endswith("|")
+    if is_command or not any(map(str.isalpha, last_cell)):
+        return None
     # Between other separators the first row may be a header, so only its own id counts.
     ids = [start[1] for start in starts if start] if separator == "|" else [first_id]
     folders = filter(None, [os.path.join(os.path.dirname(path), "wavs"), audio_root])
@@ -71,7 +75,7 @@ def ljspeech_layout(lines: list[str], path: str, audio_root: str) -> TableLayout
 def _names_other_audio(rest_of_row: str) -> bool:
     """A wav.scp may have LJSpeech's ids as its keys, and then a tab and a path or a command."""
     words = re.split(rf"[\s{SEPARATORS}:]+", rest_of_row.lower())
-    return any(os.path.splitext(word)[1] in AUDIO_EXTENSIONS for word in words)
+    return any(os.path.splitext(word)[1] in (*AUDIO_EXTENSIONS, ".ark") for word in words)
 
 
 def _with_normalized_text(

@@ -74,11 +74,11 @@ def is_manifest(file: PeekedInput, options: ManifestOptions) -> bool:
     return starts_as_json(file, options) or _find_table(file, options) is not None
 
 
-def read_manifest(path: str, context: ReadingContext) -> Utterances:
+def read_manifest(path: str, context: ReadingContext, dialect: Dialect | None = None) -> Utterances:
     """Read a manifest that is not AUDIO itself, such as the metadata.csv of a folder."""
     with open_and_peek(path, context.inputs) as file:
         is_json = starts_as_json(file, context.options) or has_extension(path, ".json", ".jsonl")
-        yield from (read_json if is_json else read_delimited)(file, context, path)
+        yield from (read_json if is_json else read_delimited)(file, context, path, dialect)
 
 
 def _open_lines(file: PeekedInput, file_name: str, context: ReadingContext) -> RecordFile:
@@ -107,17 +107,18 @@ def is_named_as_json(file: PeekedInput, options: ManifestOptions) -> bool:
     return has_extension(file.name, ".json", ".jsonl")
 
 
-def read_json(file: PeekedInput, context: ReadingContext, file_name: str = "") -> Utterances:
+def read_json(file: PeekedInput, context: ReadingContext, file_name: str = "", dialect: Dialect | None = None) -> Utterances:
     """Read a manifest of audio. Each record is told apart by its own fields."""
     file_name = file_name or context.audio_name
     audio_column = context.options.audio_column
     paths = context.paths_of_manifest(file.name)
-    rows = ManifestRows(context, file.name, _dialect_of_json(file, context), file_name=file_name)
+    dialect = dialect or _dialect_of_json(file, context)
+    rows = ManifestRows(context, file.name, dialect, file_name=file_name)
 
     def parse(line: int, record: RecordFields) -> Utterance:
         if lhotse.is_recording_or_cut(record) and not has_audio_column(tuple(record), audio_column):
             if not context.dialect.names:
-                context.dialect.note("lhotse recordings" if "sources" in record else "lhotse cuts")
+                _note_lhotse(record, context)
             return lhotse.parse_recording_or_cut(line, record, paths, context)
         if lhotse.is_supervision(record) and not has_audio_column(tuple(record), audio_column):
             hint = "Give lhotse's recordings as AUDIO, and this as --segments."
@@ -129,10 +130,18 @@ def read_json(file: PeekedInput, context: ReadingContext, file_name: str = "") -
     rows.finish()
 
 
+def _note_lhotse(record: RecordFields, context: ReadingContext) -> None:
+    if "sources" in record:
+        context.dialect.note("lhotse recordings", {"key": "id", "audio": "sources"})
+    else:
+        context.dialect.note("lhotse cuts", lhotse.columns_in_use(context.options))
+
+
 def _dialect_of_json(file: PeekedInput, context: ReadingContext) -> Dialect | None:
     """Records by their keys, each with a `wav`, are SpeechBrain's whatever else they have."""
     start = _start_of_text(file).lstrip()
-    return SPEECHBRAIN if _has_records_by_key(start, context.options) and '"wav"' in start else None
+    is_by_key = _has_records_by_key(start, context.options)
+    return SPEECHBRAIN if is_by_key and re.search(r'"wav"\s*:', start) else None
 
 
 def read_supervisions(file: PeekedInput, context: ReadingContext) -> Utterances:
@@ -204,15 +213,16 @@ def is_delimited(file: PeekedInput, options: ManifestOptions) -> bool:
     return has_cells and has_extension(file.name, ".csv", ".tsv")
 
 
-def read_delimited(file: PeekedInput, context: ReadingContext, file_name: str = "") -> Utterances:
+def read_delimited(file: PeekedInput, context: ReadingContext, file_name: str = "", dialect: Dialect | None = None) -> Utterances:
     """Read a table that has a row for each utterance."""
     file_name = file_name or context.audio_name
     # If no row names a column of audio, the first is taken, and the error then lists its names.
-    dialect, layout = (
+    recognised, layout = (
         _find_table(file, context.options)
         or _find_header(file, any)
         or (dialect_of(()), TableLayout(",", 0, (), has_header=True))
     )
+    dialect = dialect or recognised
     separator = layout.separator
     rows = ManifestRows(
         context,
