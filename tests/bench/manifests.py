@@ -73,6 +73,16 @@ def _lhotse_cuts(corpora, extension):
 
     recordings = map(lhotse.Recording.from_file, _files(corpora.files(20, extension)).values())
     cuts = lhotse.CutSet.from_cuts(recording.to_cut() for recording in recordings)
+    hours = f"{20 * corpora.scale:g} h of {extension.upper()}"
+    work = f"lhotse cuts to features and new cuts, {hours}, 2 jobs"
+    seconds = race_with_lhotse(corpora, cuts)
+    return faster(work, "`compute_and_store_features`, 2 jobs", *seconds, 10)
+
+
+def race_with_lhotse(corpora, cuts):
+    """The seconds in which featkit and lhotse each store the same features, and new cuts."""
+    import lhotse
+
     cuts.to_file(manifest := corpora.folder / "cuts.jsonl.gz")
     (script := corpora.folder / "store.py").write_text(_LHOTSE)
     flags = "--preset=lhotse", "--jobs=2", "--write-cuts=cuts.jsonl.gz", manifest
@@ -86,9 +96,7 @@ def _lhotse_cuts(corpora, extension):
         for cut in list(stored)[:: max(1, len(stored) // 200)]:
             path = theirs.folder / cut.features.storage_path / cut.features.storage_key
             assert_close(matrix_at(*table[cut.id].rsplit(":", 1)), np.load(path))
-    hours = f"{20 * corpora.scale:g} h of {extension.upper()}"
-    work = f"lhotse cuts to features and new cuts, {hours}, 2 jobs"
-    return faster(work, "`compute_and_store_features`, 2 jobs", ours.seconds, theirs.seconds, 10)
+    return ours.seconds, theirs.seconds
 
 
 def _write_tar(path, files):

@@ -195,7 +195,7 @@ def one_byte(corpora):
 
 
 # Each has done its imports before the clock starts, as a training script has.
-_FIRST_BATCH = """
+FIRST_BATCH = """
     import time, torch, featkit
     from featkit.training import AudioDataset, make_loader
     started = time.perf_counter()
@@ -218,11 +218,17 @@ _LAZY_SAMPLER = """
 """
 
 
-def million_lines(corpora):
-    (folder := corpora.folder / "million-lines").mkdir()
+def write_million_cuts(corpora, path):
+    """Returns how many there are at this scale."""
     files, count = _files(corpora.files(1, "flac")), int(1e6 * corpora.scale)
     lines = ((f"spk{i // 500:04d}-{i:07d}", *files[i % len(files)][1:]) for i in range(count))
-    _manifest(folder / "cuts.jsonl.gz", lines)
+    _manifest(path, lines)
+    return count
+
+
+def million_lines(corpora):
+    (folder := corpora.folder / "million-lines").mkdir()
+    count = write_million_cuts(corpora, folder / "cuts.jsonl.gz")
 
     def measure(script):
         command = [sys.executable, "-c", textwrap.dedent(script)]
@@ -231,10 +237,10 @@ def million_lines(corpora):
 
     def measure_cold():
         shutil.rmtree(folder / "cache", ignore_errors=True)
-        return measure(_FIRST_BATCH)
+        return measure(FIRST_BATCH)
 
     [cold] = medians([measure_cold], 1)
-    timers = [lambda: measure(_FIRST_BATCH), lambda: measure(_LAZY_SAMPLER)]
+    timers = [lambda: measure(FIRST_BATCH), lambda: measure(_LAZY_SAMPLER)]
     (ours, theirs), beside = medians(timers, ROUNDS), "lhotse's lazy `DynamicBucketingSampler`"
     work = f"the first batch from a manifest of {count:,} cuts, on a second run"
     yield at_most(work, beside, ours, theirs, 1)
