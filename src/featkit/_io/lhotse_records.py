@@ -7,13 +7,18 @@ A million cuts make ten million calls of the functions for fields, so each first
 plainly right.
 """
 
+import dataclasses
+import os
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from featkit._errors import DataError
 from featkit._io.record_values import NUMBER_LIMIT, parse_count, parse_number, parse_text
 from featkit._io.records import RecordFields
 
 FIX_LINE_HINT = "Fix the line."
+_PLAIN_TYPES = frozenset({str, int, float, bool, bytes, type(None)})
 
 
 # Fields
@@ -142,3 +147,39 @@ def _text_at(record: RecordFields, field: str) -> str | None:
     if isinstance(value, list) and value:
         value = value[0]
     return None if value is None else parse_text(value, field)
+
+
+# Live objects
+
+
+def is_endless(cuts: object) -> bool:
+    """Look through the layers of a lazy set, each of which holds those that it draws from."""
+    name = type(cuts).__name__
+    fields = getattr(cuts, "__dict__", {})
+    if name == "LazyInfiniteApproximateMultiplexer":
+        return True
+    if name == "LazyRepeater" and fields.get("times") is None:
+        return True
+    inner = [fields[x] for x in ("cuts", "iterator", "source") if x in fields]
+    inner += fields.get("iterators", ())
+    return bool(inner) and (all if fields.get("stop_early") else any)(map(is_endless, inner))
+
+
+def plain_record(value: Any) -> Any:
+    """Return a copy in plain types. lhotse's own `to_dict` would copy every array in `custom`."""
+    if type(value) in _PLAIN_TYPES:
+        return value
+    if isinstance(value, list | tuple):
+        return [plain_record(item) for item in value]
+    if isinstance(value, dict):
+        return {name: plain_record(item) for name, item in value.items()}
+    if dataclasses.is_dataclass(value):
+        fields = {name: plain_record(item) for name, item in vars(value).items() if item is not None}
+        class_name = type(value).__name__
+        if class_name.endswith("Cut"):
+            return fields | {"type": class_name}
+        is_transform = hasattr(type(value), "reverse_timestamps")
+        return {"name": class_name, "kwargs": fields} if is_transform else fields
+    if isinstance(value, np.generic):
+        return value.item()
+    return os.fspath(value) if isinstance(value, os.PathLike) else value

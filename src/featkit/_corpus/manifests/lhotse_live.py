@@ -4,12 +4,8 @@ Each cut is turned into the record that a manifest would have for it, and is par
 one thing that a manifest cannot have is audio in memory, as `from_shar` and `move_to_memory` give.
 """
 
-import dataclasses
-import os
 from collections.abc import Iterator
 from typing import Any
-
-import numpy as np
 
 from featkit._audio.sources import AudioSource, source_in_memory
 from featkit._corpus.manifests import lhotse
@@ -17,15 +13,15 @@ from featkit._corpus.manifests.readers import utterances_of_records
 from featkit._corpus.reading import ReadingContext
 from featkit._corpus.utterances import Utterance, Utterances
 from featkit._errors import UsageError
+from featkit._io.lhotse_records import is_endless, plain_record
 from featkit._io.records import RecordFields
 
-_PLAIN_TYPES = frozenset({str, int, float, bool, bytes, type(None)})
 _REMEMBERED_BYTES = 2**26  # of a lazy set's audio, which later cuts may have too
 
 
 def utterances(cuts: Any, context: ReadingContext) -> Utterances:
     """Pass once over the cuts. Errors give a cut's number from 1, in place of a line."""
-    if _is_endless(cuts):
+    if is_endless(cuts):
         hint = "Give the cuts without repeat() or infinite_mux(). A dataset has epochs and weights."
         raise UsageError(f"{context.audio_name} is repeated without end", hint)
     context.dialect.note("lhotse cuts", lhotse.columns_in_use(context.options))
@@ -37,39 +33,6 @@ def utterances(cuts: Any, context: ReadingContext) -> Utterances:
 
     records = enumerate(map(memory.record_of, cuts), 1)
     return utterances_of_records(records, parse, context.audio_name, context)
-
-
-def _is_endless(cuts: object) -> bool:
-    """Look through the layers of a lazy set, each of which holds those that it draws from."""
-    name = type(cuts).__name__
-    fields = getattr(cuts, "__dict__", {})
-    if name == "LazyInfiniteApproximateMultiplexer":
-        return True
-    if name == "LazyRepeater" and fields.get("times") is None:
-        return True
-    inner = [fields[x] for x in ("cuts", "iterator", "source") if x in fields]
-    inner += fields.get("iterators", ())
-    return bool(inner) and (all if fields.get("stop_early") else any)(map(_is_endless, inner))
-
-
-def _plain(value: Any) -> Any:
-    """Return a copy in plain types. lhotse's own `to_dict` would copy every array in `custom`."""
-    if type(value) in _PLAIN_TYPES:
-        return value
-    if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
-    if isinstance(value, dict):
-        return {name: _plain(item) for name, item in value.items()}
-    if dataclasses.is_dataclass(value):
-        fields = {name: _plain(item) for name, item in vars(value).items() if item is not None}
-        class_name = type(value).__name__
-        if class_name.endswith("Cut"):
-            return fields | {"type": class_name}
-        is_transform = hasattr(type(value), "reverse_timestamps")
-        return {"name": class_name, "kwargs": fields} if is_transform else fields
-    if isinstance(value, np.generic):
-        return value.item()
-    return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
 def _sources_within(cut: RecordFields) -> Iterator[RecordFields]:
@@ -93,7 +56,7 @@ class _AudioInMemory:
         self._known_bytes = 0
 
     def record_of(self, cut: object) -> RecordFields:
-        record: RecordFields = _plain(cut)
+        record: RecordFields = plain_record(cut)
         in_memory = [x for x in _sources_within(record) if isinstance(x.get("source"), bytes)]
         context = self._context
         if context.is_streaming_audio is None:  # The first cut decides for all.
