@@ -117,7 +117,7 @@ def test_an_output_that_the_input_points_into_is_refused(feats, arguments):
         ("--compress --compression-method=8 feats.ark a.ark", "1 to 7"),
         ("--compress feats.ark a.scp", "can change no value"),
         ("--norm-vars feats.ark a.ark", "only for --cmvn"),
-        ("--relocate=a=b feats.ark a.scp", "input is not one"),
+        ("--relocate=a=b feats.ark a.scp", "IN is neither"),
         ("feats.ark a.npz a.scp", "cannot point into"),
     ],
 )

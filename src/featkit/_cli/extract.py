@@ -56,10 +56,11 @@ def fbank_command(**flags: Any) -> None:
     """Compute log-mel features, Kaldi's or another model's.
 
     AUDIO is a wav.scp (also scp:FILE, or - for standard input), a WAV archive (ark:FILE), one audio
-    file or a folder of them; a manifest of lhotse, NeMo, WeNet, SpeechBrain or Common Voice; or
-    shards in tar or Parquet. OUT is an archive's name, - for standard output, a Kaldi specifier
-    such as ark,t:-, npy:DIR for a NumPy file of each utterance, or any other OUT of convert.
-    OUT_SCP gets an index of it.
+    file or a folder of them; a manifest of lhotse, NeMo, WeNet, SpeechBrain or Common Voice; a
+    saved Hugging Face dataset; or shards in tar, Parquet or Arrow. OUT is an archive's name, - for
+    standard output, a Kaldi specifier such as ark,t:-, npy:DIR for a NumPy file of each utterance,
+    x.parquet for a table with the text and speakers too, or any other OUT of convert. OUT_SCP gets
+    an index of an archive or a folder.
 
     Exit status 0 means that every utterance was written, apart from those that you allowed to be
     left out. Option names ignore case, and _ equals -.

@@ -10,6 +10,7 @@ import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from featkit._corpus.joined_table import notes_of_table
 from featkit._errors import DataError, UsageError, with_location
 from featkit._extraction.provenance import stored_provenance
 from featkit._frontend.options import ThenOptions
@@ -38,7 +39,6 @@ from featkit._tables.catalog import Catalog, TableEntry
 from featkit._tables.frame_times import find_frame_rate
 from featkit._tables.provenance import Provenance
 from featkit._tables.readers import open_catalog, open_statistics
-from featkit._tables.scp_reader import ScpCatalog
 from featkit._tables.writers import open_writer
 
 if TYPE_CHECKING:
@@ -109,6 +109,8 @@ def convert(
         frame_seconds = rate.seconds * math.prod(parsed.step.pace for parsed in steps)
         table = TableOutput[StoredMatrix].open(job, writer, options, frame_seconds)
         table.remember(provenance_after_steps(provenance, steps))
+        if writer.holds_notes and (notes := notes_of_table(source, catalog, access)):
+            table.notes_of = lambda matrix: notes(matrix.key)
         job.inputs.guard_again()
 
         entries = _chosen_entries(job, catalog, optional_name(keys))
@@ -208,10 +210,10 @@ def _open_relocated(source: str, access: TableAccess, relocate: Mapping[str, str
         return place
 
     catalog = open_catalog(source, access, relocated)
-    if not isinstance(catalog, ScpCatalog):
-        raise UsageError("--relocate changes the paths in an scp, and the input is not one")
+    if catalog.places() is None:
+        raise UsageError("--relocate changes the paths in an scp or in cuts, and IN is neither")
     for old in old_paths:
-        if not any(_is_under(old, place) for place in catalog.places()):
+        if not any(_is_under(old, place) for place in catalog.places() or ()):
             _log.warning("--relocate: no path in %s starts with %s", catalog.name, old)
     return catalog
 

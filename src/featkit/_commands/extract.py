@@ -3,8 +3,10 @@
 import os
 from typing import Any
 
+from featkit._corpus.live import AudioInput, audio_name, refuse_if_live
 from featkit._extraction.extractor import BatchExtractor, extraction_summary
 from featkit._extraction.from_audio import open_feature_table, read_corpus
+from featkit._extraction.written_lists import annotations_for
 from featkit._frontend.backends import check_device_and_backend
 from featkit._frontend.resolver import FrontEndOptions
 from featkit._io.replacing import FEATURE_ARCHIVE_FILE
@@ -18,7 +20,7 @@ from featkit._tables.writers import open_writer
 
 @also_takes(ExtractionJobOptions, FrontEndOptions)
 def extract_fbank(
-    audio: PathName,
+    audio: AudioInput,
     output: PathName,
     index: PathName | None = None,
     *,
@@ -26,6 +28,8 @@ def extract_fbank(
     **flags: Any,
 ) -> Summary:
     """Do what `featkit fbank AUDIO OUT` does. The keywords are its flags, with underscores.
+
+    `audio` may also be a Hugging Face `Dataset` or `IterableDataset`, or lhotse's `CutSet`.
 
     Shell commands inside files run only with `allow_commands=True`. `progress` is called with the
     utterances done and their total, if that is known. Warnings go to the logger `featkit`.
@@ -39,7 +43,7 @@ def extract_fbank(
 
 @also_takes(ExtractionJobOptions, FrontEndOptions)
 def extract_mfcc(
-    audio: PathName,
+    audio: AudioInput,
     output: PathName,
     index: PathName | None = None,
     *,
@@ -57,7 +61,7 @@ def extract_mfcc(
 
 @also_takes(ExtractionJobOptions, FrontEndOptions)
 def extract_features(
-    audio: PathName,
+    audio: AudioInput,
     output: PathName,
     index: PathName | None = None,
     *,
@@ -78,17 +82,18 @@ def extract_features(
 
 def _extract(
     kind: str,
-    audio: PathName,
+    audio: AudioInput,
     output: PathName,
     index: PathName | None,
     segments: PathName | None,
     flags: dict[str, Any],
 ) -> Summary:
-    audio, output = os.fspath(audio), os.fspath(output)
+    audio, output = audio_name(audio), os.fspath(output)
     index, segments = optional_name(index), optional_name(segments)
     job_options = ExtractionJobOptions.pop_from(flags)
     front_options = FrontEndOptions(kind, **flags)
     if job_options.is_in_parts:
+        refuse_if_live(audio, "--parts")
         from featkit._parts.extraction import features_in_parts  # Most jobs do without.
 
         return features_in_parts(audio, segments, output, index, job_options, front_options)
@@ -98,11 +103,14 @@ def _extract(
         if "JOB" in os.path.basename(output).split("."):
             job.warnings.once("JOB", f"without --parts, JOB stays as it is in {output}")
         check_device_and_backend(job_options.device, job_options.backend)
-        settings = front_options.resolve(job.inputs, allow_commands=job_options.allow_commands)
+        settings = front_options.resolve(
+            job.inputs, allow_commands=job_options.allow_commands, stores_notes=writer.holds_notes
+        )
         table = open_feature_table(job, writer, settings)
         access = job.begin(audio, verbose=settings.output.verbose > 0)
 
-        corpus = read_corpus(job, access, audio, segments, settings)
+        annotations = annotations_for(settings, for_table=writer.holds_notes)
+        corpus = read_corpus(job, access, audio, segments, settings, annotations)
         extractor = BatchExtractor.for_corpus(corpus, settings.features, job_options)
         for batch in job.map(corpus.clips(extractor), extractor.compute, table.encode):
             table.write(batch)

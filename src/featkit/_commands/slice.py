@@ -7,10 +7,11 @@ times into rows, and `Slicer` turns the rows into an entry that a job can read l
 import os
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from featkit._audio.segments import SEGMENT_FORM, Segment, read_segments
+from featkit._corpus.joined_table import notes_of_table
 from featkit._corpus.side_lists import CAPTION_FORM, read_captions
 from featkit._errors import (
     DataError,
@@ -35,6 +36,7 @@ from featkit._options.job import JobOptions, OutputOptions
 from featkit._options.keywords import also_takes
 from featkit._tables.catalog import Catalog, TableEntry
 from featkit._tables.frame_times import SLICING_RULES, RowSelector, find_frame_rate
+from featkit._tables.notes import EntryNotes
 from featkit._tables.provenance import FrameTiming, Provenance
 from featkit._tables.readers import open_catalog
 from featkit._tables.stored import ArrayRange, StoredArray
@@ -90,7 +92,8 @@ def slice_features(
         options = replace(options, compress=options.compress or None)
         named = named_front_end(job.inputs, preset=preset, model=model, config=config)
 
-        catalog = open_catalog(source, job.begin(source, trust_pickle=trust_pickle))
+        access = job.begin(source, trust_pickle=trust_pickle)
+        catalog = open_catalog(source, access)
         provenance = stored_provenance(catalog, source, job.inputs)
         rate = find_frame_rate(
             frame_rate,
@@ -121,6 +124,9 @@ def slice_features(
             columns=None if columns is None else parse_columns(columns, "--columns"),
             reads_values=writer.holds_values,
         )
+        if writer.holds_notes:
+            slicer.notes_of_recording = notes_of_table(source, catalog, access) or catalog.notes
+            table.notes_of = lambda matrix: slicer.notes[matrix.key]
         slices = slicer.slices(catalog, os.fspath(segments))
         for batch in job.map(TableSource(slices), table.encode):
             table.write(batch)
@@ -162,13 +168,16 @@ class Slicer:
     columns: Sequence[int] | None = None  # to keep; None keeps all
     reads_values: bool = True  # False for an output that only points into the input
     too_short: Callable[[str], DataError] = Filtered  # for a slice of up to `min_seconds`
+    # If this is set, each slice gets `notes`: its caption, and the speaker of its recording.
+    notes_of_recording: Callable[[str], EntryNotes] | None = None
+    notes: dict[str, EntryNotes] = field(default_factory=dict)
 
     def slices(self, catalog: Catalog, list_name: str) -> Iterator[TableEntry]:
         """Yield the slices in the list's order.
 
         Each recording is opened once, at its first segment, and all its slices are cut then.
         """
-        list_name, segments = self._read_list(list_name)
+        list_name, segments, sentences = self._read_list(list_name)
         self.job.ledger.total = len(segments)
 
         def place_of(segment: Segment) -> str:
@@ -183,6 +192,10 @@ class Slicer:
             ]
         )
         segments = [segment for segment in segments if segment.recording in recordings]
+        if self.notes_of_recording:
+            for segment in segments:
+                speaker = self.notes_of_recording(recordings[segment.recording].key).speaker
+                self.notes[segment.key] = EntryNotes(sentences.get(segment.key), speaker)
 
         by_recording: dict[str, dict[int, Segment]] = defaultdict(dict)
         for position, segment in enumerate(segments):
@@ -194,17 +207,20 @@ class Slicer:
                 ready |= self._cut_recording(recordings.pop(name), by_recording.pop(name))
             yield TableEntry.of(segment.key, place_of(segment), ready.pop(position))
 
-    def _read_list(self, name: str) -> tuple[str, list[Segment]]:
-        """Return the list's name for messages, and its segments."""
+    def _read_list(self, name: str) -> tuple[str, list[Segment], dict[str, str]]:
+        """Return the list's name for messages, its segments, and any captions' sentences by key."""
         job = self.job
+        sentences = {}
         if self.selector.rule == "captions":
             file = KeyedList(name, CAPTION_FORM, job.inputs, job.problems)
-            segments = [segment for segment, _ in read_captions(file)]
+            captions = list(read_captions(file))
+            segments = [segment for segment, _ in captions]
+            sentences = {segment.key: sentence for segment, sentence in captions if sentence}
         else:
             file = KeyedList(name, SEGMENT_FORM, job.inputs, job.problems)
             segments = [segment for chunk in read_segments(file) for segment in chunk]
         job.problems.raise_if_any()
-        return file.name, segments
+        return file.name, segments, sentences
 
     def _cut_recording(
         self, entry: TableEntry, segments: dict[int, Segment]

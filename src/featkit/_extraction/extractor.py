@@ -241,4 +241,6 @@ def extraction_summary(
         resampler=settings.features.resampler,
         mixed_down=totals.mixed,
         other_files=tuple(most_first),
+        dialect=totals.dialect.name,
+        columns=totals.dialect.columns,
     )

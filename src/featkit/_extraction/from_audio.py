@@ -5,9 +5,10 @@ import functools
 from featkit._corpus.clips import CorpusOptions
 from featkit._corpus.corpus import Corpus
 from featkit._corpus.lists import AnnotationRequest
+from featkit._corpus.variants import Variants
 from featkit._extraction.extractor import ComputedMatrix
 from featkit._extraction.provenance import provenance_of
-from featkit._extraction.written_lists import WrittenLists, annotations_for
+from featkit._extraction.written_lists import WrittenLists, annotations_for, notes_for_table
 from featkit._frontend.settings import ExtractionSettings
 from featkit._job.job import Job
 from featkit._job.output import TableOutput
@@ -38,6 +39,8 @@ def open_feature_table(
     )
     if lists:
         table.listeners.append(functools.partial(lists.add, writer))
+    if writer.holds_notes:
+        table.notes_of = functools.partial(notes_for_table, Variants(settings.inputs))
     if table.keeps_record:  # The record costs a checksum of every table that a step names.
         table.remember(provenance_of(settings))
     return table

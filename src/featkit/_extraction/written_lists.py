@@ -23,6 +23,7 @@ from featkit._io.specifiers import parse_wspecifier, to_bytes
 from featkit._job.job import Job
 from featkit._job.ledger import JobWarnings
 from featkit._job.output import Encoded
+from featkit._tables.notes import EntryNotes
 from featkit._tables.writer_base import TableWriter
 
 _SLACK_SECONDS = 0.01  # by which a supervision's rounded times may pass the end of its audio
@@ -54,17 +55,36 @@ class DescribedUtterance(NamedTuple):
     channel: int | None  # if an option or the list has chosen one
 
 
-def annotations_for(settings: ExtractionSettings) -> AnnotationRequest:
-    """What the corpus must be read with, for the lists that these settings ask for."""
+def annotations_for(settings: ExtractionSettings, *, for_table: bool = False) -> AnnotationRequest:
+    """What the corpus must be read with, for the lists that these settings ask for.
+
+    `for_table` says that the table itself stores any text and speakers.
+    """
     inputs, output = settings.inputs, settings.output
     return AnnotationRequest(
         vtln_map=inputs.vtln_map,
         utt2spk=inputs.utt2spk,
         text=inputs.text,
-        notes=bool(output.write_text or output.write_utt2spk or output.write_cuts),
+        notes=for_table or bool(output.write_text or output.write_utt2spk or output.write_cuts),
         needs_text=bool(output.write_text),
         cuts=bool(output.write_cuts),
+        uses_text=for_table or bool(output.write_text or output.write_cuts),
     )
+
+
+def notes_for_table(variants: Variants, matrix: ComputedMatrix) -> EntryNotes:
+    """The text and the speaker that a table stores. Only a whole utterance has its text."""
+    clip = matrix.clip
+    notes = variants.notes_of(clip.utterance, clip.variant._replace(chunk=None))
+    is_whole = _is_whole_utterance(variants, clip.variant, clip.seconds, clip.rate)
+    return EntryNotes(notes.text if is_whole else None, notes.speaker)
+
+
+def _is_whole_utterance(variants: Variants, variant: Variant, seconds: float, rate: int) -> bool:
+    """A first chunk that is shorter than a full one is also the last."""
+    if variant.chunk is None:
+        return True
+    return variant.chunk == 0 and seconds < variants.chunk_samples(rate) / rate
 
 
 class _ListFile(NamedTuple):
@@ -264,9 +284,7 @@ class LhotseCuts:
             if not labels:
                 return []
             whole = {"id": written.key, "start": 0, "duration": min(duration, seconds), **labels}
-            # A first chunk that is shorter than a full one is also the last.
-            full_seconds = self._variants.chunk_samples(written.rate) / written.rate
-            is_whole = variant.chunk is None or (variant.chunk == 0 and seconds < full_seconds)
+            is_whole = _is_whole_utterance(self._variants, variant, seconds, written.rate)
             return [whole if is_whole else self._without_text(whole)]
         kept = []
         for old in listed:

@@ -22,6 +22,7 @@ from featkit._options.job import OutputOptions
 from featkit._rows import Array, MappedRows, Rows, map_rows, read_blocks
 from featkit._tables.formats.compressed import CompressedMatrix, compress, compress_long, decompress
 from featkit._tables.lists import NumberWriter
+from featkit._tables.notes import EntryNotes
 from featkit._tables.provenance import FrameFacts, Provenance
 from featkit._tables.stored import DenseArray, checked_cast
 from featkit._tables.writer_base import EncodedArray, TableWriter, copy_rows, reserve_in_spool
@@ -230,6 +231,8 @@ class TableOutput(Generic[AnyMatrix]):
         self.writer = writer
         # Each is called right after every write, while the writer still knows the places.
         self.listeners: list[Callable[[Sequence[Encoded[AnyMatrix]]], None]] = []
+        # Gives a matrix's text and speaker. A job sets it only if the writer `holds_notes`.
+        self.notes_of: Callable[[AnyMatrix], EntryNotes] | None = None
         self._job = job
         self._encoder = encoder
         self._side_files = side_files
@@ -282,6 +285,7 @@ class TableOutput(Generic[AnyMatrix]):
             batch.frames_taken += sum([item.matrix.frames for item in batch])
 
     def _write_stack(self, stack: MatrixStack[AnyMatrix]) -> None:
+        self._pass_on_notes(stack)
         self.writer.write_stack(stack.keys, stack.rows, stack.frames)
         if self._provenance:
             self._record(self._provenance, stack.keys, [stack.facts] * len(stack))
@@ -290,6 +294,7 @@ class TableOutput(Generic[AnyMatrix]):
 
     def _write_short(self, items: Sequence[Encoded[AnyMatrix]]) -> None:
         self._pass_on_frame_shift(items)
+        self._pass_on_notes(item.matrix for item in items)
         self.writer.write([(item.matrix.key, item.value) for item in items])
         self._after_writing(items)
 
@@ -303,6 +308,7 @@ class TableOutput(Generic[AnyMatrix]):
             item.statistics = np.zeros((2, rows.shape[1] + 1))
             count_block = _block_counter(item.statistics, item.matrix.unpadded or rows.shape[0])
         self._pass_on_frame_shift([item])
+        self._pass_on_notes([item.matrix])
         with self.writer.reserve(item.matrix.key, compressed or rows, job.spool) as fill:
             if compressed:
                 assert isinstance(compressed.body, Rows)
@@ -331,6 +337,10 @@ class TableOutput(Generic[AnyMatrix]):
         if facts.count(FrameFacts(record.provenance.timing)) < len(facts):
             for entry, entry_facts in zip(self.writer.entries_in_record(keys), facts, strict=True):
                 record.note(entry, entry_facts)
+
+    def _pass_on_notes(self, matrices: Iterable[AnyMatrix]) -> None:
+        if self.notes_of:
+            self.writer.notes = {matrix.key: self.notes_of(matrix) for matrix in matrices}
 
     def _pass_on_frame_shift(self, items: Sequence[Encoded[AnyMatrix]]) -> None:
         """Carry the frame shift from a format that states it, such as HTK, to one that does."""

@@ -3,7 +3,7 @@
 An archive has no room for its frame rate or its padding, and Kaldi must still be able to read it.
 So the table NAME gets a *record* beside it, `.NAME.featkit-info`, which docs/formats.md describes.
 A record holds a fingerprint of its table's data, and is ignored once another program has replaced
-that data.
+that data. A Parquet file has room, and holds its record itself.
 
 This module defines what is recorded, and reads and writes one record. history.py combines the
 records of all the files behind a table.
@@ -93,6 +93,9 @@ class Provenance(NamedTuple):
         options = options_checksum((self.options, change))
         return self._replace(options=options, changes=(*self.changes, change))
 
+    def as_json(self) -> dict[str, Any]:
+        return self._asdict() | {"timing": _timing_to_json(self.timing)}
+
 
 def options_checksum(options: object) -> str:
     """A value for `Provenance.options`, from plain data whose repr is the same in every release."""
@@ -169,8 +172,7 @@ class TableRecord:
         return self.provenance.options
 
     def encode(self) -> bytes:
-        fields = self.provenance._asdict() | {
-            "timing": _timing_to_json(self.provenance.timing),
+        fields = self.provenance.as_json() | {
             "other_timings": list(map(_timing_to_json, self.other_timings)),
             "is_uniform": self.is_uniform,
             "data": self.data,
@@ -279,14 +281,16 @@ class RecordKeeper:
     files that it replaces are removed.
     """
 
-    def __init__(self, outputs: Outputs, data: object, index: ListOutput | None) -> None:
-        """`data` is the table's sink."""
+    def __init__(
+        self, outputs: Outputs, data: object, index: ListOutput | None, *, is_in_data: bool = False
+    ) -> None:
+        """`data` is the table's sink. With `is_in_data`, its writer puts the `record` there."""
         self._outputs = outputs
         self._data = data if isinstance(data, FileSink | FolderSink) else None
         self._index = index
-        self.has_place = self._data is not None  # A stream has no place for a record.
+        self.has_place = is_in_data or self._data is not None  # A stream has nothing beside it.
         self.record: TableRecord | None = None
-        self._is_inside_folder = False
+        self._is_inside_table = is_in_data
         outputs.on_success(self._write_inside_folder)
         outputs.when_written(self._write_beside_or_remove)
 
@@ -301,10 +305,10 @@ class RecordKeeper:
         # Only if the record is needed, since another program may take every file for an array.
         if isinstance(self._data, FolderSink) and self.record and not self.record.has_kaldi_timing:
             add_record_inside(self._data, self.record)
-            self._is_inside_folder = True
+            self._is_inside_table = True
 
     def _write_beside_or_remove(self) -> None:
-        if self._data and self.record and not self._is_inside_folder:
+        if self._data and self.record and not self._is_inside_table:
             add_record(self._outputs, self._data.path, self._data.draft, self.record)
             return
         if self._data:

@@ -6,7 +6,7 @@ blocks of rows.
 """
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,6 +16,7 @@ from featkit._io.outputs import ListOutput
 from featkit._io.sinks import Bytes, WriteAt
 from featkit._io.spool import Spool
 from featkit._rows import Array, OrderedMap, Rows, Span, read_blocks, split_rows
+from featkit._tables.notes import EntryNotes
 from featkit._tables.provenance import RecordKeeper
 from featkit._tables.stored import DenseArray, bytes_of_array, checked_cast
 
@@ -69,8 +70,11 @@ class TableWriter:
     # the numbers that decompressing gives.
     holds_compressed = False
     has_places = False  # whether `places` can be called
+    holds_notes = False  # whether `notes` are stored
+    holds_record = False  # whether the writer itself stores the record that `recorder` has
 
     frame_seconds = 0.01
+    notes: Mapping[str, EntryNotes] = {}  # by key, for the values of the next write
     sinks: tuple[object, ListOutput | None] = None, None  # where the data and the index go
     recorder: RecordKeeper | None = None  # set by `open_writer`
 

@@ -1,7 +1,7 @@
 """Opening a table for writing: which kind of `TableWriter` a name means.
 
     npy:DIR, pickle:DIR, htk:DIR        FolderWriter, in this module
-    x.npz, x.npy, x.pkl, x.pt           the format's own FileWriter
+    x.npz, x.parquet, x.pt and so on    the format's own FileWriter
     x.scp                               ScpOnlyWriter
     anything else, ark:NAME, a stream   ArkWriter
 
@@ -46,7 +46,7 @@ def open_writer(
     """
     writer = _choose_writer(outputs, output, index, kind, may_point)
     data_sink, index_output = writer.sinks
-    writer.recorder = RecordKeeper(outputs, data_sink, index_output)
+    writer.recorder = RecordKeeper(outputs, data_sink, index_output, is_in_data=writer.holds_record)
     return writer
 
 

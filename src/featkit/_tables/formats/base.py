@@ -42,7 +42,7 @@ class FileOutput(NamedTuple):
     """How a format is written as one file for the whole table."""
 
     extensions: tuple[str, ...]  # An output whose name ends in one of these gets this format.
-    writer: type[FileWriter]
+    writer: Callable[[Sink], FileWriter]
     replaces: FileKind  # what an existing file must look like for the output to replace it
 
 

@@ -14,9 +14,19 @@ from featkit._io import archives
 from featkit._io.archives import BINARY_MARK
 from featkit._io.cursor import ByteCursor
 from featkit._io.file_types import AUDIO_SIGNATURES
+from featkit._io.replacing import kind_starting_with
+from featkit._io.sinks import Sink
 from featkit._io.stores import ByteStore, MemoryStore, read_bytes
 from featkit._tables.formats import htk, kaldi, npy, npz, pickles, statistics, torch_files
-from featkit._tables.formats.base import ArraysByKey, ReadPolicy, key_of_stem, only_array
+from featkit._tables.formats.base import (
+    ArraysByKey,
+    FileOutput,
+    FileWriter,
+    ReadPolicy,
+    key_of_stem,
+    only_array,
+)
+from featkit._tables.parquet import OWN_START, PARQUET_MAGIC
 from featkit._tables.stored import LoadedArray, StoredArray
 
 
@@ -27,6 +37,20 @@ def _read_zip(store: ByteStore, cursor: ByteCursor, policy: ReadPolicy) -> Array
         return torch_files.read_tensors(store, members, trust_pickle=policy.trust_pickle)
     return npz.NpzArrays(store, members, policy.trust_pickle)
 
+
+def _open_parquet_writer(sink: Sink) -> FileWriter:
+    from featkit._tables.parquet.writer import ParquetWriter  # Most jobs do without.
+
+    return ParquetWriter(sink)
+
+
+# Parquet is a format of corpora too, so it is read through `corpus_tables.py` and is not among the
+# `FORMATS`. An output replaces only what featkit wrote: another program may have added columns.
+_PARQUET_OUTPUT = FileOutput(
+    (".parquet",),
+    _open_parquet_writer,
+    kind_starting_with("a Parquet table that featkit wrote", re.escape(OWN_START), ".parquet"),
+)
 
 # A file is read by the first format that matches it, or that knows it by its extension.
 FORMATS = (
@@ -42,7 +66,10 @@ _STATISTICS_FORMATS = (statistics.WENET_FORMAT, statistics.FUNASR_FORMAT)
 _READABLE_FORMATS = _STATISTICS_FORMATS + FORMATS
 
 FILE_EXTENSIONS = tuple(extension for form in FORMATS for extension in form.extensions)
-READABLE_EXTENSIONS = tuple(ending for form in _READABLE_FORMATS for ending in form.extensions)
+READABLE_EXTENSIONS = (
+    *(ending for form in _READABLE_FORMATS for ending in form.extensions),
+    *_PARQUET_OUTPUT.extensions,
+)
 PICKLE_EXTENSIONS = pickles.FORMAT.extensions
 
 FILE_OUTPUTS = {
@@ -50,7 +77,7 @@ FILE_OUTPUTS = {
     for form in FORMATS
     if form.file_output
     for extension in form.file_output.extensions
-}
+} | dict.fromkeys(_PARQUET_OUTPUT.extensions, _PARQUET_OUTPUT)
 FOLDER_OUTPUTS = {
     form.folder_output.prefix: form.folder_output for form in FORMATS if form.folder_output
 }
@@ -109,6 +136,9 @@ def _read_first_value(
         raise DataError(
             "it is audio, not features", "Compute those first, with featkit fbank or mfcc."
         )
+    if head.startswith(PARQUET_MAGIC):
+        hint = "Give it as IN by itself, or several as a pattern in quotes: 'DIR/*.parquet'."
+        raise DataError("it is a Parquet table, and not one array", hint)
     raise DataError(f"it is in no format that featkit reads: it starts with {head[:8]!r}")
 
 

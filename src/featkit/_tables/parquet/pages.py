@@ -1,0 +1,180 @@
+"""The pages of the Parquet files that featkit writes.
+
+A page is a header with a checksum, two lists of *levels*, and values. Levels give nested lists
+their shape. Each value has a repetition level, which says what it starts: 0 a new utterance, 1 a
+new frame, 2 nothing. Its definition level says that it is there, and is no null or empty list. Both
+are stored as runs, so those of a matrix are one short pattern, repeated for each frame.
+
+A page of `feats` holds whole frames of one utterance, and the values are the array's own bytes.
+"""
+
+import functools
+import math
+import struct
+import zlib
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from featkit._io.sinks import Bytes
+from featkit._rows import Array
+from featkit._tables.parquet.thrift import encode_struct, varint
+from featkit._tables.stored import bytes_of_array
+
+PLAIN_ENCODING, RUNS_ENCODING = 0, 3  # of the values, and of the levels
+_DATA_PAGE = 0
+_PAGE_BYTES = 2**18  # Reading a few frames costs one page.
+_LENGTH = struct.Struct("<I")
+
+# Features hardly compress, but padding does, and it is most of what Whisper's front end gives. So
+# pages are in Snappy's format, which is a list of instructions: "take so many bytes as they are"
+# for all but the padding, and then "copy from one frame back".
+_SNAPPY_LITERAL = struct.Struct("<BI")  # this tag, and the length less one
+_LITERAL_TAG = 63 << 2
+_SNAPPY_COPY = struct.Struct("<BH")  # a tag with the length less one, and how far back
+_COPY_TAG = 2
+_LONGEST_COPY = 64
+_FARTHEST_COPY = 2**16 - 1
+MOST_GROWTH = math.ceil(_LONGEST_COPY / _SNAPPY_COPY.size)  # of a page, when it is unpacked
+
+STORABLE_TYPES = frozenset(
+    {"float16", "float32", "float64", "int8", "int16", "int32", "int64"}
+    | {"uint8", "uint16", "uint32", "uint64"}
+)
+
+
+class FeatsType(NamedTuple):
+    """What all the values of a table share."""
+
+    dtype: np.dtype[Any]
+    frame_shape: tuple[int, ...]  # (columns,) for matrices, and () for vectors
+
+    @property
+    def dtype_in_file(self) -> np.dtype[Any]:
+        """Parquet has no integers of less than 32 bits."""
+        is_narrow = self.dtype.kind != "f" and self.dtype.itemsize < 4
+        return np.dtype("<i4") if is_narrow else self.dtype.newbyteorder("<")
+
+    @property
+    def frame_bytes(self) -> int:
+        return math.prod(self.frame_shape) * self.dtype_in_file.itemsize
+
+    @property
+    def frames_per_page(self) -> int:
+        return max(1, _PAGE_BYTES // max(1, self.frame_bytes))
+
+    @property
+    def can_repeat_frames(self) -> bool:
+        return self.frame_bytes <= _FARTHEST_COPY
+
+    def __str__(self) -> str:
+        if not self.frame_shape:
+            return f"a vector of {self.dtype.name}"
+        return f"a matrix of {self.dtype.name} with {self.frame_shape[0]} columns"
+
+
+class EncodedPage(NamedTuple):
+    head: bytes
+    values: Bytes
+    tail: bytes
+    level_count: int  # what Parquet calls its number of values
+    unpacked_size: int  # with the header
+
+    @property
+    def size(self) -> int:
+        return len(self.head) + len(self.values) + len(self.tail)
+
+
+class PagePlan(NamedTuple):
+    """All that decides the bytes of a page of `feats`, apart from its values."""
+
+    frames: int  # 0 for the one page of an empty value
+    stored_frames: int  # Any further frames repeat the last of these.
+    starts_value: bool
+
+
+def plan_page(frames: Array, feats: FeatsType, starts_value: bool) -> tuple[PagePlan, Bytes]:
+    """The plan of a page with these frames, and the bytes of those that it stores."""
+    values = bytes_of_array(np.asarray(frames, feats.dtype_in_file))
+    width = feats.frame_bytes
+    stored = len(frames)
+    ends_in_repeat = stored > 1 and bytes(values[-width:]) == bytes(values[-2 * width : -width])
+    if ends_in_repeat and feats.can_repeat_frames:
+        flat = np.frombuffer(values, np.uint8)
+        last_change = width + (flat[width:] != flat[:-width]).tobytes().rfind(b"\1")
+        stored = last_change // width + 1
+    return PagePlan(len(frames), stored, starts_value), values[: stored * width]
+
+
+def encode_feats_page(plan: PagePlan, values: Bytes, feats: FeatsType) -> EncodedPage:
+    before, after, level_count, unpacked = around_values(plan, feats)
+    header = _page_header([before, values, after], level_count, unpacked)
+    return EncodedPage(header + before, values, after, level_count, len(header) + unpacked)
+
+
+@functools.lru_cache(maxsize=256)
+def around_values(plan: PagePlan, feats: FeatsType) -> tuple[bytes, bytes, int, int]:
+    """A page's bytes before and after its values, its number of levels, and its unpacked size."""
+    levels, level_count = _levels(plan, feats)
+    width = feats.frame_bytes
+    unpacked = len(levels) + plan.frames * width
+    literal_bytes = len(levels) + plan.stored_frames * width
+    before = varint(unpacked) + _SNAPPY_LITERAL.pack(_LITERAL_TAG, literal_bytes - 1) + levels
+    return before, _snappy_copies(unpacked - literal_bytes, width), level_count, unpacked
+
+
+def _snappy_copies(count: int, distance: int) -> bytes:
+    """Instructions that add `count` bytes, each equal to the one `distance` before it."""
+
+    def copy(length: int) -> bytes:
+        return _SNAPPY_COPY.pack((length - 1) << 2 | _COPY_TAG, distance)
+
+    full_copies, rest = divmod(count, _LONGEST_COPY)
+    instructions = copy(_LONGEST_COPY) * full_copies if full_copies else b""
+    return instructions + copy(rest) if rest else instructions
+
+
+def _levels(plan: PagePlan, feats: FeatsType) -> tuple[bytes, int]:
+    """The repetition and the definition levels of a page, and how many of each there are."""
+    if not plan.frames:  # An empty list has one level of each kind, and no value.
+        return _with_length(_run(0, 1)) + _with_length(_run(1, 1)), 1
+    columns = math.prod(feats.frame_shape)
+    rest_of_frame = _run(2, columns - 1)
+    repetition = _run(0 if plan.starts_value else 1, 1) + rest_of_frame
+    if columns == 1:
+        repetition += _run(1, plan.frames - 1)
+    else:
+        repetition += (_run(1, 1) + rest_of_frame) * (plan.frames - 1)
+    # The cell counts 1. Each list in it counts 1 for having an item, and 1 as that is no null.
+    is_present = 5 if feats.frame_shape else 3
+    count = plan.frames * columns
+    return _with_length(repetition) + _with_length(_run(is_present, count)), count
+
+
+def _run(level: int, count: int) -> bytes:
+    return varint(count << 1) + bytes([level]) if count else b""
+
+
+def _with_length(data: bytes) -> bytes:
+    return _LENGTH.pack(len(data)) + data
+
+
+def encode_text_page(cells: Sequence[bytes | None]) -> EncodedPage:
+    """One page of a column such as `key`. It is not compressed, and has a bit for each level."""
+    bits = np.packbits([cell is not None for cell in cells], bitorder="little").tobytes()
+    levels = _with_length(varint(len(bits) << 1 | 1) + bits)
+    values = b"".join([_with_length(cell) for cell in cells if cell is not None])
+    size = len(levels) + len(values)
+    header = _page_header([levels, values], len(cells), size)
+    return EncodedPage(header + levels, values, b"", len(cells), len(header) + size)
+
+
+def _page_header(pieces: Sequence[Bytes], level_count: int, unpacked: int) -> bytes:
+    checksum = 0
+    for piece in pieces:
+        checksum = zlib.crc32(piece, checksum)
+    signed_checksum = (checksum ^ 2**31) - 2**31
+    data_page = {1: level_count, 2: PLAIN_ENCODING, 3: RUNS_ENCODING, 4: RUNS_ENCODING}
+    stored = sum(map(len, pieces))
+    return encode_struct({1: _DATA_PAGE, 2: unpacked, 3: stored, 4: signed_checksum, 5: data_page})
