@@ -17,7 +17,7 @@ from featkit._cli.running import describe_audio, describe_parts, print_summary, 
 from featkit._errors import UsageError
 from featkit._frontend.options import ThenOptions
 from featkit._frontend.steps.options import ComputeVadOptions
-from featkit._job.summaries import Summary
+from featkit._job.summaries import Summary, TableSummary
 from featkit._options.job import ManifestOptions
 
 
@@ -32,7 +32,7 @@ def _convert_params() -> list[click.Parameter]:
             heading="Input",
             metavar="OLD=NEW",
             multiple=True,
-            help="The archives that an scp names under OLD have moved to NEW. May be repeated.",
+            help="The archives that an scp or cuts name under OLD have moved to NEW. May be repeated.",
         ),
         common.switch("--htk-in", "Input", "Every value is HTK's, also inside an archive."),
         common.switch("--sphinx-in", "Input", "Every value is Sphinx's."),
@@ -58,9 +58,10 @@ def convert_command(relocate: tuple[str, ...], **flags: Any) -> None:
     """Copy features to another format, as copy-feats does.
 
     IN is a Kaldi read specifier, - for standard input, x.ark, x.scp, x.npy, x.npz, x.pkl, x.pt, a
-    data directory, or a folder with a file for each key. OUT is an archive or a Kaldi specifier,
-    npy:DIR, pickle:DIR, htk:DIR, x.npz, x.pkl, x.pt or x.npy. An OUT that ends in .scp is only an
-    index into IN, and copies nothing.
+    data directory, a folder with a file for each key, x.parquet, or lhotse's cuts or Shar with
+    stored features. OUT is an archive or a Kaldi specifier, npy:DIR, pickle:DIR, htk:DIR,
+    x.parquet, x.npz, x.pkl, x.pt or x.npy. An OUT that ends in .scp is only an index into IN, and
+    copies nothing.
 
     \b
     Examples:
@@ -176,7 +177,8 @@ def cmvn_command(**flags: Any) -> None:
     IN is as for convert, or it is AUDIO as for fbank, with any of fbank's or mfcc's options: then
     no features are stored. OUT gets global statistics, in the --format of Kaldi, WeNet, ESPnet or
     FunASR. With --utt2spk it is a table by speaker. An ark: specifier without --utt2spk is a table
-    by utterance, as in Kaldi. Apply any of them with convert --cmvn.
+    by utterance, as in Kaldi. Apply any of them with convert --cmvn. Of cuts that have both, the
+    stored features are used, unless an option for audio such as --preset is given.
 
     \b
     Examples:
@@ -185,7 +187,14 @@ def cmvn_command(**flags: Any) -> None:
       featkit cmvn --utt2spk utt2spk feats.scp cmvn.ark cmvn.scp
     """
     summary = run_job("cmvn", featkit.compute_cmvn, flags)
-    print_summary("cmvn", summary, details=describe_audio(summary))
+    print_summary("cmvn", summary, details=_describe_features(summary))
+
+
+def _describe_features(summary: TableSummary) -> str:
+    """Whether cmvn or pack has computed its features, or has taken those that a corpus stores."""
+    if isinstance(summary, Summary):
+        return f"; computed from the audio; preset {summary.preset}{describe_audio(summary)}"
+    return f"; stored features: {summary.stored_features}" if summary.stored_features else ""
 
 
 def _vad_params() -> list[click.Parameter]:
@@ -273,7 +282,8 @@ def pack_command(**flags: Any) -> None:
     IN is as for convert, or it is AUDIO as for fbank, with any of fbank's or mfcc's options: then a
     manifest's speakers are the labels. OUT_DIR gets tar shards, which WebDataset reads in order,
     and a manifest, through which featkit reads any record at random. A pack can be moved, and is an
-    IN itself. It holds float32, float16 with --dtype, or a byte a value with --compress.
+    IN itself. It holds float32, float16 with --dtype, or a byte a value with --compress. Of cuts
+    that have both, the stored features are packed, unless an option such as --preset is given.
 
     \b
     Examples:
@@ -282,9 +292,7 @@ def pack_command(**flags: Any) -> None:
       featkit pack --captions captions.tsv --frame-rate 5 --dtype float16 videos/ pack
     """
     summary = run_job("pack", featkit.pack, flags)
-    details = ""
-    if isinstance(summary, Summary):  # The features were computed from audio.
-        details += f"; preset {summary.preset}{describe_audio(summary)}"
+    details = _describe_features(summary)
     if summary.unknown_share:
         details += f"; {summary.unknown_share:.2%} of the tokens unknown"
     print_summary("pack", summary, details=details)

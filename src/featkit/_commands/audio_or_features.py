@@ -7,6 +7,7 @@ from typing import NamedTuple, TypeVar
 from featkit._corpus.data_dir import data_dir_files
 from featkit._corpus.forms import form_by_name
 from featkit._corpus.lists import AnnotationRequest
+from featkit._corpus.live import LiveAudio
 from featkit._corpus.probes import holds_audio
 from featkit._errors import UsageError
 from featkit._extraction.extractor import BatchExtractor, ComputedMatrix, extraction_summary
@@ -59,6 +60,8 @@ def find_audio(
     if found := find_stored_features(parse_rspecifier(source).name, access):
         audio_keywords = [name for name in audio_keywords if name not in _COLUMN_KEYWORDS]
         is_audio = found.has_audio and bool(audio_keywords or segments or names_front_end)
+    elif isinstance(source, LiveAudio):
+        is_audio = True
     elif _is_on_disk(source):
         is_audio = not lists and holds_audio(source, access, manifests)
     else:

@@ -9,6 +9,7 @@ import functools
 import logging
 import os
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from featkit._commands.audio_or_features import (
@@ -17,6 +18,7 @@ from featkit._commands.audio_or_features import (
     find_audio,
     resolve_for_audio,
 )
+from featkit._corpus.live import AudioInput, audio_name
 from featkit._corpus.variants import Variants
 from featkit._errors import UsageError
 from featkit._extraction.extractor import ComputedMatrix
@@ -75,7 +77,7 @@ _TOOLKIT_FORMATS = {
 
 @also_takes(ExtractionJobOptions, FrontEndOptions, without=PARTS_KEYWORDS)
 def compute_cmvn(
-    source: PathName,
+    source: AudioInput,
     output: PathName,
     index: PathName | None = None,
     *,
@@ -95,7 +97,7 @@ def compute_cmvn(
     >>> featkit.load("global_cmvn").shape
     (2, 81)
     """
-    source, output = os.fspath(source), os.fspath(output)
+    source, output = audio_name(source), os.fspath(output)
     job_options = ExtractionJobOptions.pop_from(flags)
     front_end = FrontEndOptions(features, **flags)
     with Job(job_options) as job:
@@ -133,7 +135,10 @@ def compute_cmvn(
             _warn_of_idle_speakers(speakers, sums.totals, speed_prefixes)
         if sums.totals:
             write([(owner, sums.totals[owner]) for owner in sorted(sums.totals, key=to_bytes)])
-    return computed.summary() if computed else job.summary()
+    if computed:
+        return computed.summary()
+    assert catalog is not None
+    return replace(job.summary(), stored_features=catalog.description)
 
 
 def _stored_features(job: Job, catalog: Catalog, source: str) -> TableSource:

@@ -20,6 +20,7 @@ from featkit._commands.audio_or_features import (
     resolve_for_audio,
 )
 from featkit._commands.pack_output import PackItem, PackOutput, check_pack_options
+from featkit._corpus import live
 from featkit._corpus.joined_table import JoinedTable, text_and_labels_of_data_dir
 from featkit._corpus.lists import AnnotationRequest
 from featkit._corpus.utterances import one_line
@@ -104,7 +105,7 @@ class _PackInput:
     without=(*_NAMES_OF_FRONT_END, *PARTS_KEYWORDS),
 )
 def pack(
-    source: PathName,
+    source: live.AudioInput,
     output: PathName,
     *,
     text: PathName | None = None,
@@ -135,7 +136,7 @@ def pack(
     >>> featkit.pack("feats.ark", "pack", dtype="float16").utterances
     4
     """
-    source = os.fspath(source)
+    source = live.audio_name(source)
     options = OutputOptions(**pop_fields(flags, OutputOptions))
     check_pack_options(options)
     tokens = {"unit": unit, "start": start_token, "end": end_token, "unknown": unknown_token}
@@ -169,11 +170,12 @@ def pack(
         else:
             access.columns = manifests
             named = named_front_end(job.inputs, preset=preset, model=model, config=config)
-            _pack_stored(job, access, given, named, token_options, packed)
+            stored_as = _pack_stored(job, access, given, named, token_options, packed)
 
     if computed:
         return AudioPackSummary(**vars(computed.summary()), unknown_share=packed.unknown_share)
-    return PackSummary(**vars(job.summary()), unknown_share=packed.unknown_share)
+    summary = replace(job.summary(), stored_features=stored_as)
+    return PackSummary(**vars(summary), unknown_share=packed.unknown_share)
 
 
 def _parse_shard_size(size: int | str) -> int:
@@ -313,8 +315,11 @@ def _pack_stored(
     named: ExtractionSettings | None,
     token_options: dict[str, str],
     packed: PackOutput,
-) -> None:
-    """Read the features in the shuffled order. `named` is the front end that the user named."""
+) -> str:
+    """Read the features in the shuffled order, and return the table's description.
+
+    `named` is the front end that the user named.
+    """
     source = given.source
     has_captions = given.captions is not None
     catalog = open_catalog(source, access)
@@ -357,6 +362,7 @@ def _pack_stored(
         recorded = recorded_settings(packed.provenance, source, job.inputs)
     settings = _front_end_of_stored(source, named, recorded, frame_shapes)
     packed.close(as_recorded(settings) if settings else None)
+    return catalog.description
 
 
 def _keep_ids_of_pack(

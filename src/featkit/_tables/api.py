@@ -29,6 +29,7 @@ from featkit._options.keywords import explains_type_errors
 from featkit._rows import Array
 from featkit._tables.access import TableAccess
 from featkit._tables.catalog import TableEntry, verify_unpickled
+from featkit._tables.corpus_tables import TableInput, live_set_of, table_name
 from featkit._tables.formats import compressed
 from featkit._tables.formats.base import ReadPolicy
 from featkit._tables.frame_times import check_positive
@@ -50,7 +51,7 @@ def _table_access(policy: ReadPolicy) -> Iterator[TableAccess]:
 
 @explains_type_errors
 def read(
-    source: PathName, *, trust_pickle: bool = False, allow_commands: bool = False
+    source: TableInput, *, trust_pickle: bool = False, allow_commands: bool = False
 ) -> Iterator[tuple[str, Array]]:
     """Stream the keys and arrays of any table, in its order and with the types that are stored.
 
@@ -60,12 +61,12 @@ def read(
     [('spk1-utt1', (156, 80)), ('spk1-utt2', (192, 80))]
     """
     with _table_access(ReadPolicy(trust_pickle, allow_commands)) as access:
-        yield from open_catalog(os.fspath(source), access).arrays()
+        yield from open_catalog(table_name(source), access).arrays()
 
 
 @explains_type_errors
 def open_table(
-    source: PathName, *, trust_pickle: bool = False, allow_commands: bool = False
+    source: TableInput, *, trust_pickle: bool = False, allow_commands: bool = False
 ) -> "Table":
     """Open any table as a read-only mapping from keys to arrays.
 
@@ -75,7 +76,7 @@ def open_table(
     >>> len(table), table.shape("spk1-utt1"), table.rows("spk1-utt1", 10, 20).shape
     (4, (156, 80), (10, 80))
     """
-    return Table(os.fspath(source), ReadPolicy(trust_pickle, allow_commands))
+    return Table(table_name(source), ReadPolicy(trust_pickle, allow_commands))
 
 
 open_table.__module__ = "featkit"  # A pickled table names this function.
@@ -138,7 +139,9 @@ class Table(Mapping[str, Array]):
         reopen = functools.partial(
             open_table, trust_pickle=policy.trust_pickle, allow_commands=bool(policy.allow_commands)
         )
-        return reopen, (self._source,), (self._snapshot.saved(), self._catalog.stamp())
+        live_set = live_set_of(self._source)
+        source = self._source if live_set is None else live_set
+        return reopen, (source,), (self._snapshot.saved(), self._catalog.stamp())
 
     def __setstate__(self, state: tuple[SavedSnapshot, int]) -> None:
         stamp = self._catalog.stamp()
@@ -147,7 +150,7 @@ class Table(Mapping[str, Array]):
 
 @explains_type_errors
 def load(
-    source: PathName,
+    source: TableInput,
     key: str | None = None,
     *,
     trust_pickle: bool = False,
@@ -164,7 +167,7 @@ def load(
     >>> featkit.load("utt.npy")
     array([[ 0.5, -1. ]], dtype=float32)
     """
-    name = os.fspath(source)
+    name = table_name(source)
     with _table_access(ReadPolicy(trust_pickle, allow_commands)) as access:
         entry = _find_entry(name, key, access)
         stored = entry.open()

@@ -121,9 +121,13 @@ class Catalog:
         """The paths that the table points to, as it has them. None if it holds its own values."""
         return None
 
-    def missing(self) -> Iterator[tuple[str, DataError]]:
-        """Yield the keys whose files do not exist, so that a job can report them at its start."""
+    def refused(self) -> Iterator[tuple[str, DataError]]:
+        """Yield the keys that are known to be unreadable without a look at any file."""
         return iter(())
+
+    def missing(self) -> Iterator[tuple[str, DataError]]:
+        """Yield those and the keys whose files do not exist, for a job to report at its start."""
+        return self.refused()
 
     def faults(self) -> Iterator[DataError]:
         """Yield what is wrong with the table as a whole, and would not show in any one entry."""

@@ -9,15 +9,15 @@ It gives None for anything that holds no features, and does not explain why: the
 of Kaldi's tables, has its turn next.
 """
 
-import contextlib
 import importlib
 import os
 import re
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple, Protocol, cast
 
-from featkit._errors import DataError
+from featkit._errors import DataError, EntryError
 from featkit._io.file_types import content_type_of, open_and_peek
+from featkit._io.specifiers import PathName
 from featkit._tables.access import TableAccess
 from featkit._tables.catalog import Catalog
 
@@ -34,7 +34,38 @@ class _CorpusFormat(NamedTuple):
     file_name: str  # a pattern for the files that make a folder, or a name with `*`, this format
 
 
-_FORMATS: tuple[_CorpusFormat, ...] = ()
+_LHOTSE = "featkit._tables.lhotse.catalog"
+_FORMATS = (_CorpusFormat(_LHOTSE, ("json", "tar"), r"cuts\.(.*\.)?jsonl(\.gz)?"),)
+
+
+class LhotseSet(Protocol):
+    """A live `CutSet` or `FeatureSet`."""
+
+    def to_eager(self) -> Any: ...
+
+
+TableInput = PathName | LhotseSet
+
+
+class _NameOfSet(str):
+    """Goes wherever a table's name goes, and carries the object along, as `LiveAudio` does."""
+
+    value: LhotseSet
+
+
+def table_name(source: TableInput) -> str:
+    """The name of a path or of a live object, for `open_catalog`."""
+    if not hasattr(source, "to_eager"):
+        return os.fspath(source)
+    name = _NameOfSet(f"<{type(source).__name__}>")
+    name.value = cast(LhotseSet, source)
+    return name
+
+
+def live_set_of(name: str) -> Any:
+    """The `CutSet` or `FeatureSet` that a name carries, or None."""
+    value = getattr(name, "value", None)
+    return value if hasattr(value, "to_eager") else None
 
 
 def find_stored_features(name: str, access: TableAccess) -> FoundFeatures | None:
@@ -49,9 +80,11 @@ def find_stored_features(name: str, access: TableAccess) -> FoundFeatures | None
 
 
 def _possible_formats(name: str, access: TableAccess) -> list[_CorpusFormat]:
+    if live_set_of(name) is not None:
+        return [form for form in _FORMATS if form.module == _LHOTSE]
     if name == "-" or name.lower().endswith((".ark", ".scp")):
         return []
-    with contextlib.suppress(DataError, OSError):  # The next reader will explain it.
+    try:
         if os.path.isfile(name):
             with open_and_peek(name, access.inputs) as file:
                 content_type = content_type_of(file.head)
@@ -61,4 +94,7 @@ def _possible_formats(name: str, access: TableAccess) -> list[_CorpusFormat]:
         else:
             names = "" if os.path.lexists(name) else os.path.basename(name)
         return [form for form in _FORMATS if re.search(f"(?m)^{form.file_name}$", names)]
-    return []
+    except EntryError:  # A gzip stream is damaged, and the next reader may not look into one.
+        raise
+    except (DataError, OSError):  # The next reader will explain it.
+        return []

@@ -79,8 +79,10 @@ class TableHistory:
 
     def __init__(self, paths: Iterable[str], *, selects_columns: bool = False) -> None:
         self.records = RecordFinder()
-        # Each record once, and None once if any file has no record.
-        found = dict.fromkeys(record for record, _ in map(self.records.covering, paths))
+        self._sum_up((record for record, _ in map(self.records.covering, paths)), selects_columns)
+
+    def _sum_up(self, of_files: Iterable[TableRecord | None], selects_columns: bool) -> None:
+        found = dict.fromkeys(of_files)  # each record once, and None once if any file has none
         records = [record for record in found if record]
         provenances = [record.provenance for record in records]
         timings = {record.provenance.timing if record else None for record in found}
@@ -99,6 +101,13 @@ class TableHistory:
             if selects_columns:
                 common = common.changed_by("a range of columns")
         self.provenance = common
+
+    @classmethod
+    def of_records(cls, records: Iterable[TableRecord | None]) -> Self:
+        """Like `stated`, for files that hold their own records. None is a file that has none."""
+        history = cls.stated(None)
+        history._sum_up(records, selects_columns=False)
+        return history
 
     @classmethod
     def stated(cls, provenance: Provenance | None, *, is_uniform: bool = True) -> Self:

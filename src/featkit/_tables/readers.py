@@ -15,7 +15,7 @@ import re
 from collections.abc import Callable, Iterable
 
 from featkit._errors import DataError, UsageError, with_location
-from featkit._io.file_types import wrong_type_error
+from featkit._io.file_types import content_type_of, open_and_peek, wrong_type_error
 from featkit._io.snapshots import (
     MAX_STAMPED_FILES,
     STAMP_IDENTITY,
@@ -27,7 +27,7 @@ from featkit._io.stores import FileStore, read_bytes, unreadable_error
 from featkit._tables.access import TableAccess
 from featkit._tables.ark_reader import ArkCatalog
 from featkit._tables.catalog import Catalog, TableEntry
-from featkit._tables.corpus_tables import find_stored_features
+from featkit._tables.corpus_tables import find_stored_features, live_set_of
 from featkit._tables.formats import registry, statistics
 from featkit._tables.formats.base import ArraysByKey
 from featkit._tables.formats.registry import key_of_file
@@ -50,6 +50,8 @@ def open_catalog(source: str, access: TableAccess, relocate: Callable[[str], str
         raise UsageError("the input is an empty name", "Is a variable not set?")
     if found := find_stored_features(name, access):  # Kaldi's programs need a kind before any name.
         return found.open(relocate)
+    if live_set_of(name) is not None:
+        raise DataError(f"{name} has no stored features", "It may be the AUDIO of extract_fbank.")
     if kind:
         return ScpCatalog(name, access, relocate) if kind == "scp" else ArkCatalog(name, access)
     if match := registry.FOLDER_SPECIFIER.fullmatch(name):
@@ -92,7 +94,7 @@ def _open_file(name: str, access: TableAccess) -> Catalog:
     else:
         starts_as_archive = bool(_START_OF_ARCHIVE.match(head))
         may_be_foreign = not (starts_as_archive or statistics.is_wenet_statistics(head))
-        if may_be_foreign and (error := wrong_type_error(head, name, "a table of features")):
+        if may_be_foreign and (error := _foreign_file_error(name, head, access)):
             raise error
         has_other_extension = name.lower().endswith(registry.READABLE_EXTENSIONS)
         is_archive = not registry.is_array_file(head, file.size) and (
@@ -108,6 +110,17 @@ def _open_file(name: str, access: TableAccess) -> Catalog:
         return arrays
 
     return FileCatalog(name, read)
+
+
+def _foreign_file_error(name: str, head: bytes, access: TableAccess) -> DataError | None:
+    """To unzip a manifest would not help, so that is named for what it holds."""
+    if not (error := wrong_type_error(head, name, "a table of features")):
+        return None
+    with open_and_peek(name, access.inputs) as file:
+        if content_type_of(file.head) == "json":
+            cause = f"{name} is a JSON manifest, not a table of features: it names no stored ones"
+            return DataError(cause, "It may be the AUDIO of fbank, mfcc, inspect, cmvn or pack.")
+    return error
 
 
 def open_statistics(name: str, access: TableAccess) -> Catalog | TableEntry:

@@ -196,11 +196,15 @@ class StoredTableSource(FeatureSource):
 
 
 def _report_lost_rows(table: JoinedTable) -> None:
-    """Refuse keys that the lists lack, and warn of captions that are too short for a frame."""
+    """Refuse unreadable keys and those that the lists lack, and warn of captions with no frame."""
     problems = InputProblems()
-    for _, error in table.faults:
+    for _, error in itertools.chain(table.catalog.refused(), table.faults):
         problems.add(error.message, error.hint)
-    problems.raise_if_any("Complete the lists, or make a pack with --skip-bad.")
+    problems.raise_if_any(
+        "Complete the lists, or make a pack with --skip-bad."
+        if table.faults
+        else "To leave those out, make a pack with --skip-bad."
+    )
     if table.empty:
         message = "%d captions hold no frame and are left out: %s"
         _log.warning(message, len(table.empty), ", ".join(table.empty[:20]))

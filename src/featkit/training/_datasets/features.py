@@ -6,7 +6,7 @@ import itertools
 import math
 import os
 import zlib
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -31,6 +31,7 @@ from featkit._options.job import ManifestOptions
 from featkit._options.keywords import also_takes
 from featkit._tables.access import TableAccess
 from featkit._tables.catalog import verify_unpickled
+from featkit._tables.corpus_tables import TableInput, table_name
 from featkit._tables.formats.base import ReadPolicy
 from featkit._tables.frame_times import find_frame_rate
 from featkit._tables.readers import open_catalog
@@ -48,8 +49,6 @@ from featkit.training._datasets.feature_sources import (
 from featkit.training._datasets.options import (
     DatasetOptions,
     ListPerSource,
-    OneOrMoreNames,
-    as_names,
     explains_unknown_keywords,
     list_for_each_source,
 )
@@ -87,7 +86,7 @@ class FeatureDataset(BaseDataset):
     @also_takes(DatasetOptions)
     def __init__(
         self,
-        source: OneOrMoreNames,
+        source: TableInput | Sequence[TableInput],
         *,
         text: ListPerSource = None,
         labels: ListPerSource = None,
@@ -106,7 +105,10 @@ class FeatureDataset(BaseDataset):
         self._arguments |= options
         if payload not in _PAYLOADS:
             raise UsageError(f"payload is one of {', '.join(_PAYLOADS)}, not {payload!r}")
-        names = as_names(source)
+        given: Any = source if isinstance(source, list | tuple) else [source]
+        names = list(map(table_name, given))
+        if not names:
+            raise UsageError("the list of sources is empty")
         self._payload = payload
         self._serves_features = payload == "feats"
         self._options = DatasetOptions(**options)
