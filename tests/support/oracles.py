@@ -39,6 +39,7 @@ PACKAGES = {
     "lightning": {"lightning", *_TORCH},
     **{name: {name} for name in ("atheris", "librosa", "matplotlib", "pyarrow", "webdataset")},
     "sentencepiece": {"sentencepiece"},
+    "lilcom": {"lilcom"},
 }
 _VARIABLES = (
     "KALDI_BIN",
