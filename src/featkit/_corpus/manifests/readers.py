@@ -43,6 +43,8 @@ def utterances_of_records(
     parse: RecordParser,
     file_name: str,
     context: ReadingContext,
+    *,
+    key_hint: str = "",
 ) -> Utterances:
     """Parse each record, and yield the utterances whose keys are valid and new.
 
@@ -51,6 +53,8 @@ def utterances_of_records(
     - `DataError`, if the record is malformed. That is noted as a problem, and the reading goes on.
     - `UnsupportedUtterance`, which makes an utterance that fails when its turn comes.
     - `JobError`, if the whole file is wrong. That ends the reading.
+
+    `key_hint` is the remedy for a repeated key, if it is not the usual one.
     """
     is_empty = True
     for line, record in numbered_records:
@@ -63,7 +67,7 @@ def utterances_of_records(
             problem = with_location(raise_unless_skippable(error), f"{file_name}:{line}")
             context.problems.add(problem.message, problem.hint)
             continue
-        if context.claim_key(utterance.key, file_name, line):
+        if context.claim_key(utterance.key, file_name, line, key_hint):
             yield utterance
     if is_empty and not context.problems.count:
         context.problems.add(f"{file_name} lists no utterance")
