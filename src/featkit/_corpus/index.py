@@ -16,9 +16,9 @@ import tempfile
 import weakref
 import zlib
 from array import array
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,6 +26,7 @@ import numpy as np
 from featkit._audio.base import ALL_SAMPLES, nearest_sample
 from featkit._audio.segments import NOMINAL_RATE, TO_THE_END, ManifestConstraints, Segment
 from featkit._audio.sources import AudioSource
+from featkit._columns import Columns, column, columns_of
 from featkit._corpus.clips import CorpusOptions
 from featkit._corpus.data_dir import data_dir_files
 from featkit._corpus.forms import find_files, form_by_name
@@ -54,6 +55,7 @@ from featkit._tables.formats.base import ReadPolicy
 from featkit._tables.lists import KeyIndex, label_sequence_of, read_label_sequences
 
 UNKNOWN_LENGTH = -1
+_NO_NOTES = Annotations()
 _LONGEST_BELIEVED_BOUND = 600  # seconds. A longer duration in NeMo's manifests is a placeholder.
 _MIN_CACHED_ROWS = 2000  # Fewer are listed in a moment, and would only clutter the cache.
 
@@ -125,7 +127,7 @@ class CorpusIndex:
     """All that the lists say about a corpus, with a row for each utterance."""
 
     locator: ErrorLocator
-    row_bytes: Array  # each row as `_encode_row` gives it, one after another
+    row_bytes: Array  # each row in the format of `marshal`, one after another
     row_starts: Array  # within those bytes, and at last their end
     key_hashes: Array  # CRC-32s, which seed the augmentation
     sample_counts: Array  # or UNKNOWN_LENGTH, where the lists do not tell
@@ -213,6 +215,21 @@ class _IndexDependencies(NamedTuple):
         return key._replace(state=key.state + stamp_of_files(files) + folder)
 
 
+@dataclass(repr=False, eq=False)
+class _IndexRows:
+    """The rows of an index that is being built. `CorpusIndex` explains the fields."""
+
+    encoded: bytearray = field(default_factory=bytearray)
+    sizes: "array[int]" = field(default_factory=lambda: array("q", [0]))  # after one 0
+    key_hashes: "array[int]" = field(default_factory=lambda: array("Q"))
+    sample_counts: "array[int]" = field(default_factory=lambda: array("q"))
+    sample_rates: "array[int]" = field(default_factory=lambda: array("q"))
+    labels: set[str | None] = field(default_factory=set)
+    with_text: int = 0
+    with_label: int = 0
+    crc32: int = 0
+
+
 class _IndexBuilder:
     """Reads the lists once, looks for each file, and encodes each utterance as a row."""
 
@@ -236,6 +253,7 @@ class _IndexBuilder:
         if request.durations:
             self._durations = KeyIndex(request.durations, inputs, self._problems)
 
+        self._variants = Variants(request.options.inputs)
         self._unpacker = ShardUnpacker(inputs, Spool(), manifests)
         self._working_directory = from_bytes(os.getcwdb())
         self._copied_audio: FileHandle | None = None
@@ -245,52 +263,56 @@ class _IndexBuilder:
         self.has_found_bad = False
 
     def build(self) -> CorpusIndex:
-        row_bytes = bytearray()
-        row_starts = array("q", [0])
-        key_hashes = array("Q")
-        sample_counts = array("q")
-        sample_rates = array("q")
-        labels: set[str | None] = set()
-        rows_with_text = rows_with_label = crc = 0
-        variants = Variants(self._request.options.inputs)
-        as_listed = Variant()
-
-        for utterance in self._utterances():
-            key = utterance.key
-            segment = utterance.segment
-            notes = variants.notes_of(utterance, as_listed)  # those of the chosen channel
-            text = notes.text and one_line(notes.text)
-            label = notes.speaker
-
-            row_bytes += _encode_row(utterance, text, label)
-            row_starts.append(len(row_bytes))
-            key_hashes.append(zlib.crc32(to_bytes(key)))
-            count, rate = self._listed_length(key, segment)
-            sample_counts.append(count)
-            sample_rates.append(rate)
-            if self._label_sequences is None:
-                labels.add(label)
-            rows_with_text += text is not None
-            rows_with_label += label is not None
-            # Loader states and pickled datasets store this checksum, so its terms must not change.
-            stretch = segment and (segment.start, segment.end, segment.channel)
-            crc = zlib.crc32(ascii((key, text, label, stretch)).encode(), crc)
-
+        rows = _IndexRows()
+        with closing(self._unpacker):
+            for chunk in self._lists.chunks():
+                if checked := self._checked(chunk):
+                    self._add(checked, rows)
         self._problems.raise_if_any()
+        has_label_sequences = self._label_sequences is not None
         return CorpusIndex(
             locator=self._lists.locator,
-            row_bytes=np.asarray(memoryview(row_bytes)),
-            row_starts=np.asarray(row_starts),
-            key_hashes=np.asarray(key_hashes),
-            sample_counts=np.asarray(sample_counts),
-            sample_rates=np.asarray(sample_rates),
-            labels=[label for label in labels if label],
-            has_label_sequences=self._label_sequences is not None,
-            rows_with_text=rows_with_text,
-            rows_with_label=rows_with_label,
-            crc32=crc,
+            row_bytes=np.asarray(memoryview(rows.encoded)),
+            row_starts=np.cumsum(rows.sizes),
+            key_hashes=np.asarray(rows.key_hashes),
+            sample_counts=np.asarray(rows.sample_counts),
+            sample_rates=np.asarray(rows.sample_rates),
+            labels=[label for label in rows.labels if label],
+            has_label_sequences=has_label_sequences,
+            rows_with_text=rows.with_text,
+            rows_with_label=rows.with_label,
+            crc32=rows.crc32,
             copied_audio=self._copied_audio,
         )
+
+    def _add(self, chunk: UtteranceChunk, rows: "_IndexRows") -> None:
+        """Append a chunk's rows. It goes by columns, since a corpus may have millions."""
+        keys = column(chunk, Utterance.key)
+        segments = column(chunk, Utterance.segment)
+        notes = [each or _NO_NOTES for each in column(chunk, Utterance.notes)]
+        if any(column(notes, Annotations.by_channel)):
+            notes = [self._variants.notes_of(utterance, Variant()) for utterance in chunk]
+        texts = [text and one_line(text) for text in column(notes, Annotations.text)]
+        labels = column(notes, Annotations.speaker)
+
+        sources = map(_encode_source, column(chunk, Utterance.source))
+        fields = zip(keys, texts, labels, sources, map(_encode_segment, segments), strict=True)
+        encoded = list(map(marshal.dumps, fields))
+        rows.encoded += b"".join(encoded)
+        rows.sizes.extend(map(len, encoded))
+        rows.key_hashes.extend(map(zlib.crc32, to_bytes("\0".join(keys)).split(b"\0")))
+        counts, rates = zip(*map(self._listed_length, keys, segments), strict=True)
+        rows.sample_counts.extend(counts)
+        rows.sample_rates.extend(rates)
+
+        if self._label_sequences is None:
+            rows.labels.update(labels)
+        rows.with_text += len(texts) - texts.count(None)
+        rows.with_label += len(labels) - labels.count(None)
+        # Loader states and pickled datasets store this checksum, so its terms must not change.
+        stretches = [each and (each.start, each.end, each.channel) for each in segments]
+        terms = map(ascii, zip(keys, texts, labels, stretches, strict=True))
+        rows.crc32 = zlib.crc32("".join(terms).encode(), rows.crc32)
 
     def dependencies(self) -> _IndexDependencies:
         """Call this after `build`."""
@@ -298,19 +320,35 @@ class _IndexBuilder:
         has_relative_paths = self._has_relative_paths or searches.from_working_directory
         return _IndexDependencies(sorted(self._archives), searches.patterns, has_relative_paths)
 
-    def _utterances(self) -> Iterator[Utterance]:
-        with closing(self._unpacker):
-            for chunk in self._lists.chunks():
-                yield from self._checked(chunk)
-
-    def _checked(self, chunk: UtteranceChunk) -> Iterator[Utterance]:
-        """Yield the chunk's utterances, annotated, and with sources that can be read again."""
+    def _checked(self, chunk: UtteranceChunk) -> UtteranceChunk:
+        """Return the chunk's utterances, annotated, and with sources that can be read again."""
         errors: dict[str, DataError] = {}
-        found_sources = {
-            found.key: found.source
-            for located in self._lists.located([chunk], on_bad=errors.__setitem__)
-            for found in located
-        }
+        found = next(self._lists.located([chunk], on_bad=errors.__setitem__), ())
+        keys = column(found, Utterance.key)
+        sources = column(found, Utterance.source)
+        if len(found) < len(chunk) or self._annotator or self._label_sequences is not None:
+            return list(self._checked_singly(chunk, dict(zip(keys, sources, strict=True)), errors))
+        if set(column(sources, AudioSource.kind)) == {"file"}:
+            sources = self._anchored_files(sources)
+        else:
+            sources = list(map(self._reopenable, keys, sources))
+        segments = column(found, Utterance.segment)
+        return Columns(Utterance, keys, sources, segments, notes=column(found, Utterance.notes))
+
+    def _anchored_files(self, files: Sequence[AudioSource]) -> Sequence[AudioSource]:
+        """The batch form of `_reopenable`, for plain files."""
+        listed, *other_columns = columns_of(files)
+        folder = os.path.join(self._working_directory, "")
+        names = [name if name.startswith("/") else folder + name for name in listed]
+        self._has_relative_paths |= names != list(listed)
+        return Columns(AudioSource, names, *other_columns)
+
+    def _checked_singly(
+        self,
+        chunk: UtteranceChunk,
+        found_sources: dict[str, AudioSource],
+        errors: dict[str, DataError],
+    ) -> Iterator[Utterance]:
         for utterance in chunk:
             key = utterance.key
             listed = utterance.source
@@ -437,12 +475,9 @@ class _CopiedAudio:
 # quicker and smaller than a pickle, but takes only plain tuples.
 
 
-def _encode_row(utterance: Utterance, text: str | None, label: str | None) -> bytes:
-    segment = _encode_segment(utterance.segment) if utterance.segment else None
-    return marshal.dumps((utterance.key, text, label, _encode_source(utterance.source), segment))
-
-
-def _encode_segment(segment: Segment) -> tuple[Any, ...]:
+def _encode_segment(segment: Segment | None) -> tuple[Any, ...] | None:
+    if not segment:
+        return None
     _, recording, start, end, channel, line, constraints = segment
     return recording, start, end, channel, line, constraints and tuple(constraints)
 
