@@ -73,6 +73,7 @@ class IndexRequest:
     labels: str | None = None  # speakers, other classes, or sequences of integers
     durations: str | None = None
     wants_data_dir_text: bool = True
+    uses_text: bool = False  # If so, a manifest whose text is empty in every row is refused.
     # If true, a bad utterance keeps its row, and fails when it is opened. So ranks that lack
     # different files still plan from the same rows. If false, all bad ones are refused together.
     keeps_bad: bool = False
@@ -240,7 +241,7 @@ class _IndexBuilder:
         policy = ReadPolicy(allow_commands=request.allow_commands)
         access = TableAccess(policy, inputs, self._problems)
         audio = parse_rspecifier(request.audio)
-        uses_text = request.wants_data_dir_text and not request.text
+        uses_text = request.uses_text and not request.text
         wanted = AnnotationRequest(notes=True, uses_text=uses_text)
         self._lists = CorpusLists(audio, request.segments, access, manifests, wanted)
         # The lists by key are applied here and not by `CorpusLists`, since an utterance whose file
