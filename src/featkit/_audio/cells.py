@@ -29,6 +29,7 @@ from featkit._rows import Array
 Cast = tuple[int, ...]
 
 _WAV_HEADER = struct.Struct("<4sI8sIHHIIHH4sI")
+WAV_HEADER_BYTES = _WAV_HEADER.size
 _PEAK_LIMIT = 16  # Floats may overshoot ±1 a little. Those on the int16 scale go far beyond this.
 _BLOCK_SECONDS = 30  # that are resampled at a time
 

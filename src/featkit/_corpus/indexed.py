@@ -23,6 +23,7 @@ from featkit._audio.sources import AudioSource
 from featkit._corpus.clips import CorpusClip, Cutter
 from featkit._corpus.index import UNKNOWN_LENGTH, IndexRequest, index_corpus
 from featkit._corpus.index_cache import IndexCacheFile, stamp_of_files
+from featkit._corpus.live import refuse_if_live_stream
 from featkit._corpus.opening import ClipConsumer, ClipOpener
 from featkit._corpus.unpacker import ShardUnpacker
 from featkit._corpus.utterances import Utterance
@@ -57,6 +58,7 @@ class IndexedCorpus:
     def __init__(
         self, request: IndexRequest, inputs: Inputs, warnings: JobWarnings | None = None
     ) -> None:
+        refuse_if_live_stream(request.audio)
         self.index = index_corpus(request, inputs)
         self._audio = request.audio  # It may carry a live object, whose rows are read from memory.
         self._keeps_bad = request.keeps_bad

@@ -29,11 +29,12 @@ AudioInput = PathName | LiveObject
 class _LiveKind(NamedTuple):
     attributes: tuple[str, ...]  # that its class has
     module: str
+    is_stream: bool = False  # whether it can only be read from its start
 
 
 _LIVE_KINDS = (
-    _LiveKind(("cache_files", "select", "features"), "featkit._corpus.shards.live_dataset"),
-    _LiveKind(("set_epoch", "take", "features"), "featkit._corpus.shards.live_iterable"),
+    _LiveKind(("cache_files", "select", "features"), "featkit._corpus.hugging_face.live_dataset"),
+    _LiveKind(("set_epoch", "take", "features"), "featkit._corpus.hugging_face.live_iterable", True),
     _LiveKind(("filter_supervisions", "to_eager"), "featkit._corpus.manifests.lhotse_live"),
 )
 
@@ -45,14 +46,14 @@ class LiveAudio(str):
     """
 
     value: Any
-    module: str
+    kind: _LiveKind
     # What its reader needs for as long as its utterances may be opened.
     kept: list[object]
 
     @classmethod
-    def of(cls, value: object, module: str) -> Self:
+    def of(cls, value: object, kind: _LiveKind) -> Self:
         name = cls(f"<{type(value).__name__}>")
-        name.value, name.module, name.kept = value, module, []
+        name.value, name.kind, name.kept = value, kind, []
         return name
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -60,7 +61,7 @@ class LiveAudio(str):
         return str, (str(self),)
 
     def utterances(self, context: "ReadingContext") -> "Utterances":
-        reader = importlib.import_module(self.module)
+        reader = importlib.import_module(self.kind.module)
         found: Utterances = reader.utterances(self.value, context)
         return found
 
@@ -69,9 +70,9 @@ def audio_name(audio: AudioInput) -> str:
     """Return the name of a path, or of a live object. Public functions do this with their AUDIO."""
     if isinstance(audio, str | os.PathLike):
         return os.fspath(audio)
-    for attributes, module in _LIVE_KINDS:
-        if all(hasattr(type(audio), name) for name in attributes):
-            return LiveAudio.of(audio, module)
+    for kind in _LIVE_KINDS:
+        if all(hasattr(type(audio), name) for name in kind.attributes):
+            return LiveAudio.of(audio, kind)
     if isinstance(audio, dict) and audio and all(hasattr(x, "features") for x in audio.values()):
         cause = f"this {type(audio).__name__} has the splits {', '.join(map(str, audio))}"
         raise UsageError(cause, f"Give one of them, as in dataset[{str(next(iter(audio)))!r}].")
@@ -81,6 +82,15 @@ def audio_name(audio: AudioInput) -> str:
 def as_given(name: str) -> Any:
     """The reverse of `audio_name`."""
     return name.value if isinstance(name, LiveAudio) else name
+
+
+def refuse_if_live_stream(name: str) -> None:
+    """Refuse, for a dataset, an object whose rows cannot be read at random."""
+    if isinstance(name, LiveAudio) and name.kind.is_stream:
+        raise UsageError(
+            f"{name} can only be read in order, and a dataset reads its rows at random",
+            "Load it without streaming=True, or loop over featkit.open_corpus(dataset).",
+        )
 
 
 def refuse_if_live(name: str, what: str) -> None:

@@ -21,9 +21,10 @@ _ShardEntries = Generator[tuple[int, ByteStore], None, None]  # each with its po
 class ShardUnpacker:
     """Gives each utterance of a shard its bytes.
 
-    A member of a plain tar file is read by its offset. Any other shard, such as a compressed one,
-    can only be read from its start, and is read once as long as its entries are asked for in order.
-    Segments may ask in another order. The whole shard is then read once more, into the spool.
+    A member of a plain tar or Arrow file is read by its offset. Any other shard, such as a
+    compressed one, is read from its start, and once as long as its entries are asked for in order.
+    Segments may ask in another order. The whole shard is then read once more, and what cannot be
+    found again by its `cell` goes into the spool.
     """
 
     def __init__(self, inputs: Inputs, spool: Spool, options: ManifestOptions) -> None:
@@ -31,7 +32,7 @@ class ShardUnpacker:
         self._spool = spool
         self._options = options
         self._files = FileOpener()
-        self._spooled_shards: dict[str, dict[int, ByteStore]] = {}
+        self._spooled_shards: dict[str, dict[int, ByteStore | AudioSource]] = {}
         self._begun_shards: set[str] = set()
         # The shard that is being read in order, and the entry that it has got to.
         self._shard = ""
@@ -58,9 +59,17 @@ class ShardUnpacker:
 
     def seekable(self, source: AudioSource) -> AudioSource:
         """Return a "packed" source as a "member", if its shard can be read at random after all."""
+        if not source.shard[0].endswith("|"):
+            [(_, listed, *_)] = self.attach([Utterance("", source)])
+            if listed.spooled and (cell := getattr(listed.spooled, "cell", ())):
+                return source._replace(kind="member", size=listed.spooled.size, cell=cell)
         return source
 
     def _member(self, source: AudioSource) -> ByteStore:
+        if source.cell:
+            from featkit._corpus.hugging_face.cells import open_cell  # Most jobs have no tables.
+
+            return open_cell(source, self._files)
         shard, offset = source.shard
         data = FileSlice(self._files, shard, offset)
         source.check(shard, data.stamp)
@@ -74,6 +83,8 @@ class ShardUnpacker:
             self._begin(source)
         if shard in self._spooled_shards:
             found = self._spooled_shards[shard].get(position)
+            if isinstance(found, AudioSource):
+                found = self._member(found)
         else:
             while self._entries and self._position < position:
                 self._position, self._entry = next(self._entries, (position, None))
@@ -88,13 +99,18 @@ class ShardUnpacker:
         shard, position = source.shard
         if shard in self._begun_shards:
             self._spooled_shards[shard] = {
-                at: self._spool.record(read_chunks(entry, 0, entry.size))
-                for at, entry in self._read_entries(source, 0)
+                at: self._kept(source, entry) for at, entry in self._read_entries(source, 0)
             }
         else:
             self._begun_shards.add(shard)
             self._shard = shard
             self._entries = self._read_entries(source, position)
+
+    def _kept(self, source: AudioSource, entry: ByteStore) -> ByteStore | AudioSource:
+        """Return an entry of the shard of `source`, in a form that can wait in any number."""
+        if cell := getattr(entry, "cell", ()):
+            return source._replace(size=entry.size, cell=cell)
+        return self._spool.record(read_chunks(entry, 0, entry.size))
 
     def _read_entries(self, source: AudioSource, first: int) -> _ShardEntries:
         from featkit._corpus.shards.listing import shard_format_of  # Most jobs have no shards.

@@ -50,7 +50,9 @@ class ArrowBatch:
 
     def unread_column(self, name: str) -> Any:
         """Return a column's array, to find its buffers. Their contents may be blank."""
-        return self._batch.column(self._batch.schema.names.index(name))
+        array = self._batch.column(self._batch.schema.names.index(name))
+        array.validate()  # only its sizes
+        return array
 
     def column(self, name: str, without: Collection[Any] = ()) -> Any:
         """Read and check a column, but for the buffers `without`."""

@@ -163,6 +163,7 @@ class AudioDataset(BaseDataset):
                 labels=label_lists[number],
                 wants_data_dir_text=not (self._options.keeps_order or self._augmenter.crop_seconds),
                 keeps_bad=self._skips_bad,
+                uses_text=self._options.needs_text,
             )
             for number, name in enumerate(names)
         ]
