@@ -104,7 +104,8 @@ def test_too_short_a_length_is_an_estimate_from_a_command_and_an_error_in_a_file
     ("contents", "cause"),
     [
         (b"", "empty"),
-        (b"<html>not found</html>" * 100, "not in an audio format"),
+        (b"<html>not found</html>" * 100, "is an HTML page"),
+        (b"not found " * 100, "not in an audio format"),
         (b"RIFF\0\0", "truncated"),
         (wav_bytes([]), "0 samples"),
         (wav_bytes([1] * 399), "399 samples, too few for one frame"),

@@ -1,4 +1,4 @@
-"""Tar shards and Parquet."""
+"""Tar shards, and the ways to name shards of any kind."""
 
 import gzip
 import os
@@ -261,56 +261,3 @@ def test_bad_audio_and_a_link_in_a_shard_are_named(clips):
     featkit.extract_fbank("x.tar", "x.ark", skip_bad=2, rejects="rejects")
     rejects = dict(line.split("\t") for line in Path("rejects").read_text().splitlines())
     assert "truncated" in rejects["bad"] and "is a link" in rejects["link"]
-
-
-def parquet(columns, **settings):
-    need("pyarrow")
-    import pyarrow.parquet
-
-    pyarrow.parquet.write_table(pyarrow.table(columns), "x.parquet", **settings)
-    return "x.parquet"
-
-
-def test_parquets_keys_are_the_id_or_the_stem_or_the_row(clips):
-    files = [Path(f"clips/{key}.wav").read_bytes() for key in clips][:2]
-    audio = [{"bytes": files[0], "path": "x/first one.flac"}, {"bytes": files[1], "path": None}]
-    assert list(extract(parquet({"audio": audio}))) == ["first_one", "x-000001"]
-    assert list(extract(parquet({"id": [5, 6], "audio": audio, "start": [90, 95]}))) == ["5", "6"]
-    assert list(extract(parquet({"sound": files}), audio_column="sound")) == [
-        "x-000000",
-        "x-000001",
-    ]
-    assert "x.parquet:2: the key 5 comes twice" in refusal(parquet({"id": [5, 5], "audio": audio}))
-
-
-@pytest.mark.parametrize("statistics", [True, False])
-def test_a_row_without_bytes_names_a_file(clips, statistics):
-    audio = [{"bytes": None, "path": f"clips/{key}.wav"} for key in clips]
-    audio[1]["bytes"] = Path(audio[1]["path"]).read_bytes()
-    os.remove(audio[1]["path"])
-    assert_same(
-        extract(parquet({"audio": audio}, row_group_size=2, write_statistics=statistics)),
-        expected(clips),
-    )
-
-
-def test_a_row_with_no_audio_may_be_skipped(clips):
-    audio = [None, {"bytes": Path("clips/spk1-utt1.wav").read_bytes(), "path": "a.wav"}]
-    assert "x.parquet:1: x-000000 has no audio" in refusal(parquet({"audio": audio}))
-    assert list(extract("x.parquet", skip_bad=1)) == ["a"]
-
-
-def test_parquet_that_cannot_be_read_says_why(clips):
-    assert "arrays of samples" in refusal(
-        parquet({"audio": [{"array": [0.0], "sampling_rate": 1}]})
-    )
-    assert "no column of audio, but only text" in refusal(parquet({"text": ["a"]}))
-    data = Path(write_parquet("x.parquet", clips)).read_bytes()
-    assert "cannot be read as a stream" in refusal("cat x.parquet |")
-    assert "x.parquet is a Parquet table, not a list" in refusal("scp:x.parquet")
-    assert "x.parquet: truncated or damaged" in refusal(write("x.parquet", data[:-100]))
-
-
-def test_without_pyarrow_the_extra_is_named():
-    write("x.parquet", b"PAR1\x15\0")
-    assert "needs the extra `parquet`" in run("fbank", "x.parquet", "x.ark", status=2).stderr

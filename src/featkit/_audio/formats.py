@@ -30,6 +30,7 @@ from featkit._audio.pcm import PcmAudio, PcmLayout
 from featkit._audio.piped_lengths import PipedLength, check_piped_length
 from featkit._audio.sources import AudioSource
 from featkit._errors import JobError
+from featkit._io.file_types import foreign_file_error
 from featkit._io.processes import ChildProcesses, shell_arguments
 from featkit._io.specifiers import to_bytes
 from featkit._io.spool import SPOOL_BLOCK_BYTES, Spool
@@ -311,6 +312,8 @@ def _check_starts_as_audio(block: bytes) -> None:
         raise BadAudio("its output is empty", _SEND_WAV_HINT)
     if _container_by_ffmpeg(MemoryStore(block)):
         return
+    if foreign := foreign_file_error(block, "its output", may_be_features=False):
+        raise BadAudio(foreign.message, foreign.hint)
     if _looks_like_headerless_pcm(MemoryStore(block)):
         raise BadAudio("its output looks like headerless PCM", _SEND_WAV_HINT)
     raise BadAudio(f"its output starts with {block[:12]!r}, which is not audio", _SEND_WAV_HINT)
@@ -335,6 +338,8 @@ def _looks_like_headerless_pcm(data: ByteStore) -> bool:
 
 
 def _unknown_format_error(data: ByteStore, source: AudioSource) -> BadAudio:
+    if foreign := foreign_file_error(read_bytes(data, 0, 4096), "it", may_be_features=False):
+        return BadAudio(foreign.message, foreign.hint)
     extension = os.path.splitext(source.name)[1].lower()
     if extension in _HEADERLESS_EXTENSIONS or _looks_like_headerless_pcm(data):
         name = shlex.quote(source.name) if source.kind == "file" else "FILE"

@@ -5,6 +5,7 @@ Which form a folder has is decided by the table `_folder_forms` in `forms.py`.
 
 import functools
 import os
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import NoReturn
@@ -17,6 +18,9 @@ from featkit._io.archives import key_problem
 from featkit._io.file_types import AUDIO_EXTENSIONS, SHARD_EXTENSIONS
 from featkit._io.specifiers import from_bytes, to_bytes
 from featkit._io.text import InputProblems
+
+# Hugging Face's datasets leaves the results of `map` and `filter` beside a dataset's own shards.
+_RESULT_OF_MAP = re.compile(r"(^|/)cache-[^/]*\.arrow$")
 
 
 class FolderListing:
@@ -44,7 +48,11 @@ class FolderListing:
     @functools.cached_property
     def shards(self) -> list[str]:
         """The files that are named as shards, sorted in the C locale, as paths for `open`."""
-        named = (file for file in self.files if file.lower().endswith(SHARD_EXTENSIONS))
+        named = (
+            file
+            for file in self.files
+            if file.lower().endswith(SHARD_EXTENSIONS) and not _RESULT_OF_MAP.search(file)
+        )
         return [os.fsdecode(file) for file in sorted(map(to_bytes, named))]
 
     def count_others(self, taken: Iterable[str], context: ReadingContext) -> None:

@@ -11,13 +11,18 @@ a folder has two such functions too, and a row in `_folder_forms`.
 
 import contextlib
 import os
+from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from featkit._audio.sources import URL, AudioSource, take_entry
 from featkit._columns import Columns
-from featkit._corpus.folders import FolderListing, read_audio_files, utterances_of_files
-from featkit._corpus.folders import extension_of as extension_of
+from featkit._corpus.folders import (
+    FolderListing,
+    extension_of,
+    read_audio_files,
+    utterances_of_files,
+)
 from featkit._corpus.folders import find_files as find_files
 from featkit._corpus.reading import SHARD_RANGE, ReadingContext, first_line_of, has_extension
 from featkit._corpus.utterances import Utterance, UtteranceChunk, Utterances, in_chunks
@@ -27,12 +32,15 @@ from featkit._io.cursor import ByteCursor, StreamCursor
 from featkit._io.file_types import (
     AUDIO_EXTENSIONS,
     SHARD_EXTENSIONS,
+    SHARD_MANIFEST_EXTENSIONS,
     PeekedInput,
     content_type_of,
+    foreign_file_error,
     open_and_peek,
 )
+from featkit._io.inputs import display_name
 from featkit._io.snapshots import STAMP_SIZE_AND_MTIME
-from featkit._io.specifiers import ReadSpecifier, from_bytes, input_command, split_offset
+from featkit._io.specifiers import ReadSpecifier, from_bytes, input_command, split_offset, to_bytes
 from featkit._io.stores import FileOpener, FileStore
 from featkit._io.text import KeyedList
 from featkit._options.job import ManifestOptions
@@ -40,6 +48,7 @@ from featkit._options.job import ManifestOptions
 # A file with such a name never counts as one of Kaldi's lists, which are trusted to run commands.
 _MANIFEST_EXTENSIONS = (".json", ".jsonl", ".csv", ".tsv", ".yaml", ".yml", ".arrow")
 _HEAD_BYTES = 2**16
+_EXTENSIONS_TO_TRY = 8
 # In place of a form's reader. A wav.scp is read by columns, and not an utterance at a time.
 _AS_WAV_SCP = None
 
@@ -60,7 +69,10 @@ def _content_forms() -> tuple[ContentForm, ...]:
 
     return (
         ContentForm(shards.is_shard, shards.read_shard),
+        ContentForm(shards.is_manifest_of_shards, shards.read_manifest_of_shards),
         ContentForm(manifests.starts_as_json, manifests.read_json),
+        # A line of LJSpeech may end in a bar, as a command does.
+        ContentForm(manifests.is_headerless, manifests.read_delimited),
         # The reader of a wav.scp explains what a binary file may be.
         ContentForm(_is_binary, _AS_WAV_SCP, is_list=True),
         ContentForm(shards.is_list_of_shards, shards.read_list_of_shards, is_list=True),
@@ -80,11 +92,18 @@ class FolderForm(NamedTuple):
 
 def _folder_forms() -> tuple[FolderForm, ...]:
     """Return the table of folders. A folder has the first form that it matches."""
+    from featkit._corpus.manifests import described_folders
     from featkit._corpus.shards import listing as shards
+    from featkit._corpus.shards import saved_dataset
 
     return (
-        FolderForm(_has_audio_files, read_audio_files),
+        FolderForm(saved_dataset.matches, saved_dataset.read),
+        FolderForm(described_folders.is_audio_folder, described_folders.read_audio_folder),
+        FolderForm(described_folders.is_ljspeech, described_folders.read_ljspeech),
+        FolderForm(_has_audio_files, _read_loose_audio),
+        # Also lhotse Shar and NeMo's tarred corpora, whose shards each find their manifests.
         FolderForm(shards.is_folder_of_shards, shards.read_folder_of_shards),
+        FolderForm(shards.is_folder_of_manifests, shards.read_folder_of_manifests),
     )
 
 
@@ -95,7 +114,11 @@ def read_utterances(audio: ReadSpecifier, context: ReadingContext) -> Iterator[U
         context.is_list = True
         yield from _read_wav_scp(audio.name, None, context)
     elif form_name == "ark":
-        yield from _read_archive(audio.name, context)
+        try:
+            yield from _read_archive(audio.name, context)
+        except DataError as error:
+            head = head_of(audio.name)
+            raise foreign_file_error(head, audio.name, may_be_features=False) or error from None
     elif form_name == "file":
         path = from_bytes(os.fsencode(audio.name))
         yield from in_chunks(utterances_of_files([path], None, context.problems))
@@ -130,7 +153,8 @@ def form_by_name(audio: ReadSpecifier) -> str:
         if URL.match(name):
             hint = f"Fetch it with a command in its place: 'curl -sSfL {name} |'"
             raise DataError(f"{name} is a URL", hint)
-        if SHARD_RANGE.search(name) or ("*" in name and name.lower().endswith(SHARD_EXTENSIONS)):
+        names_shards = has_extension(name, *SHARD_EXTENSIONS, *SHARD_MANIFEST_EXTENSIONS)
+        if SHARD_RANGE.search(name) or ("*" in name and names_shards):
             return "range"
     extension = extension_of(name)
     if extension in (".ark", ".scp"):
@@ -139,7 +163,12 @@ def form_by_name(audio: ReadSpecifier) -> str:
 
 
 def form_by_content(file: PeekedInput, options: ManifestOptions) -> ContentForm:
-    """Return the form of an open file. A file of no other form is taken for a wav.scp."""
+    """Return the form of an open file. A file of no other form is taken for a wav.scp.
+
+    Raises `DataError` for a file that featkit knows, but does not read.
+    """
+    if error := foreign_file_error(file.head, display_name(file.name), may_be_features=False):
+        raise error
     for form in _content_forms():
         if form.matches(file, options):
             return form
@@ -249,9 +278,31 @@ def _read_folder(name: str, context: ReadingContext) -> Utterances:
     form = form_of_folder(folder, context.options)
     if form:
         return form.read(folder, context)
-    hint = f"Did you mean {folder.path('wav.scp')}, or --data-dir?" if folder.has("wav.scp") else ""
-    raise DataError(f"there are no audio files in {name}", hint)
+    cause = f"there are no audio files in {name}"
+    if folder.has("wav.scp"):
+        raise DataError(cause, f"Did you mean {folder.path('wav.scp')}, or --data-dir?")
+    if error := _commonest_foreign_file(folder):
+        raise DataError(f"{cause}, and {error.message}", error.hint)
+    raise DataError(cause)
+
+
+def _commonest_foreign_file(folder: FolderListing) -> DataError | None:
+    """Say what a folder with no audio has, by one file of each of its commonest extensions."""
+    examples = {extension_of(file): file for file in sorted(folder.files, reverse=True)}
+    for extension, _ in Counter(map(extension_of, folder.files)).most_common(_EXTENSIONS_TO_TRY):
+        path = os.fsdecode(to_bytes(examples[extension]))
+        if error := foreign_file_error(head_of(path), path, may_be_features=False):
+            return error
+    return None
 
 
 def _has_audio_files(folder: FolderListing, options: ManifestOptions) -> bool:
     return bool(folder.audio_files)
+
+
+def _read_loose_audio(folder: FolderListing, context: ReadingContext) -> Utterances:
+    if folder.shards:
+        from featkit._corpus.shards.beside_audio import refuse_if_shards_have_other_audio
+
+        refuse_if_shards_have_other_audio(folder, context)
+    return read_audio_files(folder, context)

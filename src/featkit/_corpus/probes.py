@@ -3,18 +3,18 @@
 import contextlib
 import os
 
+from featkit._corpus.folders import FolderListing, extension_of
 from featkit._corpus.forms import (
-    extension_of,
-    find_files,
     form_by_content,
     form_by_name,
+    form_of_folder,
     head_of,
     is_named_as_manifest,
     starts_as_audio,
 )
 from featkit._errors import DataError
 from featkit._io.archives import KALDIIO_AUDIO_TAG
-from featkit._io.file_types import AUDIO_EXTENSIONS, SHARD_EXTENSIONS, open_and_peek
+from featkit._io.file_types import AUDIO_EXTENSIONS, open_and_peek
 from featkit._io.permission import may_run_command
 from featkit._io.processes import shell_arguments
 from featkit._io.specifiers import (
@@ -47,7 +47,7 @@ def holds_audio(source: str, access: TableAccess, options: ManifestOptions) -> b
         return False
     form = form_by_name(ReadSpecifier("", name))
     if form == "folder":
-        return _folder_holds_audio(name)
+        return _folder_holds_audio(name, options)
     if form in ("file", "range") or os.path.basename(name) == "wav.scp":
         return True
 
@@ -65,16 +65,15 @@ def is_folder_of_audio(name: str) -> bool:
     """Whether this is a folder of audio files, as opposed to one of shards or a data directory."""
     if not os.path.isdir(name) or os.path.exists(os.path.join(name, "wav.scp")):
         return False
-    return any(extension_of(path) in AUDIO_EXTENSIONS for path in find_files(name))
+    return bool(FolderListing(name).audio_files)
 
 
-def _folder_holds_audio(folder: str) -> bool:
+def _folder_holds_audio(folder: str, options: ManifestOptions) -> bool:
     """Whether a folder has audio files or shards, and is no table of features."""
     for name in os.listdir(folder):
         if name == PACK_RECORDS or name.lower().endswith(FILE_EXTENSIONS):
             return False
-    extensions = (*AUDIO_EXTENSIONS, *SHARD_EXTENSIONS)
-    return any(path.lower().endswith(extensions) for path in find_files(folder))
+    return form_of_folder(FolderListing(folder), options) is not None
 
 
 def _is_manifest_or_shard(name: str, access: TableAccess, options: ManifestOptions) -> bool:

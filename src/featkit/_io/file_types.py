@@ -64,10 +64,18 @@ AUDIO_SIGNATURES = b"RIFF", b"RF64", b"fLaC", b"OggS", b"ID3", b"NIST_1A", b"\xf
 _GZIP_SIGNATURE = b"\x1f\x8b\x08"
 _DECOMPRESSORS = {
     _GZIP_SIGNATURE: "gunzip -c",
-    b"BZh91AY&SY": "bzip2 -dc",
+    **{b"BZh%d1AY&SY" % level: "bzip2 -dc" for level in range(1, 10)},
     b"\xfd7zXZ\0": "xz -dc",
     b"\x28\xb5\x2f\xfd": "zstd -dc",
+    b"\x04\x22\x4d\x18": "lz4 -dc",
 }
+# Each file in the table of `foreign_files.py` has one of these near its start. Few lists have any,
+# so few jobs wait for that table's patterns to be compiled.
+_FOREIGN_MARKS = (
+    *(b"\0", b"<", b" --> ", b"git-lfs", b"hawser", b"annex/", b"ooTextFile", b"WEBVTT"),
+    *(b"[Script Info]", b"%PDF", b"avro.", b"\x80\x02", b"\x80\x03"),
+)
+_FOREIGN_HEAD_BYTES = 4096
 
 
 class ContentType(NamedTuple):
@@ -85,10 +93,16 @@ SHARD_TYPES = {
         (".tar", ".tar.gz", ".tgz"),
     ),
     "parquet": ContentType(re.compile(rb"PAR1\x15"), "a Parquet table", (".parquet",)),
+    # A file with an index at its end, or a stream, whose first message has a mark and a length.
+    "arrow": ContentType(
+        re.compile(rb"ARROW1\0\0|\xff{4}.{3}\0.\0\0\0", re.DOTALL), "an Arrow table", (".arrow",)
+    ),
 }
 SHARD_EXTENSIONS = tuple(
     extension for shard_type in SHARD_TYPES.values() for extension in shard_type.extensions
 )
+# Of the manifests that stand beside the shards of NeMo and lhotse. They may be gzipped.
+SHARD_MANIFEST_EXTENSIONS = (".json", ".jsonl")
 _CONTENT_TYPES = SHARD_TYPES | {
     # An object, or an array of objects, perhaps after a byte-order mark.
     "json": ContentType(re.compile(rb'(\xef\xbb\xbf)?\s*(\[\s*)?\{\s*"'), "a JSON manifest")
@@ -103,7 +117,23 @@ def content_type_of(head: bytes) -> str:
     return ""
 
 
-def wrong_type_error(head: bytes, name: str, expected: str) -> DataError | None:
+def foreign_file_error(head: bytes, name: str, *, may_be_features: bool) -> DataError | None:
+    """An error that says what the file is, if featkit does not read such files at all.
+
+    Unless it `may_be_features`, NumPy's files, torch's and pickles are named too.
+    """
+    head = head[:_FOREIGN_HEAD_BYTES]
+    if not any(mark in head for mark in _FOREIGN_MARKS) or content_type_of(head):
+        return None
+    from featkit._io.foreign_files import foreign_type_of
+
+    foreign = foreign_type_of(head, name, may_be_features=may_be_features)
+    return DataError(f"{name} is {foreign.description}", foreign.remedy) if foreign else None
+
+
+def wrong_type_error(
+    head: bytes, name: str, expected: str, *, may_be_features: bool = True
+) -> DataError | None:
     """An error if the file is plainly something other than `expected`, such as "a list"."""
     if content_type := content_type_of(head):
         return DataError(
@@ -116,7 +146,7 @@ def wrong_type_error(head: bytes, name: str, expected: str) -> DataError | None:
             if signature == _GZIP_SIGNATURE:
                 hint += " As AUDIO it needs only its name."
             return DataError(f"{name} is compressed, and not {expected} as it stands", hint)
-    return None
+    return foreign_file_error(head, name, may_be_features=may_be_features)
 
 
 # Looking at the start of an input

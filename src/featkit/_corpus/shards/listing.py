@@ -1,35 +1,53 @@
 """The shards that AUDIO names: one shard, a range or a pattern of them, a list, or a folder.
 
+Lhotse Shar and NeMo's tarred corpora have a manifest beside each shard. AUDIO may name either of
+the two, and the other is then found.
+
 To add a kind of shard, write a module in this package that is a `ShardFormat`, and give its name a
 row in `SHARD_TYPES` in `_io/file_types.py`.
 """
 
 import glob
 import importlib
+import itertools
 import os
+import re
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Protocol
 
 from featkit._audio.sources import URL, AudioSource
 from featkit._corpus.folders import FolderListing
-from featkit._corpus.reading import SHARD_RANGE, ReadingContext, first_line_of
+from featkit._corpus.reading import (
+    SHARD_RANGE,
+    ReadingContext,
+    first_line_of,
+    has_extension,
+    key_from_text,
+)
+from featkit._corpus.shards import nemo, shar
+from featkit._corpus.shards.members import ListedShard, check_is_shard, source_of_shard
 from featkit._corpus.utterances import Utterances
 from featkit._errors import DataError
 from featkit._io.file_types import (
     SHARD_EXTENSIONS,
+    SHARD_MANIFEST_EXTENSIONS,
     SHARD_TYPES,
     PeekedInput,
     content_type_of,
     open_and_peek,
-    wrong_type_error,
 )
 from featkit._io.inputs import display_name
+from featkit._io.saved_datasets import missing_shards
 from featkit._io.specifiers import from_bytes, input_command, to_bytes
 from featkit._io.spool import Spool
 from featkit._io.stores import ByteStore
 from featkit._io.text import KeyedList
 from featkit._options.job import ManifestOptions
 
+_UNNAMED = "shard0"  # what --key-column path calls a shard that comes through a pipe
+# A pattern such as train-0000*, train-*7-of-* or train-0000[0-3]-*, which means only some shards.
+_PART_OF_A_NUMBER = re.compile(r"[0-9]\*|[0-9]-of-|[?\[]")
 _PIPE_PREFIX = "pipe:"  # WebDataset's way to write a command
 _MAX_MISSING_SHARDS = 1000  # A range may be absurd, so the search for its shards ends here.
 
@@ -67,16 +85,29 @@ def is_shard(file: PeekedInput, options: ManifestOptions) -> bool:
 
 def read_shard(file: PeekedInput, context: ReadingContext) -> Utterances:
     """Read the one shard that AUDIO is. If that is a pipe or a command, it is read only once."""
-    if file.name != "-" and os.path.isfile(file.name):
-        shard = _source_of_shard(file.name, context)
-    else:
+    is_file = file.name != "-" and os.path.isfile(file.name)
+    is_original = is_file and not context.is_copy
+    [context.shard_label] = _labels([file.name if is_original else _UNNAMED])
+    if not is_file:
         shard = AudioSource(display_name(file.name), kind="device")
-    return _utterances_of_shard(file, shard, context)
+        return _utterances_of_shard(file, shard, context)
+    if is_original and (paired := _ManifestFinder(context).with_manifest(file.name)):
+        return _read_in_order([paired], context)
+    return _utterances_of_shard(file, source_of_shard(file.name, context), context)
+
+
+def is_manifest_of_shards(file: PeekedInput, options: ManifestOptions) -> bool:
+    return nemo.is_tarred_manifest(file, options) or shar.is_cuts_of_shard(file, options)
+
+
+def read_manifest_of_shards(file: PeekedInput, context: ReadingContext) -> Utterances:
+    return _read_in_order(_ManifestFinder(context).shards_of(file, context.audio_name), context)
 
 
 def is_list_of_shards(file: PeekedInput, options: ManifestOptions) -> bool:
     line = first_line_of(file)
-    return line.lower().endswith(SHARD_EXTENSIONS) or line.startswith(_PIPE_PREFIX)
+    names_manifest = has_extension(line, *SHARD_MANIFEST_EXTENSIONS) and len(line.split()) == 1
+    return names_manifest or line.lower().endswith(SHARD_EXTENSIONS) or line.startswith(_PIPE_PREFIX)
 
 
 def read_list_of_shards(file: PeekedInput, context: ReadingContext) -> Utterances:
@@ -113,14 +144,34 @@ def is_folder_of_shards(folder: FolderListing, options: ManifestOptions) -> bool
 
 
 def read_folder_of_shards(folder: FolderListing, context: ReadingContext) -> Utterances:
-    folder.count_others(folder.shards, context)
-    return read_shards(((folder.name, shard) for shard in folder.shards), context)
+    """Read the shards at any depth. Those that have manifests must be all that these list."""
+    names = shar.without_other_fields(folder, context)
+    manifests = (file for file in folder.files if has_extension(file, *SHARD_MANIFEST_EXTENSIONS))
+    folder.count_others([*names, *filter(_is_named_for_shards, manifests)], context)
+    names += missing_shards(names)
+    return read_shards(((folder.name, name) for name in names), context, are_whole_folders=True)
 
 
-def read_shards(shards: Iterable[tuple[str, str]], context: ReadingContext) -> Utterances:
+def _is_named_for_shards(manifest: str) -> bool:
+    return os.path.basename(manifest).startswith(("cuts.", "manifest_", "tarred_audio_manifest"))
+
+
+def is_folder_of_manifests(folder: FolderListing, options: ManifestOptions) -> bool:
+    return bool(nemo.sharded_manifests_in(folder, options))
+
+
+def read_folder_of_manifests(folder: FolderListing, context: ReadingContext) -> Utterances:
+    manifests = nemo.sharded_manifests_in(folder, context.options)
+    return read_shards(((folder.name, name) for name in manifests), context)
+
+
+def read_shards(
+    shards: Iterable[tuple[str, str]], context: ReadingContext, *, are_whole_folders: bool = False
+) -> Utterances:
     """Read these shards in order. All must be there before any is read.
 
-    Each comes as the place that names it, for errors, and its path or its command.
+    Each comes as the place that names it, for errors, and its path or its command. The path may
+    be that of its manifest.
     """
     context.is_copy = False  # AUDIO may be a copy, but the shards that it names are not.
     names = []
@@ -135,9 +186,77 @@ def read_shards(shards: Iterable[tuple[str, str]], context: ReadingContext) -> U
     context.problems.raise_if_any()
 
     context.is_list = False  # A list may run commands, but the contents of its shards may not.
-    for name in names:
-        with open_and_peek(name, context.inputs) as file:
-            yield from _utterances_of_shard(file, _source_of_shard(name, context), context)
+    finder = _ManifestFinder(context)
+    listed = list(itertools.chain.from_iterable(map(finder.shards_named_by, names)))
+    if are_whole_folders:
+        finder.tarred.check_folders_are_whole()
+    yield from _read_in_order(listed, context)
+
+
+class _ManifestFinder:
+    """Pairs shards with the manifests that stand beside them."""
+
+    def __init__(self, context: ReadingContext) -> None:
+        self._context = context
+        self.tarred = nemo.TarredCorpora(context)
+
+    def shards_named_by(self, name: str) -> list[ListedShard]:
+        if input_command(name) is not None:
+            return [ListedShard(name)]
+        if not has_extension(name, *SHARD_MANIFEST_EXTENSIONS):
+            return [self.with_manifest(name) or ListedShard(name)]
+        with open_and_peek(name, self._context.inputs) as file:
+            if content_type_of(file.head) != "json":
+                return [ListedShard(name)]  # The error will say what it is.
+            return self.shards_of(file, name)
+
+    def with_manifest(self, shard: str) -> ListedShard | None:
+        return shar.with_cuts(shard, self._context) or self.tarred.with_manifest(shard)
+
+    def shards_of(self, manifest: PeekedInput, name: str) -> list[ListedShard]:
+        if nemo.is_tarred_manifest(manifest, self._context.options):
+            return self.tarred.shards_of(manifest, name)
+        if shar.is_named_as_cuts(manifest.name):
+            return [shar.with_recordings(manifest.name, self._context)]
+        raise DataError(
+            f"{name} is a manifest, and no shard of it is near",
+            "If its shards are elsewhere, give their folder as --audio-root. If it names audio "
+            "files, give one manifest as AUDIO, or several through 'cat A B |'.",
+        )
+
+
+def _read_in_order(shards: list[ListedShard], context: ReadingContext) -> Utterances:
+    context.is_copy = False
+    context.shard_names = [shard.name for shard in shards]
+    for shard, label in zip(shards, _labels(context.shard_names), strict=True):
+        context.shard_label = label
+        if shard.read_with_manifest:
+            yield from shard.read_with_manifest()
+            continue
+        with open_and_peek(shard.name, context.inputs) as file:
+            yield from _utterances_of_shard(file, source_of_shard(shard.name, context), context)
+
+
+def _labels(names: list[str]) -> list[str]:
+    """What --key-column path calls these shards: their paths from their common folder.
+
+    They have no extension, unless two would then be alike. A command goes by the shard that it
+    names, or else by its number.
+    """
+    paths = []
+    for number, name in enumerate(names):
+        if input_command(name) is not None:
+            words = re.split(r"""[\s'"?|]+""", name)
+            named = [word for word in words if word.lower().endswith(SHARD_EXTENSIONS)]
+            name = named[0] if named else f"shard{number}"
+        paths.append(from_bytes(os.fsencode(os.path.abspath(name))))
+    if not paths:
+        return []
+    root = os.path.commonpath([os.path.dirname(path) for path in paths])
+    paths = [key_from_text(os.path.relpath(path, root)) for path in paths]
+    stems = [re.sub(r"(?i)(\.tar)?\.[a-z]+$", "", path) for path in paths]
+    counts = Counter(stems)
+    return [stem if counts[stem] == 1 else path for stem, path in zip(stems, paths, strict=True)]
 
 
 def _expand(name: str, context: ReadingContext) -> Iterator[str]:
@@ -159,20 +278,17 @@ def _expand(name: str, context: ReadingContext) -> Iterator[str]:
 
 
 def _matching_files(pattern: str, context: ReadingContext) -> list[str]:
-    """Return the files that match, in order, or none if this is no pattern."""
+    """Return the files that match, in order, or none if this is no pattern.
+
+    Where their names show that one is missing, as in `train-00001-of-00004`, it comes last.
+    """
     if "*" not in pattern or input_command(pattern) is not None or os.path.lexists(pattern):
         return []
     context.searches.patterns.append(pattern)
     # A file's name must never be run as a command, even if it ends as one does.
-    return [path for path in sorted(glob.glob(pattern)) if input_command(path) is None]
-
-
-def _source_of_shard(name: str, context: ReadingContext) -> AudioSource:
-    text = from_bytes(os.fsencode(name))
-    if input_command(name) is not None:
-        return AudioSource(text, kind="command")
-    mtime = context.inputs.status_when_opened(name).st_mtime_ns
-    return AudioSource(text, kind="file", modified=mtime)
+    paths = [path for path in sorted(glob.glob(pattern)) if input_command(path) is None]
+    wants_all = not _PART_OF_A_NUMBER.search(os.path.basename(pattern))
+    return paths + missing_shards(paths) if wants_all else paths
 
 
 def _utterances_of_shard(
@@ -183,9 +299,5 @@ def _utterances_of_shard(
         context.is_streaming_audio = shard.kind == "device" or (
             context.may_stream and is_costly_to_read_again
         )
-    if not file.head:
-        raise DataError(f"{shard} is empty", "Copy or download it again.")
-    is_other_type = content_type_of(file.head) not in SHARD_TYPES
-    if is_other_type and (error := wrong_type_error(file.head, str(shard), "a shard")):
-        raise error
+    check_is_shard(file, shard)
     return shard_format_of(file).utterances(file, shard, context)
