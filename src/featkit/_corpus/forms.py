@@ -92,9 +92,9 @@ class FolderForm(NamedTuple):
 
 def _folder_forms() -> tuple[FolderForm, ...]:
     """Return the table of folders. A folder has the first form that it matches."""
+    from featkit._corpus.hugging_face import saved_dataset
     from featkit._corpus.manifests import described_folders
     from featkit._corpus.shards import listing as shards
-    from featkit._corpus.shards import saved_dataset
 
     return (
         FolderForm(saved_dataset.matches, saved_dataset.read),
