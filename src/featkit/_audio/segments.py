@@ -4,6 +4,7 @@ A segment comes from a line of Kaldi's `segments` file, or from a record of a ma
 may say more about the audio than that file can, and the segment then carries `ManifestConstraints`.
 """
 
+import functools
 import operator
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -152,7 +153,7 @@ def round_as_lhotse(
     first = lhotse_samples(start, rate)
     count = lhotse_samples(duration, rate)
     is_whole = first == 0 and count == length
-    if any(name != "Volume" for name, _ in recording.changes):
+    if recording.changes and any([name != "Volume" for name, _ in recording.changes]):
         # lhotse reads to the end of the file for a cut of nearly all of it, and a filter sees that.
         seconds = length / rate if isinstance(length, int) else recording.recording_seconds
         is_whole |= abs(duration - seconds) <= _NEARLY_WHOLE_SECONDS
@@ -161,8 +162,13 @@ def round_as_lhotse(
             rounded = lhotse_samples(first / rate, old_rate), lhotse_samples(count / rate, old_rate)
             if stated != rounded:
                 recording = recording._replace(stated_times=(start, duration))
-    constraints = recording._replace(times="whole" if is_whole else "exact")
+    constraints = _with_times(recording, "whole" if is_whole else "exact")
     return first / rate, (first + count) / rate, constraints
+
+
+@functools.lru_cache(maxsize=64)  # A million cuts then share a few objects.
+def _with_times(constraints: ManifestConstraints, times: TimeKind) -> ManifestConstraints:
+    return constraints._replace(times=times)
 
 
 # What follows the key on the usual line: a recording and two plain numbers, with single spaces.

@@ -66,7 +66,7 @@ class AudioSource(NamedTuple):
     fault: tuple[str, str] | None = None
     # A file's `lasting_stamp`, if the job keeps records of its inputs.
     lasting: FileStamp = ()
-    # Where a "member" of a table lies, if its name has a row and no offset. See `shards/cells.py`.
+    # Where a "member" lies if its name has a row and no offset. See `hugging_face/cells.py`.
     cell: tuple[str | int, ...] = ()
     # The rate and the number of channels that a dataset's column states, each 0 if it states none.
     cast: tuple[int, ...] = ()

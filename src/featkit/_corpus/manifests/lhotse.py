@@ -115,14 +115,14 @@ def _parse_cut(
         sources, segment = stretch_of_cut(key, line, cut, paths)
         source = join_sources(sources)
     several_channels = segment.constraints.chosen if segment.constraints else ()
-    notes = _notes_of_cut(cut, several_channels, context) if context.wants_notes else None
+    notes = notes_of_cut(cut, several_channels, context) if context.wants_notes else None
     return Utterance(key, source, segment, None, notes)
 
 
 # Text and speakers
 
 
-def _notes_of_cut(
+def notes_of_cut(
     cut: RecordFields, channels: tuple[int, ...], context: ReadingContext
 ) -> Annotations:
     """Return the notes of a cut. `channels` are those of the cut if it has several, else none.

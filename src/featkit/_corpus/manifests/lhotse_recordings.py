@@ -5,7 +5,6 @@ may have `transforms`, such as a change of speed.
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from featkit import _limits as limits
 from featkit._audio.segments import ManifestConstraints, Segment, round_as_lhotse
@@ -25,11 +24,6 @@ _TRANSFORMS = {
     "Volume": ("factor", -1e6, 1e6),
     "Resample": ("source_sampling_rate", limits.LOWEST_RATE, limits.HIGHEST_RATE),
 }
-
-
-class RecordingAudio(NamedTuple):
-    sources: list[AudioSource]
-    constraints: ManifestConstraints
 
 
 def stretch_of_cut(
@@ -85,31 +79,34 @@ def channel_numbers_of(value: object) -> tuple[int, ...]:
 
 def audio_of_recording(
     recording: RecordFields, paths: ManifestPaths, wanted_channels: Sequence[int] | None
-) -> RecordingAudio:
+) -> tuple[list[AudioSource], ManifestConstraints]:
     """Return the sources of the wanted channels, and what the recording says of them.
 
     Every file's path is resolved in the record itself, so that new cuts name it where it was found.
     """
-    rate = rate_of(recording)
     sources = []
     numbers: list[int] = []  # of the channels of those sources
-    has_video = False
     for source in objects(recording, "sources"):
         channels = channel_numbers_of(required(source, "channels"))
         path = source.get("source")
         if source.get("type") == "file" and isinstance(path, str):
             source["source"] = paths.source(parse_text(path, "source").strip()).name
-        has_video |= bool(source.get("video"))
         if wanted_channels is None or not set(channels).isdisjoint(wanted_channels):
             sources.append(_parse_source(source))
             numbers += channels
     if not sources:
         raise DataError("none of its recording's sources has its channel", FIX_LINE_HINT)
+    return sources, constraints_of(recording, tuple(numbers))
 
-    changes = parse_transforms(recording)
-    stated_numbers = () if numbers == list(range(len(numbers))) else tuple(numbers)
-    constraints = ManifestConstraints(rate, changes, stated_numbers, has_video=has_video)
-    return RecordingAudio(sources, constraints)
+
+def constraints_of(recording: RecordFields, numbers: tuple[int, ...]) -> ManifestConstraints:
+    """Return what a recording says of its audio. `numbers` are the channels that are opened."""
+    return ManifestConstraints(
+        rate_of(recording),
+        parse_transforms(recording),
+        () if numbers == tuple(range(len(numbers))) else numbers,
+        has_video=any([source.get("video") for source in recording["sources"]]),
+    )
 
 
 def _parse_source(source: RecordFields) -> AudioSource:
