@@ -1,4 +1,4 @@
-"""NeMo, WeNet, SpeechBrain and Common Voice, and their local variants."""
+"""Flat manifests: how they are saved, named by flags and refused. See also test_dialects.py."""
 
 import gzip
 import json
@@ -46,9 +46,9 @@ def test_nemo_keys_come_from_the_path_and_the_offset(clips):
     assert list(speakers.values()) == ["3", *list(cuts)[1:]]
 
 
-def test_a_duration_that_the_file_does_not_have_is_refused(clips):
-    message = refusal(write("m.json", json_lines([nemo(A), nemo(B, duration=60)])))
-    assert f"m.json:2: clips/{B} ends at 60.00 s, but" in message
+def test_an_end_that_the_file_does_not_have_is_refused(clips):
+    message = refusal(write("m.json", json_lines([{"wav": f"clips/{B}.wav", "end": 60}])))
+    assert f"m.json:1: {B} ends at 60.00 s, but" in message
 
 
 def test_relative_paths_start_here_or_at_the_manifest_or_at_the_root(clips):
@@ -267,7 +267,7 @@ def test_a_broken_manifest_is_refused(clips, text, cause):
     [
         ({"wav": "https://example.invalid/a.wav"}, "curl -sSfL https://example.invalid/a.wav |"),
         ({"wav_opts": "start:1 stop:2"}, "m:2: b has the wav_opts"),
-        ({"channel_selector": "average"}, "m:2: b has the channel_selector 'average'"),
+        ({"channel_selector": "left"}, "m:2: b has the channel_selector 'left'"),
     ],
 )
 def test_what_cannot_be_applied_is_refused_by_name_or_skipped(clips, more, cause):
