@@ -3,7 +3,7 @@
 Each reader gives the number of a record's first line, and the record's fields. What the fields mean
 is for `_corpus` to say.
 
-    json_lines       one object on each line
+    json_line_blocks one object on each line
     json_items       objects in an array, in an object, or one after another over many lines
     delimited_rows   CSV and TSV, with a header that `find_header` finds or with none
 """
@@ -11,18 +11,20 @@ is for `_corpus` to say.
 import csv
 import itertools
 import json
+import operator
 import re
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from featkit import _limits as limits
 from featkit._errors import DataError
 from featkit._io.file_types import AUDIO_EXTENSIONS
-from featkit._io.text import KeyedList, too_blank_error
+from featkit._io.text import KeyedList, too_blank_error, trimmed_lines
 
 RecordFields = dict[str, Any]
 NumberedRecords = Iterator[tuple[int, RecordFields]]
+RecordBlock = tuple[Sequence[int], Sequence[RecordFields]]  # some lines' numbers, and their records
 
 
 class RecordFile(KeyedList):
@@ -39,19 +41,43 @@ _MEMBER_NAME = re.compile(r'("(?:[^"\\]|\\.)*")\s*:\s*')
 _JSON_DECODER = json.JSONDecoder()
 
 
-def json_lines(file: RecordFile) -> NumberedRecords:
-    """The object on each line. A bad line is noted as a problem, and the reading goes on."""
-    for line, text in file.lines():
-        try:
-            record = json.loads(text)
-            check_json_depth(record, text)
-        except (ValueError, RecursionError) as error:
-            file.refuse(line, describe_json_error(error), "Fix the line, or remove it.")
+def json_line_blocks(file: RecordFile) -> Iterator[RecordBlock]:
+    """The object on each line: many at a time where all lines are good, and otherwise singly.
+
+    A bad line is noted as a problem, and the reading goes on.
+    """
+    for first_number, block in file.text():
+        if good := _decode_good_lines(block):
+            yield range(first_number, first_number + len(good)), good
             continue
-        if isinstance(record, dict):
-            yield line, record
-        else:
-            file.refuse(line, "it is JSON, but no object", "Each line should be {...}.")
+        for line, text in trimmed_lines(first_number, block):
+            try:
+                record = json.loads(text)
+                check_json_depth(record, text)
+            except (ValueError, RecursionError) as error:
+                file.refuse(line, describe_json_error(error), "Fix the line, or remove it.")
+                continue
+            if isinstance(record, dict):
+                yield [line], [record]
+            else:
+                file.refuse(line, "it is JSON, but no object", "Each line should be {...}.")
+
+
+def _decode_good_lines(block: str) -> Sequence[RecordFields] | None:
+    """Decode a block with no Python code for each line, unless some line needs a closer look."""
+    texts = block.split("\n")[:-1]
+    scan = _JSON_DECODER.scan_once  # type: ignore[attr-defined]
+    try:
+        decoded = list(map(scan, texts, itertools.repeat(0)))
+    except (ValueError, RecursionError):
+        return None
+    if len(decoded) < len(texts):  # At a line with no value, the scanner raises StopIteration.
+        return None
+    found, ends = zip(*decoded, strict=True)
+    if list(ends) != list(map(len, texts)) or set(map(type, found)) != {dict}:
+        return None
+    opened = map(operator.add, *(map(str.count, texts, itertools.repeat(x)) for x in "{["))
+    return found if max(opened) <= limits.JSON_DEPTH else None
 
 
 def json_items(

@@ -135,7 +135,7 @@ class KeyedList:
     def lines(self) -> Iterator[tuple[int, str]]:
         """The number and the trimmed text of each line that is not blank. Keys are not checked."""
         for first_number, block in self.text():
-            yield from _trimmed_lines(first_number, block)
+            yield from trimmed_lines(first_number, block)
 
     def first_words(self) -> dict[str, int]:
         """The first word of each line, with its line number. Whatever follows it is ignored."""
@@ -146,7 +146,7 @@ class KeyedList:
         is_empty = True
         blocks = _read_blocks(self._source, self._inputs, self._opened, self.longest_line)
         for first_number, block in blocks:
-            is_empty = is_empty and not any(_trimmed_lines(first_number, block))
+            is_empty = is_empty and not any(trimmed_lines(first_number, block))
             yield first_number, block
             self.stop_if_too_many_problems()
         if is_empty:
@@ -189,7 +189,7 @@ class KeyedList:
         self, first_number: int, block: str, line_of_key: dict[str, int]
     ) -> Iterator[KeyedLines]:
         """The slow way through a block, which says what is wrong with each bad line."""
-        for number, line in _trimmed_lines(first_number, block):
+        for number, line in trimmed_lines(first_number, block):
             key, *rest = split_fields(line, 1)
             value = rest[0] if rest else ""
             if not (value or self.value_is_optional) or key.endswith((",", ";")):
@@ -230,7 +230,7 @@ def read_lines(
 ) -> Iterator[tuple[int, str]]:
     """The number and the trimmed text of each line that is not blank."""
     for first_number, block in _read_blocks(name, inputs, None, longest):
-        yield from _trimmed_lines(first_number, block)
+        yield from trimmed_lines(first_number, block)
 
 
 def too_blank_error(name: str, line: int, what: str) -> DataError:
@@ -239,7 +239,7 @@ def too_blank_error(name: str, line: int, what: str) -> DataError:
     return DataError(f"{name}:{line}: {cause}", "If this is the right file, remove them.")
 
 
-def _trimmed_lines(first_number: int, block: str) -> Iterator[tuple[int, str]]:
+def trimmed_lines(first_number: int, block: str) -> Iterator[tuple[int, str]]:
     for number, line in enumerate(block.split("\n"), first_number):
         # `cat a b` leaves the second file's byte-order mark in the middle.
         if trimmed := line.removeprefix(_BYTE_ORDER_MARK).strip(ASCII_SPACE):

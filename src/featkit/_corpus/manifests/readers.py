@@ -6,15 +6,18 @@ one.
 """
 
 import io
+import itertools
 import json
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 
+from featkit._columns import column
 from featkit._corpus.manifests import lhotse
 from featkit._corpus.manifests.dialects import DIALECTS, SPEECHBRAIN, Dialect, dialect_of
 from featkit._corpus.manifests.fields import ManifestColumns, has_audio_column
 from featkit._corpus.manifests.headerless import TableLayout
+from featkit._corpus.manifests.lhotse_columns import parse_usual_cuts
 from featkit._corpus.manifests.rows import ManifestRows
 from featkit._corpus.reading import (
     ReadingContext,
@@ -27,7 +30,7 @@ from featkit._errors import DataError, JobError, raise_unless_skippable, with_lo
 from featkit._io import records
 from featkit._io.file_types import PeekedInput, content_type_of, open_and_peek
 from featkit._io.inputs import display_name
-from featkit._io.records import NumberedRecords, RecordFields, RecordFile
+from featkit._io.records import NumberedRecords, RecordBlock, RecordFields, RecordFile
 from featkit._io.specifiers import from_bytes
 from featkit._options.job import ManifestOptions
 
@@ -69,7 +72,12 @@ def utterances_of_records(
             continue
         if context.claim_key(utterance.key, file_name, line, key_hint):
             yield utterance
-    if is_empty and not context.problems.count:
+    if is_empty:
+        _note_no_utterance(file_name, context)
+
+
+def _note_no_utterance(file_name: str, context: ReadingContext) -> None:
+    if not context.problems.count:
         context.problems.add(f"{file_name} lists no utterance")
 
 
@@ -129,8 +137,19 @@ def read_json(file: PeekedInput, context: ReadingContext, file_name: str = "", d
             raise JobError(f"{file_name} holds supervisions, which name no audio", hint)
         return rows.parse(line, record)
 
-    numbered_records = json_records(file, file_name, context)
-    yield from utterances_of_records(numbered_records, parse, file_name, context)
+    is_empty = True
+    for lines, block in _json_blocks(file, file_name, context):
+        is_empty = False
+        if cuts := parse_usual_cuts(lines, block, paths, context):
+            _note_lhotse(block[0], context)
+            keys = column(cuts, Utterance.key)
+            are_new = map(context.claim_key, keys, itertools.repeat(file_name), lines)
+            yield from itertools.compress(cuts, are_new)
+        else:
+            numbered_records = zip(lines, block, strict=True)
+            yield from utterances_of_records(numbered_records, parse, file_name, context)
+    if is_empty:
+        _note_no_utterance(file_name, context)
     rows.finish()
 
 
@@ -165,6 +184,11 @@ def read_supervisions(file: PeekedInput, context: ReadingContext) -> Utterances:
 
 
 def json_records(file: PeekedInput, file_name: str, context: ReadingContext) -> NumberedRecords:
+    for lines, block in _json_blocks(file, file_name, context):
+        yield from zip(lines, block, strict=True)
+
+
+def _json_blocks(file: PeekedInput, file_name: str, context: ReadingContext) -> Iterator[RecordBlock]:
     """Return the records of a JSON file, which may be laid out in four ways.
 
     They are JSON Lines; one array; one object that has the records by their keys, as SpeechBrain
@@ -180,10 +204,10 @@ def json_records(file: PeekedInput, file_name: str, context: ReadingContext) -> 
     elif first_line == "{":
         opening = ""
     else:
-        return records.json_lines(lines)
+        return records.json_line_blocks(lines)
     text = io.TextIOWrapper(file.stream, "utf-8-sig", "surrogateescape")
     blocks = iter(lambda: text.read(_JSON_BLOCK_CHARACTERS), "")
-    return records.json_items(blocks, lines, opening)
+    return (([line], [record]) for line, record in records.json_items(blocks, lines, opening))
 
 
 def _has_records_by_key(start: str, options: ManifestOptions) -> bool:
