@@ -237,7 +237,7 @@ def test_integer_vectors_in_text_and_archives_of_audio_are_written_again():
 
 
 @pytest.mark.parametrize(
-    "name", ["x.parquet", "x.arrow", "x.H5", "x.safetensors", "x.json", "x.tar", "x.mat", "x.csv"]
+    "name", ["x.pq", "x.arrow", "x.H5", "x.safetensors", "x.json", "x.tar", "x.mat", "x.csv"]
 )
 def test_no_archive_gets_the_name_of_another_format(name):
     for function, *arguments in [
