@@ -36,6 +36,7 @@ from featkit._options.keywords import also_takes
 from featkit._rows import Array, Rows
 from featkit._tables.access import TableAccess
 from featkit._tables.catalog import Catalog, TableEntry
+from featkit._tables.corpus_tables import TableInput, table_name
 from featkit._tables.frame_times import find_frame_rate
 from featkit._tables.provenance import Provenance
 from featkit._tables.readers import open_catalog, open_statistics
@@ -53,7 +54,7 @@ _log = logging.getLogger(__name__)
 
 @also_takes(OutputOptions, JobOptions)
 def convert(
-    source: PathName,
+    source: TableInput,
     output: PathName,
     index: PathName | None = None,
     *,
@@ -77,7 +78,7 @@ def convert(
     >>> featkit.convert("feats.ark", "feats.npz", dtype="float16").utterances
     4
     """
-    source = os.fspath(source)
+    source = table_name(source)
     output_flags = pop_fields(flags, OutputOptions)
     with Job(JobOptions(**flags)) as job:
         writer = open_writer(job.outputs, os.fspath(output), optional_name(index), may_point=True)

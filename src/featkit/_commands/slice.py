@@ -35,6 +35,7 @@ from featkit._options.declare import pop_fields
 from featkit._options.job import JobOptions, OutputOptions
 from featkit._options.keywords import also_takes
 from featkit._tables.catalog import Catalog, TableEntry
+from featkit._tables.corpus_tables import TableInput, table_name
 from featkit._tables.frame_times import SLICING_RULES, RowSelector, find_frame_rate
 from featkit._tables.notes import EntryNotes
 from featkit._tables.provenance import FrameTiming, Provenance
@@ -56,7 +57,7 @@ class SliceSummary(TableSummary):
 
 @also_takes(OutputOptions, JobOptions)
 def slice_features(
-    source: PathName,
+    source: TableInput,
     segments: PathName,
     output: PathName,
     index: PathName | None = None,
@@ -82,7 +83,7 @@ def slice_features(
     >>> featkit.slice_features("feats.ark", "segments", "word.npy", columns="0-12").frames
     48
     """
-    source = os.fspath(source)
+    source = table_name(source)
     output_flags = pop_fields(flags, OutputOptions)
     with Job(JobOptions(**flags)) as job:
         writer = open_writer(job.outputs, os.fspath(output), optional_name(index), may_point=True)

@@ -34,6 +34,7 @@ from featkit._tables.formats import compressed
 from featkit._tables.formats.base import ReadPolicy
 from featkit._tables.frame_times import check_positive
 from featkit._tables.history import RecordFinder
+from featkit._tables.notes import NO_NOTES, EntryNotes
 from featkit._tables.provenance import FrameTiming, Provenance, options_checksum
 from featkit._tables.readers import open_catalog
 from featkit._tables.stored import NUMERIC_KINDS, ArrayRange, as_float32, checked_cast, split_range
@@ -243,9 +244,10 @@ def write(
 ) -> Iterator["WritableTable"]:
     """Write arrays by key. The files appear when the block ends, and only if it ends well.
 
-    `output` is any OUT of the commands, and `index` names an scp for it.
+    `output` is any OUT of the commands, and `index` names an scp for it. For x.parquet,
+    `out.add(key, array, text=..., speaker=...)` also stores those.
 
-    `frame_rate` is the number of rows in a second of audio. It is recorded beside the table, where
+    `frame_rate` is the number of rows in a second of audio. It is recorded with the table, where
     `inspect`, `slice`, `pack` and the datasets find it. With `compress`, an archive stores each
     matrix of floats in Kaldi's lossy form, as `--compress` does. Vectors, such as sequences of
     labels, stay exact. With `no_sync` the block does not wait for the disk, so a power cut may tear
@@ -316,8 +318,17 @@ class WritableTable:
         self._failure: BaseException | None = None
 
     def __setitem__(self, key: str, value: ArrayLike) -> None:
+        self.add(key, value)
+
+    def add(
+        self, key: str, value: ArrayLike, *, text: str | None = None, speaker: str | None = None
+    ) -> None:
+        """Set `table[key] = value`, with the text and the speaker that x.parquet can hold too."""
         if not isinstance(key, str):
             raise TypeError(f"a key must be a str, not {type(key).__name__}")
+        notes = EntryNotes(text, speaker)
+        if notes != NO_NOTES:
+            self._check_notes(notes)
         if not key:
             raise DataError("the key is empty")
         array = _as_numbers(key, value)
@@ -328,11 +339,19 @@ class WritableTable:
             if key in self._keys:
                 raise DataError(f"the key {key} was written already")
             try:
+                self._writer.notes = {key: notes}
                 self._writer.write([(key, stored)])
             except BaseException as error:
                 self._failure = error
                 raise
             self._keys.add(key)
+
+    def _check_notes(self, notes: EntryNotes) -> None:
+        for name, note in notes._asdict().items():
+            if not isinstance(note, str | None):
+                raise TypeError(f"{name} must be a str, not {type(note).__name__}")
+        if not self._writer.holds_notes:
+            raise UsageError("this output holds no text and no speakers", "Write x.parquet.")
 
     def _compress(self, key: str, array: Array) -> Array | EncodedArray:
         # A matrix of integers, such as a codec's tokens, is left for the writer to refuse.

@@ -5,6 +5,7 @@ import functools
 import glob
 import itertools
 import os
+import re
 from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
@@ -13,7 +14,7 @@ from numpy.typing import NDArray
 from featkit import _limits as limits
 from featkit._errors import DataError
 from featkit._io.parquet import naming_table_in_errors
-from featkit._io.saved_datasets import is_saved_dataset, saved_dataset_files
+from featkit._io.saved_datasets import is_saved_dataset, missing_shards, saved_dataset_files
 from featkit._io.specifiers import from_bytes
 from featkit._io.stores import read_bytes
 from featkit._options.job import NO_COLUMN
@@ -33,6 +34,7 @@ from featkit._tables.provenance import TableRecord
 from featkit._tables.stored import StoredArray
 
 _Cells = list[str | None]
+_GZIP_START = b"\x1f\x8b"
 
 
 def find_features(name: str, access: TableAccess) -> FoundFeatures | None:
@@ -55,13 +57,21 @@ def find_features(name: str, access: TableAccess) -> FoundFeatures | None:
 def _files_of(name: str) -> list[str]:
     if os.path.isdir(name):
         return saved_dataset_files(name) if is_saved_dataset(name) else []
-    return [name] if os.path.lexists(name) else sorted(glob.glob(name), key=os.fsencode)
+    if os.path.lexists(name):
+        return [name]
+    paths = sorted(glob.glob(name), key=os.fsencode)
+    # `train-*.parquet` wants every shard of its set, and `train-0000*` only some.
+    wants_all = not re.search(r"[0-9][*?[]|[?[]", os.path.basename(name))
+    return paths + missing_shards(paths) if wants_all else paths
 
 
 def _holds_features(path: str, access: TableAccess) -> bool:
     file = ColumnFile(access.files, path)
-    if read_bytes(file.store, 0, len(OWN_START)) == OWN_START:
+    head = read_bytes(file.store, 0, len(OWN_START))
+    if head == OWN_START:
         return True
+    if head.startswith(_GZIP_START):  # Only a stream of audio is read through gzip.
+        return False
     with naming_table_in_errors(path):
         columns, _ = file.describe()
     return "feats" in columns
