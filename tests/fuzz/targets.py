@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-from tests.fuzz import audio, corpora, flac, lhotse_features, records, tables, texts
+from tests.fuzz import audio, corpora, flac, lhotse_features, parquet, records, tables, texts
 
 
 class Target(NamedTuple):
@@ -28,6 +28,7 @@ TARGETS = {
     "pickle": Target(tables.pickle_seeds, tables.parse_pickle),
     "htk-json": Target(tables.htk_json_seeds, tables.parse_htk_json),
     "pack": Target(tables.pack_seeds, tables.parse_pack),
+    "parquet": Target(parquet.seeds, parquet.parse),
     "lilcom": Target(lhotse_features.lilcom_seeds, lhotse_features.parse_lilcom),
     "stored-cuts": Target(lhotse_features.cut_seeds, lhotse_features.parse_cuts),
     "lists": Target(texts.list_seeds, texts.parse_list),

@@ -21,6 +21,7 @@ parsers.main()
 def test_a_short_seeded_run_finds_only_the_faults_that_were_planted(tmp_path):
     need("atheris")
     need("lilcom")
+    need("pyarrow")
     command = [sys.executable, "-c", WITH_TWO_FAULTY_TARGETS, tmp_path, "-seed=1", "-runs=300"]
     result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert result.returncode == 1 and result.stdout, result.stderr

@@ -114,7 +114,10 @@ def _open_file(name: str, access: TableAccess) -> Catalog:
 
 def _foreign_file_error(name: str, head: bytes, access: TableAccess) -> DataError | None:
     """To unzip a manifest would not help, so that is named for what it holds."""
-    if not (error := wrong_type_error(head, name, "a table of features")):
+    expected = "a table of features"
+    if content_type_of(head) in ("parquet", "arrow"):
+        expected += ", with the columns key and feats"
+    if not (error := wrong_type_error(head, name, expected)):
         return None
     with open_and_peek(name, access.inputs) as file:
         if content_type_of(file.head) == "json":
