@@ -38,7 +38,7 @@ from featkit._io.file_types import (
     open_and_peek,
 )
 from featkit._io.inputs import display_name
-from featkit._io.saved_datasets import missing_shards
+from featkit._io.saved_datasets import missing_shards, with_missing_shards
 from featkit._io.specifiers import from_bytes, input_command, to_bytes
 from featkit._io.spool import Spool
 from featkit._io.stores import ByteStore
@@ -46,8 +46,6 @@ from featkit._io.text import KeyedList
 from featkit._options.job import ManifestOptions
 
 _UNNAMED = "shard0"  # what --key-column path calls a shard that comes through a pipe
-# A pattern such as train-0000*, train-*7-of-* or train-0000[0-3]-*, which means only some shards.
-_PART_OF_A_NUMBER = re.compile(r"[0-9]\*|[0-9]-of-|[?\[]")
 _PIPE_PREFIX = "pipe:"  # WebDataset's way to write a command
 _MAX_MISSING_SHARDS = 1000  # A range may be absurd, so the search for its shards ends here.
 
@@ -287,8 +285,7 @@ def _matching_files(pattern: str, context: ReadingContext) -> list[str]:
     context.searches.patterns.append(pattern)
     # A file's name must never be run as a command, even if it ends as one does.
     paths = [path for path in sorted(glob.glob(pattern)) if input_command(path) is None]
-    wants_all = not _PART_OF_A_NUMBER.search(os.path.basename(pattern))
-    return paths + missing_shards(paths) if wants_all else paths
+    return with_missing_shards(pattern, paths)
 
 
 def _utterances_of_shard(
