@@ -3,7 +3,7 @@
 Each reader gives the number of a record's first line, and the record's fields. What the fields mean
 is for `_corpus` to say.
 
-    json_line_blocks one object on each line
+    json_lines       one object on each line; `json_line_blocks` gives many at a time
     json_items       objects in an array, in an object, or one after another over many lines
     delimited_rows   CSV and TSV, with a header that `find_header` finds or with none
 """
@@ -39,6 +39,11 @@ _CLOSING_BRACKETS = {"[": "]", "{": "}", "": ""}
 _BETWEEN_ITEMS = re.compile(r"[\s,\ufeff]*")
 _MEMBER_NAME = re.compile(r'("(?:[^"\\]|\\.)*")\s*:\s*')
 _JSON_DECODER = json.JSONDecoder()
+
+
+def json_lines(file: RecordFile) -> NumberedRecords:
+    for lines, block in json_line_blocks(file):
+        yield from zip(lines, block, strict=True)
 
 
 def json_line_blocks(file: RecordFile) -> Iterator[RecordBlock]:
