@@ -97,6 +97,16 @@ def test_one_of_several_splits_must_be_named(clips):
     assert list(extract("one")) == list(clips)[3:]
 
 
+def test_the_cache_of_load_dataset_has_splits_too(clips):
+    for split, keys in {"train": list(clips)[:3], "test": list(clips)[3:]}.items():
+        dataset_of(keys).to_parquet(f"{split}.parquet")
+    files = {split: f"{split}.parquet" for split in ("train", "test")}
+    loaded = datasets.DatasetDict.from_parquet(files, cache_dir="cache")
+    said = refusal(os.path.dirname(loaded["test"].cache_files[0]["filename"]))
+    assert "has the splits train, test" in said
+    assert list(extract(said.split("'")[1])) == list(clips)[:3]
+
+
 @pytest.mark.parametrize("form", [saved, as_parquet])
 def test_a_missing_shard_is_named(clips, form):
     _, second = sorted(Path(folder := form(dataset_of(clips))).glob("*-of-*"))

@@ -3,7 +3,17 @@
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-from tests.fuzz import audio, corpora, flac, lhotse_features, parquet, records, tables, texts
+from tests.fuzz import (
+    audio,
+    corpora,
+    flac,
+    hugging_face,
+    lhotse_features,
+    parquet,
+    records,
+    tables,
+    texts,
+)
 
 
 class Target(NamedTuple):
@@ -35,6 +45,9 @@ TARGETS = {
     "steps": Target(texts.step_seeds, texts.parse_step),
     "manifests": Target(corpora.manifest_seeds, corpora.parse),
     "tar": Target(corpora.tar_seeds, corpora.parse),
+    "arrow": Target(hugging_face.arrow_seeds, corpora.parse),
+    "parquet-audio": Target(hugging_face.parquet_seeds, corpora.parse),
+    "snappy": Target(hugging_face.snappy_seeds, hugging_face.parse_snappy),
     "part-record": Target(records.seeds, records.parse),
     "loader-state": Target(texts.state_seeds, texts.parse_state),
 }

@@ -40,6 +40,7 @@ PACKAGES = {
     **{name: {name} for name in ("atheris", "librosa", "matplotlib", "pyarrow", "webdataset")},
     "sentencepiece": {"sentencepiece"},
     "lilcom": {"lilcom"},
+    "datasets": {"datasets", "pyarrow", *_TORCH},  # It imports torch if that is installed.
 }
 _VARIABLES = (
     "KALDI_BIN",

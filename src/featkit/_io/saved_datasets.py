@@ -19,6 +19,8 @@ _STATE, _SPLITS, _INFO = "state.json", "dataset_dict.json", "dataset_info.json"
 _AGAIN_HINT = "Save, copy or download the dataset again."
 # As in train-00001-of-00004.parquet, where older ones have a hash before the extension.
 _NUMBERED_SHARD = re.compile(r"(.*-)([0-9]{5})-of-([0-9]{5})(?:-[0-9a-f]+)?(\.arrow|\.parquet)")
+# A pattern such as train-0000*, train-*7-of-* or train-0000[0-3]-*, which means only some shards.
+_PART_OF_A_NUMBER = re.compile(r"[0-9]\*|[0-9]-of-|[?\[]")
 
 
 class SavedDataset(NamedTuple):
@@ -76,6 +78,23 @@ def _names_in(path: str, names: Any) -> list[str]:
     ):
         raise DataError(f"{path}: damaged: it has no list of plain names of files", _AGAIN_HINT)
     return names
+
+
+def splits_in_cache(folder: str) -> list[str]:
+    """Return the splits whose Arrow files lie side by side, as in the cache of `load_dataset`."""
+    info_file = os.path.join(folder, _INFO)
+    if not os.path.isfile(info_file) or is_saved_dataset(folder):
+        return []
+    splits = _read_object(info_file).get("splits")
+    files = [name for name in os.listdir(folder) if name.endswith(".arrow")]
+    names = splits if isinstance(splits, dict) else ()
+    return [split for split in names if any(f"-{split}" in file for file in files)]
+
+
+def with_missing_shards(pattern: str, paths: list[str]) -> list[str]:
+    """Add to a pattern's matches the shards that they lack, unless it means only some of a set."""
+    wants_all = not _PART_OF_A_NUMBER.search(os.path.basename(pattern))
+    return paths + missing_shards(paths) if wants_all else paths
 
 
 def missing_shards(paths: Iterable[str]) -> list[str]:
