@@ -29,7 +29,8 @@ from featkit._audio.sources import AudioSource
 from featkit._columns import Columns, column, columns_of
 from featkit._corpus.clips import CorpusOptions
 from featkit._corpus.data_dir import data_dir_files
-from featkit._corpus.forms import find_files, form_by_name
+from featkit._corpus.folders import find_files
+from featkit._corpus.forms import form_by_name
 from featkit._corpus.index_cache import IndexCacheFile, stamp_of_files
 from featkit._corpus.lists import (
     UNLISTED_RECORDING,
