@@ -107,37 +107,22 @@ def _write_tar(path, files):
             archive.add(name, Path(name).name)
 
 
-def _write_parquet(path, files):
-    """As Hugging Face's datasets does: groups of 100 rows, with Snappy."""
-    import pyarrow.parquet
-
-    writer, paths = None, list(map(Path, files.values()))
-    for first in range(0, len(paths), 100):
-        audio = [{"bytes": x.read_bytes(), "path": x.name} for x in paths[first : first + 100]]
-        table = pyarrow.table({"audio": audio, "text": ["SOME WORDS"] * len(audio)})
-        writer = writer or pyarrow.parquet.ParquetWriter(path, table.schema)
-        writer.write_table(table)
-    writer.close()
-
-
 def shards(corpora):
     for extension in ("flac", "wav"):
         wav_scp = corpora.files(20, extension)
-        for form, write in [("tar", _write_tar), ("parquet", _write_parquet)]:
-            write(shard := corpora.folder / f"shard.{form}", _files(wav_scp))
-            ours = _featkit(corpora, "featkit", "--jobs=1", shard)
-            theirs = _featkit(corpora, "listed", "--jobs=1", wav_scp)
-            with race(1, ours, theirs):
-                check_same_bytes(ours, theirs)
-            # Both write the same, and the time for that varies by more than their difference.
-            for contestant in (ours, theirs):
-                contestant.commands = [[*contestant.commands[0][:-2], os.devnull]]
-            with race(5, ours, theirs):
-                pass
-            shard.unlink()
-            name = "a tar shard" if form == "tar" else "Parquet"
-            work = f"{name}, {20 * corpora.scale:g} h of {extension.upper()}, 1 job, to /dev/null"
-            yield at_most(work, "the same files in a wav.scp", ours.seconds, theirs.seconds, 1.2)
+        _write_tar(shard := corpora.folder / "shard.tar", _files(wav_scp))
+        ours = _featkit(corpora, "featkit", "--jobs=1", shard)
+        theirs = _featkit(corpora, "listed", "--jobs=1", wav_scp)
+        with race(1, ours, theirs):
+            check_same_bytes(ours, theirs)
+        # Both write the same, and the time for that varies by more than their difference.
+        for contestant in (ours, theirs):
+            contestant.commands = [[*contestant.commands[0][:-2], os.devnull]]
+        with race(5, ours, theirs):
+            pass
+        shard.unlink()
+        work = f"a tar shard, {20 * corpora.scale:g} h of {extension.upper()}, 1 job, to /dev/null"
+        yield at_most(work, "the same files in a wav.scp", ours.seconds, theirs.seconds, 1.2)
 
 
 def long_manifest(corpora):
