@@ -13,13 +13,19 @@ from multiprocessing.connection import Connection, Pipe
 
 import numpy as np
 
-from tests.bench import measure, registry
+from tests.bench import cuts, hugging_face, lhotse_features, measure, parquet, registry
 from tests.bench.corpora import Corpora
 from tests.bench.release import TARGET, environments
 from tests.support.files import ROOT
 
 # The first two time the same command as `moving`. The others measure memory, bytes or shares.
 _LEFT_OUT = "kaldi", "torchaudio", "memory", "slicing", "long", "long_manifest", "serial"
+# The release cannot read or write what these do.
+_LEFT_OUT += tuple(
+    benchmark.__name__
+    for group in (cuts, hugging_face, lhotse_features, parquet)
+    for benchmark in group.BENCHMARKS
+)
 BENCHMARKS = {name: run for name, run in registry.BENCHMARKS.items() if name not in _LEFT_OUT}
 
 

@@ -64,7 +64,14 @@ def run_shell(script):
 @pytest.mark.parametrize(
     "page", sorted(x for x in PAGES.keys() - {"frameworks.md"} if BLOCK.search(PAGES[x]))
 )
-def test_the_blocks_of_each_page(page):
+def test_the_blocks_of_each_page(page, feats):
+    if ".parquet" in "".join(code for _, code in BLOCK.findall(PAGES[page])):
+        need("pyarrow")
+    if page == "hugging-face.md":
+        datasets = need("datasets")
+        from tests.support.hugging_face import dataset_of
+
+        datasets.DatasetDict(train=dataset_of(feats)).save_to_disk("saved")
     names = {}
     for language, code in BLOCK.findall(PAGES[page]):
         if language == "sh":
