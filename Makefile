@@ -14,7 +14,7 @@ WHISPER ?= $(wildcard $(CURDIR)/.tools/whisper-tiny)
 WAV2VEC2 ?= $(wildcard $(CURDIR)/.tools/wav2vec2-base-960h)
 # A Python for aarch64, which `make test-slow` runs under qemu. `make aarch64` installs it.
 AARCH64 ?= $(wildcard $(CURDIR)/.tools/aarch64)
-# NeMo, ESPnet, FunASR, SpeechBrain and Whisper, for `make test-slow`. `make toolkits` installs them.
+# NeMo, ESPnet and the other toolkits, for `make test-slow`. `make toolkits` installs them.
 TOOLKITS ?= $(wildcard $(CURDIR)/.tools/toolkits)
 # Kaldi's programs. Without them, the tests that need them are skipped.
 KALDI_BIN ?= $(CURDIR)/.tools/kaldi/bin
@@ -86,13 +86,15 @@ aarch64: | $(BIN)/python
 
 # A folder for each list of pinned packages. The tests put it on the path of a child process, which
 # takes torch and the rest from $(VENV). It is filled again when its list or the Python changes.
+# A line of a list that starts with `# pip:` has more flags for pip.
 toolkits: $(VENV)/.dev
 	set -e; for list in tests/toolkits/packages/*.txt; do \
 	  folder=.tools/toolkits/$$(basename $$list .txt); \
 	  wanted=$$($(BIN)/python -V; cksum < $$list); \
 	  test "$$wanted" != "$$(cat $$folder/.installed 2>/dev/null)" || continue; \
 	  rm -rf $$folder; \
-	  $(BIN)/python -m pip install -q --disable-pip-version-check --no-deps --target $$folder -r $$list; \
+	  $(BIN)/python -m pip install -q --disable-pip-version-check --no-deps --target $$folder \
+	    $$(sed -n 's/^# pip: //p' $$list) -r $$list; \
 	  echo "$$wanted" > $$folder/.installed; \
 	done
 

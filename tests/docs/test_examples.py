@@ -68,7 +68,9 @@ def test_the_blocks_of_each_page(page, feats):
     if ".parquet" in "".join(code for _, code in BLOCK.findall(PAGES[page])):
         need("pyarrow")
     if page == "hugging-face.md":
-        datasets = need("datasets")
+        need("datasets")
+        import datasets
+
         from tests.support.hugging_face import dataset_of
 
         datasets.DatasetDict(train=dataset_of(feats)).save_to_disk("saved")

@@ -17,7 +17,7 @@ from featkit._io.text import InputProblems, KeyedList, split_fields
 _log = logging.getLogger(__name__)
 
 _SPACE_TOKEN = "<space>"  # stands between words when the tokens are characters
-_SUSPICIOUS_UNKNOWN_SHARE = 0.05  # A vocabulary of words that fits its corpus misses fewer.
+SUSPICIOUS_UNKNOWN_SHARE = 0.05  # A vocabulary of words that fits its corpus misses fewer.
 
 
 class TokenScheme(NamedTuple):
@@ -138,7 +138,7 @@ def share_of_unknown(encoded: Iterable[Sequence[int]], unknown: int, name: str) 
     for ids in encoded:
         unknown_count += ids.count(unknown)
         total += len(ids)
-    if unknown_count > _SUSPICIOUS_UNKNOWN_SHARE * total:
+    if unknown_count > SUSPICIOUS_UNKNOWN_SHARE * total:
         message = "%.1f%% of the tokens are unknown to %s. Does it fit the text, its case and unit?"
         _log.warning(message, 100 * unknown_count / total, name)
     return unknown_count / total if total else None

@@ -4,7 +4,7 @@ The names in `__all__` are public, and every submodule is private. A batch is ma
 
     _sampler     plans which indices make up each batch, from lengths alone
     _datasets/   turns an index into an item: `FeatureDataset` reads it, `AudioDataset` computes it
-    _batches     pads the items into a `PaddedBatch`
+    _batches     pads the items into a `PaddedBatch`; `_collator` does that for transformers
     _loaders/    runs those stages in torch's workers, and can stop and resume
 
 Nothing random depends on what ran before it (`_seeding`). That is why a resumed run has the same
@@ -13,6 +13,7 @@ batches as an unbroken one, with any number of workers.
 
 from featkit.training._augment import SpecAugment
 from featkit.training._batches import PaddedBatch, PaddedData
+from featkit.training._collator import TrainerCollator
 from featkit.training._datasets.audio import AudioDataset
 from featkit.training._datasets.features import FeatureDataset
 from featkit.training._loaders.api import make_loader
@@ -26,6 +27,7 @@ __all__ = [
     "PaddedBatch",
     "PaddedData",
     "SpecAugment",
+    "TrainerCollator",
     "make_loader",
 ]
 
