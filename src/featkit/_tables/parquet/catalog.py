@@ -5,7 +5,6 @@ import functools
 import glob
 import itertools
 import os
-import re
 from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
@@ -14,7 +13,7 @@ from numpy.typing import NDArray
 from featkit import _limits as limits
 from featkit._errors import DataError
 from featkit._io.parquet import naming_table_in_errors
-from featkit._io.saved_datasets import is_saved_dataset, missing_shards, saved_dataset_files
+from featkit._io.saved_datasets import is_saved_dataset, saved_dataset_files, with_missing_shards
 from featkit._io.specifiers import from_bytes
 from featkit._io.stores import read_bytes
 from featkit._options.job import NO_COLUMN
@@ -59,10 +58,7 @@ def _files_of(name: str) -> list[str]:
         return saved_dataset_files(name) if is_saved_dataset(name) else []
     if os.path.lexists(name):
         return [name]
-    paths = sorted(glob.glob(name), key=os.fsencode)
-    # `train-*.parquet` wants every shard of its set, and `train-0000*` only some.
-    wants_all = not re.search(r"[0-9][*?[]|[?[]", os.path.basename(name))
-    return paths + missing_shards(paths) if wants_all else paths
+    return with_missing_shards(name, sorted(glob.glob(name), key=os.fsencode))
 
 
 def _holds_features(path: str, access: TableAccess) -> bool:
