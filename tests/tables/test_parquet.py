@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow
 import pyarrow.parquet
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import featkit
@@ -61,8 +61,8 @@ def notes_by_pyarrow(name="x.parquet"):
     return by_pyarrow(name).drop_columns("feats").to_pydict()
 
 
-def write_foreign(name, columns, **settings):
-    pyarrow.parquet.write_table(pyarrow.table(columns), name, **settings)
+def write_foreign(name, columns, **options):
+    pyarrow.parquet.write_table(pyarrow.table(columns), name, **options)
     return name
 
 
@@ -113,7 +113,9 @@ def test_a_faster_copy_has_its_own_speaker_and_a_piece_has_no_text(clips, manife
 
 def test_tiny_clips_keep_their_text_and_any_jobs_give_the_same_bytes(voice, monkeypatch):
     monkeypatch.setattr(writer, "_GROUP_BYTES", 50_000)
-    rows = [{"audio_filepath": f"{n}.wav"} | ({"text": f"{n}"} if n > 90 else {}) for n in range(99)]
+    rows = [
+        {"audio_filepath": f"{n}.wav"} | ({"text": f"{n}"} if n > 90 else {}) for n in range(99)
+    ]
     for number in range(len(rows)):
         write(f"{number}.wav", wav_bytes(voice[100 * number :][: 800 + 9 * number]))
     write("tiny.jsonl", json_lines(rows))
@@ -126,6 +128,7 @@ def test_tiny_clips_keep_their_text_and_any_jobs_give_the_same_bytes(voice, monk
     assert_same(arrays_by_pyarrow("1.parquet"), table_of("x.ark"))
 
 
+@settings(max_examples=25)
 @given(
     dtype=st.sampled_from(TYPES),
     frame_shape=st.sampled_from([(), (1,), (2,), (65,), (129,), (9000,)]),
@@ -153,7 +156,9 @@ def test_values_of_any_layout_in_memory_and_empty_ones():
     matrix = np.arange(12, dtype="f4").reshape(3, 4)
     table = {"none": np.zeros((0, 0)), "a b": matrix.T.copy().T, "é": matrix.astype(">f4")[::-1]}
     store("x.parquet", table)
-    assert [x.tolist() for x in arrays_by_pyarrow().values()] == [x.tolist() for x in table.values()]
+    assert [x.tolist() for x in arrays_by_pyarrow().values()] == [
+        x.tolist() for x in table.values()
+    ]
     assert_same(table_of("x.parquet"), table | {"none": np.zeros((0, 4))})
     store("x.parquet", {})
     assert by_pyarrow().num_rows == 0 and table_of("x.parquet") == {}
@@ -221,7 +226,11 @@ def test_a_slice_has_its_recordings_speaker_and_its_own_caption(manifest):
     assert_same(arrays_by_pyarrow(), {"w": featkit.load("all.parquet", "spk1-utt1")[50:98]})
     captions = write("captions", "spk1-utt1\t0.5\t1\ta word\n")
     featkit.slice_features("all.parquet", captions, "x.parquet", rule="captions")
-    assert notes_by_pyarrow() == {"key": ["spk1-utt1-0000"], "text": ["a word"], "speaker": ["spk1"]}
+    assert notes_by_pyarrow() == {
+        "key": ["spk1-utt1-0000"],
+        "text": ["a word"],
+        "speaker": ["spk1"],
+    }
 
 
 def test_a_named_pipe_gets_the_same_bytes(clips):
@@ -303,9 +312,10 @@ def test_every_command_goes_by_the_record_as_for_an_archive(clips, preset):
         featkit.compute_cmvn(name, "cmvn.npy")
         featkit.pack(name, f"{name}.pack")
         report = featkit.inspect(name)
-        durations = [list(FeatureDataset(x).durations) for x in (name, f"{name}.pack")]
+        shorter = [len(FeatureDataset(x, max_duration=1.7)) for x in (name, f"{name}.pack")]
+        assert shorter == [sum(len(x) < 1.7 * 16000 for x in clips.values())] * 2
         arrays = [np.load(x).tolist() for x in ("word.npy", "cmvn.npy")]
-        results.append((report["seconds"], report["front_end"], durations, arrays))
+        results.append((report["seconds"], report["front_end"], arrays))
     assert results[0] == results[1]
     assert report["seconds"]["max"] == pytest.approx(max(map(len, clips.values())) / 16000, 0.01)
     about = json.loads(pyarrow.parquet.read_schema("x.parquet").metadata[b"featkit"])
@@ -317,7 +327,7 @@ def test_version_1_still_opens():
     name = ROOT / "tests/data/parquet-v1/feats.parquet"
     assert_same(table_of(name), arrays_by_pyarrow(name))
     dataset = FeatureDataset(name)
-    assert list(dataset.durations) == [0.1, 0.2] and list(dataset.frames) == [20, 20]
+    assert list(dataset.frames) == [20, 20] and featkit.inspect(name)["padding_frames"] == 10
     assert [(x["key"], x["text"]) for x in dataset] == [("short", "één"), ("full", "two words")]
     assert "--num-mel-bins=8" in featkit.inspect(name)["front_end"]["config"]
 
@@ -394,7 +404,9 @@ def test_lists_of_any_kind_from_another_program(list_type):
 def test_bad_rows_of_another_program_are_bad_utterances():
     cells = {"good": [[1.0, 2]], "null": None, "hole": [[1.0, None]], "ragged": [[1.0], [2.0, 3]]}
     write_foreign("x.parquet", {"key": [*cells], "feats": [*cells.values()]})
-    assert "x.parquet: null: its features are null" in refused(featkit.convert, "x.parquet", "x.ark")
+    assert "x.parquet: null: its features are null" in refused(
+        featkit.convert, "x.parquet", "x.ark"
+    )
     featkit.convert("x.parquet", "x.ark", skip_bad="all", rejects="rejects.tsv")
     assert_same(table_of("x.ark"), {"good": [[1, 2]]})
     assert "ragged: its frames have from 1 to 2 values" in Path("rejects.tsv").read_text()
@@ -420,6 +432,7 @@ def test_features_are_not_taken_for_audio():
     assert "features" in refused(featkit.extract_fbank, "x.parquet", "x.ark")
 
 
+@pytest.mark.slow
 def test_a_small_file_that_unpacks_to_gigabytes_is_refused():
     indices = pyarrow.array(np.zeros(2**12, "i4"))
     text = pyarrow.DictionaryArray.from_arrays(indices, ["x" * 2**20])

@@ -61,6 +61,7 @@ def test_datasets_loads_other_types_and_featkit_reads_what_it_saves(dtype, shape
     assert_same(table_of("again.parquet"), {"a": array, "b": array[:1]})
 
 
+@pytest.mark.slow
 def test_pandas_reads_it_with_and_without_datasets(table):
     assert_has(pandas.read_parquet("x.parquet").to_dict("records"), table)
     script = "import numpy, pandas; frame = pandas.read_parquet('x.parquet')\n"

@@ -98,8 +98,8 @@ def refuse_misleading_name(name: str, kind: FileKind, *, is_stated: bool = False
         raise UsageError(f"{name} would not be gzipped", "Write 'ark:| gzip > x.ark.gz'.")
     raise UsageError(
         f"the output {name} would be {kind.description}, not a {extension} file",
-        "Choose another name. featkit writes tables as x.ark with an index x.scp, x.parquet, x.npz, "
-        "x.npy, x.pkl, x.pt, and the folders npy:DIR, pickle:DIR and htk:DIR.",
+        "Choose another name. featkit writes tables as x.ark with an index x.scp, x.parquet, "
+        "x.npz, x.npy, x.pkl, x.pt, and the folders npy:DIR, pickle:DIR and htk:DIR.",
     )
 
 

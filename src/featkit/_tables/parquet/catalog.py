@@ -25,8 +25,8 @@ from featkit._tables.history import TableHistory
 from featkit._tables.notes import EntryNotes
 from featkit._tables.parquet import OWN_START
 from featkit._tables.parquet.columns import ColumnFile
-from featkit._tables.parquet.foreign import ForeignFeats
 from featkit._tables.parquet.footer import WRITER_NAME
+from featkit._tables.parquet.foreign import ForeignFeats
 from featkit._tables.parquet.reader import IndexedFeats
 from featkit._tables.parquet.trailer import damaged_error, read_trailer
 from featkit._tables.provenance import TableRecord
@@ -145,7 +145,9 @@ class ParquetCatalog(Catalog):
         for row, key in enumerate(key for file in self._files for key in file.keys):
             first_row = self._row_by_key.setdefault(key, row)
             if first_row != row:
-                cause = f"{self._place_of(row)}: {key} is the key of {self._place_of(first_row)} too"
+                cause = (
+                    f"{self._place_of(row)}: {key} is the key of {self._place_of(first_row)} too"
+                )
                 access.problems.add(cause, "Keys must be unique.", key)
         access.problems.raise_if_any()
 

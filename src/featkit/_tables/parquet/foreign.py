@@ -27,7 +27,9 @@ from featkit._tables.parquet.pages import STORABLE_TYPES
 from featkit._tables.stored import DenseArray, StoredArray
 
 _Outcome = StoredArray | DataError
-_Keep = Callable[[memoryview], ByteStore]  # holds the numbers of a batch while its values are in use
+_Keep = Callable[
+    [memoryview], ByteStore
+]  # holds the numbers of a batch while its values are in use
 
 _NUMPY_NAMES = {"halffloat": "float16", "float": "float32", "double": "float64"}
 
