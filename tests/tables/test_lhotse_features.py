@@ -48,6 +48,7 @@ def audio_cuts():
 def stored(cuts, writer=LilcomChunkyWriter, extractor=None, path="data/fbank/feats"):
     """With relative paths, as icefall's recipes have them."""
     os.makedirs("data/fbank", exist_ok=True)
+    lhotse.close_cached_file_handles()  # It keeps an scp open by its relative name.
     return cuts.compute_and_store_features(
         extractor or Fbank(), path, storage_type=writer, progress_bar=False
     )
@@ -80,7 +81,7 @@ def assert_as_lhotse(source, cuts):
 
 
 def edited(change, name=MANIFEST):
-    records = [json.loads(line) for line in gzip.open(name)]
+    records = list(map(json.loads, gzip.decompress(Path(name).read_bytes()).splitlines()))
     change(records)
     return write(name, gzip.compress(json_lines(records).encode()))
 
@@ -191,10 +192,14 @@ def test_a_live_set_with_features_in_memory(cuts):
 
 
 def test_a_manifest_of_features(audio_cuts):
-    cuts = stored(audio_cuts.cut_into_windows(5).to_eager())
-    ours = table_of(saved(FeatureSet.from_features(cut.features for cut in cuts)))
-    keys = [cut.id for cut in audio_cuts] + ["spk3-long-000005000", "spk3-long-000010000"]
-    assert_same(ours, {key: cut.features.load() for key, cut in zip(keys, cuts, strict=True)})
+    *_, long = audio_cuts
+    with LilcomChunkyWriter("feats") as writer:
+        whole = Fbank().extract_from_recording_and_store(long.recording, writer)
+        of_cut = long.truncate(offset=5).compute_and_store_features(Fbank(), writer).features
+    features = [whole, lhotse.fastcopy(of_cut, recording_id=long.id), of_cut]
+    ours = table_of(saved(FeatureSet(features), "feats.jsonl.gz"))
+    keys = ["spk3-long", "spk3-long-000005000", "features-3"]
+    assert_same(ours, {key: x.load() for key, x in zip(keys, features, strict=True)})
 
 
 @pytest.mark.parametrize("options", [{}, {"compress": True}, {"preset": "whisper"}])
@@ -381,7 +386,7 @@ def test_without_the_extra(cuts, monkeypatch):
 
 def test_endless_padding(cuts):
     message = refused(featkit.convert, saved(cuts.pad(duration=1e7)), "out.ark")
-    assert "padded or mixed to 1000000000 frames" in message
+    assert "and the most is 33554432 values" in message
 
 
 def test_an_archive_of_lilcom_is_no_table_without_its_cuts(cuts):
@@ -408,7 +413,9 @@ def test_a_damaged_archive(cuts, damage, cause, capfd):
 
 def test_a_small_file_that_claims_a_huge_matrix(audio_cuts, monkeypatch):
     cut, *_ = stored(audio_cuts, LilcomFilesWriter)
-    path = write(f"data/fbank/feats/{cut.features.storage_key}", lilcom.compress(np.zeros((999, 80))))
+    path = write(
+        f"data/fbank/feats/{cut.features.storage_key}", lilcom.compress(np.zeros((999, 80)))
+    )
     assert "its shape is (999, 80)" in refused(featkit.convert, saved([cut]), "out.ark")
     monkeypatch.setattr("featkit._limits.LILCOM_BYTES", 10_000)
     message = refused(featkit.convert, MANIFEST, "out.ark")

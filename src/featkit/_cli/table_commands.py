@@ -32,7 +32,7 @@ def _convert_params() -> list[click.Parameter]:
             heading="Input",
             metavar="OLD=NEW",
             multiple=True,
-            help="The archives that an scp or cuts name under OLD have moved to NEW. May be repeated.",
+            help="The files that an scp or cuts name under OLD have moved to NEW. May be repeated.",
         ),
         common.switch("--htk-in", "Input", "Every value is HTK's, also inside an archive."),
         common.switch("--sphinx-in", "Input", "Every value is Sphinx's."),

@@ -346,7 +346,9 @@ def _key_of(record: RecordFields, line: int) -> str:
     """A cut's id. Features have none, so theirs is made of the recording, channel and start."""
     if "storage_type" not in record:
         return parse_text(fields.required(record, "id"), "id")
-    key = parse_text(record.get("recording_id") or f"features-{line}", "recording_id")
+    if record.get("recording_id") in (None, "", "None"):  # as for the features of a cut
+        return f"features-{line}"
+    key = parse_text(record["recording_id"], "recording_id")
     if type(channel := record.get("channels")) is int and channel:
         key += f"-{channel}"
     if milliseconds := round(1000 * fields.number(record, "start")):

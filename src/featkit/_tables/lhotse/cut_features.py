@@ -198,7 +198,9 @@ class StoredStretch(CutFeatures):
             raise DataError(cause, _OTHER_MANIFEST_HINT)
 
 
-def _parse_stretch(cut: RecordFields, features: RecordFields, address: MatrixAddress) -> CutFeatures:
+def _parse_stretch(
+    cut: RecordFields, features: RecordFields, address: MatrixAddress
+) -> CutFeatures:
     layout = _layout_of(features)
     listed_frames = fields.count(features, "num_frames")
     start, duration = fields.number(cut, "start"), fields.number(cut, "duration")

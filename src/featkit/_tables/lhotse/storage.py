@@ -1,12 +1,12 @@
 """Where lhotse keeps a matrix. A manifest says that in three fields:
 
-    storage_type    storage_path                   storage_key
-    lilcom_chunky   an .lca archive                an offset, and the size of each piece: "0,912,77"
-    lilcom_files    a folder                       a file in it
-    numpy_files     a folder                       a file in it
-    kaldiio         an scp, or x.ark:OFFSET        the key in that scp
-    memory_...      nothing                        the bytes themselves, so only in a live object
-    shar            nothing                        nothing: the cut's id names a member of a tar
+storage_type    storage_path                   storage_key
+lilcom_chunky   an .lca archive                an offset, and the size of each piece: "0,912,77"
+lilcom_files    a folder                       a file in it
+numpy_files     a folder                       a file in it
+kaldiio         an scp, or x.ark:OFFSET        the key in that scp
+memory_...      nothing                        the bytes themselves, so only in a live object
+shar            nothing                        nothing: the cut's id names a member of a tar
 """
 
 import json
