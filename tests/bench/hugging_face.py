@@ -36,7 +36,9 @@ def _write_forms(wav_scp, folder, *, with_paths=True):
     ):
         for first in range(0, len(paths), 100):
             group = paths[first : first + 100]
-            audio = [{"bytes": x.read_bytes(), "path": x.name if with_paths else None} for x in group]
+            audio = [
+                {"bytes": x.read_bytes(), "path": x.name if with_paths else None} for x in group
+            ]
             table = pyarrow.table({"audio": audio, "text": ["SOME WORDS"] * len(audio)}, schema)
             snappy.write_table(table)
             rows.write_table(table)

@@ -158,7 +158,9 @@ def test_a_file_that_is_cut_anywhere_is_refused(clips, layout):
     name, settings, _ = LAYOUTS[layout]
     data = Path(write_table(name, {"audio": cells_of(clips)}, **settings)).read_bytes()
     # Each message of Arrow starts with this mark, so these include the end of each batch.
-    marks = [n for n in range(8, len(data), 8) if data[n : n + 4] == b"\xff" * 4 and not data[n + 7]]
+    marks = [
+        n for n in range(8, len(data), 8) if data[n : n + 4] == b"\xff" * 4 and not data[n + 7]
+    ]
     sizes = {*marks[:3], *marks[-3:], 9, 200, len(data) // 2, len(data) - 9, len(data) - 1}
     for size in sizes:
         said = refusal(write(name, data[:size]), skip_bad="all")
@@ -168,7 +170,9 @@ def test_a_file_that_is_cut_anywhere_is_refused(clips, layout):
 def test_arrow_with_a_hole_or_a_second_table_is_refused(clips):
     data = Path(write_table("x.arrow", {"audio": cells_of(clips)}, rows=1)).read_bytes()
     half = len(data) // 2
-    assert "does not start as Arrow's do" in refusal(write("x.arrow", data[:half].ljust(len(data), b"\0")))
+    assert "does not start as Arrow's do" in refusal(
+        write("x.arrow", data[:half].ljust(len(data), b"\0"))
+    )
     assert "goes on after the mark of its end" in refusal(write("x.arrow", data * 2))
 
 
@@ -177,7 +181,9 @@ def test_a_wrong_length_in_a_page_is_damage_of_the_table(layout):
     noise = np.random.default_rng(0).integers(-9999, 9999, (4, 4000), np.int16)
     name, settings, _ = LAYOUTS[layout]
     files = list(map(wav_bytes, noise))
-    data = Path(write_table(name, {"audio": files}, write_statistics=False, **settings)).read_bytes()
+    data = Path(
+        write_table(name, {"audio": files}, write_statistics=False, **settings)
+    ).read_bytes()
     length = len(files[0]).to_bytes(4, "little")
     damaged = data.replace(length + b"RIFF", b"\0\0\0\x70RIFF", 1)
     assert damaged != data

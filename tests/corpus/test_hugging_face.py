@@ -87,7 +87,9 @@ def test_a_saved_dataset_is_its_state_and_not_its_folder(clips):
 
 
 def test_one_of_several_splits_must_be_named(clips):
-    splits = datasets.DatasetDict(train=dataset_of(list(clips)[:3]), test=dataset_of(list(clips)[3:]))
+    splits = datasets.DatasetDict(
+        train=dataset_of(list(clips)[:3]), test=dataset_of(list(clips)[3:])
+    )
     splits.save_to_disk("both")
     assert "both has the splits train, test\n  Name one, as in both/train." in refusal("both")
     assert "has the splits train, test" in refused(featkit.inspect, "both")
@@ -212,11 +214,23 @@ def test_an_endless_stream_of_samples_with_no_features(voice):
 # The columns of each corpus beside its audio, and those that give its keys, text and speakers.
 SCHEMAS = {
     "LibriSpeech": (
-        {"file": "/gone/{}.flac", "text": "A{}", "speaker_id": 19, "chapter_id": 198, "id": "19-{}"},
+        {
+            "file": "/gone/{}.flac",
+            "text": "A{}",
+            "speaker_id": 19,
+            "chapter_id": 198,
+            "id": "19-{}",
+        },
         ("19-{}", "A{}", "19"),
     ),
     "Common Voice": (
-        {"client_id": "c{}", "path": "/gone/{}.mp3", "sentence": '"a{}', "up_votes": 2, "segment": ""},
+        {
+            "client_id": "c{}",
+            "path": "/gone/{}.mp3",
+            "sentence": '"a{}',
+            "up_votes": 2,
+            "segment": "",
+        },
         ("clip{}", '"a{}', "c{}"),
     ),
     "FLEURS": (
@@ -315,7 +329,9 @@ def test_many_tiny_clips_and_segments_are_resampled_too(voice):
 
 @EVERY_FORM
 def test_cells_of_samples(clips, form):
-    cells = [{"path": f"{k}.mp3", "array": x / 32768, "sampling_rate": 16000} for k, x in clips.items()]
+    cells = [
+        {"path": f"{k}.mp3", "array": x / 32768, "sampling_rate": 16000} for k, x in clips.items()
+    ]
     audio = form(make_dataset({"audio": cells}, None))
     wanted = expected({key: x / np.float32(32768) for key, x in clips.items()})
     assert_same(extract(audio), wanted)

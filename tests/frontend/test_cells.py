@@ -1,4 +1,4 @@
-"""A `FrontEnd` and `load_audio` on a file in memory, and on the cells of Hugging Face's datasets."""
+"""A `FrontEnd` and `load_audio` on a file in memory, and on the cells of a dataset."""
 
 import io
 import os
@@ -117,7 +117,9 @@ def test_torchcodecs_decoders_beside_their_own_samples():
     """In a process of its own, since torchcodec changes what other libraries do."""
     need("datasets")
     program("ffmpeg")  # for its libraries
-    paths = os.pathsep.join([str(folder("FEATKIT_TOOLKITS") / "torchcodec"), os.environ["PYTHONPATH"]])
+    paths = os.pathsep.join(
+        [str(folder("FEATKIT_TOOLKITS") / "torchcodec"), os.environ["PYTHONPATH"]]
+    )
     command = [sys.executable, "-c", WITH_TORCHCODEC, CLIPS / "spk1-utt1.wav"]
     environment = os.environ | {"PYTHONPATH": paths, "HF_HUB_OFFLINE": "1"}
     result = subprocess.run(command, env=environment, capture_output=True, text=True)

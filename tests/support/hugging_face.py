@@ -1,4 +1,4 @@
-"""Hugging Face datasets of the `clips`, made by `datasets` itself, which needs no torchcodec here."""
+"""Hugging Face datasets of the `clips`, made by `datasets` itself, with no torchcodec."""
 
 import io
 from pathlib import Path
@@ -42,7 +42,7 @@ def as_its_owner_reads(dataset, audio="audio"):
 
 
 def write_table(name, columns, **settings):
-    """With pyarrow alone: x.parquet, or x.arrow as a stream or with `is_file` in the file format."""
+    """With pyarrow alone: x.parquet, or x.arrow as a stream or with `is_file` as a file."""
     need("pyarrow")
     import pyarrow.parquet
 

@@ -64,7 +64,7 @@ def contents_of_cell(cell: Any) -> CellContents:
 
 def _contents_of_decoder(decoder: Any) -> CellContents:
     encoded = getattr(decoder, "_hf_encoded", {})
-    file = encoded.get("bytes") or encoded.get("path")
+    file: Any = encoded.get("bytes") or encoded.get("path")
     is_at_hand = isinstance(file, bytes) or (isinstance(file, str) and os.path.isfile(file))
     if not is_at_hand or decoder.stream_index:
         decoded = decoder.get_all_samples()
@@ -84,7 +84,7 @@ def checked_rate(rate: Any) -> int:
 
 
 def samples_as_wav(samples: Any, rate: Any) -> bytes:
-    """Return a WAV file of a list, an array or a tensor. Of two axes, the shorter is the channel."""
+    """Make a WAV file of a list, an array or a tensor. Of two axes, the shorter is the channel."""
     rate = checked_rate(rate)
     frames = _as_frames(samples)
     _, channels = frames.shape

@@ -34,7 +34,9 @@ class _LiveKind(NamedTuple):
 
 _LIVE_KINDS = (
     _LiveKind(("cache_files", "select", "features"), "featkit._corpus.hugging_face.live_dataset"),
-    _LiveKind(("set_epoch", "take", "features"), "featkit._corpus.hugging_face.live_iterable", True),
+    _LiveKind(
+        ("set_epoch", "take", "features"), "featkit._corpus.hugging_face.live_iterable", True
+    ),
     _LiveKind(("filter_supervisions", "to_eager"), "featkit._corpus.manifests.lhotse_live"),
 )
 

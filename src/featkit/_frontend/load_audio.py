@@ -48,7 +48,7 @@ class GivenFile(NamedTuple):
 
 
 def as_given_file(audio: object) -> GivenFile | None:
-    """Return a path, a file's contents or a dataset's cell as a file, and None for anything else."""
+    """Return a path, a file's contents or a dataset's cell as a file. Anything else gives None."""
     if isinstance(audio, str | os.PathLike | bytes):
         return GivenFile(audio)
     if isinstance(audio, bytearray) or (isinstance(audio, memoryview) and audio.itemsize == 1):

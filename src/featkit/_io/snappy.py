@@ -112,7 +112,7 @@ class SnappyReader:
 
 
 def generate(program: "KernelProgram", shape: None) -> None:
-    """Write kernel(packed, packed_size, target, target_size, ends), which returns a count of blocks.
+    """Write kernel(packed, packed_size, target, target_size, ends). It returns a count of blocks.
 
     It stops before the first block that is incomplete or invalid. `ends[i]` becomes the number of
     packed bytes up to the end of block i.

@@ -19,15 +19,15 @@ import numpy as np
 from featkit._audio.base import FileSlice
 from featkit._audio.cells import WAV_HEADER_BYTES, samples_as_wav
 from featkit._audio.sources import AudioSource
-from featkit._io.snapshots import file_changed_error
 from featkit._io.snappy import SnappyPlace, SnappyReader
+from featkit._io.snapshots import file_changed_error
 from featkit._io.stores import ByteStore, FileOpener, FileStore, MemoryStore, read_bytes
 
 Cell = tuple[Any, ...]
 
 
 class PlacedStore:
-    """The bytes of a row that has been reached in order, and the cell by which to reach it again."""
+    """The bytes of a row that was reached in order, and the cell by which to reach it again."""
 
     def __init__(self, store: ByteStore, cell: Cell) -> None:
         self.cell = cell

@@ -14,8 +14,8 @@ import numpy as np
 
 from featkit._audio.base import BadAudio
 from featkit._audio.cells import Cast, checked_rate, samples_as_wav
-from featkit._corpus.manifests.fields import ManifestColumns, has_audio_column
 from featkit._corpus.hugging_face.cells import LazyStore, wav_size
+from featkit._corpus.manifests.fields import ManifestColumns, has_audio_column
 from featkit._errors import DataError
 from featkit._io.records import RecordFields
 from featkit._io.stores import ByteStore, MemoryStore
@@ -82,7 +82,7 @@ def features_of_live(dataset: Any) -> ColumnFeatures:
 
 
 def _features_of(schema: Any) -> ColumnFeatures:
-    text = (schema.metadata or {}).get(b"huggingface")
+    text: Any = (schema.metadata or {}).get(b"huggingface")
     with contextlib.suppress(KeyError, TypeError, AttributeError, RecursionError):
         features = json.loads(text)["info"]["features"]  # If this is not JSON, that is damage.
         return {name: feature for name, feature in features.items() if isinstance(feature, dict)}
@@ -129,6 +129,8 @@ def _choose_audio(
 
 
 def _cast_of(name: str, feature: Mapping[str, Any]) -> Cast:
+    if feature.get("_type") != "Audio":  # A plain struct may have a field named sampling_rate.
+        return ()
     if feature.get("stream_index"):
         cause = f"its {name} asks for the stream {feature['stream_index']!r:.20} of each file"
         raise DataError(cause, "Cast the column to Audio() for each file's own audio.")

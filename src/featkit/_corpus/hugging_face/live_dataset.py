@@ -11,11 +11,16 @@ from collections.abc import Iterator
 from typing import Any
 
 from featkit._audio.sources import AudioSource
+from featkit._corpus.hugging_face.cells import LiveCells
+from featkit._corpus.hugging_face.columns import (
+    AudioCells,
+    HubColumns,
+    features_of_live,
+    records_of,
+)
+from featkit._corpus.hugging_face.rows import HubKeys, HubRow, HubTable
 from featkit._corpus.live import LiveAudio
 from featkit._corpus.reading import ReadingContext
-from featkit._corpus.hugging_face.cells import LiveCells
-from featkit._corpus.hugging_face.columns import AudioCells, HubColumns, features_of_live, records_of
-from featkit._corpus.hugging_face.rows import HubKeys, HubRow, HubTable
 from featkit._corpus.utterances import Utterances
 from featkit._errors import DataError, UsageError, with_location
 from featkit._io.stores import ByteStore

@@ -9,7 +9,6 @@ from typing import Any
 from featkit._audio.base import BadAudio
 from featkit._audio.cells import contents_of_cell, is_cell
 from featkit._audio.sources import AudioSource
-from featkit._corpus.reading import ReadingContext
 from featkit._corpus.hugging_face.columns import (
     ColumnKind,
     HubColumns,
@@ -17,6 +16,7 @@ from featkit._corpus.hugging_face.columns import (
     features_of_live,
 )
 from featkit._corpus.hugging_face.rows import HubKeys, HubRow, HubTable
+from featkit._corpus.reading import ReadingContext
 from featkit._corpus.utterances import Utterances
 from featkit._errors import DataError, with_location
 from featkit._io.stores import ByteStore

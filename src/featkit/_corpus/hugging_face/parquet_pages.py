@@ -175,5 +175,7 @@ def _decode_runs(data: bytes, bits: int, count: int) -> list[int]:
             each_bit = np.unpackbits(np.frombuffer(run, np.uint8), bitorder="little")
             numbers += (each_bit.reshape(-1, bits) @ (1 << np.arange(bits))).tolist()
         else:
-            numbers += [int.from_bytes(run, "little")] * min(count, length * (8 if is_packed else 1))
+            numbers += [int.from_bytes(run, "little")] * min(
+                count, length * (8 if is_packed else 1)
+            )
     return numbers[:count]

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from featkit._audio.cells import Cast
 from featkit._audio.sources import AudioSource
+from featkit._corpus.hugging_face.columns import HubColumns
 from featkit._corpus.manifests.fields import has_audio_column
 from featkit._corpus.manifests.rows import ManifestRows
 from featkit._corpus.reading import (
@@ -21,7 +22,6 @@ from featkit._corpus.reading import (
     key_from_file_name,
     key_from_text,
 )
-from featkit._corpus.hugging_face.columns import HubColumns
 from featkit._corpus.utterances import Utterance, Utterances
 from featkit._errors import DataError, raise_unless_skippable, with_location
 from featkit._io.file_types import content_type_of, open_and_peek
@@ -56,7 +56,7 @@ class HubKeys:
         self.is_chosen = False
         self.rows_before = 0  # in earlier shards
         self.shards_by_prefix: Counter[str] = Counter()
-        # A stream cannot be looked over. A row whose key has come before then takes the next choice.
+        # A stream cannot be looked over. There, a key that has come before gives way to the next.
         self._taken: set[str] | None = set()
 
     def choose(self, tables: Iterable[tuple[HubColumns, Iterable[HubRow]]]) -> None:
@@ -219,7 +219,7 @@ class HubTable:
         self._keys.rows_before += count
 
     def _parse(self, row: HubRow) -> Utterance:
-        """Columns of times are not applied to audio in the table: they tell where it was cut from."""
+        """Times are not applied to audio in the table: they tell where it was cut from."""
         columns = self._columns
         if not columns.audio:
             return _without_line(self._manifest.parse(row.number, row.fields))
@@ -248,7 +248,9 @@ class HubTable:
                 key = f"{key_from_text(context.shard_label)}/{key}"
         if column not in self._key_columns:
             self._key_columns.add(column)
-            context.dialect.note(_DIALECT, {"key": column, **roles.used("audio", "text", "speaker")})
+            context.dialect.note(
+                _DIALECT, {"key": column, **roles.used("audio", "text", "speaker")}
+            )
             if not (self._keys.uses_ids or self._keys.uses_names):
                 context.warn_once(
                     f"{context.audio_name}: its rows repeat their ids and the names of their "
@@ -264,4 +266,6 @@ def _is_path(value: object) -> bool:
 def _without_line(utterance: Utterance) -> Utterance:
     """A row's number is no line of AUDIO, which may be several shards."""
     key, source, segment, warp, notes = utterance
-    return Utterance(key, source._replace(line=0), segment and segment._replace(line=0), warp, notes)
+    return Utterance(
+        key, source._replace(line=0), segment and segment._replace(line=0), warp, notes
+    )

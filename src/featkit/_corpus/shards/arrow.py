@@ -8,9 +8,15 @@ from collections.abc import Iterator
 
 from featkit._audio.base import BadAudio
 from featkit._audio.sources import AudioSource
-from featkit._corpus.reading import ReadingContext
-from featkit._corpus.hugging_face.columns import AudioCells, AudioExtent, HubColumns, failing_store, records_of
+from featkit._corpus.hugging_face.columns import (
+    AudioCells,
+    AudioExtent,
+    HubColumns,
+    failing_store,
+    records_of,
+)
 from featkit._corpus.hugging_face.rows import HubRow, table_of_shard
+from featkit._corpus.reading import ReadingContext
 from featkit._corpus.utterances import Utterances
 from featkit._io.arrow import ArrowBatch, ArrowReader
 from featkit._io.file_types import PeekedInput
@@ -25,7 +31,9 @@ def utterances(file: PeekedInput, shard: AudioSource, context: ReadingContext) -
     """Yield an utterance for each row. Only a stream's audio is read."""
     table = open_table(file, context.options)
     spool = context.spool if context.is_streaming_audio else None
-    yield from table_of_shard(shard, table.columns, context).utterances(table.rows(shard, spool=spool))
+    yield from table_of_shard(shard, table.columns, context).utterances(
+        table.rows(shard, spool=spool)
+    )
 
 
 def contents(

@@ -12,10 +12,10 @@ from typing import NamedTuple
 from featkit import _limits as limits
 from featkit._audio.base import BadAudio
 from featkit._audio.sources import AudioSource
-from featkit._corpus.reading import ReadingContext
 from featkit._corpus.hugging_face.columns import AudioCells, HubColumns, failing_store, records_of
-from featkit._corpus.hugging_face.rows import HubRow, table_of_shard
 from featkit._corpus.hugging_face.parquet_pages import files_in_chunk
+from featkit._corpus.hugging_face.rows import HubRow, table_of_shard
+from featkit._corpus.reading import ReadingContext
 from featkit._corpus.utterances import Utterances
 from featkit._errors import EntryError, JobError
 from featkit._io.file_types import PeekedInput

@@ -20,8 +20,8 @@ import numpy as np
 
 from featkit._audio.base import Samples
 from featkit._corpus.clips import CorpusClip
-from featkit._corpus.views import ProcessedAudio
 from featkit._corpus.live import AudioInput, audio_name
+from featkit._corpus.views import ProcessedAudio
 from featkit._errors import DataError, UsageError
 from featkit._frontend.steps.resample import RESAMPLERS, KaldiResampler
 from featkit._frontend.steps.transforms import as_float_samples
