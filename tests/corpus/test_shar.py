@@ -11,6 +11,7 @@ import pytest
 import soundfile
 
 import featkit
+from featkit.training import AudioDataset
 from tests.support.corpora import with_lists
 from tests.support.files import assert_same, extract, refusal, table_of, write
 from tests.support.oracles import need
@@ -117,7 +118,7 @@ def test_parts_and_a_dataset(clips):
     for made in (3, 0):
         assert featkit.extract_fbank("shar", "p.JOB.ark", "p.scp", parts=3).parts_made == made
         assert_same(table_of("p.scp"), table)
-    items = list(featkit.AudioDataset("shar/recording.*.tar", featkit.FrontEnd(), mode="test"))
+    items = list(AudioDataset("shar/recording.*.tar", featkit.FrontEnd(), mode="test"))
     assert {item["key"]: item["text"] for item in items} == texts
     assert_same({item["key"]: np.asarray(item["feats"]) for item in items}, table)
 
@@ -152,7 +153,9 @@ def test_tars_in_another_folder(clips):
 
 def test_cuts_that_do_not_fit_their_tar(clips, caplog):
     export(cuts_of(clips))
-    first, second = gzip.decompress(Path(cuts := "shar/cuts.000000.jsonl.gz").read_bytes()).splitlines()
+    first, second = gzip.decompress(
+        Path(cuts := "shar/cuts.000000.jsonl.gz").read_bytes()
+    ).splitlines()
     write(cuts, gzip.compress(second))
     assert list(extract("shar")) == ["d/b", "c", "e"]
     assert "does not list 1 of the recordings in shar/recording.000000.tar" in caplog.text

@@ -13,6 +13,7 @@ import featkit
 from featkit._corpus import index
 from tests.support.corpora import expected, json_lines, tar_bytes, with_lists
 from tests.support.files import assert_same, extract, refusal, run, table_of, wav_bytes, write
+from tests.support.oracles import need
 
 WHOLE = "tarred/tarred_audio_manifest.json"
 # The shard, the row's name, its offset and duration, and the key that it should get.
@@ -78,7 +79,9 @@ def test_the_folder_the_shards_or_the_manifests(wanted):
     for audio in ("tarred/audio_1.tar", "tarred/sharded_manifests/manifest_1.json"):
         assert_read(audio, {key: wanted[key] for key in IN_ORDER[3:]})
     assert "NeMo's tarred corpus" in run("fbank", "tarred", "x.ark").stderr
-    assert featkit.inspect("tarred")["utterances"] == featkit.compute_cmvn(WHOLE, "x").utterances == 5
+    assert (
+        featkit.inspect("tarred")["utterances"] == featkit.compute_cmvn(WHOLE, "x").utterances == 5
+    )
     assert list(extract("tarred", key_column="id")) == list("02134")
 
 
@@ -143,7 +146,9 @@ def test_nothing_is_dropped_in_silence(wanted, caplog):
 
 @pytest.mark.parametrize("has_shard_ids", [True, False])
 def test_a_row_whose_member_is_missing_is_bad(wanted, has_shard_ids):
-    lost = {"audio_filepath": "lost.wav", "duration": 1} | ({"shard_id": 1} if has_shard_ids else {})
+    lost = {"audio_filepath": "lost.wav", "duration": 1} | (
+        {"shard_id": 1} if has_shard_ids else {}
+    )
     only_whole([*rows_of(), lost])
     for audio in (WHOLE, "tarred"):
         assert f"{WHOLE}:6: lost.wav is not in tarred/audio_1.tar" in refusal(audio)
@@ -163,7 +168,9 @@ def test_a_missing_shard_is_refused_with_a_hint_that_works(wanted):
 
 def test_a_missing_or_malformed_manifest_is_refused(wanted):
     os.remove(WHOLE)
-    write(own := "tarred/sharded_manifests/manifest_1.json", '{"audio_filepath": "_d_a.wav"}\n{"a\n')
+    write(
+        own := "tarred/sharded_manifests/manifest_1.json", '{"audio_filepath": "_d_a.wav"}\n{"a\n'
+    )
     assert f"{own}:2: it is not JSON" in refusal("tarred")
     write(own, "version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 1\n")
     assert f"{own} is a Git LFS pointer" in refusal("tarred")
@@ -196,10 +203,13 @@ def test_parts_follow_a_changed_offset(wanted):
 
 
 def test_a_dataset_and_its_cache_follow_the_manifest(wanted, monkeypatch):
+    need("torch")
+    from featkit.training import AudioDataset
+
     monkeypatch.setattr(index, "_MIN_CACHED_ROWS", 1)
 
     def items():
-        dataset = featkit.AudioDataset("tarred/audio__OP_0..1_CL_.tar", featkit.FrontEnd(), mode="test")
+        dataset = AudioDataset("tarred/audio__OP_0..1_CL_.tar", featkit.FrontEnd(), mode="test")
         return list(dataset)
 
     assert_same({item["key"]: np.asarray(item["feats"]) for item in items()}, expected(wanted))

@@ -63,7 +63,10 @@ def test_samples_are_those_of_webdatasets_reader(clips, name, audio, text):
         ("a.wav a.meta.json a.txt", {"a": "a.txt"}),
         ("a.meta.json a.audio.wav", {"a": "a.meta.json"}),
         ("a.audio.wav a.cls", {"a": None}),
-        ("a.audio.wav b.audio.wav b.meta.json a.meta.json", {"a": "a.meta.json", "b": "b.meta.json"}),
+        (
+            "a.audio.wav b.audio.wav b.meta.json a.meta.json",
+            {"a": "a.meta.json", "b": "b.meta.json"},
+        ),
         ("a.x.wav a.y.wav a.meta.json", {"a.x": "a.meta.json", "a.y": "a.meta.json"}),
         ("a.noisy.wav a.wav a.txt", {"a.noisy": "a.txt", "a": "a.txt"}),
         ("a.wav a.phones.txt a.json", {"a": "a.json"}),

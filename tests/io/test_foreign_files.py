@@ -76,17 +76,21 @@ def test_as_audio_as_in_and_as_segments(clips, what, contents):
 
 
 @pytest.mark.parametrize(("what", "contents"), [("a Git LFS pointer", LFS), ("an HTML page", HTML)])
-@pytest.mark.parametrize("ending", "wav flac tar tar.gz parquet jsonl.gz csv scp ark".split())
+@pytest.mark.parametrize(
+    "ending", ["wav", "flac", "tar", "tar.gz", "parquet", "jsonl.gz", "csv", "scp", "ark"]
+)
 def test_a_stand_in_under_the_name_of_the_real_file(what, contents, ending):
     assert f" is {what}" in refusal(write(f"x.{ending}", contents))
 
 
-@pytest.mark.parametrize("ending", "npy npz pt parquet scp ark".split())
+@pytest.mark.parametrize("ending", ["npy", "npz", "pt", "parquet", "scp", "ark"])
 def test_a_stand_in_for_features(ending):
     assert "is a Git LFS pointer" in refused(featkit.convert, write(f"x.{ending}", LFS), "out.ark")
 
 
-@pytest.mark.parametrize(("name", "contents"), [("a.tar", LFS), ("a.wav", LFS), ("a.zip", zipped("a"))])
+@pytest.mark.parametrize(
+    ("name", "contents"), [("a.tar", LFS), ("a.wav", LFS), ("a.zip", zipped("a"))]
+)
 def test_within_a_folder(name, contents):
     os.mkdir("corpus")
     write("corpus/README.md", "A corpus")
@@ -96,7 +100,10 @@ def test_within_a_folder(name, contents):
 
 
 def test_through_a_pipe_and_from_a_recordings_command():
-    assert "standard input is an HTML page" in run("fbank", "-", "x.ark", input=HTML.encode(), status=1).stderr
+    assert (
+        "standard input is an HTML page"
+        in run("fbank", "-", "x.ark", input=HTML.encode(), status=1).stderr
+    )
     write("page", HTML)
     assert "its output is an HTML page" in refusal(write("wav.scp", "a cat page |"))
 
@@ -129,7 +136,9 @@ def test_orc_as_pyarrow_writes_it():
     assert "x is an ORC table" in refusal("x")
 
 
-@pytest.mark.parametrize("key", ["ORC", "WEBVTT", "SPEAKER", "version", "<html1>", "1", "Obj", "PK"])
+@pytest.mark.parametrize(
+    "key", ["ORC", "WEBVTT", "SPEAKER", "version", "<html1>", "1", "Obj", "PK"]
+)
 def test_no_key_makes_a_list_foreign(clips, key):
     write("list", f"{key} clips/spk1-utt1.wav\n")
     write("text", f"{key} <unk> a --> b\n")

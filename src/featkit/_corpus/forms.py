@@ -23,7 +23,6 @@ from featkit._corpus.folders import (
     read_audio_files,
     utterances_of_files,
 )
-from featkit._corpus.folders import find_files as find_files
 from featkit._corpus.reading import SHARD_RANGE, ReadingContext, first_line_of, has_extension
 from featkit._corpus.utterances import Utterance, UtteranceChunk, Utterances, in_chunks
 from featkit._errors import DataError

@@ -67,7 +67,9 @@ _FOREIGN_TYPES = (
     ForeignType(
         "an Office document",
         "Save it as plain text, or as CSV if it is a table.",
-        rb"\xd0\xcf\x11\xe0\xa1\xb1\x1a\xe1|" + _ZIP + rb"(\[Content_Types\]\.xml|_rels/|docProps/)",
+        rb"\xd0\xcf\x11\xe0\xa1\xb1\x1a\xe1|"
+        + _ZIP
+        + rb"(\[Content_Types\]\.xml|_rels/|docProps/)",
     ),
     ForeignType("a zip archive", _UNPACK, rb"PK(\x03\x04|\x07\x08)"),
     ForeignType("a 7-Zip archive", _UNPACK, rb"7z\xbc\xaf\x27\x1c"),
@@ -75,7 +77,7 @@ _FOREIGN_TYPES = (
     # Other stores of data
     # MATLAB's newer files are HDF5 after a header of their own.
     ForeignType("a MATLAB file", _EXPORT, rb"MATLAB [0-9.]+ MAT-file"),
-    ForeignType("an HDF5 file", _EXPORT, rb"\x89HDF\r\n\x1a\n", (".h5", ".hdf5")),
+    ForeignType("an HDF5 file", _EXPORT, rb"\x89HDF\r?\n\x1a\n", (".h5", ".hdf5")),
     ForeignType("a NetCDF file", _EXPORT, rb"CDF[\x01\x02\x05]\0"),
     ForeignType(
         "an SQLite database",
@@ -87,7 +89,7 @@ _FOREIGN_TYPES = (
         "a TFRecord file",
         _EXPORT,
         # A length, its checksum, and an Example, which is a list of features that have names.
-        rb".{4}\0{4}.{4}\n[\x80-\xff]{0,4}[\x01-\x7f]\n[\x80-\xff]{0,4}[\x01-\x7f]\n[\x01-\x7f][ -~]",
+        rb".{4}\0{4}.{4}(\n[\x80-\xff]{0,4}[\x01-\x7f]){3}[ -~]",
         (".tfrecord", ".tfrecords", ".tfrec"),
     ),
     ForeignType(
@@ -125,7 +127,7 @@ _FOREIGN_TYPES = (
     ForeignType("a MIDI score", "Render it to audio first.", rb"MThd\0\0\0\x06"),
     ForeignType("a PDF document", "Is this the right file?", rb"%PDF-[0-9]\.[0-9][\r\n]"),
     ForeignType(
-        "a picture", "Is this the right file?", rb"\x89PNG\r\n|\xff\xd8\xff[\xe0\xe1]..(JFIF|Exif)"
+        "a picture", "Is this the right file?", rb"\x89PNG\r?\n|\xff\xd8\xff[\xe0\xe1]..(JFIF|Exif)"
     ),
 )
 

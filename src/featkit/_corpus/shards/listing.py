@@ -105,7 +105,9 @@ def read_manifest_of_shards(file: PeekedInput, context: ReadingContext) -> Utter
 def is_list_of_shards(file: PeekedInput, options: ManifestOptions) -> bool:
     line = first_line_of(file)
     names_manifest = has_extension(line, *SHARD_MANIFEST_EXTENSIONS) and len(line.split()) == 1
-    return names_manifest or line.lower().endswith(SHARD_EXTENSIONS) or line.startswith(_PIPE_PREFIX)
+    return (
+        names_manifest or line.lower().endswith(SHARD_EXTENSIONS) or line.startswith(_PIPE_PREFIX)
+    )
 
 
 def read_list_of_shards(file: PeekedInput, context: ReadingContext) -> Utterances:

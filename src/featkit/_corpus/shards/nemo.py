@@ -4,8 +4,8 @@
     tarred_audio_manifest.json          a row for each utterance, with its `shard_id`
     sharded_manifests/manifest_0.json   the same rows, for one shard
 
-A row's `audio_filepath` is the name of a member, of which it may be a cut. A shard holds a recording
-once, so the converter calls the next cuts of a.wav `a-sub1.wav`, `a-sub2.wav` and so on.
+A row's `audio_filepath` is the name of a member, of which it may be a cut. A shard holds a
+recording once, so the converter calls the next cuts of a.wav `a-sub1.wav`, `a-sub2.wav` and so on.
 """
 
 import contextlib
@@ -179,7 +179,7 @@ def sharded_manifests_in(folder: FolderListing, options: ManifestOptions) -> lis
 
 
 class _ShardRows:
-    """The rows of one manifest, by shard. A manifest may have millions, so they wait in the spool."""
+    """The rows of one manifest, by shard. There may be millions, so they wait in the spool."""
 
     def __init__(self, file: PeekedInput, name: str, context: ReadingContext) -> None:
         self.path = file.name
@@ -187,16 +187,17 @@ class _ShardRows:
         self._blocks: dict[int, list[SpooledBytes]] = defaultdict(list)
         # NeMo's classic loader needs no shard_id. Such rows go to any shard that has their member.
         self.unplaced: dict[str, list[_NumberedRow]] = defaultdict(list)
+        self.shards_to_come: set[int] = set()  # if all of them are to be read
 
         numbered = _SHARDED_NAME.fullmatch(os.path.basename(file.name))
         own_number = int(numbered[1]) if numbered else None
         rows = json_records(file, name, context)
         for number, run in itertools.groupby(rows, lambda row: row[1].get("shard_id", own_number)):
             if str(number).isdecimal():
-                while block := list(itertools.islice(run, _ROWS_PER_BLOCK)):  # noqa: B031
+                while block := list(itertools.islice(run, _ROWS_PER_BLOCK)):
                     self._blocks[int(number)].append(context.spool.record([marshal.dumps(block)]))
             else:
-                for row in run:  # noqa: B031
+                for row in run:
                     self.unplaced[_LATER_CUT.sub("", _stem_in_row(row))].append(row)
 
     @property
@@ -208,6 +209,9 @@ class _ShardRows:
             yield from marshal.loads(read_bytes(block, 0, block.size))
         for stem in member_stems if self.unplaced else ():
             yield from self.unplaced.pop(_LATER_CUT.sub("", stem), [])
+        if self.shards_to_come == {number}:  # The last also gets the rows that no shard has taken.
+            yield from itertools.chain.from_iterable(self.unplaced.values())
+        self.shards_to_come.discard(number)
 
 
 def _stem(path: str) -> str:
@@ -223,6 +227,20 @@ class _AudioInShard(NamedTuple):
     position: int
     name: str
     source: AudioSource
+
+
+def _list_members(shard: str, context: ReadingContext) -> dict[str, _AudioInShard]:
+    """Return a shard's recordings by their stems."""
+    members: dict[str, _AudioInShard] = {}
+    for tar, member in walk_tar(shard, context):
+        if member.name.lower().endswith(_NOT_AUDIO):
+            continue
+        stem = _stem(member.name)
+        if stem in members:
+            cause = f"{shard}: a manifest cannot tell {members[stem].name} from {member.name}"
+            raise DataError(cause, "Make the shard again, with a name for each recording.")
+        members[stem] = _AudioInShard(len(members), member.name, tar.source(member))
+    return members
 
 
 class TarredCorpora:
@@ -244,7 +262,7 @@ class TarredCorpora:
             return None
         manifest = corpus.sharded.get(number) or corpus.whole
         if manifest:
-            return ListedShard(shard, functools.partial(self._read, shard, number, manifest))
+            return self._listed(shard, number, manifest)
         if corpus.sharded:
             missing = os.path.join(os.path.dirname(min(corpus.sharded.values())), "manifest_")
             cause = f"{shard} has no manifest: {missing}{number}.json is missing"
@@ -258,25 +276,24 @@ class TarredCorpora:
         shards = _shards_in(folder)
         self._refuse_missing(rows.shard_numbers, shards, folder, name)
         numbers = sorted(shards) if rows.unplaced else rows.shard_numbers
-        return [
-            ListedShard(
-                shards[number],
-                functools.partial(
-                    self._read, shards[number], number, file.name, is_last=number == numbers[-1]
-                ),
-            )
-            for number in numbers
-        ]
+        rows.shards_to_come = set(numbers)
+        return [self._listed(shards[number], number, file.name) for number in numbers]
+
+    def _listed(self, shard: str, number: int, manifest: str) -> ListedShard:
+        return ListedShard(shard, functools.partial(self._read, shard, number, manifest))
 
     def check_folders_are_whole(self) -> None:
         """Refuse a corpus that has been given by its folder, and lacks a shard."""
         for corpus in self._folders.values():
             if corpus.sharded:
                 manifests = os.path.dirname(min(corpus.sharded.values()))
-                self._refuse_missing(sorted(corpus.sharded), corpus.shards, corpus.folder, manifests)
+                self._refuse_missing(
+                    sorted(corpus.sharded), corpus.shards, corpus.folder, manifests
+                )
             if corpus.whole and not corpus.sharded.keys() >= corpus.shards.keys():
-                numbers = self._rows_of(corpus.whole).shard_numbers
-                self._refuse_missing(numbers, corpus.shards, corpus.folder, corpus.whole)
+                rows = self._rows_of(corpus.whole)
+                rows.shards_to_come = corpus.shards.keys() - corpus.sharded.keys()
+                self._refuse_missing(rows.shard_numbers, corpus.shards, corpus.folder, corpus.whole)
 
     def _refuse_missing(
         self, numbers: Iterable[int], shards: dict[int, str], folder: str, place: str
@@ -303,19 +320,11 @@ class TarredCorpora:
                 self._manifests[manifest] = _ShardRows(file, manifest, self._context)
         return self._manifests[manifest]
 
-    def _read(self, shard: str, number: int, manifest: str, *, is_last: bool = False) -> Utterances:
+    def _read(self, shard: str, number: int, manifest: str) -> Utterances:
         """Yield a shard's utterances in the order of its members, so that each is opened once."""
         context = self._context
         rows = self._rows_of(manifest)
-        members: dict[str, _AudioInShard] = {}
-        for tar, member in walk_tar(shard, context):
-            stem = _stem(member.name)
-            if os.path.splitext(member.name)[1].lower() in _NOT_AUDIO:
-                continue
-            if stem in members:
-                cause = f"{shard}: a manifest cannot tell {members[stem].name} from {member.name}"
-                raise DataError(cause, "Make the shard again, with a name for each recording.")
-            members[stem] = _AudioInShard(len(members), member.name, tar.source(member))
+        members = _list_members(shard, context)
 
         def member_of(record: RecordFields) -> _AudioInShard | None:
             stem = _stem(str(record.get(_AUDIO_FIELD)))
@@ -325,10 +334,7 @@ class TarredCorpora:
             member = member_of(row[1])
             return member.position if member else len(members)
 
-        own_rows = list(rows.of_shard(number, members))
-        if is_last:  # Whatever no shard has taken is lost.
-            own_rows += itertools.chain.from_iterable(rows.unplaced.values())
-        own_rows.sort(key=position_of)
+        own_rows = sorted(rows.of_shard(number, members), key=position_of)
         unlisted = len(members) - len(set(map(position_of, own_rows)) - {len(members)})
         warn_of_unlisted(unlisted, shard, rows.name, context)
 

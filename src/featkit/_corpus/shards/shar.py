@@ -50,7 +50,9 @@ def is_cuts_of_shard(file: PeekedInput, options: ManifestOptions) -> bool:
     if not (is_named_as_cuts(file.name) and _PLACEHOLDER.search(file.head)):
         return False
     # Only another field, such as a second recording, may be in the Shar.
-    return bool(_recordings_of(file.name, options)) or not re.search(rb'"type":\s*"file"', file.head)
+    return bool(_recordings_of(file.name, options)) or not re.search(
+        rb'"type":\s*"file"', file.head
+    )
 
 
 def _where_recordings_are(cuts: str, options: ManifestOptions) -> str:

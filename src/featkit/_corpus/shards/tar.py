@@ -316,7 +316,7 @@ class _NotesMatcher:
         return Annotations(self._choose_text(own, fields), speaker)
 
     def _choose_text(self, own: list[_NotesFile], fields: list[_NotesFile]) -> str | None:
-        """Take KEY.txt, else a text in JSON, else the one KEY.FIELD.txt. --text-column beats all."""
+        """Take KEY.txt, else a text in JSON, else the one KEY.FIELD.txt, unless one is named."""
         chosen = self._context.options.text_column
         with_text = [file for file in own + fields if file.notes.text is not None]
         in_json = [file for file in with_text if file.name.endswith("json")]
