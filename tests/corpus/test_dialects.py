@@ -90,8 +90,8 @@ def test_the_commands_say_how_they_read_a_manifest(clips):
     write("m.csv", f"path,start,end,sentence\nclips/{A}.wav,0,1,hi\n")
     columns = "audio=path, text=sentence, start, end"
     for more in (["out.ark"], ["--parts=1", "p.JOB.ark", "p.scp"]):
-        assert f"read as a plain table ({columns})" in run("fbank", "m.csv", *more).stderr.decode()
-    shown = run("inspect", "m.csv").stdout.decode()
+        assert f"read as a plain table ({columns})" in run("fbank", "m.csv", *more).stderr
+    shown = run("inspect", "m.csv").stdout
     assert "a plain table" in shown and columns in shown
     assert featkit.extract_fbank("wav.scp", "out.ark").dialect == ""
 
