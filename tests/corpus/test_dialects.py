@@ -40,7 +40,10 @@ ROWS = {
         {"audio": "audio_filepath", "text": "normalized_text", "speaker": "label"}
         | {"duration": "duration"},
     ),
-    "WeNet": ({"key": "a", "wav": "a.wav", "txt": "hi"}, {"key": "key", "audio": "wav", "text": "txt"}),
+    "WeNet": (
+        {"key": "a", "wav": "a.wav", "txt": "hi"},
+        {"key": "key", "audio": "wav", "text": "txt"},
+    ),
     "SpeechBrain": (
         {"ID": "a", "duration": 1, "wav": "a.wav", "wrd": "hi"},
         {"key": "ID", "audio": "wav", "text": "wrd"},
@@ -259,7 +262,9 @@ def test_fairseq_names_a_range_of_bytes_in_a_zip(clips):
     files = [Path(f"clips/{key}.wav").read_bytes() for key in (A, B)]
     ranges = [(data.index(file), len(file)) for file in files]
     write("train.tsv", "clips\n" + "".join(f"all.zip:{at}:{size}\t1\n" for at, size in ranges))
-    wanted = expected({f"all-{at}": clips[key] for (at, _), key in zip(ranges, (A, B), strict=True)})
+    wanted = expected(
+        {f"all-{at}": clips[key] for (at, _), key in zip(ranges, (A, B), strict=True)}
+    )
     assert_same(extract("train.tsv"), wanted)
     for made in (2, 0):
         assert featkit.extract_fbank("train.tsv", "p.JOB.ark", "p.scp", parts=2).parts_made == made
@@ -278,7 +283,9 @@ def write_audio_folder(metadata):
         shutil.copy(f"clips/{key}.wav", f"set/{split}/audio")
         rows = [{"file_name": f"audio/{key}.wav", "id": 1, "text": f'"{key}", said', "start": 0.5}]
         cells = [list(rows[0]), *(row.values() for row in rows)]
-        write(f"set/{split}/{metadata}", table_text(cells) if "csv" in metadata else json_lines(rows))
+        write(
+            f"set/{split}/{metadata}", table_text(cells) if "csv" in metadata else json_lines(rows)
+        )
 
 
 @pytest.mark.parametrize("metadata", ["metadata.csv", "metadata.jsonl"])

@@ -85,9 +85,7 @@ def _decode_good_lines(block: str) -> Sequence[RecordFields] | None:
     return found if max(opened) <= limits.JSON_DEPTH else None
 
 
-def json_items(
-    blocks: Iterator[str], file: RecordFile, opening: str
-) -> NumberedRecords:
+def json_items(blocks: Iterator[str], file: RecordFile, opening: str) -> NumberedRecords:
     """The objects in JSON that is not written one to a line. `opening` says how they are held:
 
         "["   [{…}, {…}]
@@ -333,9 +331,7 @@ def _unquoted(cell: str, is_writer_known: bool) -> str:
     return cell
 
 
-def _row_with_open_quote(
-    first: str, ahead: deque[str], width: int
-) -> tuple[list[str], int] | None:
+def _row_with_open_quote(first: str, ahead: deque[str], width: int) -> tuple[list[str], int] | None:
     """Read a row whose quotes hold a tab or a line break, and take its lines from those `ahead`.
 
     Returns its cells and its number of lines, or None if the lines are whole rows as they stand.

@@ -19,7 +19,11 @@ store_rows(
     "train.csv",
     (
         {"key": key, "text": row["wrd"], "speaker": row["spk_id"]}
-        | {"samples": read_audio({"file": row["wav"]} | {x: int(row[x]) for x in ("start", "stop")})}
+        | {
+            "samples": read_audio(
+                {"file": row["wav"]} | {x: int(row[x]) for x in ("start", "stop")}
+            )
+        }
         for key, row in DynamicItemDataset.from_csv("train.csv", ROOT).data.items()
     ),
 )

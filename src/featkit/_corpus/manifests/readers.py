@@ -119,7 +119,9 @@ def is_named_as_json(file: PeekedInput, options: ManifestOptions) -> bool:
     return has_extension(file.name, ".json", ".jsonl")
 
 
-def read_json(file: PeekedInput, context: ReadingContext, file_name: str = "", dialect: Dialect | None = None) -> Utterances:
+def read_json(
+    file: PeekedInput, context: ReadingContext, file_name: str = "", dialect: Dialect | None = None
+) -> Utterances:
     """Read a manifest of audio. Each record is told apart by its own fields."""
     file_name = file_name or context.audio_name
     audio_column = context.options.audio_column
@@ -188,7 +190,9 @@ def json_records(file: PeekedInput, file_name: str, context: ReadingContext) -> 
         yield from zip(lines, block, strict=True)
 
 
-def _json_blocks(file: PeekedInput, file_name: str, context: ReadingContext) -> Iterator[RecordBlock]:
+def _json_blocks(
+    file: PeekedInput, file_name: str, context: ReadingContext
+) -> Iterator[RecordBlock]:
     """Return the records of a JSON file, which may be laid out in four ways.
 
     They are JSON Lines; one array; one object that has the records by their keys, as SpeechBrain
@@ -241,7 +245,9 @@ def is_delimited(file: PeekedInput, options: ManifestOptions) -> bool:
     return has_cells and has_extension(file.name, ".csv", ".tsv")
 
 
-def read_delimited(file: PeekedInput, context: ReadingContext, file_name: str = "", dialect: Dialect | None = None) -> Utterances:
+def read_delimited(
+    file: PeekedInput, context: ReadingContext, file_name: str = "", dialect: Dialect | None = None
+) -> Utterances:
     """Read a table that has a row for each utterance."""
     file_name = file_name or context.audio_name
     # If no row names a column of audio, the first is taken, and the error then lists its names.
