@@ -5,8 +5,10 @@ import io
 import json
 import os
 import shutil
+import sys
 import zipfile
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -217,7 +219,7 @@ def test_common_voice_beside_lhotses_recipe(clips):
         f'y\t{B}.wav\t"Well, so\t2\t1\t\t\t\t',
     ]
     write("cv/en/train.tsv", "\n".join(rows) + "\n")
-    theirs = prepare_commonvoice("cv", "out", languages="en", splits="train")["en"]["train"]
+    theirs = prepare_commonvoice("cv", "out", languages="en", splits=["train"])["en"]["train"]
     ours = featkit.open_corpus("cv/en/train.tsv")
     for utterance, x in zip(ours, theirs["supervisions"], strict=True):
         assert (utterance.key, utterance.text, utterance.speaker) == (x.id, x.text, x.speaker)
@@ -314,10 +316,15 @@ def test_metadata_that_describes_only_a_corner_of_a_folder_is_passed_over(clips)
 
 @pytest.mark.slow
 @pytest.mark.parametrize("metadata", ["metadata.csv", "metadata.jsonl"])
-def test_an_audio_folder_beside_datasets(clips, metadata):
+def test_an_audio_folder_beside_datasets(clips, metadata, monkeypatch):
     need("datasets")
     import datasets
 
+    monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(datasets.config, "HF_UPDATE_DOWNLOAD_COUNTS", False)
+    # It imports its encoder even for a path, which it does not encode.
+    for name in ("torchcodec", "torchcodec.encoders"):
+        monkeypatch.setitem(sys.modules, name, SimpleNamespace(AudioEncoder=None))
     shutil.copytree("clips", "set/audio")
     texts = ['"Yes," she said', "two\nlines", "naïve, 你好", "plain"]
     columns = {"file_name": [f"audio/{key}.wav" for key in clips], "text": texts}

@@ -53,7 +53,7 @@ class PathSearches:
 
 @dataclass(repr=False, eq=False)
 class DialectReport:
-    """How AUDIO was understood, for a job's summary and for `inspect`. A wav.scp leaves it empty."""
+    """How AUDIO was understood, for the summary and `inspect`. A wav.scp leaves it empty."""
 
     names: list[str] = field(default_factory=list)  # Several, if the records or the shards differ.
     columns_by_role: dict[str, list[str]] = field(default_factory=dict)

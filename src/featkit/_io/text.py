@@ -15,7 +15,7 @@ from typing import IO, NamedTuple
 from featkit import _limits as limits
 from featkit._errors import DataError
 from featkit._io.archives import key_problem
-from featkit._io.file_types import AUDIO_SIGNATURES, wrong_type_error
+from featkit._io.file_types import AUDIO_SIGNATURES, foreign_file_error, wrong_type_error
 from featkit._io.inputs import Inputs, display_name
 from featkit._io.specifiers import ASCII_SPACE, to_bytes
 
@@ -264,6 +264,11 @@ def _read_blocks(
                 block += "\n"
             line_count = block.count("\n")
 
+            if first_number == 1:
+                start = to_bytes(block[:4096])
+                if error := foreign_file_error(start, shown_name, may_be_features=False):
+                    raise error
+
             first_nul = block.find("\0")
             if first_nul >= 0:
                 head = to_bytes(block) if first_number == 1 else b""
@@ -295,8 +300,6 @@ def _not_text_error(head: bytes, name: str, line: int) -> DataError:
             f"{name} holds one {what} file where a list should be",
             "Give it a key in a wav.scp: `utt1 command |`, or `utt1 -` for standard input.",
         )
-    if head.startswith(b"PK\3\4"):
-        return DataError(f"{name} is a zip archive, not a list", "Unpack it first.")
     if _UTF_16.match(head):
         return DataError(f"{name}:{line}: NUL bytes: this is UTF-16", "Save it as UTF-8.")
     starts_as_text = line > 1 and not _CONTROL_CHARACTER.search(head.partition(b"\0")[0])

@@ -14,7 +14,7 @@ def text_of(number):
 
 
 def store_rows(manifest, rows):
-    """Keeps what the toolkit read: for each row its "samples", and any "key", "text" or "speaker"."""
+    """Keeps what the toolkit read: each row's "samples", and any "key", "text" or "speaker"."""
     rows = list(rows)
     np.savez(f"{manifest}.npz", *(np.asarray(row.pop("samples")) for row in rows))
     Path(f"{manifest}.read").write_text(json.dumps(rows))

@@ -15,6 +15,7 @@ from manifests import MONO, store_rows, text_of
 
 FAIRSEQ = Path(importlib.util.find_spec("fairseq").origin).parent
 leave_out("fairseq", "fairseq.data", "fairseq.data.data_utils", "fairseq.data.audio.data_cfg")
+leave_out("torchaudio", "torchaudio.sox_effects")  # Mono audio gets no effects.
 sys.modules["fairseq.data"].__path__ = [str(FAIRSEQ / "data")]
 sys.modules["fairseq.data"].FairseqDataset = object
 

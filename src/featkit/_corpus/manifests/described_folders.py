@@ -1,4 +1,4 @@
-"""Folders of audio files that a metadata file describes: Hugging Face's audio folders, and LJSpeech.
+"""Folders of audio that a metadata file describes: Hugging Face's audio folders, and LJSpeech.
 
 The utterances are those that the metadata lists, with its text and speakers. Their keys and their
 order are those of any other folder. The functions are rows of `_folder_forms` in `forms.py`.

@@ -1,4 +1,4 @@
-"""The dialects of flat manifests: how each is recognised, and the rules of the toolkit that owns it.
+"""The dialects of flat manifests: how each is recognised, and its owner's rules.
 
 To add one, write its `Dialect` here and list it in `DIALECTS`. Give it a test, and a row in
 docs/corpora.md.

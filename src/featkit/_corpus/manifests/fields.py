@@ -148,8 +148,9 @@ class ManifestColumns:
         if not start and "start" not in self.dialect.only_own:
             for name in filter(_NAME_OF_A_START.match, fields):
                 if fields[name] != self._paths["end"]:
+                    column = ".".join(fields[name])
                     raise DataError(
-                        f"its {fields[name][-1]} may be a time, in a unit that featkit does not know",
+                        f"its {column} may be a time, in a unit that featkit does not know",
                         "To cut by it, give --start-column and --end-column; "
                         "else --start-column none.",
                     )

@@ -7,6 +7,7 @@ SpeechBrain   {"wav": {"file": "{data_root}/a.wav", "start": 24000, "stop": 5600
 
 import re
 from array import array
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -185,6 +186,7 @@ class _RowParser:
         self._has_edges = any(map(columns.has, ("start", "end", "stop")))
         self._has_channel = columns.has("channel") or columns.has("opts")
         self._has_made_keys = not columns.has("key") or columns.path("key") == columns.path("audio")
+        self._key_of_path: Callable[[str], str]
         if columns.has_keys_from_paths:
             self._key_of_path = key_from_path
         elif normal_name(columns.name("audio")) in dialect.names_of("audio"):
