@@ -162,6 +162,10 @@ def test_shar_as_a_folder_a_shard_or_a_live_set(cuts, compression):
     assert_as_lhotse("shar", theirs)
     assert_as_lhotse("shar/cuts.000001.jsonl.gz", theirs[5:])
     assert_as_lhotse("shar/features.000000.tar", theirs[:5])
+    assert_as_lhotse("shar/cuts.*.jsonl.gz", theirs)
+    assert_as_lhotse("shar/cuts.{000000..000001}.jsonl.gz", theirs)
+    message = refused(featkit.compute_cmvn, "shar/cuts.{000000..999999}.jsonl.gz", "stats")
+    assert "cannot read shar/cuts.000002.jsonl.gz" in message
     assert_as_lhotse(CutSet.from_shar(in_dir="shar"), theirs)
     assert featkit.pack("shar", "pack").stored_features == "lhotse's kaldi-fbank"
 
@@ -202,7 +206,9 @@ def test_a_manifest_of_features(audio_cuts):
     assert_same(ours, {key: x.load() for key, x in zip(keys, features, strict=True)})
 
 
-@pytest.mark.parametrize("options", [{}, {"compress": True}, {"preset": "whisper"}])
+@pytest.mark.parametrize(
+    "options", [{}, {"compress": True}, pytest.param({"preset": "whisper"}, marks=pytest.mark.slow)]
+)
 def test_featkits_own_cuts_read_back_with_their_front_end(audio_cuts, options):
     featkit.extract_fbank(saved(audio_cuts, "in.jsonl"), "a.ark", write_cuts="a.jsonl", **options)
     assert_as_lhotse("a.jsonl", CutSet.from_file("a.jsonl"))
@@ -228,12 +234,13 @@ def test_pack_and_the_dataset_need_no_lists(cuts):
             assert (item["text"], item["label"]) == ("one two", dataset.label_ids[cut.id[:4]])
 
 
+@pytest.mark.slow
 def test_a_loader_with_workers_serves_every_cut(cuts):
     loader = make_loader(FeatureDataset(MANIFEST), batch_size=2, num_workers=1)
     assert sorted(key for batch in loader for key in batch["key"]) == sorted(cuts.ids)
 
 
-def test_cmvn_takes_the_stored_features_unless_a_front_end_is_named(cuts):
+def test_cmvn_takes_the_stored_features_without_their_padding(cuts):
     assert featkit.compute_cmvn(MANIFEST, "stats").stored_features == "lhotse's kaldi-fbank"
     rows = np.concatenate(list(loaded(cuts).values())).astype("f8")
     statistics = table_of("stats")["stats"]
@@ -242,6 +249,9 @@ def test_cmvn_takes_the_stored_features_unless_a_front_end_is_named(cuts):
     featkit.compute_cmvn(saved(cuts.pad(duration=20), "padded.jsonl"), "of_padded")
     np.testing.assert_allclose(table_of("of_padded")["of_padded"], statistics, rtol=1e-6)
 
+
+@pytest.mark.slow
+def test_cmvn_and_pack_compute_features_if_a_front_end_is_named(cuts):
     assert "computed from the audio" in run("cmvn", "--num-mel-bins=40", MANIFEST, "other").stderr
     assert featkit.load("other").shape == (2, 41)
     assert featkit.pack(MANIFEST, "pack", preset="lhotse").audio_seconds
@@ -261,6 +271,11 @@ def test_cuts_of_which_only_some_have_features(cuts, position):
 def test_cuts_with_no_features_are_not_a_table(audio_cuts):
     message = refused(featkit.convert, saved(audio_cuts, "cuts.jsonl.gz"), "out.ark")
     assert "cuts.jsonl.gz" in message and "AUDIO" in message
+
+
+def test_cuts_in_a_data_directory_do_not_take_its_place(cuts):
+    featkit.convert(MANIFEST, "a.ark", "data/fbank/feats.scp", keys=write("keys", "spk3-long\n"))
+    assert list(table_of("data/fbank")) == ["spk3-long"]
 
 
 def test_a_cut_with_two_speakers_has_no_label(cuts, caplog):
@@ -294,6 +309,7 @@ def test_the_frame_shift_comes_from_the_manifest(audio_cuts):
     assert featkit.inspect(MANIFEST, audio_root=".")["kind"] == "audio"
 
 
+@pytest.mark.slow
 def test_vad_and_kaldis_programs(cuts):
     featkit.convert(MANIFEST, "copy.ark")
     featkit.compute_vad(MANIFEST, "ours.ark")

@@ -6,6 +6,7 @@ before any matrix is read, and so are the cuts that cannot be read at all.
 
 import contextlib
 import functools
+import glob
 import io
 import itertools
 import os
@@ -24,6 +25,7 @@ from featkit._io.file_types import PeekedInput, open_and_peek
 from featkit._io.record_values import parse_text
 from featkit._io.records import RecordFields, RecordFile, json_items, json_lines
 from featkit._io.shar_names import shar_field_and_suffix, shar_sibling
+from featkit._io.shard_ranges import expand_ranges
 from featkit._io.snapshots import file_changed_error, stamp_of_path
 from featkit._io.specifiers import ASCII_SPACE, from_bytes
 from featkit._io.text import InputProblems
@@ -50,7 +52,10 @@ from featkit._tables.stored import StoredArray
 
 _FIELD_OF_LHOTSE = re.compile(rb'"(supervisions|tracks|feat_value|storage_type)"\s*:')
 _FIELD_OF_AUDIO = re.compile(rb'"sources"\s*:')
-_FIELD_OF_FEATURES = re.compile(r'"num_features"\s*:\s*[0-9]')
+_FIELD_OF_FEATURES = re.compile(r'"num_features"\s*:\s*"?[0-9]')
+# A lone cuts.jsonl.gz does not make a folder Shar, since a data directory may have one too.
+_FILE_OF_SHAR = re.compile(r"features(\.[0-9]+)?\.tar|cuts\.[0-9]+\.jsonl(\.gz)?")
+_TAR_ENDINGS = (".tar", ".tar.gz", ".tgz")
 _BLOCK_CHARACTERS = 2**20
 _WHITE_SPACE = re.compile(f"[{ASCII_SPACE}]+")
 # lhotse's frames are centred, so none is lost at an edge. A manifest does not state their length.
@@ -73,7 +78,7 @@ def find_features(name: str, access: TableAccess) -> FoundFeatures | None:
         return None
     return FoundFeatures(
         lambda relocate: LhotseCatalog(name, manifests, access, relocate),
-        has_audio=bool(_FIELD_OF_AUDIO.search(head)),
+        has_audio=bool(_FIELD_OF_AUDIO.search(head) or _shard_beside(manifests[0], "recording")),
     )
 
 
@@ -91,24 +96,35 @@ def _find_in_live_set(name: str, items: Any, access: TableAccess) -> FoundFeatur
 
 
 def _manifests_of(name: str) -> list[str]:
-    """The manifests that a name stands for: itself, or the cuts of a Shar folder or shard."""
+    """The manifests that a name stands for: itself, those of a pattern, or those of Shar.
+
+    Of features.N.tar, that is the cuts.N.jsonl.gz beside it.
+    """
     if os.path.isdir(name):
-        paths = (os.path.join(name, file) for file in sorted(os.listdir(name)))
-        shards = [path for path in paths if _field_of_shard(path) in ("cuts", "features")]
-        for shard in shards:
-            _cuts_beside(shard)  # Features without their cuts must not be lost in silence.
-        return [shard for shard in shards if _field_of_shard(shard) == "cuts"]
-    if not os.path.isfile(name):
-        return []
-    field = _field_of_shard(name)
-    if field == "features" and name.endswith(".tar"):
-        return [_cuts_beside(name)]
-    return [] if name.endswith((".tar", ".tar.gz", ".tgz")) else [name]
+        files = filter(_FILE_OF_SHAR.fullmatch, sorted(os.listdir(name)))
+        paths = [os.path.join(name, file) for file in files]
+    else:
+        paths = [name] if os.path.lexists(name) else list(_files_of_pattern(name))
+    manifests = (
+        _cuts_beside(path) if path.endswith(".tar") else path
+        for path in paths
+        if _FILE_OF_SHAR.fullmatch(os.path.basename(path)) or not path.endswith(_TAR_ENDINGS)
+    )
+    return list(dict.fromkeys(manifests)) if paths and os.path.isfile(paths[0]) else []
 
 
-def _field_of_shard(path: str) -> str:
-    field, _ = shar_field_and_suffix(path) or ("", "")
-    return field
+def _files_of_pattern(pattern: str) -> Iterator[str]:
+    """The first file that is missing comes last, so that it is named when it cannot be read."""
+    for name in expand_ranges(pattern):
+        matches = sorted(glob.glob(name), key=os.fsencode) if "*" in name else []
+        yield from matches or [name]
+        if not (matches or os.path.exists(name)):
+            return
+
+
+def _shard_beside(manifest: str, field: str) -> str | None:
+    own_field, _ = shar_field_and_suffix(manifest) or ("", "")
+    return shar_sibling(manifest, field) if own_field == "cuts" else None
 
 
 def _cuts_beside(shard: str) -> str:
@@ -119,7 +135,7 @@ def _cuts_beside(shard: str) -> str:
 
 
 def _features_beside(manifest: str) -> str | None:
-    tar = shar_sibling(manifest, "features") if _field_of_shard(manifest) == "cuts" else None
+    tar = _shard_beside(manifest, "features")
     return tar if tar and tar.endswith(".tar") else None
 
 
