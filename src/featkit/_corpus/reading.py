@@ -311,14 +311,21 @@ def key_from_text(text: str) -> str:
 
 def key_from_file_name(path: str) -> str:
     """`dev/a/b c.wav` gives `b_c`."""
-    return key_from_text(os.path.splitext(os.path.basename(path))[0])
+    return key_from_text(_without_extension(path.rpartition("/")[2]))
 
 
 def key_from_path(path: str) -> str:
     """`$data_root/dev/a/b c.wav` gives `dev/a/b_c`."""
-    if variable := _ROOT_VARIABLE.match(path):
+    if path.startswith(("$", "{")) and (variable := _ROOT_VARIABLE.match(path)):
         path = path[variable.end() :]
-    return key_from_text(os.path.splitext(os.path.normpath(path))[0].lstrip("/"))
+    return key_from_text(_without_extension(os.path.normpath(path)).lstrip("/"))
+
+
+def _without_extension(path: str) -> str:
+    """As `os.path.splitext`, which is slow for a million rows."""
+    stem, _, extension = path.rpartition(".")
+    is_usual = stem[-1:].isalnum() and "/" not in extension
+    return stem if is_usual else os.path.splitext(path)[0]
 
 
 # Utterances that cannot be made

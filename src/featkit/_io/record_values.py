@@ -42,6 +42,8 @@ def parse_number(value: Any, name: str, *, has_decimal_commas: bool = False) -> 
 
 def parse_count(value: object, name: str) -> int | None:
     """Return a whole number that is not negative, or None for a field that is missing or empty."""
+    if type(value) is str and value.isascii() and value.isdigit() and len(value) < 16:
+        return int(value)
     number = parse_number(value, name)
     if number is None:
         return None

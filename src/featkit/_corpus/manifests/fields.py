@@ -85,6 +85,7 @@ class ManifestColumns:
             and not (self.has("end") or self.has("duration"))
         )
         self.has_times_in_samples = is_open_range or self.has("stop")
+        self._name_of_role = {role: ".".join(path) for role, path in self._paths.items()}
 
     def _path_in(self, fields: Mapping[str, FieldPath], role: str) -> FieldPath:
         if role in self._chosen:
@@ -172,7 +173,7 @@ class ManifestColumns:
 
     def name(self, role: str) -> str:
         """Return the name of the role's field, such as `audio.path`, or "" if it has none."""
-        return ".".join(self._paths[role])
+        return self._name_of_role[role]
 
     def used(self, *roles: str) -> dict[str, str]:
         """Return the name of the field of each of these roles, if it has one."""
@@ -187,7 +188,9 @@ class ManifestColumns:
         path = self._paths[role]
         if len(path) == 1:
             return record.get(path[0])
-        value: Any = record if path else None
+        if not path:
+            return None
+        value: Any = record
         for name in path:
             if isinstance(value, list):
                 value = {str(index): item for index, item in enumerate(value)}

@@ -229,7 +229,7 @@ class _RowParser:
         if self._has_made_keys or listed_key is None:
             key = self._distinct_key(key, times, channels, has_start=listed_key is None)
         if not times and not channels:
-            return Utterance(key, AudioSource(source.name, line, *source[2:]), None, None, notes)
+            return Utterance(key, source._make((source.name, line, *source[2:])), None, None, notes)
 
         start, end, constraints = times or _ALL_OF_THE_AUDIO
         # A clip with only a duration is a whole recording, and so lends that its key.
