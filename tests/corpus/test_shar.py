@@ -128,7 +128,8 @@ def test_the_tars_of_other_fields_are_not_audio(clips):
     for cut in cuts:
         cut.target = lhotse.Recording.from_file("clips/spk1-utt1.wav").to_cut().recording
     export(cuts.subset(first=1), recording="flac", target="wav")
-    assert_as_lhotse("shar", as_lhotse_reads())
+    for audio in ("shar", "shar/*.tar"):
+        assert_as_lhotse(audio, as_lhotse_reads())
     os.remove("shar/recording.000000.tar")
     assert "shar is a lhotse Shar with no audio, but target" in refusal("shar")
 

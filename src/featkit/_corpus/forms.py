@@ -23,7 +23,7 @@ from featkit._corpus.folders import (
     read_audio_files,
     utterances_of_files,
 )
-from featkit._corpus.reading import SHARD_RANGE, ReadingContext, first_line_of, has_extension
+from featkit._corpus.reading import ReadingContext, first_line_of, has_extension
 from featkit._corpus.utterances import Utterance, UtteranceChunk, Utterances, in_chunks
 from featkit._errors import DataError
 from featkit._io.archives import archive_entries
@@ -38,6 +38,7 @@ from featkit._io.file_types import (
     open_and_peek,
 )
 from featkit._io.inputs import display_name
+from featkit._io.shard_ranges import SHARD_RANGE
 from featkit._io.snapshots import STAMP_SIZE_AND_MTIME
 from featkit._io.specifiers import ReadSpecifier, from_bytes, input_command, split_offset, to_bytes
 from featkit._io.stores import FileOpener, FileStore

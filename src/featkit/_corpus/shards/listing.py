@@ -18,13 +18,7 @@ from typing import Protocol
 
 from featkit._audio.sources import URL, AudioSource
 from featkit._corpus.folders import FolderListing
-from featkit._corpus.reading import (
-    SHARD_RANGE,
-    ReadingContext,
-    first_line_of,
-    has_extension,
-    key_from_text,
-)
+from featkit._corpus.reading import ReadingContext, first_line_of, has_extension, key_from_text
 from featkit._corpus.shards import nemo, shar
 from featkit._corpus.shards.members import ListedShard, check_is_shard, source_of_shard
 from featkit._corpus.utterances import Utterances
@@ -39,6 +33,7 @@ from featkit._io.file_types import (
 )
 from featkit._io.inputs import display_name
 from featkit._io.saved_datasets import missing_shards, with_missing_shards
+from featkit._io.shard_ranges import expand_ranges
 from featkit._io.specifiers import from_bytes, input_command, to_bytes
 from featkit._io.spool import Spool
 from featkit._io.stores import ByteStore
@@ -145,7 +140,7 @@ def is_folder_of_shards(folder: FolderListing, options: ManifestOptions) -> bool
 
 def read_folder_of_shards(folder: FolderListing, context: ReadingContext) -> Utterances:
     """Read the shards at any depth. Those that have manifests must be all that these list."""
-    names = shar.without_other_fields(folder, context)
+    names = shar.shards_of_folder(folder, context)
     manifests = (file for file in folder.files if has_extension(file, *SHARD_MANIFEST_EXTENSIONS))
     folder.count_others([*names, *filter(_is_named_for_shards, manifests)], context)
     names += missing_shards(names)
@@ -187,6 +182,7 @@ def read_shards(
 
     context.is_list = False  # A list may run commands, but the contents of its shards may not.
     finder = _ManifestFinder(context)
+    names = shar.without_other_fields(names)
     listed = list(itertools.chain.from_iterable(map(finder.shards_named_by, names)))
     if are_whole_folders:
         finder.tarred.check_folders_are_whole()
@@ -259,22 +255,10 @@ def _labels(names: list[str]) -> list[str]:
     return [stem if counts[stem] == 1 else path for stem, path in zip(stems, paths, strict=True)]
 
 
-def _expand(name: str, context: ReadingContext) -> Iterator[str]:
-    """Yield the names that a name stands for.
-
-    A range is expanded as the shell does it, with any leading zeros. A `*` after the last range is
-    a pattern of files.
-    """
-    match = SHARD_RANGE.search(name)
-    if not match:
+def _expand(pattern: str, context: ReadingContext) -> Iterator[str]:
+    """Yield the names that a range stands for, and for one with a `*` the files that match."""
+    for name in expand_ranges(pattern):
         yield from _matching_files(name, context) or [name]
-        return
-    first, last = map(int, match.groups())
-    step = 1 if first <= last else -1
-    digits = min(map(len, match.groups()))
-    for number in range(first, last + step, step):
-        for rest in _expand(name[match.end() :], context):
-            yield f"{name[: match.start()]}{number:0{digits}d}{rest}"
 
 
 def _matching_files(pattern: str, context: ReadingContext) -> list[str]:

@@ -90,7 +90,19 @@ def with_cuts(shard: str, context: ReadingContext) -> ListedShard | None:
     return None
 
 
-def without_other_fields(folder: FolderListing, context: ReadingContext) -> list[str]:
+def without_other_fields(names: list[str]) -> list[str]:
+    """A pattern such as `shar/*.tar` names every field of a shard, but means its recordings."""
+    recordings = {name for name in names if _field_of(name) == "recording"}
+    if not recordings:
+        return names
+    return [
+        name
+        for name in names
+        if name in recordings or recordings.isdisjoint(shar_sibling_names(name, "recording"))
+    ]
+
+
+def shards_of_folder(folder: FolderListing, context: ReadingContext) -> list[str]:
     """Return a folder's shards, but of a Shar only its recordings, which must all be there."""
     shards = []
     for shard in folder.shards:
