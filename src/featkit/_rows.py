@@ -110,6 +110,18 @@ class MappedRows(Rows):
         return self._rows.is_long
 
 
+class RepeatedRows(Rows):
+    """An array, and then its last row again and again, up to a `total`. Padding is an example."""
+
+    def __init__(self, head: Array, total: int) -> None:
+        self.head = head
+        self.shape = (total, *head.shape[1:])
+        self.dtype = head.dtype
+
+    def read(self, first: int, stop: int) -> Array:
+        return self.head.take(np.arange(first, stop), axis=0, mode="clip")
+
+
 def read_rows(value: Array | Rows, first: int, stop: int) -> Array:
     """`value[first:stop]`. Of an array this is a view, and not a copy."""
     return value.read(first, stop) if isinstance(value, Rows) else value[first:stop]

@@ -164,11 +164,27 @@ def test_values_of_any_layout_in_memory_and_empty_ones():
     assert by_pyarrow().num_rows == 0 and table_of("x.parquet") == {}
 
 
-def test_padding_takes_almost_no_room(clips):
-    featkit.extract_fbank("wav.scp", "x.parquet", preset="whisper")
-    featkit.extract_fbank("wav.scp", "x.ark", preset="whisper")
-    assert_same(arrays_by_pyarrow(), table_of("x.ark"))
-    assert os.path.getsize("x.parquet") < os.path.getsize("x.ark") / 6  # 7 s of speech in 120
+@pytest.mark.parametrize(
+    "options", [{}, {"dtype": "float16"}, {"then": "add-deltas"}, {"pad_with": "zeros"}]
+)
+def test_padding_takes_almost_no_room(clips, options):
+    for name in ("x.parquet", "x.npz"):
+        featkit.extract_fbank("wav.scp", name, preset="whisper", **options)
+    assert_same(arrays_by_pyarrow(), table_of("x.npz"))
+    assert os.path.getsize("x.parquet") < os.path.getsize("x.npz") / 6  # 7 s of speech in 120
+    featkit.convert("x.npz", "y.parquet")  # Padding that was written out gives the same pages.
+    pages = [
+        Path(x).read_bytes().partition(b"featkit-table")[0] for x in ("x.parquet", "y.parquet")
+    ]
+    assert pages[0] == pages[1]
+
+
+def test_a_clip_that_fills_its_window(voice):
+    for count in (15_000, 15_999, 16_000):
+        write("a.wav", wav_bytes(voice[:count]))
+        for name in ("x.parquet", "x.ark"):
+            featkit.extract_fbank("a.wav", name, preset="whisper", pad_to=1)
+        assert_same(arrays_by_pyarrow(), table_of("x.ark"))
 
 
 def test_a_long_utterance_is_never_held_whole(voice):

@@ -112,6 +112,8 @@ def _extract(
         annotations = annotations_for(settings, for_table=writer.holds_notes)
         corpus = read_corpus(job, access, audio, segments, settings, annotations)
         extractor = BatchExtractor.for_corpus(corpus, settings.features, job_options)
+        if writer.holds_repeats:
+            extractor.leave_padding_lazy()
         for batch in job.map(corpus.clips(extractor), extractor.compute, table.encode):
             table.write(batch)
     backend = extractor.backend

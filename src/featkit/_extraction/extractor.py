@@ -90,6 +90,12 @@ class BatchExtractor(ClipConsumer):
         self._pipelines: dict[tuple[int, float | None], Pipeline] = {}
         feature_bytes = 4 * features.columns / max(features.frame_seconds, 1e-6)
         self._bytes_per_second = max(BYTES_PER_SECOND, feature_bytes)
+        self._is_padding_lazy = False
+
+    def leave_padding_lazy(self) -> None:
+        """For an output that `holds_repeats`: give padded features as `RepeatedRows`."""
+        if self._features.pad_to and (rate := self._features.sample_frequency):
+            self._is_padding_lazy = make_pipeline(self._features, rate).ends_in_repeats
 
     @staticmethod
     def for_corpus(
@@ -129,6 +135,8 @@ class BatchExtractor(ClipConsumer):
         rows: Array | Rows
         if isinstance(samples, Rows):
             rows = pipeline.compute_long(clip.key, samples, self.backend)
+        elif self._is_padding_lazy:
+            rows = pipeline.after_engine_lazily(next(engine_outputs))
         else:
             from_engine = next(engine_outputs) if engine_input else None
             rows = pipeline.after_engine(clip.key, samples, from_engine)
@@ -194,7 +202,7 @@ class BatchExtractor(ClipConsumer):
         return self.backend.new_arena()
 
     def guess_bytes(self, seconds: Sequence[float]) -> list[float]:
-        if window := self._features.pad_to:
+        if (window := self._features.pad_to) and not self._is_padding_lazy:
             seconds = [duration and max(duration, window) for duration in seconds]
         return [duration * self._bytes_per_second for duration in seconds]
 
@@ -202,7 +210,10 @@ class BatchExtractor(ClipConsumer):
         self.pipeline(rate, warp)
 
     def bytes_for(self, clip: CorpusClip, samples: int) -> float:
-        return self.pipeline(clip.audio.rate, clip.utterance.warp).estimate_bytes(samples)
+        pipeline = self.pipeline(clip.audio.rate, clip.utterance.warp)
+        size = pipeline.estimate_bytes(samples)
+        is_lazy = self._is_padding_lazy and size <= LONG_BYTES
+        return samples * pipeline.bytes_per_sample if is_lazy else size
 
     def fills_a_frame(self, clip: CorpusClip, samples: int) -> bool:
         return self.pipeline(clip.rate, clip.utterance.warp).fills_a_frame(samples)

@@ -39,6 +39,7 @@ class Pipeline:
     """
 
     is_engine_only = False  # True if there is no step at all, before the engine or after it
+    ends_in_repeats = False  # True if the last step pads by repeating a frame, as Whisper's does
     max_samples: int | None = None  # the longest input that fits the window of --pad-to
     frame_seconds: float  # from one row of features to the next
     bytes_per_sample: float  # the most memory that any stage takes for a sample of the input
@@ -126,6 +127,10 @@ class Pipeline:
 
         `samples` are those that `engine_input` was given. Pitch is tracked in them.
         """
+        raise NotImplementedError
+
+    def after_engine_lazily(self, matrix: FeatureMatrix) -> Rows:
+        """`after_engine` for a pipeline that `ends_in_repeats`, without making those repeats."""
         raise NotImplementedError
 
     def compute_into(self, key: str, samples: Samples, out: FeatureMatrix) -> int:

@@ -19,7 +19,7 @@ from featkit._frontend.steps.base import Step, SteppedRows, apply_step, apply_st
 from featkit._frontend.steps.options import NOT_ENERGY
 from featkit._jit.arena import Arena
 from featkit._options.declare import OptionError
-from featkit._rows import Array, Rows, read_rows, read_whole
+from featkit._rows import Array, RepeatedRows, Rows, read_rows, read_whole
 
 _PITCH_TOLERANCE = 2  # frames by which pitch may be longer or shorter, as in make_fbank_pitch.sh
 # NumPy's ddof for each --unit-variance: the variance divides by the number of frames less this.
@@ -41,6 +41,9 @@ class SpectralPipeline(Pipeline):
         self._pitch = _pitch_pipeline(plan, input_rate)
         has_steps = self.sample_steps or self.frame_steps or self.then_steps
         self.is_engine_only = not (has_steps or self._pitch)
+        last_step = self.frame_steps[-1] if self.frame_steps else None
+        if isinstance(last_step, transforms.FramePadding) and last_step.repeats:
+            self.ends_in_repeats = not (self._pitch or self.then_steps or options.dither)
 
         frames_per_row = options.stack_shift
         # For estimates of memory: a row is largest either as the engine's frames or once stacked.
@@ -89,6 +92,13 @@ class SpectralPipeline(Pipeline):
             return matrix
         pitch = self._pitch.after_engine(key, samples, None) if self._pitch else None
         return read_whole(self._add_pitch_and_then_steps(key, matrix, pitch))
+
+    def after_engine_lazily(self, matrix: FeatureMatrix) -> Rows:
+        *steps, padding = self.frame_steps
+        for step in steps:
+            matrix = step.whole(matrix)
+        total = padding.count(len(matrix))
+        return RepeatedRows(matrix[:total], total)
 
     def _add_pitch_and_then_steps(
         self, key: str, rows: Array | Rows, pitch: Array | Rows | None

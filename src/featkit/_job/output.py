@@ -19,7 +19,7 @@ from featkit._job.batch import Batch
 from featkit._job.job import Job
 from featkit._job.matrices import AnyMatrix, Matrix, MatrixStack
 from featkit._options.job import OutputOptions
-from featkit._rows import Array, MappedRows, Rows, map_rows, read_blocks
+from featkit._rows import Array, MappedRows, RepeatedRows, Rows, map_rows, read_blocks
 from featkit._tables.formats.compressed import CompressedMatrix, compress, compress_long, decompress
 from featkit._tables.lists import NumberWriter
 from featkit._tables.notes import EntryNotes
@@ -59,7 +59,7 @@ class Encoded(Generic[AnyMatrix]):
 
     @property
     def is_long(self) -> bool:
-        return isinstance(self.value, Rows)
+        return isinstance(self.value, Rows) and not isinstance(self.value, RepeatedRows)
 
 
 @dataclass(repr=False, eq=False)
@@ -92,6 +92,9 @@ class Encoder:
 
     def _cast(self, matrix: AnyMatrix) -> Encoded[AnyMatrix]:
         rows, dtype = matrix.rows, self.options.dtype
+        if isinstance(rows, RepeatedRows):  # Only a writer that `holds_repeats` is given those.
+            head = checked_cast(rows.head, dtype or rows.dtype)
+            return Encoded(matrix, RepeatedRows(head, matrix.frames))
         if dtype:
             cast = functools.partial(checked_cast, dtype=dtype)
             encoded = Encoded(matrix, map_rows(rows, cast, dtype))

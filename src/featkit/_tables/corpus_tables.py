@@ -37,7 +37,7 @@ class _CorpusFormat(NamedTuple):
 _LHOTSE = "featkit._tables.lhotse.catalog"
 _PARQUET = "featkit._tables.parquet.catalog"
 _FORMATS = (
-    _CorpusFormat(_LHOTSE, ("json", "tar"), r"cuts\.(.*\.)?jsonl(\.gz)?"),
+    _CorpusFormat(_LHOTSE, ("json", "tar"), r"(.*\.jsonl(\.gz)?|features\.(.*\.)?tar)"),
     _CorpusFormat(_PARQUET, ("parquet", "arrow"), r"(.*\.(parquet|arrow)|dataset_dict\.json)"),
 )
 

@@ -70,6 +70,7 @@ class TableWriter:
     # the numbers that decompressing gives.
     holds_compressed = False
     has_places = False  # whether `places` can be called
+    holds_repeats = False  # whether `RepeatedRows` are stored without being written out
     holds_notes = False  # whether `notes` are stored
     holds_record = False  # whether the writer itself stores the record that `recorder` has
 

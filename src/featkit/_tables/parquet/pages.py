@@ -18,13 +18,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from featkit._io.sinks import Bytes
-from featkit._rows import Array
-from featkit._tables.parquet.thrift import encode_struct, varint
+from featkit._rows import Array, RepeatedRows, Rows, read_rows
+from featkit._tables.parquet.thrift import encode_struct, encode_value, varint
 from featkit._tables.stored import bytes_of_array
 
 PLAIN_ENCODING, RUNS_ENCODING = 0, 3  # of the values, and of the levels
 _DATA_PAGE = 0
 _PAGE_BYTES = 2**18  # Reading a few frames costs one page.
+_PAGE_FRAMES = 2**12  # This bounds the levels of narrow frames, which are cached.
 _LENGTH = struct.Struct("<I")
 
 # Features hardly compress, but padding does, and it is most of what Whisper's front end gives. So
@@ -62,7 +63,7 @@ class FeatsType(NamedTuple):
 
     @property
     def frames_per_page(self) -> int:
-        return max(1, _PAGE_BYTES // max(1, self.frame_bytes))
+        return max(1, min(_PAGE_FRAMES, _PAGE_BYTES // max(1, self.frame_bytes)))
 
     @property
     def can_repeat_frames(self) -> bool:
@@ -94,34 +95,80 @@ class PagePlan(NamedTuple):
     starts_value: bool
 
 
-def plan_page(frames: Array, feats: FeatsType, starts_value: bool) -> tuple[PagePlan, Bytes]:
-    """The plan of a page with these frames, and the bytes of those that it stores."""
+def plan_page(
+    value: Array | Rows, first: int, stop: int, feats: FeatsType
+) -> tuple[PagePlan, Bytes]:
+    """The plan of the page with these frames of a value, and the bytes of those that it stores."""
+    if isinstance(value, RepeatedRows) and feats.can_repeat_frames:
+        frames = value.head[min(first, len(value.head) - 1) : stop]
+    else:
+        frames = read_rows(value, first, stop)
     values = bytes_of_array(np.asarray(frames, feats.dtype_in_file))
     width = feats.frame_bytes
     stored = len(frames)
     ends_in_repeat = stored > 1 and bytes(values[-width:]) == bytes(values[-2 * width : -width])
     if ends_in_repeat and feats.can_repeat_frames:
-        flat = np.frombuffer(values, np.uint8)
-        last_change = width + (flat[width:] != flat[:-width]).tobytes().rfind(b"\1")
-        stored = last_change // width + 1
-    return PagePlan(len(frames), stored, starts_value), values[: stored * width]
+        stored = _count_before_repeats(values, width)
+    return PagePlan(stop - first, stored, starts_value=not first), values[: stored * width]
 
 
-def encode_feats_page(plan: PagePlan, values: Bytes, feats: FeatsType) -> EncodedPage:
-    before, after, level_count, unpacked = around_values(plan, feats)
-    header = _page_header([before, values, after], level_count, unpacked)
-    return EncodedPage(header + before, values, after, level_count, len(header) + unpacked)
+def _count_before_repeats(values: memoryview, width: int) -> int:
+    """The number of frames up to the last that differs from the one before it.
+
+    The search goes back from the end in growing steps, since as a rule there are few repeats.
+    """
+    flat = np.frombuffer(values, np.uint8)
+    stop, step = len(flat), 16 * width
+    while stop > width:
+        start = max(width, stop - step)
+        is_changed = flat[start:stop] != flat[start - width : stop - width]
+        if (last := is_changed.tobytes().rfind(b"\1")) >= 0:
+            return (start + last) // width + 1
+        stop, step = start, 4 * step
+    return 1
 
 
-@functools.lru_cache(maxsize=256)
-def around_values(plan: PagePlan, feats: FeatsType) -> tuple[bytes, bytes, int, int]:
-    """A page's bytes before and after its values, its number of levels, and its unpacked size."""
+class PageWrapping(NamedTuple):
+    """The bytes of a page that do not depend on its values."""
+
+    header: tuple[bytes, bytes]  # before its checksum, and after
+    before: bytes  # the values
+    after: bytes
+    level_count: int
+    unpacked_size: int  # without the header
+
+    def around(self, values: Bytes) -> EncodedPage:
+        checksum = zlib.crc32(self.after, zlib.crc32(values, zlib.crc32(self.before)))
+        header = encode_value((checksum ^ 2**31) - 2**31).join(self.header)  # as a signed number
+        unpacked_size = len(header) + self.unpacked_size
+        return EncodedPage(
+            header + self.before, values, self.after, self.level_count, unpacked_size
+        )
+
+
+def _wrapping(
+    before: bytes, values_size: int, after: bytes, level_count: int, unpacked_size: int
+) -> PageWrapping:
+    stored_size = len(before) + values_size + len(after)
+    data_page = {1: level_count, 2: PLAIN_ENCODING, 3: RUNS_ENCODING, 4: RUNS_ENCODING}
+    sizes = {1: _DATA_PAGE, 2: unpacked_size, 3: stored_size, 4: 0}  # The last is the checksum.
+    checksum_at = len(encode_struct(sizes)) - 2  # It has one byte, and one ends the struct.
+    header = encode_struct(sizes | {5: data_page})
+    halves = header[:checksum_at], header[checksum_at + 1 :]
+    return PageWrapping(halves, before, after, level_count, unpacked_size)
+
+
+@functools.lru_cache(maxsize=2048)
+def feats_wrapping(plan: PagePlan, feats: FeatsType) -> PageWrapping:
     levels, level_count = _levels(plan, feats)
     width = feats.frame_bytes
     unpacked = len(levels) + plan.frames * width
-    literal_bytes = len(levels) + plan.stored_frames * width
-    before = varint(unpacked) + _SNAPPY_LITERAL.pack(_LITERAL_TAG, literal_bytes - 1) + levels
-    return before, _snappy_copies(unpacked - literal_bytes, width), level_count, unpacked
+    values_size = plan.stored_frames * width
+    literal = _SNAPPY_LITERAL.pack(_LITERAL_TAG, len(levels) + values_size - 1)
+    copies = _snappy_copies((plan.frames - plan.stored_frames) * width, width)
+    return _wrapping(
+        varint(unpacked) + literal + levels, values_size, copies, level_count, unpacked
+    )
 
 
 def _snappy_copies(count: int, distance: int) -> bytes:
@@ -166,15 +213,4 @@ def encode_text_page(cells: Sequence[bytes | None]) -> EncodedPage:
     levels = _with_length(varint(len(bits) << 1 | 1) + bits)
     values = b"".join([_with_length(cell) for cell in cells if cell is not None])
     size = len(levels) + len(values)
-    header = _page_header([levels, values], len(cells), size)
-    return EncodedPage(header + levels, values, b"", len(cells), len(header) + size)
-
-
-def _page_header(pieces: Sequence[Bytes], level_count: int, unpacked: int) -> bytes:
-    checksum = 0
-    for piece in pieces:
-        checksum = zlib.crc32(piece, checksum)
-    signed_checksum = (checksum ^ 2**31) - 2**31
-    data_page = {1: level_count, 2: PLAIN_ENCODING, 3: RUNS_ENCODING, 4: RUNS_ENCODING}
-    stored = sum(map(len, pieces))
-    return encode_struct({1: _DATA_PAGE, 2: unpacked, 3: stored, 4: signed_checksum, 5: data_page})
+    return _wrapping(levels, len(values), b"", len(cells), size).around(values)

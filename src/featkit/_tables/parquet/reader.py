@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from featkit._io.stores import ByteStore
 from featkit._rows import Array
-from featkit._tables.parquet.pages import FeatsType, PagePlan, around_values, encode_feats_page
+from featkit._tables.parquet.pages import FeatsType, PagePlan, feats_wrapping
 from featkit._tables.parquet.trailer import Trailer, damaged_error
 from featkit._tables.stored import StoredArray, read_into_array
 
@@ -35,7 +35,9 @@ class IndexedFeats:
         return map(self.open, range(len(self)))
 
     def frames(self) -> NDArray[np.int64]:
-        frames_before: NDArray[np.int64] = np.append(0, np.cumsum(self._pages["frames"], dtype=np.int64))
+        frames_before: NDArray[np.int64] = np.append(
+            0, np.cumsum(self._pages["frames"], dtype=np.int64)
+        )
         return np.diff(frames_before[self._edges])
 
 
@@ -78,11 +80,12 @@ class _PagedArray(StoredArray):
         offset, size, frames, stored_frames, starts_value = self._pages[number]
         plan, feats = PagePlan(frames, stored_frames, bool(starts_value)), self._feats
         page = read_into_array(self._file, offset, np.empty(size, np.uint8))
-        _, tail, _, _ = around_values(plan, feats)
+        wrapping = feats_wrapping(plan, feats)
+        tail = wrapping.after
         values_stop = size - len(tail)
         values_start = values_stop - stored_frames * feats.frame_bytes
         values = page[max(0, values_start) : max(0, values_stop)]
-        head = encode_feats_page(plan, values.data, feats).head
+        head = wrapping.around(values.data).head
         is_valid = values_start == len(head) and page[:values_start].tobytes() == head
         if not is_valid or page[values_stop:].tobytes() != tail:
             raise damaged_error(f"the checksum of its page at byte {offset} is wrong")

@@ -41,12 +41,12 @@ def encode_struct(fields: ThriftFields) -> bytes:
         if isinstance(value, bool):
             pieces.append(bytes([step | (_TRUE if value else _FALSE)]))
         else:
-            pieces += bytes([step | _TYPE_CODES[type(value)]]), _encode_value(value)
+            pieces += bytes([step | _TYPE_CODES[type(value)]]), encode_value(value)
         previous = number
     return b"".join(pieces) + b"\0"
 
 
-def _encode_value(value: int | str | list[Any] | ThriftFields) -> bytes:
+def encode_value(value: int | str | list[Any] | ThriftFields) -> bytes:
     if isinstance(value, Int8):
         return value.to_bytes(1, signed=True)
     if isinstance(value, int):
@@ -59,4 +59,4 @@ def _encode_value(value: int | str | list[Any] | ThriftFields) -> bytes:
     item_type = _TYPE_CODES[type(value[0]) if value else dict]
     head = bytes([min(len(value), _LONG_LIST) << 4 | item_type])
     length = varint(len(value)) if len(value) >= _LONG_LIST else b""
-    return head + length + b"".join(map(_encode_value, value))
+    return head + length + b"".join(map(encode_value, value))

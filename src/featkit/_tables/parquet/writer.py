@@ -13,7 +13,7 @@ import numpy as np
 from featkit import _limits as limits
 from featkit._errors import JobError, UsageError, missing_extra_message
 from featkit._io.sinks import Bytes, Sink
-from featkit._rows import BLOCK_BYTES, Array, Rows, read_rows, split_into_spans
+from featkit._rows import BLOCK_BYTES, Array, Rows, split_into_spans
 from featkit._tables.formats.base import FileWriter
 from featkit._tables.notes import NO_NOTES
 from featkit._tables.parquet import OWN_START, trailer
@@ -23,8 +23,8 @@ from featkit._tables.parquet.pages import (
     EncodedPage,
     FeatsType,
     PagePlan,
-    encode_feats_page,
     encode_text_page,
+    feats_wrapping,
     plan_page,
 )
 
@@ -38,6 +38,7 @@ _EMPTY_PAGE = PagePlan(0, 0, starts_value=True)
 
 
 class ParquetWriter(FileWriter):
+    holds_repeats = True
     holds_notes = True
     holds_record = True
 
@@ -125,11 +126,11 @@ class ParquetWriter(FileWriter):
         feats = self._feats
         assert feats
         for first, stop in split_into_spans(value.shape[0], feats.frames_per_page):
-            plan, values = plan_page(read_rows(value, first, stop), feats, starts_value=not first)
+            plan, values = plan_page(value, first, stop, feats)
             self._add_feats_page(plan, values, feats)
 
     def _add_feats_page(self, plan: PagePlan, values: Bytes, feats: FeatsType) -> None:
-        page = encode_feats_page(plan, values, feats)
+        page = feats_wrapping(plan, feats).around(values)
         self._page_index += trailer.PAGE_ENTRY.pack(self._size, page.size, *plan)
         self._add_page(page, self._feats_chunk)
 
