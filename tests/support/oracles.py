@@ -40,7 +40,8 @@ PACKAGES = {
     **{name: {name} for name in ("atheris", "librosa", "matplotlib", "pyarrow", "webdataset")},
     "sentencepiece": {"sentencepiece"},
     "lilcom": {"lilcom"},
-    "datasets": {"datasets", "pyarrow", *_TORCH},  # It imports torch if that is installed.
+    # It imports torch if that is installed, and takes a hidden transformers for an imported one.
+    "datasets": {"datasets", "pyarrow", "transformers", *_TORCH},
 }
 _VARIABLES = (
     "KALDI_BIN",
