@@ -310,9 +310,13 @@ def _find_headerless(
     file: PeekedInput, options: ManifestOptions
 ) -> tuple[Dialect, TableLayout] | None:
     lines = records.split_lines(_start_of_text(file))
+
+    def is_header(names: list[str]) -> bool:
+        return len(names) > 1 and has_audio_column(tuple(names), options.audio_column)
+
     for dialect in DIALECTS:
         layout = dialect.find_layout and dialect.find_layout(lines, file.name, options.audio_root)
-        if layout:
+        if layout and not records.find_header(lines, is_header):
             return dialect, layout
     return None
 
