@@ -15,7 +15,7 @@ from tests.bench.measure import at_most, faster, medians
 from tests.bench.on_the_fly import FIRST_BATCH, write_million_cuts
 from tests.bench.release import RELEASE, environments
 
-HOURS = 10
+HOURS, ROUNDS = 10, 3
 
 
 def mixed_cuts(corpora):
@@ -53,7 +53,7 @@ def million_cuts(corpora):
         return float(subprocess.check_output(command, cwd=folder, env=env))
 
     present, release = environments(corpora.folder)
-    ours, theirs = medians([lambda: first_run(present), lambda: first_run(release)], 3)
+    ours, theirs = medians([lambda: first_run(present), lambda: first_run(release)], ROUNDS)
     work = f"the first batch from a manifest of {count:,} cuts, with nothing cached"
     yield at_most(work, f"featkit at {RELEASE}", ours, theirs, 0.33)
     shutil.rmtree(folder)

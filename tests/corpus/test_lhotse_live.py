@@ -44,7 +44,9 @@ FORMS = {
     "eager": lambda cuts: cuts,
     "lazy": lambda cuts: from_manifest(cuts).filter(lambda cut: cut.id != "b").perturb_speed(1.1),
     "in memory": lambda cuts: CutSet.from_cuts(cut.move_to_memory() for cut in cuts),
-    "a part in memory": lambda cuts: CutSet.from_cuts([cuts[0].truncate(offset=0.5).move_to_memory()]),
+    "a part in memory": lambda cuts: CutSet.from_cuts(
+        [cuts[0].truncate(offset=0.5).move_to_memory()]
+    ),
     "later in memory": lambda cuts: from_manifest(cuts).map(
         lambda cut: cut if cut.id == "a" else cut.move_to_memory()
     ),

@@ -61,7 +61,9 @@ def random_cuts(sounds, count, seed):
             return cut.mix(made(rng.randrange(depth)), offset, allow_padding=True, snr=snr)
         if step == "truncate":
             offset = share * cut.duration / 2
-            return cut.truncate(offset=offset, duration=(cut.duration - offset) * rng.uniform(0.5, 1))
+            return cut.truncate(
+                offset=offset, duration=(cut.duration - offset) * rng.uniform(0.5, 1)
+            )
         if step == "speed":
             return cut.perturb_speed(rng.choice([0.9, 1.1]))
         if step == "volume":

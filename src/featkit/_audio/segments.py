@@ -153,7 +153,7 @@ def round_as_lhotse(
     first = lhotse_samples(start, rate)
     count = lhotse_samples(duration, rate)
     is_whole = first == 0 and count == length
-    if recording.changes and any([name != "Volume" for name, _ in recording.changes]):
+    if recording.changes and any(name != "Volume" for name, _ in recording.changes):
         # lhotse reads to the end of the file for a cut of nearly all of it, and a filter sees that.
         seconds = length / rate if isinstance(length, int) else recording.recording_seconds
         is_whole |= abs(duration - seconds) <= _NEARLY_WHOLE_SECONDS

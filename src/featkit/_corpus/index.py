@@ -8,6 +8,7 @@ reference counts dirty their pages. A later run loads the arrays from the cache 
 indexed.py opens the audio of the rows.
 """
 
+import gc
 import glob
 import marshal
 import os
@@ -17,7 +18,7 @@ import weakref
 import zlib
 from array import array
 from collections.abc import Iterator, Sequence
-from contextlib import closing
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -39,12 +40,13 @@ from featkit._corpus.lists import (
     CorpusLists,
     ErrorLocator,
 )
-from featkit._corpus.reading import SHARD_RANGE, refused_source
+from featkit._corpus.reading import refused_source
 from featkit._corpus.unpacker import ShardUnpacker
 from featkit._corpus.utterances import Annotations, Utterance, UtteranceChunk, one_line
 from featkit._corpus.variants import Variant, Variants
 from featkit._errors import DataError, JobError, raise_unless_skippable
 from featkit._io.inputs import Inputs
+from featkit._io.shard_ranges import SHARD_RANGE
 from featkit._io.sinks import write_at
 from featkit._io.specifiers import from_bytes, parse_rspecifier, split_offset, to_bytes
 from featkit._io.spool import Spool, SpooledBytes, reporting_tmpdir_errors
@@ -232,6 +234,17 @@ class _IndexRows:
     crc32: int = 0
 
 
+@contextmanager
+def _seldom_collecting_garbage() -> Iterator[None]:
+    """Reading makes millions of tuples and hardly any cycles, and torch makes a search slow."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(thresholds[0] and max(thresholds[0], 100_000))  # 0 means never.
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)
+
+
 class _IndexBuilder:
     """Reads the lists once, looks for each file, and encodes each utterance as a row."""
 
@@ -266,7 +279,7 @@ class _IndexBuilder:
 
     def build(self) -> CorpusIndex:
         rows = _IndexRows()
-        with closing(self._unpacker):
+        with closing(self._unpacker), _seldom_collecting_garbage():
             for chunk in self._lists.chunks():
                 if checked := self._checked(chunk):
                     self._add(checked, rows)
@@ -427,7 +440,9 @@ class _IndexBuilder:
                 write_at(file.descriptor, file.size, [piece])
                 file.size += len(piece)
         copy = _CopiedAudio(file, start, size)
-        return AudioSource(source.name, source.line, "spooled", size, spooled=copy, cast=source.cast)
+        return AudioSource(
+            source.name, source.line, "spooled", size, spooled=copy, cast=source.cast
+        )
 
     def _listed_length(self, key: str, segment: Segment | None) -> tuple[int, int]:
         """Return the number of samples that the lists give an utterance, and their rate."""

@@ -97,7 +97,9 @@ class MixedAudio(Audio):
         self.remark = next((clip.audio.remark for clip in clips if clip.audio.remark), "")
         self._mix = mix
         self._clips = clips
-        self._gains: list[float] | None = None  # They need the samples, so the first read sets them.
+        self._gains: list[float] | None = (
+            None  # They need the samples, so the first read sets them.
+        )
 
     def reach(self, stop: int = ALL_SAMPLES) -> int:
         return min(stop, self._mix.length, self._mix.end_of_tracks)
@@ -153,7 +155,9 @@ class MixedAudio(Audio):
 
         reference_energy = energies[mix.reference]
         for number, snr in snrs.items():
-            if reference_energy > 0 and energies[number] > 0:  # Beside silence, an SNR means nothing.
+            if (
+                reference_energy > 0 and energies[number] > 0
+            ):  # Beside silence, an SNR means nothing.
                 gains[number] *= math.sqrt(reference_energy * 10 ** (-snr / 10) / energies[number])
         return gains
 

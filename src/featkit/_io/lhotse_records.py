@@ -174,7 +174,9 @@ def plain_record(value: Any) -> Any:
     if isinstance(value, dict):
         return {name: plain_record(item) for name, item in value.items()}
     if dataclasses.is_dataclass(value):
-        fields = {name: plain_record(item) for name, item in vars(value).items() if item is not None}
+        fields = {
+            name: plain_record(item) for name, item in vars(value).items() if item is not None
+        }
         class_name = type(value).__name__
         if class_name.endswith("Cut"):
             return fields | {"type": class_name}

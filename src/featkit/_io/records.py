@@ -52,23 +52,28 @@ def json_line_blocks(file: RecordFile) -> Iterator[RecordBlock]:
     A bad line is noted as a problem, and the reading goes on.
     """
     for first_number, block in file.text():
-        if good := _decode_good_lines(block):
-            yield range(first_number, first_number + len(good)), good
+        yield from json_blocks_of_text(file, first_number, block)
+
+
+def json_blocks_of_text(file: RecordFile, first_number: int, block: str) -> Iterator[RecordBlock]:
+    """As `json_line_blocks`, for one block of `file.text()`."""
+    if good := decode_good_lines(block):
+        yield range(first_number, first_number + len(good)), good
+        return
+    for line, text in trimmed_lines(first_number, block):
+        try:
+            record = json.loads(text)
+            check_json_depth(record, text)
+        except (ValueError, RecursionError) as error:
+            file.refuse(line, describe_json_error(error), "Fix the line, or remove it.")
             continue
-        for line, text in trimmed_lines(first_number, block):
-            try:
-                record = json.loads(text)
-                check_json_depth(record, text)
-            except (ValueError, RecursionError) as error:
-                file.refuse(line, describe_json_error(error), "Fix the line, or remove it.")
-                continue
-            if isinstance(record, dict):
-                yield [line], [record]
-            else:
-                file.refuse(line, "it is JSON, but no object", "Each line should be {...}.")
+        if isinstance(record, dict):
+            yield [line], [record]
+        else:
+            file.refuse(line, "it is JSON, but no object", "Each line should be {...}.")
 
 
-def _decode_good_lines(block: str) -> Sequence[RecordFields] | None:
+def decode_good_lines(block: str) -> Sequence[RecordFields] | None:
     """Decode a block with no Python code for each line, unless some line needs a closer look."""
     texts = block.split("\n")[:-1]
     scan = _JSON_DECODER.scan_once  # type: ignore[attr-defined]

@@ -9,7 +9,8 @@ Each of the three becomes one utterance. What featkit cannot reproduce exactly, 
 reverberation, is an `UnsupportedUtterance`.
 """
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from featkit._audio.segments import ManifestConstraints, Segment
 from featkit._audio.sources import AudioSource, join_sources
@@ -114,24 +115,33 @@ def _parse_cut(
     else:
         sources, segment = stretch_of_cut(key, line, cut, paths)
         source = join_sources(sources)
-    several_channels = segment.constraints.chosen if segment.constraints else ()
-    notes = notes_of_cut(cut, several_channels, context) if context.wants_notes else None
+    notes = None
+    if context.wants_notes:
+        several_channels = segment.constraints.chosen if segment.constraints else ()
+        rules = NoteRules(context.options, context.wants_cuts, context.warn_once)
+        notes = notes_of_cut(cut, several_channels, rules)
     return Utterance(key, source, segment, None, notes)
 
 
 # Text and speakers
 
 
-def notes_of_cut(
-    cut: RecordFields, channels: tuple[int, ...], context: ReadingContext
-) -> Annotations:
+class NoteRules(NamedTuple):
+    """The part of a `ReadingContext` that the notes of a cut depend on."""
+
+    options: ManifestOptions
+    wants_cuts: bool
+    warn: Callable[[str], None]
+
+
+def notes_of_cut(cut: RecordFields, channels: tuple[int, ...], rules: NoteRules) -> Annotations:
     """Return the notes of a cut. `channels` are those of the cut if it has several, else none.
 
     If a supervision is on only some of those channels, as in a telephone call, each channel also
     gets notes of its own.
     """
     supervisions = supervisions_of(cut)
-    notes = _join_supervisions(cut, supervisions, context)
+    notes = _join_supervisions(cut, supervisions, rules)
     if not channels:
         return notes
     stated = [supervision.get("channel", 0) for supervision in supervisions]
@@ -139,19 +149,19 @@ def notes_of_cut(
     if not any(set(numbers) < set(channels) for numbers in heard_on):
         return notes
 
-    text_of_silence = None if context.options.text_column == NO_COLUMN else ""
+    text_of_silence = None if rules.options.text_column == NO_COLUMN else ""
     by_channel = {}
     for channel in channels:
         pairs = zip(supervisions, heard_on, strict=True)
         heard = [supervision for supervision, numbers in pairs if channel in numbers]
-        by_channel[channel] = _join_supervisions(cut, heard, context, text_of_silence)
+        by_channel[channel] = _join_supervisions(cut, heard, rules, text_of_silence)
     return notes._replace(by_channel=by_channel)
 
 
 def _join_supervisions(
     cut: RecordFields,
     supervisions: list[RecordFields],
-    context: ReadingContext,
+    rules: NoteRules,
     text_if_none: str | None = None,
 ) -> Annotations:
     """Join the supervisions' texts in order. The result has a speaker only if all have the same."""
@@ -163,14 +173,14 @@ def _join_supervisions(
         start = number(supervision, "start")
         duration = number(supervision, "duration")
         overhang = max(overhang, -start, start + duration - cut_duration)
-        notes = _notes_of_supervision(supervision, context.options)
+        notes = _notes_of_supervision(supervision, rules.options)
         speakers.add(notes.speaker)
         if notes.text is not None:
             texts.append(notes.text)
     if texts and overhang > MAX_OVERHANG_SECONDS:
-        context.warn_once(f"the text of {cut['id']}, and of any like it, goes beyond its audio")
+        rules.warn(f"the text of {cut['id']}, and of any like it, goes beyond its audio")
 
-    fields = _fields_for_new_cut(cut, supervisions) if context.wants_cuts else None
+    fields = _fields_for_new_cut(cut, supervisions) if rules.wants_cuts else None
     text = " ".join(texts) if texts else text_if_none
     speaker = speakers.pop() if len(speakers) == 1 else None
     return Annotations(text, speaker, fields)
@@ -212,7 +222,9 @@ def _can_be_written(value: Any) -> bool:
     if isinstance(value, list):
         return all(map(_can_be_written, value))
     if isinstance(value, dict):
-        if value.get("storage_type") == "shar" or (value.get("type") == "shar" and "source" in value):
+        if value.get("storage_type") == "shar" or (
+            value.get("type") == "shar" and "source" in value
+        ):
             return False
         return all(map(_can_be_written, value.values()))
     return isinstance(value, str | int | float | None)

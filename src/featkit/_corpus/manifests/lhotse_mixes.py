@@ -115,7 +115,9 @@ class _MixParser:
         heard = [sound for sound in sounds if sound.track.is_audible]
         spans = [(sound.track, sound.length) for sound in heard]
         spans += [(x, _padding_samples(x.cut, rate)) for x in audible if x.is_padding]
-        ends = [lhotse_samples(x.offset, rate) + size for x, size in spans if size or x is audible[0]]
+        ends = [
+            lhotse_samples(x.offset, rate) + size for x, size in spans if size or x is audible[0]
+        ]
         length = lhotse_samples(duration_of(cut), rate)
         channels = _channels_of_mix(heard)
         return Mix(rate, channels, length, max(ends), tuple(tracks), reference_number, _volume(cut))

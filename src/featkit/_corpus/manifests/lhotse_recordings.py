@@ -105,7 +105,7 @@ def constraints_of(recording: RecordFields, numbers: tuple[int, ...]) -> Manifes
         rate_of(recording),
         parse_transforms(recording),
         () if numbers == tuple(range(len(numbers))) else numbers,
-        has_video=any([source.get("video") for source in recording["sources"]]),
+        has_video=any(source.get("video") for source in recording["sources"]),
     )
 
 

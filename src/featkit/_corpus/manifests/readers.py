@@ -6,18 +6,16 @@ one.
 """
 
 import io
-import itertools
 import json
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 
-from featkit._columns import column
 from featkit._corpus.manifests import lhotse
 from featkit._corpus.manifests.dialects import DIALECTS, SPEECHBRAIN, Dialect, dialect_of
 from featkit._corpus.manifests.fields import ManifestColumns, has_audio_column
 from featkit._corpus.manifests.headerless import TableLayout
-from featkit._corpus.manifests.lhotse_columns import parse_usual_cuts
+from featkit._corpus.manifests.lhotse_columns import may_have_usual_cuts, read_cut_lines
 from featkit._corpus.manifests.rows import ManifestRows
 from featkit._corpus.reading import (
     ReadingContext,
@@ -139,17 +137,19 @@ def read_json(
             raise JobError(f"{file_name} holds supervisions, which name no audio", hint)
         return rows.parse(line, record)
 
+    blocks: Iterator[Utterances | RecordBlock]
+    if may_have_usual_cuts(file, context):
+        blocks = read_cut_lines(_open_lines(file, file_name, context), paths, context)
+    else:
+        blocks = _json_blocks(file, file_name, context)
     is_empty = True
-    for lines, block in _json_blocks(file, file_name, context):
+    for block in blocks:
         is_empty = False
-        if cuts := parse_usual_cuts(lines, block, paths, context):
-            _note_lhotse(block[0], context)
-            keys = column(cuts, Utterance.key)
-            are_new = map(context.claim_key, keys, itertools.repeat(file_name), lines)
-            yield from itertools.compress(cuts, are_new)
+        if isinstance(block, tuple):
+            yield from utterances_of_records(zip(*block, strict=True), parse, file_name, context)
         else:
-            numbered_records = zip(lines, block, strict=True)
-            yield from utterances_of_records(numbered_records, parse, file_name, context)
+            context.dialect.note("lhotse cuts", lhotse.columns_in_use(context.options))
+            yield from block
     if is_empty:
         _note_no_utterance(file_name, context)
     rows.finish()
