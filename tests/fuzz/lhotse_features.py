@@ -1,11 +1,12 @@
 """Seeds and checks for lilcom's pieces, and for the cuts that point to stored features."""
 
+import functools
 import json
 
 import numpy as np
 
 import featkit
-from tests.fuzz.tables import read_every_way
+from tests.fuzz.tables import _read_every_way
 from tests.support.files import write
 
 _MATRIX = np.sin(np.arange(1560, dtype="f4")).reshape(520, 3)
@@ -27,6 +28,11 @@ def _compressed(matrix):
     return lilcom.compress(matrix, -5)
 
 
+@functools.cache
+def _first_piece():
+    return _compressed(np.zeros((500, 3)))
+
+
 def lilcom_seeds():
     yield from map(_compressed, (_MATRIX[:20], np.zeros((20, 3)), _MATRIX[:20] * 1e6, _MATRIX[0]))
 
@@ -35,7 +41,7 @@ def parse_lilcom(data):
     """The data is a file, and the last piece of an archive. What is read must be lilcom's own."""
     import lilcom
 
-    first = _compressed(_MATRIX[:500])
+    first = _first_piece()
     write("a.llc", data)
     write("a.lca", first + data)
     cuts = [
@@ -64,4 +70,4 @@ def cut_seeds():
 
 
 def parse_cuts(data):
-    read_every_way(write("cuts.jsonl", data))
+    _read_every_way(write("cuts.jsonl", data))

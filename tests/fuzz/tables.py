@@ -30,7 +30,7 @@ def _facts(array):
     return array.dtype, array.shape, array.tobytes()
 
 
-def read_every_way(name):
+def _read_every_way(name):
     """In order, by key, and a range of rows, which must all agree."""
     arrays, table = dict(featkit.read(name)), featkit.open_table(name)
     for key, array in arrays.items():
@@ -63,7 +63,7 @@ def parse_ark(data):
     os.close(reading)
     write("a.ark", data)
     assert _outcome("ark:-") == _outcome("ark:a.ark")
-    read_every_way("a.ark")
+    _read_every_way("a.ark")
 
 
 def scp_seeds():
@@ -74,7 +74,7 @@ def scp_seeds():
 
 
 def parse_scp(data):
-    read_every_way(write("a.scp", data))
+    _read_every_way(write("a.scp", data))
 
 
 def numpy_seeds():
@@ -86,7 +86,7 @@ def numpy_seeds():
 
 
 def parse_numpy(data):
-    read_every_way(write("a.npy", data))  # The content tells the format.
+    _read_every_way(write("a.npy", data))  # The content tells the format.
 
 
 def pickle_seeds():
@@ -100,7 +100,7 @@ def pickle_seeds():
 def parse_pickle(data):
     with contextlib.suppress(featkit.FeatkitError):
         pickles.read_plain(ByteCursor(MemoryStore(data)), trust=False)
-    read_every_way(write("a.pkl", data))
+    _read_every_way(write("a.pkl", data))
 
 
 def htk_json_seeds():
@@ -115,7 +115,7 @@ def htk_json_seeds():
 def parse_htk_json(data):
     with contextlib.suppress(featkit.FeatkitError):
         htk.read_sphinx(ByteCursor(MemoryStore(data))).whole()
-    read_every_way(write("a.htk", data))
+    _read_every_way(write("a.htk", data))
 
 
 _PACK_FILES = (

@@ -290,10 +290,10 @@ def test_a_cut_with_two_speakers_has_no_label(cuts, caplog):
 def test_another_field_as_the_text(cuts):
     for cut in cuts:
         cut.supervisions = [lhotse.fastcopy(cut.supervisions[0], text=None)]
-        cut.supervisions[0].custom = {"texts": ["Book.", "SPOKEN"]}
+        cut.supervisions[0].custom = {"texts": ["Book.", "IS\nSPOKEN"]}
     assert FeatureDataset(saved(cuts))[0]["text"] == "Book."
     featkit.pack(MANIFEST, "pack", text_column="custom.texts.1")
-    assert FeatureDataset("pack")[0]["text"] == "SPOKEN"
+    assert FeatureDataset("pack")[0]["text"] == "IS SPOKEN"
 
 
 def test_the_frame_shift_comes_from_the_manifest(audio_cuts):

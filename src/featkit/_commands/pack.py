@@ -395,6 +395,8 @@ def _item_of_stored(job: Job, table: JoinedTable, matrix: StoredMatrix) -> PackI
         raise DataError("it has no frames")
     if problem := key_problem(matrix.key):
         raise DataError(problem, "Rename it.")
+    if table.catalog.has_notes and "text" in fields:  # as when it is packed from the audio
+        fields["text"] = one_line(fields["text"])
     if rows.dtype.kind not in "fc":
         rows = _integers_as_floats(job, matrix, rows)
     return PackItem(matrix.key, rows, matrix.facts, matrix, fields, matrix.entry.row)
