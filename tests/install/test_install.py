@@ -32,6 +32,21 @@ import featkit, pyarrow.parquet
 audio = [{'bytes': open('clips/spk1-utt1.wav', 'rb').read(), 'path': 'a.wav'}]
 pyarrow.parquet.write_table(pyarrow.table({'audio': audio}), 'a.parquet')
 assert featkit.extract_fbank('a.parquet', 'a.ark').utterances == 1
+with pyarrow.ipc.new_stream('a.arrow', pyarrow.table({'audio': audio}).schema) as stream:
+    stream.write(pyarrow.table({'audio': audio}))
+featkit.extract_fbank('a.arrow', 'feats.parquet')
+stored = pyarrow.parquet.read_table('feats.parquet')['feats'].to_pylist()
+assert stored == [featkit.open_table('a.ark')['a'].tolist()]
+assert stored == [featkit.open_table('feats.parquet')['a'].tolist()]
+" """
+LILCOM_MANIFEST = """echo '{"type": "fbank", "num_frames": 3, "num_features": 2, "start": 0,
+"duration": 0.03, "frame_shift": 0.01, "sampling_rate": 16000, "recording_id": "a",
+"storage_type": "lilcom_files", "storage_path": ".", "storage_key": "a.llc"}' | paste -s > a.jsonl
+"""
+FROM_LILCOM = """python -c "
+import featkit, lilcom, numpy
+open('a.llc', 'wb').write(lilcom.compress(numpy.ones((3, 2))))
+assert numpy.allclose(featkit.open_table('a.jsonl')['a'], 1, atol=0.01)
 " """
 IN_A_LOADER = """python -c "
 import featkit, torch
@@ -49,6 +64,7 @@ USES = {
     "torch": [ON_TORCH, f"{ON_TORCH}\n{IN_A_LOADER}"],
     "plot": ["featkit inspect out.scp spk1-utt1 --plot a.png"] * 2,
     "parquet": ["printf PAR1 > a.parquet; featkit fbank a.parquet a.ark", FROM_PARQUET],
+    "lilcom": [f"{LILCOM_MANIFEST} featkit convert a.jsonl b.ark", LILCOM_MANIFEST + FROM_LILCOM],
     "cluster": ["featkit fbank --data-dir data/train --scheduler 127.0.0.1:1", ON_A_CLUSTER],
 }
 
@@ -186,6 +202,7 @@ def test_with_no_extra_and_then_without_kaldiio(install, clips, version, source)
         ("torch", OLDEST, "wheel"),
         ("plot", NEWEST, "git"),
         ("parquet", NEWEST, "wheel"),
+        ("lilcom", OLDEST, "wheel"),
         ("cluster", NEWEST, "wheel"),
     ],
 )
@@ -203,6 +220,7 @@ def test_the_newest_python_passes_the_tests_of_lossy_audio(install):
 
 def test_with_the_oldest_versions_that_are_declared(install):
     extras = PROJECT["optional-dependencies"]
-    wanted = [*PROJECT["dependencies"], *extras["plot"], *extras["cluster"], *extras["parquet"]]
-    install(OLDEST, "git", "plot,cluster,parquet", [line.replace(">=", "==") for line in wanted])
-    succeed(f"{USES['plot'][1]}\n{USES['cluster'][1]}\n{USES['parquet'][1]}")
+    names = "plot", "cluster", "parquet", "lilcom"
+    wanted = [*PROJECT["dependencies"], *(line for name in names for line in extras[name])]
+    install(OLDEST, "git", ",".join(names), [line.replace(">=", "==") for line in wanted])
+    succeed("\n".join(USES[name][1] for name in names))
