@@ -123,7 +123,7 @@ def _count_before_repeats(values: memoryview, width: int) -> int:
         start = max(width, stop - step)
         is_changed = flat[start:stop] != flat[start - width : stop - width]
         if (last := is_changed.tobytes().rfind(b"\1")) >= 0:
-            return (start + last) // width + 1
+            return int(start + last) // width + 1
         stop, step = start, 4 * step
     return 1
 

@@ -35,10 +35,10 @@ class IndexedFeats:
         return map(self.open, range(len(self)))
 
     def frames(self) -> NDArray[np.int64]:
-        frames_before: NDArray[np.int64] = np.append(
+        frames_before = np.append(
             0, np.cumsum(self._pages["frames"], dtype=np.int64)
         )
-        return np.diff(frames_before[self._edges])
+        return np.asarray(np.diff(frames_before[self._edges]), np.int64)
 
 
 _PageEntry = tuple[int, int, int, int, int]  # its offset and size, and a `PagePlan`
