@@ -8,7 +8,7 @@ import numpy as np
 import featkit
 from featkit._io.stores import MemoryStore
 from featkit._tables.parquet import trailer
-from tests.fuzz.tables import read_every_way
+from tests.fuzz.tables import _read_every_way
 from tests.support.files import write
 
 _MATRIX = np.float32([[1, 2, 3], [4, 5, 6], [4, 5, 6]])
@@ -54,4 +54,4 @@ def _forged(data):
 def parse(data):
     name = write("a.parquet", _forged(data[1:]) if data.startswith(_FORGED) else data)
     featkit.inspect(name, jobs=1)
-    read_every_way(name)
+    _read_every_way(name)

@@ -228,7 +228,7 @@ class LhotseCuts:
     """
 
     def __init__(self, settings: ExtractionSettings, warnings: JobWarnings) -> None:
-        self._features = settings.features
+        self._pipeline_at = functools.cache(functools.partial(make_pipeline, settings.features))
         self._variants = Variants(settings.inputs)
         self._facts = FeatureFacts(settings.features)
         self._warnings = warnings
@@ -236,7 +236,7 @@ class LhotseCuts:
     def line_for(self, utterance: DescribedUtterance) -> str:
         written = utterance.written
         variant = written.variant
-        pipeline = make_pipeline(self._features, written.rate)
+        pipeline = self._pipeline_at(written.rate)
         # Of padded features, lhotse loads only the rows within the cut.
         unpadded = self._facts.of(written.rate, written.seconds, written.frames).unpadded
         duration = _duration_for(unpadded or written.frames, written.seconds, pipeline)
