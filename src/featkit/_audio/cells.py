@@ -31,6 +31,7 @@ Cast = tuple[int, ...]
 _WAV_HEADER = struct.Struct("<4sI8sIHHIIHH4sI")
 WAV_HEADER_BYTES = _WAV_HEADER.size
 _PEAK_LIMIT = 16  # Floats may overshoot ±1 a little. Those on the int16 scale go far beyond this.
+_PROBED_SECONDS = 0.25
 _BLOCK_SECONDS = 30  # that are resampled at a time
 
 
@@ -69,8 +70,10 @@ def _contents_of_decoder(decoder: Any) -> CellContents:
     if not is_at_hand or decoder.stream_index:
         decoded = decoder.get_all_samples()
         return CellContents(samples_as_wav(decoded.data, decoded.sample_rate))
-    nothing = decoder.get_samples_played_in_range(0, 0)  # It has the rate and the channels.
-    return CellContents(file, (checked_rate(nothing.sample_rate), len(nothing.data)))
+    # An empty range tells the decoder's rate, but only some samples tell whether it mixes.
+    seconds = 0 if decoder.metadata.num_channels == 1 else _PROBED_SECONDS
+    start = decoder.get_samples_played_in_range(0, seconds)
+    return CellContents(file, (checked_rate(start.sample_rate), int(len(start.data) == 1)))
 
 
 def checked_rate(rate: Any) -> int:
