@@ -305,7 +305,7 @@ def test_a_columns_rate_and_channels_are_honoured(voice, form, is_embedded):
     path = os.path.abspath(write("a.wav", data))
     cells = [{"bytes": data if is_embedded else None, "path": path}] * 2
     audio = form(make_dataset({"id": [1, 2], "audio": cells}, sampling_rate=8000, num_channels=1))
-    wanted = soxr.resample(both.mean(axis=1), 44100, 8000)
+    wanted = soxr.resample(both.sum(axis=1) / np.float32(2**0.5), 44100, 8000)
     samples, rate = next(iter(featkit.open_corpus(audio))).load()
     assert rate == 8000 and len(samples) == -(-len(both) * 8000 // 44100)
     assert abs(samples[: len(wanted)] - wanted).max() < 1e-6

@@ -89,6 +89,8 @@ def main():
     flags = [word for word in words if word.startswith("-")]
     # The parsers of torch and kaldiio are not ours, and would only slow the run.
     sys.modules["torch"] = sys.modules["kaldiio"] = None
+    # pyarrow's own allocator would reserve all of _MEMORY at once.
+    os.environ["ARROW_DEFAULT_MEMORY_POOL"] = "system"
     logging.disable()
     found = False
     for name in [word for word in words if word not in flags] or TARGETS:

@@ -139,12 +139,15 @@ def as_cast(audio: Audio, cast: Cast) -> Audio:
 
 
 class _MonoAudio(AudioView):
+    """The mean of the channels. Of stereo, `datasets` gives FFmpeg's mix, which is 3 dB louder."""
+
     def __init__(self, audio: Audio) -> None:
         super().__init__(audio)
         self.channels = 1
 
     def read(self, first: int, stop: int, channel: int, arena: Arena) -> Samples:
-        return self.audio.read(first, stop, MIX_CHANNELS, arena)
+        mean = self.audio.read(first, stop, MIX_CHANNELS, arena)
+        return mean * np.float32(2**0.5) if self.audio.channels == 2 else mean
 
 
 class _ResampledAudio(AudioView):
