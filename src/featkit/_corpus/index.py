@@ -448,6 +448,8 @@ class _IndexBuilder:
         """Return the number of samples that the lists give an utterance, and their rate."""
         constraints = segment.constraints if segment else None
         rate = (constraints and constraints.rate) or NOMINAL_RATE
+        if segment and constraints and constraints.times in ("exact", "whole") and constraints.rate:
+            return round((segment.end - segment.start) * rate), rate  # Its times lie on samples.
         # A manifest that counts samples, and names no rate, does not tell how long they last.
         is_in_samples = constraints is not None and constraints.times == "samples"
         has_length = segment and segment.end != TO_THE_END and not is_in_samples

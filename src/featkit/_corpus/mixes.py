@@ -13,6 +13,7 @@ import numpy as np
 from featkit._audio.base import ALL_CHANNELS, ALL_SAMPLES, MIX_CHANNELS, Audio, Samples
 from featkit._audio.clips import Clip
 from featkit._audio.mixes import Mix
+from featkit._audio.mixing_kernels import add_scaled, sum_of_squares
 from featkit._audio.recordings import RecordingOpener
 from featkit._audio.segments import Segment
 from featkit._audio.small_files import read_small_files
@@ -124,9 +125,8 @@ class MixedAudio(Audio):
                 frames = _read_frames(clip, *span)
             if frames.shape[1] > columns:
                 frames = frames[:, channel : channel + 1]
-            with np.errstate(all="ignore"):  # NaN and infinity are refused where clips are read.
-                scale = np.float32(self._gains[number] / _full_scale(frames))
-                total[low - first : high - first] += frames * scale
+            scale = self._gains[number] / _full_scale(frames)
+            add_scaled(total[low - first : high - first], frames, scale)
 
         if channel == MIX_CHANNELS and columns > 1:
             return combine_channels(list(total.T), MIX_CHANNELS)
@@ -144,14 +144,14 @@ class MixedAudio(Audio):
         kept_bytes = 0
         for number in {mix.reference, *snrs}:
             clip = self._clips[number]
-            sum_of_squares = 0.0
+            total = 0.0
             for span in split_into_spans(clip.length, _BLOCK_SAMPLES // clip.audio.channels):
                 frames = _read_frames(clip, *span)
-                sum_of_squares += _sum_of_squares(frames)
+                total += sum_of_squares(frames) / _full_scale(frames) ** 2
                 if len(frames) == clip.length and kept_bytes < LONG_BYTES:
                     already_read[number] = frames
                     kept_bytes += frames.nbytes
-            energies[number] = sum_of_squares / max(1, clip.length * clip.audio.channels)
+            energies[number] = total / max(1, clip.length * clip.audio.channels)
 
         reference_energy = energies[mix.reference]
         for number, snr in snrs.items():
@@ -170,9 +170,3 @@ def _read_frames(clip: Clip, first: int, stop: int) -> Samples:
 
 def _full_scale(samples: Samples) -> float:
     return INT16_SCALE if samples.itemsize == 2 else 1.0
-
-
-def _sum_of_squares(samples: Samples) -> float:
-    """With full scale at 1. NumPy adds in pairs, so float32 loses nothing that matters."""
-    with np.errstate(all="ignore"):
-        return float(np.square(samples, dtype=np.float32).sum()) / _full_scale(samples) ** 2

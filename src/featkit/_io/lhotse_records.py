@@ -18,6 +18,7 @@ from featkit._io.record_values import NUMBER_LIMIT, parse_count, parse_number, p
 from featkit._io.records import RecordFields
 
 FIX_LINE_HINT = "Fix the line."
+_PARSED_TRACKS: Any = object()  # as the name of a field, which no JSON can spell
 _PLAIN_TYPES = frozenset({str, int, float, bool, bytes, type(None)})
 
 
@@ -66,7 +67,17 @@ class CutTrack(NamedTuple):
 
 
 def tracks_of(mixed_cut: RecordFields) -> list[CutTrack]:
-    """All the tracks of a `MixedCut`, of which at least one is audible."""
+    """All the tracks of a `MixedCut`, of which at least one is audible.
+
+    Its audio, its duration and its text all need them, so they are kept in the record.
+    """
+    tracks: list[CutTrack] | None = mixed_cut.get(_PARSED_TRACKS)
+    if tracks is None:
+        tracks = mixed_cut[_PARSED_TRACKS] = _parse_tracks(mixed_cut)
+    return tracks
+
+
+def _parse_tracks(mixed_cut: RecordFields) -> list[CutTrack]:
     records = objects(mixed_cut, "tracks")
     if isinstance(reference := mixed_cut.get("snr_reference"), dict):  # as some releases save it
         records = [*records, reference | {"mute": True, "is_snr_reference": True}]
