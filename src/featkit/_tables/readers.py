@@ -16,6 +16,7 @@ from collections.abc import Callable, Iterable
 
 from featkit._errors import DataError, UsageError, with_location
 from featkit._io.file_types import content_type_of, open_and_peek, wrong_type_error
+from featkit._io.saved_datasets import is_saved_dataset
 from featkit._io.snapshots import (
     MAX_STAMPED_FILES,
     STAMP_IDENTITY,
@@ -79,6 +80,9 @@ def _open_folder(name: str, access: TableAccess, relocate: Callable[[str], str])
     if holds("wav.scp"):
         hint = "Run featkit fbank --data-dir first."
         raise DataError(f"the data directory {name} has no feats.scp", hint)
+    if is_saved_dataset(name):
+        hint = "If it holds audio, it may be the AUDIO of fbank, cmvn or pack."
+        raise DataError(f"{name} is a saved dataset with no column feats", hint)
     return FolderCatalog(name, access)
 
 
