@@ -208,6 +208,7 @@ class _NotesMatcher:
         self._notes_characters = 0
         self._asked_for: set[str] = set()  # the stems whose notes an utterance has had, if any
         self._columns_by_names: dict[tuple[str, ...], ManifestColumns] = {}
+        self._has_reported_text = False
 
     def add_audio(self, stem: str, extension: str, source: AudioSource) -> None:
         self._names.add_audio(stem, extension)
@@ -238,7 +239,7 @@ class _NotesMatcher:
     def release(self, current_stem: str | None) -> Utterances:
         """Yield the utterances that need not or cannot wait, or with no `current_stem` all.
 
-        Those of the sample that has just been read from always wait, unless it has several.
+        Those of the sample that has just been read from always wait, as its notes may be next.
         """
         while self._waiting:
             oldest = self._waiting[0]
@@ -282,8 +283,7 @@ class _NotesMatcher:
                 yield error.for_key(key).as_utterance(self._shard_name)
 
     def _must_wait(self, stem: str, current_stem: str) -> bool:
-        sample, field_name = _split_at_first_dot(stem)
-        if not (self._context.wants_notes or _may_be_field(field_name)):
+        if not (self._context.wants_notes or _may_be_field(_split_at_first_dot(stem)[1])):
             return False
         has_room = (
             len(self._waiting) <= _MAX_WAITING
@@ -292,6 +292,7 @@ class _NotesMatcher:
         )
         if has_room or stem == current_stem:
             return True
+        sample, _ = _split_at_first_dot(stem)
         is_current_sample = sample == _split_at_first_dot(current_stem)[0]
         return is_current_sample and self._names.count_audio(sample) <= _MAX_FIELDS
 
@@ -312,6 +313,9 @@ class _NotesMatcher:
                 self._notes_characters -= sum(map(_count_characters, self._notes.pop(other)))
         if not (own or fields):
             return None
+        if len(own) == 1 and not fields:  # as in nearly every shard
+            self._report_text(own[0], is_own=True)
+            return own[0].notes
         speaker = next(filter(None, (file.notes.speaker for file in own + fields)), None)
         return Annotations(self._choose_text(own, fields), speaker)
 
@@ -328,8 +332,7 @@ class _NotesMatcher:
         else:
             candidates = own_texts or in_json or (field_texts if len(field_texts) == 1 else [])
         if candidates:
-            if candidates[0] not in in_json:
-                self._context.dialect.note(_DIALECT, {"text": self._shown(candidates[0], own)})
+            self._report_text(candidates[0], is_own=candidates[0] in own)
             return candidates[0].notes.text
         if field_texts and not chosen:
             names = " and ".join(file.name for file in field_texts)
@@ -339,9 +342,12 @@ class _NotesMatcher:
             )
         return None
 
-    @staticmethod
-    def _shown(file: _NotesFile, own: list[_NotesFile]) -> str:
-        return "KEY.txt" if file in own else f"KEY.{file.name}"
+    def _report_text(self, file: _NotesFile, *, is_own: bool) -> None:
+        """Tell the summary of the first .txt that is used. JSON's names are told as it is read."""
+        if not self._has_reported_text and file.name.endswith("txt"):
+            self._has_reported_text = True
+            name = "KEY.txt" if is_own else f"KEY.{file.name}"
+            self._context.dialect.note(_DIALECT, {"text": name})
 
     def _notes_of_json(self, text: str) -> Annotations:
         record = parse_json_member(text)
