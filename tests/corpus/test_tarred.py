@@ -129,6 +129,8 @@ def test_a_manifest_that_is_elsewhere_needs_the_audio_root(wanted):
     assert "--audio-root" in refusal("some.json")
     some = {key: wanted[key] for key in ("_d_a", "_d_c-sub1")}
     assert_read("some.json", some, audio_root="tarred")
+    write("array.json", json.dumps([rows[2], rows[4]], indent=2))
+    assert_read("array.json", some, audio_root="tarred")
     assert_read("cat some.json |", some, audio_root="tarred")
     featkit.extract_fbank("cat some.json |", "p.JOB.ark", "p.scp", parts=2, audio_root="tarred")
     assert_same(table_of("p.scp"), expected(some))

@@ -26,7 +26,7 @@ from featkit._corpus.folders import FolderListing
 from featkit._corpus.manifests import dialects
 from featkit._corpus.manifests.readers import json_records, utterances_of_records
 from featkit._corpus.manifests.rows import ManifestRows
-from featkit._corpus.reading import ReadingContext, refused_source
+from featkit._corpus.reading import ReadingContext, has_extension, refused_source
 from featkit._corpus.shards.members import (
     ListedShard,
     key_prefix,
@@ -37,11 +37,17 @@ from featkit._corpus.shards.members import (
 )
 from featkit._corpus.utterances import Utterance, Utterances
 from featkit._errors import DataError
-from featkit._io.file_types import PeekedInput, content_type_of, foreign_file_error, open_and_peek
+from featkit._io.file_types import (
+    SHARD_MANIFEST_EXTENSIONS,
+    PeekedInput,
+    content_type_of,
+    foreign_file_error,
+    open_and_peek,
+)
 from featkit._io.inputs import Inputs
 from featkit._io.record_values import parse_text
 from featkit._io.records import RecordFields
-from featkit._io.specifiers import to_bytes
+from featkit._io.specifiers import from_bytes, to_bytes
 from featkit._io.spool import SpooledBytes
 from featkit._io.stores import read_bytes
 from featkit._options.job import ManifestOptions
@@ -54,6 +60,7 @@ _SHARDED_NAME = re.compile(rf"manifest(?:.*[^0-9])?([0-9]{{1,9}})[^0-9]*{_JSON}"
 _WHOLE_NAME = re.compile(rf"tarred_audio_manifest(?:_version_([0-9]{{1,9}}))?{_JSON}")
 _LATER_CUT = re.compile(r"-sub[0-9]+$")
 _AUDIO_FIELD = "audio_filepath"
+_AUDIO_PATH = re.compile(rb'"audio_filepath"\s*:\s*("(?:[^"\\]|\\.)*")')
 _NOT_AUDIO = (".json", ".txt")  # lhotse's writer, which NeMo uses too, describes each member.
 _DIALECT = dataclasses.replace(dialects.NEMO, name="NeMo's tarred corpus")
 _ROWS_TO_TRY = 5  # of a manifest's first, to see whether they name files
@@ -95,14 +102,14 @@ def _folder_of_shards(manifest: str, options: ManifestOptions) -> str:
     return folder
 
 
-def _first_rows(file: PeekedInput) -> list[RecordFields]:
-    """The first few rows of a manifest of NeMo's, or none for any other file."""
-    rows = []
-    if content_type_of(file.head) == "json":
-        for line in file.head.lstrip().splitlines()[:_ROWS_TO_TRY]:
-            with contextlib.suppress(ValueError, RecursionError):
-                rows.append(json.loads(line))
-    return [row for row in rows if type(row) is dict and type(row.get(_AUDIO_FIELD)) is str]
+def _first_paths(file: PeekedInput) -> list[str]:
+    """The paths in the first few rows of a manifest of NeMo's, however its JSON is laid out."""
+    paths = []
+    if content_type_of(file.head) == "json" or has_extension(file.name, *SHARD_MANIFEST_EXTENSIONS):
+        for match in itertools.islice(_AUDIO_PATH.finditer(file.head), _ROWS_TO_TRY):
+            with contextlib.suppress(ValueError):
+                paths.append(json.loads(from_bytes(match[1])))
+    return paths
 
 
 def is_tarred_manifest(file: PeekedInput, options: ManifestOptions) -> bool:
@@ -110,16 +117,16 @@ def is_tarred_manifest(file: PeekedInput, options: ManifestOptions) -> bool:
 
     One whose shards have been unpacked beside it is read as any other manifest.
     """
-    rows = _first_rows(file)
-    if not rows:
+    listed = _first_paths(file)
+    if not listed:
         return False
     folder = _folder_of_shards(file.name, options)
-    paths = [os.path.join(root, row[_AUDIO_FIELD]) for row in rows for root in (folder, "")]
+    paths = [os.path.join(root, path) for path in listed for root in (folder, "")]
     with contextlib.suppress(UnicodeError):
         if any(os.path.exists(to_bytes(path)) for path in paths):
             return False
     shards = _shards_in(folder).values()
-    if "shard_id" in rows[0] or _WHOLE_NAME.fullmatch(os.path.basename(file.name)):
+    if b'"shard_id"' in file.head or _WHOLE_NAME.fullmatch(os.path.basename(file.name)):
         return bool(shards)
     has_moved = "=" in options.audio_root  # Then its files are where that says.
     return not has_moved and any(os.path.basename(x).startswith("audio_") for x in shards)
