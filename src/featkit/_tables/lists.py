@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from featkit import _limits as limits
 from featkit._errors import DataError, UsageError
 from featkit._io.archives import BINARY_MARK
+from featkit._io.file_types import foreign_file_error
 from featkit._io.inputs import Inputs, display_name
 from featkit._io.outputs import Outputs
 from featkit._io.replacing import NUMBER_LIST_FILE
@@ -60,6 +61,8 @@ class KeyIndex(Mapping[str, str]):
             if holds_labels and label_tables.starts_as_binary_archive(self._text):
                 cause = f"{self.name}: a binary archive of labels cannot be read from a stream"
                 raise DataError(cause, "Save it to a file, and name that.")
+            if error := foreign_file_error(self._text, self.name, may_be_features=False):
+                raise error
             looks_tidy = not any(sign in self._text for sign in _SIGNS_OF_UNTIDY)
             if not (looks_tidy and self._index_lines(_TIDY_LINE)):
                 # The general reader is slower. It tidies the list, or says what is wrong with it.
