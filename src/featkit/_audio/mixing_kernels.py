@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from featkit._jit.values import Pointer, Value
 
 _LANES = 16
+_GROUP = 8  # vectors whose squares are added in float32, before their sum goes into float64
 # A kernel takes and returns only integers, so a float travels as its bits.
 _INT64 = struct.Struct("q")
 _FLOAT64 = struct.Struct("d")
@@ -31,13 +32,14 @@ def sum_of_squares(samples: Array) -> float:
     return total
 
 
-def add_scaled(total: Array, samples: Array, scale: float) -> None:
-    """`total += samples * scale`, in float32. `total` must be contiguous."""
+def write_scaled(total: Array, samples: Array, scale: float, *, adds: bool) -> None:
+    """Put `samples * scale` into `total`, or add it. `total` must be contiguous and float32."""
     if samples.shape != total.shape:
         samples = np.broadcast_to(samples, total.shape)
     samples = np.ascontiguousarray(samples)
     [bits] = _INT64.unpack(_FLOAT64.pack(scale))
-    _kernel("add", samples.itemsize)(address_of(samples), samples.size, address_of(total), bits)
+    kernel = _kernel("add" if adds else "put", samples.itemsize)
+    kernel(address_of(samples), samples.size, address_of(total), bits)
 
 
 @functools.cache
@@ -59,26 +61,34 @@ def generate(program: "KernelProgram", shape: tuple[str, int]) -> None:
     if name == "squares":
         _emit_squares(f, samples, count)
     else:
-        _emit_add(f, samples, count, total.pointer_to(F32), scale.bits_as(F64).to(F32))
+        factor = scale.bits_as(F64).to(F32)
+        _emit_scaled(f, samples, count, total.pointer_to(F32), factor, adds=name == "add")
 
 
 def _emit_squares(f: "KernelFunction", samples: "Pointer", count: "Value") -> None:
     from featkit._jit.values import F64, I64, vector_type
 
     total = f.variable(f.constant(F64, 0))
-    in_vectors = count & -_LANES
-    for start, stop, lanes in ((0, in_vectors, _LANES), (in_vectors, count, 1)):
+    in_groups = count & -(_GROUP * _LANES)
+    for start, stop, group, lanes in ((0, in_groups, _GROUP, _LANES), (in_groups, count, 1, 1)):
         sums = f.variable(f.constant(vector_type(F64, lanes), 0))
-        with f.loop(start, stop, lanes) as i:
-            values = _load_floats(samples + i, lanes).to(F64)
-            sums.value += values * values
+        with f.loop(start, stop, group * lanes) as i:
+            vectors = [_load_floats(samples + (i + n * lanes), lanes) for n in range(group)]
+            first, *others = [values * values for values in vectors]
+            sums.value += sum(others, first).to(F64)
         for lane in range(lanes):
             total.value += sums.value.lane(lane)
     f.finish(total.value.bits_as(I64))
 
 
-def _emit_add(
-    f: "KernelFunction", samples: "Pointer", count: "Value", total: "Pointer", scale: "Value"
+def _emit_scaled(
+    f: "KernelFunction",
+    samples: "Pointer",
+    count: "Value",
+    total: "Pointer",
+    scale: "Value",
+    *,
+    adds: bool,
 ) -> None:
     from featkit._jit.values import F32, vector_type
 
@@ -87,7 +97,8 @@ def _emit_add(
         scales = scale.spread(lanes)
         with f.loop(start, stop, lanes) as i:
             place = (total + i).view(vector_type(F32, lanes))
-            place[0] += _load_floats(samples + i, lanes) * scales
+            scaled = _load_floats(samples + i, lanes) * scales
+            place[0] = place[0] + scaled if adds else scaled
     f.finish()
 
 

@@ -6,19 +6,19 @@ the track lies, or on how much of it overlaps the reference. The sum is not clip
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
 from featkit._audio.base import ALL_CHANNELS, ALL_SAMPLES, MIX_CHANNELS, Audio, Samples
 from featkit._audio.clips import Clip
 from featkit._audio.mixes import Mix
-from featkit._audio.mixing_kernels import add_scaled, sum_of_squares
+from featkit._audio.mixing_kernels import sum_of_squares, write_scaled
 from featkit._audio.recordings import RecordingOpener
 from featkit._audio.segments import Segment
 from featkit._audio.small_files import read_small_files
 from featkit._audio.sources import AudioSource
-from featkit._audio.views import GatheredChannels, combine_channels
+from featkit._audio.views import AudioView, GatheredChannels, combine_channels
 from featkit._corpus.lists import UnusableUtterance
 from featkit._corpus.views import as_described, padded_at_end
 from featkit._engines.constants import INT16_SCALE
@@ -27,38 +27,40 @@ from featkit._jit.arena import Arena
 from featkit._rows import LONG_BYTES, split_into_spans
 
 _BLOCK_SAMPLES = 2**20  # of a track, whose energy is measured at a time
+_INT16_ENCODINGS = ("PCM_16", "FLAC PCM_16")
 
 
-def open_mix(source: AudioSource, recordings: RecordingOpener) -> Audio:
-    """Open a "mixed" source that has been located."""
-    assert source.mix
-    # A small file of which a track takes all is read at once, which costs less than opening it.
-    whole_parts = [
-        number
-        for number in _parts_taken_whole(source.mix)
-        if not recordings.is_shared(source.parts[number])
-    ]
-    whole_sources = [source.parts[number] for number in whole_parts]
-    small: dict[int, Audio | None] = {}
-    if whole_sources and sum(part.size for part in whole_sources) <= LONG_BYTES:
-        small = dict(zip(whole_parts, read_small_files(whole_sources, Arena()), strict=True))
-
-    opened = []
-    for number, part in enumerate(source.parts):
-        try:
-            opened.append(small.get(number) or recordings.open(part))
-        except DataError as error:
-            raise (with_location(error, str(part)) if len(source.parts) > 1 else error) from None
-    return _audio_of_mix(source.mix, opened)
+SmallTracks = Mapping[AudioSource, Audio | None]
 
 
-def _parts_taken_whole(mix: Mix) -> set[int]:
-    return {
-        number
-        for sound, parts, *_ in mix.tracks
+def read_small_tracks(sources: Iterable[AudioSource], recordings: RecordingOpener) -> SmallTracks:
+    """Read, in one native call, the small files of which a track of these mixes takes all."""
+    whole = {
+        source.parts[number]: None
+        for source in sources
+        for sound, parts, *_ in (source.mix.tracks if source.mix else ())
         if isinstance(sound, Segment) and sound.constraints and sound.constraints.times == "whole"
         for number in parts
     }
+    files = [file for file in whole if not recordings.is_shared(file)]
+    if not files or sum(file.size for file in files) > LONG_BYTES:
+        return {}
+    # They get memory of their own, since a long mix is read after its batch has ended.
+    return dict(zip(files, read_small_files(files, Arena()), strict=True))
+
+
+def open_mix(source: AudioSource, recordings: RecordingOpener, small: SmallTracks | None) -> Audio:
+    """Open a "mixed" source that has been located. Give its `small` tracks if they are read."""
+    assert source.mix
+    if small is None:
+        small = read_small_tracks([source], recordings)
+    opened = []
+    for part in source.parts:
+        try:
+            opened.append(small.get(part) or recordings.open(part))
+        except DataError as error:
+            raise (with_location(error, str(part)) if len(source.parts) > 1 else error) from None
+    return _audio_of_mix(source.mix, opened)
 
 
 def _audio_of_mix(mix: Mix, parts: Sequence[Audio]) -> Audio:
@@ -98,9 +100,9 @@ class MixedAudio(Audio):
         self.remark = next((clip.audio.remark for clip in clips if clip.audio.remark), "")
         self._mix = mix
         self._clips = clips
-        self._gains: list[float] | None = (
-            None  # They need the samples, so the first read sets them.
-        )
+        # These need the samples, so the first read sets them.
+        self._gains: list[float] | None = None
+        self._is_int16 = _only_places_int16(mix, clips)
 
     def reach(self, stop: int = ALL_SAMPLES) -> int:
         return min(stop, self._mix.length, self._mix.end_of_tracks)
@@ -110,8 +112,11 @@ class MixedAudio(Audio):
         if self._gains is None:
             self._gains = self._measure_gains(already_read)
         columns = self.channels if channel < 0 else 1
-        total = arena.take(4 * (stop - first) * columns).view(np.float32).reshape(-1, columns)
-        total.fill(0)
+        is_int16 = self._is_int16 and channel != MIX_CHANNELS
+        dtype = np.dtype(np.int16 if is_int16 else np.float32)
+        memory = arena.take((stop - first) * columns * dtype.itemsize)
+        total: Samples = memory.view(dtype).reshape(-1, columns)
+        filled = 0  # Up to here, `total` holds the sum so far. The rest has not been written.
 
         for number, (track, clip) in enumerate(zip(self._mix.tracks, self._clips, strict=True)):
             low = max(first, track.offset)
@@ -125,8 +130,17 @@ class MixedAudio(Audio):
                 frames = _read_frames(clip, *span)
             if frames.shape[1] > columns:
                 frames = frames[:, channel : channel + 1]
-            scale = self._gains[number] / _full_scale(frames)
-            add_scaled(total[low - first : high - first], frames, scale)
+
+            start, end = low - first, high - first
+            overlaps = start < filled
+            total[filled : end if overlaps else start] = 0
+            if is_int16:
+                total[start:end] = frames
+            else:
+                scale = self._gains[number] / _full_scale(frames)
+                write_scaled(total[start:end], frames, scale, adds=overlaps)
+            filled = max(filled, end)
+        total[filled:] = 0
 
         if channel == MIX_CHANNELS and columns > 1:
             return combine_channels(list(total.T), MIX_CHANNELS)
@@ -160,6 +174,17 @@ class MixedAudio(Audio):
             ):  # Beside silence, an SNR means nothing.
                 gains[number] *= math.sqrt(reference_energy * 10 ** (-snr / 10) / energies[number])
         return gains
+
+
+def _only_places_int16(mix: Mix, clips: Sequence[Clip]) -> bool:
+    """Whether the tracks are files of 16 bits, one after another and unscaled, as with padding."""
+    end = 0
+    for track, clip in zip(mix.tracks, clips, strict=True):
+        is_int16 = clip.audio.encoding in _INT16_ENCODINGS and not isinstance(clip.audio, AudioView)
+        if not is_int16 or track.snr is not None or track.offset < end:
+            return False
+        end = track.offset + clip.length
+    return mix.volume == 1
 
 
 def _read_frames(clip: Clip, first: int, stop: int) -> Samples:

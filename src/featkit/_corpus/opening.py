@@ -3,7 +3,7 @@
 import contextlib
 import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from featkit import _limits as limits
 from featkit._audio.base import ALL_SAMPLES, Audio, BadAudio
@@ -83,12 +83,17 @@ class ClipOpener:
         self._cutter = cutter
         self._consumer = consumer
 
-    def open(self, utterance: Utterance, audio: Audio | None = None) -> CorpusClip:
-        """Open one utterance. Give its `audio` if that has been read already."""
+    def open(
+        self,
+        utterance: Utterance,
+        audio: Audio | None = None,
+        tracks: Mapping[AudioSource, Audio | None] | None = None,
+    ) -> CorpusClip:
+        """Open one utterance. Give its `audio`, or a mix's `tracks`, if they have been read."""
         if utterance.source.mix:
             from featkit._corpus.mixes import open_mix  # Most corpora have no mix.
 
-            audio = open_mix(utterance.source, self._recordings)
+            audio = open_mix(utterance.source, self._recordings, tracks)
         audio = audio or self._recordings.open(utterance.source)
         if utterance.source.cast:
             audio = as_cast(audio, utterance.source.cast)
@@ -112,12 +117,13 @@ class ClipOpener:
         audios, are_alike = self._read_ahead(utterances, memory)
         if are_alike and (columns := self._as_columns(utterances, audios, max_bytes or math.inf)):
             return columns, {}
+        tracks = None if are_alike else self._read_tracks_ahead(utterances)
         clips: list[CorpusClip] = []
         errors: dict[int, DataError] = {}
         size = 0.0
         for position, (utterance, audio) in enumerate(zip(utterances, audios, strict=True)):
             try:
-                clip = self.open(utterance, audio)
+                clip = self.open(utterance, audio, tracks)
             except DataError as error:
                 errors[position] = error.with_traceback(None)
                 continue
@@ -144,6 +150,16 @@ class ClipOpener:
             return [self._read_dense_stretch(sources[0], segments, memory)] * len(segments), True
         small = [x.source if self._may_fill_small_file(x) else _NOT_SMALL for x in utterances]
         return read_small_files(small, memory), False
+
+    def _read_tracks_ahead(
+        self, utterances: Sequence[Utterance]
+    ) -> Mapping[AudioSource, Audio | None] | None:
+        sources = column(utterances, Utterance.source)
+        if not any(column(sources, AudioSource.mix)):
+            return None
+        from featkit._corpus.mixes import read_small_tracks
+
+        return read_small_tracks(sources, self._recordings) or None
 
     def _read_dense_stretch(
         self, source: AudioSource, segments: Sequence[Segment], memory: Arena
