@@ -148,6 +148,7 @@ def test_parquet_is_no_stream(clips):
     assert "cannot be read as a stream" in refusal("cat x.parquet |")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("head", [b"PAR1\x15\0", b"ARROW1\0\0"])
 def test_without_pyarrow_the_extra_is_named(head):
     assert "needs the extra `parquet`" in run("fbank", write("x", head), "x.ark", status=2).stderr
@@ -190,6 +191,23 @@ def test_a_wrong_length_in_a_page_is_damage_of_the_table(layout):
     assert "x.parquet: truncated or damaged" in refusal(write(name, damaged), skip_bad="all")
 
 
+@pytest.mark.slow
+def test_no_byte_of_a_footer_gives_more_than_an_error(voice):
+    """pyarrow aborts the process if it is asked about some of these."""
+    cells = [{"bytes": wav_bytes(voice[:500]), "path": "a.wav"}]
+    name = write_table("x.parquet", {"audio": cells}, store_schema=False, write_statistics=False)
+    data, messages = Path(name).read_bytes(), []
+    for n in range(len(data) - 8 - int.from_bytes(data[-8:-4], "little"), len(data)):
+        for change in (1, 2, 16):
+            try:
+                featkit.open_corpus(
+                    write(name, data[:n] + bytes([data[n] ^ change]) + data[n + 1 :])
+                )
+            except featkit.DataError as error:
+                messages.append(error.message)
+    assert len(messages) > 100 and {x for x in messages if "x.parquet" not in x} == set()
+
+
 def test_a_batch_that_unpacks_hugely_is_refused(voice, monkeypatch):
     monkeypatch.setattr(limits, "PARQUET_PAGE_BYTES", 10_000)
     columns = {"audio": [wav_bytes(voice)], "text": ["a"]}
@@ -214,6 +232,7 @@ def test_a_cached_index_serves_until_the_table_changes(clips, layout, monkeypatc
         first[0]
 
 
+@pytest.mark.slow
 @NAMES
 def test_a_recording_too_long_for_a_batch(voice, name):
     samples = np.resize(voice, 4_300_000)

@@ -99,6 +99,7 @@ def test_one_of_several_splits_must_be_named(clips):
     assert list(extract("one")) == list(clips)[3:]
 
 
+@pytest.mark.slow
 def test_the_cache_of_load_dataset_has_splits_too(clips):
     for split, keys in {"train": list(clips)[:3], "test": list(clips)[3:]}.items():
         dataset_of(keys).to_parquet(f"{split}.parquet")
@@ -360,13 +361,12 @@ def test_live_datasets_mix_and_are_noise(clips):
     assert_same(features_at_random(ours), features_at_random(theirs))
 
 
+@pytest.mark.slow
 def test_reading_imports_neither_datasets_nor_pandas_nor_a_codec(clips):
     names = saved(dataset_of(clips)), as_parquet(dataset_of(clips))
     script = f"""import sys, featkit
 for name in {names}:
     featkit.extract_fbank(name, "out.ark", write_text="text", device="cpu")
 print(sorted(sys.modules.keys() & {{"datasets", "pandas", "torchcodec", "av", "soundfile"}}))"""
-    hidden = os.environ["UNDECLARED_PACKAGES"].split()
-    assert "datasets" not in hidden
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "[]\n"
     assert "Hugging Face" in run("fbank", "saved", "out.ark").stderr

@@ -71,7 +71,10 @@ class LiveAudio(str):
 def audio_name(audio: AudioInput) -> str:
     """Return the name of a path, or of a live object. Public functions do this with their AUDIO."""
     if isinstance(audio, str | os.PathLike):
-        return os.fspath(audio)
+        name = os.fspath(audio)
+        if not isinstance(name, str) or "\0" in name:
+            raise UsageError(f"audio must be text with no NUL in it, not {audio!r:.60}")
+        return name
     for kind in _LIVE_KINDS:
         if all(hasattr(type(audio), name) for name in kind.attributes):
             return LiveAudio.of(audio, kind)

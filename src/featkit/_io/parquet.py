@@ -20,9 +20,10 @@ from featkit._errors import (
     resource_limit_error,
     with_location,
 )
-from featkit._io.stores import FileHandle, StoreAsFile
+from featkit._io.stores import ByteStore, FileHandle, StoreAsFile, read_bytes
 from featkit._rows import BLOCK_BYTES
 
+UNCOMPRESSED, SNAPPY = 0, 1  # codecs
 _HEADER_BUFFER_BYTES = 256
 
 
@@ -43,6 +44,17 @@ def naming_table_in_errors(name: str) -> Iterator[None]:
             raise limit_error from None
         cause = f"{name}: truncated or damaged: {str(error).strip()}"
         raise EntryError(cause, "Copy or download it again.") from None
+
+
+class ParquetChunk(NamedTuple):
+    """What the file's footer says of a chunk. The names are pyarrow's."""
+
+    codec: int  # UNCOMPRESSED, SNAPPY or another
+    num_values: int
+    total_uncompressed_size: int
+    total_compressed_size: int
+    offset: int  # of its first page
+    null_count: int | None  # if it has statistics
 
 
 class ParquetPage(NamedTuple):
@@ -74,15 +86,19 @@ class ParquetTable:
         )
         leaves = map(self.file.schema.column, range(self.file.metadata.num_columns))
         self.leaf_numbers: dict[str, int] = {leaf.path: n for n, leaf in enumerate(leaves)}
+        self._chunks = _chunks_of_groups(self._handle)
+        if any(len(chunks) != self.file.metadata.num_columns for chunks in self._chunks):
+            raise ValueError("a group of rows lacks some columns")
+        if len(self._chunks) != self.file.num_row_groups:
+            raise ValueError("its footer cannot be read")
 
     def leaves_of(self, names: Collection[str]) -> list[str]:
         """Return the leaves that are these columns, or are within them."""
         prefixes = tuple(f"{name}." for name in names)
         return [leaf for leaf in self.leaf_numbers if leaf in names or leaf.startswith(prefixes)]
 
-    def chunk(self, group: int, leaf: str) -> Any:
-        """Return pyarrow's description of a chunk."""
-        return self.file.metadata.row_group(group).column(self.leaf_numbers[leaf])
+    def chunk(self, group: int, leaf: str) -> ParquetChunk:
+        return self._chunks[group][self.leaf_numbers[leaf]]
 
     def batches(
         self, group: int, names: list[str], max_rows: int, *, may_be_large: bool = False
@@ -126,10 +142,16 @@ def memory_for_page(page: ParquetPage) -> int:
     return max(page.unpacked_bytes, 8 * page.values)
 
 
-# The headers of pages, before pyarrow unpacks any. A cell lies within one page, and a page of a few
-# kilobytes may unpack to gigabytes. pyarrow tells nothing of pages, so their headers are read here.
-# Each is a struct in Thrift's compact protocol. A field of a struct starts with a byte that holds
-# the step from the previous field's number, and the field's type. A zero byte ends the struct.
+# Two things are read here and not by pyarrow. It tells nothing of pages, although one of a few
+# kilobytes may unpack to gigabytes. And if it is asked to describe a damaged chunk, it aborts the
+# process. The footer and the header of a page are each a struct in Thrift's compact protocol. A
+# field of a struct starts with a byte that holds the step from the previous field's number, and the
+# field's type. A zero byte ends the struct.
+
+_GROUPS_FIELD, _CHUNKS_FIELD, _DESCRIPTION_FIELD = 4, 1, 3  # each within the one before
+_CHUNK_SIZE_FIELDS = (4, 5, 6, 7)  # in the order of `ParquetChunk`
+_FIRST_DATA_PAGE_FIELD, _DICTIONARY_PAGE_FIELD = 9, 11
+_STATISTICS_FIELD, _NULL_COUNT_FIELD = 12, 3
 
 _UNPACKED_SIZE_FIELD = 2
 _STORED_SIZE_FIELD = 3
@@ -141,13 +163,36 @@ _VALUE_COUNT_FIELD = 1
 _TRUE_TYPE, _FALSE_TYPE = 1, 2  # The type itself is the value.
 _INTEGER_TYPES = (4, 5, 6)
 _BYTES_TYPE = 8
+_LIST_TYPES = (9, 10)
 _STRUCT_TYPE = 12
-_MAX_STRUCT_DEPTH = 8
+_FIXED_SIZES = {3: 1, 7: 8, 13: 16}  # of a byte, a double and a UUID
+_MAX_STRUCT_DEPTH = 12
 
 
-def _pages_of_chunk(file: IO[bytes], chunk: Any) -> Iterator[ParquetPage]:
+def _chunks_of_groups(file: ByteStore) -> list[list[ParquetChunk]]:
+    """Read the footer, which its size and a magic follow. Damage raises ValueError."""
+    size = int.from_bytes(read_bytes(file, file.size - 8, 4), "little")
+    footer = io.BytesIO(read_bytes(file, max(0, file.size - 8 - size), size))
+    groups = _read_struct(footer, _MAX_STRUCT_DEPTH).get(_GROUPS_FIELD, [])
+    try:
+        return [
+            [_chunk_of(x[_DESCRIPTION_FIELD]) for x in group[_CHUNKS_FIELD]] for group in groups
+        ]
+    except (KeyError, TypeError, AttributeError):
+        raise ValueError("its footer cannot be read") from None
+
+
+def _chunk_of(fields: dict[int, Any]) -> ParquetChunk:
+    codec, values, unpacked, stored = (size_field(fields, field) for field in _CHUNK_SIZE_FIELDS)
+    offset = size_field(fields, _FIRST_DATA_PAGE_FIELD)
+    offset = min(offset, fields.get(_DICTIONARY_PAGE_FIELD) or offset)
+    nulls = fields.get(_STATISTICS_FIELD, {}).get(_NULL_COUNT_FIELD)
+    return ParquetChunk(codec, values, unpacked, stored, offset, nulls)
+
+
+def _pages_of_chunk(file: IO[bytes], chunk: ParquetChunk) -> Iterator[ParquetPage]:
     """Damage raises ValueError."""
-    offset = min(chunk.data_page_offset, chunk.dictionary_page_offset or chunk.data_page_offset)
+    offset = chunk.offset
     end = offset + chunk.total_compressed_size
     while offset < end:
         file.seek(offset)
@@ -166,28 +211,39 @@ def _pages_of_chunk(file: IO[bytes], chunk: Any) -> Iterator[ParquetPage]:
 def size_field(struct: object, field: int) -> int:
     size = struct.get(field) if isinstance(struct, dict) else None
     if not isinstance(size, int) or size < 0:
-        raise ValueError("the header of a page lacks a size")
+        raise ValueError("the description of a chunk or a page lacks a size")
     return size
 
 
 def _read_struct(file: IO[bytes], max_depth: int) -> dict[int, Any]:
-    """Return a struct's integers, booleans and inner structs, by the numbers of their fields."""
+    """Return a struct's fields by their numbers. Only integers and what holds them have values."""
     fields: dict[int, Any] = {}
     number = 0
     while first_byte := int.from_bytes(file.read(1)):
         step, field_type = divmod(first_byte, 16)
         number = number + step if step else _read_signed(file)
-        if field_type in _INTEGER_TYPES:
-            fields[number] = _read_signed(file)
-        elif field_type == _STRUCT_TYPE and max_depth:
-            fields[number] = _read_struct(file, max_depth - 1)
-        elif field_type == _BYTES_TYPE:
-            file.seek(read_varint(file) % 2**32, os.SEEK_CUR)
-        elif field_type in (_TRUE_TYPE, _FALSE_TYPE):
+        if field_type in (_TRUE_TYPE, _FALSE_TYPE):
             fields[number] = field_type == _TRUE_TYPE
         else:
-            raise ValueError("the header of a page cannot be read")
+            fields[number] = _read_value(file, field_type, max_depth)
     return fields
+
+
+def _read_value(file: IO[bytes], value_type: int, max_depth: int) -> Any:
+    if value_type in _INTEGER_TYPES:
+        return _read_signed(file)
+    if value_type == _STRUCT_TYPE and max_depth:
+        return _read_struct(file, max_depth - 1)
+    if value_type == _BYTES_TYPE or value_type in _FIXED_SIZES:
+        file.seek(_FIXED_SIZES.get(value_type) or read_varint(file) % 2**32, os.SEEK_CUR)
+        return None
+    # Only the footer has lists, and no list has more items than the footer has bytes.
+    if value_type in _LIST_TYPES and max_depth and isinstance(file, io.BytesIO):
+        count, item_type = divmod(int.from_bytes(file.read(1)), 16)
+        count = read_varint(file) if count == 15 else count
+        if count <= len(file.getvalue()) - file.tell():
+            return [_read_value(file, item_type, max_depth - 1) for _ in range(count)]
+    raise ValueError("the description of a chunk or a page cannot be read")
 
 
 def read_varint(file: IO[bytes]) -> int:

@@ -22,6 +22,8 @@ from featkit._io.parquet import (
     DATA_PAGE,
     DATA_PAGE_V2,
     DICTIONARY_PAGE,
+    SNAPPY,
+    UNCOMPRESSED,
     ParquetPage,
     ParquetTable,
     read_varint,
@@ -43,15 +45,15 @@ def files_in_chunk(
 ) -> Iterator[PlacedStore | None]:
     """Yield each row's audio file, or None for a row that has none."""
     column = table.file.schema.column(table.leaf_numbers[leaf])
-    compression = table.chunk(group, leaf).compression
+    codec = table.chunk(group, leaf).codec
     pages = list(table.checked_pages(group, leaf, may_be_large=True))
-    is_usual = compression in ("UNCOMPRESSED", "SNAPPY") and not column.max_repetition_level
+    is_usual = codec in (UNCOMPRESSED, SNAPPY) and not column.max_repetition_level
     if not is_usual or any(page.has_checksum or not page.kind for page in pages):
         raise ValueError("the chunk is not of the usual kind")
 
     dictionary = None
     for page in pages:
-        reader = _PageReader(page, compression == "SNAPPY", files, path)
+        reader = _PageReader(page, codec == SNAPPY, files, path)
         encoding = page.details.get(_ENCODING_FIELDS[page.kind])
         if page.kind == DICTIONARY_PAGE and encoding in (_PLAIN, *_BY_DICTIONARY):
             dictionary = _Dictionary(reader.values(page.values), files, path)

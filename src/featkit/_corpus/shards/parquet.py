@@ -85,6 +85,8 @@ class _ParquetShard:
         first_row = 1
         for number in range(metadata.num_row_groups):
             count = metadata.row_group(number).num_rows
+            if count < 0:
+                raise ValueError(f"a group has {count} rows")
             if count:
                 yield _RowGroup(number, range(first_row, first_row + count))
             first_row += count
@@ -109,7 +111,10 @@ class _ParquetShard:
     def _records(self, group: _RowGroup, names: list[str]) -> Iterator[RecordFields]:
         """Yield these fields of each row, and of its audio only the path."""
         wanted = names + self._path_leaves
-        if not wanted:
+        if not wanted:  # Then only the pages of the audio can bear out the number of rows.
+            pages = self._table.checked_pages(group.number, self._audio_leaf, may_be_large=True)
+            if sum(page.values for page in pages) < len(group.rows):
+                raise ValueError("its audio has fewer values than it has rows")
             yield from records_of({}, len(group.rows))
             return
         for batch in self._table.batches(group.number, wanted, _MAX_BATCH_ROWS):
@@ -119,8 +124,8 @@ class _ParquetShard:
         """The records of parts hold this number."""
         chunk = self._table.chunk(group.number, self._audio_leaf)
         is_samples = self.columns.kind == "samples"
-        size: int = 4 * chunk.num_values if is_samples else chunk.total_uncompressed_size
-        return 1 + max(0, size) // len(group.rows)
+        size = 4 * chunk.num_values if is_samples else chunk.total_uncompressed_size
+        return 1 + size // len(group.rows)
 
     def _which_have_audio(self, group: _RowGroup) -> tuple[Iterator[bool], bool]:
         """Tell that of each row, and whether it is known of all. The statistics usually do."""
@@ -132,9 +137,8 @@ class _ParquetShard:
             raise ValueError("its audio has fewer values than it has rows")
         if self.columns.kind == "samples":
             return itertools.repeat(True, count), True
-        statistics = chunk.statistics
-        if statistics and statistics.has_null_count and statistics.null_count in (0, count):
-            return itertools.repeat(not statistics.null_count, count), not statistics.null_count
+        if chunk.null_count in (0, count):
+            return itertools.repeat(not chunk.null_count, count), not chunk.null_count
         return (data is not None for data in self.audio_of(group)), False
 
     def audio_of(self, group: _RowGroup) -> Iterator[ByteStore | None]:
