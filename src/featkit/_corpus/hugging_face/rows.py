@@ -222,7 +222,7 @@ class HubTable:
         """Times are not applied to audio in the table: they tell where it was cut from."""
         columns = self._columns
         if not columns.audio:
-            return _without_line(self._manifest.parse(row.number, row.fields))
+            return self._parse_paths(row.number, row.fields)
         row.fields[columns.audio] = {"path": row.path}
         if row.source:
             notes = self._manifest.notes(columns.roles, row.fields)
@@ -233,10 +233,18 @@ class HubTable:
             raise UnsupportedUtterance("has no audio").for_key(self._key(row))
         record = {name: x for name, x in row.fields.items() if name not in self._origin_columns}
         record |= dict.fromkeys([*self._path_columns, columns.audio], path)  # Others may be stale.
-        _, source, segment, _, notes = _without_line(self._manifest.parse(row.number, record))
+        _, source, segment, _, notes = self._parse_paths(row.number, record)
         key = self._key(row._replace(path=path), segment.start if segment else 0)
         segment = segment and segment._replace(key=key)
         return Utterance(key, source._replace(cast=columns.cast or row.cast), segment, None, notes)
+
+    def _parse_paths(self, number: int, record: RecordFields) -> Utterance:
+        utterance = self._manifest.parse(number, record)
+        if self._name == self._context.audio_name:
+            return utterance
+        # Errors would take the row's number for a line of AUDIO, of which this is only a shard.
+        segment = utterance.segment and utterance.segment._replace(line=0)
+        return utterance._replace(source=utterance.source._replace(line=0), segment=segment)
 
     def _key(self, row: HubRow, start: float = 0) -> str:
         roles, context = self._columns.roles, self._context
@@ -261,11 +269,3 @@ class HubTable:
 
 def _is_path(value: object) -> bool:
     return isinstance(value, str) and bool(value)
-
-
-def _without_line(utterance: Utterance) -> Utterance:
-    """A row's number is no line of AUDIO, which may be several shards."""
-    key, source, segment, warp, notes = utterance
-    return Utterance(
-        key, source._replace(line=0), segment and segment._replace(line=0), warp, notes
-    )
