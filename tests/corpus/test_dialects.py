@@ -172,6 +172,8 @@ def test_ljspeech_as_people_save_it(ljspeech):
         "\ufeff\n" + bars.replace("\n", "\r\n"),
         "".join(f"{key}|{text}|\n" for key, text in LJSPEECH_TEXTS.items()),  # like commands
         "".join(f"{key}.wav|{text}\n" for key, text in LJSPEECH_TEXTS.items()),
+        "ID|Text|Normalised\n" + bars,
+        bars.replace("\n", "|\n"),
         table_text(LJSPEECH),
         table_text(LJSPEECH, "\t"),
         table_text(LJSPEECH, "|", quoting=csv.QUOTE_ALL),
@@ -185,6 +187,8 @@ def test_ljspeech_as_people_save_it(ljspeech):
 def test_ljspeechs_layout_is_told_by_its_files_and_not_by_its_ids_alone(clips):
     write("m.txt", f"{A}|one\n{B}|two\n")
     assert with_lists("m.txt", audio_root="clips")[1] == {A: "one", B: "two"}
+    write("m.txt", f"wav|text\n{A}.wav|one\n")
+    assert with_lists("m.txt", audio_root="clips")[1] == {A: "one"}
     for audio in (f"clips/{A}.wav", f"cat clips/{A}.w?v |"):
         assert_same(
             extract(write("list", f"LJ001-0001\t{audio}\n")), expected({"LJ001-0001": clips[A]})
@@ -240,6 +244,7 @@ def test_fairseq_has_its_root_on_the_first_line_and_its_words_beside_it(clips):
         table_text([[root], *rows], "\t"),
         "\ufeff" + table_text([["clips/"], *rows], "\t", lineterminator="\r\n"),
         table_text([[root, ""], *rows], ","),
+        table_text([[root], *rows], "\t", lineterminator=".0\t\n").replace(".0", "", 1),
         table_text([[root], *rows], ";", quoting=csv.QUOTE_ALL),
     ):
         table, texts, _ = with_lists(write("lists/train.tsv", text))

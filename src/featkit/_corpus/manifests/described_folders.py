@@ -10,6 +10,7 @@ from dataclasses import replace
 
 from featkit._corpus.folders import FolderListing
 from featkit._corpus.manifests.dialects import AUDIO_FOLDER, LJSPEECH, Dialect
+from featkit._corpus.manifests.headerless import ljspeech_layout
 from featkit._corpus.manifests.readers import read_manifest
 from featkit._corpus.reading import ReadingContext, key_from_text
 from featkit._corpus.utterances import Utterance, Utterances
@@ -41,8 +42,8 @@ def read_audio_folder(folder: FolderListing, context: ReadingContext) -> Utteran
 
 def is_ljspeech(folder: FolderListing, options: ManifestOptions) -> bool:
     path = folder.path("metadata.csv")
-    assert LJSPEECH.find_layout
-    return folder.has("metadata.csv") and bool(LJSPEECH.find_layout(_first_lines(path), path, ""))
+    layout = ljspeech_layout(_first_lines(path), path, "")
+    return bool(layout and _first_filled_line(path).count("|") in (1, 2))
 
 
 def read_ljspeech(folder: FolderListing, context: ReadingContext) -> Utterances:

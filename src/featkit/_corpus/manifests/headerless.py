@@ -7,6 +7,7 @@ fairseq    /data/LibriSpeech/train-clean-100     the root, on the first line
 """
 
 import glob
+import itertools
 import os
 import re
 from collections.abc import Callable, Iterator
@@ -35,9 +36,16 @@ class TableLayout(NamedTuple):
 LayoutFinder = Callable[[list[str], str, str], TableLayout | None]
 
 
+def _padded(names: tuple[str, ...], first_row: str, separator: str) -> tuple[str, ...]:
+    """A spreadsheet may end every row with empty cells. Their columns have no name."""
+    surplus = first_row.count(separator) + 1 - len(names)
+    return names + ("",) * surplus if first_row.endswith(separator * surplus) else names
+
+
 # LJSpeech
 
 _LJSPEECH_ROW = re.compile(rf'"?([^\s{SEPARATORS}"]+)"? *([{SEPARATORS}])')
+_LJSPEECH_HEADER = re.compile(r"(id|name|filename)\|", re.IGNORECASE)  # that someone has added
 _LJSPEECH_ID = re.compile("LJ[0-9]{3}-[0-9]{4}")
 _LJSPEECH_ROWS_TRIED = 5  # since the first files may be missing
 
@@ -49,7 +57,9 @@ def ljspeech_file_name(name: str) -> str:
 
 def ljspeech_layout(lines: list[str], path: str, audio_root: str) -> TableLayout | None:
     """Recognise ids that are LJSpeech's own, or that name files in wavs/ or in --audio-root."""
-    rows = [line for line in lines if line.strip(SEPARATORS + " ")][:_LJSPEECH_ROWS_TRIED]
+    has_header = bool(_LJSPEECH_HEADER.match(lines[0]))
+    filled = (line for line in lines[has_header:] if line.strip(SEPARATORS + " "))
+    rows = list(itertools.islice(filled, _LJSPEECH_ROWS_TRIED))
     starts = [_LJSPEECH_ROW.match(row) for row in rows]
     if not (starts and starts[0]) or _names_other_audio(rows[0][starts[0].end() :]):
         return None
@@ -68,8 +78,8 @@ def ljspeech_layout(lines: list[str], path: str, audio_root: str) -> TableLayout
     )
     if not (_LJSPEECH_ID.fullmatch(first_id) or any(map(os.path.isfile, files))):
         return None
-    names = ("id", "text", "normalized_text")
-    return TableLayout(separator, 0, names, complete=_with_normalized_text)
+    names = _padded(("id", "text", "normalized_text"), rows[0], separator)
+    return TableLayout(separator, int(has_header), names, complete=_with_normalized_text)
 
 
 def _names_other_audio(rest_of_row: str) -> bool:
@@ -90,7 +100,10 @@ def _with_normalized_text(
 
 # fairseq
 
-_FAIRSEQ_ROW = re.compile(rf'"?(.+?)(:[0-9]+:[0-9]+)?"? *([{SEPARATORS}]) *"?[0-9]+"?\s*')
+# fairseq uses the count only to make batches, so a number in any spelling will do.
+_FAIRSEQ_ROW = re.compile(
+    rf'"?(.+?)(:[0-9]+:[0-9]+)?"? *([{SEPARATORS}]) *"?[0-9][0-9.eE+]*"?[\s{SEPARATORS}]*'
+)
 
 
 def fairseq_layout(lines: list[str], path: str, audio_root: str) -> TableLayout | None:
@@ -104,7 +117,7 @@ def fairseq_layout(lines: list[str], path: str, audio_root: str) -> TableLayout 
     names_audio = byte_range or os.path.splitext(file)[1].lower() in AUDIO_EXTENSIONS
     if not names_audio or separator in root or separator in file:
         return None
-    names = ("path", "samples")
+    names = _padded(("path", "samples"), first_row, separator)
     return TableLayout(separator, 1, names, root=root, complete=_with_fairseq_words)
 
 
