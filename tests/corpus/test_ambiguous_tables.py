@@ -132,6 +132,7 @@ def test_numbers_that_are_no_times_leave_the_files_whole(speech, table):
         ("id,path,start,end\nu,a.wav,0,1\nv,b.wav,0,\n", "m:3: it has no end, although line 2"),
         ("id,path,start,end\nu,a.wav,0,1\nv,b.wav,,\n", "m:3: it has no start"),
         ("id,path,start,duration\nu,a.wav,0,1\nv,b.wav,0,\n", "m:3: it has no duration"),
+        ("audio_filepath,offset,duration\na.wav,0,1\nb.wav,,1\n", "m:3: it has no offset"),
         ("ID,wav,start,stop\nu,a.wav,0,8000\nv,b.wav,800,\n", "m:3: it has no stop"),
         ([{"path": "a.wav", "start": 0, "end": x} for x in (1, None)], "m:2: it has no end"),
         ([{"path": "a.wav", "start": 0, "end": 1}, {"path": "b.wav", "end": 1}], "m:2: it has no"),

@@ -96,7 +96,7 @@ def test_the_commands_say_how_they_read_a_manifest(clips):
     columns = "audio=path, text=sentence, start, end"
     for more in (["out.ark"], ["--parts=1", "p.JOB.ark", "p.scp"]):
         assert f"read as a plain table ({columns})" in run("fbank", "m.csv", *more).stderr
-    shown = run("inspect", "m.csv").stdout
+    shown = run("inspect", "m.csv").stdout.decode()
     assert "a plain table" in shown and columns in shown
     assert featkit.extract_fbank("wav.scp", "out.ark").dialect == ""
 
@@ -139,6 +139,21 @@ def test_nemos_text_and_speaker_come_before_its_normalized_text_and_label(clips)
     line = {"audio_filepath": f"clips/{A}.wav", "id": "a", "normalized_text": "two", "label": "x"}
     _, texts, speakers = with_lists(write("m", json_lines([line | {"text": "2", "speaker": 7}])))
     assert (texts, speakers) == ({"a": "2"}, {"a": "7"})
+
+
+@pytest.mark.slow
+def test_a_dataset_and_the_written_lists_take_nemos_rules(clips):
+    need("torch")
+    from featkit.training import AudioDataset
+
+    write_stereo("two.wav", clips[A], clips[B])
+    lines = [{"duration": 1000, "channel_selector": "average"}, {"offset": 0.5, "duration": 100000}]
+    write("m.json", json_lines({"audio_filepath": "two.wav", "text": ""} | x for x in lines))
+    table = extract("m.json", write_segments="segments")
+    assert Path("segments").read_text().split()[:3] == ["two", "two", "0"]
+    dataset = AudioDataset("m.json", featkit.FrontEnd(), mode="test")
+    assert_same({item["key"]: np.asarray(item["feats"]) for item in dataset}, table)
+    assert len(AudioDataset("wav.scp", featkit.FrontEnd(), noise="m.json")) == len(clips)
 
 
 # LJSpeech
@@ -195,6 +210,7 @@ def test_ljspeechs_layout_is_told_by_its_files_and_not_by_its_ids_alone(clips):
         )
 
 
+@pytest.mark.slow
 def test_ljspeech_beside_lhotses_recipe(ljspeech):
     need("lhotse")
     from lhotse.recipes import prepare_ljspeech

@@ -24,9 +24,6 @@ from featkit._options.job import ManifestOptions
 
 _log = logging.getLogger(__name__)
 
-# As in shard-{000..127}.tar, or NeMo's audio__OP_0..127_CL_.tar.
-SHARD_RANGE = re.compile(r"(?:[{(\[<]|_OP_)([0-9]{1,9})\.\.([0-9]{1,9})(?:[})\]>]|_CL_)")
-
 # Where a relative path may start: here, beside the manifest, or in a folder beside the manifest.
 SearchFolder = Literal["working", "manifest", "clips", "wavs"]
 _USUAL_FOLDERS: tuple[SearchFolder, ...] = ("working", "manifest", "clips")

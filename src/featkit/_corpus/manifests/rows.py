@@ -63,6 +63,12 @@ class _EdgeCells:
     filled_line: int = 0  # of that row
     empty_lines: "array[int]" = field(default_factory=lambda: array("q"))
 
+    def note(self, line: int, name: str, value: float | None) -> None:
+        if value is None:
+            self.empty_lines.append(line)
+        elif not self.name:
+            self.name, self.filled_line = name, line
+
 
 class ManifestRows:
     """Makes the utterances of one manifest. Call `finish` after its last record.
@@ -183,6 +189,8 @@ class _RowParser:
         dialect = columns.dialect
         self._source_of_path = dialect.source_of_path
         self._duration_is_bound = dialect.duration_is_bound
+        self._start_name = columns.name("start")
+        self._end_name = columns.name("end") or columns.name("stop") or columns.name("duration")
         self._has_edges = any(map(columns.has, ("start", "end", "stop")))
         self._has_channel = columns.has("channel") or columns.has("opts")
         self._has_made_keys = not columns.has("key") or columns.path("key") == columns.path("audio")
@@ -284,8 +292,10 @@ class _RowParser:
         duration = None
         if end is None and (start is not None or self._duration_is_bound):
             duration = self._seconds(record, "duration")
-        if not self._duration_is_bound:  # NeMo lets any row leave out either.
+        if not self._duration_is_bound:
             self._note_edges(line, start, duration if end is None else end)
+        elif start is not None or self.columns.get(record, "start") == "":  # NeMo allows a null.
+            self._rows.starts.note(line, self._start_name, start)
 
         if duration is not None and duration < 0 and duration != TO_THE_END and start is not None:
             raise DataError(f"its duration is {duration:g} s", "Fix the line.")
@@ -335,16 +345,8 @@ class _RowParser:
         return _RowTimes(start / NOMINAL_RATE, end, _TIMES_IN_SAMPLES)
 
     def _note_edges(self, line: int, start: float | None, end: float | None) -> None:
-        starts, ends = self._rows.starts, self._rows.ends
-        if start is None:
-            starts.empty_lines.append(line)
-        elif not starts.name:
-            starts.name, starts.filled_line = self.columns.name("start"), line
-        if end is None:
-            ends.empty_lines.append(line)
-        elif not ends.name:
-            names = map(self.columns.name, ("end", "stop", "duration"))
-            ends.name, ends.filled_line = next(filter(None, names)), line
+        self._rows.starts.note(line, self._start_name, start)
+        self._rows.ends.note(line, self._end_name, end)
 
     # Channels
 
