@@ -30,6 +30,7 @@ _CUT = {"id": "c", "start": 0.01, "duration": 0.06, "channel": 1, "type": "MonoC
 
 def manifest_seeds():
     write("a.wav", _WAV)
+    write("LJ001-0001.wav", _WAV)
     texts = [
         json_lines([_RECORDING, _CUT | {"recording": _RECORDING, "supervisions": [_SUPERVISION]}]),
         json_lines([{"audio_filepath": "a.wav", "offset": 0.01, "duration": 0.05, "text": "a"}]),
@@ -38,6 +39,11 @@ def manifest_seeds():
         json.dumps([{"id": 1, "audio": ["a.wav", "a.wav"], "channel": "B"}]),
         'ID,duration,wav,start,stop,spk_id,wrd\r\nk,0.1,$data_root/a.wav,0,800,s,"a, b"\r\n',
         'client_id\tpath\tsentence\ns\ta.wav\t"a\n',
+        'path\ttext\tn\na.wav\t"a ""b""\nc"\t1\n',
+        "id,path,onset,offset\nk,a.wav,0,0.05\n",
+        json_lines([{"audio": {"path": "a.wav", "t": [7e6, 8e6]}, "words": ["a"], "x": "9:00:00"}]),
+        "LJ001-0001|a|b\n",
+        ".\na.wav\t1600\n" + f"a.wav:0:{len(_WAV)}\t1600\n",
     ]
     return [*map(str.encode, texts), gzip.compress(texts[1].encode(), mtime=0)]
 

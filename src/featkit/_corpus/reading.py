@@ -303,7 +303,8 @@ def has_extension(name: str, *extensions: str) -> bool:
 
 def key_from_text(text: str) -> str:
     """Make a key of a name that was never meant to be one, and so may have spaces."""
-    return _WHITE_SPACE.sub("_", text)
+    has_none = " " not in text and text.isprintable()
+    return text if has_none else _WHITE_SPACE.sub("_", text)
 
 
 def key_from_file_name(path: str) -> str:

@@ -308,7 +308,8 @@ def _partly_quoted_rows(lines: Iterator[str], line: int, width: int) -> _Numbere
     quotes none. So quotes are taken off where they were needed: around a doubled quote, a tab or a
     line break. If the first rows show such a writer, they are taken off any cell.
     """
-    ahead = deque(itertools.islice(lines, _MAX_LINES_OF_CELL))
+    ahead: deque[str] = deque()
+    _read_ahead(lines, ahead)
     first_cells = (cell for text in ahead for cell in text[:-1].split("\t"))
     is_writer_known = any(map(_is_surely_quoted, first_cells))
     while text := ahead.popleft() if ahead else next(lines, ""):
@@ -316,12 +317,21 @@ def _partly_quoted_rows(lines: Iterator[str], line: int, width: int) -> _Numbere
         count = 1
         if '"' in text:
             if any(cell.startswith('"') and not _QUOTED_CELL.fullmatch(cell) for cell in cells):
-                ahead.extend(itertools.islice(lines, _MAX_LINES_OF_CELL - len(ahead)))
+                _read_ahead(lines, ahead)
                 cells, count = _row_with_open_quote(text, ahead, width) or (cells, 1)
             else:
                 cells = [_unquoted(cell, is_writer_known) for cell in cells]
         yield line, cells
         line += count
+
+
+def _read_ahead(lines: Iterator[str], ahead: deque[str]) -> None:
+    characters = sum(map(len, ahead))
+    while len(ahead) < _MAX_LINES_OF_CELL and characters < limits.RECORD_CHARACTERS:
+        if not (text := next(lines, "")):
+            return
+        ahead.append(text)
+        characters += len(text)
 
 
 def _is_surely_quoted(cell: str) -> bool:

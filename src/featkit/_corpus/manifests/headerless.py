@@ -100,6 +100,7 @@ def _with_normalized_text(
 
 # fairseq
 
+_LONGEST_PATH = 4096
 # fairseq uses the count only to make batches, so a number in any spelling will do.
 _FAIRSEQ_ROW = re.compile(
     rf'"?(.+?)(:[0-9]+:[0-9]+)?"? *([{SEPARATORS}]) *"?[0-9][0-9.eE+]*"?[\s{SEPARATORS}]*'
@@ -109,7 +110,7 @@ _FAIRSEQ_ROW = re.compile(
 def fairseq_layout(lines: list[str], path: str, audio_root: str) -> TableLayout | None:
     """Recognise one cell, and below it an audio file or a range of a zip, with a count."""
     first_row = next((line for line in lines[1:] if line.strip(SEPARATORS + " ")), "")
-    found = _FAIRSEQ_ROW.fullmatch(first_row)
+    found = _FAIRSEQ_ROW.fullmatch(first_row) if len(first_row) <= _LONGEST_PATH else None
     if not found:
         return None
     file, byte_range, separator = found.groups()

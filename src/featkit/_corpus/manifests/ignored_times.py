@@ -27,7 +27,8 @@ from featkit._io.specifiers import to_bytes
 from featkit._io.stores import FileOpener, FileStore
 from featkit._options.job import NO_COLUMN
 
-WATCHED_ROWS = 512
+_WATCHED_ROWS = 512
+_WATCHED_CHARACTERS = 2**19  # in all those rows, since one record may have megabytes
 _MEASURED_ROWS = 16  # whose recordings are opened, and only if some column is suspect
 _MAX_SUSPECTS = 64  # A table may have thousands of columns of features.
 _MOST = 0.8  # A few wrong rows do not clear a column.
@@ -86,6 +87,7 @@ class TimeEvidence:
     def __init__(self, columns: ManifestColumns) -> None:
         self._columns = columns
         self._rows: list[_WatchedRow] = []
+        self._characters = 0
         self._has_start = columns.has("start")
         self._has_end = (
             columns.has("end")
@@ -106,7 +108,8 @@ class TimeEvidence:
 
     def add(self, line: int, record: RecordFields, source: AudioSource) -> None:
         self._rows.append(_WatchedRow(line, record, source))
-        self.wants_rows = len(self._rows) < WATCHED_ROWS
+        self._characters += len(repr(record))
+        self.wants_rows = len(self._rows) < _WATCHED_ROWS and self._characters < _WATCHED_CHARACTERS
 
     def judge(self) -> Suspicion | None:
         """Return what shows that the rows have times which would be misread. Call it once."""

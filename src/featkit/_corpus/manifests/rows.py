@@ -34,7 +34,7 @@ _CHANNEL_OF_SIDE = {"A": 0, "B": 1, "L": 0, "R": 1, "LEFT": 0, "RIGHT": 1}
 # A name such as CH1, which does not say whether it counts from 0 or from 1.
 _NAMED_CHANNEL = re.compile(r"ch[a-z]*[ _-]?[0-9]+", re.IGNORECASE)
 _PLACEHOLDER_SECONDS = 100_000  # NeMo's `transcribe` writes this duration for any file.
-_MAX_PARSERS = 256  # JSON may have other names in each record.
+_MAX_PARSERS = 64  # JSON may have other names in each record.
 
 _PLAIN_TIMES = ManifestConstraints()
 _TIMES_IN_SAMPLES = ManifestConstraints(times="samples")
@@ -237,7 +237,8 @@ class _RowParser:
         if self._has_made_keys or listed_key is None:
             key = self._distinct_key(key, times, channels, has_start=listed_key is None)
         if not times and not channels:
-            return Utterance(key, source._make((source.name, line, *source[2:])), None, None, notes)
+            source = source._replace(line=line) if source.kind else AudioSource(source.name, line)
+            return Utterance(key, source, None, None, notes)
 
         start, end, constraints = times or _ALL_OF_THE_AUDIO
         # A clip with only a duration is a whole recording, and so lends that its key.
