@@ -24,7 +24,7 @@ from featkit._tables.corpus_tables import FoundFeatures
 from featkit._tables.history import TableHistory
 from featkit._tables.notes import EntryNotes
 from featkit._tables.parquet import OWN_START
-from featkit._tables.parquet.columns import ColumnFile
+from featkit._tables.parquet.columns import ColumnFile, IdleFiles
 from featkit._tables.parquet.footer import WRITER_NAME
 from featkit._tables.parquet.foreign import ForeignFeats
 from featkit._tables.parquet.reader import IndexedFeats
@@ -62,7 +62,7 @@ def _files_of(name: str) -> list[str]:
 
 
 def _holds_features(path: str, access: TableAccess) -> bool:
-    file = ColumnFile(access.files, path)
+    file = ColumnFile(access.files, path, {})
     head = read_bytes(file.store, 0, len(OWN_START))
     if head == OWN_START:
         return True
@@ -76,9 +76,9 @@ def _holds_features(path: str, access: TableAccess) -> bool:
 class _FeatureFile:
     """One file of a table. Its keys are read at once, and all else on demand."""
 
-    def __init__(self, path: str, access: TableAccess) -> None:
-        self.path = path
-        self._file = ColumnFile(access.files, path)
+    def __init__(self, file: ColumnFile) -> None:
+        self.path = path = file.store.path
+        self._file = file
         with naming_table_in_errors(path):
             self._trailer = read_trailer(self._file.store)
             self.columns, writer_name = self._file.describe()
@@ -138,7 +138,8 @@ class ParquetCatalog(Catalog):
         self.name = name
         self._access = access
         access.files.pin(name, paths)
-        self._files = [_FeatureFile(path, access) for path in paths]
+        idle: IdleFiles = {}
+        self._files = [_FeatureFile(ColumnFile(access.files, path, idle)) for path in paths]
         # File i has the rows from _edges[i] up to _edges[i + 1].
         self._edges = list(itertools.accumulate((len(x.keys) for x in self._files), initial=0))
         self._row_by_key: dict[str, int] = {}

@@ -1,8 +1,8 @@
 """The columns of a Parquet or an Arrow file, read through pyarrow within limits.
 
 Rows come in *blocks*, which can be read on their own: the row groups of Parquet, or all of an Arrow
-file. Each reading opens the file anew, so threads and forked workers share no position in it.
-pyarrow's objects have no types, and are `Any` here.
+file. Each reading has an open file to itself, so any thread or forked worker may read. pyarrow's
+objects have no types, and are `Any` here.
 """
 
 import contextlib
@@ -13,13 +13,18 @@ from featkit import _limits as limits
 from featkit._errors import DataError
 from featkit._io.arrow import ArrowReader
 from featkit._io.parquet import ParquetTable
-from featkit._io.stores import FileOpener, FileStore, read_bytes
+from featkit._io.stores import FileOpener, FileStore, WatchedHandle, read_bytes
 from featkit._rows import BLOCK_BYTES
 from featkit._tables.parquet import PARQUET_MAGIC
 
 _MAX_BATCH_ROWS = 4096
 _BYTES_OF_EMPTY_STRING = 64  # as Python holds it
 _MOST_GROWTH = 1024  # of a column of features, from its stored size. Padding compresses very well.
+_MAX_IDLE_FILES = 4
+
+# The Parquet files of one table that are open and not in use, by path. To open one means parsing a
+# footer that describes all its groups, which must not be done again for each of them.
+IdleFiles = dict[str, tuple[WatchedHandle, ParquetTable]]
 
 
 class ColumnBatch(NamedTuple):
@@ -31,8 +36,9 @@ class ColumnBatch(NamedTuple):
 class ColumnFile:
     """Errors are pyarrow's own, or lack the file's name. See `naming_table_in_errors`."""
 
-    def __init__(self, files: FileOpener, path: str) -> None:
+    def __init__(self, files: FileOpener, path: str, idle: IdleFiles) -> None:
         self.store = FileStore(files, path)
+        self._idle = idle
         self._files = files
         self.is_parquet = read_bytes(self.store, 0, len(PARQUET_MAGIC)) == PARQUET_MAGIC
         self.encoding = "parquet" if self.is_parquet else "arrow"
@@ -78,13 +84,18 @@ class ColumnFile:
 
     @contextlib.contextmanager
     def _opened(self) -> Iterator[ParquetTable | ArrowReader]:
-        handle = self._files.open(self.store.path)
+        path = self.store.path
+        handle, table = self._idle.pop(path, None) or (self._files.open(path), None)
         try:
             if self.is_parquet:
-                yield ParquetTable(handle.descriptor, self.store.path)
+                table = table or ParquetTable(handle.descriptor, path)
+                yield table
+                self._idle[path] = handle, table
+                for oldest in list(self._idle)[:-_MAX_IDLE_FILES]:
+                    self._idle.pop(oldest, None)
             else:
                 with open(handle.descriptor, "rb", closefd=False) as stream:
-                    yield ArrowReader(stream, self.store.path, is_lazy=True)
+                    yield ArrowReader(stream, path, is_lazy=True)
         finally:  # A change of the file is the true cause of any other error.
             self.store.check(handle)
 
