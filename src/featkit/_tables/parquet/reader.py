@@ -35,9 +35,7 @@ class IndexedFeats:
         return map(self.open, range(len(self)))
 
     def frames(self) -> NDArray[np.int64]:
-        frames_before = np.append(
-            0, np.cumsum(self._pages["frames"], dtype=np.int64)
-        )
+        frames_before = np.append(0, np.cumsum(self._pages["frames"], dtype=np.int64))
         return np.asarray(np.diff(frames_before[self._edges]), np.int64)
 
 
