@@ -19,7 +19,7 @@ from featkit._columns import Columns, column
 from featkit._io.archives import KALDIIO_AUDIO_TAG, KALDIIO_HEAD_BYTES, kaldiio_entry_sizes
 from featkit._io.cursor import ByteCursor
 from featkit._io.file_types import SEEKABLE_EXTENSIONS
-from featkit._io.inputs import InputGuard
+from featkit._io.inputs import InputGuard, unguarded
 from featkit._io.snapshots import STAMP_SIZE_AND_MTIME, FileStamp, file_changed_error, lasting_stamp
 from featkit._io.specifiers import input_command, split_offset, to_bytes
 from featkit._io.stores import ByteStore, MemoryStore, read_bytes
@@ -45,6 +45,7 @@ SourceKind = Literal[
 ]
 
 _OFFSET_AT_END = re.compile(":[0-9]+\0")
+_MIN_NATIVE_SEARCH = 500  # files. A corpus of fewer does not repay compiling it.
 _MODE_SIZE_AND_MTIME = operator.attrgetter("st_mode", "st_size", "st_mtime_ns")
 
 
@@ -213,15 +214,22 @@ def locate_plain_files(
     text = "\0".join(["", *names, ""])
     if any(kinds) or "|\0" in text or "\0-\0" in text or _OFFSET_AT_END.search(text):
         return []
-    paths = to_bytes(text[1:-1]).split(b"\0")
-    try:
-        statuses = list(map(os.stat, paths))
-    except OSError:
-        return []
-    modes, sizes, mtimes = zip(*map(_MODE_SIZE_AND_MTIME, statuses), strict=True)
+    statuses: list[os.stat_result] = []
+    facts: Sequence[Sequence[int]] | None = None
+    if guard is unguarded and not lasting and len(names) >= _MIN_NATIVE_SEARCH:
+        from featkit._io.bulk_stat import modes_sizes_and_mtimes  # Only datasets come here.
+
+        facts = modes_sizes_and_mtimes(to_bytes(text[1:]))
+    if facts is None:
+        try:
+            statuses = list(map(os.stat, to_bytes(text[1:-1]).split(b"\0")))
+        except OSError:
+            return []
+        facts = list(zip(*map(_MODE_SIZE_AND_MTIME, statuses), strict=True))
+    modes, sizes, mtimes = facts
     if not all(sizes) or not all(map(stat.S_ISREG, set(modes))):
         return []
-    for status, name in zip(statuses, names, strict=True):
+    for status, name in zip(statuses, names, strict=False):  # The native search needs no guard.
         guard(status, name)
 
     return Columns(

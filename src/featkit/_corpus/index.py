@@ -59,6 +59,7 @@ from featkit._tables.lists import KeyIndex, label_sequence_of, read_label_sequen
 
 UNKNOWN_LENGTH = -1
 _NO_NOTES = Annotations()
+_CONTROL_BYTES = bytes([*range(0x20), 0x7F])
 _LONGEST_BELIEVED_BOUND = 600  # seconds. A longer duration in NeMo's manifests is a placeholder.
 _MIN_CACHED_ROWS = 2000  # Fewer are listed in a moment, and would only clutter the cache.
 
@@ -307,10 +308,10 @@ class _IndexBuilder:
         notes = [each or _NO_NOTES for each in column(chunk, Utterance.notes)]
         if any(column(notes, Annotations.by_channel)):
             notes = [self._variants.notes_of(utterance, Variant()) for utterance in chunk]
-        texts = [text and one_line(text) for text in column(notes, Annotations.text)]
+        texts = _each_on_one_line(column(notes, Annotations.text))
         labels = column(notes, Annotations.speaker)
 
-        sources = map(_encode_source, column(chunk, Utterance.source))
+        sources = _encode_sources(column(chunk, Utterance.source))
         fields = zip(keys, texts, labels, sources, map(_encode_segment, segments), strict=True)
         encoded = list(map(marshal.dumps, fields))
         rows.encoded += b"".join(encoded)
@@ -473,6 +474,14 @@ class _IndexBuilder:
         return count, rate
 
 
+def _each_on_one_line(texts: Sequence[str | None]) -> Sequence[str | None]:
+    """The batch form of `one_line`. A search of bytes is far quicker than one of characters."""
+    joined = "".join(filter(None, texts)).encode(errors="surrogatepass")
+    if len(joined.translate(None, _CONTROL_BYTES)) == len(joined):
+        return [text and text.strip(" ") for text in texts]
+    return [text and one_line(text) for text in texts]
+
+
 class _CopiedAudio:
     """One recording's bytes within the index's temporary file.
 
@@ -505,6 +514,13 @@ def _decode_segment(key: str, fields: tuple[Any, ...]) -> Segment:
     recording, start, end, channel, line, constraints = fields
     constraints = constraints and ManifestConstraints(*constraints)
     return Segment(key, recording, start, end, channel, line, constraints)
+
+
+def _encode_sources(sources: Sequence[AudioSource]) -> Iterator[tuple[Any, ...]]:
+    if set(column(sources, AudioSource.kind)) != {"file"}:
+        return map(_encode_source, sources)
+    fields = AudioSource.name, AudioSource.line, AudioSource.cast
+    return zip(*(column(sources, each) for each in fields), strict=True)
 
 
 def _encode_source(source: AudioSource) -> tuple[Any, ...]:

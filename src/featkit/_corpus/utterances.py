@@ -65,7 +65,7 @@ def in_chunks(utterances: Iterable[Utterance]) -> Iterator[UtteranceChunk]:
         chunk.append(utterance)
         source = utterance.source
         brings_audio = source.spooled or (source.parts and any(x.spooled for x in source.parts))
-        if len(chunk) == _CHUNK_LENGTH or brings_audio:
+        if brings_audio or len(chunk) == _CHUNK_LENGTH:
             yield chunk
             chunk = []
     if chunk:
