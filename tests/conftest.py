@@ -15,6 +15,9 @@ pytest_plugins = ["tests.support.oracle_hooks"]
 if not (os.path.exists("/proc/driver/nvidia") or shutil.which("nvidia-smi")):
     os.environ["TRITON_INTERPRET"] = "1"
 
+# No test may reach the Hub. Otherwise `datasets` reports even the loading of a local file to it.
+os.environ |= {"HF_HUB_OFFLINE": "1", "HF_UPDATE_DOWNLOAD_COUNTS": "0"}
+
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
 

@@ -33,7 +33,7 @@ def test_each_public_function_has_an_example_that_runs(name):
 
 @pytest.mark.parametrize("name", sorted(set(training.__all__) - {"PaddedData"}))
 def test_each_name_for_training_has_an_example_that_runs(name):
-    need("torch")
+    need("transformers" if name == "TrainerCollator" else "torch")
     run_examples(getattr(training, name))
     assert name in (ROOT / "docs/training.md").read_text()
 

@@ -54,6 +54,14 @@ class TrainerCollator:
 
     `front` is the model's front end, or None for a model that takes samples, such as wav2vec2.
     `sample_rate` is the model's rate. docs/frameworks.md has an example.
+
+    >>> import transformers
+    >>> from featkit.training import AudioDataset, TrainerCollator
+    >>> extractor, config = transformers.WhisperFeatureExtractor(), transformers.WhisperConfig()
+    >>> collator = TrainerCollator(extractor, config)
+    >>> item = AudioDataset("clips", collator.front)[0]
+    >>> collator([item | {"label": 0}])["input_features"].shape
+    torch.Size([1, 80, 3000])
     """
 
     def __init__(
@@ -70,7 +78,7 @@ class TrainerCollator:
             raise UsageError(cause, "Give what AutoProcessor.from_pretrained returns.")
         self._processor = processor
         self._extractor = extractor
-        self._tokenizer = getattr(processor, "tokenizer", None)
+        self._tokenizer: Any = getattr(processor, "tokenizer", None)
         self._model = model
         self._text_column = text_column
         self._audio_column = audio_column
