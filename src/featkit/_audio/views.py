@@ -1,6 +1,7 @@
 """Recordings that are made of other recordings: of their channels, or of a decoded stretch."""
 
 from collections.abc import Iterator, Sequence
+from typing import Literal
 
 import numpy as np
 
@@ -102,7 +103,7 @@ class _PaddedChannels(GatheredChannels):
         end = audio.reach(stop)
         samples = audio.read(min(first, end), end, channel, arena)
         if missing := stop - first - len(samples):
-            return np.pad(samples, [(0, missing)] + [(0, 0)] * (samples.ndim - 1))
+            return extended(samples, missing, "constant")
         return samples
 
 
@@ -131,6 +132,11 @@ class SpooledStretch(AudioView):
 
     def read(self, first: int, stop: int, channel: int, arena: Arena) -> Samples:
         return self._stretch.read(first - self._first, stop - self._first, channel, arena)
+
+
+def extended(samples: Array, count: int, mode: Literal["constant", "reflect"]) -> Array:
+    """Return the samples with `count` more at the end of each channel, as `np.pad` makes them."""
+    return np.pad(samples, [(0, count)] + [(0, 0)] * (samples.ndim - 1), mode)
 
 
 def combine_channels(columns: Sequence[Array], channel: int) -> Samples:

@@ -16,7 +16,7 @@ from featkit._audio.segments import (
     lhotse_samples,
 )
 from featkit._audio.small_files import InMemoryAudio
-from featkit._audio.views import AudioView, GatheredChannels, combine_channels
+from featkit._audio.views import AudioView, GatheredChannels, combine_channels, extended
 from featkit._corpus.lists import UnusableUtterance
 from featkit._engines.constants import INT16_SCALE
 from featkit._frontend.steps.base import Step, SteppedRows
@@ -115,8 +115,8 @@ class _PaddedAudio(AudioView):
             return self.audio.read(first, stop, channel, arena)
         low = min(first, self._first_reflected)
         samples = self.audio.read(low, self._end, channel, arena)
-        widths = [(0, self._stop - self._end)] + [(0, 0)] * (samples.ndim - 1)
-        padded: Samples = np.pad(samples, widths, "constant" if self._with_zeros else "reflect")
+        missing = self._stop - self._end
+        padded = extended(samples, missing, "constant" if self._with_zeros else "reflect")
         return padded[first - low : stop - low]
 
 

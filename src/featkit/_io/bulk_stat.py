@@ -1,4 +1,4 @@
-"""Look for many files in one native call. `os.stat` spends more on its result than on the search."""
+"""Look for many files in one native call. `os.stat` spends half of its time on its result."""
 
 import os
 from typing import TYPE_CHECKING

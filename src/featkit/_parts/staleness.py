@@ -87,6 +87,8 @@ class StalenessCheck:
             return True  # Its statistics counted the padding.
         if "speed" in record.options:
             return True  # A mix, or audio of over 16 bits, had no floor.
+        if _lacks_lhotse_padding(part, record):
+            return True
         return any(
             source.name.lower().endswith(_MP4_OR_VIDEO)
             for utterance in part.utterances
@@ -211,3 +213,15 @@ def _name_archives(files: PartFiles, numbers: Iterable[int]) -> str:
     first, *others = sorted(numbers)
     archive = files.archive_path(first)
     return f"{archive} and {len(others)} more" if others else archive
+
+
+def _lacks_lhotse_padding(part: Part, record: PartRecord) -> bool:
+    """Whether one of lhotse's cuts came out shorter than stated, where it is now padded."""
+    made_seconds = dict(zip(record.keys, record.seconds, strict=True))
+    for key, _, segment, _, _ in part.utterances:
+        stated = segment.constraints if segment and key in made_seconds else None
+        if segment and stated and stated.rate and stated.times in ("exact", "whole"):
+            end = min(segment.end, stated.recording_seconds or segment.end)
+            if (end - segment.start - made_seconds[key]) * stated.rate > 0.5:
+                return True
+    return False

@@ -101,7 +101,7 @@ class _MixParser:
         [rate] = rates
 
         audible = [track for track in used if track.is_audible]
-        tracks = []
+        tracks: list[MixTrack] = []
         reference_number = None
         for sound in sounds:
             if sound.track is reference:
