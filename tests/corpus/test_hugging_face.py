@@ -17,7 +17,16 @@ import featkit
 from featkit import FrontEnd, UsageError
 from featkit.training import AudioDataset
 from tests.support.corpora import expected, with_lists
-from tests.support.files import assert_same, extract, refusal, refused, run, table_of, write
+from tests.support.files import (
+    assert_same,
+    extract,
+    refusal,
+    refused,
+    run,
+    table_of,
+    wav_bytes,
+    write,
+)
 from tests.support.hugging_face import (
     as_its_owner_reads,
     cells_of,
@@ -370,3 +379,17 @@ for name in {names}:
 print(sorted(sys.modules.keys() & {{"datasets", "pandas", "torchcodec", "av", "soundfile"}}))"""
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "[]\n"
     assert "Hugging Face" in run("fbank", "saved", "out.ark").stderr
+
+
+@pytest.mark.slow
+def test_a_long_recording_that_is_resampled_outlives_its_batch():
+    """Its file is small enough to be read with its batch, and its samples are read afterwards."""
+    noises = np.random.default_rng(0).integers(-9999, 9999, (4, 1_100_000), np.int16)
+    cells = [{"bytes": wav_bytes(noise, 4000), "path": None} for noise in noises]
+    dataset = make_dataset({"id": list("abcd"), "audio": cells}, sampling_rate=16000)
+    wanted = [featkit.load_audio(cell | {"sampling_rate": 16000})[0] for cell in cells]
+    featkit.extract_fbank(dataset, "out.ark", jobs=2)
+    for (_, feats), cell in zip(featkit.read("out.ark"), cells, strict=True):
+        np.testing.assert_array_equal(feats, FrontEnd()(cell | {"sampling_rate": 16000}))
+    for utterance, samples in zip(list(featkit.open_corpus(dataset)), wanted, strict=True):
+        np.testing.assert_array_equal(utterance.load()[0], samples)

@@ -58,6 +58,11 @@ class InMemoryAudio(Audio):
     def read(self, first: int, stop: int, channel: int, arena: Arena) -> Samples:
         return self.samples[self.origin + first : self.origin + stop]
 
+    def copy_of(self, first: int, stop: int) -> "InMemoryAudio":
+        """Return this stretch in memory of its own. A batch's is soon used for the next batch."""
+        samples = self.samples[self.origin + first : self.origin + stop].copy()
+        return InMemoryAudio(samples, -first, stop, self.rate, self.encoding)
+
 
 @dataclass(repr=False, eq=False)
 class PlainWavFiles(Sequence[InMemoryAudio]):

@@ -97,9 +97,8 @@ class CorpusClip(Clip):
 class _CheckedRows(ClipRows):
     def __init__(self, clip: Clip) -> None:
         audio = clip.audio
-        if isinstance(audio, InMemoryAudio):  # That memory is about to be used for another batch.
-            samples = clip.read(Arena()).copy()
-            audio = InMemoryAudio(samples, -clip.first, clip.stop, audio.rate, audio.encoding)
+        if isinstance(audio, InMemoryAudio):
+            audio = audio.copy_of(clip.first, clip.stop)
         super().__init__(Clip(audio, clip.first, clip.stop, clip.channel))
         self.read(0, 1)  # This sets `dtype`.
 

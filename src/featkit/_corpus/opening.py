@@ -95,8 +95,10 @@ class ClipOpener:
 
             audio = open_mix(utterance.source, self._recordings, tracks)
         audio = audio or self._recordings.open(utterance.source)
-        if utterance.source.cast:
-            audio = as_cast(audio, utterance.source.cast)
+        if (cast := utterance.source.cast) and is_changed_by_cast(audio, cast):
+            if isinstance(audio, InMemoryAudio):  # A long view is read after its batch has ended.
+                audio = audio.copy_of(0, audio.length)
+            audio = as_cast(audio, cast)
         segment = utterance.segment
         if segment and segment.constraints:
             audio, segment = as_described(audio, segment, segment.constraints)
