@@ -204,15 +204,17 @@ def test_parts_follow_a_changed_offset(wanted):
     assert len(table_of("p.scp")["_d_a-000000750"]) == 23
 
 
-def test_a_dataset_and_its_cache_follow_the_manifest(wanted, monkeypatch):
+@pytest.mark.parametrize("audio", ["tarred/audio__OP_0..1_CL_.tar", "list"])
+def test_a_dataset_and_its_cache_follow_the_manifest(wanted, monkeypatch, audio):
     need("torch")
     from featkit.training import AudioDataset
 
     monkeypatch.setattr(index, "_MIN_CACHED_ROWS", 1)
 
+    write("list", "tarred/sharded_manifests/manifest_{0..1}.json\n")
+
     def items():
-        dataset = AudioDataset("tarred/audio__OP_0..1_CL_.tar", featkit.FrontEnd(), mode="test")
-        return list(dataset)
+        return list(AudioDataset(audio, featkit.FrontEnd(), mode="test"))
 
     assert_same({item["key"]: np.asarray(item["feats"]) for item in items()}, expected(wanted))
     own = Path("tarred/sharded_manifests/manifest_0.json")

@@ -209,13 +209,13 @@ def _cache_key(request: IndexRequest) -> IndexCacheKey | None:
 class _IndexDependencies(NamedTuple):
     """What an index turns out to depend on, beyond the files that the request names."""
 
-    archives: list[str]  # and shards, into which it has offsets
+    files: list[str]  # all that were read for it, and the archives into which it has offsets
     patterns: list[str]  # such as `shard-*.tar`, in a list of shards
     has_relative_paths: bool  # so that it depends on the working directory
 
     def added_to(self, key: IndexCacheKey) -> IndexCacheKey:
         matches = [path for pattern in self.patterns for path in sorted(glob.glob(pattern))]
-        files = self.archives + [_listed_name(path) for path in matches]
+        files = self.files + [_listed_name(path) for path in matches]
         folder = os.getcwdb() if self.has_relative_paths else b""
         return key._replace(state=key.state + stamp_of_files(files) + folder)
 
@@ -252,6 +252,8 @@ class _IndexBuilder:
     def __init__(self, request: IndexRequest, inputs: Inputs) -> None:
         manifests = request.options.manifests
         self._request = request
+        self._inputs = inputs
+        self._opened_before = len(inputs.names_of_opened())
         self._problems = InputProblems()
         policy = ReadPolicy(allow_commands=request.allow_commands)
         access = TableAccess(policy, inputs, self._problems)
@@ -333,8 +335,10 @@ class _IndexBuilder:
     def dependencies(self) -> _IndexDependencies:
         """Call this after `build`."""
         searches = self._lists.searches
+        opened = self._inputs.names_of_opened()[self._opened_before :]
+        files = self._archives.union(_listed_name(os.path.abspath(name)) for name in opened)
         has_relative_paths = self._has_relative_paths or searches.from_working_directory
-        return _IndexDependencies(sorted(self._archives), searches.patterns, has_relative_paths)
+        return _IndexDependencies(sorted(files), searches.patterns, has_relative_paths)
 
     def _checked(self, chunk: UtteranceChunk) -> UtteranceChunk:
         """Return the chunk's utterances, annotated, and with sources that can be read again."""

@@ -97,6 +97,10 @@ class Inputs:
         for status, name in self._opened_files:
             self.guard(status, name)
 
+    def names_of_opened(self) -> list[str]:
+        """The files that have been opened so far, in that order and with any repeats."""
+        return [name for _, name in self._opened_files]
+
     def status_when_opened(self, name: str) -> os.stat_result:
         """The file that this name led to when it was last opened. Another may have it by now."""
         return next(status for status, opened in reversed(self._opened_files) if opened == name)
