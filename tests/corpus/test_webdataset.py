@@ -74,6 +74,7 @@ def test_samples_are_those_of_webdatasets_reader(clips, name, audio, text):
         # WeNet's keys, also in the order in which a folder happens to be listed.
         ("a.b.wav", {"a.b": None}),
         ("a.b.txt a.b.wav", {"a.b": "a.b.txt"}),
+        ("a.b.cls a.b.wav", {"a.b": None}),
         ("a.1.wav a.txt", {"a.1": "a.txt"}),
         ("a.x.wav a.y.txt b.wav a.y.wav a.x.txt", {"a.x": "a.x.txt", "b": None, "a.y": "a.y.txt"}),
         ("a.wav a.x.txt a.x.wav", {"a": None, "a.x": "a.x.txt"}),

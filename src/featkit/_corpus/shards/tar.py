@@ -100,7 +100,7 @@ class _DottedMembers:
 
     audio_count: int = 0
     field_stems: list[str] = field(default_factory=list)  # of the notes that may be fields
-    has_other_field: bool = False  # that is neither audio nor notes
+    other_stems: set[str] = field(default_factory=set)  # of what is neither audio nor notes
     has_pair: bool = False  # of audio and notes with the same stem
 
     @property
@@ -141,8 +141,8 @@ class _MemberNames:
         sample, field_name = _split_at_first_dot(stem)
         if not field_name:
             self._others.add(stem)
-        elif _may_be_field(field_name) and stem not in self.audio:
-            self._dotted.setdefault(sample, _DottedMembers()).has_other_field = True
+        elif _may_be_field(field_name):
+            self._dotted.setdefault(sample, _DottedMembers()).other_stems.add(stem)
 
     def count_audio(self, sample: str) -> int:
         dotted = self._dotted.get(sample)
@@ -155,7 +155,7 @@ class _MemberNames:
             return stem
         dotted = self._dotted[sample]
         has_undotted = sample in self.notes or sample in self._others
-        has_fields = has_undotted or dotted.shared_stems or dotted.has_other_field
+        has_fields = has_undotted or dotted.shared_stems or dotted.other_stems - {stem}
         return sample if has_fields and not dotted.has_pair else stem
 
     def shared_stems(self, stem: str) -> list[str]:
