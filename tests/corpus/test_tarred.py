@@ -146,6 +146,14 @@ def test_nothing_is_dropped_in_silence(wanted, caplog):
     assert "no manifest is beside it. Each member is read whole" in caplog.text
 
 
+def test_one_warning_does_not_hide_another(wanted, caplog):
+    only_whole(rows_of()[1:2] + rows_of()[3:])
+    os.mkdir("bare")
+    write("bare/audio_0.tar", tar_bytes({"x.wav": wav_bytes(wanted["_d_b"])}))
+    extract(write("list", "tarred/audio_0.tar\nbare/audio_0.tar\n"))
+    assert "does not list 1" in caplog.text and "no manifest is beside it" in caplog.text
+
+
 @pytest.mark.parametrize("has_shard_ids", [True, False])
 def test_a_row_whose_member_is_missing_is_bad(wanted, has_shard_ids):
     lost = {"audio_filepath": "lost.wav", "duration": 1} | (

@@ -111,7 +111,7 @@ class ReadingContext:
     # For each key that was made from a path, a hash of any times and channel of its first row.
     stretch_of_key: dict[str, int] = field(default_factory=dict)
 
-    _has_warned: bool = False
+    _warned_of: set[str] = field(default_factory=set)
     _line_of_key: dict[str, int] = field(default_factory=dict)
 
     def for_another_list(self) -> Self:
@@ -143,10 +143,10 @@ class ReadingContext:
         """Whether a command may be run. Only a survey goes on after one that may not."""
         return self.gate.admits(f"{place}: {command}", is_in_list=self.is_list)
 
-    def warn_once(self, message: str) -> None:
-        """Log the message, unless this input has given a warning already."""
-        if not self._has_warned:
-            self._has_warned = True
+    def warn_once(self, topic: str, message: str) -> None:
+        """Log the message, unless this input has given one on this topic already."""
+        if topic not in self._warned_of:
+            self._warned_of.add(topic)
             _log.warning("%s", message)
 
     def paths_of_manifest(

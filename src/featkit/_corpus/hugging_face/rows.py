@@ -261,8 +261,9 @@ class HubTable:
             )
             if not (self._keys.uses_ids or self._keys.uses_names):
                 context.warn_once(
+                    "numbered keys",
                     f"{context.audio_name}: its rows repeat their ids and the names of their "
-                    "files, so the keys are their numbers. --key-column names others."
+                    "files, so the keys are their numbers. --key-column names others.",
                 )
         return key
 

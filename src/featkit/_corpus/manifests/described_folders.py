@@ -95,8 +95,9 @@ def _read_described(
     unlisted = sorted(x for x in folder.audio_files if os.path.normpath(x) not in listed)
     if unlisted and not (context.problems.count or context.options.audio_root):
         context.warn_once(
+            "unlisted audio",
             f"{folder.name}: its metadata does not list {len(unlisted)} of its audio files, "
-            f"such as {unlisted[0]}, and so they are left out"
+            f"such as {unlisted[0]}, and so they are left out",
         )
     folder.count_others({*folder.audio_files, *metadata_files}.difference(unlisted), context)
     return iter(sorted(utterances, key=lambda utterance: to_bytes(utterance.key)))

@@ -131,7 +131,7 @@ class NoteRules(NamedTuple):
 
     options: ManifestOptions
     wants_cuts: bool
-    warn: Callable[[str], None]
+    warn: Callable[[str, str], object]  # takes a topic and a message
 
 
 def notes_of_cut(cut: RecordFields, channels: tuple[int, ...], rules: NoteRules) -> Annotations:
@@ -178,7 +178,8 @@ def _join_supervisions(
         if notes.text is not None:
             texts.append(notes.text)
     if texts and overhang > MAX_OVERHANG_SECONDS:
-        rules.warn(f"the text of {cut['id']}, and of any like it, goes beyond its audio")
+        message = f"the text of {cut['id']}, and of any like it, goes beyond its audio"
+        rules.warn("overhang", message)
 
     fields = _fields_for_new_cut(cut, supervisions) if rules.wants_cuts else None
     text = " ".join(texts) if texts else text_if_none

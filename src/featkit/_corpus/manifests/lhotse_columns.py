@@ -51,7 +51,7 @@ class _UsualCuts(NamedTuple):
     paths: Sequence[str]
     segments: Sequence[Segment]
     notes: Sequence[Annotations | None]
-    warnings: list[str]
+    warnings: list[tuple[str, str]]  # each with its topic
 
 
 class _Unusual(Exception):
@@ -77,7 +77,7 @@ def read_cut_lines(
             yield from json_blocks_of_text(file, first_line, text)
             continue
         for warning in cuts.warnings:
-            context.warn_once(warning)
+            context.warn_once(*warning)
         keys, lines = column(cuts.segments, Segment.key), column(cuts.segments, Segment.line)
         are_new = map(context.claim_key, keys, itertools.repeat(file.name), lines)
         utterances = Columns(Utterance, keys, sources, cuts.segments, notes=cuts.notes)
@@ -128,10 +128,10 @@ def _parse(
     segments = _segments(_texts(cuts, "id"), lines, cuts, recordings, files)
     paths = list(map(str.strip, _texts(files, "source")))
     _expect(all(paths) and "|\0" not in "\0".join([*paths, ""]))
-    warnings: list[str] = []
-    rules = NoteRules(options, wants_cuts=False, warn=warnings.append)
+    warnings: dict[str, str] = {}
+    rules = NoteRules(options, wants_cuts=False, warn=warnings.setdefault)
     notes: Sequence[Annotations | None] = _notes(cuts, rules) if wants_notes else [None] * len(cuts)
-    return _UsualCuts(paths, segments, notes, warnings[:1])
+    return _UsualCuts(paths, segments, notes, list(warnings.items()))
 
 
 def _segments(

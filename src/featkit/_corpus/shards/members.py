@@ -143,8 +143,9 @@ def warn_of_unlisted(count: int, shard: str, manifest: str, context: ReadingCont
     """A manifest may have been filtered after its shards were made, and then it decides."""
     if count and manifest != context.audio_name:
         context.warn_once(
+            "unlisted audio",
             f"{manifest} does not list {count} of the recordings in {shard}. "
-            "They are left out, as is any like them."
+            "They are left out, as is any like them.",
         )
 
 

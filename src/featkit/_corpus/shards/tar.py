@@ -264,8 +264,9 @@ class _NotesMatcher:
             raise DataError(f"there is no audio in {self._shard_name}", hint)
         if not names.notes and _NEMO_SHARD.search(self._shard_name):
             context.warn_once(
+                "no manifest",
                 f"{self._shard_name} is named as NeMo's shards are, but no manifest is beside it. "
-                "Each member is read whole, with no offsets and no text."
+                "Each member is read whole, with no offsets and no text.",
             )
         without_audio = [stem for stem in names.notes if not names.notes_have_audio(stem)]
         if late := self._notes.keys() - self._asked_for - set(without_audio):
@@ -337,8 +338,9 @@ class _NotesMatcher:
         if field_texts and not chosen:
             names = " and ".join(file.name for file in field_texts)
             self._context.warn_once(
+                "several texts",
                 f"{self._shard_name} has the texts {names}, so none is taken. "
-                f"Choose one, as in --text-column {field_texts[0].name}."
+                f"Choose one, as in --text-column {field_texts[0].name}.",
             )
         return None
 
