@@ -397,7 +397,8 @@ def test_a_command_in_a_manifest_runs_only_if_that_is_allowed(cuts):
 
 def test_without_the_extra(cuts, monkeypatch):
     monkeypatch.setitem(sys.modules, "lilcom", None)
-    assert "pip install '.[lilcom]'" in refused(featkit.pack, MANIFEST, "pack", skip_bad="all")
+    message = refused(featkit.pack, MANIFEST, "pack", skip_bad="all", error=featkit.UsageError)
+    assert "pip install '.[lilcom]'" in message
 
 
 def test_endless_padding(cuts):

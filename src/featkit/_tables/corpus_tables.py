@@ -15,7 +15,7 @@ import re
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol, cast
 
-from featkit._errors import DataError, EntryError
+from featkit._errors import DataError, EntryError, UsageError
 from featkit._io.file_types import content_type_of, open_and_peek
 from featkit._io.specifiers import PathName
 from featkit._tables.access import TableAccess
@@ -59,11 +59,18 @@ class _NameOfSet(str):
 
 def table_name(source: TableInput) -> str:
     """The name of a path or of a live object, for `open_catalog`."""
-    if not hasattr(source, "to_eager"):
-        return os.fspath(source)
-    name = _NameOfSet(f"<{type(source).__name__}>")
-    name.value = cast(LhotseSet, source)
-    return name
+    if hasattr(source, "to_eager"):
+        name = _NameOfSet(f"<{type(source).__name__}>")
+        name.value = cast(LhotseSet, source)
+        return name
+    path = os.fspath(source) if isinstance(source, os.PathLike) else source
+    if not isinstance(path, str) or "\0" in path:
+        is_dataset = hasattr(source, "to_parquet")
+        raise UsageError(
+            f"source must be a path with no NUL in it, or a CutSet, not {source!r:.60}",
+            "Save it with to_parquet, and give that name." if is_dataset else "",
+        )
+    return path
 
 
 def live_set_of(name: str) -> Any:

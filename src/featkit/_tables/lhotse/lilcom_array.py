@@ -5,7 +5,8 @@ bytes `L` and 0, and then a stream of integers: the number of axes, the precisio
 prediction coefficient of each axis, and one integer for each value. There is no checksum.
 
 The library allocates whatever a header claims, and prints its own complaints. So it is given a
-piece only once that piece's header has been read here, and has the shape that it should.
+piece only once that piece's header has been read here, and has the shape that it should. Beyond the
+header it is safe: it reads one integer for each value, and checks every read against the end.
 """
 
 import itertools
@@ -15,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from featkit import _limits as limits
-from featkit._errors import DataError, JobError, missing_extra_message
+from featkit._errors import DataError, UsageError, missing_extra_message
 from featkit._io.cursor import truncated_error
 from featkit._io.stores import ByteStore, read_bytes
 from featkit._rows import Array
@@ -36,9 +37,9 @@ _DAMAGED_HINT = "Copy it again. If it was written again after the manifest, use 
 def import_lilcom() -> Any:
     try:
         import lilcom
-    except ImportError:  # This error must end the job, or --skip-bad would leave out every cut.
+    except ImportError:
         what = "reading features that lhotse has compressed"
-        raise JobError(missing_extra_message(what, "lilcom")) from None
+        raise UsageError(missing_extra_message(what, "lilcom")) from None
     return lilcom
 
 
