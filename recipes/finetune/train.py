@@ -27,22 +27,23 @@ def main(given):
     if isinstance(processor, transformers.WhisperProcessor):
         model = transformers.AutoModelForSpeechSeq2Seq.from_pretrained(given.model)
         processor.tokenizer.set_prefix_tokens(language=given.language, task="transcribe")
-        limits = {"max_tokens": model.config.max_target_positions - 4}
+        for_model = {"max_tokens": model.config.max_target_positions - 4}
     else:
         model = transformers.AutoModelForCTC.from_pretrained(given.model)
-        limits = {}
+        for_model = {}
 
     collator = TrainerCollator(processor, model)
+    if collator.front is None:  # The model takes samples.
+        for_model = {"sample_rate": collator.sample_rate, "channel": "mix"}
     dataset = AudioDataset(
         given.dataset,  # This may also be what datasets.load_dataset returns.
         collator.front,
-        sample_rate=None if collator.front else collator.sample_rate,
         tokenizer=processor.tokenizer,
         speed=(0.9, 1, 1.1),
         noise=given.noise or given.dataset,
         snr=(15, 30),
         max_duration=30,
-        **limits,
+        **for_model,
     )
     arguments = transformers.TrainingArguments(
         given.folder,

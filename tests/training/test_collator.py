@@ -151,15 +151,12 @@ def test_stored_features_give_the_same_batch(format):
     )
 
 
-def test_a_classifier_gets_the_label_of_each_item():
-    write("utt2spk", "a y\nb x\nc y\n")
-    config = transformers.Wav2Vec2Config()
-    collator = TrainerCollator(transformers.Wav2Vec2FeatureExtractor(), config)
-    batch = collator(list(AudioDataset("train.csv", sample_rate=16000, labels="utt2spk")))
-    assert batch["labels"].tolist() == [1, 0, 1] and batch["input_values"].shape == (3, 16000)
-    named = AudioDataset("train.csv", sample_rate=16000, labels="utt2spk", mode="valid")
-    with pytest.raises(featkit.UsageError, match="a: its label is the name 'y'"):
-        collator(list(named))
+def test_the_limit_that_the_hint_names_leaves_a_long_text_out():
+    collator = small_whisper(max_target_positions=12)
+    with pytest.raises(featkit.DataError, match=r"(?s)c: its text has 14 .*max_tokens=8"):
+        collator(list(AudioDataset("train.csv", collator.front)))
+    kept = AudioDataset("train.csv", collator.front, tokenizer=letters(), max_tokens=8)
+    assert len(collator(list(kept))["labels"]) == 2
 
 
 def test_the_front_end_of_a_live_extractor_is_that_of_its_saved_config():
@@ -218,8 +215,9 @@ def test_arguments_of_the_wrong_kind_are_refused():
     processor, model = wav2vec2()
     with pytest.raises(featkit.UsageError, match="neither a model of transformers nor its config"):
         TrainerCollator(model, processor)
-    with pytest.raises(featkit.UsageError, match="has no feature extractor for audio"):
-        TrainerCollator(processor.tokenizer, model)
+    for half in (processor.tokenizer, processor.feature_extractor):
+        with pytest.raises(featkit.UsageError, match="not a feature extractor with a tokenizer"):
+            TrainerCollator(half, model)
     with pytest.raises(featkit.UsageError, match="is a transducer"):
         TrainerCollator(processor, transformers.ParakeetTDTConfig())
 
@@ -232,4 +230,4 @@ def test_a_pickle_holds_no_model_and_the_stored_one_opens():
     assert torch.equal(pickle.loads(stored)(items)["labels"], collator(items)["labels"])
 
     of_version_1 = pickle.loads((ROOT / "tests/data/collator-1.pkl").read_bytes())
-    assert of_version_1([items[0] | {"label": 3}])["labels"].tolist() == [3]
+    assert of_version_1([items[0]])["labels"].tolist() == [[byte + 3 for byte in b"ONE TWO"]]

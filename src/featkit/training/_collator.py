@@ -16,8 +16,13 @@ from featkit._tables.vocabulary import SUSPICIOUS_UNKNOWN_SHARE, share_of_unknow
 from featkit.training._batches import import_torch, pad
 
 _IGNORED_LABEL = -100  # The losses of torch and transformers pass over this id.
+_MOST_SPECIAL_TOKENS = 4  # Whisper's language, task, timestamps and end
 _PICKLE_VERSION = 1
 _DROPPED_FIELDS_HINT = "Trainer drops fields unless it is given remove_unused_columns=False."
+_DATASET_TEXT_HINT = (
+    "featkit's datasets call it text, so give any text_column to the dataset, and not to the "
+    "collator. They serve it only if every record has one."
+)
 
 Item = Mapping[str, Any]
 
@@ -25,7 +30,7 @@ Item = Mapping[str, Any]
 class _ModelFacts(NamedTuple):
     """What the labels depend on. The collator keeps these, so a worker needs no copy of a model."""
 
-    has_decoder: bool  # Otherwise the model is trained by CTC, or it is a classifier.
+    has_decoder: bool  # Otherwise the model is trained by CTC.
     start_id: int | None  # which the model itself puts in front of the labels
     end_id: int | None
     max_labels: int | None
@@ -46,11 +51,11 @@ class _ModelFacts(NamedTuple):
 
 
 class TrainerCollator:
-    """The `data_collator` for transformers' `Trainer`, for Whisper, CTC models and classifiers.
+    """The `data_collator` for transformers' `Trainer`, for Whisper and the CTC models.
 
     An item may come from an `AudioDataset`, a `FeatureDataset` or a dataset of Hugging Face. It has
     `feats`, or `samples`, or an audio cell in `audio_column`. Its labels are the tokens of its
-    `text_column`. If `processor` is only a feature extractor, they are the item's `label`.
+    `text_column`. A `tokenizer` takes the place of the processor's.
 
     `front` is the model's front end, or None for a model that takes samples, such as wav2vec2.
     `sample_rate` is the model's rate. docs/frameworks.md has an example.
@@ -58,27 +63,42 @@ class TrainerCollator:
     >>> import transformers
     >>> from featkit.training import AudioDataset, TrainerCollator
     >>> extractor, config = transformers.WhisperFeatureExtractor(), transformers.WhisperConfig()
-    >>> collator = TrainerCollator(extractor, config)
+    >>> collator = TrainerCollator(extractor, config, tokenizer=transformers.ByT5Tokenizer())
     >>> item = AudioDataset("clips", collator.front)[0]
-    >>> collator([item | {"label": 0}])["input_features"].shape
-    torch.Size([1, 80, 3000])
+    >>> batch = collator([item | {"text": "a"}, item | {"text": "abc"}])
+    >>> tuple(batch["input_features"].shape), int(batch["labels"][0, -1])
+    ((2, 80, 3000), -100)
     """
 
     def __init__(
-        self, processor: Any, model: Any, *, text_column: str = "text", audio_column: str = "audio"
+        self,
+        processor: Any,
+        model: Any,
+        *,
+        tokenizer: Any = None,
+        text_column: str = "text",
+        audio_column: str = "audio",
     ) -> None:
-        self._set_up(processor, _ModelFacts.of(model), text_column, audio_column)
+        facts = _ModelFacts.of(model)
+        extractor = getattr(processor, "feature_extractor", processor)
+        if tokenizer is None:
+            tokenizer = getattr(processor, "tokenizer", None)
+        if tokenizer is None or not hasattr(extractor, "sampling_rate"):
+            cause = f"a {type(processor).__name__} is not a feature extractor with a tokenizer"
+            hint = "Give what AutoProcessor.from_pretrained returns, or add tokenizer=."
+            raise UsageError(cause, hint)
+        self._set_up(extractor, tokenizer, facts, text_column, audio_column)
 
     def _set_up(
-        self, processor: Any, model: _ModelFacts, text_column: str, audio_column: str
+        self,
+        extractor: Any,
+        tokenizer: Any,
+        model: _ModelFacts,
+        text_column: str,
+        audio_column: str,
     ) -> None:
-        extractor = getattr(processor, "feature_extractor", processor)
-        if not hasattr(extractor, "sampling_rate"):
-            cause = f"a {type(processor).__name__} has no feature extractor for audio"
-            raise UsageError(cause, "Give what AutoProcessor.from_pretrained returns.")
-        self._processor = processor
         self._extractor = extractor
-        self._tokenizer: Any = getattr(processor, "tokenizer", None)
+        self._tokenizer = tokenizer
         self._model = model
         self._text_column = text_column
         self._audio_column = audio_column
@@ -87,7 +107,7 @@ class TrainerCollator:
         takes_samples = type(extractor).__name__ == "Wav2Vec2FeatureExtractor"
         self.front = None if takes_samples else FrontEnd.from_model(extractor)
         self.sample_rate: int = extractor.sampling_rate
-        # Whisper and AST take a window of a fixed number of frames, and need no mask.
+        # Whisper takes a window of a fixed number of frames, and needs no mask.
         self._window_frames = 0
         if self.front and (seconds := spec_of(self.front).features.pad_to):
             self._window_frames = round(seconds * self.front.frame_rate)
@@ -105,12 +125,9 @@ class TrainerCollator:
                 raise type(error)(f"{name}: {error.message}", error.hint) from None
 
         batch = self._padded_inputs(inputs)
-        if self._tokenizer is None:
-            batch["labels"] = np.array(labels)
-        else:
-            self._warn_of_unknown_tokens(labels)
-            rows = [np.array(ids, np.int64) for ids in labels]
-            batch["labels"] = pad("labels", rows, _IGNORED_LABEL).data
+        self._warn_of_unknown_tokens(labels)
+        rows = [np.array(ids, np.int64) for ids in labels]
+        batch["labels"] = pad("labels", rows, _IGNORED_LABEL).data
         torch = import_torch()
         return {name: torch.from_numpy(values) for name, values in batch.items()}
 
@@ -175,15 +192,9 @@ class TrainerCollator:
 
     # The labels
 
-    def _labels(self, item: Item) -> Any:
-        if self._tokenizer is None:
-            label = _field(item, "label", "For transcripts, give the processor with its tokenizer.")
-            if isinstance(label, str):
-                hint = "Give the dataset the training set's label_ids."
-                raise UsageError(f"its label is the name {label!r:.60}, and not a number", hint)
-            return np.asarray(label)
-
-        text = _field(item, self._text_column, "Name the transcript's column with text_column.")
+    def _labels(self, item: Item) -> list[int]:
+        hint = _DATASET_TEXT_HINT if "key" in item else "Name its column with text_column."
+        text = _field(item, self._text_column, hint)
         if not isinstance(text, str):
             raise DataError(f"its {self._text_column} is {text!r:.60}, which is not text")
         model = self._model
@@ -196,7 +207,9 @@ class TrainerCollator:
             ids.append(model.end_id)  # Without it the model never learns to stop.
         if model.max_labels and len(ids) > model.max_labels:
             cause = f"its text has {len(ids)} tokens, and the model takes {model.max_labels}"
-            raise DataError(cause, "Leave it out, for example with the dataset's max_tokens.")
+            limit = model.max_labels - _MOST_SPECIAL_TOKENS
+            hint = f"To leave it out, give the dataset tokenizer= and max_tokens={limit}."
+            raise DataError(cause, hint)
         return ids
 
     def _warn_of_unknown_tokens(self, labels: list[list[int]]) -> None:
@@ -211,7 +224,8 @@ class TrainerCollator:
     def __getstate__(self) -> dict[str, Any]:
         return {
             "version": _PICKLE_VERSION,
-            "processor": self._processor,
+            "extractor": self._extractor,
+            "tokenizer": self._tokenizer,
             "model": self._model._asdict(),
             "columns": (self._text_column, self._audio_column),
         }
@@ -220,7 +234,8 @@ class TrainerCollator:
         if state["version"] != _PICKLE_VERSION:
             cause = f"this collator was pickled in version {state['version']}"
             raise DataError(cause, "Load it with a newer featkit.")
-        self._set_up(state["processor"], _ModelFacts(**state["model"]), *state["columns"])
+        model = _ModelFacts(**state["model"])
+        self._set_up(state["extractor"], state["tokenizer"], model, *state["columns"])
 
 
 def _field(item: Item, name: str, hint: str) -> Any:
