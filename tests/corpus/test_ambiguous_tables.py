@@ -43,6 +43,7 @@ def text_of(table):
             f"id,path,{names}\nu,a.wav,0.25,1\n"
             for names in ("start_time,stop_time", "onset,offset", "tmin,tmax", "startTime,endTime")
         ),
+        "ID,Filename,Start (s),End Time [sec]\nu,a.wav,0.25,1\n",
         "id,path,offset,onset,duration\nu,a.wav,1,0.25,0.75\n",
         "ID,start,stop,end_time,wav\nu,4000,16000,1.4,a.wav\n",
         [{"id": "u", "audio": {"path": "a.wav", "start": 0.25, "end": 1}}],
@@ -85,7 +86,13 @@ def test_unknown_times_are_refused_with_the_flags_that_apply_them(speech, table)
         ("path,a,b\na.wav,250,1000\n", "m:2: its a and b may be times"),
         ("path,a,b\na.wav,4000,16000\n", "write seconds in the columns start and end"),
         ("path,a,b\na.wav,00:00:00.25,00:00:01\n", "write seconds"),
+        ("path,TC In,TC Out\na.wav,00:00:00:00,00:00:01:05\n", "write seconds"),
         ("path,span\na.wav,0.25-1.0\n", "write seconds"),
+        ("path,start_ms,end_ms\na.wav,250,1000\n", "For another unit, write seconds"),
+        ("path,start,end\na.wav,00:00.5,00:01\n", "Write times in seconds"),
+        ("path,start,stop\na.wav,250,1000\n", "may count samples or milliseconds"),
+        ("path,time,secs\na.wav,1,0.25\nb.wav,0.1,0.5\n", "rename them start and duration"),
+        ("id\taudio\tn_frames\ttgt_text\nu\ta.wav:800:1600\t1600\thi\n", "ranges only of zips"),
         ("path,a,b\na.wav,0,1\nb.wav,0,0.5\n", "its a and b may be times"),
         ("path,pos,len\na.wav,1,0.25\nb.wav,0.1,0.5\n", "rename them start and duration"),
         ("path,end_ms\na.wav,1000\n", "its end_ms may be a time"),
@@ -112,6 +119,8 @@ def test_other_evidence_of_times_is_refused(table, cause):
     [
         "id,path,age,snr,score\nu,a.wav,1,0.5,1.25\nv,a.wav,0,0.25,1\n",
         "id,path,sample_rate,frames,seconds,ms\nu,a.wav,16000,24000,1.5,1500\nv,b.wav,16000,24000,1.5,1500\n",
+        "id,path,f0_min,f0_max,F1,F2\nu,a.wav,80,210,500,1500\nv,b.wav,90,250,600,1400\n",
+        "id,path,start_date,end_date\nu,a.wav,2020-01-01,2020-01-02\nv,b.wav,2020-01-01,\n",
         ",id,path,x\n0,u,a.wav,0.5\n1,v,b.wav,0.25\n",
         "id,path,t0,t1\nu,a.wav,1234567.5,1234569\nv,b.wav,2345678.5,2345680\n",
         "id,path,caption\nu,a.wav,1\nv,a.wav,a dog\n",
@@ -140,6 +149,26 @@ def test_numbers_that_are_no_times_leave_the_files_whole(speech, table):
 )
 def test_an_empty_start_or_end_is_refused_where_other_rows_have_one(table, cause):
     assert cause in refusal(write("m", text_of(table)), skip_bad="all")
+
+
+@pytest.mark.parametrize("odd", ["n/a,n/a", "0.25,-1", "1,0.25"])
+def test_one_odd_row_does_not_hide_unknown_times(odd):
+    shutil.copy("a.wav", "c.wav")
+    write("m", f"path,von,bis\na.wav,0.25,1\nb.wav,{odd}\nc.wav,0.5,1\n")
+    assert "its von and bis may be times" in refusal("m")
+
+
+@pytest.mark.parametrize("whole", [",", "0,1.5"])
+def test_unknown_times_are_found_below_any_number_of_whole_files(whole):
+    rows = "".join(f"u{n},a.wav,{whole},{'en' if n < 600 else 'de'}\n" for n in range(1200))
+    write("m", f"id,path,t0,t1,language\n{rows}v,b.wav,0.25,1,de\n")
+    assert "m:1202: its t0 and t1 may be times" in refusal("m")
+
+
+def test_times_in_samples_are_reported_as_such(speech):
+    summary = featkit.extract_fbank(write("m", "wav,start,stop\na.wav,250,1000\n"), "out.ark")
+    assert ("unit", "samples") in summary.columns
+    assert_same(dict(featkit.read("out.ark")), expected({"a-000000016": speech[250:1000]}))
 
 
 def test_the_edges_of_a_recording_can_be_filled_in(speech):
@@ -185,6 +214,13 @@ def test_quotes_that_no_writer_needed_stay_text_and_so_do_all_of_common_voices()
     assert with_lists("m")[1] == {"a": '"Yes."', "b": '"Go", he said, "now"'}
     write("m", 'client_id\tpath\tsentence\nx\ta.wav\t"He said ""no""."\n')
     assert with_lists("m")[1] == {"a": '"He said ""no""."'}
+
+
+def test_excels_quotes_around_a_comma_are_taken_off():
+    write("m", 'path\ttext\r\na.wav\t"hello, there"\r\nb.wav\tplain\r\n')
+    assert with_lists("m")[1] == {"a": "hello, there", "b": "plain"}
+    write("m", 'path\ttext\na.wav\t"hello, there"\nb.wav\tnot, quoted\n')
+    assert with_lists("m")[1] == {"a": '"hello, there"', "b": "not, quoted"}
 
 
 def test_a_list_of_words_is_joined():

@@ -199,6 +199,13 @@ def test_ljspeech_as_people_save_it(ljspeech):
     assert "m:3: it has 4 columns, and should have 3" in refusal(write("m", bars + "a|b|c|d\n"))
 
 
+def test_a_speaker_in_ljspeechs_third_column_is_not_taken_for_the_text(ljspeech):
+    texts = dict(zip(ljspeech, ["The first of the texts.", "And the second."], strict=True))
+    write(name := "LJSpeech-1.1/metadata.csv", "".join(f"{k}|{x}|anna\n" for k, x in texts.items()))
+    _, found, speakers = with_lists(name, speaker_column="label")
+    assert (found, set(speakers.values())) == (texts, {"anna"})
+
+
 def test_ljspeechs_layout_is_told_by_its_files_and_not_by_its_ids_alone(clips):
     write("m.txt", f"{A}|one\n{B}|two\n")
     assert with_lists("m.txt", audio_root="clips")[1] == {A: "one", B: "two"}

@@ -36,7 +36,9 @@ def parse_number(value: Any, name: str, *, has_decimal_commas: bool = False) -> 
                 raise DataError(f"its {name} is '{value}', which is not a number", hint)
             value = float(with_point)
     if type(value) not in (int, float) or not -NUMBER_LIMIT < value < NUMBER_LIMIT:
-        raise DataError(f"its {name} is {_shown(value)}, which is not a number", "Fix the line.")
+        is_clock = type(value) is str and ":" in value
+        hint = "Write times in seconds, as 61.5 for 01:01.5." if is_clock else "Fix the line."
+        raise DataError(f"its {name} is {_shown(value)}, which is not a number", hint)
     return float(value)
 
 

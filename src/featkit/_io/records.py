@@ -310,8 +310,8 @@ def _partly_quoted_rows(lines: Iterator[str], line: int, width: int) -> _Numbere
     """
     ahead: deque[str] = deque()
     _read_ahead(lines, ahead)
-    first_cells = (cell for text in ahead for cell in text[:-1].split("\t"))
-    is_writer_known = any(map(_is_surely_quoted, first_cells))
+    first_cells = [cell for text in ahead for cell in text[:-1].split("\t")]
+    is_writer_known = any(map(_is_surely_quoted, first_cells)) or _quotes_commas(first_cells)
     while text := ahead.popleft() if ahead else next(lines, ""):
         cells = text[:-1].split("\t")
         count = 1
@@ -337,6 +337,12 @@ def _read_ahead(lines: Iterator[str], ahead: deque[str]) -> None:
 def _is_surely_quoted(cell: str) -> bool:
     quoted = _QUOTED_CELL.fullmatch(cell)
     return bool(quoted and ('""' in quoted[1] or quoted[1].endswith(tuple(AUDIO_EXTENSIONS))))
+
+
+def _quotes_commas(cells: list[str]) -> bool:
+    """Excel quotes just the cells that have a comma, even between tabs."""
+    special = [cell for cell in cells if "," in cell or '"' in cell]
+    return bool(special) and all("," in x and _QUOTED_CELL.fullmatch(x) for x in special)
 
 
 def _unquoted(cell: str, is_writer_known: bool) -> str:

@@ -16,9 +16,12 @@ from featkit._corpus.manifests import headerless
 from featkit._corpus.reading import (
     ManifestPaths,
     SearchFolder,
+    has_extension,
     key_from_file_name,
     key_from_path,
 )
+from featkit._errors import DataError
+from featkit._io.file_types import AUDIO_EXTENSIONS
 
 # The names that mean the same to everybody, by role. The first that a record has counts.
 # docs/corpora.md lists them, and a test keeps that list current.
@@ -48,6 +51,9 @@ START_END_PAIRS = (
 )
 
 _RANGE_OF_BYTES = re.compile(r"(.+):([0-9]{1,18}):([0-9]{1,18})")
+_TIME_IN_SECONDS = re.compile(
+    r"((?:start|begin|end)(?:_time)?|onset|offset|duration)_?[(\[](?:s|secs?|seconds)[)\]]"
+)
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -98,6 +104,9 @@ def _ljspeech_key(name: str) -> str:
 def _fairseq_source(paths: ManifestPaths, path: str) -> AudioSource:
     """`a.zip:OFFSET:LENGTH` is the bytes of a member that the zip stores uncompressed."""
     if found := _RANGE_OF_BYTES.fullmatch(path):
+        if has_extension(found[1], *AUDIO_EXTENSIONS):
+            cause = f"{path} is a range of an audio file, and fairseq has ranges only of zips"
+            raise DataError(cause, "Give the plain path, and samples in columns start and stop.")
         return source_in_range(paths.source(found[1]).name, int(found[2]), int(found[3]))
     return paths.source(path)
 
@@ -197,7 +206,9 @@ AUDIO_FOLDER = Dialect(
     folders=("manifest", "clips", "working"),
 )
 
-PLAIN_TABLE = Dialect("a plain table", is_strict=True)
+PLAIN_TABLE = Dialect(
+    "a plain table", columns={"audio": (*COMMON_NAMES["audio"], "filename")}, is_strict=True
+)
 
 # A manifest has the first dialect that it matches.
 DIALECTS = (
@@ -224,5 +235,10 @@ def dialect_of(names: Collection[str]) -> Dialect:
 
 
 def normal_name(name: str) -> str:
-    """Return the spelling in which names are compared: `Speaker ID` gives `speaker_id`."""
-    return re.sub("[ -]+", "_", name.strip().lower())
+    """Return the spelling in which names are compared: `Speaker ID` gives `speaker_id`.
+
+    A time may state that it is in seconds: `Start (s)` gives `start`.
+    """
+    normal = re.sub("[ -]+", "_", name.strip().lower())
+    in_seconds = _TIME_IN_SECONDS.fullmatch(normal)
+    return in_seconds[1] if in_seconds else normal

@@ -27,7 +27,7 @@ from featkit._options.job import NO_COLUMN, ManifestOptions
 FieldPath = tuple[str, ...]
 
 _TIME_ROLES = ("start", "end", "stop", "duration")
-_NAME_OF_A_START = re.compile("(start|begin|offset)(_|$)")
+_NAME_OF_A_START = re.compile("(start|begin|offset)(_(?!date|day|year)|$)")
 _MAX_NAMES_SHOWN = 30
 
 
@@ -152,8 +152,9 @@ class ManifestColumns:
                     column = ".".join(fields[name])
                     raise DataError(
                         f"its {column} may be a time, in a unit that featkit does not know",
-                        "To cut by it, give --start-column and --end-column; "
-                        "else --start-column none.",
+                        "If it counts seconds, give --start-column and --end-column. For another "
+                        "unit, write seconds in the columns start and end. To ignore it, give "
+                        "--start-column none.",
                     )
         if has_end and self._paths["start"] == fields.get("offset"):
             for name in COMMON_NAMES["start"]:

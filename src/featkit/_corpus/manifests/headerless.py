@@ -45,7 +45,7 @@ def _padded(names: tuple[str, ...], first_row: str, separator: str) -> tuple[str
 # LJSpeech
 
 _LJSPEECH_ROW = re.compile(rf'"?([^\s{SEPARATORS}"]+)"? *([{SEPARATORS}])')
-_LJSPEECH_HEADER = re.compile(r"(id|name|filename)\|", re.IGNORECASE)  # that someone has added
+_LJSPEECH_HEADER = re.compile(r"(id|name)\|", re.IGNORECASE)  # that someone has added
 _LJSPEECH_ID = re.compile("LJ[0-9]{3}-[0-9]{4}")
 _LJSPEECH_ROWS_TRIED = 5  # since the first files may be missing
 
@@ -78,8 +78,22 @@ def ljspeech_layout(lines: list[str], path: str, audio_root: str) -> TableLayout
     )
     if not (_LJSPEECH_ID.fullmatch(first_id) or any(map(os.path.isfile, files))):
         return None
+    if _ends_in_labels(rows, separator):
+        return TableLayout(separator, int(has_header), ("id", "text", "label"))
     names = _padded(("id", "text", "normalized_text"), rows[0], separator)
     return TableLayout(separator, int(has_header), names, complete=_with_normalized_text)
+
+
+def _ends_in_labels(rows: list[str], separator: str) -> bool:
+    """Some copies of the layout have a speaker or an emotion in place of the normalised text.
+
+    That is one word, and far shorter than the text. No normalising makes that of every row.
+    """
+    tails = [row.split(separator)[1:] for row in rows]
+    if any(len(cells) != 2 for cells in tails):
+        return False
+    is_shorter = 2 * sum(len(last) for _, last in tails) < sum(len(text) for text, _ in tails)
+    return is_shorter and all(len(last.split()) == 1 for _, last in tails)
 
 
 def _names_other_audio(rest_of_row: str) -> bool:

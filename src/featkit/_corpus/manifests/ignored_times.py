@@ -3,14 +3,17 @@
 To ignore such columns would give the features of whole files, in silence. No list of names has them
 all, so the first rows are also searched for evidence: numbers that fit the recording's length, and
 that come in pairs, stand beside half a stretch, or differ between rows that share a recording.
+A column that is the same in all those rows is looked at again from where it first differs.
 Nothing is ever cut on such evidence. The manifest is refused, and the hint names the flags to give.
 """
 
 import contextlib
 import functools
 import itertools
+import math
 import os
 import re
+import statistics
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
@@ -31,25 +34,29 @@ _WATCHED_ROWS = 512
 _WATCHED_CHARACTERS = 2**19  # in all those rows, since one record may have megabytes
 _MEASURED_ROWS = 16  # whose recordings are opened, and only if some column is suspect
 _MAX_SUSPECTS = 64  # A table may have thousands of columns of features.
-_MOST = 0.8  # A few wrong rows do not clear a column.
+_MOST = 0.8  # A few wrong rows do not clear a column, and nor does one row of a few.
 _SHORTEST_SECONDS = 0.05  # of a stretch, and the error of a rounded duration
 _FEWEST_SAMPLES = 100  # If no row has so many, its `start` and `stop` are probably seconds.
+_BRIEF_SECONDS = 0.4  # If most rows come to less as samples, they may be milliseconds.
 
 # The words of a column's name: `segStart_ms` has seg, start and ms.
-_WORD = re.compile("[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
+# F0 to F4, the pitch and the formants, keep their digit.
+_WORD = re.compile("(?<![A-Za-z])[Ff][0-4](?![0-9])|[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
 _EDGE_WORD = re.compile(
     r"\w*(start|begin|onset|offset)\w*|beg|(t|seg)?(end|stop)(time|s|ms)?|finish|until|[tx]m(in|ax)"
 )
-_LENGTH_WORD = re.compile("dur|duration|len|length")
+_LENGTH_WORD = re.compile("dur|duration|len|length|secs?|seconds")
 # Words that show a number to be something other than a time.
 _OTHER_WORD = re.compile(
     "(id|row|line|idx|index|no|num|number|n|count|label|class|target|category|fold|split|shard|take|version"
     "|speaker|spk|rater|listener|annotator|session|chapter|book|track|gender|sex|age|year|date"
     "|vote|score|rating|mos|quality|level|weight|prob|probability|conf|confidence|wer|cer|loss"
     "|snr|sdr|db|gain|rms|peak|energy|pitch|speed|rate|sr|fs|hz|bit|bitrate|depth|channel|size|byte"
+    "|f[0-4]|formant|freq|frequency|mean|median|std|ratio|pesq|stoi|dnsmos|utmos|wpm|cps"
     "|word|char|token|valence|arousal|dominance|emotion|lat|latitude|lon|longitude|unnamed|is|has)s?"
 )
-_CLOCK = re.compile(r"(?:([0-9]{1,3}):)?([0-9]{1,4}):([0-9]{2}(?:\.[0-9]*)?)")
+# A video's time code has the number of a frame at its end.
+_CLOCK = re.compile(r"(?:([0-9]{1,3}):)?([0-9]{1,4}):([0-9]{2}(?:\.[0-9]*)?)(?:[:;][0-9]{2})?")
 _TIME = r"[0-9][0-9:.]{0,20}"
 _TWO_TIMES = re.compile(rf"[\[(]? *({_TIME})(?: *(?:-+>?|[,;]) *| +)({_TIME}) *[\])]?")
 
@@ -82,7 +89,7 @@ class Suspicion(NamedTuple):
 
 
 class TimeEvidence:
-    """Collects the first rows that have these `columns`, and judges them together."""
+    """Collects some successive rows that have these `columns`, and judges them together."""
 
     def __init__(self, columns: ManifestColumns) -> None:
         self._columns = columns
@@ -120,6 +127,13 @@ class TimeEvidence:
             stop = self._columns.name("stop")
             cause = f"its {stop} counts samples, and no row has {_FEWEST_SAMPLES} of them"
             return Suspicion(line, cause, f"For seconds, give --end-column {stop}.")
+        if self._doubts_samples and self._may_count_milliseconds():
+            cause = f"its {self._columns.name('stop')} may count samples or milliseconds"
+            hint = (
+                "Write seconds in the columns start and end. If they are samples, call the column "
+                "of audio wav, as SpeechBrain does."
+            )
+            return Suspicion(line, cause, hint)
         if not self._seeks_columns:
             return None
 
@@ -134,10 +148,19 @@ class TimeEvidence:
             return self._suspicion(line, "since it has only half of a stretch", names, suspects)
         return None
 
+    def constant_cells(self) -> RecordFields:
+        """Return the unused cells that were alike in all the rows. Later ones may be times."""
+        if not (self._rows and self._seeks_columns and self._columns.dialect.may_have_other_times):
+            return {}
+        first, *others = (row.record for row in self._rows)
+        unused = first.keys() - self._columns.names_in_use()
+        names = sorted(filter(self._may_be_time, unused))[:_MAX_SUSPECTS]
+        return {x: first[x] for x in names if all(other[x] == first[x] for other in others)}
+
     # The columns that may be times
 
     def _suspects(self) -> dict[str, list[float]]:
-        """Return the unused columns that hold only times, which fit the recordings in some unit.
+        """Return the unused columns that hold mostly times, which fit the recordings in some unit.
 
         A column of zeros, or of the recordings' own lengths, would cut nothing, and is left out.
         """
@@ -153,7 +176,7 @@ class TimeEvidence:
         cells += (dict(_cells(row.record, names, in_use)) for row in self._rows[_MEASURED_ROWS:])
         suspects = {}
         for name in plausible:
-            if any(row.get(name, 0) is None for row in cells):
+            if not _mostly(row[name] is not None for row in cells if name in row):
                 continue
             values = [row.get(name) or 0.0 for row in cells]
             if any(values) and self._units_of(values) and not self._is_whole_length(values):
@@ -203,6 +226,15 @@ class TimeEvidence:
     def _has_only_tiny_stretches(self) -> bool:
         spans = map(float.__sub__, self._values_of("stop"), self._values_of("start"))
         return 0 < max(spans) < _FEWEST_SAMPLES
+
+    def _may_count_milliseconds(self) -> bool:
+        """Whether the stretches are brief as samples, and would fit the recordings as ms."""
+        stops = self._values_of("stop")
+        spans = map(float.__sub__, stops, self._values_of("start"))
+        if not 0 < statistics.median(spans) < _BRIEF_SECONDS * NOMINAL_RATE:
+            return False
+        longest = max(self._lengths)
+        return longest < math.inf and max(stops) / 1000 <= longest + MAX_OVERSHOOT_SECONDS
 
     def _of_shared_recording(self, suspects: dict[str, list[float]]) -> Suspicion | None:
         """Rows that name one recording would all get the same audio, or overlap to its end."""
@@ -335,7 +367,7 @@ def _has_word(name: str, pattern: re.Pattern[str]) -> bool:
 
 def _mostly(facts: Iterable[bool]) -> bool:
     found = list(facts)
-    return sum(found) >= _MOST * len(found)
+    return sum(found) >= _MOST * len(found) or sum(found) == len(found) - 1 > 1
 
 
 def _measure(source: AudioSource) -> tuple[float, int]:
@@ -349,4 +381,4 @@ def _measure(source: AudioSource) -> tuple[float, int]:
                     length = audio.reach(), audio.rate
             if length[1]:
                 return length[0] / length[1], length[1]
-    return float("inf"), NOMINAL_RATE
+    return math.inf, NOMINAL_RATE

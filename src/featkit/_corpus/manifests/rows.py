@@ -116,6 +116,8 @@ class ManifestRows:
             parser = self._parsers.get((names, inner)) or self._add_parser(names, inner)
             audio = audio.get("file") or audio.get("files") or audio.get("path")
         utterance = parser.parse(line, record, audio, source)
+        if parser.constant_cells and not parser.evidence:
+            parser.watch_again_if_changed(record)
         if evidence := parser.evidence:
             evidence.add(line, record, utterance.source)
             if not evidence.wants_rows:
@@ -170,9 +172,13 @@ class ManifestRows:
 
     def _judge_times(self, parser: "_RowParser") -> None:
         evidence, parser.evidence = parser.evidence, None
-        if evidence and (suspicion := evidence.judge()):
+        if not evidence:
+            return
+        if suspicion := evidence.judge():
             line, cause, hint = suspicion
             raise JobError(f"{self._file_name}:{line}: {cause}", hint)
+        if parser.constant_cells is None:
+            parser.constant_cells = evidence.constant_cells()
 
 
 class _RowParser:
@@ -182,6 +188,7 @@ class _RowParser:
         self.columns = columns
         evidence = TimeEvidence(columns)
         self.evidence = evidence if evidence.wants_rows else None  # until it has been judged
+        self.constant_cells: RecordFields | None = None  # as the first evidence found them
         self._rows = rows
         self._paths = paths
         self._is_reported = False
@@ -249,13 +256,21 @@ class _RowParser:
         segment = Segment(key, recording, start, end, channel, line, constraints)
         return Utterance(key, source, segment, None, notes)
 
+    def watch_again_if_changed(self, record: RecordFields) -> None:
+        """Collect new evidence from this row on, if a cell that was constant has changed in it."""
+        cells = self.constant_cells
+        if cells and not cells.items() <= record.items():
+            self.constant_cells = {name: x for name, x in cells.items() if record[name] == x}
+            self.evidence = TimeEvidence(self.columns)
+
     def _report(self) -> None:
         columns = self.columns
         roles = ["key", "audio", "text", "speaker", "start", "end", "stop", "channel"]
         has_end = columns.has("end") or columns.has_times_in_samples
         if self._duration_is_bound or (columns.has("start") and not has_end):
             roles.insert(-1, "duration")
-        self._rows.context.dialect.note(columns.dialect.name, columns.used(*roles))
+        unit = {"unit": "samples"} if columns.has_times_in_samples else {}
+        self._rows.context.dialect.note(columns.dialect.name, columns.used(*roles) | unit)
         self._is_reported = True
 
     def _distinct_key(
