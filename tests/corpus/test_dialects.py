@@ -141,6 +141,29 @@ def test_nemos_text_and_speaker_come_before_its_normalized_text_and_label(clips)
     assert (texts, speakers) == ({"a": "2"}, {"a": "7"})
 
 
+def test_nemos_rows_with_skipme_are_left_out_and_counted(clips, caplog):
+    marks = {"a": "", "b": "noisy", "c": 0, "d": True, "e": False}
+    lines = [{"id": x, "audio_filepath": f"clips/{A}.wav", "_skipme": marks[x]} for x in marks]
+    lines.append(lines[0] | {"audio_filepath": "gone.wav", "_skipme": 1})
+    for text in (json_lines(lines), table_text([lines[0], *(x.values() for x in lines)])):
+        caplog.clear()
+        assert list(extract(write("m", text))) == ["a", "c", "e"]
+        assert "m: _skipme leaves out 3 of its rows" in caplog.text
+    assert "and none remains" in refusal(write("m", json_lines(lines[1:2])))
+
+
+def test_nemos_text_may_be_in_a_file(clips):
+    os.mkdir("far")
+    write("far/a.txt", "\ufeffone\r\ntwo\r\n")
+    line = {"audio_filepath": f"clips/{A}.wav", "text_filepath": "a.txt", "normalized_text": "no"}
+    lines = [line | {"id": "a"}, line | {"id": "b", "text": "own"}]
+    assert with_lists(write("far/m", json_lines(lines)))[1] == {"a": "one two", "b": "own"}
+    for name in ("gone.txt", "echo hi |", "-", f"{os.getcwd()}/clips/{A}.wav"):
+        write("m", json_lines([lines[0] | {"text_filepath": name}]))
+        assert "m:1: a has its text in" in refusal("m", write_text="text")
+        assert [(x.key, x.text) for x in featkit.open_corpus("m")] == [("a", None)]
+
+
 @pytest.mark.slow
 def test_a_dataset_and_the_written_lists_take_nemos_rules(clips):
     need("torch")

@@ -123,12 +123,13 @@ def test_gzipped_shards_and_shards_of_another_name(wanted):
         assert_read(audio, wanted)
 
 
-def test_a_manifest_that_is_elsewhere_needs_the_audio_root(wanted):
+def test_a_manifest_that_is_elsewhere_needs_the_audio_root(wanted, caplog):
     rows = rows_of()
     write("some.json", json_lines([rows[2], rows[3] | {"_skipme": "noisy"}, rows[4]]))
     assert "--audio-root" in refusal("some.json")
     some = {key: wanted[key] for key in ("_d_a", "_d_c-sub1")}
     assert_read("some.json", some, audio_root="tarred")
+    assert "some.json: _skipme leaves out 1 of its rows" in caplog.text
     write("array.json", json.dumps([rows[2], rows[4]], indent=2))
     assert_read("array.json", some, audio_root="tarred")
     assert_read("cat some.json |", some, audio_root="tarred")

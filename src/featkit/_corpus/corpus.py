@@ -80,7 +80,12 @@ class Corpus:
         An input that brings its audio along, such as an archive on a pipe, is read as the job goes.
         """
         lists = CorpusLists(
-            parse_rspecifier(audio), segments, access, options.manifests, annotations
+            parse_rspecifier(audio),
+            segments,
+            access,
+            options.manifests,
+            annotations,
+            jobs=job.options.jobs,
         )
         is_stream, chunks = lists.start()
         utterances: Iterable[Utterance]

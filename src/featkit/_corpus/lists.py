@@ -146,7 +146,8 @@ class Annotator:
 class CorpusLists:
     """Reads AUDIO and its lists, once. Malformed lines are added to `access.problems`.
 
-    If `audio` is a copy of a stream, errors name the `original` instead.
+    If `audio` is a copy of a stream, errors name the `original` instead. With `jobs` of 1, the
+    reading keeps to one core.
     """
 
     is_for_parts = False  # If set, each file comes with the stamp that a part's record needs.
@@ -159,6 +160,7 @@ class CorpusLists:
         options: ManifestOptions,
         annotations: AnnotationRequest,
         original: str | None = None,
+        jobs: int | None = None,
     ) -> None:
         if "" in (audio.name, segments):
             raise UsageError("AUDIO or --segments is an empty name", "Is a variable not set?")
@@ -180,6 +182,7 @@ class CorpusLists:
             is_copy=self.locator.is_copy,
             wants_notes=annotations.notes,
             wants_cuts=annotations.cuts,
+            may_use_second_core=jobs != 1,
             uses_text=annotations.notes and annotations.uses_text and not annotations.text,
         )
         self.other_files = self._reading.other_files
@@ -191,13 +194,16 @@ class CorpusLists:
 
     def chunks(self) -> Iterator[UtteranceChunk]:
         """The utterances in order. Their files have not been looked for yet."""
-        if isinstance(self._audio.name, LiveAudio):
-            recordings = in_chunks(self._audio.name.utterances(self._reading))
-        else:
-            recordings = read_utterances(self._audio, self._reading)
         if self._segments is None:
-            return recordings
-        return self._joined(recordings, self._read_segments(self._segments))
+            return self._read_audio()
+        return self._joined(self._read_audio(), self._read_segments(self._segments))
+
+    def _read_audio(self) -> Iterator[UtteranceChunk]:
+        if isinstance(self._audio.name, LiveAudio):
+            yield from in_chunks(self._audio.name.utterances(self._reading))
+        else:
+            yield from read_utterances(self._audio, self._reading)
+        self._reading.report_skipped_rows()
 
     def start(
         self, wrap: Callable[[Iterator[UtteranceChunk]], Iterator[UtteranceChunk]] = iter

@@ -93,6 +93,7 @@ class ReadingContext:
     wants_notes: bool = False  # the text and the speakers
     uses_text: bool = False  # whether AUDIO's own text is stored or served, if it has any
     wants_cuts: bool = False  # the fields of lhotse's cuts, in order to write new cuts
+    may_use_second_core: bool = True  # to parse a large manifest
     may_stream: bool = False  # whether it can take audio as that comes by
 
     # What the reader has found.
@@ -100,6 +101,7 @@ class ReadingContext:
     is_streaming_audio: bool | None = None
     is_manifest: bool = False  # whether relative paths may start elsewhere than here
     is_list: bool = False  # whether it is a wav.scp or a list of shards, which may run commands
+    skipped_rows: int = 0  # that the manifest itself says to leave out
     other_files: Counter[str] = field(default_factory=Counter)  # passed over, by extension
     spool: Spool = field(default_factory=Spool)  # for audio that is brought along
     searches: PathSearches = field(default_factory=PathSearches)
@@ -148,6 +150,16 @@ class ReadingContext:
         if topic not in self._warned_of:
             self._warned_of.add(topic)
             _log.warning("%s", message)
+
+    def report_skipped_rows(self) -> None:
+        """Call this once all of AUDIO has been read."""
+        if not self.skipped_rows:
+            return
+        message = f"{self.audio_name}: _skipme leaves out {self.skipped_rows} of its rows"
+        if self._line_of_key:
+            self.warn_once("skipped rows", message)
+        else:
+            self.problems.add(f"{message}, and none remains", "Remove that field to read them.")
 
     def paths_of_manifest(
         self,

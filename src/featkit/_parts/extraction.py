@@ -73,7 +73,7 @@ def features_in_parts(
         shared, stamp_source = _share_with_workers(job, given, archives.files, options.part)
         annotations = annotations_for(settings)
         lists = CorpusLists(
-            shared, segments, access, settings.manifests, annotations, original=given.name
+            shared, segments, access, settings.manifests, annotations, given.name, options.jobs
         )
         lists.is_for_parts = True
         listed = UtteranceList(lists.chunks())

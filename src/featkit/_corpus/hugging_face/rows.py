@@ -23,7 +23,7 @@ from featkit._corpus.reading import (
     key_from_text,
 )
 from featkit._corpus.utterances import Utterance, Utterances
-from featkit._errors import DataError, raise_unless_skippable, with_location
+from featkit._errors import DataError, Filtered, raise_unless_skippable, with_location
 from featkit._io.file_types import content_type_of, open_and_peek
 from featkit._io.records import RecordFields
 from featkit._io.specifiers import to_bytes
@@ -208,6 +208,9 @@ class HubTable:
                 utterance = self._parse(row)
             except UnsupportedUtterance as error:
                 utterance = error.as_utterance(place)
+            except Filtered:
+                context.skipped_rows += 1
+                continue
             except DataError as error:
                 raise_unless_skippable(error)
                 context.problems.add(f"{place}: {error.message}", error.hint)

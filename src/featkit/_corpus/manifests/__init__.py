@@ -7,6 +7,7 @@ Any other is a flat row, which passes through these modules:
     headerless.py    how to tell the tables that have no header, and what their columns are
     fields.py        which column holds what, by the dialect and the options
     rows.py          the utterance
+    text_files.py    a transcript that the row has in another file
     ignored_times.py whether the columns that are left over look like times
 
 `described_folders.py` reads a folder of audio by the manifest that lies in it.

@@ -77,6 +77,9 @@ class Dialect:
     # Where a relative path is looked for. The first is the owner's own rule.
     folders: tuple[SearchFolder, ...] = ("working", "manifest", "clips")
 
+    skip_column: str = ""  # A record in which this is true is left out.
+    text_file_column: str = ""  # It names a file with the transcript, for a record with no `text`.
+
     duration_is_bound: bool = False  # It cuts even with no start, and the audio may end sooner.
     # Whether users add columns of times to such a manifest, and expect them to cut the audio.
     may_have_other_times: bool = True
@@ -131,6 +134,8 @@ NEMO = Dialect(
     key_of_path=key_from_path,  # Its corpora use one file name in many folders.
     source_of_path=_nemo_source,
     folders=("manifest", "clips", "working"),
+    skip_column="_skipme",
+    text_file_column="text_filepath",
     duration_is_bound=True,
     may_have_other_times=False,
 )

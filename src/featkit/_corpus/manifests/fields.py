@@ -169,6 +169,10 @@ class ManifestColumns:
     def has(self, role: str) -> bool:
         return bool(self._paths[role])
 
+    def spelled(self, name: str) -> str:
+        """Return this name as the records spell it, or "" if they have no such field."""
+        return self._outer[name][0] if name and name in self._outer else ""
+
     def path(self, role: str) -> FieldPath:
         return self._paths[role]
 

@@ -90,11 +90,12 @@ def _parsed_blocks(
     context: ReadingContext,
 ) -> Iterator[tuple[_NumberedText, _UsualCuts | None]]:
     usual_blocks = 0
+    has_second_core = context.may_use_second_core and usable_cores() > 1
     for block in blocks:
         cuts = parse(block)
         yield block, cuts
         usual_blocks += cuts is not None
-        if usual_blocks == _BLOCKS_ON_ONE_CORE and cuts and usable_cores() > 1:
+        if usual_blocks == _BLOCKS_ON_ONE_CORE and cuts and has_second_core:
             from featkit._io.second_core import map_on_second_core  # Few manifests need it.
 
             yield from map_on_second_core(parse, blocks, context.inputs.commands)

@@ -24,7 +24,7 @@ from featkit._corpus.reading import (
     has_extension,
 )
 from featkit._corpus.utterances import Utterance, Utterances
-from featkit._errors import DataError, JobError, raise_unless_skippable, with_location
+from featkit._errors import DataError, Filtered, JobError, raise_unless_skippable, with_location
 from featkit._io import records
 from featkit._io.file_types import PeekedInput, content_type_of, open_and_peek
 from featkit._io.inputs import display_name
@@ -49,8 +49,9 @@ def utterances_of_records(
 ) -> Utterances:
     """Parse each record, and yield the utterances whose keys are valid and new.
 
-    `parse` may raise three kinds of error:
+    `parse` may raise four kinds of error:
 
+    - `Filtered`, if the record says that it is to be left out. Such records are counted.
     - `DataError`, if the record is malformed. That is noted as a problem, and the reading goes on.
     - `UnsupportedUtterance`, which makes an utterance that fails when its turn comes.
     - `JobError`, if the whole file is wrong. That ends the reading.
@@ -64,6 +65,9 @@ def utterances_of_records(
             utterance = parse(line, record)
         except UnsupportedUtterance as error:
             utterance = error.as_utterance(f"{file_name}:{line}")
+        except Filtered:
+            context.skipped_rows += 1
+            continue
         except DataError as error:
             problem = with_location(raise_unless_skippable(error), f"{file_name}:{line}")
             context.problems.add(problem.message, problem.hint)

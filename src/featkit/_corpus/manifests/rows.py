@@ -5,6 +5,7 @@ WeNet         {"key": "a", "wav": "a.wav", "txt": "...", "start": 1.5, "end": 3.
 SpeechBrain   {"wav": {"file": "{data_root}/a.wav", "start": 24000, "stop": 56000}}
 """
 
+import functools
 import re
 from array import array
 from collections.abc import Callable
@@ -17,6 +18,7 @@ from featkit._audio.sources import AudioSource, join_sources
 from featkit._corpus.manifests.dialects import Dialect, normal_name
 from featkit._corpus.manifests.fields import ManifestColumns
 from featkit._corpus.manifests.ignored_times import TimeEvidence
+from featkit._corpus.manifests.text_files import read_text_file
 from featkit._corpus.reading import (
     ManifestPaths,
     ReadingContext,
@@ -26,7 +28,7 @@ from featkit._corpus.reading import (
     key_from_text,
 )
 from featkit._corpus.utterances import Annotations, Utterance
-from featkit._errors import DataError, JobError
+from featkit._errors import DataError, Filtered, JobError
 from featkit._io.record_values import NUMBER, parse_count, parse_number, parse_text
 from featkit._io.records import RecordFields
 
@@ -34,6 +36,7 @@ _CHANNEL_OF_SIDE = {"A": 0, "B": 1, "L": 0, "R": 1, "LEFT": 0, "RIGHT": 1}
 # A name such as CH1, which does not say whether it counts from 0 or from 1.
 _NAMED_CHANNEL = re.compile(r"ch[a-z]*[ _-]?[0-9]+", re.IGNORECASE)
 _PLACEHOLDER_SECONDS = 100_000  # NeMo's `transcribe` writes this duration for any file.
+_FALSE_CELLS = ("", "0", "0.0", "false")
 _MAX_PARSERS = 64  # JSON may have other names in each record.
 
 _PLAIN_TIMES = ManifestConstraints()
@@ -107,7 +110,10 @@ class ManifestRows:
     def parse(
         self, line: int, record: RecordFields, source: AudioSource | None = None
     ) -> Utterance:
-        """Return the record's utterance. If `source` is given, its path only makes its key."""
+        """Return the record's utterance. If `source` is given, its path only makes its key.
+
+        Raises `Filtered` for a record that is marked to be left out.
+        """
         names = tuple(record)
         parser = self._parsers.get((names, ())) or self._add_parser(names, ())
         audio = parser.columns.get(record, "audio")
@@ -133,6 +139,21 @@ class ManifestRows:
             self._has_text = bool(notes.text.strip())
             self._empty_text_column = columns.name("text")
         return notes
+
+    def text_in_file(self, path: str) -> str | None:
+        """Return the transcript in this file. One that cannot be read matters only if text does."""
+        try:
+            text = read_text_file(self._text_paths.source(path).name, self.context.inputs)
+        except UnsupportedUtterance:
+            if self.context.uses_text:
+                raise
+            return None
+        self._has_text |= bool(text)
+        return text
+
+    @functools.cached_property
+    def _text_paths(self) -> ManifestPaths:
+        return self.context.paths_of_manifest(self._manifest, ("working", "manifest"))
 
     def finish(self) -> None:
         """Report what only the rows together show to be wrong."""
@@ -196,6 +217,9 @@ class _RowParser:
         dialect = columns.dialect
         self._source_of_path = dialect.source_of_path
         self._duration_is_bound = dialect.duration_is_bound
+        self._skip_name = columns.spelled(dialect.skip_column)
+        has_own_text = columns.options.text_column or columns.spelled("text")
+        self._text_file_name = "" if has_own_text else columns.spelled(dialect.text_file_column)
         self._start_name = columns.name("start")
         self._end_name = columns.name("end") or columns.name("stop") or columns.name("duration")
         self._has_edges = any(map(columns.has, ("start", "end", "stop")))
@@ -216,6 +240,8 @@ class _RowParser:
         columns = self.columns
         if not self._is_reported:
             self._report()
+        if self._skip_name and _is_true(record[self._skip_name]):
+            raise Filtered(f"it has {self._skip_name}")
         if not audio:
             raise DataError(f"its {columns.name('audio')} names no file", "Fix the line.")
         if isinstance(audio, list):
@@ -237,6 +263,9 @@ class _RowParser:
             key = key_from_text(key)
         notes = self._rows.notes(columns, record)
         try:
+            if notes and self._text_file_name and (text_file := record[self._text_file_name]):
+                text = self._rows.text_in_file(parse_text(text_file, self._text_file_name))
+                notes = notes._replace(text=text)
             channels = self._channels(record) if self._has_channel else ()
         except UnsupportedUtterance as error:
             raise error.for_key(key) from None
@@ -269,8 +298,12 @@ class _RowParser:
         has_end = columns.has("end") or columns.has_times_in_samples
         if self._duration_is_bound or (columns.has("start") and not has_end):
             roles.insert(-1, "duration")
-        unit = {"unit": "samples"} if columns.has_times_in_samples else {}
-        self._rows.context.dialect.note(columns.dialect.name, columns.used(*roles) | unit)
+        used = columns.used(*roles)
+        if self._text_file_name:
+            used["text"] = self._text_file_name
+        if columns.has_times_in_samples:
+            used["unit"] = "samples"
+        self._rows.context.dialect.note(columns.dialect.name, used)
         self._is_reported = True
 
     def _distinct_key(
@@ -387,6 +420,11 @@ class _RowParser:
             return () if side is None else (side,)  # Any other word is a broadcaster's name.
         hint = "Give its number from 0, or use --channel."
         raise UnsupportedUtterance(f"has the {name} {value!r}", hint)
+
+
+def _is_true(value: object) -> bool:
+    """Any text counts, such as a reason, unless it is how a table spells false."""
+    return value.lower() not in _FALSE_CELLS if isinstance(value, str) else bool(value)
 
 
 def _milliseconds(seconds: float) -> str:

@@ -363,7 +363,7 @@ class TarredCorpora:
             record[_AUDIO_FIELD] = prefix + name
             return parser.parse(line_in_audio(line, rows.name, context), record, source)
 
-        if wanted := [(line, record) for line, record in own_rows if not record.get("_skipme")]:
+        if own_rows:
             hint = repeated_key_hint(context)
-            yield from utterances_of_records(wanted, parse, rows.name, context, key_hint=hint)
+            yield from utterances_of_records(own_rows, parse, rows.name, context, key_hint=hint)
             parser.finish()
