@@ -17,6 +17,7 @@ import soundfile
 import featkit
 from tests.support.corpora import expected, json_lines, with_lists
 from tests.support.files import assert_same, extract, refusal, run, wav_bytes, write
+from tests.support.hugging_face import write_table
 from tests.support.oracles import need
 
 A, B = "spk1-utt1", "spk2-utt1"
@@ -336,12 +337,19 @@ def write_audio_folder(metadata):
         shutil.copy(f"clips/{key}.wav", f"set/{split}/audio")
         rows = [{"file_name": f"audio/{key}.wav", "id": 1, "text": f'"{key}", said', "start": 0.5}]
         cells = [list(rows[0]), *(row.values() for row in rows)]
-        write(
-            f"set/{split}/{metadata}", table_text(cells) if "csv" in metadata else json_lines(rows)
-        )
+        name = f"set/{split}/{metadata}"
+        if "parquet" in metadata:
+            write_table(name, {column: [value] for column, value in rows[0].items()})
+        else:
+            write(name, table_text(cells) if "csv" in metadata else json_lines(rows))
 
 
-@pytest.mark.parametrize("metadata", ["metadata.csv", "metadata.jsonl"])
+METADATA = pytest.mark.parametrize(
+    "metadata", ["metadata.csv", "metadata.jsonl", "metadata.parquet"]
+)
+
+
+@METADATA
 def test_an_audio_folder_gives_the_whole_files_that_its_metadata_lists(clips, metadata, caplog):
     write_audio_folder(metadata)
     shutil.copy(f"clips/{A}.wav", "set/test/unlisted.wav")
@@ -366,7 +374,7 @@ def test_metadata_that_describes_only_a_corner_of_a_folder_is_passed_over(clips)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("metadata", ["metadata.csv", "metadata.jsonl"])
+@METADATA
 def test_an_audio_folder_beside_datasets(clips, metadata, monkeypatch):
     need("datasets")
     import datasets
@@ -380,7 +388,8 @@ def test_an_audio_folder_beside_datasets(clips, metadata, monkeypatch):
     texts = ['"Yes," she said', "two\nlines", "naïve, 你好", "plain"]
     columns = {"file_name": [f"audio/{key}.wav" for key in clips], "text": texts}
     rows = datasets.Dataset.from_dict(columns)
-    (rows.to_csv if "csv" in metadata else rows.to_json)(f"set/{metadata}")
+    writers = {".csv": rows.to_csv, ".jsonl": rows.to_json, ".parquet": rows.to_parquet}
+    writers[Path(metadata).suffix](f"set/{metadata}")
     theirs = datasets.load_dataset("audiofolder", data_dir="set", cache_dir="cache")["train"]
     theirs = theirs.cast_column("audio", datasets.Audio(decode=False))
     for audio in ("set", f"set/{metadata}"):
