@@ -261,3 +261,16 @@ def test_snappy_whose_blocks_refer_to_each_other_is_not_taken():
     reader = SnappyReader.at_start(MemoryStore(b"\x84\x80\x04" + literal + copy), 0, 2**16 + 4)
     with pytest.raises(ValueError, match="cannot be unpacked"):
         reader.read(2**16 + 4)
+
+
+@pytest.mark.parametrize("layout", ["data/{}-00000-of-00001.parquet", "en/{}.clean/0.arrow"])
+def test_a_folder_of_several_splits_is_refused_with_hints_that_work(clips, layout):
+    train, test, *_ = clips
+    for split, key in (("train", train), ("test", test)):
+        name = "contest/" + layout.format(split)
+        os.makedirs(os.path.dirname(name), exist_ok=True)
+        write_table(name, {"audio": cells_of([key])})
+    said = refusal("contest")
+    assert "contest has the splits test, train" in said
+    one, every = said.split("'")[1::2]
+    assert (list(extract(one)), list(extract(every))) == ([train], [test, train])

@@ -143,6 +143,14 @@ def test_a_missing_or_damaged_half_of_a_shard_is_refused(clips, name):
     assert f"{path} is missing" in refusal("shar", skip_bad="all")
 
 
+def test_a_gap_in_the_numbers_is_refused_with_a_hint_that_works(clips):
+    export(cuts_of(clips), shard_size=1)
+    os.remove("shar/cuts.000001.jsonl.gz"), os.remove("shar/recording.000001.tar")
+    said = refusal("shar", skip_bad="all")
+    assert "the shard shar/cuts.000001.jsonl.gz is missing" in said
+    assert list(extract(said.split("'")[1])) == ["a.1", "c", "e"]
+
+
 def test_tars_in_another_folder(clips):
     export(cuts_of(clips))
     theirs = as_lhotse_reads()

@@ -18,6 +18,7 @@ from typing import Protocol
 
 from featkit._audio.sources import URL, AudioSource
 from featkit._corpus.folders import FolderListing
+from featkit._corpus.hugging_face.saved_dataset import refuse_several_splits
 from featkit._corpus.reading import ReadingContext, first_line_of, has_extension, key_from_text
 from featkit._corpus.shards import nemo, shar
 from featkit._corpus.shards.members import ListedShard, check_is_shard, source_of_shard
@@ -140,6 +141,7 @@ def is_folder_of_shards(folder: FolderListing, options: ManifestOptions) -> bool
 
 def read_folder_of_shards(folder: FolderListing, context: ReadingContext) -> Utterances:
     """Read the shards at any depth. Those that have manifests must be all that these list."""
+    refuse_several_splits(folder)
     names = shar.shards_of_folder(folder, context)
     manifests = (file for file in folder.files if has_extension(file, *SHARD_MANIFEST_EXTENSIONS))
     folder.count_others([*names, *filter(_is_named_for_shards, manifests)], context)

@@ -28,7 +28,12 @@ from featkit._errors import DataError
 from featkit._io.file_types import PeekedInput, foreign_file_error, open_and_peek
 from featkit._io.record_values import parse_text
 from featkit._io.records import RecordFields
-from featkit._io.shar_names import shar_field_and_suffix, shar_sibling, shar_sibling_names
+from featkit._io.shar_names import (
+    refuse_gap_in_shar,
+    shar_field_and_suffix,
+    shar_sibling,
+    shar_sibling_names,
+)
 from featkit._io.specifiers import to_bytes
 from featkit._options.job import ManifestOptions
 
@@ -121,6 +126,7 @@ def shards_of_folder(folder: FolderListing, context: ReadingContext) -> list[str
         _, suffix = shar_field_and_suffix(path) or ("", "")
         if suffix[1:].isdigit() and os.path.dirname(path) in folders:
             with_recordings(path, context)  # for its error
+    refuse_gap_in_shar(file for file in folder.files if os.path.dirname(file) in folders)
     return shards
 
 
