@@ -11,7 +11,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from featkit._corpus.variants import Variants
 from featkit._options.declare import as_flag, format_option_value
+from featkit._options.job import InputOptions
 from featkit._parts.files import PartFiles
 from featkit._parts.plan import Part
 from featkit._parts.records import PartRecord, RecordOptions
@@ -80,7 +82,9 @@ class StalenessCheck:
         return ""
 
     def _has_corrected_values(self, part: Part, record: PartRecord) -> bool:
-        """Whether featkit 0.1 made the part, in one of the ways that it got wrong."""
+        """Whether an earlier featkit made the part, in one of the ways that it got wrong."""
+        if _ignored_a_cast(part, record):
+            return True
         if not record.featkit.startswith("0.1."):
             return False
         if self.files.has_statistics and "pad_to" in record.options:
@@ -217,7 +221,13 @@ def _name_archives(files: PartFiles, numbers: Iterable[int]) -> str:
 
 def _lacks_lhotse_padding(part: Part, record: PartRecord) -> bool:
     """Whether one of lhotse's cuts came out shorter than stated, where it is now padded."""
-    made_seconds = dict(zip(record.keys, record.seconds, strict=True))
+    variants = _variants_of(record)
+    # The chunks of a line add up to it, and each of its channels is as long as the others.
+    by_channel: dict[tuple[str, int | None], float] = defaultdict(float)
+    for key, seconds in zip(record.keys, record.seconds, strict=True):
+        line, variant = variants.parse(key)
+        by_channel[line, variant.channel] += seconds
+    made_seconds = {line: seconds for (line, _), seconds in by_channel.items()}
     for key, _, segment, _, _ in part.utterances:
         stated = segment.constraints if segment and key in made_seconds else None
         if segment and stated and stated.rate and stated.times in ("exact", "whole"):
@@ -225,3 +235,25 @@ def _lacks_lhotse_padding(part: Part, record: PartRecord) -> bool:
             if (end - segment.start - made_seconds[key]) * stated.rate > 0.5:
                 return True
     return False
+
+
+def _ignored_a_cast(part: Part, record: PartRecord) -> bool:
+    """Whether a row of a table came out at another rate, or with more channels, than it states."""
+    if not part.utterances.has_shards:
+        return False
+    casts = {key: source.cast for key, source, *_ in part.utterances if source.cast}
+    if not casts:
+        return False
+    variants = _variants_of(record)
+    multichannel = set(record.multichannel or ())
+    for position, (key, made_rate) in enumerate(zip(record.keys, record.rates, strict=True)):
+        rate, channels = casts.get(variants.line_of(key), (0, 0))
+        if rate not in (0, made_rate) or (channels == 1 and position in multichannel):
+            return True
+    return False
+
+
+def _variants_of(record: PartRecord) -> Variants:
+    """Only the record's options tell which line of the list each of its keys is from."""
+    names = record.options.keys() & {"speed", "channel", "chunk"}
+    return Variants(InputOptions(**{name: record.options[name] for name in names}))
