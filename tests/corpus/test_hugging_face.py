@@ -210,6 +210,33 @@ def test_an_iterable_dataset_is_a_stream(clips):
         assert "<IterableDataset> can only be read in order" in said
 
 
+@pytest.mark.parametrize(
+    "step",
+    [
+        lambda stream: stream.filter(lambda row: row["text"]),
+        lambda stream: stream.map(lambda row: {"more": 1}),
+        lambda stream: stream.rename_column("text", "sentence").remove_columns("speaker_id"),
+    ],
+)
+def test_a_stream_that_would_need_torchcodec_gets_a_hint_that_works(clips, step, monkeypatch):
+    stream = dataset_of(clips).to_iterable_dataset()
+    monkeypatch.setattr(datasets.config, "TORCHCODEC_AVAILABLE", False)
+    assert ".decode(False)" in refusal(step(stream), UsageError)
+    assert_same(extract(step(stream.decode(False))), expected(clips))
+
+
+def test_a_bad_row_does_not_take_the_text_from_the_others(clips, caplog):
+    first, second, *_ = cells_of(clips)
+    columns = {"audio": [first, None, second], "text": list("abc"), "speaker": list("xyz")}
+    item = AudioDataset(make_dataset(columns), FRONT, skip_bad=1)[0]
+    assert (item["text"], item["label"]) == ("a", 0) and "no item gets" not in caplog.text
+
+    dataset = make_dataset({"audio": [first, second], "text": ["a", None]})
+    assert "text" not in AudioDataset(dataset, FRONT, skip_bad=1)[0]
+    assert "text_column= and skip_bad=" in caplog.text
+    assert AudioDataset(dataset, FRONT, text_column="text", skip_bad=1)[0]["text"] == "a"
+
+
 def test_an_endless_stream_of_samples_with_no_features(voice):
     def rows():
         while True:

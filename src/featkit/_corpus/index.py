@@ -10,6 +10,7 @@ indexed.py opens the audio of the rows.
 
 import gc
 import glob
+import itertools
 import marshal
 import os
 import pickle
@@ -81,7 +82,9 @@ class IndexRequest:
     # If true, a bad utterance keeps its row, and fails when it is opened. So ranks that lack
     # different files still plan from the same rows. If false, all bad ones are refused together.
     keeps_bad: bool = False
-    hint_for_bad: str = "Fix the input, or leave out such utterances with skip_bad='1%'."
+    hint_for_bad: str = (
+        "Fix the input, or leave such utterances out with skip_bad=10 or skip_bad='1%'."
+    )
 
     def with_data_dir_expanded(self) -> "IndexRequest":
         """If `audio` is a data directory, name its lists in its place."""
@@ -139,6 +142,7 @@ class CorpusIndex:
     sample_rates: Array  # of those counts; NOMINAL_RATE where the lists give only seconds
     labels: list[str]  # each class once
     has_label_sequences: bool  # in place of classes
+    bad_rows: int  # that fail whenever they are opened. The next two numbers do not count them.
     rows_with_text: int
     rows_with_label: int
     crc32: int  # of the keys, texts, labels and segments. The audio may move without changing it.
@@ -230,6 +234,7 @@ class _IndexRows:
     sample_counts: "array[int]" = field(default_factory=lambda: array("q"))
     sample_rates: "array[int]" = field(default_factory=lambda: array("q"))
     labels: set[str | None] = field(default_factory=set)
+    bad: int = 0
     with_text: int = 0
     with_label: int = 0
     crc32: int = 0
@@ -297,6 +302,7 @@ class _IndexBuilder:
             sample_rates=np.asarray(rows.sample_rates),
             labels=[label for label in rows.labels if label],
             has_label_sequences=has_label_sequences,
+            bad_rows=rows.bad,
             rows_with_text=rows.with_text,
             rows_with_label=rows.with_label,
             crc32=rows.crc32,
@@ -327,6 +333,11 @@ class _IndexBuilder:
             rows.labels.update(labels)
         rows.with_text += len(texts) - texts.count(None)
         rows.with_label += len(labels) - labels.count(None)
+        if any(faults := column(column(chunk, Utterance.source), AudioSource.fault)):
+            for text, label in itertools.compress(zip(texts, labels, strict=True), faults):
+                rows.bad += 1
+                rows.with_text -= text is not None
+                rows.with_label -= label is not None
         # Loader states and pickled datasets store this checksum, so its terms must not change.
         stretches = [each and (each.start, each.end, each.channel) for each in segments]
         terms = map(ascii, zip(keys, texts, labels, stretches, strict=True))

@@ -3,7 +3,7 @@
 import copy
 import itertools
 import numbers
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from featkit._audio.base import BadAudio
@@ -18,14 +18,14 @@ from featkit._corpus.hugging_face.columns import (
 from featkit._corpus.hugging_face.rows import HubKeys, HubRow, HubTable
 from featkit._corpus.reading import ReadingContext
 from featkit._corpus.utterances import Utterances
-from featkit._errors import DataError, with_location
+from featkit._errors import DataError, UsageError, with_location
 from featkit._io.stores import ByteStore
 
 
 def utterances(dataset: Any, context: ReadingContext) -> Utterances:
     name = context.audio_name
     features = features_of_live(dataset)
-    records = iter(_undecoded(dataset))
+    records = _records_of(dataset, name)
     first = next(records, None)
     if first is None:
         return
@@ -41,6 +41,19 @@ def utterances(dataset: Any, context: ReadingContext) -> Utterances:
     numbered = enumerate(itertools.chain([first], records), 1)
     rows = (_row_of(number, record, columns, context) for number, record in numbered)
     yield from HubTable(columns, keys, context, name=name).utterances(rows)
+
+
+def _records_of(dataset: Any, name: str) -> Iterator[Any]:
+    """A step such as `filter` keeps the features that the stream had then, and so decodes."""
+    try:
+        yield from _undecoded(dataset)
+    except ImportError as error:
+        if "torchcodec" not in str(error):
+            raise
+        raise UsageError(
+            f"{name} decodes its audio for a step such as filter or map, which needs torchcodec",
+            "Put .decode(False) before those steps, and featkit will decode the audio.",
+        ) from None
 
 
 def _undecoded(dataset: Any) -> Any:

@@ -194,9 +194,15 @@ class AudioDataset(BaseDataset):
 
     def _check_text_and_labels(self) -> None:
         indexes = [source.index for source in self._sources]
-        self._omit_if_partial("label", [index.rows_with_label for index in indexes])
-        if "text" not in self._omitted_fields:
-            self._omit_if_partial("text", [index.rows_with_text for index in indexes])
+        for field, keyword, counts in (
+            ("label", "speaker_column", [index.rows_with_label for index in indexes]),
+            ("text", "text_column", [index.rows_with_text for index in indexes]),
+        ):
+            if any(counts) and field not in self._omitted_fields:
+                # A bad row never becomes an item, so it lacks nothing.
+                counts = [n + index.bad_rows for n, index in zip(counts, indexes, strict=True)]
+                hint = f" To leave out those records instead, give {keyword}= and skip_bad=."
+                self._omit_if_partial(field, counts, hint)
         if self._options.needs_text:
             for source, rows in zip(self._sources, self._selection.kept_rows, strict=True):
                 self._refuse_missing_text(source, rows)

@@ -161,7 +161,7 @@ class BaseDataset:
         ]
         return max((share for share in shares if share is not None), default=None)
 
-    def _omit_if_partial(self, field: str, counts: Sequence[int]) -> None:
+    def _omit_if_partial(self, field: str, counts: Sequence[int], hint: str = "") -> None:
         """Drop a field that only some records have, since a batch needs it in all items or none.
 
         `counts` says how many records of each source have the field.
@@ -171,8 +171,8 @@ class BaseDataset:
             return
         pairs = zip(self._sources, counts, strict=True)
         first_lacking = next(source.name for source, count in pairs if count < len(source))
-        message = "%d of %d records have no %s, the first in %s, so no item gets that field"
-        _log.warning(message, total - sum(counts), total, field, first_lacking)
+        message = "%d of %d records have no %s, the first in %s, so no item gets that field.%s"
+        _log.warning(message, total - sum(counts), total, field, first_lacking, hint)
         self._omitted_fields += (field,)
 
     # What users call
