@@ -70,6 +70,7 @@ class CorpusClip(Clip):
     variant: Variant = _AS_LISTED
     recording_seconds: float = 0  # at the usual speed, if the corpus `measures_recordings`
     is_channel_checked: bool = False
+    is_whole: bool = True  # False for one of several pieces that --chunk has cut an utterance into
 
     def view(self, **changes: Any) -> Self:
         """The channel is checked first, on the whole utterance: a crop may fall in a pause."""

@@ -287,4 +287,10 @@ def _chunks_of(clip: CorpusClip, chunk_samples: int) -> Iterator[CorpusClip]:
     for number, (first, stop) in enumerate(spans):
         variant = clip.variant._replace(chunk=number)
         key = variant.key(clip.utterance.key)
-        yield clip.view(first=clip.first + first, stop=clip.first + stop, key=key, variant=variant)
+        yield clip.view(
+            first=clip.first + first,
+            stop=clip.first + stop,
+            key=key,
+            variant=variant,
+            is_whole=clip.length <= chunk_samples,
+        )
