@@ -6,6 +6,7 @@ import json
 import numpy as np
 
 import featkit
+import featkit._tables.lhotse.catalog  # now, since the fuzzer sees into no module that loads later
 from tests.fuzz.tables import _read_every_way
 from tests.support.files import write
 

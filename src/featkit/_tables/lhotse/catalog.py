@@ -4,10 +4,10 @@ All records are parsed when the table is opened. So its keys, lengths, texts and
 before any matrix is read, and so are the cuts that cannot be read at all.
 """
 
+import codecs
 import contextlib
 import functools
 import glob
-import io
 import itertools
 import os
 import re
@@ -56,7 +56,7 @@ _FIELD_OF_FEATURES = re.compile(r'"num_features"\s*:\s*"?[0-9]')
 # A lone cuts.jsonl.gz does not make a folder Shar, since a data directory may have one too.
 _FILE_OF_SHAR = re.compile(r"features(\.[0-9]+)?\.tar|cuts\.[0-9]+\.jsonl(\.gz)?")
 _TAR_ENDINGS = (".tar", ".tar.gz", ".tgz")
-_BLOCK_CHARACTERS = 2**20
+_BLOCK_BYTES = 2**20
 _WHITE_SPACE = re.compile(f"[{ASCII_SPACE}]+")
 # lhotse's frames are centred, so none is lost at an edge. A manifest does not state their length.
 _USUAL_TIMING = FrameTiming(0.01, 25.0, snip_edges=False)
@@ -154,8 +154,8 @@ def _records_in(file: PeekedInput, access: TableAccess) -> Iterator[tuple[int, R
     lines = RecordFile(f"scp:{file.name}", "a cut", access.inputs, access.problems, file.stream)
     if not from_bytes(file.head).lstrip("\ufeff" + ASCII_SPACE).startswith("["):
         return json_lines(lines)
-    text = io.TextIOWrapper(file.stream, "utf-8-sig", "surrogateescape")
-    return json_items(iter(lambda: text.read(_BLOCK_CHARACTERS), ""), lines, "[")
+    blocks = iter(lambda: file.stream.read(_BLOCK_BYTES), b"")
+    return json_items(codecs.iterdecode(blocks, "utf-8-sig", "surrogateescape"), lines, "[")
 
 
 class _ListedCut(NamedTuple):
