@@ -240,14 +240,48 @@ def test_a_loader_with_workers_serves_every_cut(cuts):
     assert sorted(key for batch in loader for key in batch["key"]) == sorted(cuts.ids)
 
 
-def test_cmvn_takes_the_stored_features_without_their_padding(cuts):
+def test_cmvn_takes_the_stored_features(cuts):
     assert featkit.compute_cmvn(MANIFEST, "stats").stored_features == "lhotse's kaldi-fbank"
     rows = np.concatenate(list(loaded(cuts).values())).astype("f8")
     statistics = table_of("stats")["stats"]
     np.testing.assert_allclose(statistics[0], [*rows.sum(0), len(rows)], rtol=1e-6)
 
-    featkit.compute_cmvn(saved(cuts.pad(duration=20), "padded.jsonl"), "of_padded")
-    np.testing.assert_allclose(table_of("of_padded")["of_padded"], statistics, rtol=1e-6)
+
+@pytest.mark.parametrize("direction", ["right", "left", "both"])
+def test_padding_at_either_end_is_not_taken_for_speech(cuts, direction):
+    def statistics_of(source):
+        featkit.compute_cmvn(source, "stats")
+        return table_of("stats")["stats"]
+
+    padded = [cut.pad(num_frames=2000, direction=direction, preserve_id=True) for cut in cuts]
+    featkit.convert(saved(padded, "padded.jsonl"), "copy.ark", "copy.scp")
+    featkit.pack("padded.jsonl", "pack")
+    rows = np.concatenate(list(loaded(padded).values())).astype("f8")
+    rows = rows[rows.max(axis=1) > -20]  # lhotse pads with -23.
+    for source in ("padded.jsonl", "copy.scp", "pack"):
+        np.testing.assert_allclose(statistics_of(source)[0], [*rows.sum(0), len(rows)], rtol=1e-6)
+
+    key, matrix = padded[0].id, padded[0].load_features()
+    is_audio = matrix.max(axis=1) > -20
+    featkit.convert("padded.jsonl", "fewer.ark", then="subsample-feats --n=3", keys=write("k", key))
+    assert statistics_of("fewer.ark")[0, -1] == is_audio[::3].sum()
+    featkit.slice_features("padded.jsonl", write("segments", f"a {key} 1 -1"), "slice.ark")
+    assert statistics_of("slice.ark")[0, -1] == is_audio[100:].sum()
+
+    for name, source in (("plain.ark", MANIFEST), ("padded.ark", "padded.jsonl")):
+        featkit.compute_vad(source, name, vad_energy_threshold=0, vad_energy_mean_scale=1)
+    voiced = featkit.load("padded.ark", key)
+    assert voiced.any() and not voiced[~is_audio].any()
+    np.testing.assert_array_equal(voiced[is_audio], featkit.load("plain.ark", key))
+
+
+def test_a_cut_that_is_only_padding(cuts):
+    silence = cuts[0].pad(4).tracks[1].cut
+    message = refused(featkit.compute_cmvn, saved([cuts[0], silence]), "stats")
+    assert silence.id in message and "nothing but padding" in message
+    featkit.compute_vad(MANIFEST, "vad.ark")
+    assert featkit.load("vad.ark", silence.id).tolist() == [0] * silence.num_frames
+    assert FeatureDataset(MANIFEST)[1]["feats"].shape == (silence.num_frames, 80)
 
 
 @pytest.mark.slow

@@ -26,12 +26,15 @@ def vad_change(options: ComputeVadOptions, warnings: JobWarnings) -> MatrixChang
     def decide(stored: StoredMatrix) -> StoredMatrix:
         matrix = stored.as_float_matrix()
         key, features = matrix.key, matrix.rows
-        if matrix.unpadded is None:
+        audio = matrix.audio_rows
+        if len(audio) == matrix.frames:
             decisions = apply_step(step.for_utterance(key, features), features)
+        elif not audio:
+            decisions = np.zeros(matrix.frames, np.float32)
         else:  # Padding is unvoiced, and must not pull the mean energy down.
-            speech = read_whole(features)[: matrix.unpadded]
+            speech = read_whole(features)[audio.start : audio.stop]
             decisions = read_whole(apply_step(step.for_utterance(key, speech), speech))
-            decisions = np.pad(decisions, (0, matrix.frames - matrix.unpadded))
+            decisions = np.pad(decisions, (audio.start, matrix.frames - audio.stop))
         if isinstance(decisions, np.ndarray) and not decisions.any():
             warnings.about_recording(key, f"{key} has no voiced frame")
         return matrix.with_rows(decisions)

@@ -23,8 +23,13 @@ class Matrix:
 
     @property
     def unpadded(self) -> int | None:
-        """The number of rows that come from the audio, if padding follows them."""
+        """If it ends in padding, the number of rows before that."""
         return self.facts.unpadded if self.facts else None
+
+    @property
+    def audio_rows(self) -> range:
+        """The rows that are left without the padding at either end."""
+        return range(self.frames)[self.facts.leading if self.facts else 0 : self.unpadded]
 
     @property
     def stated_frame_seconds(self) -> float | None:

@@ -75,7 +75,7 @@ class CmvnSums(Generic[AnyMatrix]):
         if rows.ndim != 2 or not rows.size or rows.dtype.kind == "c":
             raise DataError(f"it is {rows.dtype} {rows.shape}, not a matrix with frames")
         rows = read_unless_long(rows)
-        frames = matrix.unpadded or matrix.frames
+        frames = len(matrix.audio_rows)
         if isinstance(rows, Rows):
             later = functools.partial(self._sum, matrix, rows, self._on_threads)
             return UtteranceStatistics(matrix.key, owner, frames, later)
@@ -87,9 +87,10 @@ class CmvnSums(Generic[AnyMatrix]):
         weights = self._weights_of(matrix.key, rows) if self._weights_of else None
         if weights is not None and weights.shape != rows.shape[:1]:
             raise DataError(f"it has {rows.shape[0]} frames, and weights of {weights.shape}")
-        if matrix.unpadded == 0:
+        audio = matrix.audio_rows
+        if not audio:
             raise DataError("it is nothing but padding")
-        blocks = split_into_spans(matrix.unpadded or matrix.frames, _BLOCK_ROWS)
+        blocks = [(first, min(first + _BLOCK_ROWS, audio.stop)) for first in audio[::_BLOCK_ROWS]]
         sum_block = functools.partial(_sum_block, rows, weights)
         with np.errstate(all="ignore"):  # `_add` refuses NaN and infinity.
             return functools.reduce(np.add, each(sum_block, blocks))

@@ -88,14 +88,15 @@ def as_float32_rows(rows: Array | Rows) -> Array | Rows:
 
 
 def _facts_after_steps(facts: FrameFacts, steps: "Sequence[ParsedStep]") -> FrameFacts:
-    timing, unpadded = facts
+    timing, unpadded, leading = facts
     for parsed in steps:
         step = parsed.step
         if timing:
             timing = timing.after_step(step.pace, keeps_times=step.is_counted)
         if unpadded is not None:
             unpadded = math.ceil(unpadded / step.pace) if step.is_counted else None
-    return FrameFacts(timing, unpadded)
+        leading = math.ceil(leading / step.pace) if step.is_counted else 0
+    return FrameFacts(timing, unpadded, leading)
 
 
 def provenance_after_steps(

@@ -64,13 +64,15 @@ class FrameFacts(NamedTuple):
     """What is known about the rows of one matrix."""
 
     timing: FrameTiming | None
-    unpadded: int | None = None  # If padding follows the audio's rows, the number of those rows.
+    unpadded: int | None = None  # If the matrix ends in padding, the number of rows before that.
+    leading: int = 0  # the rows of padding that it starts with, as a cut of lhotse's may
 
     def of_rows(self, rows: range) -> Self:
         """The facts of a range of this matrix's rows."""
+        leading = min(len(rows), max(0, self.leading - rows.start))
         if self.unpadded is None or self.unpadded >= rows.stop:
-            return self._replace(unpadded=None)
-        return self._replace(unpadded=max(0, self.unpadded - rows.start))
+            return self._replace(unpadded=None, leading=leading)
+        return self._replace(unpadded=max(0, self.unpadded - rows.start), leading=leading)
 
 
 class Provenance(NamedTuple):
@@ -85,7 +87,7 @@ class Provenance(NamedTuple):
     config: str = ""  # as --print-config gives it. Empty if no config can express the options.
     changes: tuple[str, ...] = ()  # what was done to the features afterwards, such as add-deltas
     timing: FrameTiming | None = None  # of the first matrix, and usually of all
-    # Empty unless the front end pads. Then "recorded", or "unknown" if nothing says by how much.
+    # Empty unless rows are padding. Then "recorded", or "unknown" if nothing says by how much.
     padding: str = ""
 
     def changed_by(self, change: str) -> Self:
@@ -110,6 +112,7 @@ class _UnusualEntries(NamedTuple):
 
     unpadded: dict[str, int]
     other_timings: dict[str, int]  # a position in `TableRecord.other_timings`
+    leading: dict[str, int]
 
 
 @dataclass(repr=False, eq=False)
@@ -130,9 +133,10 @@ class TableRecord:
     @functools.cached_property
     def _entries(self) -> _UnusualEntries:
         if self.is_uniform or self.unparsed_entries is None:
-            return _UnusualEntries({}, {})
+            return _UnusualEntries({}, {}, {})
         try:
-            return _UnusualEntries(**unseal_json(_ENTRIES_FORMAT, self.unparsed_entries))
+            fields = unseal_json(_ENTRIES_FORMAT, self.unparsed_entries)
+            return _UnusualEntries(**{"leading": {}} | fields)
         except TypeError:
             raise _damaged_record(self.path) from None
 
@@ -148,6 +152,9 @@ class TableRecord:
         if facts.unpadded is not None:
             self._entries.unpadded[entry] = facts.unpadded
             self.is_uniform = False
+        if facts.leading:
+            self._entries.leading[entry] = facts.leading
+            self.is_uniform = False
         if facts.timing != self.provenance.timing:
             if facts.timing not in self.other_timings:
                 self.other_timings.append(facts.timing)
@@ -156,13 +163,13 @@ class TableRecord:
 
     def facts_of(self, entry: str | None) -> FrameFacts:
         """The facts of an entry. None means the only entry, in a file that has no keys."""
-        unpadded, timing_numbers = self._entries
+        unpadded, timing_numbers, leading = self._entries
         if entry is None:
-            entry = next(iter(unpadded or timing_numbers), "")
+            entry = next(iter(unpadded or timing_numbers or leading), "")
         timing = self.provenance.timing
         if entry in timing_numbers:
             timing = self.other_timings[timing_numbers[entry]]
-        return FrameFacts(timing, unpadded.get(entry))
+        return FrameFacts(timing, unpadded.get(entry), leading.get(entry, 0))
 
     def options_at(self, time_ns: int) -> str:
         """The checksum of the options that the table had at that time."""
@@ -178,7 +185,10 @@ class TableRecord:
             "data": self.data,
             "earlier": self.earlier,
         }
-        entries = b"" if self.is_uniform else seal_json(_ENTRIES_FORMAT, self._entries._asdict())
+        unusual = self._entries._asdict()
+        if not unusual["leading"]:  # as in nearly every table
+            del unusual["leading"]
+        entries = b"" if self.is_uniform else seal_json(_ENTRIES_FORMAT, unusual)
         return seal_json(_TABLE_FORMAT, fields) + entries
 
     @classmethod

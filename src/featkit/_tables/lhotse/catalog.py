@@ -281,8 +281,9 @@ class LhotseCatalog(Catalog):
     def _open(self, plan: CutFeatures) -> StoredArray:
         stored = plan.open(self._storage)
         timing = self._timing._replace(frame_seconds=plan.layout.frame_seconds)
-        unpadded = plan.unpadded()
-        stored.facts = FrameFacts(timing, unpadded if unpadded < plan.frames else None)
+        audio = plan.audio_rows()
+        unpadded = audio.stop if audio.stop < plan.frames else None
+        stored.facts = FrameFacts(timing, unpadded, leading=audio.start)
         return stored
 
     def notes(self, key: str) -> EntryNotes:
@@ -348,7 +349,7 @@ class LhotseCatalog(Catalog):
             provenance = Provenance(options, features=" and ".join(self._types))
         elif provenance.padding:  # The cuts end where the front end's padding starts.
             provenance = provenance.changed_by("slice")
-        is_padded = any(plan.unpadded() < plan.frames for plan in self._plans())
+        is_padded = any(len(plan.audio_rows()) < plan.frames for plan in self._plans())
         provenance = provenance._replace(
             timing=self._timing, padding="recorded" if is_padded else ""
         )

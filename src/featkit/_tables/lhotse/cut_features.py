@@ -77,9 +77,9 @@ class CutFeatures:
     def shape(self) -> tuple[int, ...]:
         return self.frames, self.layout.columns
 
-    def unpadded(self) -> int:
-        """The number of rows up to the last that is not padding."""
-        return self.frames
+    def audio_rows(self) -> range:
+        """From the first row that is not padding to the last."""
+        return range(self.frames)
 
     def addresses(self) -> Iterator[MatrixAddress]:
         """The stored matrices that it is made of."""
@@ -259,6 +259,9 @@ def _open_part(part: CutFeatures, storage: FeatureStorage) -> StoredArray:
 class ConstantRows(CutFeatures):
     value: float
 
+    def audio_rows(self) -> range:
+        return range(0)
+
     def open(self, storage: FeatureStorage) -> StoredArray:
         def read(first: int, stop: int) -> Array:
             return np.full((stop - first, self.layout.columns), self.value, np.float32)
@@ -273,8 +276,9 @@ class PaddedFeatures(CutFeatures):
     content: CutFeatures
     value: float
 
-    def unpadded(self) -> int:
-        return min(self.frames, self.content.unpadded())
+    def audio_rows(self) -> range:
+        content = self.content.audio_rows()
+        return range(self.frames)[content.start : content.stop]
 
     def addresses(self) -> Iterator[MatrixAddress]:
         return self.content.addresses()
@@ -313,10 +317,14 @@ class MixedFeatures(CutFeatures):
     tracks: list[_PlacedTrack]
     reference: CutFeatures  # one of the tracks, unless it is muted
 
-    def unpadded(self) -> int:
-        sounds = [track for track in self.tracks if not isinstance(track.features, ConstantRows)]
-        ends = (track.first + track.features.unpadded() for track in sounds)
-        return min(self.frames, max(ends, default=self.frames))
+    def audio_rows(self) -> range:
+        edges = [
+            track.first + edge
+            for track in self.tracks
+            if (rows := track.features.audio_rows())
+            for edge in (rows.start, rows.stop)
+        ]
+        return range(self.frames)[min(edges, default=0) : max(edges, default=0)]
 
     def addresses(self) -> Iterator[MatrixAddress]:
         for part in dict.fromkeys([*(track.features for track in self.tracks), self.reference]):
