@@ -328,6 +328,16 @@ def test_another_field_as_the_text(cuts):
     assert FeatureDataset(saved(cuts))[0]["text"] == "Book."
     featkit.pack(MANIFEST, "pack", text_column="custom.texts.1")
     assert FeatureDataset("pack")[0]["text"] == "IS SPOKEN"
+    message = refused(featkit.pack, MANIFEST, "other", text_column="texts")
+    assert "no cut has a text in the field texts" in message
+
+
+def test_a_text_with_words_from_beyond_its_cut_gets_a_warning(cuts, caplog):
+    featkit.pack(saved(cuts.pad(duration=20)), "whole")
+    featkit.convert(saved([cuts[0].truncate(duration=0.3, preserve_id=True)]), "out.ark")
+    assert not caplog.text
+    featkit.pack(MANIFEST, "cut_short")
+    assert caplog.text.count("the text of spk1-utt1, and of any like it, goes beyond") == 1
 
 
 def test_the_frame_shift_comes_from_the_manifest(audio_cuts):

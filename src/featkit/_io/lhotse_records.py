@@ -18,6 +18,8 @@ from featkit._io.record_values import NUMBER_LIMIT, parse_count, parse_number, p
 from featkit._io.records import RecordFields
 
 FIX_LINE_HINT = "Fix the line."
+# A supervision may reach this far beyond its cut before the text deserves a warning.
+MAX_OVERHANG_SECONDS = 0.1
 _PARSED_TRACKS: Any = object()  # as the name of a field, which no JSON can spell
 _PLAIN_TYPES = frozenset({str, int, float, bool, bytes, type(None)})
 
@@ -136,6 +138,16 @@ def supervisions_of(cut: RecordFields) -> list[RecordFields]:
     if len(supervisions) < 2:
         return supervisions
     return sorted(supervisions, key=lambda supervision: number(supervision, "start"))
+
+
+def reach_beyond(supervisions: list[RecordFields], cut: RecordFields) -> bool:
+    """Whether any lies partly outside the cut, whose text then has words that it does not hold."""
+    last_end = duration_of(cut) + MAX_OVERHANG_SECONDS
+    for supervision in supervisions:
+        start = number(supervision, "start")
+        if start < -MAX_OVERHANG_SECONDS or start + number(supervision, "duration") > last_end:
+            return True
+    return False
 
 
 def text_of(supervision: RecordFields, field: str = "") -> str | None:

@@ -9,6 +9,7 @@ import contextlib
 import functools
 import glob
 import itertools
+import logging
 import os
 import re
 import zlib
@@ -29,6 +30,7 @@ from featkit._io.shard_ranges import expand_ranges
 from featkit._io.snapshots import file_changed_error, stamp_of_path
 from featkit._io.specifiers import ASCII_SPACE, from_bytes
 from featkit._io.text import InputProblems
+from featkit._options.job import NO_COLUMN
 from featkit._tables.access import TableAccess
 from featkit._tables.catalog import Catalog, TableEntry
 from featkit._tables.corpus_tables import FoundFeatures, live_set_of
@@ -49,6 +51,8 @@ from featkit._tables.lhotse.storage import (
 from featkit._tables.notes import EntryNotes
 from featkit._tables.provenance import FrameFacts, FrameTiming, Provenance, options_checksum
 from featkit._tables.stored import StoredArray
+
+_log = logging.getLogger(__name__)
 
 _FIELD_OF_LHOTSE = re.compile(rb'"(supervisions|tracks|feat_value|storage_type)"\s*:')
 _FIELD_OF_AUDIO = re.compile(rb'"sources"\s*:')
@@ -164,6 +168,7 @@ class _ListedCut(NamedTuple):
     features: CutFeatures | DataError
     text: str | None
     speaker: str | None
+    has_excess_text: bool  # whether a supervision goes on beyond the cut
 
 
 class LhotseCatalog(Catalog):
@@ -180,6 +185,7 @@ class LhotseCatalog(Catalog):
         self._access = access
         self._storage = FeatureStorage(access, relocate)
         self._cuts: dict[str, _ListedCut] = {}
+        self._has_warned_of_text = False
         stamps_before = list(map(stamp_of_path, manifests))
         for manifest in manifests:
             self._read_manifest(manifest)
@@ -187,6 +193,7 @@ class LhotseCatalog(Catalog):
             for number, item in enumerate(live_set_of(name), 1):
                 self._add(name, number, fields.plain_record(item))
         access.problems.raise_if_any()
+        self._refuse_unknown_fields()
 
         addresses = (address for plan in self._plans() for address in plan.addresses())
         self._format_by_path: dict[str | None, str] = {}
@@ -219,7 +226,9 @@ class LhotseCatalog(Catalog):
         features: CutFeatures | DataError
         try:
             key = _key_of(record, line)
-            text, speaker = self._notes_of(record)
+            supervisions = fields.supervisions_of(record)
+            text, speaker = self._notes_of(supervisions)
+            has_excess_text = bool(text) and fields.reach_beyond(supervisions, record)
             try:
                 features = parse_features(record, self._storage, f"{file}:{line}: {key}")
             except UnreadableCut as error:
@@ -230,15 +239,14 @@ class LhotseCatalog(Catalog):
             problem = with_location(raise_unless_skippable(error), f"{file}:{line}")
             self._access.problems.add(problem.message, problem.hint)
             return
-        cut = _ListedCut(file, line, features, text, speaker)
+        cut = _ListedCut(file, line, features, text, speaker, has_excess_text)
         if (first := self._cuts.setdefault(key, cut)) is not cut:
             cause = f"{file}:{line}: {key} is at {first.file}:{first.line} too"
             self._access.problems.add(cause, "Give the cuts new ids, with modify_ids.", key)
 
-    def _notes_of(self, record: RecordFields) -> EntryNotes:
+    def _notes_of(self, supervisions: list[RecordFields]) -> EntryNotes:
         """The supervisions' texts in order, and their speaker if all have the same."""
         columns = self._access.columns
-        supervisions = fields.supervisions_of(record)
         texts = [fields.text_of(each, columns.text_column) for each in supervisions]
         present = [text for text in texts if text is not None]
         speakers = {fields.speaker_of(each, columns.speaker_column) for each in supervisions}
@@ -247,6 +255,17 @@ class LhotseCatalog(Catalog):
             " ".join(present) if present else None,
             _WHITE_SPACE.sub("_", speaker.strip()) or None if speaker else None,
         )
+
+    def _refuse_unknown_fields(self) -> None:
+        """A misspelt --text-column would otherwise give a pack with no text."""
+        columns = self._access.columns
+        for note, field in (("text", columns.text_column), ("speaker", columns.speaker_column)):
+            notes = (getattr(cut, note) for cut in self._cuts.values())
+            if field not in ("", NO_COLUMN) and all(each is None for each in notes):
+                raise DataError(
+                    f"{self.name}: no cut has a {note} in the field {field} of its supervisions",
+                    f"Check --{note}-column. A field within another is written as custom.NAME.",
+                )
 
     def _plans(self) -> Iterator[CutFeatures]:
         return (x.features for x in self._cuts.values() if isinstance(x.features, CutFeatures))
@@ -288,6 +307,9 @@ class LhotseCatalog(Catalog):
 
     def notes(self, key: str) -> EntryNotes:
         cut = self._cuts[key]
+        if cut.has_excess_text and not self._has_warned_of_text:
+            self._has_warned_of_text = True
+            _log.warning("the text of %s, and of any like it, goes beyond its features", key)
         return EntryNotes(cut.text, cut.speaker)
 
     def frames(self) -> NDArray[np.int64] | None:
