@@ -443,6 +443,17 @@ def test_a_table_that_is_not_of_features_is_refused(columns, words):
     assert message.startswith("x.parquet") and words in message
 
 
+def test_a_table_with_audio_too_gives_that_to_a_front_end(voice):
+    columns = {"audio": [{"bytes": wav_bytes(voice), "path": "a.wav"}], "feats": [ONES.tolist()]}
+    write_foreign("both.parquet", columns | {"key": ["a"]})
+    assert featkit.pack("both.parquet", "stored").frames == len(ONES)
+    featkit.pack("both.parquet", "computed", preset="lhotse")
+    assert_same(table_of("computed"), {"a": featkit.FrontEnd(preset="lhotse")(voice, 16000)})
+    featkit.compute_cmvn("both.parquet", "stats", num_mel_bins=40)
+    assert featkit.load("stats").shape == (2, 41)
+    assert featkit.inspect(write_foreign("no_keys.parquet", columns))["kind"] == "audio"
+
+
 def test_features_are_not_taken_for_audio():
     store("x.parquet", {"a": ONES})
     assert "features" in refused(featkit.extract_fbank, "x.parquet", "x.ark")

@@ -82,7 +82,7 @@ def _open_folder(name: str, access: TableAccess, relocate: Callable[[str], str])
         raise DataError(f"the data directory {name} has no feats.scp", hint)
     if is_saved_dataset(name):
         hint = "If it holds audio, it may be the AUDIO of fbank, cmvn or pack."
-        raise DataError(f"{name} is a saved dataset with no column feats", hint)
+        raise DataError(f"{name} is a saved dataset that lacks the column key or feats", hint)
     return FolderCatalog(name, access)
 
 

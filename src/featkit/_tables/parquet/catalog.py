@@ -42,12 +42,14 @@ def find_features(name: str, access: TableAccess) -> FoundFeatures | None:
     errors = []
     for path in paths:
         try:
-            if not _holds_features(path, access):
-                return None
+            columns, has_audio = _glance_at(path, access)
         except DataError as error:
             errors.append(error)
-        else:
-            return FoundFeatures(lambda relocate: ParquetCatalog(name, paths, access))
+            continue
+        # Without keys, features beside audio are just one more column of a corpus.
+        if "feats" not in columns or (has_audio and "key" not in columns):
+            return None
+        return FoundFeatures(lambda relocate: ParquetCatalog(name, paths, access), has_audio)
     if errors:
         raise errors[0]
     return None
@@ -61,16 +63,17 @@ def _files_of(name: str) -> list[str]:
     return with_missing_shards(name, sorted(glob.glob(name), key=os.fsencode))
 
 
-def _holds_features(path: str, access: TableAccess) -> bool:
+def _glance_at(path: str, access: TableAccess) -> tuple[list[str], bool]:
+    """The columns that a file is sure to have, and whether it holds audio."""
     file = ColumnFile(access.files, path, {})
     head = read_bytes(file.store, 0, len(OWN_START))
     if head == OWN_START:
-        return True
+        return ["key", "feats"], False
     if head.startswith(_GZIP_START):  # Only a stream of audio is read through gzip.
-        return False
+        return [], True
     with naming_table_in_errors(path):
-        columns, _ = file.describe()
-    return "feats" in columns
+        columns, has_audio, _ = file.describe()
+    return columns, has_audio
 
 
 class _FeatureFile:
@@ -81,7 +84,7 @@ class _FeatureFile:
         self._file = file
         with naming_table_in_errors(path):
             self._trailer = read_trailer(self._file.store)
-            self.columns, writer_name = self._file.describe()
+            self.columns, _, writer_name = self._file.describe()
             if writer_name == WRITER_NAME and not self._trailer:
                 raise damaged_error("it does not start as featkit's Parquet files do")
             for column in ("key", "feats"):

@@ -6,6 +6,7 @@ objects have no types, and are `Any` here.
 """
 
 import contextlib
+import re
 from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -21,10 +22,17 @@ _MAX_BATCH_ROWS = 4096
 _BYTES_OF_EMPTY_STRING = 64  # as Python holds it
 _MOST_GROWTH = 1024  # of a column of features, from its stored size. Padding compresses very well.
 _MAX_IDLE_FILES = 4
+_AUDIO_TYPE = re.compile(r"(large_)?binary|struct<(.*, )?(bytes|sampling_rate): ")
 
 # The Parquet files of one table that are open and not in use, by path. To open one means parsing a
 # footer that describes all its groups, which must not be done again for each of them.
 IdleFiles = dict[str, tuple[WatchedHandle, ParquetTable]]
+
+
+class FileContents(NamedTuple):
+    columns: list[str]
+    has_audio: bool  # whether a column has files, or samples with their rate
+    writer_name: str  # of the program that wrote the file, if it says
 
 
 class ColumnBatch(NamedTuple):
@@ -43,12 +51,14 @@ class ColumnFile:
         self.is_parquet = read_bytes(self.store, 0, len(PARQUET_MAGIC)) == PARQUET_MAGIC
         self.encoding = "parquet" if self.is_parquet else "arrow"
 
-    def describe(self) -> tuple[list[str], str]:
-        """The names of the columns, and of the program that wrote the file if it says."""
+    def describe(self) -> FileContents:
         with self._opened() as table:
             if isinstance(table, ParquetTable):
-                return table.file.schema_arrow.names, table.file.metadata.created_by or ""
-            return table.schema.names, ""
+                schema, writer_name = table.file.schema_arrow, table.file.metadata.created_by
+            else:
+                schema, writer_name = table.schema, ""
+        has_audio = any(_AUDIO_TYPE.match(str(field.type)) for field in schema)
+        return FileContents(schema.names, has_audio, writer_name or "")
 
     def texts(self, name: str) -> list[list[str | None]]:
         """A column of text or of integers, as text, block by block."""
