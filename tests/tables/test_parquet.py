@@ -388,6 +388,14 @@ def test_a_pattern_is_one_table_whose_files_keep_their_own_records(clips):
     assert "different front ends" in refused(featkit.compute_cmvn, "other-*.parquet", "cmvn")
 
 
+def test_a_range_is_one_table_and_may_lack_no_file():
+    for number in (0, 1, 3):
+        store(f"x-0000{number}-of-00004.parquet", {f"{number}": ONES})
+    assert list(table_of("x-{00000..00001}-of-00004.parquet")) == ["0", "1"]
+    for name in ("x-{00000..00003}-of-00004.parquet", "x-*.parquet"):
+        assert "x-00002-of-00004.parquet" in refused(featkit.compute_cmvn, name, "stats")
+
+
 def test_a_table_that_is_replaced_while_it_is_open_is_refused():
     pickled = pickle.dumps(featkit.open_table(store("x.parquet", {"a": ONES})))
     store("x.parquet", {"a": 2 * ONES})

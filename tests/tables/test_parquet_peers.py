@@ -13,7 +13,7 @@ import torch
 import featkit
 from featkit.training import FeatureDataset
 from tests.support.backends import need
-from tests.support.files import assert_same, store, table_of, write
+from tests.support.files import assert_same, refused, store, table_of, write
 
 
 @pytest.fixture(autouse=True)
@@ -69,6 +69,13 @@ def test_pandas_reads_it_with_and_without_datasets(table):
     subprocess.run([sys.executable, "-c", script], check=True)
     assert np.array_equal(np.load("first.npy"), table["spk1-utt1"])
     assert_same(table_of("y.parquet"), table)
+
+
+def test_a_live_dataset_is_no_table_until_it_is_saved(table):
+    dataset = from_parquet()
+    assert "to_parquet" in refused(FeatureDataset, dataset, error=featkit.UsageError)
+    dataset.to_parquet("saved.parquet")
+    assert len(FeatureDataset("saved.parquet")) == len(table)
 
 
 def test_what_datasets_has_saved_again_serves_a_loader_with_workers(table):

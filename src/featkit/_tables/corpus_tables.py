@@ -9,6 +9,7 @@ It gives None for anything that holds no features, and does not explain why: the
 of Kaldi's tables, has its turn next.
 """
 
+import glob
 import importlib
 import os
 import re
@@ -17,6 +18,7 @@ from typing import Any, NamedTuple, Protocol, cast
 
 from featkit._errors import DataError, EntryError, UsageError
 from featkit._io.file_types import content_type_of, open_and_peek
+from featkit._io.shard_ranges import expand_ranges
 from featkit._io.specifiers import PathName
 from featkit._tables.access import TableAccess
 from featkit._tables.catalog import Catalog
@@ -88,6 +90,20 @@ def find_stored_features(name: str, access: TableAccess) -> FoundFeatures | None
         if found:
             return found
     return None
+
+
+def files_named_by(name: str) -> list[str]:
+    """The file itself, or those of a pattern or a range. Empty if the first is no file.
+
+    The first file that is missing comes last, so that it is named when it cannot be read.
+    """
+    paths: list[str] = []
+    for each in [name] if os.path.lexists(name) else expand_ranges(name):
+        matches = [each] if os.path.lexists(each) else sorted(glob.glob(each), key=os.fsencode)
+        paths += matches or [each]
+        if not matches:
+            break
+    return paths if os.path.isfile(paths[0]) else []
 
 
 def _possible_formats(name: str, access: TableAccess) -> list[_CorpusFormat]:

@@ -7,7 +7,6 @@ before any matrix is read, and so are the cuts that cannot be read at all.
 import codecs
 import contextlib
 import functools
-import glob
 import itertools
 import logging
 import os
@@ -26,14 +25,13 @@ from featkit._io.file_types import PeekedInput, open_and_peek
 from featkit._io.record_values import parse_text
 from featkit._io.records import RecordFields, RecordFile, json_items, json_lines
 from featkit._io.shar_names import shar_field_and_suffix, shar_sibling
-from featkit._io.shard_ranges import expand_ranges
 from featkit._io.snapshots import file_changed_error, stamp_of_path
 from featkit._io.specifiers import ASCII_SPACE, from_bytes
 from featkit._io.text import InputProblems
 from featkit._options.job import NO_COLUMN
 from featkit._tables.access import TableAccess
 from featkit._tables.catalog import Catalog, TableEntry
-from featkit._tables.corpus_tables import FoundFeatures, live_set_of
+from featkit._tables.corpus_tables import FoundFeatures, files_named_by, live_set_of
 from featkit._tables.history import TableHistory
 from featkit._tables.lhotse.cut_features import (
     CutFeatures,
@@ -108,22 +106,13 @@ def _manifests_of(name: str) -> list[str]:
         files = filter(_FILE_OF_SHAR.fullmatch, sorted(os.listdir(name)))
         paths = [os.path.join(name, file) for file in files]
     else:
-        paths = [name] if os.path.lexists(name) else list(_files_of_pattern(name))
+        paths = files_named_by(name)
     manifests = (
         _cuts_beside(path) if path.endswith(".tar") else path
         for path in paths
         if _FILE_OF_SHAR.fullmatch(os.path.basename(path)) or not path.endswith(_TAR_ENDINGS)
     )
-    return list(dict.fromkeys(manifests)) if paths and os.path.isfile(paths[0]) else []
-
-
-def _files_of_pattern(pattern: str) -> Iterator[str]:
-    """The first file that is missing comes last, so that it is named when it cannot be read."""
-    for name in expand_ranges(pattern):
-        matches = sorted(glob.glob(name), key=os.fsencode) if "*" in name else []
-        yield from matches or [name]
-        if not (matches or os.path.exists(name)):
-            return
+    return list(dict.fromkeys(manifests))
 
 
 def _shard_beside(manifest: str, field: str) -> str | None:

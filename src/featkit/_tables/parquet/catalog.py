@@ -1,4 +1,4 @@
-"""x.parquet as an IN: one file, a pattern of files, or what `datasets` has saved of them."""
+"""x.parquet as an IN: one file, a pattern or a range of files, or what `datasets` has saved of them."""
 
 import bisect
 import functools
@@ -14,13 +14,14 @@ from featkit import _limits as limits
 from featkit._errors import DataError
 from featkit._io.parquet import naming_table_in_errors
 from featkit._io.saved_datasets import is_saved_dataset, saved_dataset_files, with_missing_shards
+from featkit._io.shard_ranges import SHARD_RANGE
 from featkit._io.specifiers import from_bytes
 from featkit._io.stores import read_bytes
 from featkit._options.job import NO_COLUMN
 from featkit._rows import Array
 from featkit._tables.access import TableAccess
 from featkit._tables.catalog import Catalog, TableEntry
-from featkit._tables.corpus_tables import FoundFeatures
+from featkit._tables.corpus_tables import FoundFeatures, files_named_by
 from featkit._tables.history import TableHistory
 from featkit._tables.notes import EntryNotes
 from featkit._tables.parquet import OWN_START
@@ -58,9 +59,9 @@ def find_features(name: str, access: TableAccess) -> FoundFeatures | None:
 def _files_of(name: str) -> list[str]:
     if os.path.isdir(name):
         return saved_dataset_files(name) if is_saved_dataset(name) else []
-    if os.path.lexists(name):
-        return [name]
-    return with_missing_shards(name, sorted(glob.glob(name), key=os.fsencode))
+    paths = files_named_by(name)
+    is_pattern = glob.has_magic(name) and not (os.path.lexists(name) or SHARD_RANGE.search(name))
+    return with_missing_shards(name, paths) if is_pattern else paths
 
 
 def _glance_at(path: str, access: TableAccess) -> tuple[list[str], bool]:

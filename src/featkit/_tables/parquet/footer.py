@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from featkit._io.parquet import SNAPPY, UNCOMPRESSED
 from featkit._tables.parquet.pages import PLAIN_ENCODING, RUNS_ENCODING, EncodedPage, FeatsType
 from featkit._tables.parquet.thrift import Int8, Int64, ThriftFields, encode_struct
 
@@ -17,7 +18,6 @@ WRITER_NAME = "featkit"
 # The values of the enumerations in parquet.thrift
 _INT32, _INT64, _FLOAT, _DOUBLE, _BYTE_ARRAY, _FIXED_BYTE_ARRAY = 1, 2, 4, 5, 6, 7
 _OPTIONAL, _REPEATED = 1, 2
-_UNCOMPRESSED, _SNAPPY = 0, 1
 # A type is annotated twice: for old readers by a number, and for new ones by a struct.
 _AS_STRING: ThriftFields = {6: 0, 10: {1: {}}}
 _AS_LIST: ThriftFields = {6: 3, 10: {3: {}}}
@@ -96,10 +96,10 @@ def _describe_group(group: WrittenGroup, columns: Sequence[str], feats: FeatsTyp
     described = []
     for name in columns:
         chunk = group.chunks[name]
-        path, value_type, codec = [name], _BYTE_ARRAY, _UNCOMPRESSED
+        path, value_type, codec = [name], _BYTE_ARRAY, UNCOMPRESSED
         if name == "feats":
             path += ["list", "element"] * (1 + len(feats.frame_shape))
-            value_type, codec = _number_type(feats)[1], _SNAPPY
+            value_type, codec = _number_type(feats)[1], SNAPPY
         fields = {
             1: value_type,
             2: [PLAIN_ENCODING, RUNS_ENCODING],
