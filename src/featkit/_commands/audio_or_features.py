@@ -32,7 +32,7 @@ PARTS_KEYWORDS = "parts", "part", "scheduler"
 _COLUMN_KEYWORDS = "text_column", "speaker_column"
 
 
-class AudioInput(NamedTuple):
+class FoundAudio(NamedTuple):
     """The AUDIO and --segments that an IN stands for."""
 
     audio: str
@@ -47,7 +47,7 @@ def find_audio(
     manifests: ManifestOptions,
     *,
     names_front_end: bool = False,
-) -> AudioInput | None:
+) -> FoundAudio | None:
     """Tell whether IN is audio. For stored features, return None and refuse any option for audio.
 
     `audio_keywords` are the options that the user gave and that only audio takes. They decide for
@@ -56,7 +56,7 @@ def find_audio(
     """
     lists = data_dir_files(source)
     if "wav.scp" in lists and (audio_keywords or "feats.scp" not in lists):
-        return AudioInput(lists["wav.scp"], segments or lists.get("segments"))
+        return FoundAudio(lists["wav.scp"], segments or lists.get("segments"))
     if found := find_stored_features(parse_rspecifier(source).name, access):
         audio_keywords = [name for name in audio_keywords if name not in _COLUMN_KEYWORDS]
         is_audio = found.has_audio and bool(audio_keywords or segments or names_front_end)
@@ -67,7 +67,7 @@ def find_audio(
     else:
         is_audio = bool(audio_keywords or segments)
     if is_audio:
-        return AudioInput(source, segments)
+        return FoundAudio(source, segments)
     if audio_keywords or segments is not None:
         flag = as_flag(audio_keywords[0] if audio_keywords else "segments")
         raise UsageError(f"{source} holds features, and {flag} is not an option for those")
@@ -109,7 +109,7 @@ class FeaturesOfAudio:
         job: Job,
         job_options: ExtractionJobOptions,
         access: TableAccess,
-        audio: AudioInput,
+        audio: FoundAudio,
         settings: ExtractionSettings,
         annotations: AnnotationRequest | None = None,
     ) -> None:

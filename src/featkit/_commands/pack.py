@@ -14,15 +14,15 @@ import numpy as np
 
 from featkit._commands.audio_or_features import (
     PARTS_KEYWORDS,
-    AudioInput,
     FeaturesOfAudio,
+    FoundAudio,
     find_audio,
     resolve_for_audio,
 )
 from featkit._commands.pack_output import PackItem, PackOutput, check_pack_options
-from featkit._corpus import live
 from featkit._corpus.joined_table import JoinedTable, text_and_labels_of_data_dir
 from featkit._corpus.lists import AnnotationRequest
+from featkit._corpus.live import AudioInput, audio_name
 from featkit._corpus.utterances import one_line
 from featkit._corpus.variants import Variants
 from featkit._engines.dither import utterance_seed
@@ -105,7 +105,7 @@ class _PackInput:
     without=(*_NAMES_OF_FRONT_END, *PARTS_KEYWORDS),
 )
 def pack(
-    source: live.AudioInput,
+    source: AudioInput,
     output: PathName,
     *,
     text: PathName | None = None,
@@ -136,7 +136,7 @@ def pack(
     >>> featkit.pack("feats.ark", "pack", dtype="float16").utterances
     4
     """
-    source = live.audio_name(source)
+    source = audio_name(source)
     options = OutputOptions(**pop_fields(flags, OutputOptions))
     check_pack_options(options)
     tokens = {"unit": unit, "start": start_token, "end": end_token, "unknown": unknown_token}
@@ -204,7 +204,7 @@ def _find_audio(
     front_end: FrontEndOptions,
     access: TableAccess,
     manifests: ManifestOptions,
-) -> AudioInput | None:
+) -> FoundAudio | None:
     if not front_end.given:  # Only with a front end is a command run to see if it sends audio.
         access = TableAccess(ReadPolicy(), access.inputs, access.problems)
     audio_keywords = [name for name in front_end.given if name not in _NAMES_OF_FRONT_END]
@@ -236,7 +236,7 @@ def _pack_audio(
     job: Job,
     job_options: ExtractionJobOptions,
     access: TableAccess,
-    audio: AudioInput,
+    audio: FoundAudio,
     settings: ExtractionSettings,
     given: _PackInput,
     packed: PackOutput,
