@@ -1,8 +1,7 @@
-"""x.parquet as an IN: one file, a pattern or a range of files, or what `datasets` has saved of them."""
+"""x.parquet as an IN: one file, a pattern of files, or what `datasets` has saved of them."""
 
 import bisect
 import functools
-import glob
 import itertools
 import os
 from collections.abc import Iterable, Iterator, Sequence
@@ -60,8 +59,8 @@ def _files_of(name: str) -> list[str]:
     if os.path.isdir(name):
         return saved_dataset_files(name) if is_saved_dataset(name) else []
     paths = files_named_by(name)
-    is_pattern = glob.has_magic(name) and not (os.path.lexists(name) or SHARD_RANGE.search(name))
-    return with_missing_shards(name, paths) if is_pattern else paths
+    names_each_file = os.path.lexists(name) or SHARD_RANGE.search(name)
+    return paths if names_each_file else with_missing_shards(name, paths)
 
 
 def _glance_at(path: str, access: TableAccess) -> tuple[list[str], bool]:
