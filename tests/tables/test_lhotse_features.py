@@ -350,7 +350,16 @@ def test_the_frame_shift_comes_from_the_manifest(audio_cuts):
     for source in (MANIFEST, "out.ark"):
         report = featkit.inspect(source)
         assert (report["kind"], report["frame_rate"], report["problems"]) == ("features", 50, [])
-    assert featkit.inspect(MANIFEST, audio_root=".")["kind"] == "audio"
+
+
+def test_inspect_reads_the_audio_on_request(cuts):
+    featkit.convert(MANIFEST, "a.ark", "data/feats.scp")
+    write("data/wav.scp", "".join(f"{cut.id} {cut.id}.wav\n" for cut in cuts))
+    for source in (MANIFEST, "data"):
+        assert featkit.inspect(source)["kind"] == "features"
+        report = featkit.inspect(source, audio=True)
+        assert (report["kind"], report["utterances"]) == ("audio", 4)
+    assert json.loads(run("inspect", "--audio", "--json", MANIFEST).stdout)["kind"] == "audio"
 
 
 @pytest.mark.slow

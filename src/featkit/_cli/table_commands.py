@@ -301,6 +301,7 @@ def pack_command(**flags: Any) -> None:
 def _inspect_params() -> list[click.Parameter]:
     return [
         *common.arguments("source", "key?"),
+        common.switch("--audio", "Input", "Read the audio of an IN that has stored features too."),
         common.file("--against", "Input", "Compare with this other table."),
         common.number(
             "--tolerance",

@@ -51,6 +51,7 @@ def survey(
     source: AudioInput,
     key: str | None = None,
     *,
+    audio: bool = False,
     against: PathName | None = None,
     tolerance: float | None = None,
     segments: PathName | None = None,
@@ -79,11 +80,11 @@ def survey(
             access.gate.refused_places = commands_not_run
 
         lists = data_dir_files(name)
-        if lists and "feats.scp" not in lists:
+        reads_feats_scp = "feats.scp" in lists and not (audio and "wav.scp" in lists)
+        if lists and not reads_feats_scp:
             name, segments = lists["wav.scp"], segments or lists.get("segments")
-        if segments is not None or (
-            "feats.scp" not in lists and _is_audio(name, access, manifests)
-        ):
+        is_told_audio = audio or segments is not None
+        if is_told_audio or (not reads_feats_scp and _is_audio(name, access, manifests)):
             if against is not None:
                 raise UsageError(f"--against compares features, and {name} is audio")
             corpus_lists = CorpusLists(
