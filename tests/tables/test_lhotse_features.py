@@ -176,6 +176,15 @@ def test_shar_as_a_folder_a_shard_or_a_live_set(cuts, compression):
     assert "Shar, which is not there" in refused(featkit.convert, "shar", "out.ark")
 
 
+def test_a_folder_of_shar_that_has_lost_a_shard(cuts):
+    os.mkdir("shar")
+    cuts.to_shar("shar", {"features": "numpy"}, shard_size=1, warn_unused_fields=False)
+    for path in Path("shar").glob("*.000001.*"):
+        path.unlink()
+    assert "'shar/cuts.*.jsonl.gz'" in refused(featkit.convert, "shar", "out.ark")
+    assert len(table_of("shar/cuts.*.jsonl.gz")) == 3
+
+
 def test_features_that_were_added_to_shar_later(audio_cuts, cuts):
     os.mkdir("shar")
     audio_cuts.to_shar("shar", {"recording": "wav"}, shard_size=4)

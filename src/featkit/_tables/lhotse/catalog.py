@@ -24,7 +24,7 @@ from featkit._io import lhotse_records as fields
 from featkit._io.file_types import PeekedInput, open_and_peek
 from featkit._io.record_values import parse_text
 from featkit._io.records import RecordFields, RecordFile, json_items, json_lines
-from featkit._io.shar_names import shar_field_and_suffix, shar_sibling
+from featkit._io.shar_names import refuse_gap_in_shar, shar_field_and_suffix, shar_sibling
 from featkit._io.snapshots import file_changed_error, stamp_of_path
 from featkit._io.specifiers import ASCII_SPACE, from_bytes
 from featkit._io.text import InputProblems
@@ -78,6 +78,8 @@ def find_features(name: str, access: TableAccess) -> FoundFeatures | None:
     in_shar = any(map(_features_beside, manifests))
     if not (in_shar or any(_lists_features(manifest, access) for manifest in manifests)):
         return None
+    if os.path.isdir(name):
+        refuse_gap_in_shar(manifests)
     return FoundFeatures(
         lambda relocate: LhotseCatalog(name, manifests, access, relocate),
         has_audio=bool(_FIELD_OF_AUDIO.search(head) or _shard_beside(manifests[0], "recording")),
