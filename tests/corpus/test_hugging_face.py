@@ -215,7 +215,6 @@ def test_an_iterable_dataset_is_a_stream(clips):
     [
         lambda stream: stream.filter(lambda row: row["text"]),
         lambda stream: stream.map(lambda row: {"more": 1}),
-        lambda stream: stream.rename_column("text", "sentence").remove_columns("speaker_id"),
     ],
 )
 def test_a_stream_that_would_need_torchcodec_gets_a_hint_that_works(clips, step, monkeypatch):
@@ -223,6 +222,7 @@ def test_a_stream_that_would_need_torchcodec_gets_a_hint_that_works(clips, step,
     monkeypatch.setattr(datasets.config, "TORCHCODEC_AVAILABLE", False)
     assert ".decode(False)" in refusal(step(stream), UsageError)
     assert_same(extract(step(stream.decode(False))), expected(clips))
+    assert "Drop any renaming" in refusal(stream.decode(False).remove_columns("text"), UsageError)
 
 
 def test_a_bad_row_does_not_take_the_text_from_the_others(clips, caplog):
@@ -235,6 +235,13 @@ def test_a_bad_row_does_not_take_the_text_from_the_others(clips, caplog):
     assert "text" not in AudioDataset(dataset, FRONT, skip_bad=1)[0]
     assert "text_column= and skip_bad=" in caplog.text
     assert AudioDataset(dataset, FRONT, text_column="text", skip_bad=1)[0]["text"] == "a"
+
+
+def test_a_column_of_classes_can_keep_its_numbers(clips):
+    dataset = dataset_of(clips).add_column("label", [10, 2, 0, 11])
+    ids = {str(n): n for n in range(12)}
+    items = AudioDataset(dataset, FRONT, speaker_column="label", label_ids=ids)
+    assert [item["label"] for item in items] == [10, 2, 0, 11]
 
 
 def test_an_endless_stream_of_samples_with_no_features(voice):

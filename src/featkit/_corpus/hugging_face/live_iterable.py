@@ -51,8 +51,9 @@ def _records_of(dataset: Any, name: str) -> Iterator[Any]:
         if "torchcodec" not in str(error):
             raise
         raise UsageError(
-            f"{name} decodes its audio for a step such as filter or map, which needs torchcodec",
-            "Put .decode(False) before those steps, and featkit will decode the audio.",
+            f"{name} has a step, such as filter or map, for which datasets needs torchcodec",
+            "Put .decode(False) before filter and map. Drop any renaming or removing of columns: "
+            "featkit ignores those that it has no use for, and text_column= names another.",
         ) from None
 
 
