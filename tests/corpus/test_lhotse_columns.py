@@ -95,6 +95,18 @@ def test_a_large_manifest_is_the_same_on_two_cores(clips, monkeypatch, options):
     ]
 
 
+@pytest.mark.parametrize(("jobs", "children"), [(1, 0), (2, 1)])
+def test_one_job_means_one_core(clips, monkeypatch, jobs, children):
+    calls = []
+    monkeypatch.setattr(lhotse_columns, "_BLOCKS_ON_ONE_CORE", 1)
+    monkeypatch.setattr(lhotse_columns, "usable_cores", lambda: 2)
+    monkeypatch.setattr(
+        "featkit._io.second_core.map_on_second_core", lambda *x: calls.append(x) or ()
+    )
+    featkit.extract_fbank(write("c.jsonl", json_lines(map(cut_of, clips))), "out.ark", jobs=jobs)
+    assert len(calls) == children
+
+
 def test_a_dataset_keeps_the_checksum_that_stored_loader_states_have(clips):
     cuts = [cut_of(key) | {"start": n / 7} for n, key in enumerate(clips)]
     dataset = AudioDataset(write("c.jsonl", json_lines(cuts)), featkit.FrontEnd("lhotse"))

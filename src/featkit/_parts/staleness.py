@@ -9,7 +9,7 @@ import os
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from featkit._corpus.variants import Variants
 from featkit._options.declare import as_flag, format_option_value
@@ -256,4 +256,5 @@ def _ignored_a_cast(part: Part, record: PartRecord) -> bool:
 def _variants_of(record: PartRecord) -> Variants:
     """Only the record's options tell which line of the list each of its keys is from."""
     names = record.options.keys() & {"speed", "channel", "chunk"}
-    return Variants(InputOptions(**{name: record.options[name] for name in names}))
+    options: dict[str, Any] = {name: record.options[name] for name in names}
+    return Variants(InputOptions(**options))

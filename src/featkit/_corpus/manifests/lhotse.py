@@ -26,9 +26,8 @@ from featkit._corpus.reading import ManifestPaths, ReadingContext, UnsupportedUt
 from featkit._corpus.utterances import Annotations, Utterance
 from featkit._io.lhotse_records import (
     count,
-    duration_of,
-    number,
     objects,
+    reach_beyond,
     required,
     speaker_of,
     supervisions_of,
@@ -38,9 +37,6 @@ from featkit._io.lhotse_records import (
 from featkit._io.record_values import parse_text
 from featkit._io.records import RecordFields
 from featkit._options.job import NO_COLUMN, ManifestOptions
-
-# A supervision may reach this far beyond its cut before the text deserves a warning.
-MAX_OVERHANG_SECONDS = 0.1
 
 
 def is_recording_or_cut(record: RecordFields) -> bool:
@@ -165,19 +161,14 @@ def _join_supervisions(
     text_if_none: str | None = None,
 ) -> Annotations:
     """Join the supervisions' texts in order. The result has a speaker only if all have the same."""
-    cut_duration = duration_of(cut)
     texts = []
     speakers = set()
-    overhang = 0.0
     for supervision in supervisions:
-        start = number(supervision, "start")
-        duration = number(supervision, "duration")
-        overhang = max(overhang, -start, start + duration - cut_duration)
         notes = _notes_of_supervision(supervision, rules.options)
         speakers.add(notes.speaker)
         if notes.text is not None:
             texts.append(notes.text)
-    if texts and overhang > MAX_OVERHANG_SECONDS:
+    if reach_beyond(supervisions, cut) and texts:
         message = f"the text of {cut['id']}, and of any like it, goes beyond its audio"
         rules.warn("overhang", message)
 

@@ -19,13 +19,13 @@ from typing import Any, NamedTuple
 from featkit._audio.segments import ManifestConstraints, Segment, round_as_lhotse
 from featkit._columns import Columns, column, columns_of
 from featkit._corpus.manifests.fields import has_audio_column, make_notes
-from featkit._corpus.manifests.lhotse import MAX_OVERHANG_SECONDS, NoteRules, notes_of_cut
+from featkit._corpus.manifests.lhotse import NoteRules, notes_of_cut
 from featkit._corpus.manifests.lhotse_recordings import channel_numbers_of, constraints_of
 from featkit._corpus.reading import ManifestPaths, ReadingContext
 from featkit._corpus.utterances import Annotations, Utterance
 from featkit._errors import DataError
 from featkit._io.file_types import PeekedInput
-from featkit._io.lhotse_records import objects
+from featkit._io.lhotse_records import MAX_OVERHANG_SECONDS, objects
 from featkit._io.record_values import NUMBER_LIMIT, parse_text
 from featkit._io.records import (
     RecordBlock,
