@@ -48,7 +48,10 @@ class HubColumns:
         self.cast = _cast_of(self.audio, features.get(self.audio, {}))
         names = list(kinds)
         if {"key", "feats"} <= set(names) and not has_audio_column(tuple(names), self.audio):
-            hint = "It may be the IN of convert, cmvn, pack or inspect."
+            hint = (
+                "It may be the IN of convert, cmvn, pack or inspect. Give several such files as a "
+                "pattern in quotes: 'DIR/*.parquet'."
+            )
             raise DataError("it holds features, not audio", hint)
         self.roles = ManifestColumns(names, options, audio=self.audio)
         if not self.roles.has("audio"):
