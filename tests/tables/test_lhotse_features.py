@@ -288,7 +288,7 @@ def test_a_cut_that_is_only_padding(cuts):
     silence = cuts[0].pad(4).tracks[1].cut
     message = refused(featkit.compute_cmvn, saved([cuts[0], silence]), "stats")
     assert silence.id in message and "nothing but padding" in message
-    featkit.compute_vad(MANIFEST, "vad.ark")
+    featkit.compute_vad(MANIFEST, "vad.ark", vad_energy_threshold=-30)
     assert featkit.load("vad.ark", silence.id).tolist() == [0] * silence.num_frames
     assert FeatureDataset(MANIFEST)[1]["feats"].shape == (silence.num_frames, 80)
 
@@ -374,9 +374,11 @@ def test_inspect_reads_the_audio_on_request(cuts):
 @pytest.mark.slow
 def test_vad_and_kaldis_programs(cuts):
     featkit.convert(MANIFEST, "copy.ark")
-    featkit.compute_vad(MANIFEST, "ours.ark")
-    featkit.compute_vad("copy.ark", "of_copy.ark")
-    assert_same(table_of("ours.ark"), table_of("of_copy.ark"))
+    for source in (MANIFEST, "copy.ark"):  # Kaldi's threshold would find no voice at all.
+        assert "--vad-energy-threshold" in refused(featkit.compute_vad, source, "vad.ark")
+        featkit.compute_vad(source, "vad.ark", vad_energy_threshold=0, vad_energy_mean_scale=1)
+        expected = {key: x[:, 0] > x[:, 0].mean() for key, x in loaded(cuts).items()}
+        assert_same(table_of("vad.ark"), expected)
     run("kaldi", "copy-feats", f"scp:{MANIFEST}", "ark:kaldi.ark")
     assert_same(table_of("kaldi.ark"), loaded(cuts))
 
