@@ -5,9 +5,9 @@ import json
 
 import numpy as np
 
-from featkit._io.parquet import read_varint
 from featkit._io.snappy import SnappyReader
 from featkit._io.stores import MemoryStore
+from featkit._io.thrift import read_varint
 from tests.support.files import wav_bytes, write
 
 _WAV = wav_bytes(np.arange(450) % 50 * 100)

@@ -21,6 +21,7 @@ from featkit._errors import (
     with_location,
 )
 from featkit._io.stores import ByteStore, FileHandle, StoreAsFile, read_bytes
+from featkit._io.thrift import read_struct
 from featkit._rows import BLOCK_BYTES
 
 UNCOMPRESSED, SNAPPY = 0, 1  # codecs
@@ -144,9 +145,7 @@ def memory_for_page(page: ParquetPage) -> int:
 
 # Two things are read here and not by pyarrow. It tells nothing of pages, although one of a few
 # kilobytes may unpack to gigabytes. And if it is asked to describe a damaged chunk, it aborts the
-# process. The footer and the header of a page are each a struct in Thrift's compact protocol. A
-# field of a struct starts with a byte that holds the step from the previous field's number, and the
-# field's type. A zero byte ends the struct.
+# process. The footer and the header of a page are each a struct in Thrift's compact protocol.
 
 _GROUPS_FIELD, _CHUNKS_FIELD, _DESCRIPTION_FIELD = 4, 1, 3  # each within the one before
 _CHUNK_SIZE_FIELDS = (4, 5, 6, 7)  # in the order of `ParquetChunk`
@@ -160,20 +159,12 @@ _CHECKSUM_FIELD = 4
 DATA_PAGE, DICTIONARY_PAGE, DATA_PAGE_V2 = _PAGE_KINDS = 5, 7, 8
 _VALUE_COUNT_FIELD = 1
 
-_TRUE_TYPE, _FALSE_TYPE = 1, 2  # The type itself is the value.
-_INTEGER_TYPES = (4, 5, 6)
-_BYTES_TYPE = 8
-_LIST_TYPES = (9, 10)
-_STRUCT_TYPE = 12
-_FIXED_SIZES = {3: 1, 7: 8, 13: 16}  # of a byte, a double and a UUID
-_MAX_STRUCT_DEPTH = 12
-
 
 def _chunks_of_groups(file: ByteStore) -> list[list[ParquetChunk]]:
     """Read the footer, which its size and a magic follow. Damage raises ValueError."""
     size = int.from_bytes(read_bytes(file, file.size - 8, 4), "little")
     footer = io.BytesIO(read_bytes(file, max(0, file.size - 8 - size), size))
-    groups = _read_struct(footer, _MAX_STRUCT_DEPTH).get(_GROUPS_FIELD, [])
+    groups = read_struct(footer).get(_GROUPS_FIELD, [])
     try:
         return [
             [_chunk_of(x[_DESCRIPTION_FIELD]) for x in group[_CHUNKS_FIELD]] for group in groups
@@ -196,7 +187,7 @@ def _pages_of_chunk(file: IO[bytes], chunk: ParquetChunk) -> Iterator[ParquetPag
     end = offset + chunk.total_compressed_size
     while offset < end:
         file.seek(offset)
-        header = _read_struct(file, _MAX_STRUCT_DEPTH)
+        header = read_struct(file)
         stored = size_field(header, _STORED_SIZE_FIELD)
         unpacked = size_field(header, _UNPACKED_SIZE_FIELD)
         kinds = [kind for kind in _PAGE_KINDS if kind in header]
@@ -213,51 +204,3 @@ def size_field(struct: object, field: int) -> int:
     if not isinstance(size, int) or size < 0:
         raise ValueError("the description of a chunk or a page lacks a size")
     return size
-
-
-def _read_struct(file: IO[bytes], max_depth: int) -> dict[int, Any]:
-    """Return a struct's fields by their numbers. Only integers and what holds them have values."""
-    fields: dict[int, Any] = {}
-    number = 0
-    while first_byte := int.from_bytes(file.read(1)):
-        step, field_type = divmod(first_byte, 16)
-        number = number + step if step else _read_signed(file)
-        if field_type in (_TRUE_TYPE, _FALSE_TYPE):
-            fields[number] = field_type == _TRUE_TYPE
-        else:
-            fields[number] = _read_value(file, field_type, max_depth)
-    return fields
-
-
-def _read_value(file: IO[bytes], value_type: int, max_depth: int) -> Any:
-    if value_type in _INTEGER_TYPES:
-        return _read_signed(file)
-    if value_type == _STRUCT_TYPE and max_depth:
-        return _read_struct(file, max_depth - 1)
-    if value_type == _BYTES_TYPE or value_type in _FIXED_SIZES:
-        file.seek(_FIXED_SIZES.get(value_type) or read_varint(file) % 2**32, os.SEEK_CUR)
-        return None
-    # Only the footer has lists, and no list has more items than the footer has bytes.
-    if value_type in _LIST_TYPES and max_depth and isinstance(file, io.BytesIO):
-        count, item_type = divmod(int.from_bytes(file.read(1)), 16)
-        count = read_varint(file) if count == 15 else count
-        if count <= len(file.getvalue()) - file.tell():
-            return [_read_value(file, item_type, max_depth - 1) for _ in range(count)]
-    raise ValueError("the description of a chunk or a page cannot be read")
-
-
-def read_varint(file: IO[bytes]) -> int:
-    """Read a number that has seven bits in each byte, the lowest first."""
-    number = 0
-    for shift in range(0, 70, 7):
-        byte = int.from_bytes(file.read(1))
-        number |= (byte & 127) << shift
-        if byte < 128:
-            break
-    return number
-
-
-def _read_signed(file: IO[bytes]) -> int:
-    """Read a number whose lowest bit is its sign."""
-    number = read_varint(file)
-    return (number >> 1) ^ -(number & 1)

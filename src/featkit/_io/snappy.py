@@ -14,8 +14,8 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from featkit._io.parquet import read_varint
 from featkit._io.stores import ByteStore, read_bytes
+from featkit._io.thrift import read_varint
 from featkit._jit import loader
 from featkit._jit.arena import address_of
 from featkit._rows import Array

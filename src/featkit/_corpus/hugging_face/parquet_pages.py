@@ -26,11 +26,11 @@ from featkit._io.parquet import (
     UNCOMPRESSED,
     ParquetPage,
     ParquetTable,
-    read_varint,
     size_field,
 )
 from featkit._io.snappy import SnappyReader
 from featkit._io.stores import FileOpener, FileStore, MemoryStore, read_bytes
+from featkit._io.thrift import read_varint
 
 _PLAIN, _RUNS = 0, 3  # encodings
 _BY_DICTIONARY = (2, 8)

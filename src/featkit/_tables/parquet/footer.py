@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from featkit._io.parquet import SNAPPY, UNCOMPRESSED
+from featkit._io.thrift import Int8, Int64, ThriftFields, encode_struct
 from featkit._tables.parquet.pages import PLAIN_ENCODING, RUNS_ENCODING, EncodedPage, FeatsType
-from featkit._tables.parquet.thrift import Int8, Int64, ThriftFields, encode_struct
 
 WRITER_NAME = "featkit"
 

@@ -18,8 +18,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from featkit._io.sinks import Bytes
+from featkit._io.thrift import encode_struct, encode_value, varint
 from featkit._rows import Array, RepeatedRows, Rows, read_rows
-from featkit._tables.parquet.thrift import encode_struct, encode_value, varint
 from featkit._tables.stored import bytes_of_array
 
 PLAIN_ENCODING, RUNS_ENCODING = 0, 3  # of the values, and of the levels
