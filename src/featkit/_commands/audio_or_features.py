@@ -8,7 +8,7 @@ from featkit._corpus.data_dir import data_dir_files
 from featkit._corpus.forms import form_by_name
 from featkit._corpus.lists import AnnotationRequest
 from featkit._corpus.live import LiveAudio
-from featkit._corpus.probes import holds_audio
+from featkit._corpus.probes import looks_like_audio
 from featkit._errors import UsageError
 from featkit._extraction.extractor import BatchExtractor, ComputedMatrix, extraction_summary
 from featkit._extraction.from_audio import read_corpus
@@ -63,7 +63,7 @@ def find_audio(
     elif isinstance(source, LiveAudio):
         is_audio = True
     elif _is_on_disk(source):
-        is_audio = not lists and holds_audio(source, access, manifests)
+        is_audio = not lists and looks_like_audio(source, access, manifests)
     else:
         is_audio = bool(audio_keywords or segments)
     if is_audio:

@@ -37,14 +37,17 @@ _LINES_TO_TRY = 5  # of a list, since its first entries may be missing
 
 
 def holds_audio(source: str, access: TableAccess, options: ManifestOptions) -> bool:
-    """Whether the input holds audio and not features, judging by its first entries.
+    """Whether the input holds audio and no features. lhotse's cuts, for one, may hold both."""
+    has_features = find_stored_features(parse_rspecifier(source).name, access)
+    return not has_features and looks_like_audio(source, access, options)
 
-    A stream cannot be looked into without using it up, so it counts as features. So does an input
-    that has both, such as lhotse's cuts.
+
+def looks_like_audio(source: str, access: TableAccess, options: ManifestOptions) -> bool:
+    """Judge by the input's form and its first entries. Any manifest passes.
+
+    A stream cannot be looked into without using it up, so it counts as features.
     """
     name = parse_rspecifier(source).name
-    if find_stored_features(name, access):
-        return False
     form = form_by_name(ReadSpecifier("", name))
     if form == "folder":
         return _folder_holds_audio(name, options)
