@@ -192,8 +192,8 @@ def test_a_fifo_is_read_to_its_end(voice):
 
 
 def test_files_from_other_tools(samples_folder):
-    ours = extract(samples_folder)
     paths = [p for p in samples_folder.iterdir() if p.suffix in (".wav", ".mp3", ".flac")]
+    ours = extract(write("samples.scp", "".join(f"{p.stem} {p}\n" for p in paths)))
     assert len(ours) == len(paths) > 0
     for path in paths:
         info = soundfile.info(path)

@@ -36,8 +36,8 @@ def decode_blocks(
     """Decode the first audio stream of each link, or concatenated file, in turn.
 
     `container` and `decoder` are FFmpeg's names, and where they are not given, FFmpeg chooses.
-    `opus_length` is `OggLink.exact_opus_length` for a single link of Opus, and otherwise 0. If it is
-    given, the link takes a faster path through libopus, where FFmpeg has that.
+    `opus_length` is `OggLink.exact_opus_length` for a single link of Opus, and otherwise 0. If it
+    is given, the link takes a faster path through libopus, where FFmpeg has that.
     """
     frames: ContainerFrames
     if opus_length and decoder in av.codecs_available:
