@@ -111,6 +111,16 @@ def test_a_faster_copy_has_its_own_speaker_and_a_piece_has_no_text(clips, manife
         assert (rows[key]["text"], rows[key]["speaker"]) == (None, "sp1.1-spk1")
 
 
+def test_a_clip_of_exactly_one_chunk_keeps_its_text(voice, caplog):
+    def texts_of(samples):
+        write("a.wav", wav_bytes(voice[:samples]))
+        featkit.extract_fbank("a.wav", "x.parquet", text=write("text", "a word\n"), chunk=1)
+        return notes_by_pyarrow().get("text")
+
+    assert texts_of(16_000) == ["word"] and not caplog.text
+    assert texts_of(16_001) is None and "cuts a in pieces" in caplog.text
+
+
 def test_tiny_clips_keep_their_text_and_any_jobs_give_the_same_bytes(voice, monkeypatch):
     monkeypatch.setattr(writer, "_GROUP_BYTES", 50_000)
     rows = [

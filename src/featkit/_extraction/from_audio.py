@@ -40,7 +40,7 @@ def open_feature_table(
     if lists:
         table.listeners.append(functools.partial(lists.add, writer))
     if writer.holds_notes:
-        table.notes_of = functools.partial(notes_for_table, Variants(settings.inputs))
+        table.notes_of = functools.partial(notes_for_table, Variants(settings.inputs), job.warnings)
     if table.keeps_record:  # The record costs a checksum of every table that a step names.
         table.remember(provenance_of(settings))
     return table

@@ -72,19 +72,19 @@ def annotations_for(settings: ExtractionSettings, *, for_table: bool = False) ->
     )
 
 
-def notes_for_table(variants: Variants, matrix: ComputedMatrix) -> EntryNotes:
+def notes_for_table(
+    variants: Variants, warnings: JobWarnings, matrix: ComputedMatrix
+) -> EntryNotes:
     """The text and the speaker that a table stores. Only a whole utterance has its text."""
     clip = matrix.clip
     notes = variants.notes_of(clip.utterance, clip.variant._replace(chunk=None))
-    is_whole = _is_whole_utterance(variants, clip.variant, clip.seconds, clip.rate)
-    return EntryNotes(notes.text if is_whole else None, notes.speaker)
-
-
-def _is_whole_utterance(variants: Variants, variant: Variant, seconds: float, rate: int) -> bool:
-    """A first chunk that is shorter than a full one is also the last."""
-    if variant.chunk is None:
-        return True
-    return variant.chunk == 0 and seconds < variants.chunk_samples(rate) / rate
+    if notes.text and not clip.is_whole:
+        warnings.once(
+            "chunk in table",
+            f"--chunk cuts {clip.utterance.key} in pieces, so the table has no text for it, or for "
+            "any other utterance that is longer than one piece.",
+        )
+    return EntryNotes(notes.text if clip.is_whole else None, notes.speaker)
 
 
 class _ListFile(NamedTuple):
@@ -284,7 +284,9 @@ class LhotseCuts:
             if not labels:
                 return []
             whole = {"id": written.key, "start": 0, "duration": min(duration, seconds), **labels}
-            is_whole = _is_whole_utterance(self._variants, variant, seconds, written.rate)
+            # A part's record does not say whether a chunk is the last, but a short one must be.
+            full_seconds = self._variants.chunk_samples(written.rate) / written.rate
+            is_whole = variant.chunk is None or (variant.chunk == 0 and seconds < full_seconds)
             return [whole if is_whole else self._without_text(whole)]
         kept = []
         for old in listed:
