@@ -199,6 +199,8 @@ def test_a_model_that_takes_samples_refuses_features_and_other_rates():
         collator(list(AudioDataset("train.csv", featkit.FrontEnd())))
     with pytest.raises(featkit.UsageError, match="a: it is at 8000 Hz"):
         collator(list(AudioDataset("train.csv", sample_rate=8000)))
+    with pytest.raises(featkit.UsageError, match="its samples are int16"):
+        collator([{"samples": np.ones(800, np.int16), "sample_rate": 16000, "text": "A"}])
 
 
 def test_text_in_the_wrong_case_gets_one_warning(caplog):

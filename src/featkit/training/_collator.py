@@ -104,6 +104,7 @@ class TrainerCollator:
         self._audio_column = audio_column
         self._has_warned_of_unknown = False
 
+        # `from_model` refuses any class that it does not know by name, and so also a subclass.
         takes_samples = type(extractor).__name__ == "Wav2Vec2FeatureExtractor"
         self.front = None if takes_samples else FrontEnd.from_model(extractor)
         self.sample_rate: int = extractor.sampling_rate
@@ -154,7 +155,9 @@ class TrainerCollator:
         """Each clip is normalised alone. In a batch, the extractor would count the padding in."""
         hint = f"Give AudioDataset sample_rate={self.sample_rate}, and no front end."
         if "samples" in item:
-            samples, rate = np.asarray(item["samples"], np.float32), self._rate_of(item)
+            samples, rate = np.asarray(item["samples"]), self._rate_of(item)
+            if samples.dtype.kind != "f":
+                raise UsageError(f"its samples are {samples.dtype}", "Give floats within ±1.")
         elif "feats" in item:
             raise UsageError("it has feats, but this model takes samples", hint)
         else:

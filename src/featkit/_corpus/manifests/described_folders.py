@@ -4,7 +4,6 @@ The utterances are those that the metadata lists, with its text and speakers. Th
 order are those of any other folder. The functions are rows of `_folder_forms` in `forms.py`.
 """
 
-import importlib.util
 import os
 import re
 from dataclasses import replace
@@ -62,10 +61,10 @@ def _metadata_files(folder: FolderListing) -> list[str]:
 
 
 def _where_columns_are_named(path: str) -> str:
-    """Return a file's first line, or Parquet's footer. Without pyarrow, Parquet tells nothing."""
+    """Return a file's first line, or Parquet's footer."""
     if not path.endswith(".parquet"):
         return _first_filled_line(path)
-    if not (_is_readable(path) and importlib.util.find_spec("pyarrow")):
+    if not _is_readable(path):
         return ""
     with open(to_bytes(path), "rb") as file:
         footer_end = file.seek(max(0, os.fstat(file.fileno()).st_size - 8))
