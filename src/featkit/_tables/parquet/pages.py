@@ -12,14 +12,14 @@ import functools
 import math
 import struct
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from featkit._io.sinks import Bytes
 from featkit._io.thrift import encode_struct, encode_value, varint
-from featkit._rows import Array, RepeatedRows, Rows, read_rows
+from featkit._rows import Array, RepeatedRows, Rows, read_rows, split_into_spans
 from featkit._tables.stored import bytes_of_array
 
 PLAIN_ENCODING, RUNS_ENCODING = 0, 3  # of the values, and of the levels
@@ -80,11 +80,8 @@ class EncodedPage(NamedTuple):
     values: Bytes
     tail: bytes
     level_count: int  # what Parquet calls its number of values
-    unpacked_size: int  # with the header
-
-    @property
-    def size(self) -> int:
-        return len(self.head) + len(self.values) + len(self.tail)
+    size: int  # with the header, like the next
+    unpacked_size: int
 
 
 class PagePlan(NamedTuple):
@@ -95,21 +92,22 @@ class PagePlan(NamedTuple):
     starts_value: bool
 
 
-def plan_page(
-    value: Array | Rows, first: int, stop: int, feats: FeatsType
-) -> tuple[PagePlan, Bytes]:
-    """The plan of the page with these frames of a value, and the bytes of those that it stores."""
-    if isinstance(value, RepeatedRows) and feats.can_repeat_frames:
-        frames = value.head[min(first, len(value.head) - 1) : stop]
-    else:
-        frames = read_rows(value, first, stop)
-    values = bytes_of_array(np.asarray(frames, feats.dtype_in_file))
-    width = feats.frame_bytes
-    stored = len(frames)
-    ends_in_repeat = stored > 1 and bytes(values[-width:]) == bytes(values[-2 * width : -width])
-    if ends_in_repeat and feats.can_repeat_frames:
-        stored = _count_before_repeats(values, width)
-    return PagePlan(stop - first, stored, starts_value=not first), values[: stored * width]
+def plan_pages(value: Array | Rows, feats: FeatsType) -> Iterator[tuple[PagePlan, Bytes]]:
+    """Yield the plan of each page of a value, and the bytes of the frames that it stores."""
+    dtype, width, can_repeat = feats.dtype_in_file, feats.frame_bytes, feats.can_repeat_frames
+    head = None  # the bytes of a padded value, up to the first frame of its padding
+    if can_repeat and isinstance(value, RepeatedRows):
+        head = bytes_of_array(np.asarray(value.head, dtype))
+    for first, stop in split_into_spans(value.shape[0], feats.frames_per_page):
+        if head is None:
+            values = bytes_of_array(np.asarray(read_rows(value, first, stop), dtype))
+        else:
+            values = head[min(first * width, len(head) - width) : stop * width]
+        stored = len(values) // width
+        last_frame, frame_before = values[-width:], values[-2 * width : -width]
+        if can_repeat and stored > 1 and bytes(last_frame) == bytes(frame_before):
+            stored = _count_before_repeats(values, width)
+        yield PagePlan(stop - first, stored, not first), values[: stored * width]
 
 
 def _count_before_repeats(values: memoryview, width: int) -> int:
@@ -135,15 +133,15 @@ class PageWrapping(NamedTuple):
     before: bytes  # the values
     after: bytes
     level_count: int
-    unpacked_size: int  # without the header
+    size: int  # without the header, like the next
+    unpacked_size: int
 
     def around(self, values: Bytes) -> EncodedPage:
         checksum = zlib.crc32(self.after, zlib.crc32(values, zlib.crc32(self.before)))
         header = encode_value((checksum ^ 2**31) - 2**31).join(self.header)  # as a signed number
-        unpacked_size = len(header) + self.unpacked_size
-        return EncodedPage(
-            header + self.before, values, self.after, self.level_count, unpacked_size
-        )
+        header_size = len(header)
+        sizes = header_size + self.size, header_size + self.unpacked_size
+        return EncodedPage(header + self.before, values, self.after, self.level_count, *sizes)
 
 
 def _wrapping(
@@ -155,7 +153,7 @@ def _wrapping(
     checksum_at = len(encode_struct(sizes)) - 2  # It has one byte, and one ends the struct.
     header = encode_struct(sizes | {5: data_page})
     halves = header[:checksum_at], header[checksum_at + 1 :]
-    return PageWrapping(halves, before, after, level_count, unpacked_size)
+    return PageWrapping(halves, before, after, level_count, stored_size, unpacked_size)
 
 
 @functools.lru_cache(maxsize=2048)

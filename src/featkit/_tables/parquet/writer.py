@@ -13,7 +13,7 @@ import numpy as np
 from featkit import _limits as limits
 from featkit._errors import JobError, UsageError, missing_extra_message
 from featkit._io.sinks import Bytes, Sink
-from featkit._rows import BLOCK_BYTES, Array, Rows, split_into_spans
+from featkit._rows import BLOCK_BYTES, Array, Rows
 from featkit._tables.formats.base import FileWriter
 from featkit._tables.notes import NO_NOTES
 from featkit._tables.parquet import OWN_START, trailer
@@ -25,7 +25,7 @@ from featkit._tables.parquet.pages import (
     PagePlan,
     encode_text_page,
     feats_wrapping,
-    plan_page,
+    plan_pages,
 )
 
 # Other readers hold a whole group in memory, in several forms.
@@ -84,6 +84,12 @@ class ParquetWriter(FileWriter):
 
     def _check_value(self, key: str, value: Array | Rows) -> None:
         """A column has one type, and a frame of an `Array2D` has one length."""
+        is_like_the_first = self._feats is not None and self._feats == (
+            value.dtype,
+            value.shape[1:],
+        )
+        if is_like_the_first and value.ndim and value.size <= _MOST_NUMBERS:
+            return
         if value.ndim in (1, 2) and not value.shape[0]:  # Kaldi's empty matrix has no width.
             return
         if value.ndim not in (1, 2) or not value.size or value.dtype.name not in STORABLE_TYPES:
@@ -125,8 +131,7 @@ class ParquetWriter(FileWriter):
             return
         feats = self._feats
         assert feats
-        for first, stop in split_into_spans(value.shape[0], feats.frames_per_page):
-            plan, values = plan_page(value, first, stop, feats)
+        for plan, values in plan_pages(value, feats):
             self._add_feats_page(plan, values, feats)
 
     def _add_feats_page(self, plan: PagePlan, values: Bytes, feats: FeatsType) -> None:
