@@ -228,6 +228,20 @@ def test_featkits_own_cuts_read_back_with_their_front_end(audio_cuts, options):
     assert "a.ark" in message and "input" in message
 
 
+def test_cuts_are_refused_once_their_archive_has_other_options(audio_cuts):
+    audio = saved(audio_cuts, "in.jsonl")
+    featkit.extract_fbank(audio, "a.ark", write_cuts="old.jsonl")
+    featkit.extract_fbank(audio, "a.ark", write_cuts="new.jsonl", low_freq=300)
+    assert "old.jsonl is out of date" in refused(featkit.convert, "old.jsonl", "b.ark")
+    assert_as_lhotse("new.jsonl", CutSet.from_file("new.jsonl"))
+
+
+def test_a_root_for_the_audio_does_not_ask_for_new_features(cuts):
+    message = refused(featkit.pack, MANIFEST, "pack", audio_root=".", error=featkit.UsageError)
+    assert "add --features fbank" in message
+    assert not featkit.pack(MANIFEST, "pack", audio_root=".", features="fbank").stored_features
+
+
 # Commands and datasets
 
 

@@ -59,7 +59,9 @@ def find_audio(
         return FoundAudio(lists["wav.scp"], segments or lists.get("segments"))
     if found := find_stored_features(parse_rspecifier(source).name, access):
         audio_keywords = [name for name in audio_keywords if name not in _COLUMN_KEYWORDS]
-        is_audio = found.has_audio and bool(audio_keywords or segments or names_front_end)
+        # --audio-root and its like say how a corpus is laid out, and ask for no new features.
+        asks_for_audio = set(audio_keywords) - ManifestOptions.fields().keys()
+        is_audio = found.has_audio and bool(asks_for_audio or segments or names_front_end)
     elif isinstance(source, LiveAudio):
         is_audio = True
     elif _is_on_disk(source):
@@ -70,7 +72,8 @@ def find_audio(
         return FoundAudio(source, segments)
     if audio_keywords or segments is not None:
         flag = as_flag(audio_keywords[0] if audio_keywords else "segments")
-        raise UsageError(f"{source} holds features, and {flag} is not an option for those")
+        hint = "To compute them anew, add --features fbank." if found and found.has_audio else ""
+        raise UsageError(f"{source} holds features, and {flag} is not an option for those", hint)
     return None
 
 

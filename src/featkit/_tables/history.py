@@ -138,7 +138,7 @@ def _common_provenance(
 
 
 def refuse_if_out_of_date(index: str, tables: Iterable[str], problems: InputProblems) -> None:
-    """Refuse an scp if one of its tables has since been made again with other options.
+    """Refuse an scp, or cuts, if one of its tables has since been made again with other options.
 
     Its offsets may all still fit, so nothing else would show that. An scp that featkit wrote has a
     record of the options. For any other, such as a copy by Kaldi's scripts, its time decides.

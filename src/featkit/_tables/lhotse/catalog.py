@@ -32,7 +32,7 @@ from featkit._options.job import NO_COLUMN
 from featkit._tables.access import TableAccess
 from featkit._tables.catalog import Catalog, TableEntry
 from featkit._tables.corpus_tables import FoundFeatures, files_named_by, live_set_of
-from featkit._tables.history import TableHistory
+from featkit._tables.history import TableHistory, refuse_if_out_of_date
 from featkit._tables.lhotse.cut_features import (
     CutFeatures,
     StoredStretch,
@@ -196,6 +196,9 @@ class LhotseCatalog(Catalog):
         access.files.pin(name, [*own_files, *filter(None, self._format_by_path)])
         if list(map(stamp_of_path, manifests)) != stamps_before:
             raise file_changed_error(name)  # The pinned files may belong to a newer manifest.
+        archives = [path for path, form in self._format_by_path.items() if path and form == "kaldi"]
+        for manifest in manifests:
+            refuse_if_out_of_date(manifest, archives, access.problems)
 
         self.has_notes = any(x.text is not None or x.speaker for x in self._cuts.values())
         self._layouts = Counter(plan.layout for plan in self._plans())
