@@ -207,8 +207,9 @@ def test_the_example_of_the_docs_gets_what_the_toolkit_does(side, name):
 
 
 def test_the_docs_name_the_versions_that_are_installed():
-    page = (ROOT / "docs/front-ends.md").read_text()
+    pages = {"fairseq": "corpora.md", "torchcodec": "hugging-face.md"}
     for path in (ROOT / "tests/toolkits/packages").iterdir():
+        page = (ROOT / "docs" / pages.get(path.stem, "front-ends.md")).read_text()
         toolkits = path.read_text().split("\n\n")[0]
         versions = re.findall("==(.*)", toolkits)
         assert versions and all(f" {version}" in page for version in versions)
