@@ -18,7 +18,7 @@ from typing import Protocol
 
 from featkit._audio.sources import URL, AudioSource
 from featkit._corpus.folders import FolderListing
-from featkit._corpus.hugging_face.saved_dataset import refuse_several_splits
+from featkit._corpus.hugging_face.splits import refuse_several_splits
 from featkit._corpus.reading import ReadingContext, first_line_of, has_extension, key_from_text
 from featkit._corpus.shards import nemo, shar
 from featkit._corpus.shards.members import ListedShard, check_is_shard, source_of_shard
